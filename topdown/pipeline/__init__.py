@@ -1,0 +1,1 @@
+"""The pipeline file: its keys, and how it is read."""

@@ -1,0 +1,122 @@
+"""The kinds of value that pipeline keys take. A scalar arrives as the text that the user typed."""
+
+import re
+from collections import Counter
+from fractions import Fraction
+from pathlib import Path
+from typing import Annotated, Any
+
+import pandas as pd
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    PlainSerializer,
+    PlainValidator,
+    ValidationInfo,
+    model_validator,
+)
+
+from topdown import limits
+from topdown.errors import unknown
+from topdown.schema import Value
+
+
+class KeyProblem(ValueError):
+    """A fault at `keys`, counted from the section being validated."""
+
+    def __init__(self, message: str, *keys: str | int) -> None:
+        super().__init__(message)
+        self.keys = keys
+
+
+class Section(BaseModel):
+    """A mapping with fixed keys."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        for key in given:
+            if key not in cls.model_fields:
+                raise KeyProblem(unknown("key", key, cls.model_fields), key)
+        return {key: value for key, value in given.items() if value is not None}
+
+
+def _fraction(given: Any) -> Fraction:
+    text = str(given).strip()
+    try:
+        if re.search(r"[eE][-+]?0*[1-9][\d_]{2}", text):
+            raise ValueError  # Fraction would compute ten to that power.
+        return Fraction(text)
+    except (ValueError, ZeroDivisionError):
+        raise ValueError(f"{text!r} is not a number such as 4, 0.25, 1e-10 or 1/3") from None
+
+
+def _positive(number: Fraction) -> Fraction:
+    if number <= 0:
+        raise ValueError(f"must be positive, not {number}")
+    return number
+
+
+def _not_negative(number: Fraction) -> Fraction:
+    if number < 0:
+        raise ValueError(f"must not be negative, not {number}")
+    return number
+
+
+def _range(given: dict[str, Any]) -> range:
+    if set(given) != {"from", "to"} or not all(re.fullmatch(r"-?\d{1,18}", str(v)) for v in given.values()):
+        raise ValueError(f"a range is two whole numbers, as in {{from: 0, to: 17}}, not {given}")
+    values = range(int(given["from"]), int(given["to"]) + 1)
+    if len(values) > limits.CELLS:
+        raise ValueError(f"has {len(values):,} values; the limit is {limits.CELLS:,} cells")
+    return values
+
+
+def typed_values(given: Any) -> tuple[Value, ...]:
+    """A list or a range of values: integers if all are written as plain integers, else labels."""
+    items = _range(given) if isinstance(given, dict) else given
+    items = items if isinstance(items, list | tuple | range) else [items]
+    if not items or any(item is None or item == "" or isinstance(item, list | dict) for item in items):
+        raise ValueError(f"expected one or more values, or a range such as {{from: 0, to: 17}}, not {given}")
+    texts = [str(item) for item in items]
+    value, times = Counter(texts).most_common(1)[0]
+    if times > 1:
+        raise ValueError(f"the value {value!r} is repeated")
+    if all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", text) for text in texts):
+        return tuple(int(text) for text in texts)
+    return tuple(texts)
+
+
+def _source(given: Any, info: ValidationInfo) -> Path | pd.DataFrame:
+    if isinstance(given, pd.DataFrame):
+        return given
+    return _location(given, info)
+
+
+def _location(given: Any, info: ValidationInfo) -> Path:
+    if not isinstance(given, str | Path) or not str(given):
+        raise ValueError(f"expected a path, not {given!r}")
+    return Path((info.context or {}).get("folder", "")) / Path(given).expanduser()
+
+
+def _file_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w -]{0,63}", name):
+        raise ValueError(f"{name!r} names files, so it must be up to 64 letters, digits, spaces, _ or -")
+    return name
+
+
+Exact = Annotated[Fraction, PlainValidator(_fraction), PlainSerializer(str)]
+Positive = Annotated[Exact, AfterValidator(_positive)]
+Weight = Annotated[Exact, AfterValidator(_not_negative)]
+Values = Annotated[tuple[Value, ...], PlainValidator(typed_values), PlainSerializer(list)]
+Where = dict[str, Values]
+FileName = Annotated[str, AfterValidator(_file_name)]
+Location = Annotated[Path, PlainValidator(_location), PlainSerializer(str)]
+"""A path, relative to the pipeline file."""
+Source = Annotated[Path | pd.DataFrame, PlainValidator(_source), PlainSerializer(lambda _: None)]
+"""A path relative to the pipeline file or, from Python, a DataFrame. It is never serialised."""

@@ -1,0 +1,43 @@
+"""The `privacy` section."""
+
+from fractions import Fraction
+from typing import Any, Literal, Self
+
+from pydantic import PositiveInt, model_validator
+
+from topdown.pipeline.fields import KeyProblem, Positive, Section, Weight
+
+
+class LevelSplit(Section):
+    weight: Weight
+    queries: dict[str, Weight] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_weight(cls, given: Any) -> Any:
+        return given if isinstance(given, dict | cls) else {"weight": given}
+
+    @model_validator(mode="after")
+    def _spent_on_something(self) -> Self:
+        if self.weight and self.queries is not None and not any(self.queries.values()):
+            raise KeyProblem("the level has a weight, but none of its queries has", "queries")
+        return self
+
+
+class Privacy(Section):
+    rho: Positive | None = None
+    epsilon: Positive | None = None
+    delta: Positive | None = None
+    neighbours: Literal["replace", "add-remove"] = "replace"
+    records_per_person: PositiveInt = 1
+    split: dict[str, LevelSplit] | None = None
+
+    @model_validator(mode="after")
+    def _one_budget(self) -> Self:
+        if (self.rho is None) == (self.epsilon is None):
+            raise ValueError("give the budget as exactly one of rho and epsilon")
+        if self.delta is not None and self.delta >= 1:
+            raise KeyProblem(f"must be below 1, not {self.delta}", "delta")
+        if self.split is not None and not sum((level.weight for level in self.split.values()), Fraction()):
+            raise KeyProblem("every weight is 0, so nothing would be measured", "split")
+        return self

@@ -1,0 +1,92 @@
+"""The cells of an area's table, and the margins and sets that can be named on them."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from topdown.arrays import Bools, Ints
+from topdown.errors import UserError, unknown
+
+Value = int | str
+
+
+@dataclass(frozen=True)
+class Axis:
+    """An attribute or a recode. Value `v` of attribute number `attribute` is `values[codes[v]]` here."""
+
+    name: str
+    values: tuple[Value, ...]
+    attribute: int
+    codes: tuple[int, ...]
+
+    def positions(self, values: Iterable[Value]) -> list[int]:
+        """Where these values stand on the axis."""
+        known = {str(value): position for position, value in enumerate(self.values)}
+        try:
+            return [known[str(value)] for value in values]
+        except KeyError as error:
+            raise UserError(unknown(f"value of {self.name}", error.args[0], self.values)) from None
+
+
+@dataclass(frozen=True, eq=False)
+class Margin:
+    """A cross-tabulation. Cell `c` counts towards its entry `index[c]`, in C order of `axes`."""
+
+    axes: tuple[Axis, ...]
+    index: Ints
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(len(axis.values) for axis in self.axes)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Schema:
+    """Attributes, whose combinations in C order are the cells, and recodes of them."""
+
+    attributes: tuple[Axis, ...]
+    recodes: tuple[Axis, ...] = ()
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(len(axis.values) for axis in self.attributes)
+
+    @cached_property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def axis(self, name: str) -> Axis:
+        axes = {axis.name: axis for axis in self.attributes + self.recodes}
+        if name not in axes:
+            raise UserError(unknown("attribute or recode", name, axes))
+        return axes[name]
+
+    def codes(self, axis: Axis) -> Ints:
+        """Each cell's position on the axis: `(cells,)`."""
+        inner = math.prod(self.shape[axis.attribute + 1 :])
+        return np.tile(np.repeat(axis.codes, inner), self.size // (inner * len(axis.codes)))
+
+    def margin(self, names: Sequence[str]) -> Margin:
+        """The margin by these attributes and recodes; by none, it is the total."""
+        axes = tuple(self.axis(name) for name in names)
+        if len({axis.attribute for axis in axes}) < len(axes):
+            raise UserError(f"[{', '.join(names)}] uses one attribute twice, itself or through a recode")
+        index = np.zeros(self.size, np.int64)
+        for axis in axes:
+            index = index * len(axis.values) + self.codes(axis)
+        return Margin(axes, index)
+
+    def select(self, where: Mapping[str, Sequence[Value]]) -> Bools:
+        """The cells that take one of the listed values on every named axis: `(cells,)`."""
+        chosen = np.ones(self.size, bool)
+        for name, values in where.items():
+            axis = self.axis(name)
+            chosen &= np.isin(self.codes(axis), axis.positions(values))
+        return chosen
