@@ -1,0 +1,114 @@
+"""Exact draws among a finite set of options, for mechanisms that do not add noise."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import lru_cache
+
+import numpy as np
+
+from topdown.arrays import Bools, Ints
+from topdown.intervals import Interval, decay, product
+from topdown.privacy.inversion import GUARD, Law, draw, refine
+from topdown.privacy.randomness import Stream
+
+_PRECISION = 31  # Bits of a vectorised weight, so that the product of two fits in int64.
+_NEGLIGIBLE = 22  # exp(-22) < 2^-31.
+_DIGIT = 11  # Bits of a score looked up at once.
+_BLOCK = 1 << 15  # Scores handled at once, so that their weights stay in the processor's cache.
+
+
+def uniform(n: int, size: int, stream: Stream) -> Ints:
+    """`size` independent integers, each uniform on 0 to n - 1, for 1 ≤ n ≤ 2^63."""
+    if not 1 <= n <= 2**63:
+        raise ValueError(f"n must be from 1 to 2^63, not {n}")
+    mask = (1 << (n - 1).bit_length()) - 1
+    values, done = np.empty(size, np.int64), 0
+    while done < size:
+        words = stream.words(size - done, np.uint64) & mask
+        kept = words[words < n]
+        values[done : done + len(kept)] = kept
+        done += len(kept)
+    return values
+
+
+def bernoulli(m: int, x: Fraction, size: int, stream: Stream) -> Bools:
+    """`size` independent trials, each true with probability 1 / (1 + m exp(-x)), for m, x ≥ 0."""
+    if m < 0 or x < 0:
+        raise ValueError(f"m and x must not be negative, but are {m} and {x}")
+    return np.equal(draw(_Odds(m, x), size, stream), 0)
+
+
+def choose(scores: Ints, x: Fraction, stream: Stream) -> Ints:
+    """For each row of `scores` `(areas, options)`, option j with probability ∝ exp(-x scores[j]).
+
+    The scores and x must not be negative. Rows are independent.
+    """
+    areas, options = scores.shape
+    if x < 0 or not 0 < options < 2**30 or scores.min(initial=0) < 0:
+        raise ValueError("expected from 1 to 2^30 - 1 options, and neither x nor a score below 0")
+    chosen, rows = np.empty(areas, np.int64), _BLOCK // options + 1
+    for start in range(0, areas, rows):
+        block = scores[start : start + rows].astype(np.int64, casting="safe")
+        chosen[start : start + rows] = _choose(block - block.min(axis=1, keepdims=True), x, stream)
+    return chosen
+
+
+@dataclass(frozen=True)
+class _Odds(Law):
+    """The two weights 1 and m exp(-x)."""
+
+    m: int
+    x: Fraction
+
+    def weights(self, precision: int) -> tuple[list[Interval], int]:
+        one, finer = 1 << precision, precision + self.m.bit_length()
+        return [(one, one), product((self.m * one, self.m * one), decay(self.x, finer), finer)], 0
+
+
+@dataclass(frozen=True)
+class _Scored(Law):
+    """The weights exp(-x score), where the least score is 0."""
+
+    scores: tuple[int, ...]
+    x: Fraction
+
+    def weights(self, precision: int) -> tuple[list[Interval], int]:
+        return [decay(self.x * score, precision) for score in self.scores], 0
+
+
+def _choose(scores: Ints, x: Fraction, stream: Stream) -> Ints:
+    """Lazy inversion of each row's own law: first with as many bits of U as int64 has room for."""
+    bits = 62 - _PRECISION - scores.shape[1].bit_length()
+    prefixes = (stream.words(len(scores), np.uint64) >> 64 - bits).astype(np.int64)
+    lows, highs = (side.cumsum(axis=1) for side in _weights(scores, x))
+    # U times the total weight lies between these two.
+    least, most = prefixes * lows[:, -1] >> bits, ((prefixes + 1) * highs[:, -1] >> bits) + 1
+    chosen: Ints = (highs > least[:, None]).argmax(axis=1)
+    for row in np.flatnonzero(lows[np.arange(len(scores)), chosen] < most):
+        chosen[row] = refine(_Scored(tuple(scores[row].tolist()), x), int(prefixes[row]), bits, stream)
+    return chosen
+
+
+def _weights(scores: Ints, x: Fraction) -> tuple[Ints, Ints]:
+    """Lower and upper bounds on 2^31 exp(-x scores), as a product over the scores' digits."""
+    largest = int(scores.max())
+    if x * largest > _NEGLIGIBLE:  # From here on, every score has the lower bound 0.
+        largest = math.ceil(_NEGLIGIBLE / x)
+        scores = np.minimum(scores, largest)
+    mask = (1 << _DIGIT) - 1
+    lows, highs = _powers(x).take(scores & mask, axis=1)
+    for shift in range(_DIGIT, largest.bit_length(), _DIGIT):
+        low, high = _powers(x * 2**shift).take(scores >> shift & mask, axis=1)
+        lows, highs = lows * low >> _PRECISION, (highs * high >> _PRECISION) + 1
+    return lows, highs
+
+
+@lru_cache(maxsize=64)
+def _powers(x: Fraction) -> Ints:
+    """Bounds `(2, digits)` on 2^31 exp(-x digit)."""
+    precision = _PRECISION + GUARD
+    powers, ratio = [(1 << precision, 1 << precision)], decay(x, precision)
+    while len(powers) < 1 << _DIGIT:
+        powers.append(product(powers[-1], ratio, precision))
+    return np.array([[low >> GUARD for low, _ in powers], [-(-high >> GUARD) for _, high in powers]])
