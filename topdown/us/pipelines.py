@@ -1,0 +1,74 @@
+"""Commented pipeline files with the 2020 production settings.
+
+Only names of ours go into the templates, never text from a user's files.
+"""
+
+from collections import Counter
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from topdown.us.census import FACILITY_COLUMNS, PREFIXES
+
+_LEVEL_WEIGHTS = {
+    "nation": 104,
+    "state": 1440,
+    "county": 447,
+    "tract": 687,
+    "block_group": 1256,
+    "block": 165,
+}
+_QUERY_WEIGHTS = {  # At each level, in the order above.
+    "total": (0, 3773, 3126, 1567, 1705, 5),
+    "race": (52, 6, 10, 8, 3, 9),
+    "hispanic": (26, 6, 10, 5, 3, 5),
+    "voting_age": (26, 6, 10, 5, 3, 5),
+    "institution": (26, 6, 10, 5, 3, 5),
+    "gq_type": (26, 6, 10, 5, 3, 5),
+    "hispanic_race": (130, 12, 28, 1933, 1055, 21),
+    "age_race": (130, 12, 28, 20, 9, 21),
+    "age_hispanic": (26, 6, 10, 5, 3, 5),
+    "age_hispanic_race": (442, 34, 101, 67, 24, 71),
+    "detailed": (3213, 230, 754, 482, 1288, 3945),
+}
+_WITHOUT_GQ_TYPE = {"institution": "total", "gq_type": "total", "age_hispanic_race": "detailed"}
+"""The queries that become the same as another when `gq_type` is summed out."""
+
+
+def write_pipeline(
+    path: Path,
+    template: str,
+    *,
+    columns: list[str],
+    overlays: tuple[str, ...] = (),
+    gq_type: bool = True,
+    suffix: str = "parquet",
+) -> None:
+    """Fill in `template`. `columns` are those of the areas file, and decide which bounds are written."""
+    environment = Environment(
+        loader=PackageLoader("topdown.us", ""),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    text = environment.get_template(f"{template}.yaml.jinja").render(
+        columns=columns,
+        overlays=overlays,
+        gq_type=gq_type,
+        suffix=suffix,
+        prefixes=PREFIXES,
+        facilities=[name for name in FACILITY_COLUMNS if name in columns],
+        split=_split({} if gq_type else _WITHOUT_GQ_TYPE),
+    )
+    path.write_text(text, encoding="utf-8")
+
+
+def _split(merged: dict[str, str]) -> list[tuple[str, int, list[str]]]:
+    """Each level's name and weight, and its `query: weight` entries."""
+    split = []
+    for position, (level, weight) in enumerate(_LEVEL_WEIGHTS.items()):
+        queries: Counter[str] = Counter()
+        for query, weights in _QUERY_WEIGHTS.items():
+            queries[merged.get(query, query)] += weights[position]
+        split.append((level, weight, [f"{query}: {share}" for query, share in queries.items() if share]))
+    return split
