@@ -6,11 +6,11 @@ for the best order affects only how tight a result is, never whether it holds.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from fractions import Fraction
 
-from topdown.intervals import log
+from topdown.intervals import decay, log
 
 _DIGITS = 30
 
@@ -40,6 +40,34 @@ def round_up(x: Fraction) -> float:
     """The least float that is at least x."""
     nearest = float(x)
     return nearest if nearest >= x else math.nextafter(nearest, math.inf)
+
+
+def basic_composition(epsilons: Sequence[Fraction], rhos: Sequence[Fraction], delta: Fraction) -> Fraction:
+    """The ε at δ of some pure and some zCDP releases, by adding up. The latter share δ equally."""
+    return sum(_each_epsilon(epsilons, rhos, delta), Fraction(0))
+
+
+def advanced_composition(epsilons: Sequence[Fraction], rhos: Sequence[Fraction], delta: Fraction) -> Fraction:
+    """The same by advanced composition: Σ ε tanh(ε/2) + √(2 ln(1/δ') Σ ε²).
+
+    δ' is all of δ if every release is pure. Otherwise it is half, and the zCDP releases share the rest.
+    """
+    slack, one = delta / 2 if rhos else delta, 1 << 128
+    each = _each_epsilon(epsilons, rhos, delta - slack)
+    drift = sum(e * (Fraction(2 * one, one + decay(e, 128)[0]) - 1) for e in each)
+    square = math.ceil(2 * _surprise(slack) * sum(e * e for e in each) * one * one)
+    root = Fraction(math.isqrt(square - 1) + 1 if square else 0, one)
+    return _shortened(drift + root, 12, ROUND_CEILING)
+
+
+def renyi_composition(epsilons: Sequence[Fraction], rhos: Sequence[Fraction], delta: Fraction) -> Fraction:
+    """The same by adding Rényi divergences, of which αρ is a bound, with ρ = ε²/2 for a pure release."""
+    return epsilon_for(sum((*rhos, *(e * e / 2 for e in epsilons)), Fraction(0)), delta)
+
+
+def _each_epsilon(epsilons: Sequence[Fraction], rhos: Sequence[Fraction], delta: Fraction) -> list[Fraction]:
+    converted = {rho: epsilon_for(rho, delta / len(rhos)) for rho in set(rhos)}
+    return [*epsilons, *(converted[rho] for rho in rhos)]
 
 
 def _epsilon(rho: Fraction, delta: Fraction) -> Fraction:

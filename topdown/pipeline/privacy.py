@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import PositiveInt, model_validator
 
-from topdown.pipeline.fields import KeyProblem, Positive, Section, Weight
+from topdown.pipeline.fields import KeyProblem, Location, Positive, Section, Weight
 
 
 class LevelSplit(Section):
@@ -24,6 +24,22 @@ class LevelSplit(Section):
         return self
 
 
+class LedgerLimit(Section):
+    rho: Positive | None = None
+    epsilon: Positive | None = None
+
+    @model_validator(mode="after")
+    def _one_limit(self) -> Self:
+        if (self.rho is None) == (self.epsilon is None):
+            raise ValueError("give the limit as exactly one of rho and epsilon")
+        return self
+
+
+class LedgerSettings(Section):
+    path: Location
+    limit: LedgerLimit
+
+
 class Privacy(Section):
     rho: Positive | None = None
     epsilon: Positive | None = None
@@ -31,6 +47,7 @@ class Privacy(Section):
     neighbours: Literal["replace", "add-remove"] = "replace"
     records_per_person: PositiveInt = 1
     split: dict[str, LevelSplit] | None = None
+    ledger: LedgerSettings | None = None
 
     @model_validator(mode="after")
     def _one_budget(self) -> Self:

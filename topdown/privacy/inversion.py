@@ -5,12 +5,12 @@ of U are read as it takes to settle that number against rigorous integer bounds 
 then twice as many each time. So no float decides an outcome, and no tail is cut.
 """
 
+from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,9 +26,13 @@ _BLOCK = 1 << 15  # Draws looked up at once, so that their words stay in the pro
 _REST = 48  # Bits of the 64-bit stage that follow the table's 16.
 
 
-class Law(Hashable, Protocol):
-    """A law on the outcomes 0, 1, 2, ..., given by weights of which the largest is at least 1."""
+class Law(ABC):
+    """A law on the outcomes 0, 1, 2, ..., given by weights of which the largest is at least 1.
 
+    Tables are cached by the law, so it must be immutable and compare by its parameters.
+    """
+
+    @abstractmethod
     def weights(self, precision: int) -> tuple[list[Interval], int]:
         """Bounds on the first weights, and an upper bound on the sum of the rest, times 2^precision."""
 

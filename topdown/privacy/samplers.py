@@ -86,7 +86,8 @@ def _one_sided(scale: Fraction, size: int, stream: Stream) -> Ints:
     if scale <= _TABLE_SCALE:
         return draw(_Falling(1 / scale), size, stream).astype(np.int64)
     high = _exact_below(2**63 // _BASE, _one_sided(scale / _BASE, size, stream))
-    return high * _BASE + draw(_Falling(1 / scale, stop=_BASE), size, stream)
+    values: Ints = np.add(high * _BASE, draw(_Falling(1 / scale, stop=_BASE), size, stream))
+    return values
 
 
 def _wide_geometric(scale: Fraction, size: int, stream: Stream) -> Ints:
