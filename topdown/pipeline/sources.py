@@ -1,22 +1,66 @@
 """The `input` and `geography` sections: where the files are, and what their columns mean."""
 
-from typing import Self
+from typing import Annotated, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
-from topdown.pipeline.fields import FileName, Section, Source
+from topdown.errors import unknown
+from topdown.geography.tree import PIECE
+from topdown.pipeline.fields import FileName, KeyProblem, Section, Source
 
 
-class Input(Section):
+def _encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError(f"{name!r} is not an encoding such as utf-8, utf-16, cp1252 or latin-1") from None
+    return name
+
+
+Width = Annotated[int, Field(gt=0, le=100)]
+Area = str | Annotated[dict[str, Width], Field(min_length=1)]
+"""The column of ids, or the columns of their parts with the width of each."""
+
+
+class TableSource(Section):
+    """A table with a column of smallest areas."""
+
     path: Source | None = None
-    area: str | dict[str, PositiveInt]
+    area: Area
+    encoding: Annotated[str, AfterValidator(_encoding)] | None = None
+    sheet: str | None = None
+
+    @property
+    def area_columns(self) -> list[str]:
+        return [self.area] if isinstance(self.area, str) else list(self.area)
+
+
+class Input(TableSource):
     count: str | None = None
     columns: dict[str, str] = Field(default_factory=dict)
+    wide: str | Annotated[dict[str, dict[str, str]], Field(min_length=1)] | None = None
+    """The attribute whose values head columns of counts, or each such column and the values it counts."""
+    ignore: tuple[str, ...] = ()
+    """The columns of a wide table that are not to be read."""
     public: bool = False
+
+    @model_validator(mode="after")
+    def _one_layout(self) -> Self:
+        if self.wide and self.count:
+            raise KeyProblem("give count or wide, not both: a wide table's columns are its counts", "count")
+        return self
+
+
+class Lookup(TableSource):
+    """Further geography columns from a file of their own. `columns` maps our names to its headings."""
+
+    columns: dict[str, str] = Field(min_length=1)
+    wider: bool = False
+    """Whether the file may also list areas outside the geography."""
 
 
 class LevelSource(Section):
-    prefix: PositiveInt | None = None
+    prefix: Width | None = None
     column: str | None = None
 
     @model_validator(mode="after")
@@ -26,10 +70,45 @@ class LevelSource(Section):
         return self
 
 
-class GeographySource(Section):
-    path: Source | None = None
-    area: str | dict[str, PositiveInt]
+class GeographySource(TableSource):
     levels: dict[FileName, LevelSource] = Field(min_length=1)
     overlays: tuple[str, ...] = ()
     align: tuple[str, ...] = ()
     size: str | None = None
+    lookups: tuple[Lookup, ...] = ()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        self._check_levels()
+        self._check_names()
+        for name in self.align:
+            if name not in self.overlays:
+                raise KeyProblem(unknown("overlay", name, self.overlays), "align")
+        if self.align and len(self.levels) < 2:
+            raise KeyProblem("there is no level above the lowest to cut", "align")
+        return self
+
+    def _check_levels(self) -> None:
+        longest = 0
+        for name, level in self.levels.items():
+            if level.prefix and level.prefix < longest:
+                problem = f"levels go from top to bottom, so prefix {level.prefix} cannot follow {longest}"
+                raise KeyProblem(problem, "levels", name)
+            longest = level.prefix or longest
+        if not (level.prefix or level.column):
+            problem = "the lowest level is the areas themselves: give their column, or their length as prefix"
+            raise KeyProblem(problem, "levels", name)
+
+    def _check_names(self) -> None:
+        """Names become columns and files, and some file systems ignore case."""
+        taken = {PIECE: "kept for the pieces that align makes"}
+        named = {"levels": self.levels, "overlays": self.overlays, "size": [self.size] if self.size else []}
+        for key, names in named.items():
+            for name in names:
+                if name.casefold() in taken:
+                    raise KeyProblem(f"the name {name!r} is {taken[name.casefold()]}", key, name)
+                taken[name.casefold()] = f"already used in {key}"
+        looked_up = [name for lookup in self.lookups for name in lookup.columns]
+        for name in looked_up:
+            if looked_up.count(name) > 1:
+                raise KeyProblem(f"two lookups give the column {name!r}", "lookups")

@@ -1,0 +1,29 @@
+"""How far an overlay's areas are from the hierarchy."""
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from .tree import Geography
+
+
+def off_spine_distances(geography: Geography, overlay: str) -> tuple[pa.Array, NDArray[np.int64]]:
+    """An overlay's ids, and for each the fewest measured areas to add or subtract in order to form it.
+
+    For an overlay area E and a tree area A, `inside` is the fewest terms from A's subtree that form
+    the part of A in E, and `outside` the fewest that form the rest of A. Either is the sum over A's
+    children, or else A itself less the other. Where A and E do not meet they are 0 and 1, so only
+    the pairs that meet are held: at most one for each smallest area, at any level.
+    """
+    ids, members = geography.areas_of(overlay)
+    areas = np.flatnonzero(members >= 0)
+    members = members[areas]
+    inside, outside = np.ones(len(areas)), np.zeros(len(areas))
+    for level in geography.levels[:0:-1]:
+        keys = level.parents[areas].astype(np.int64) * len(ids) + members
+        keys, pair = np.unique(keys, return_inverse=True)
+        areas, members = np.divmod(keys, len(ids))
+        inside = np.bincount(pair, inside)
+        outside = np.bincount(pair, outside - 1) + np.bincount(level.parents)[areas]
+        inside, outside = np.minimum(inside, outside + 1), np.minimum(outside, inside + 1)
+    return ids, np.bincount(members, inside, len(ids)).astype(np.int64)
