@@ -78,15 +78,15 @@ class _Scored(Law):
 
 
 def _choose(scores: Ints, x: Fraction, stream: Stream) -> Ints:
-    """Lazy inversion of each row's own law: first with as many bits of U as int64 has room for."""
-    bits = 62 - _PRECISION - scores.shape[1].bit_length()
-    prefixes = (stream.words(len(scores), np.uint64) >> 64 - bits).astype(np.int64)
+    """Lazy inversion of each row's own law, for all rows at once with the first 64 bits of U."""
+    prefixes = stream.words(len(scores), np.uint64).astype(object)  # Their products pass 64 bits.
     lows, highs = (side.cumsum(axis=1) for side in _weights(scores, x))
     # U times the total weight lies between these two.
-    least, most = prefixes * lows[:, -1] >> bits, ((prefixes + 1) * highs[:, -1] >> bits) + 1
+    least = (prefixes * lows[:, -1] >> 64).astype(np.int64)
+    most = ((prefixes + 1) * highs[:, -1] >> 64).astype(np.int64) + 1
     chosen: Ints = (highs > least[:, None]).argmax(axis=1)
     for row in np.flatnonzero(lows[np.arange(len(scores)), chosen] < most):
-        chosen[row] = refine(_Scored(tuple(scores[row].tolist()), x), int(prefixes[row]), bits, stream)
+        chosen[row] = refine(_Scored(tuple(scores[row].tolist()), x), prefixes[row], stream)
     return chosen
 
 

@@ -59,18 +59,19 @@ def draw(law: Law, size: int, stream: Stream) -> Ints:
     return values
 
 
-def refine(law: Law, prefix: int, bits: int, stream: Stream) -> int:
-    """The outcome for a U whose first `bits` bits are `prefix`. It ends with probability 1."""
+def refine(law: Law, prefix: int, stream: Stream) -> int:
+    """The outcome for a U whose first 64 bits are `prefix`. It ends with probability 1."""
+    bits = 64
     while True:
-        for word in stream.words(-(-bits // 64), np.uint64).tolist():
+        for word in stream.words(bits // 64, np.uint64).tolist():
             prefix, bits = prefix << 64 | word, bits + 64
-        lows, highs = cdf(law, bits)
+        lows, highs = _cdf(law, bits)
         outcome = bisect_right(highs, prefix)
         if outcome == bisect_right(lows, prefix):
             return outcome
 
 
-def cdf(law: Law, bits: int) -> tuple[list[int], list[int]]:
+def _cdf(law: Law, bits: int) -> tuple[list[int], list[int]]:
     """Lower and upper bounds on 2^bits F(k), for the first outcomes.
 
     The last upper bound is 2^bits, so a U beyond the listed outcomes is never taken as settled.
@@ -99,7 +100,7 @@ class _Table:
 
 @lru_cache(maxsize=1024)
 def _table(law: Law) -> _Table:
-    low_bounds, high_bounds = cdf(law, 64)
+    low_bounds, high_bounds = _cdf(law, 64)
     lows, highs = np.array(low_bounds, np.uint64), np.array([high - 1 for high in high_bounds], np.uint64)
     first = np.arange(1 << 16, dtype=np.uint64) << _REST
     outcomes = highs.searchsorted(first)
@@ -115,5 +116,5 @@ def _settle(law: Law, table: _Table, prefixes: NDArray[np.uint16], stream: Strea
     words = prefixes.astype(np.uint64) << _REST | stream.words(len(prefixes), np.uint64) >> 16
     outcomes = table.highs.searchsorted(words)
     for position in np.flatnonzero(table.lows[outcomes] <= words):
-        outcomes[position] = refine(law, int(words[position]), 64, stream)
+        outcomes[position] = refine(law, int(words[position]), stream)
     return outcomes

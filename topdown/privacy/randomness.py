@@ -4,7 +4,7 @@ import hashlib
 import json
 import operator
 import secrets
-from typing import Self, TypeVar
+from typing import NoReturn, Self, TypeVar
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
@@ -23,6 +23,9 @@ class Stream:
     def __init__(self, key: bytes) -> None:
         # No two streams share a key, so the counter may start at zero.
         self._cipher = Cipher(algorithms.AES256(key), modes.CTR(bytes(16))).encryptor()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Stream cannot be copied or pickled: open one where it is used")
 
     @classmethod
     def open(cls, seed: int | None, *public_ids: str | int) -> Self:
