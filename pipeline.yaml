@@ -1,5 +1,10 @@
-# A synthetic country, with the settings of the 2020 US redistricting data.
-# Release it with: topdown run pipeline.yaml --out release
+# A first release: the made-up country in data/, with the settings of the 2020 US redistricting data.
+#
+#   topdown plan pipeline.yaml             shows the budget and the noise, and reads no input
+#   topdown run pipeline.yaml --out out    makes the release
+#
+# topdown measures each query in each area with noise. Then, from the top level down, it finds the
+# non-negative whole counts that fit those measurements best and add up to their parents'.
 version: 1
 
 # The data to protect: how many people each block has in each cell. Paths are relative to this file.

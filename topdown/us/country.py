@@ -65,7 +65,8 @@ def draw_blocks(country: Country, groups: slice, rng: Generator) -> dict[str, pa
 
     def run_within_state(runs: Ints) -> Ints:
         position = np.maximum(blocks + rng.normal(0, _RAGGED_EDGE, len(blocks)), first_in_state)
-        return np.searchsorted(runs, position, "right") - np.searchsorted(runs, first_in_state, "right") + 1
+        first_run = np.searchsorted(runs, first_in_state, "right")
+        return np.asarray(np.searchsorted(runs, position, "right") - first_run + 1)
 
     place, district = run_within_state(country.places), run_within_state(country.districts)
     return {
@@ -91,7 +92,8 @@ def _apportion(total: int, parts: int, rng: Generator, spread: float, cap: float
     """
     scores = np.minimum(ndtri((np.arange(parts) + 0.5) / parts), cap)
     shares = np.cumsum(np.exp(spread * rng.permutation(scores)))
-    return 1 + np.diff(np.rint(shares / shares[-1] * (total - parts)).astype(np.int64), prepend=0)
+    ends: Ints = np.rint(shares / shares[-1] * (total - parts)).astype(np.int64)
+    return 1 + np.diff(ends, prepend=0)
 
 
 def _runs(blocks: int, mean: int, rng: Generator, spread: float) -> Ints:

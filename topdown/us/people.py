@@ -14,7 +14,7 @@ from topdown.arrays import Counts, Floats, Ints
 from topdown.us.census import FACILITY_COLUMNS, RACES, SHAPE
 from topdown.us.country import Country
 
-_HOUSEHOLD_PEOPLE_PER_BLOCK = 54.7  # With group quarters, 331 million people in 5.9 million blocks.
+_HOUSEHOLD_PEOPLE_PER_BLOCK = 54.7  # With group quarters, some 330 million in 5.9 million blocks.
 _PEOPLE_PER_UNIT = 2.35
 _EMPTY_BLOCKS = 0.03
 _MINORS = 0.22
@@ -30,16 +30,17 @@ _GROUP_QUARTERS = (
     (0.0140, 16, 0.06),
 )
 
-_TILTS = (0.4, 0.55, 0.7, 0.3)  # Standard deviations by state, county, tract and block group.
-_BLOCK_TILT = 0.65
+_TILTS = (0.4, 0.7, 0.9, 0.35)  # Standard deviations by state, county, tract and block group.
+_BLOCK_TILT = 0.9
 _SEGREGATION = np.array([1.0, 1.6, 0.9, 1.1, 0.9, 0.3, 1.1])  # Scales the tilts: six races, then Hispanic.
 
 # Rough shares before tilting, for people who are not and who are Hispanic: each race alone, each
 # other race with White, and the odds whose product gives every other combination its share.
-_ALONE = ((0.62, 0.075, 0.003, 0.04, 0.0005, 0.0035), (0.03, 0.0025, 0.004, 0.0006, 0.0002, 0.065))
-_WITH_WHITE = ((0.008, 0.01, 0.007, 0.0004, 0.007), (0.0008, 0.001, 0.0004, 0.00005, 0.045))
+_ALONE = ((0.72, 0.035, 0.001, 0.018, 0.0002, 0.002), (0.016, 0.001, 0.002, 0.0003, 0.0001, 0.04))
+_WITH_WHITE = ((0.004, 0.005, 0.004, 0.0002, 0.004), (0.0004, 0.0005, 0.0002, 0.00003, 0.024))
 _ODDS = ((0.35, 0.13, 0.06, 0.05, 0.02, 0.035), (0.35, 0.1, 0.1, 0.035, 0.012, 0.4))
-_COMBINED = (0.1, 0.018)
+_COMBINED = (0.03, 0.006)
+_RAREST = 1.5e-6  # A large state has somebody in nearly every combination.
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ def _household_population(sizes: Ints, rng: Generator) -> Ints:
     weights = _lognormal(1.0, len(groups), rng)
     weights *= _lognormal(0.4, len(sizes), rng)[groups] / np.bincount(groups, weights)[groups]
     expected = weights * _HOUSEHOLD_PEOPLE_PER_BLOCK * sizes.mean() / (1 - _EMPTY_BLOCKS)
-    return rng.poisson(expected * (rng.random(len(groups)) >= _EMPTY_BLOCKS))
+    return np.asarray(rng.poisson(expected * (rng.random(len(groups)) >= _EMPTY_BLOCKS)))
 
 
 def _group_quarters(blocks: int, rng: Generator) -> tuple[Ints, Ints]:
@@ -124,7 +125,7 @@ def _share(hispanic: int, races: tuple[int, ...]) -> float:
         return _ALONE[hispanic][races[0]]
     if len(races) == 2 and races[0] == 0:
         return _WITH_WHITE[hispanic][races[1] - 1]
-    return _COMBINED[hispanic] * float(np.prod([_ODDS[hispanic][race] for race in races]))
+    return _RAREST + _COMBINED[hispanic] * float(np.prod([_ODDS[hispanic][race] for race in races]))
 
 
 def _loading(hispanic: int, races: tuple[int, ...]) -> list[float]:
