@@ -1,5 +1,7 @@
 """How far an overlay's areas are from the hierarchy."""
 
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
@@ -18,7 +20,8 @@ def off_spine_distances(geography: Geography, overlay: str) -> tuple[pa.Array, N
     ids, members = geography.areas_of(overlay)
     areas = np.flatnonzero(members >= 0)
     members = members[areas]
-    inside, outside = np.ones(len(areas)), np.zeros(len(areas))
+    inside: NDArray[Any] = np.ones(len(areas))
+    outside: NDArray[Any] = np.zeros(len(areas))
     for level in geography.levels[:0:-1]:
         keys = level.parents[areas].astype(np.int64) * len(ids) + members
         keys, pair = np.unique(keys, return_inverse=True)

@@ -84,7 +84,7 @@ def from_table(table: pa.Table, levels: Sequence[str], aligned: bool) -> Geograp
     _check_columns(table, columns)
     if aligned != (PIECE in table.column_names) or (aligned and len(levels) < 2):
         raise TreeError(f"the column {PIECE!r} belongs to aligned geographies of two or more levels alone")
-    built = []
+    built: list[Level] = []
     starts_measured = starts_above = np.arange(len(table)) == 0
     for column in columns:
         ids, starts = _runs(table, column, lowest=column == levels[-1])

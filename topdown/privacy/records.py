@@ -26,7 +26,7 @@ from topdown.schema import Schema
 
 @dataclass(frozen=True)
 class _Layout:
-    """Where a table holds what. A row's count in column `c` goes to cell `counts[c]` plus its labels' steps."""
+    """A row's count in column `c` goes to cell `counts[c]`, plus a step for each position of each label."""
 
     labels: Mapping[str, tuple[Labels, int]]
     counts: Mapping[str | None, int]

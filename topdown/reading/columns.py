@@ -1,8 +1,8 @@
 """Columns that know where they came from, and what their text means."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +19,9 @@ Place = Callable[[int], str]
 
 _WHOLE = r"^\+?0*([0-9]+)(?:[.,]0+)?$|^(-)0*([1-9][0-9]*)(?:[.,]0+)?$"
 _GROUPED = r"^\+?[1-9][0-9]{0,2}([.,][0-9]{3})+$"
+_ROUNDED = r"^[0-9][.,][0-9]{1,5}[eE]\+"
 _NUMBER = r"^[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]{1,3})?$"
+_EXACT = 1e15  # Spreadsheets keep fifteen digits.
 
 
 def flags(mask: pa.Array | Bools) -> Bools:
@@ -83,6 +85,10 @@ class Column:
         values, ranks = ranked(self.values)
         return replace(self, values=values, codes=ranks[self.codes])
 
+    def texts(self) -> pa.Array:
+        """The text of every row."""
+        return self.values.take(self.codes)
+
     def text(self, row: int) -> str:
         return str(self.values[self.codes[row]].as_py())
 
@@ -108,31 +114,40 @@ class Column:
 
 
 def _text(values: pa.Array) -> pa.Array:
+    if pa.types.is_decimal(values.type):
+        return pc.replace_substring_regex(values.cast(pa.string()).fill_null(""), r"\.0+$", "")
     if pa.types.is_floating(values.type):
-        return pa.array([float_text(value) for value in values.to_numpy(zero_copy_only=False)], pa.string())
+        stored = values.to_numpy(zero_copy_only=False)
+        exact = 2**24 if values.type == pa.float32() else _EXACT
+        whole = (np.abs(stored) < exact) & (stored == np.trunc(stored))
+        integers = pa.array(np.where(whole, stored, 0).astype(np.int64)).cast(pa.string())
+        others = pa.array([float_text(number, exact) for number in stored[~whole].tolist()], pa.string())
+        return pc.replace_with_mask(integers, pa.array(~whole), others)
     return pc.utf8_trim_whitespace(values.cast(pa.string()).fill_null(""))
 
 
-def float_text(number: float | np.floating[Any]) -> str:
+def float_text(number: float, exact: float = _EXACT) -> str:
     """A stored float as text that shows no digit it may have lost, and no doubtful decimal point."""
-    if number != number:
+    if math.isnan(number):
         return ""
-    if abs(number) >= (2**24 if isinstance(number, np.float32) else 1e15):
-        return np.format_float_scientific(number, trim="0")
+    if abs(number) >= exact:
+        return f"{number:.5E}"
     if number == int(number):
         return str(int(number))
     text = str(number)
-    return text + "0" if text[-4:-3] == "." else text
+    return text + "0" if text[-4:-3] == "." and number > 1 else text
 
 
-def numbers(column: Column) -> Floats:
+def _numbers(column: Column, point_is_decimal: bool = False) -> Floats:
     """Each of the column's `values` as a number from zero to the limit on the population."""
     column.require()
-    cause = "is ambiguous: its mark may separate thousands or decimals. Save numbers without separators"
-    column.refuse(matches(column.values, _GROUPED), cause)
-    numeric = matches(column.values, _NUMBER)
-    column.refuse(~numeric, "is not a number")
-    texts = pc.if_else(numeric, pc.replace_substring(column.values, ",", "."), "0")
+    texts = column.values
+    if not pc.all(pc.ascii_is_decimal(texts)).as_py():
+        grouped = matches(texts, _GROUPED) & ~(point_is_decimal & matches(texts, r"^[^,]*$"))
+        cause = "is ambiguous: its mark may separate thousands or decimals. Save numbers without separators"
+        column.refuse(grouped, cause)
+        column.refuse(~matches(texts, _NUMBER), "is not a number")
+        texts = pc.replace_substring(texts, ",", ".")
     values: Floats = texts.cast(pa.float64()).to_numpy()
     column.refuse(values < 0, "is negative")
     column.refuse(values > limits.POPULATION, f"is over the limit of {limits.POPULATION:,}")
@@ -141,9 +156,17 @@ def numbers(column: Column) -> Floats:
 
 def whole_numbers(column: Column) -> Ints:
     """Each row as a count."""
-    values = numbers(column)
+    values = _numbers(column)
     column.refuse(values % 1 != 0, "is not a whole number")
-    return values.astype(np.int64)[column.codes]
+    column.refuse(matches(column.values, _ROUNDED), "may have lost digits to scientific notation")
+    return values.astype(np.int64).take(column.codes)
+
+
+def amounts(column: Column) -> Ints | Floats:
+    """Each row as a non-negative number: integers if all are whole. A `2.5` settles what `1.234` means."""
+    pointed = flags(pc.match_substring(column.values, ".")) & ~matches(column.values, _GROUPED)
+    values = _numbers(column, point_is_decimal=bool(pointed.any()))
+    return values[column.codes] if (values % 1).any() else values.astype(np.int64)[column.codes]
 
 
 class Labels:

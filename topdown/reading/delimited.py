@@ -3,10 +3,11 @@
 import csv
 import io
 from collections.abc import Generator, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -29,35 +30,49 @@ class _Record:
     cells: list[str]
 
 
+class _Guess(NamedTuple):
+    """The file's first records under one delimiter. `top[header]` has `named` of the wanted columns."""
+
+    named: int
+    delimiter: str
+    top: list[_Record]
+    header: int
+
+    def merit(self) -> tuple[int, int]:
+        return self.named, len(self.top[self.header].cells) if self.top else 0
+
+
+class _OverlongError(UserError):
+    """A value is longer than the csv module allows."""
+
+
 class DelimitedFile:
     """A file of rows under a header. Rows are numbered from zero, leaving out the blank ones."""
 
     def __init__(self, path: Path, request: Request) -> None:
         self._path, self._request = path, request
         self._encoding = request.encoding or "utf-8"
-        tops = {delimiter: self._top(delimiter) for delimiter in _DELIMITERS}
-        if not tops[","]:
-            raise UserError(f"{path}: the file is empty; it needs at least a header")
-        best = {key: request.best_row([record.cells for record in top]) for key, top in tops.items() if top}
-        self._delimiter = max(best, key=lambda key: (best[key][0], len(tops[key][best[key][1]].cells)))
-        top, number = tops[self._delimiter], best[self._delimiter][1]
-        self._header, self._has_rows = top[number], number + 1 < len(top)
+        named, self._delimiter, top, number = max(map(self._guess, _DELIMITERS), key=_Guess.merit)
+        if not top:
+            raise UserError(f"{path}: no header is found; is the file empty, or a quote left open?")
+        self._header = top[number]
         self.headings = self._header.cells
-        if "\0" in "".join(self.headings) or (request.encoding and not best[self._delimiter][0]):
+        if "\0" in "".join(self.headings) or (request.encoding and not named):
             raise self._wrong_encoding(f"{path}: no header is found in it as {self._encoding} text")
-        self.found = request.locate(self.headings, self._at(self._header.line))
+        self.found = request.locate(self.headings, self._place(self._header))
         for record in top[:number]:
             check_title(record.cells, self.found, self._at(record.line))
 
     def place(self, row: int) -> str:
         with closing(self._rows()) as rows:
             record = next(islice(rows, row, None), None)
-        return self._at(record.line) if record else f"{self._path}, row {row + 1}"
+        return self._place(record) if record else f"{self._path}, row {row + 1}"
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         """Every column, as text."""
-        if not self._has_rows:
-            return
+        with closing(self._rows()) as rows:
+            if next(rows, None) is None:  # pyarrow takes a file without rows for a fault.
+                return
         start = 0
         try:
             with pa.input_stream(self._path) as stream, self._reader(stream) as reader:
@@ -112,9 +127,13 @@ class DelimitedFile:
                 return UserError(f"{self._at(record.line)}: {cause}")
         return UserError(f"{self._path}: {error}")
 
-    def _top(self, delimiter: str) -> list[_Record]:
-        with closing(self._records(delimiter)) as records:
-            return list(islice(records, TITLE_ROWS + 1))
+    def _guess(self, delimiter: str) -> _Guess:
+        top: list[_Record] = []
+        # The wrong delimiter can make one overlong value of a wide row.
+        with closing(self._records(delimiter)) as records, suppress(_OverlongError):
+            top.extend(islice(records, TITLE_ROWS + 1))
+        named, header = self._request.best_row([record.cells for record in top[:TITLE_ROWS]])
+        return _Guess(named, delimiter, top, header)
 
     def _rows(self) -> Generator[_Record, None, None]:
         return (record for record in self._records(self._delimiter) if record.line > self._header.line)
@@ -128,7 +147,9 @@ class DelimitedFile:
                     yield _Record(line, reader.line_num, cells)
                 line = reader.line_num + 1
         except csv.Error:
-            raise UserError(f"{self._at(line)}: a value runs on too long; is a quote left open?") from None
+            raise _OverlongError(
+                f"{self._at(line)}: a value runs on too long; is a quote left open?"
+            ) from None
 
     def _lines(self) -> Iterator[str]:
         number = 1
@@ -144,6 +165,12 @@ class DelimitedFile:
     def _wrong_encoding(self, problem: str) -> UserError:
         key = f"{self._request.key}.encoding"
         return UserError(f"{problem}. Set {key} to the file's encoding, such as utf-8, cp1252 or utf-16")
+
+    def _place(self, record: _Record) -> str:
+        """The wrong one-byte encoding raises no error but garbles accents, so name it beside them."""
+        if self._request.encoding and not "".join(record.cells).isascii():
+            return f"{self._at(record.line)} (read as {self._encoding}, by {self._request.key}.encoding)"
+        return self._at(record.line)
 
     def _at(self, line: int) -> str:
         return f"{self._path}, line {line}"

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from topdown.arrays import Floats, Ints
+from topdown.arrays import Ints
 from topdown.errors import UserError, unknown
 from topdown.geography.align import cut
 from topdown.geography.ids import Positions, as_column, coded
@@ -14,7 +14,7 @@ from topdown.geography.tree import PIECE, Geography, from_table
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.sources import GeographySource, LevelSource, Lookup
 from topdown.reading.areas import read_whole
-from topdown.reading.columns import Column, numbers, whole_numbers
+from topdown.reading.columns import Column, amounts, whole_numbers
 from topdown.reading.ids import AreaIndex, declared, refuse_twins, with_lost_zeros
 from topdown.reading.tables import table_name
 
@@ -36,12 +36,12 @@ def read_geography(pipeline: Pipeline) -> Geography:
     order = _tree_order(ids.codes, list(upper.values())[-1][1] if upper else None)
     table = {name: as_column(names, rows[order]) for name, (names, rows) in (upper | overlays).items()}
     table[pipeline.levels[-1]] = ids.values.take(ids.codes[order])
-    amounts = list(dict.fromkeys([*filter(None, [source.size]), *bounds]))
-    columns = {name: columns[name] for name in amounts}
+    numeric = list(dict.fromkeys([*filter(None, [source.size]), *bounds]))
+    columns = {name: columns[name] for name in numeric}
     del ids, upper, overlays  # A nation's columns are large: hold each for no longer than it is needed.
-    for name in amounts:
-        table[name] = (whole_numbers if name in bounds else _sizes)(columns.pop(name))[order]
-    names = [*pipeline.levels, *[PIECE] * bool(source.align), *source.overlays, *amounts]
+    for name in numeric:
+        table[name] = (whole_numbers if name in bounds else amounts)(columns.pop(name))[order]
+    names = [*pipeline.levels, *[PIECE] * bool(source.align), *source.overlays, *numeric]
     geography = from_table(pa.table(table).select(names), pipeline.levels, bool(source.align))
     pa.default_memory_pool().release_unused()
     return geography
@@ -160,8 +160,9 @@ def _upper_levels(source: GeographySource, ids: Column, columns: Mapping[str, Co
         parents[column.codes] = parent_rows
         if (parents[column.codes] != parent_rows).any():
             row, earlier = _first_conflict(column.codes, parent_rows)
-            cause = f"{above.name} {above.text(row)!r} here, and {above.text(earlier)!r} at {above.place(earlier)}"
-            raise column.error(row, f"has two parents: {cause}. Each level must nest in the one above")
+            here = f"{above.name} {above.text(row)!r} here"
+            there = f"{above.text(earlier)!r} at {above.place(earlier)}"
+            raise column.error(row, f"has two parents: {here}, and {there}. Levels must nest")
         order = np.argsort(parents, kind="stable")
         above, parent_rows = column, _inverse(order)[column.codes]
         levels[name] = column.values.take(order), parent_rows
@@ -178,9 +179,3 @@ def _tree_order(ranks: Ints, parents: Positions | None) -> Positions:
     """The rows by parent, and then by the rank of their id."""
     by_id = _inverse(ranks)
     return by_id if parents is None else by_id[np.argsort(parents[by_id], kind="stable")]
-
-
-def _sizes(column: Column) -> Ints | Floats:
-    """Integers if all are whole."""
-    values = numbers(column)
-    return values[column.codes] if (values % 1).any() else values.astype(np.int64)[column.codes]

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from topdown.errors import UserError, unknown
 from topdown.reading.columns import fold
@@ -26,15 +27,16 @@ class Request:
     def locate(self, headings: Sequence[str], place: str) -> dict[str, int]:
         """The position of each wanted column. An exact heading is preferred to a similar one."""
         exact, similar = _positions(headings), _positions(fold(headings))
-        found = {}
+        names: dict[int, str] = {}
         for name, key in zip(self.columns, fold(self.columns), strict=True):
             positions = exact.get(name) or similar.get(key)
             if not positions:
                 raise UserError(f"{place}: {unknown('column', name, filter(None, headings))}")
             if len(positions) > 1:
                 raise UserError(f"{place}: {len(positions)} columns are headed {name!r}")
-            found[name] = positions[0]
-        return found
+            if (other := names.setdefault(positions[0], name)) != name:
+                raise UserError(f"{place}: {other!r} and {name!r} are the same column")
+        return {name: position for position, name in names.items()}
 
     def ignores(self, heading: str) -> bool:
         """Whether a column that is not wanted may be left unread."""
@@ -49,7 +51,8 @@ class Request:
     def best_row(self, rows: Sequence[Sequence[str]]) -> tuple[int, int]:
         """How many wanted columns the likeliest header among the rows names, and which row that is."""
         wanted = set(fold(self.columns))
-        scores = [(len(wanted.intersection(fold(row))), sum(map(bool, row))) for row in rows]
+        cells = iter(fold([cell for row in rows for cell in row]))
+        scores = [(len(wanted & set(islice(cells, len(row)))), sum(map(bool, row))) for row in rows]
         whole = [number for number, (score, _) in enumerate(scores) if score == len(wanted)]
         best = whole[0] if whole else max(range(len(rows)), key=scores.__getitem__, default=0)
         return scores[best][0] if rows else 0, best

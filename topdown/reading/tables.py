@@ -48,9 +48,12 @@ def read_chunks(source: Path | pd.DataFrame | None, request: Request) -> Iterato
     for part in _files(source) if isinstance(source, Path) else [source]:
         with _reading(table_name(part, request.key)):
             table, start = _open(part, request), 0
-            typed = isinstance(table, ParquetFile | Frame)
-            _check_size(source, request, rows + (table.size if typed else 0))
-            for arrays in table.columns() if typed else _text_columns(table, request):
+            if isinstance(table, ParquetFile | Frame):
+                _check_size(source, request, rows + table.size)
+                batches = table.columns()
+            else:
+                batches = _text_columns(table, request)
+            for arrays in batches:
                 chunk = Chunk(arrays, _shifted(table.place, start))
                 start += len(chunk)
                 _check_size(source, request, rows + start)
