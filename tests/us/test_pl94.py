@@ -103,6 +103,7 @@ def test_the_bureaus_tables_follow_from_the_imported_cells(tmp_path, caplog):
         ("geo", "GEOCODE", "1.001E+13", "15 digits, not '1.001E"),
         ("geo", "GEOCODE", "010010001001001", "block 010010001001001 is repeated"),
         ("geo", "LOGRECNO", "1", "LOGRECNO 1 is repeated"),
+        ("geo", "PLACE", "=A1", "PLACE is '=A1', not a code"),
         ("geo", "SUMLEV", "", "SUMLEV is ''"),
     ],
 )

@@ -64,7 +64,7 @@ def read_header(path: Path) -> Header:
     batches = _batches(path, layouts.GEO_FIELDS, types)
     rows = pa.Table.from_batches(batches, pa.schema(types)).to_pandas().set_index("LOGRECNO")
     for name in texts:
-        rows[name] = rows[name].str.strip()
+        rows[name] = rows[name].str.strip().str.upper()
     for record in rows.index[rows.index.duplicated()]:
         raise UserError(f"{path}: LOGRECNO {record} is repeated")
     for record, level in rows.SUMLEV[~rows.SUMLEV.str.fullmatch("[0-9]{1,3}")].items():
@@ -77,6 +77,9 @@ def read_header(path: Path) -> Header:
         raise UserError(f"{path}, LOGRECNO {record}: a block's GEOCODE has 15 digits, not {code!r}")
     for record, code in blocks.GEOCODE[blocks.GEOCODE.duplicated()].items():
         raise UserError(f"{path}, LOGRECNO {record}: block {code} is repeated")
+    for field in layouts.OVERLAY_FIELDS.values():
+        for record, code in blocks[field][~blocks[field].str.fullmatch("[0-9A-Z-]{0,5}")].items():
+            raise UserError(f"{path}, LOGRECNO {record}: {field} is {code!r}, not a code such as 059 or 12A")
     state = rows.POP100[levels == layouts.SUMMARY_LEVELS["state"]]
     return Header(blocks, int(state.max()) if len(state) else None)
 
@@ -109,7 +112,11 @@ def _batches(path: Path, fields: Sequence[str], types: dict[str, pa.DataType]) -
             path,
             # Arrow counts rows for its messages only when it has one thread.
             pyarrow.csv.ReadOptions(column_names=fields, encoding=layouts.ENCODING, use_threads=False),
-            pyarrow.csv.ParseOptions(delimiter="|", quote_char=False),
+            pyarrow.csv.ParseOptions(
+                delimiter="|",
+                quote_char=False,
+                invalid_row_handler=lambda row: "error" if row.text.strip() else "skip",
+            ),
             pyarrow.csv.ConvertOptions(column_types=types, include_columns=list(types), null_values=[]),
         )
     except (pa.ArrowInvalid, OSError) as error:
