@@ -6,7 +6,7 @@ from topdown.geography.distance import off_spine_distances
 
 
 def fewest_terms(geography, inside):
-    """Tries every choice of adding, subtracting or leaving each upper area; smallest areas make up the rest."""
+    """Tries adding, subtracting or leaving each upper area; smallest areas make up the rest."""
     depths = range(len(geography.levels) - 1)
     members = np.vstack(
         [np.eye(len(geography.levels[d]), dtype=int)[:, geography.ancestors(d)] for d in depths]

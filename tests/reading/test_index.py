@@ -17,5 +17,5 @@ def test_an_index_agrees_with_a_list(known, others):
 
 
 def test_equal_hashes_are_not_taken_for_equal_texts(monkeypatch):
-    monkeypatch.setattr(index, "_hashes", lambda texts, seed: np.zeros(len(texts), np.uint64))
-    assert index.TextIndex(pa.array(["a"])).find(pa.array(["b", "a"])).tolist() == [-1, 0]
+    monkeypatch.setattr(index, "_hashes", lambda texts: ~np.zeros(len(texts), np.uint64))
+    assert index.TextIndex(pa.array(list("acd"))).find(pa.array(list("badc"))).tolist() == [-1, 0, 2, 1]

@@ -42,6 +42,7 @@ SAVED = {
     "spaces and case": COUNTS.upper().replace(",", " ,\u00a0"),
     "decimals": COUNTS.replace(",3\n", ",3.0\n").replace(",7,", ",7.00,").replace("11001", "11001.0"),
     "decimal commas": COUNTS.replace(",", ";").replace(";3\n", ";3,0\n"),
+    "spaced thousands": COUNTS.replace("1250", "1\u202f250"),
     "zeros": COUNTS.replace(",7,", ",07,").replace("\n0", "\n"),
     "notes": COUNTS.replace("\n", ',"two\nlines"\n'),
     "trailing delimiters": COUNTS.replace("\n", ",,\n"),
@@ -136,6 +137,7 @@ def test_folders_and_globs_add_up_their_files(country):
     for number, row in enumerate(ROWS):
         country.save(f"[2021]/part{number}/rows.csv", f"{HEADER}\n{row}\n")
     country.save("[2021]/_SUCCESS", "")
+    country.save("[2021]/.backup0/rows.csv", COUNTS)
     assert country.counted(country.folder / "[2021]") == COUNTED
     assert country.counted(country.folder / "[2021]/*[01]/*.csv") == COUNTED[:2]
     assert country.counted(country.folder / "[2021]/**") == COUNTED

@@ -19,6 +19,7 @@ Place = Callable[[int], str]
 
 _WHOLE = r"^\+?0*([0-9]+)(?:[.,]0+)?$|^(-)0*([1-9][0-9]*)(?:[.,]0+)?$"
 _GROUPED = r"^\+?[1-9][0-9]{0,2}([.,][0-9]{3})+$"
+_SPACED = r"^[1-9][0-9]{0,2}([\p{Z}'][0-9]{3})+$"
 _ROUNDED = r"^[0-9][.,][0-9]{1,5}[eE]\+"
 _NUMBER = r"^[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]{1,3})?$"
 _EXACT = 1e15  # Spreadsheets keep fifteen digits.
@@ -34,7 +35,7 @@ def matches(texts: pa.Array, pattern: str) -> Bools:
 
 def folded(texts: pa.Array) -> pa.Array:
     """Headings or labels without what saving a file may change: case, spacing and a number's zeros."""
-    texts = pc.replace_substring_regex(pc.utf8_lower(pc.utf8_normalize(texts, "NFC")), r"[\s\p{Z}]+", " ")
+    texts = pc.replace_substring_regex(pc.utf8_lower(pc.utf8_normalize(texts, "NFKC")), r"[\s\p{Z}]+", " ")
     texts = pc.utf8_trim(texts, " \ufeff")
     return pc.if_else(matches(texts, _GROUPED), texts, pc.replace_substring_regex(texts, _WHOLE, r"\1\2\3"))
 
@@ -146,6 +147,7 @@ def _numbers(column: Column, point_is_decimal: bool = False) -> Floats:
         grouped = matches(texts, _GROUPED) & ~(point_is_decimal & matches(texts, r"^[^,]*$"))
         cause = "is ambiguous: its mark may separate thousands or decimals. Save numbers without separators"
         column.refuse(grouped, cause)
+        texts = pc.if_else(matches(texts, _SPACED), pc.replace_substring_regex(texts, "[^0-9]", ""), texts)
         column.refuse(~matches(texts, _NUMBER), "is not a number")
         texts = pc.replace_substring(texts, ",", ".")
     values: Floats = texts.cast(pa.float64()).to_numpy()

@@ -4,7 +4,6 @@ import csv
 import io
 from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -23,8 +22,7 @@ _BLOCK_BYTES = 1 << 22
 _OPEN_QUOTE = "a quote opens here and takes in the rows below; close it or remove it"
 
 
-@dataclass(frozen=True)
-class _Record:
+class _Record(NamedTuple):
     line: int
     last_line: int
     cells: list[str]

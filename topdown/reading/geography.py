@@ -15,7 +15,7 @@ from topdown.pipeline.model import Pipeline
 from topdown.pipeline.sources import GeographySource, LevelSource, Lookup
 from topdown.reading.areas import read_whole
 from topdown.reading.columns import Column, amounts, whole_numbers
-from topdown.reading.ids import AreaIndex, declared, refuse_twins, with_lost_zeros
+from topdown.reading.ids import AreaIndex, fitted, larger_ids, smallest_ids
 from topdown.reading.tables import table_name
 
 _Areas = tuple[pa.Array, Positions]
@@ -61,11 +61,9 @@ def _read_columns(source: GeographySource, bounds: Sequence[str]) -> tuple[Colum
             )
     ids, columns = read_whole(source, [name for name in wanted if name not in looked_up], "geography")
     ids = _smallest_areas(source, ids)
-    index = AreaIndex(ids.values) if source.lookups or own else None
     for number, lookup in enumerate(source.lookups):
-        assert index
-        columns |= _look_up(lookup, f"geography.lookups.{number}", ids, index)
-    if own and index and (wrong := index.positions(columns[own], wider=True) != ids.codes).any():
+        columns |= _look_up(lookup, f"geography.lookups.{number}", ids)
+    if own and (wrong := AreaIndex(ids.values).positions(columns[own], wider=True) != ids.codes).any():
         row = int(wrong.argmax())
         cause = f"is not the row's area, {ids.text(row)!r}: the lowest level must be the areas themselves"
         raise columns[own].error(row, cause)
@@ -74,16 +72,7 @@ def _read_columns(source: GeographySource, bounds: Sequence[str]) -> tuple[Colum
 
 def _smallest_areas(source: GeographySource, ids: Column) -> Column:
     *upper, lowest = source.levels.values()
-    prefixes = [level.prefix for level in upper if level.prefix]
-    ids = declared(ids)
-    if lowest.prefix:
-        cause = f"is longer than the lowest level's prefix, {lowest.prefix}, which must be the whole id"
-        ids.refuse(pc.greater(pc.utf8_length(ids.values), lowest.prefix), cause)
-        ids = with_lost_zeros(ids, prefixes, lowest.prefix)
-    elif prefixes:
-        ids.refuse(
-            pc.less(pc.utf8_length(ids.values), prefixes[-1]), f"is shorter than the prefix {prefixes[-1]}"
-        )
+    ids = fitted(smallest_ids(ids), [level.prefix for level in upper if level.prefix], lowest.prefix)
     if len(ids.values) < len(ids.codes):
         row, earlier = _first_conflict(ids.codes, np.arange(len(ids.codes)))
         raise ids.error(row, f"is repeated from {ids.place(earlier)}")
@@ -97,11 +86,11 @@ def _first_conflict(keys: Ints, values: Ints) -> tuple[int, int]:
     return row, int(firsts[inverse[row]])
 
 
-def _look_up(lookup: Lookup, key: str, ids: Column, index: AreaIndex) -> dict[str, Column]:
+def _look_up(lookup: Lookup, key: str, ids: Column) -> dict[str, Column]:
     """A lookup's columns in the geography's rows. They are empty for an area that it does not list."""
     listed, columns = read_whole(lookup, list(lookup.columns.values()), key)
     file = table_name(lookup.path, key)
-    areas = index.positions(listed, wider=True)
+    areas = AreaIndex(ids.values).positions(listed, wider=True)
     if (areas < 0).all() or ((areas < 0).any() and not lookup.wider):
         hint = "nor is any other" if (areas < 0).all() else f"set {key}.wider to true to skip such rows"
         raise listed.error(int(areas.argmin()), f"is not one of the geography's smallest areas; {hint}")
@@ -125,16 +114,8 @@ def _look_up(lookup: Lookup, key: str, ids: Column, index: AreaIndex) -> dict[st
     return found
 
 
-def _named_areas(column: Column) -> Column:
-    column = declared(column)
-    digits = pc.ascii_is_decimal(column.values)
-    bare = pc.binary_join_element_wise("0", pc.ascii_ltrim(column.values, "0"), "")
-    refuse_twins(column, pc.if_else(digits, bare, column.values), "leading zeros")
-    return column
-
-
 def _overlay(column: Column) -> _Areas:
-    column = _named_areas(column)
+    column = larger_ids(column)
     blank = int(column.values[0].as_py() == "")  # It sorts first.
     return column.values[blank:], (column.codes - blank).astype(np.int32)
 
@@ -142,7 +123,7 @@ def _overlay(column: Column) -> _Areas:
 def _level(name: str, level: LevelSource, ids: Column, columns: Mapping[str, Column]) -> Column:
     if level.column:
         columns[level.column].require()
-        column = _named_areas(columns[level.column])
+        column = larger_ids(columns[level.column])
         return Column(name, column.values, column.codes, column.place)
     if level.prefix:
         values, codes = coded(pc.utf8_slice_codeunits(ids.values, 0, level.prefix))

@@ -9,14 +9,15 @@ import pyarrow.compute as pc
 
 from topdown.arrays import Bools, Ints
 from topdown.geography.ids import ranked
-from topdown.reading.columns import Column, flags, matches
+from topdown.reading.columns import Column, flags, folded, matches
 from topdown.reading.index import TextIndex
 from topdown.reading.tables import Chunk
 
 _log = logging.getLogger(__name__)
 _DECIMAL = r"^([0-9]+)[.,]0+$"
 _SCIENTIFIC = r"^[0-9]([.,][0-9]+)?[eE]\+[0-9]+$"
-_TOTAL = r"(?i)^((grand |sub-? ?)?totals?|sum|all areas):?$"
+_TOTAL = r"(?i)^(grand |sub-? ?)?totals?\b|\stotals?$|^(sum|all areas)$"
+_NOTHING = r"^(#[A-Z/0]+[!?]?|N/A|n/a|NaN|nan|NULL|<NA>)$"
 
 
 def area_column(chunk: Chunk, area: str | Mapping[str, int]) -> Column:
@@ -36,7 +37,7 @@ def area_column(chunk: Chunk, area: str | Mapping[str, int]) -> Column:
 
 def _part(column: Column, width: int) -> Column:
     column.require()
-    _refuse_artefacts(column, np.ones(len(column.values), bool))
+    _refuse_artefacts(column)
     values = _padded(_without_decimals(column.values), width)
     column.refuse(_lengths(values) != width, f"does not have the {width} characters of that part of the id")
     return column.holding(values)
@@ -56,25 +57,45 @@ def _padded(ids: pa.Array, width: int) -> pa.Array:
     return pc.if_else(pc.ascii_is_decimal(ids), pc.ascii_lpad(ids, width, "0"), ids)
 
 
-def _refuse_artefacts(column: Column, among: Bools) -> None:
+def _refuse_rounded(column: Column, among: Bools | bool = True) -> None:
     cause = "has lost digits to a spreadsheet's scientific notation; save the column as text"
     column.refuse(among & matches(column.values, _SCIENTIFIC), cause)
+
+
+def _refuse_artefacts(column: Column, among: Bools | bool = True) -> None:
+    _refuse_rounded(column, among)
     column.refuse(among & matches(column.values, _TOTAL), "is a total, not an area; delete the row")
 
 
-def declared(column: Column) -> Column:
-    """A column that brings areas into being, checked and with distinct, sorted `values`."""
-    column = column.distinct()
-    if pc.all(pc.ascii_is_decimal(column.values)).as_py():
-        return column
-    _refuse_artefacts(column, np.ones(len(column.values), bool))
+def _distinct_ids(column: Column) -> Column:
     if matches(column.values, r"^([0-9]+[.,]0)?$").all():  # Else 1.0 may be an id, like 1.1.
-        return column.holding(_without_decimals(column.values)).distinct()
-    refuse_twins(column, pc.utf8_lower(column.values), "letter case")
+        column = column.holding(_without_decimals(column.values))
+    return column.distinct()
+
+
+def smallest_ids(column: Column) -> Column:
+    """The geography's own column of ids, checked, and with distinct, sorted `values`."""
+    if pc.all(pc.ascii_is_decimal(column.values)).as_py():
+        return column.distinct()
+    _refuse_artefacts(column)
+    column = _distinct_ids(column)
+    _refuse_twins(column, pc.utf8_lower(column.values), "letter case")
     return column
 
 
-def refuse_twins(column: Column, keys: pa.Array, difference: str) -> None:
+def larger_ids(column: Column) -> Column:
+    """A level's or an overlay's column, checked, and with distinct, sorted `values`."""
+    _refuse_rounded(column)
+    column = _distinct_ids(column)
+    nothing = matches(column.values, _NOTHING)
+    if not matches(column.values, "^[A-Z]*$").all():  # Among such codes, NA may be Namibia.
+        nothing = nothing | matches(column.values, "^NA$")
+    column.refuse(nothing, "looks like a mark for a missing value; leave the cell empty, or give the area")
+    _refuse_twins(column, folded(column.values), "case, spacing or zeros")
+    return column
+
+
+def _refuse_twins(column: Column, keys: pa.Array, difference: str) -> None:
     """Refuse two of the column's distinct `values` with the same key: they may be one area, or two."""
     distinct, ranks = ranked(keys)
     if len(distinct) == len(keys):
@@ -85,11 +106,27 @@ def refuse_twins(column: Column, keys: pa.Array, difference: str) -> None:
     column.refuse(twins, f"differs only in {difference} from {column.text(one)!r} ({column.place(one)})")
 
 
-def with_lost_zeros(column: Column, prefixes: Sequence[int], width: int) -> Column:
+def fitted(column: Column, prefixes: Sequence[int], width: int | None) -> Column:
+    """The geography's own ids, fit to be cut at the upper levels' `prefixes`. `width` is the lowest's."""
+    lengths = _lengths(column.values)
+    if width:
+        cause = f"is longer than the lowest level's prefix, {width}, which must be the whole id"
+        column.refuse(lengths > width, cause)
+        return _with_lost_zeros(column, prefixes, width)
+    if prefixes:
+        column.refuse(lengths < prefixes[-1], f"is shorter than the prefix {prefixes[-1]}")
+        if (short := lengths < lengths.max()).any() and matches(column.values, "^[1-9][0-9]*$").all():
+            cause = "may have lost leading zeros, which would shift its prefixes"
+            column.refuse(short, f"{cause}; give the lowest level as a prefix of the ids' full length")
+    return column
+
+
+def _with_lost_zeros(column: Column, prefixes: Sequence[int], width: int) -> Column:
     """The geography's own ids, padded to `width` where it is plain that they lost leading zeros.
 
-    That is not so where another id kept its zeros, where the padding would be all of an upper level's
-    id, or where a short id is better explained as a larger area's, or as cut off at the end.
+    That is not so where another id kept its zeros, where no id comes near the width, where the padding
+    would be all of an upper level's id, or where a short id is better explained as a larger area's, or
+    as cut off at the end.
     """
     ids, lengths = column.values, _lengths(column.values)
     short = lengths < width
@@ -100,7 +137,9 @@ def with_lost_zeros(column: Column, prefixes: Sequence[int], width: int) -> Colu
     if prefixes:
         begins = _begins_the_next(ids, lengths, short)
         column.refuse(begins & np.isin(lengths, prefixes), f"{cause}: it is a larger area; delete total rows")
-        doubtful |= begins[short].all() | (width - lengths >= max(min(prefixes), 2))
+        doubtful |= (
+            begins[short].all() | (lengths.max() < width - 1) | (width - lengths >= max(min(prefixes), 2))
+        )
     column.refuse(short & doubtful, cause)
     _log.warning("%s: restored the leading zeros of %d ids", column.name, short.sum())
     return column.holding(_padded(ids, width)).distinct()

@@ -18,7 +18,7 @@ from topdown.reading.workbook import Worksheet
 
 _PARQUET = {".parquet", ".parq", ".pq"}
 _WORKBOOKS = {".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"}
-_MARKERS = (".", "~$", "_SUCCESS", "_metadata", "_common_metadata")
+_MARKERS = (".", "~$", "_SUCCESS", "_metadata", "_common_metadata", "_temporary")
 """How the names of the files begin that programs leave beside data."""
 
 
@@ -106,19 +106,27 @@ def _files(path: Path) -> list[Path]:
             return [path]
         # The pattern starts below the last folder that exists, whose own name may hold brackets.
         base = next(folder for folder in (path, *path.parents) if folder.exists())
-        matches = [path] if base == path else filter(_is_data, base.glob(str(path.relative_to(base))))
-        files = sorted({file for match in matches for file in _under(match)})
+        found = [path] if base == path else _glob(base, path)
+        files = sorted({file for match in found for file in _under(match)})
     if not files:
         raise UserError(f"{path}: {'holds no files' if path.exists() else 'no such file'}")
     return files
 
 
-def _is_data(path: Path) -> bool:
-    return not path.name.startswith(_MARKERS)
+def _glob(base: Path, pattern: Path) -> list[Path]:
+    try:
+        found = list(base.glob(str(pattern.relative_to(base))))
+    except ValueError as error:
+        raise UserError(f"{pattern}: {error}") from None
+    return [path for path in found if all(map(_is_data, path.relative_to(base).parts))]
+
+
+def _is_data(name: str) -> bool:
+    return not name.startswith(_MARKERS)
 
 
 def _under(path: Path) -> list[Path]:
     """Unlike `rglob`, this fails on a folder that cannot be listed, and follows links."""
     if not path.is_dir():
         return [path]
-    return [file for child in filter(_is_data, path.iterdir()) for file in _under(child)]
+    return [file for child in path.iterdir() if _is_data(child.name) for file in _under(child)]
