@@ -12,7 +12,7 @@ FAMILY = 2**26
 PRECISION = 2**20
 """Numbers in one area's precision matrix, once its symmetry is used."""
 
-NESTED_SETS = 10
+NESTED_SETS = 12
 """Disjoint sets of cells whose bounds are linked by one wider bound or invariant."""
 
 POPULATION = 2**40

@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from topdown.arrays import Bools, Ints
+from topdown.arrays import Bools, Counts, Floats, Ints
 from topdown.errors import UserError, unknown
 
 Value = int | str
@@ -45,6 +46,30 @@ class Margin:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+
+class Bounds(NamedTuple):
+    """The least and the most that each set of cells may count: `(areas, sets)` each."""
+
+    low: Floats
+    high: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """Bounds on disjoint sets: cell `c` is in set `sets[c]`, or in none if that is -1.
+
+    An `exact` rule fixes a margin, so it covers every cell.
+    """
+
+    name: str
+    sets: Ints
+    size: int
+    exact: bool
+
+    def tally(self, counts: Counts, areas: int) -> Ints:
+        """What each area counts in each set: `(areas, sets)`."""
+        return counts.margin(areas, self.sets + 1, self.size + 1)[:, 1:]
 
 
 @dataclass(frozen=True)

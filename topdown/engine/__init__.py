@@ -1,1 +1,1 @@
-"""."""
+"""A run: its stages, the tasks that they are made of, and its journal."""

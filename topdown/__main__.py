@@ -1,0 +1,7 @@
+"""`python -m topdown`."""
+
+import sys
+
+from topdown.cli import main
+
+sys.exit(main())

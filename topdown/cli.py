@@ -1,0 +1,69 @@
+"""The `topdown` command."""
+
+import argparse
+import errno
+import logging
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.metadata import version
+
+from topdown.errors import CheckError, UserError
+
+_COMMANDS = {
+    "run": "make a release, or finish an interrupted one",
+    "plan": "show the budget, the noise, the expected errors and the cost of a pipeline",
+    "verify": "check a release",
+    "synth": "write a synthetic country and its pipeline",
+    "evaluate": "measure a release's errors against the confidential input",
+    "tabulate": "make a table for a level, an overlay or your own areas",
+    "optimize": "find the best split of the budget for a pipeline's targets",
+    "experiment": "compare variants of a pipeline over replicates",
+    "import": "make input files and a pipeline from the US Census Bureau's formats",
+    "export": "write a release as microdata, tables or the Bureau's formats",
+    "ledger": "show what has been spent and what is left",
+    "audit": "test the privacy claim empirically",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns 0 when done, 1 if a check failed, and 2 if the user's files or options are wrong."""
+    args = _parse(sys.argv[1:] if arguments is None else list(arguments))
+    log, handler = logging.getLogger("topdown"), logging.StreamHandler()
+    level = log.level
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        args.execute(args)
+    except UserError as error:
+        return _fail(str(error), 2)
+    except CheckError as error:
+        return _fail(f"check failed: {error}", 1)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            return _fail(f"the disk is full ({error}). Make room, and run the same command again", 1)
+        return _fail(str(error), 2 if error.filename else 1)
+    except KeyboardInterrupt:
+        return _fail("interrupted; run the same command again to finish", 130)
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+    return 0
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser("topdown", description="Differentially private small-area tables.")
+    parser.add_argument("--version", action="version", version=version("topdown-dp"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, purpose in _COMMANDS.items():
+        command = commands.add_parser(name, help=purpose, description=purpose.capitalize() + ".")
+        if arguments[:1] == [name]:  # The others' libraries would take seconds to import.
+            module = import_module(f"topdown.commands.{name}{'_' * (name == 'import')}")
+            module.configure(command)
+            command.set_defaults(execute=module.execute)
+    return parser.parse_args(arguments)
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"topdown: {message}", file=sys.stderr)
+    return status

@@ -1,0 +1,25 @@
+"""Arguments that several commands share."""
+
+import argparse
+from typing import Any
+
+from topdown.pipeline.document import parse_overrides
+
+
+def add_pipeline(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("pipeline", metavar="PIPELINE", help="the pipeline file")
+    add_set(parser)
+
+
+def add_set(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--set", action="append", default=[], metavar="KEY=VALUE", help="set a dotted key; null removes it"
+    )
+
+
+def add_workers(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--workers", type=int, metavar="N", help="default: the machine's cores")
+
+
+def overrides(args: argparse.Namespace) -> dict[str, Any]:
+    return parse_overrides(args.set)

@@ -1,0 +1,19 @@
+"""Check a release: hashes, integers, sums, invariants, constraints and budget arithmetic."""
+
+import argparse
+
+from topdown.commands import options
+from topdown.release.verify import verify
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "folders", nargs="+", metavar="DIR", help="a release; of several, the ties are checked too"
+    )
+    options.add_workers(parser)
+
+
+def execute(args: argparse.Namespace) -> None:
+    for number, folder in enumerate(args.folders):
+        others = args.folders[:number] + args.folders[number + 1 :]
+        print(verify(folder, tied_to=others, workers=args.workers))

@@ -1,0 +1,72 @@
+"""What a task knows of its run: where the files are, and the public pipeline."""
+
+import json
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+
+import pyarrow as pa
+
+from topdown.batches import Areas, Atlas, Batch
+from topdown.design import Design
+from topdown.release.manifest import restore_pipeline
+from topdown.release.parts import Parts
+from topdown.release.reader import load_facts
+from topdown.rules import Facts
+from topdown.scratch import Scratch, replacing
+
+
+@dataclass(frozen=True)
+class Job:
+    """It is sent to the workers, whose logs show its `repr`."""
+
+    out: Path
+    workspace: Path
+    pipeline: str = field(repr=False)
+    """The public pipeline, as JSON."""
+    seed: int | None = field(repr=False)
+
+    @property
+    def design(self) -> Design:
+        return _design(self.pipeline)
+
+    @property
+    def work(self) -> Scratch:
+        """Results of post-processing, which a resumed run keeps."""
+        return Scratch(self.workspace / "work")
+
+    @property
+    def staged(self) -> Parts:
+        """The release's files other than its measurements, until all are ready."""
+        return Parts(self.workspace / "work" / "release", self.design.pipeline.levels)
+
+    @property
+    def published(self) -> Parts:
+        return Parts(self.out, self.design.pipeline.levels)
+
+    def receipt(self, batch: Batch) -> Path:
+        return self.workspace / "receipts" / batch.key
+
+    def share_areas(self, atlas: Atlas) -> None:
+        """Store the geography so that a task can read its own batch and no more."""
+        for depth, batches in enumerate(atlas.batches):
+            schema = atlas.areas(batches[0]).table.schema
+            with (
+                replacing(self.work.folder / f"areas-{depth}") as path,
+                pa.OSFile(str(path), "wb") as file,
+                pa.ipc.new_file(file, schema) as writer,
+            ):
+                for batch in batches:
+                    writer.write(atlas.areas(batch).table)
+
+    def areas(self, batch: Batch) -> Areas:
+        with pa.OSFile(str(self.work.folder / f"areas-{batch.depth}")) as file:
+            return Areas(batch, pa.ipc.open_file(file).get_batch(batch.number))
+
+    def facts(self, batch: Batch) -> Facts:
+        return load_facts(self.areas(batch), self.design.rules, lambda kind: self.staged.path(kind, batch))
+
+
+@lru_cache(maxsize=2)
+def _design(pipeline: str) -> Design:
+    return Design.of(restore_pipeline(json.loads(pipeline)))

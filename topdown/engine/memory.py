@@ -1,0 +1,64 @@
+"""The run's steps in one process and in memory, for simulations and replays. It publishes nothing."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from topdown.arrays import Counts, Ints
+from topdown.batches import Areas, Atlas, Batch
+from topdown.design import Design
+from topdown.engine import steps
+from topdown.errors import UserError
+from topdown.postprocess.estimate import Estimate
+from topdown.rules import Facts
+from topdown.schema import Bounds
+
+thread_pools = cache(ThreadpoolController)
+
+
+@dataclass(frozen=True)
+class Measured:
+    """What post-processing may know: each batch's noisy answers `(areas, entries)` and exact facts."""
+
+    answers: Callable[[Batch], Ints]
+    facts: Callable[[Areas], Facts]
+
+
+def postprocess(design: Design, atlas: Atlas, measured: Measured) -> Counts:
+    """The tables of the smallest areas, sorted. They are those that a run makes from the same answers."""
+    with thread_pools().limit(limits=1):
+        kept = _upward(design, atlas, measured)
+        tables: dict[str, Counts] = {}
+        for batch in atlas.all:
+            areas, (bounds, merged) = atlas.areas(batch), kept.pop(batch.key)
+            known = merged or steps.observe(design, areas, measured.answers(batch))
+            tables[batch.key] = steps.split(design, areas, known, bounds, tables.get(batch.parent_key))[0]
+    parts = [(batch.start, tables[batch.key]) for batch in atlas.batches[-1]]
+    return Counts.join([counts._replace(areas=counts.areas + np.int64(start)) for start, counts in parts])
+
+
+def _upward(
+    design: Design, atlas: Atlas, measured: Measured
+) -> dict[str, tuple[Bounds, steps.Merged | None]]:
+    kept: dict[str, tuple[Bounds, steps.Merged | None]] = {}
+
+    def visit(batch: Batch) -> tuple[Bounds, Estimate]:
+        children = [visit(atlas.batches[batch.depth + 1][number]) for number in batch.children]
+        facts = measured.facts(atlas.areas(batch))
+        bounds, fault = steps.bound(design, facts, [child[0] for child in children])
+        if fault:
+            raise UserError(fault)
+        own, merged = steps.observe(design, facts.areas, measured.answers(batch)), None
+        if children:
+            sums, merged = steps.estimate_upper(design, facts, own, [child[1] for child in children])
+        else:
+            sums = steps.estimate_smallest(design, facts, own)
+        kept[batch.key] = bounds, merged
+        return steps.sum_bounds(facts.areas, bounds), sums
+
+    for batch in atlas.batches[0]:
+        visit(batch)
+    return kept

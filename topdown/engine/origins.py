@@ -1,0 +1,169 @@
+"""Where a run's measurements come from: the confidential input, or another release."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.csv
+
+from topdown import ledgers
+from topdown.arrays import Counts
+from topdown.batches import Atlas
+from topdown.design import Design
+from topdown.engine.job import Job
+from topdown.engine.measuring import truth_of
+from topdown.engine.stages import Stages
+from topdown.errors import UserError
+from topdown.privacy.records import read_records
+from topdown.reading.geography import read_geography
+from topdown.release.manifest import differences, public_pipeline
+from topdown.release.reader import Release
+from topdown.schedule import progress
+from topdown.spending import Charge
+
+
+@dataclass(frozen=True, eq=False)
+class FromInput:
+    """Noise is drawn on the input, and the budget is spent."""
+
+    design: Design
+    seed: int | None
+    earlier: list[Release]
+    """The release behind each of the design's borrowed counts."""
+    measurements = None
+
+    @staticmethod
+    def of(design: Design, seed: int | None) -> "FromInput":
+        if design.pipeline.input is None or design.pipeline.input.path is None:
+            raise UserError(
+                "input.path: this key is required, unless another release's measurements are used"
+            )
+        return FromInput(design, seed, [Release.open(each.release) for each in design.rules.borrowed])
+
+    @property
+    def private(self) -> bool:
+        return self.seed is None and all(release.private for release in self.earlier)
+
+    @property
+    def provenance(self) -> dict[str, Any]:
+        ties = zip(self.design.rules.borrowed, self.earlier, strict=True)
+        return {
+            "ties": [
+                {
+                    "name": each.name,
+                    "manifest_sha256": release.identity,
+                    "privacy": release.manifest["privacy"]["exact"],
+                }
+                for each, release in ties
+            ]
+        }
+
+    def atlas(self) -> Atlas:
+        return self.design.atlas(read_geography(self.design.pipeline))
+
+    def read(self, job: Job, atlas: Atlas, run_id: str) -> dict[str, str]:
+        """Sort the input into scratch files, and return the fingerprints of all that a resume must keep."""
+        truth = truth_of(job)
+        truth.scratch.folder.mkdir(mode=0o700)
+        with progress("Reading the input") as advance:
+            records = _counted(read_records(self.design.pipeline, atlas.geography), advance)
+            fingerprint = truth.store(records, run_id)
+        ledger = self.design.pipeline.privacy.ledger
+        return {
+            "geography": _hash_table(atlas.geography.table),
+            "input": fingerprint,
+            "seed": hashlib.sha256(f"{run_id} {self.seed}".encode()).hexdigest(),
+            "earlier release": " ".join(release.identity for release in self.earlier),
+            "ledger": str(ledger.path.resolve()) if ledger else "",
+        }
+
+    def stage_facts(self, stages: Stages) -> None:
+        source = self.design.pipeline.input and self.design.pipeline.input.path
+        stages.tally(str(source) if isinstance(source, Path) else "input")
+        stages.borrow(self.earlier)
+
+    def charge(self, run_id: str, out: Path, dry: bool = False) -> None:
+        """Charge the ledger, if there is one. A dry charge only refuses what a real one would."""
+        pipeline, budget = self.design.pipeline, self.design.budget
+        if pipeline.privacy.ledger:
+            charge = Charge(
+                run_id,
+                out.name,
+                budget.rho,
+                budget.epsilon if budget.pure else None,
+                pipeline.privacy.neighbours,
+                pipeline.privacy.records_per_person,
+                not self.private and not (pipeline.input and pipeline.input.public),
+                [f"{level}: {query}" for level, queries in pipeline.invariants.items() for query in queries],
+            )
+            (ledgers.check if dry else ledgers.charge)(pipeline.privacy.ledger, charge)
+
+
+@dataclass(frozen=True, eq=False)
+class FromRelease:
+    """Another release's measurements are post-processed again. No input is read, and nothing is spent."""
+
+    design: Design
+    measurements: Release
+    seed = None
+
+    @staticmethod
+    def of(design: Design, other: Release) -> "FromRelease":
+        changed = differences(*(_measured_part(each) for each in (design.pipeline, other.pipeline)))
+        if changed:
+            raise UserError(
+                f"{other.folder} was measured with other {', '.join(changed)}; to use its measurements, only "
+                "postprocess, if_any rules, tables and targets may differ"
+            )
+        return FromRelease(design, other)
+
+    @property
+    def private(self) -> bool:
+        return self.measurements.private
+
+    @property
+    def provenance(self) -> dict[str, Any]:
+        return {"ties": self.measurements.manifest["ties"], "measurements_from": self.measurements.identity}
+
+    def atlas(self) -> Atlas:
+        return self.measurements.atlas
+
+    def read(self, job: Job, atlas: Atlas, run_id: str) -> dict[str, str]:
+        return {"source of measurements": self.measurements.identity}
+
+    def stage_facts(self, stages: Stages) -> None:
+        stages.adopt_facts(self.measurements)
+
+    def charge(self, run_id: str, out: Path, dry: bool = False) -> None:
+        """Post-processing is free."""
+
+
+Origin = FromInput | FromRelease
+
+
+def _measured_part(pipeline: Any) -> dict[str, Any]:
+    public = public_pipeline(pipeline)
+    return {
+        **{key: value for key, value in public.items() if key not in ("postprocess", "tables", "targets")},
+        "constraints": [each for each in public["constraints"] if "if_any" not in each],
+        "privacy": {key: value for key, value in public["privacy"].items() if key != "ledger"},
+    }
+
+
+def _hash_table(table: pa.Table) -> str:
+    """A hash of the values, which does not depend on how a library lays them out."""
+    digest = hashlib.sha256()
+    for batch in table.to_batches(max_chunksize=100_000):
+        sink = pa.BufferOutputStream()
+        pyarrow.csv.write_csv(batch, sink, pyarrow.csv.WriteOptions(include_header=False))
+        digest.update(sink.getvalue())
+    return digest.hexdigest()
+
+
+def _counted(chunks: Iterable[Counts], advance: Any) -> Iterator[Counts]:
+    for chunk in chunks:
+        yield chunk
+        advance()

@@ -1,0 +1,132 @@
+"""The stages of a run, in order. Everything that can refuse it comes before the first draw."""
+
+import json
+import shutil
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow.parquet as pq
+
+from topdown.batches import Atlas, Batch
+from topdown.engine import measuring, tasks
+from topdown.engine.job import Job
+from topdown.errors import UserError
+from topdown.privacy.store import commit_once, create_exclusively
+from topdown.release import manifest
+from topdown.release.checks import check_release
+from topdown.release.hashes import hash_file, list_files
+from topdown.release.parts import Kind
+from topdown.release.reader import GEOGRAPHY, Release, exact_kinds
+from topdown.release.ties import borrow
+from topdown.schedule import Scheduler, downward_graph, flat_graph, upward_graph
+from topdown.scratch import replacing
+
+
+@dataclass(frozen=True)
+class Stages:
+    job: Job
+    atlas: Atlas
+    scheduler: Scheduler
+
+    def prepare(self) -> None:
+        """Lay out the scratch folders, and share the geography."""
+        job = self.job
+        (job.workspace / "receipts").mkdir(exist_ok=True)
+        for batches in self.atlas.batches:
+            kinds: list[Kind] = ["counts", *exact_kinds(job.design.rules, batches[0])]
+            for kind in kinds:
+                job.staged.path(kind, batches[0]).parent.mkdir(parents=True, exist_ok=True)
+        job.share_areas(self.atlas)
+        client = self.scheduler.client
+        if client and not all(client.run(Path.is_file, job.work.folder / "areas-0").values()):
+            raise UserError(f"a worker cannot see {job.workspace}; all workers need it at that same path")
+
+    def tally(self, source: str) -> None:
+        """Add the input up the tree, and refuse it if it breaks its constraints."""
+        met = self.scheduler.run(
+            "Adding up", upward_graph("tally", self.atlas.all, measuring.tally, self.job)
+        )
+        for batch in self.atlas.batches[-1]:
+            if not met[f"tally-{batch.key}"]:
+                measuring.truth_of(self.job).complain(self.atlas.areas(batch), self.job.design.rules, source)
+
+    def borrow(self, sources: Sequence[Release]) -> None:
+        """Take the counts that ties and bounds need from earlier releases."""
+        if sources:
+            shutil.rmtree(self.job.work.folder / "borrowed", ignore_errors=True)
+            self.job.work.spill("borrowed", borrow(self.job.design.rules, self.atlas.geography, sources))
+            self.scheduler.run(
+                "Borrowing", flat_graph("borrow", self.atlas.batches[-1], tasks.stage_borrowed, self.job)
+            )
+
+    def adopt_facts(self, other: Release) -> None:
+        """Take the invariants and borrowed counts from the release whose measurements are used again."""
+        for batch in self.atlas.all:
+            for kind in exact_kinds(self.job.design.rules, batch):
+                shutil.copyfile(other.part(kind, batch), self.job.staged.path(kind, batch))
+
+    def bound(self) -> None:
+        """Pass the bounds up the tree, and refuse rules that cannot be met."""
+        faults = self.scheduler.run("Bounding", upward_graph("bound", self.atlas.all, tasks.bound, self.job))
+        for batch in reversed(self.atlas.all):
+            if fault := faults[f"bound-{batch.key}"]:
+                raise UserError(fault)
+
+    def measure(self, other: Release | None) -> dict[Path, str]:
+        """Commit every batch's measurements, drawn or copied from `other`, and return their hashes."""
+        job = self.job
+        parts = {batch: job.published.path("measurements", batch) for batch in self.atlas.all}
+        for folder in {part.parent for part in parts.values()}:
+            folder.mkdir(parents=True, exist_ok=True)
+        if other:
+            return {part: self._copy(other, batch, part) for batch, part in parts.items()}
+        hashes = self.scheduler.run(
+            "Measuring", flat_graph("measure", self.atlas.all, measuring.measure, job)
+        )
+        return {part: hashes[f"measure-{batch.key}"] for batch, part in parts.items()}
+
+    def postprocess(self) -> Counter[str]:
+        """Make and stage the tables. Returns the count of unusual events."""
+        batches = self.atlas.all
+        self.scheduler.run("Estimating", upward_graph("estimate", batches, tasks.estimate, self.job))
+        events = self.scheduler.run(
+            "Fitting and rounding", downward_graph("split", batches, tasks.split, self.job)
+        )
+        self.scheduler.run("Writing tables", upward_graph("publish", batches, tasks.publish, self.job))
+        return sum(events.values(), Counter[str]())
+
+    def finish(self, head: manifest.Manifest, measured: dict[Path, str], workers: int) -> Release:
+        """Move the staged files in, verify the release, and only then write its manifest."""
+        out, staged = self.job.out, self.job.staged.folder
+        hashes = {path.relative_to(out).as_posix(): digest for path, digest in measured.items()}
+        for name in list_files(staged):
+            if not Path(name).name.startswith("."):
+                (out / name).parent.mkdir(parents=True, exist_ok=True)
+                hashes[name] = hash_file(Path(shutil.copyfile(staged / name, out / name)))
+        for folder in {path.parent for path in measured}:
+            for loser in folder.glob(".part-*"):
+                loser.unlink(missing_ok=True)
+        for leftover in out.glob(f".{manifest.NAME}.*"):
+            leftover.unlink()
+        content = {**head, "batches": self.atlas.starts, "files": dict(sorted(hashes.items()))}
+        text = json.dumps(content, indent=1, ensure_ascii=False) + "\n"
+        release = Release(out, json.loads(text))
+        release.atlas = self.atlas  # Reading a nation's geography again would double its memory.
+        release.checked(out / GEOGRAPHY)
+        check_release(release, workers)
+        create_exclusively(out / manifest.NAME, text.encode(), mode=out.stat().st_mode & 0o666)
+        return release
+
+    def _copy(self, other: Release, batch: Batch, part: Path) -> str:
+        return commit_once(
+            part, self.job.receipt(batch), lambda: other.part("measurements", batch).read_bytes()
+        )
+
+
+def stage_geography(job: Job, atlas: Atlas) -> None:
+    table, path = atlas.geography.table, job.staged.folder / GEOGRAPHY
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as temporary:
+        pq.write_table(table, temporary, compression="zstd", store_schema=False)

@@ -1,0 +1,127 @@
+"""The checks on a release. They use plain sums, and none of the machinery that made the tables."""
+
+from collections.abc import Mapping
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from topdown.arrays import Counts
+from topdown.batches import Areas, Batch
+from topdown.budget import spent
+from topdown.errors import CheckError
+from topdown.noise import Noise
+from topdown.release.hashes import list_files
+from topdown.release.manifest import NAME, declare
+from topdown.release.parts import Parts
+from topdown.release.reader import GEOGRAPHY, Release, exact_kinds
+from topdown.rules import first_broken
+from topdown.schedule import Scheduler, upward_graph
+
+CHECKS = ("hashes", "budget arithmetic", "measurements", "integers", "sums", "invariants", "constraints")
+
+
+def check_release(release: Release, workers: int) -> None:
+    """Raise a `CheckError` at the first fault."""
+    try:
+        _check_budget(release)
+        _check_listing(release)
+        graph = upward_graph("verify", release.atlas.all, _check_batch, release, pass_results=True)
+        Scheduler(threads=workers).run(
+            "Verifying", graph, [f"verify-{batch.key}" for batch in release.atlas.batches[0]]
+        )
+    except (KeyError, IndexError, TypeError, ValueError, ArithmeticError, pa.ArrowException) as error:
+        raise CheckError(f"{release.folder} is malformed: {type(error).__name__}: {error}") from error
+
+
+def _check_budget(release: Release) -> None:
+    """The stored noise parameters spend what is claimed, and both are what the pipeline asks for."""
+    manifest, budget = release.manifest, release.design.budget
+    noises = [Noise(each["mechanism"], Fraction(each["parameter"])) for each in manifest["queries"]]
+    unit = "epsilon" if budget.pure else "rho"
+    total, claimed = spent(release.pipeline.privacy, noises), Fraction(manifest["privacy"]["exact"][unit])
+    if total != claimed:
+        raise CheckError(f"{NAME}: the noise parameters spend {unit} {total}, but {claimed} is claimed")
+    expected = declare(release.pipeline, budget)
+    for key in ("rho", "epsilon", "delta", "exact", "neighbours", "records_per_person", "invariants"):
+        if manifest["privacy"][key] != expected["privacy"][key]:
+            raise CheckError(f"{NAME}: privacy.{key} should be {expected['privacy'][key]}")
+    for found, wanted in zip(manifest["queries"], expected["queries"], strict=True):
+        if {**found, "variance": None} != {**wanted, "variance": None}:
+            raise CheckError(
+                f"{NAME}: the noise of {wanted['level']} {wanted['query']} is not the pipeline's"
+            )
+
+
+def _check_listing(release: Release) -> None:
+    """The folder, the manifest and the batches name the same files. Each is hashed as it is read."""
+    parts, rules = Parts(Path(), release.pipeline.levels), release.design.rules
+    if any(starts[0] != 0 or sorted(set(starts)) != list(starts) for starts in release.atlas.starts):
+        raise CheckError(f"{NAME}: the batches do not cover the areas")
+    expected = {GEOGRAPHY}
+    for batch in release.atlas.all:
+        kinds = exact_kinds(rules, batch)
+        expected |= {parts.path(kind, batch).as_posix() for kind in ("counts", "measurements", *kinds)}
+    found, listed = set(list_files(release.folder)) - {NAME}, set(release.manifest["files"])
+    faults = {
+        "is not listed in the manifest": found - listed,
+        "is missing": (listed | expected) - found,
+        "does not belong in a release": listed - expected,
+    }
+    for fault, names in faults.items():
+        if names:
+            raise CheckError(f"{release.folder / min(names)} {fault}")
+
+
+def _check_batch(release: Release, batch: Batch, *children: Counts) -> Counts:
+    """Check a batch against its children's sums, and return its own sums by parent."""
+    areas, level = release.atlas.areas(batch), release.pipeline.levels[batch.depth]
+    queries = release.design.budget.levels[batch.depth]
+    sizes = {query.name: query.margin.size for query in queries}
+    _check_rows(
+        release.part("measurements", batch), areas, sizes, [query.noise.variance for query in queries]
+    )
+    stored = release.counts(areas)
+    published = stored.summed()
+    if (stored.counts <= 0).any() or len(published.counts) != len(stored.counts):
+        raise CheckError(f"counts of {level}: a count is not positive, or a row is repeated")
+    counts = Counts.join(list(children)) if batch.children else published
+    if batch.children:
+        ids, official = areas.official
+        wrong = Counts.join([counts.into(official), published._replace(counts=-published.counts)]).summed()
+        if len(wrong.areas):
+            raise CheckError(f"{level} {ids[int(wrong.areas[0])]} is not the sum of its children")
+    _check_rules(release, areas, counts)
+    return counts.into(areas.parents)
+
+
+def _check_rules(release: Release, areas: Areas, counts: Counts) -> None:
+    rules, depth = release.design.rules, areas.batch.depth
+    broken = {"a structural zero": next(iter(counts.areas[~rules.allowed[counts.cells]]), None)}
+    for rule, bounds in zip(rules.levels[depth], rules.values(release.facts(areas)), strict=True):
+        broken[rule.name] = first_broken(counts, rule, bounds)
+    for each in release.design.implications:
+        broken[each.name] = next(iter(np.flatnonzero(each.broken(counts, len(areas)))), None)
+    for name, area in broken.items():
+        if area is not None:
+            raise CheckError(f"{release.pipeline.levels[depth]} {areas.ids[int(area)]} breaks {name}")
+
+
+def _check_rows(path: Path, areas: Areas, sizes: Mapping[str, int], variances: list[float]) -> None:
+    """There is a row for every area and query, with the declared variance, and as many values as cells."""
+    with pq.ParquetFile(path) as file:
+        table = file.read(["area", "query", "variance"], use_threads=False)
+        groups = (file.metadata.row_group(k) for k in range(file.num_row_groups))
+        values = sum(group.column(2).num_values for group in groups)
+    area, query = np.indices((len(areas), len(sizes))).reshape(2, -1)
+    complete = (
+        table["area"].combine_chunks().equals(areas.ids.cast(pa.string()).take(area))
+        and table["query"].combine_chunks().equals(pa.array(list(sizes), pa.string()).take(query))
+        and values == len(areas) * sum(sizes.values())
+    )
+    if not complete:
+        raise CheckError(f"{path} does not measure each of its areas, queries and cells once")
+    if not np.allclose(table["variance"], np.array(variances)[query], rtol=1e-9, atol=1e-300):
+        raise CheckError(f"{path}: a variance is not that of the manifest's noise")

@@ -1,0 +1,98 @@
+"""manifest.json: what a release is, and what it promises."""
+
+import json
+import platform
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from topdown.budget import Budget, describe
+from topdown.errors import CheckError, UserError
+from topdown.pipeline.model import Pipeline
+
+FORMAT_VERSION = 1
+NAME = "manifest.json"
+Manifest = dict[str, Any]
+
+_PACKAGES = ("topdown-dp", "numpy", "scipy", "pyarrow", "numba", "highspy", "cvxpy", "clarabel", "dask")
+
+
+def public_pipeline(pipeline: Pipeline) -> dict[str, Any]:
+    """The pipeline without its input and its paths. Levels and attributes are lists, which keep order."""
+    hidden: Any = {"input": True, "privacy": {"ledger": {"path"}}, "geography": {"path"}}
+    content = pipeline.model_dump(mode="json", exclude=hidden, exclude_none=True)
+    bounds = [each[side] for each in content["constraints"] for side in ("min", "max") if side in each]
+    for each in [*content["ties"], *bounds]:
+        if "release" in each:
+            each["release"] = Path(each["release"]).name or "earlier"
+    levels = content["geography"]["levels"]
+    content["geography"]["levels"] = [{"name": name, **source} for name, source in levels.items()]
+    content["attributes"] = [
+        {"name": name, "values": values} for name, values in content["attributes"].items()
+    ]
+    return dict(json.loads(json.dumps(content)))
+
+
+def restore_pipeline(public: dict[str, Any]) -> Pipeline:
+    """The inverse of `public_pipeline`, as far as there is one."""
+    levels = {
+        each["name"]: {k: v for k, v in each.items() if k != "name"} for each in public["geography"]["levels"]
+    }
+    return Pipeline.model_validate(
+        {
+            **public,
+            "geography": {**public["geography"], "levels": levels},
+            "attributes": {each["name"]: each["values"] for each in public["attributes"]},
+            "privacy": {**public["privacy"], "ledger": None},
+        }
+    )
+
+
+def differences(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
+    """The sections in which two public pipelines differ. The order of keys counts only where it has meaning."""
+
+    def text(content: dict[str, Any], key: str) -> str:
+        return json.dumps(content.get(key) or None, sort_keys=key not in ("queries", "recodes", "tables"))
+
+    return [key for key in {**first, **second} if text(first, key) != text(second, key)]
+
+
+def declare(pipeline: Pipeline, budget: Budget) -> Manifest:
+    """The entries that follow from the pipeline."""
+    return {
+        "privacy": describe(pipeline, budget),
+        "queries": [
+            {
+                "level": level,
+                "query": query.name,
+                "mechanism": query.noise.mechanism,
+                "parameter": str(query.noise.parameter),
+                "variance": query.noise.variance,
+            }
+            for level, queries in zip(pipeline.levels, budget.levels, strict=True)
+            for query in queries
+        ],
+        "pipeline": public_pipeline(pipeline),
+    }
+
+
+def versions() -> dict[str, str]:
+    system = {"python": platform.python_version(), "platform": f"{platform.system()} {platform.machine()}"}
+    return {**{package: version(package) for package in _PACKAGES}, **system}
+
+
+def read_manifest(folder: Path) -> Manifest:
+    if not folder.is_dir():
+        raise UserError(f"{folder}: no such folder")
+    try:
+        manifest = json.loads((folder / NAME).read_text(encoding="utf-8"))
+        found = int(manifest["format_version"])
+    except FileNotFoundError:
+        raise CheckError(f"{folder} has no {NAME}, so it is not a finished release") from None
+    except (ValueError, KeyError, TypeError):
+        raise CheckError(f"{folder / NAME} is damaged") from None
+    if found > FORMAT_VERSION:
+        raise UserError(
+            f"{folder} has format version {found}; this topdown reads up to {FORMAT_VERSION}. Upgrade it"
+        )
+    return dict(manifest)

@@ -1,0 +1,95 @@
+"""The Parquet files of a release. Each level has a folder of them, with one part per batch."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from topdown.arrays import Counts, Ints
+from topdown.batches import Batch
+from topdown.errors import CheckError
+from topdown.schema import Schema
+
+Kind = Literal["counts", "measurements", "invariants", "ties"]
+_VALUES = pa.list_(pa.field("element", pa.int64(), nullable=False))
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Where the parts under `folder` are."""
+
+    folder: Path
+    levels: Sequence[str]
+
+    def path(self, kind: Kind, batch: Batch) -> Path:
+        return self.folder / kind / f"{self.levels[batch.depth]}.parquet" / f"part-{batch.number:06}.parquet"
+
+
+def encode_answers(
+    ids: pa.Array, sizes: Mapping[str, int], answers: Ints, variances: NDArray[Any] | None = None
+) -> bytes:
+    """A file with a row per area and query, from `answers`, `(areas, entries)`.
+
+    `variances` is `(queries,)` or `(areas, queries)`, and is left out for exact answers.
+    """
+    area, query = np.indices((len(ids), len(sizes)), np.int32).reshape(2, -1)
+    lengths = np.array(list(sizes.values()), np.int32)[query]
+    offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
+    columns = {
+        "area": ids.cast(pa.string()).take(area),
+        "query": pa.array(list(sizes), pa.string()).take(query),
+        "values": pa.ListArray.from_arrays(offsets, answers.astype(np.int64, copy=False).ravel(), _VALUES),
+    }
+    if variances is not None:
+        columns["variance"] = np.broadcast_to(variances, (len(ids), len(sizes))).astype(np.float64).ravel()
+    sink = pa.BufferOutputStream()
+    pq.write_table(
+        pa.table(columns),
+        sink,
+        # Bit-packed differences hold noise in about 5 bits a value, and are the quickest to write.
+        use_dictionary=["area", "query", "variance"],
+        column_encoding={"values.list.element": "DELTA_BINARY_PACKED"},
+        compression="zstd" if variances is None else {"area": "zstd", "query": "zstd", "variance": "zstd"},
+        write_statistics=["area"],
+        write_batch_size=65536,
+    )
+    return bytes(sink.getvalue().to_pybytes())
+
+
+def read_answers(path: Path, areas: int) -> Ints:
+    """The answers `(areas, entries)` of a file made by `encode_answers`."""
+    with pq.ParquetFile(path) as file:
+        chunks = file.read(["values"], use_threads=False)["values"].chunks
+    flat = [chunk.flatten().to_numpy() for chunk in chunks]
+    values = flat[0] if len(flat) == 1 else np.concatenate([np.zeros(0, np.int64), *flat])
+    return np.asarray(values.reshape(areas, -1))
+
+
+def write_counts(path: Path, ids: pa.Array, schema: Schema, counts: Counts) -> None:
+    positions = np.unravel_index(counts.cells, schema.shape)
+    columns = {"area": ids.cast(pa.string()).take(counts.areas)}
+    for axis, position in zip(schema.attributes, positions, strict=True):
+        columns[axis.name] = pa.array(axis.values).take(position)
+    columns["count"] = counts.counts.astype(np.int64)
+    pq.write_table(pa.table(columns), path, compression="zstd")
+
+
+def read_counts(path: Path, ids: pa.Array, schema: Schema) -> Counts:
+    """The rows of a part as they stand, with areas as positions in `ids`."""
+    with pq.ParquetFile(path) as file:
+        table = file.read(use_threads=False)
+    axes = {"area": ids.cast(pa.string()), **{axis.name: pa.array(axis.values) for axis in schema.attributes}}
+    if table.column_names != [*axes, "count"] or not pa.types.is_integer(table["count"].type):
+        raise CheckError(f"{path}: the columns should be {', '.join(axes)} and an integer count")
+    positions = [pc.index_in(table[name], values) for name, values in axes.items()]
+    for name, column in zip(table.column_names, [*positions, table["count"]], strict=True):
+        if column.null_count:
+            raise CheckError(f"{path}: the column {name} holds a missing or unknown value")
+    areas, *values = (np.array(column, np.int64) for column in positions)
+    return Counts(areas, np.ravel_multi_index(values, schema.shape), np.array(table["count"], np.int64))

@@ -1,0 +1,49 @@
+"""Counts that one release borrows from earlier ones."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow.compute as pc
+
+from topdown.arrays import Counts, Ints
+from topdown.errors import UserError
+from topdown.geography.tree import Geography
+from topdown.release.reader import Release
+from topdown.rules import Borrowed, Rules
+from topdown.schema import Schema
+
+
+def borrow(rules: Rules, geography: Geography, sources: Sequence[Release]) -> Iterator[Counts]:
+    """The borrowed counts as one table `(smallest areas, entries)`. `sources[k]` gives `rules.borrowed[k]`."""
+    offset = 0
+    for borrowed, source in zip(rules.borrowed, sources, strict=True):
+        try:
+            entries = _entries(borrowed, rules.pipeline.cells, source.pipeline.cells)
+            rows = _rows(geography, source.geography)
+        except UserError as error:
+            raise UserError(f"{borrowed.name} does not fit the release {source.folder}: {error}") from None
+        for counts in source.smallest_counts():
+            kept = entries[counts.cells] >= 0
+            yield Counts(rows[counts.areas[kept]], entries[counts.cells[kept]] + offset, counts.counts[kept])
+        offset += borrowed.size
+
+
+def _entries(borrowed: Borrowed, ours: Schema, theirs: Schema) -> Ints:
+    """The entry of our margin that each of their cells counts towards, or -1."""
+    entries = np.zeros(theirs.size, np.int64)
+    for our, their in zip(ours.margin(borrowed.by).axes, theirs.margin(borrowed.by).axes, strict=True):
+        their.positions(our.values)
+        entries = entries * len(our.values) + np.array(our.positions(their.values))[theirs.codes(their)]
+    return np.where(theirs.select(borrowed.where), entries, -1)
+
+
+def _rows(ours: Geography, theirs: Geography) -> Ints:
+    """Our row for each of their smallest areas."""
+    our, their = ours.levels[-1].ids, theirs.levels[-1].ids.cast(ours.levels[-1].ids.type)
+    rows = pc.index_in(their, our)
+    if rows.null_count or len(our) != len(their):
+        only = (
+            their.filter(rows.is_null()) if rows.null_count else our.filter(pc.invert(pc.is_in(our, their)))
+        )
+        raise UserError(f"both must list the same smallest areas, but {only[0]} is in only one")
+    return np.array(rows, np.int64)
