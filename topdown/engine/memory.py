@@ -11,6 +11,7 @@ from topdown.arrays import Counts, Ints
 from topdown.batches import Areas, Atlas, Batch
 from topdown.design import Design
 from topdown.engine import steps
+from topdown.engine.observing import observe
 from topdown.errors import UserError
 from topdown.postprocess.estimate import Estimate
 from topdown.rules import Facts
@@ -34,7 +35,7 @@ def postprocess(design: Design, atlas: Atlas, measured: Measured) -> Counts:
         tables: dict[str, Counts] = {}
         for batch in atlas.all:
             areas, (bounds, merged) = atlas.areas(batch), kept.pop(batch.key)
-            known = merged or steps.observe(design, areas, measured.answers(batch))
+            known = merged or observe(design, areas, measured.answers(batch))
             tables[batch.key] = steps.split(design, areas, known, bounds, tables.get(batch.parent_key))[0]
     parts = [(batch.start, tables[batch.key]) for batch in atlas.batches[-1]]
     return Counts.join([counts._replace(areas=counts.areas + np.int64(start)) for start, counts in parts])
@@ -51,7 +52,7 @@ def _upward(
         bounds, fault = steps.bound(design, facts, [child[0] for child in children])
         if fault:
             raise UserError(fault)
-        own, merged = steps.observe(design, facts.areas, measured.answers(batch)), None
+        own, merged = observe(design, facts.areas, measured.answers(batch)), None
         if children:
             sums, merged = steps.estimate_upper(design, facts, own, [child[1] for child in children])
         else:

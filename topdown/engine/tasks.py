@@ -10,6 +10,7 @@ from topdown.batches import Areas, Batch
 from topdown.engine import steps
 from topdown.engine.job import Job
 from topdown.engine.memory import thread_pools
+from topdown.engine.observing import observe
 from topdown.postprocess.estimate import Estimate
 from topdown.postprocess.observed import Observed
 from topdown.release.parts import encode_answers, read_answers, write_counts
@@ -83,4 +84,4 @@ def publish(job: Job, batch: Batch) -> None:
 
 def _observed(job: Job, areas: Areas) -> Observed:
     answers = read_answers(job.published.path("measurements", areas.batch), len(areas))
-    return steps.observe(job.design, areas, answers)
+    return observe(job.design, areas, answers)

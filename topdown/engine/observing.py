@@ -1,0 +1,31 @@
+"""What least squares is told about a batch: its measurements, its invariants and its known zeros."""
+
+import numpy as np
+
+from topdown.arrays import Bools, Ints
+from topdown.batches import Areas
+from topdown.design import Design
+from topdown.postprocess.observed import Observed
+from topdown.rules import Facts
+
+
+def observe(design: Design, areas: Areas, answers: Ints) -> Observed:
+    """A batch's stored measurements as unbiased answers with weights."""
+    queries = design.budget.levels[areas.batch.depth]
+    return Observed.of(
+        [query.margin for query in queries], answers, [query.noise.variance for query in queries]
+    )
+
+
+def observe_invariants(design: Design, facts: Facts) -> Observed:
+    margins = list(design.rules.invariants[facts.areas.batch.depth].values())
+    return Observed.of(margins, facts.invariants, [1.0] * len(margins))
+
+
+def allowed_classes(design: Design, areas: Areas) -> Bools:
+    """`(smallest areas, classes)`: false where a constraint that the input met says that there is nobody."""
+    examples = design.symmetry.examples
+    allowed = np.ones((len(areas), len(examples)), bool)
+    for rule, bounds in design.rules.promises(areas):
+        allowed &= (bounds.high > 0) | (rule.sets[examples] < 0)
+    return allowed
