@@ -5,9 +5,12 @@ another. The matrix of two laminar families is totally unimodular, so the linear
 integers.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from topdown.arrays import Floats, Ints
+from topdown.postprocess import groups
 from topdown.postprocess.compiled import compiled
 from topdown.postprocess.family import Region
 from topdown.postprocess.highs import Program, minimise
@@ -18,14 +21,11 @@ _WHOLE = 1e-6
 def round_table(table: Floats, region: Region, chain: Ints) -> Ints | None:
     """The nearest integer table of the region in L1 distance over the cells and the chain's margins.
 
-    `table` is `(cells, children)`, and `chain[m, j]` is cell `j`'s entry in margin `m`, coarsest first. Returns None if
-    no rounding to floors and ceilings lies in the region.
+    `table` is `(cells, children)`, and `chain[m, j]` is cell `j`'s entry in margin `m`, coarsest first.
+    Returns None if no rounding to floors and ceilings lies in the region.
     """
-    floors, places, arrays = _program(table, chain, region.parent, *region[2:])
-    for integer in (False, True):  # Where rules cross, a vertex may be fractional.
-        raised = minimise(Program(*arrays), integer)
-        if raised is None:
-            return None
+    floors, places, owners, arrays = _program(table, chain, region.parent, *region[2:])
+    for raised in _attempts(Program(*arrays), owners):
         rounded = floors.copy()
         rounded.ravel()[places] += raised[: len(places)] > 0.5
         if region.holds(rounded):
@@ -33,12 +33,24 @@ def round_table(table: Floats, region: Region, chain: Ints) -> Ints | None:
     return None
 
 
+def _attempts(program: Program, owners: Ints) -> Iterator[Floats]:
+    """Solutions of the program, the quickest way first."""
+    if len(owners) > 2 * groups.GROUP:
+        fractions = (1 - program.cost) / 2
+        if (raised := groups.minimise_in_groups(program, fractions, owners)) is not None:
+            yield raised
+    for integer in (False, True):  # Where rules cross, a vertex may be fractional.
+        if (raised := minimise(program, integer)) is None:
+            return
+        yield raised
+
+
 @compiled
 def _program(
     table: Floats, chain: Ints, parent: Ints, row_starts: Ints, row_cells: Ints, low: Floats, high: Floats
-) -> tuple[Ints, Ints, tuple[Floats, Floats, Ints, Ints, Floats, Floats, Floats]]:
+) -> tuple[Ints, Ints, Ints, tuple[Floats, Floats, Ints, Ints, Floats, Floats, Floats]]:
     """The floors, the flat positions of the fractional cells, and a program that has a variable for each
-    of those and then for each margin entry with several. A variable is 1 for the ceiling."""
+    of those and then for each margin entry with several, with each variable's child. 1 is the ceiling."""
     cells, children = table.shape
     floors, column, count = np.empty(table.shape, np.int64), np.full(table.shape, -1, np.int32), 0
     for i in range(children):
@@ -50,7 +62,7 @@ def _program(
     widest = 1 + len(chain) + _most_rows(row_cells, cells)
     most_rows = cells + low.size + count * len(chain)
     places, cost = np.empty(count, np.int64), np.zeros(count + count * len(chain))
-    lows, highs = np.empty(most_rows), np.empty(most_rows)
+    lows, highs, owners = np.empty(most_rows), np.empty(most_rows), np.empty(len(cost), np.int64)
     entries, filled = np.empty((count, widest), np.int32), np.zeros(count, np.int64)
 
     rows = 0
@@ -61,7 +73,7 @@ def _program(
             v = column[j, i]
             if v >= 0:
                 places[v], cost[v] = j * children + i, 1 - 2 * (table[j, i] - floors[j, i])
-                entries[v, 0], filled[v], used = rows, len(parent) > 0, True
+                entries[v, 0], filled[v], owners[v], used = rows, len(parent) > 0, i, True
         if used and len(parent):
             lows[rows] = highs[rows] = left
             rows += 1
@@ -100,6 +112,7 @@ def _program(
                     row_of[g] = rows
                     lows[rows] = highs[rows] = np.floor(fraction[g])
                     cost[count + rows - first_margin] = 1 - 2 * (fraction[g] - lows[rows])
+                    owners[count + rows - first_margin] = i
                     rows += 1
                 entries[v, filled[v]] = row_of[g]
                 filled[v] += 1
@@ -119,6 +132,7 @@ def _program(
     return (
         floors,
         places,
+        owners[:variables],
         (cost[:variables], np.ones(variables), starts, indices, values, lows[:rows], highs[:rows]),
     )
 
