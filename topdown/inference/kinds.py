@@ -1,0 +1,120 @@
+"""Areas whose subtrees are alike share one covariance, so it is worked out once for each *kind*."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from numpy.typing import NDArray
+from scipy.sparse import csr_array
+
+from topdown.arrays import Bools, Floats, Ints
+from topdown.batches import Areas, Batch
+from topdown.design import Design
+from topdown.engine.observing import allowed_classes
+from topdown.geography.tree import Geography
+
+Marks = NDArray[np.uint64]
+
+
+@dataclass(frozen=True, eq=False)
+class Kinds:
+    """Area `i` is of kind `of[i]`, which has `children[kind, k]` children of kind `k`."""
+
+    of: Ints
+    children: csr_array
+
+    def __len__(self) -> int:
+        return int(self.children.shape[0])
+
+
+@dataclass(frozen=True, eq=False)
+class Tree:
+    """The measured tree by kinds. The smallest areas' children are their patterns of known zeros."""
+
+    design: Design
+    geography: Geography
+    levels: tuple[Kinds, ...]
+    patterns: Bools
+    """`(patterns, classes)`: the classes that may hold somebody."""
+    scales: Floats
+    """For each kind of smallest area, what its noise variances are multiplied by."""
+    open: Bools
+    """`(smallest areas,)`: false where every cell is a known zero. Such areas are nobody's children."""
+
+    @staticmethod
+    def of(design: Design, geography: Geography, respondents: Ints | None = None) -> "Tree":
+        """`respondents`, `(smallest areas,)`, scales the local model's noise. By default it is 1."""
+        patterns, pattern = _patterns(design, geography)
+        scale = np.broadcast_to(1 if respondents is None else respondents, pattern.shape)
+        if not scale.all():  # An area of no respondents is known to be empty.
+            pattern = np.where(scale > 0, pattern, len(patterns))
+            patterns = np.vstack([patterns, np.zeros_like(patterns[:1])])
+        examples, kinds = distinct(pattern + scale * np.int64(len(patterns)))
+        levels = [
+            Kinds(kinds, tally(np.arange(len(examples)), pattern[examples], len(examples), len(patterns)))
+        ]
+        counted = is_open = patterns.any(axis=1)[pattern]
+        for above, level in zip(geography.levels[-2::-1], geography.levels[:0:-1], strict=True):
+            below = levels[0]
+            levels.insert(0, alike(level.parents[counted], below.of[counted], len(above), len(below)))
+            counted = np.ones(len(above), bool)
+        return Tree(design, geography, tuple(levels), patterns, scale[examples] * 1.0, is_open)
+
+
+def alike(parents: Ints, children: Ints, count: int, kinds: int) -> Kinds:
+    """The kinds of `count` parents, from each child's parent and kind, which is one of `kinds`.
+
+    Families are compared by a sum of random 64-bit marks. Among a million kinds, the chance that any
+    two are confused is about one in ten million.
+    """
+    sums = np.zeros(count, np.uint64)
+    np.add.at(sums, parents, _marks(kinds)[children])
+    examples, of = distinct(sums)
+    shown = np.zeros(count, bool)
+    shown[examples] = True
+    shown = shown[parents]
+    return Kinds(of, tally(of[parents[shown]], children[shown], len(examples), kinds))
+
+
+def distinct(keys: NDArray[Any]) -> tuple[Ints, Ints]:
+    """The position of one example of each distinct key, and for each key the number of its example."""
+    numbers, values = pd.factorize(keys)
+    examples = np.empty(len(values), np.int64)
+    examples[numbers] = np.arange(len(keys))
+    return examples, numbers
+
+
+def tally(rows: Ints, columns: Ints, height: int, width: int) -> csr_array:
+    """How often each pair of a row and a column occurs."""
+    return csr_array((np.ones(len(rows)), (rows, columns)), shape=(height, width))
+
+
+def combine(counts: csr_array, rows: Floats) -> Floats:
+    """The matrix product, where each row is an array of any shape."""
+    shape = rows.shape[1:]
+    return np.asarray(counts @ rows.reshape(len(rows), np.prod(shape))).reshape(counts.shape[0], *shape)
+
+
+def _marks(count: int) -> Marks:
+    return np.random.default_rng(0).integers(2**64, size=count, dtype=np.uint64)
+
+
+def _patterns(design: Design, geography: Geography) -> tuple[Bools, Ints]:
+    """The patterns of allowed classes, `(patterns, classes)`, and that of each smallest area."""
+    names = design.pipeline.bound_columns
+    table = geography.table.select(names).rename_columns([f"column {name}" for name in names])
+
+    def areas(rows: pa.Table, count: int) -> Areas:
+        return Areas(Batch(len(geography.levels) - 1, 0, 0, count, None, range(0)), rows)
+
+    count = len(geography.table)
+    sums = np.zeros(count, np.uint64)
+    promises = design.rules.promises(areas(table, count))
+    for mark, (_, bounds) in zip(_marks(len(design.rules.bounded)), promises, strict=True):
+        sums += mark * (bounds.high[:, 0] > 0)
+    examples, pattern = distinct(sums)
+    allowed = allowed_classes(design, areas(table.take(examples), len(examples)))
+    patterns, merged = np.unique(allowed, axis=0, return_inverse=True)
+    return patterns, merged.ravel()[pattern]

@@ -1,0 +1,90 @@
+"""The variance of sums over any groups of smallest areas.
+
+A *portion* is the part of a group that lies in one area of the tree. One that fills its area is that
+area. For the others, the upward pass also carries the covariance of the portion with its area.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from topdown.arrays import Floats, Ints
+from topdown.inference.covariances import Tier, slices
+from topdown.inference.entries import Entries
+from topdown.inference.kinds import Tree, alike, combine, distinct, tally
+
+
+@dataclass(frozen=True, eq=False)
+class Sums:
+    """Some sums, by how many whole areas and how many lesser portions of each kind they hold."""
+
+    whole: csr_array
+    lesser: csr_array
+
+    @staticmethod
+    def of(counts: csr_array, kinds: int) -> "Sums":
+        return Sums(counts[:, :kinds], counts[:, kinds:])
+
+    def add(self, whole: Floats, lesser: Floats) -> Floats:
+        sums = combine(self.whole, whole)
+        if len(lesser):
+            sums += combine(self.lesser, lesser)
+        return sums
+
+
+@dataclass(frozen=True, eq=False)
+class Portions:
+    """For each level above the lowest, from the top: the kinds of portion that do not fill their area,
+    by that area's kind and by their children. `groups` is made of the top level's portions."""
+
+    levels: tuple[tuple[Ints, Sums], ...]
+    groups: Sums
+
+    @staticmethod
+    def of(tree: Tree, areas: Ints, groups: Ints, count: int) -> "Portions":
+        """Smallest area `areas[i]` lies in `groups[i]`, one of `count`. Groups may overlap."""
+        areas, groups = areas[tree.open[areas]], groups[tree.open[areas]]
+        kinds, extra = tree.levels[-1].of[areas], 0
+        filled = tree.open
+        levels: list[tuple[Ints, Sums]] = []
+        for depth in reversed(range(len(tree.levels) - 1)):
+            above, below = tree.levels[depth], tree.levels[depth + 1]
+            parents = tree.geography.levels[depth + 1].parents
+            examples, portion = distinct(parents[areas] * np.int64(count) + groups)
+            areas, groups = parents[areas[examples]], groups[examples]
+            sizes = np.bincount(parents[filled], minlength=len(above.of))
+            lesser = np.bincount(portion[kinds < len(below)], minlength=len(areas)) < sizes[areas]
+            inside, numbers, width = lesser[portion], np.cumsum(lesser) - 1, len(below) + extra
+            # The area's own kind counts as one more child, so that it tells portions apart too.
+            found = alike(
+                np.concatenate([numbers[portion[inside]], numbers[lesser]]),
+                np.concatenate([kinds[inside], width + above.of[areas[lesser]]]),
+                int(lesser.sum()),
+                width + len(above),
+            )
+            levels.insert(
+                0, (found.children[:, width:].indices, Sums.of(found.children[:, :width], len(below)))
+            )
+            kinds, extra, filled = above.of[areas], len(found), sizes > 0
+            kinds[lesser] = len(above) + found.of
+        top = len(tree.levels[0])
+        return Portions(tuple(levels), Sums.of(tally(groups, kinds, count, top + extra), top))
+
+    def read(self, tiers: Sequence[Tier], wholes: Sequence[Floats], entries: Entries, parts: Ints) -> Floats:
+        """These parts' share of the groups' variances. `wholes` is `entries.read` of each tier's own."""
+        shared, variances = tiers[-1].own[:0], wholes[-1][:0]
+        for depth in reversed(range(len(self.levels))):
+            (kinds, children), tier = self.levels[depth], tiers[depth]
+            shared = children.add(tiers[depth + 1].own, shared)
+            variances = children.add(wholes[depth + 1], variances)
+            for rows in slices(shared):
+                before, kind = shared[rows], kinds[rows]
+                # The portion moves by `slope` times any change in its area.
+                slope = (before @ tier.gain[kind]).sum(axis=2, keepdims=True)
+                after = slope @ tier.own[kind]
+                change = (slope @ tier.below[kind] + after - 2 * before) @ slope.mT
+                variances[rows] += entries.read(change, parts)
+                shared[rows] = after
+        return self.groups.add(wholes[0], variances)

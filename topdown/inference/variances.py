@@ -1,0 +1,130 @@
+"""The exact variance of the best linear unbiased estimate, from public facts alone.
+
+The estimate uses every measurement, the invariants and the known zeros. Where they do not determine a
+quantity, its variance is infinite.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+
+import numpy as np
+
+from topdown.arrays import Floats, Ints
+from topdown.design import Design
+from topdown.geography.tree import Geography
+from topdown.inference.covariances import Tier, downward, upward
+from topdown.inference.directions import Directions, find_directions, grams
+from topdown.inference.entries import Entries
+from topdown.inference.kinds import Tree
+from topdown.inference.portions import Portions
+from topdown.noise import Response
+from topdown.postprocess.observed import LEAST_VARIANCE
+from topdown.schema import Margin
+
+_NUMBERS = 4_000_000
+"""As many parts are worked on together as keep an array within this many numbers."""
+_ROUNDING_ERROR = 1e-8
+
+
+class Variances:
+    """The variances of some margins in some levels and overlays, ready for any amounts of noise.
+
+    `noise` is `(levels, queries)` in the pipeline's order: the variance of the noise, or infinity where
+    the query is not measured. By default it is the design's. In the local model there is one query, the
+    reports, and every smallest area is taken to hold one respondent.
+    """
+
+    def __init__(
+        self, design: Design, geography: Geography, names: Sequence[str], margins: Sequence[Margin]
+    ) -> None:
+        self._model = Model(Tree.of(design, geography))
+        self._entries = Entries.of(design, margins)
+        self._names, levels = list(names), design.pipeline.levels
+        cut = levels[-2] if geography.aligned else None
+        self._depths = {name: levels.index(name) for name in names if name in levels and name != cut}
+        self._portions = {name: self._portions_of(name) for name in names if name not in self._depths}
+
+    def mean(self, noise: Floats | None = None) -> dict[str, list[Floats]]:
+        """For each name and margin, the variance of each entry, on average over the areas: `(entries,)`."""
+        tree, entries = self._model.tree, self._entries
+        sums = {name: np.zeros((1, 2, entries.count)) for name in self._names}
+        for parts, tiers in self._model.tiers(entries.parts, noise):
+            levels = [each for _, each in zip(range(self._deepest + 1), downward(tree, tiers), strict=False)]
+            for name, depth in self._depths.items():
+                sums[name] += entries.read(levels[depth][None], parts)
+            wholes = [entries.read(tier.own, parts) for tier in tiers if self._portions]
+            for name, portions in self._portions.items():
+                sums[name] += portions.read(tiers, wholes, entries, parts).sum(axis=0)
+            del tiers
+        means = {name: _settled(each, max(self.count(name), 1))[0] for name, each in sums.items()}
+        return {name: [each[sorts] for sorts in entries.sorts] for name, each in means.items()}
+
+    def count(self, name: str) -> int:
+        """The number of official areas in a level or an overlay."""
+        if name in self._depths:
+            return len(self._model.tree.geography.levels[self._depths[name]])
+        return int(self._portions[name].groups.whole.shape[0])
+
+    @property
+    def _deepest(self) -> int:
+        return max(self._depths.values(), default=-1)
+
+    def _portions_of(self, name: str) -> Portions:
+        ids, groups = self._model.tree.geography.areas_of(name)
+        areas = np.flatnonzero(groups >= 0)
+        return Portions.of(self._model.tree, areas, groups[areas], len(ids))
+
+
+class Model:
+    """A tree and its queries."""
+
+    def __init__(self, tree: Tree) -> None:
+        self.tree, pipeline = tree, tree.design.pipeline
+        queries = [list(pipeline.attributes)] if pipeline.privacy.local else pipeline.queries.values()
+        self._margins = [pipeline.cells.margin(axes) for axes in queries]
+        self._grams = grams(tree.design.symmetry, self._margins)
+        self._directions = cache(self._find_directions)
+
+    def tiers(self, parts: Ints, noise: Floats | None = None) -> Iterator[tuple[Ints, list[Tier]]]:
+        """The upward pass for the given parts, a few at a time."""
+        noise = noise_variances(self.tree.design) if noise is None else noise
+        directions = self._directions(tuple(map(tuple, np.isfinite(noise).tolist())))
+        precisions = np.tensordot(1 / np.maximum(noise, LEAST_VARIANCE), self._grams, 1)
+        size = max(1, _NUMBERS // (max(map(len, self.tree.levels)) * self._grams[0, 0].size))
+        for some in np.split(parts, range(size, len(parts), size)):
+            yield some, upward(self.tree, directions, precisions, some)
+
+    def _find_directions(self, measured: tuple[tuple[bool, ...], ...]) -> list[Directions]:
+        margins = [[self._margins[q] for q in np.flatnonzero(level)] for level in measured]
+        return find_directions(self.tree, margins)
+
+
+def noise_variances(design: Design) -> Floats:
+    """The design's own `noise`: `(levels, queries)`, with infinity where a query is not measured."""
+    levels = design.budget.levels
+    if levels[-1] and isinstance(response := levels[-1][-1].noise, Response):
+        return np.array([*[[np.inf]] * (len(levels) - 1), [response.spread]])
+    known = [{query.name: query.noise.variance for query in queries} for queries in levels]
+    return np.array([[level.get(name, np.inf) for name in design.pipeline.queries] for level in known])
+
+
+def group_variances(
+    tree: Tree, margin: Margin, areas: Ints, groups: Ints, count: int, noise: Floats | None = None
+) -> tuple[Floats, Ints]:
+    """The variances of a margin in `count` groups, where smallest area `areas[i]` lies in `groups[i]`.
+
+    Entry `e` of group `g` has the variance `variances[g, sorts[e]]`; this returns those two arrays.
+    """
+    entries, portions = Entries.of(tree.design, [margin]), Portions.of(tree, areas, groups, count)
+    sums = np.zeros((count, 2, entries.count))
+    for parts, tiers in Model(tree).tiers(entries.parts, noise):
+        sums += portions.read(tiers, [entries.read(tier.own, parts) for tier in tiers], entries, parts)
+    return _settled(sums, 1), entries.sorts[0]
+
+
+def _settled(sums: Floats, count: int) -> Floats:
+    """Mean variances `(areas, sorts)` from the two layers' sums over `count` areas each."""
+    variances = sums[:, 0] / count
+    variances[variances < _ROUNDING_ERROR] = 0
+    variances[sums[:, 1] > 1e-5 + _ROUNDING_ERROR * count] = np.inf
+    return variances
