@@ -3,8 +3,11 @@
 import argparse
 import errno
 import logging
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.metadata import version
 
@@ -34,7 +37,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:
-        args.execute(args)
+        with _stopping_in_order():
+            args.execute(args)
     except UserError as error:
         return _fail(str(error), 2)
     except CheckError as error:
@@ -49,6 +53,21 @@ def main(arguments: Sequence[str] | None = None) -> int:
         log.removeHandler(handler)
         log.setLevel(level)
     return 0
+
+
+@contextmanager
+def _stopping_in_order() -> Iterator[None]:
+    """Treat `kill` and a closed terminal as Ctrl-C, so that confidential scratch files are removed."""
+    stops = [each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) == signal.SIG_DFL]
+    if threading.current_thread() is not threading.main_thread():  # Only that one may set handlers.
+        stops = []
+    for each in stops:
+        signal.signal(each, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        for each in stops:
+            signal.signal(each, signal.SIG_DFL)
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:

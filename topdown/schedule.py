@@ -5,6 +5,7 @@ import secrets
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -29,7 +30,7 @@ def worker_count(asked: int | None) -> int:
 
 
 def flat_graph(stage: str, batches: Sequence[Batch], task: Callable[..., Any], shared: object) -> Graph:
-    """`task(shared, batch)` for each batch, in any order. Its key is the stage, a dash and the batch's key."""
+    """`task(shared, batch)` for each batch, in any order. Its key is the stage, a dash and the batch's."""
     return _graph(stage, {batch: [] for batch in batches}, task, shared, False)
 
 
@@ -71,22 +72,30 @@ class Scheduler:
         return dask.threaded.get(graph, keys, callbacks=callbacks, num_workers=self.threads)
 
     def _on_cluster(self, graph: Graph, keys: list[str], advance: Callable[[], object]) -> Any:
-        from distributed import as_completed
+        from distributed import KilledWorker, as_completed
+        from distributed.comm import CommClosedError
 
         # A shared scheduler would answer a key that it has seen, from another run, with the old result.
         run = secrets.token_hex(8)
         names = {key: (key.split("-")[0], run, key) for key in graph}
         renamed = {names[key]: node.substitute(names, key=names[key]) for key, node in graph.items()}
-        futures = self.client.get(renamed, [names[key] for key in keys], sync=False)
-        try:
+        try:  # After a failure, closing the client drops the tasks that are left.
+            futures = self.client.get(renamed, [names[key] for key in keys], sync=False)
             for future in as_completed(futures, loop=self.client.loop):
                 if future.status != "finished":
                     future.result()
                 advance()
             return self.client.gather(futures)
-        except BaseException:
-            self.client.cancel(futures)
-            raise
+        except KilledWorker:
+            raise ChildProcessError(
+                "a task ended every worker that tried it, which usually means too little memory. Finished "
+                "work is kept: run the same command again, with fewer workers or more memory"
+            ) from None
+        except (CancelledError, CommClosedError):
+            raise ConnectionError(
+                "the Dask scheduler went away or cancelled the work. Finished work is kept: run the same "
+                "command again"
+            ) from None
 
 
 @contextmanager

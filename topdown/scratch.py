@@ -40,7 +40,7 @@ class Scratch:
         options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
         with (
             replacing(self.folder / name) as path,
-            pa.OSFile(str(path), "wb") as file,
+            pa.OSFile(str(_owner_only(path)), "wb") as file,
             pa.ipc.new_file(file, batch.schema, options=options) as writer,
         ):
             writer.write(batch)
@@ -59,9 +59,9 @@ class Scratch:
 
     def spill(self, name: str, chunks: Iterable[Counts]) -> None:
         """Store a table of any size as sorted runs, from which `gather` takes any range of areas."""
-        (self.folder / name).mkdir()
+        (self.folder / name).mkdir(mode=0o700)
         for number, run in enumerate(_runs(chunks)):
-            with (self.folder / name / str(number)).open("wb") as file:
+            with _owner_only(self.folder / name / str(number)).open("wb") as file:
                 for field in run:
                     file.write(field.data)
 
@@ -69,6 +69,11 @@ class Scratch:
         runs = (np.memmap(path, np.int64, "r").reshape(3, -1) for path in (self.folder / name).iterdir())
         parts = [Counts(*map(np.array, Counts(*run).between(start, stop))) for run in runs]
         return Counts.join(parts).summed()
+
+
+def _owner_only(path: Path) -> Path:
+    path.touch(mode=0o600, exist_ok=False)
+    return path
 
 
 def _one_row(array: NDArray[Any]) -> pa.Array:

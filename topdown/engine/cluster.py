@@ -1,17 +1,24 @@
 """Where a run's tasks execute: in this process, on a local cluster on loopback, or on a given cluster."""
 
 import logging
+import os
+import signal
 import sys
 import types
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from multiprocessing import resource_tracker
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import dask
 
+from topdown.engine.costs import Costs
 from topdown.errors import UserError
-from topdown.schedule import Scheduler
+from topdown.release.manifest import versions
+from topdown.schedule import Scheduler, worker_count
 
 _SETTINGS = {
     # Dask's default returns freed memory to the system at once, and every array then pays for new pages.
@@ -24,50 +31,127 @@ _SETTINGS = {
     "distributed.admin.tick.limit": "1h",
     "distributed.admin.system-monitor.gil.enabled": False,
 }
+_CONNECT_SECONDS = 10
+_SMALL_JOB_SECONDS = 6
+"""Below this much work, starting a cluster costs more than it saves."""
+_log = logging.getLogger("topdown")
+
+
+def processes_for(costs: Costs, asked: int | None) -> int:
+    return 1 if asked is None and costs.core_seconds < _SMALL_JOB_SECONDS else worker_count(asked)
 
 
 @contextmanager
-def open_scheduler(workers: int, address: str | None = None) -> Iterator[Scheduler]:
-    """One worker means this process."""
+def open_scheduler(
+    workers: int, address: str | None = None, folder: Path | None = None
+) -> Iterator[Scheduler]:
+    """The cluster at `address`, or else `workers` processes. One worker means this process.
+
+    `folder` is the scratch folder, which every worker must be able to use.
+    """
     if address is None and workers == 1:
         yield Scheduler()
         return
-    from distributed import Client, LocalCluster  # Slow to import, and small jobs do without.
-
-    if address is not None:
-        try:
-            client = Client(address, set_as_default=False, timeout=15)
-        except (OSError, ValueError, TypeError) as error:
-            raise UserError(f"cannot use the Dask scheduler at {address}: {error}") from None
-        with client:
-            if not client.nthreads():
-                logging.getLogger("topdown").warning("The scheduler at %s has no workers yet", address)
-            yield Scheduler(client)
-        return
-    with (
-        TemporaryDirectory(prefix="topdown-") as temporary,
-        dask.config.set({**_SETTINGS, "temporary-directory": str(Path(temporary))}),
-        _script_hidden(),
-        LocalCluster(
-            n_workers=workers,
-            threads_per_worker=1,
-            host="127.0.0.1",
-            dashboard_address=None,
-            scheduler_kwargs={"dashboard_address": "127.0.0.1:0", "dashboard": False},
-            memory_limit=0,  # No spilling, which would write a worker's data to disk.
-            silence_logs=logging.CRITICAL,
-        ) as cluster,
-        Client(cluster, set_as_default=False) as client,
-    ):
+    with _local_client(workers, folder) if address is None else _given_client(address, folder) as client:
         yield Scheduler(client)
 
 
 @contextmanager
-def _script_hidden() -> Iterator[None]:
-    """A spawned worker imports the main script, which would start the run again if it has no main guard."""
-    script = sys.modules["__main__"]
+def _local_client(workers: int, folder: Path | None) -> Iterator[Any]:
+    from distributed import Client, LocalCluster, fire_and_forget  # Slow to import; small jobs do without.
+
+    with ExitStack() as stack:
+        temporary = stack.enter_context(TemporaryDirectory(prefix="dask-", dir=folder))
+        stack.enter_context(dask.config.set({**_SETTINGS, "temporary-directory": temporary}))
+        stack.enter_context(_ready_to_spawn())
+        with _interrupts_held():
+            cluster = LocalCluster(
+                n_workers=workers,
+                threads_per_worker=1,
+                host="127.0.0.1",
+                security=True,  # Without TLS, any user of this machine could run code on our workers.
+                dashboard_address=None,
+                scheduler_kwargs={"dashboard_address": "127.0.0.1:0", "dashboard": False},
+                memory_limit=0,  # No spilling, which would write a worker's data to disk.
+                silence_logs=logging.CRITICAL,
+            )
+            stack.enter_context(cluster)
+            client = stack.enter_context(Client(cluster, set_as_default=False))
+        for worker in client.nthreads():  # They load their code while this process reads the input.
+            fire_and_forget(
+                client.submit(_load_tasks, workers=[worker], allow_other_workers=True, pure=False)
+            )
+        yield client
+
+
+@contextmanager
+def _given_client(address: str, folder: Path | None) -> Iterator[Any]:
+    from distributed import Client
+
+    try:
+        client = Client(address, set_as_default=False, timeout=_CONNECT_SECONDS)
+    except (OSError, ValueError, TypeError, RuntimeError) as error:
+        raise UserError(f"cannot use the Dask scheduler at {address!r}: {error}") from None
+    with client:
+        if not client.nthreads():
+            _log.warning("The scheduler at %s has no workers yet; waiting for one", address)
+            client.wait_for_workers(1)
+        _check_versions(client)
+        if folder:
+            _check_storage(client, folder)
+        yield client
+
+
+def _check_versions(client: Any) -> None:
+    """The manifest states the noise of this process's code, so other code may not draw it."""
+    ours = versions()
+    try:
+        found = {"the scheduler": client.run_on_scheduler(versions), **client.run(versions)}
+    except ImportError as error:
+        raise UserError(f"topdown must be installed on the scheduler and on every worker: {error}") from None
+    for name, theirs in found.items():
+        if theirs["topdown-dp"] != ours["topdown-dp"]:
+            raise UserError(f"{name} has topdown {theirs['topdown-dp']}, but this is {ours['topdown-dp']}")
+    del found["the scheduler"]
+    if other := sorted({key for theirs in found.values() for key in ours if theirs.get(key) != ours[key]}):
+        _log.warning("Some workers differ in %s, so a replay may not match the tables", ", ".join(other))
+
+
+def _check_storage(client: Any, folder: Path) -> None:
+    for worker, usable in client.run(os.access, folder, os.R_OK | os.W_OK | os.X_OK).items():
+        if not usable:
+            raise UserError(
+                f"the worker {worker} cannot use {folder}. Every worker needs this storage at the same "
+                "path, and must run as the user who runs topdown"
+            )
+
+
+def _load_tasks() -> None:
+    import_module("topdown.engine.stages")
+
+
+@contextmanager
+def _ready_to_spawn() -> Iterator[None]:
+    """Hide the main script, which a spawned worker would run again if it has no main guard.
+
+    Dask sets the workers' environment variables in this process too, so they are put back afterwards.
+    """
+    script, environment = sys.modules["__main__"], set(os.environ)
     sys.modules["__main__"] = types.ModuleType("__main__")
     try:
         yield
     finally:
         sys.modules["__main__"] = script
+        for name in dask.config.get("distributed.nanny.pre-spawn-environ").keys() - environment:
+            os.environ.pop(name, None)
+
+
+@contextmanager
+def _interrupts_held() -> Iterator[None]:
+    """Threads and processes started here never see Ctrl-C, so this thread alone stops them, in order."""
+    resource_tracker.ensure_running()  # Starting it later would let the signal through again.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

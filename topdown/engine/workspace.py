@@ -1,22 +1,32 @@
-"""The owner-only folder beside a release: the lock, the journal and the scratch files of its run."""
+"""The owner-only folder beside a release: the lock, the journal and the scratch files of its run.
 
+.NAME.topdown/
+    lock
+    journal.json
+    RUN_ID/             a task left over from another run knows another name, and so can write nothing
+        receipts/       which parts are drawn
+        work/           results of post-processing, which can be made again
+        confidential*/  true counts
+"""
+
+import fcntl
 import json
+import logging
+import os
 import secrets
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from filelock import FileLock, Timeout
-
-from topdown.engine.measuring import CONFIDENTIAL
 from topdown.errors import CheckError, UserError
 from topdown.privacy.store import create_exclusively
 from topdown.release import manifest
 
 _JOURNAL = "journal.json"
+_LOCK = "lock"
 _FORMAT_VERSION = 1
 
 
@@ -25,15 +35,29 @@ class Journal:
     """What was fixed before the first draw. `fingerprints` name all that a resumed run may not change."""
 
     run_id: str
+    out: str
     pipeline: dict[str, Any]
     batches: list[list[int]]
     fingerprints: dict[str, str]
+    versions: dict[str, str]
 
 
 @dataclass(frozen=True)
 class Workspace:
     out: Path
-    folder: Path
+
+    @property
+    def folder(self) -> Path:
+        return self.out.parent / f".{self.out.name}.topdown"
+
+    @property
+    def finished(self) -> bool:
+        return (self.out / manifest.NAME).exists()
+
+    @property
+    def begun(self) -> bool:
+        """Whether there is any trace of a run that may have drawn."""
+        return (self.folder / _JOURNAL).exists() or any(self.folder.glob("*/receipts/*"))
 
     def journal(self) -> Journal | None:
         path = self.folder / _JOURNAL
@@ -41,11 +65,21 @@ class Workspace:
             return None
         try:
             content = json.loads(path.read_text(encoding="utf-8"))
-            if content.pop("format_version") == _FORMAT_VERSION:
-                return Journal(**content)
-        except (ValueError, KeyError, TypeError):
+            journal = Journal(**content) if content.pop("format_version") == _FORMAT_VERSION else None
+        except (ValueError, KeyError, TypeError, AttributeError):
             raise CheckError(f"{path} is damaged, so the run cannot be resumed") from None
-        raise UserError(f"{path} is of another version of topdown; finish the run with that one")
+        if journal is None:
+            raise UserError(f"{path} is of another version of topdown; finish the run with that one")
+        if not (receipts := self.folder / journal.run_id / "receipts").is_dir():
+            raise CheckError(f"{receipts} is missing, so what was drawn is unknown and nothing is resumed")
+        return journal
+
+    def new_run(self) -> str:
+        """Make the scratch folder of a new run, and return its id."""
+        run_id = secrets.token_hex(16)
+        (self.folder / run_id).mkdir(mode=0o700)
+        (self.folder / run_id / "receipts").mkdir(mode=0o700)
+        return run_id
 
     def begin(self, journal: Journal) -> None:
         content = {"format_version": _FORMAT_VERSION, **asdict(journal)}
@@ -55,42 +89,85 @@ class Workspace:
         """Forget a run that has drawn nothing."""
         (self.folder / _JOURNAL).unlink()
 
-    def clear(self, name: str) -> None:
-        """Remove a folder. It is renamed first, so that a straggling task cannot write into it."""
-        if (self.folder / name).exists():
-            (self.folder / name).rename(self.folder / f"removed-{secrets.token_hex(8)}")
-        for removed in self.folder.glob("removed-*"):
-            shutil.rmtree(removed, ignore_errors=True)
+    def forget_work(self) -> None:
+        self._remove(self.folder.glob("*/work"))
 
-    @property
-    def finished(self) -> bool:
-        return (self.out / manifest.NAME).exists()
+    def remove_truth(self) -> None:
+        self._remove(self.folder.glob("*/confidential*"))
+
+    def tidy(self) -> None:
+        """Remove all true counts, and everything else too unless a run has begun and is unfinished."""
+        self.remove_truth()
+        if not self.begun:
+            self._empty()
+
+    def close(self) -> None:
+        """Forget the run, whose release is finished and verified."""
+        (self.folder / _JOURNAL).unlink(missing_ok=True)
+        self._empty()
+
+    def _empty(self) -> None:
+        self._remove(path for path in self.folder.iterdir() if path.is_dir())
+        for temporary in self.folder.glob(f".{_JOURNAL}.*"):
+            temporary.unlink()
+
+    def _remove(self, folders: Iterable[Path]) -> None:
+        """Each is renamed first, so that a task that is still running cannot write into it."""
+        for folder in list(folders):
+            with suppress(OSError):  # On a full disk even a new name may not fit.
+                folder = folder.rename(self.folder / f"removed-{secrets.token_hex(8)}")
+            shutil.rmtree(folder, ignore_errors=True)
+        for folder in self.folder.glob("removed-*"):
+            shutil.rmtree(folder, ignore_errors=True)
+            if folder.exists():
+                logging.getLogger("topdown").warning("Could not remove the confidential folder %s", folder)
 
 
 @contextmanager
 def open_workspace(out: Path) -> Iterator[Workspace]:
-    """Lock the run. Afterwards no confidential scratch file is left, and nothing at all unless the run
-    has begun and is unfinished."""
-    workspace = Workspace(out, out.with_name(f".{out.name}.topdown"))
+    """Lock the run, and tidy up before and after it."""
+    workspace = Workspace(out)
     if out.exists() and not out.is_dir():
         raise UserError(f"{out} is a file, not a folder")
-    lock = FileLock(workspace.folder / "lock", blocking=False)
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        workspace.folder.mkdir(mode=0o700, exist_ok=True)
-        workspace.folder.chmod(0o700)
-        lock.acquire()
-    except Timeout:
-        raise UserError(f"another run is working on {out}") from None
-    except OSError as error:
+    _make_private(workspace.folder)
+    with _lock(workspace):
+        try:
+            workspace.tidy()
+            yield workspace
+        finally:
+            workspace.tidy()
+            if not workspace.begun:
+                (workspace.folder / _LOCK).unlink(missing_ok=True)
+                with suppress(OSError):  # The next run may have moved in already.
+                    workspace.folder.rmdir()
+
+
+def _make_private(folder: Path) -> None:
+    if folder.is_symlink() or (folder.exists() and folder.stat().st_uid != os.geteuid()):
         raise UserError(
-            f"cannot make the run's private folder {workspace.folder}: {error.strerror}"
-        ) from None
+            f"{folder} is a link or belongs to another user, so it cannot hold confidential files"
+        )
     try:
-        workspace.clear(CONFIDENTIAL)
-        yield workspace
-    finally:
-        workspace.clear(CONFIDENTIAL)
-        if workspace.finished or not (workspace.folder / _JOURNAL).exists():
-            shutil.rmtree(workspace.folder, ignore_errors=True)
-        lock.release()
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.chmod(0o700)
+    except OSError as error:
+        raise UserError(f"cannot make the run's private folder {folder}: {error.strerror}") from None
+    if folder.stat().st_mode & 0o077:
+        logging.getLogger("topdown").warning(
+            "This file system ignores permissions, so other users may be able to read true counts in %s",
+            folder,
+        )
+
+
+def _lock(workspace: Workspace) -> IO[bytes]:
+    """The system releases the lock when its file is closed, however the process ends."""
+    path = workspace.folder / _LOCK
+    with suppress(FileNotFoundError):
+        file = open(path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115
+        with suppress(BlockingIOError, FileNotFoundError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # A run that is ending deletes the file, and a lock on a deleted file keeps nobody out.
+            if os.path.samestat(os.fstat(file.fileno()), path.stat()):
+                return file
+        file.close()
+    raise UserError(f"another run is working on {workspace.out}")

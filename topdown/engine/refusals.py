@@ -1,0 +1,70 @@
+"""When a run may not use its folder: the folder holds other work, or a resumed run has changed."""
+
+from pathlib import Path
+from typing import Any
+
+from topdown.engine.origins import Origin
+from topdown.engine.workspace import Journal, Workspace
+from topdown.errors import UserError
+from topdown.release import manifest
+from topdown.release.reader import Release
+
+
+def refuse_nested(out: Path) -> None:
+    """The confidential scratch folder lies beside `out`, which must not put it inside another release."""
+    for folder in out.parents:
+        other = Workspace(folder)
+        if (other.finished and (folder / "measurements").is_dir()) or other.folder.exists():
+            raise UserError(f"{out} lies inside the release {folder}; choose another folder")
+
+
+def refuse_unjournalled(workspace: Workspace) -> None:
+    """A new run needs an empty folder, and no trace of an earlier one."""
+    out = workspace.out
+    if workspace.begun or (out / "measurements").is_dir():
+        raise UserError(
+            f"{out} holds an unfinished run, but its journal in {workspace.folder} is missing. Without it "
+            "there is no telling what was drawn, so nothing is resumed or overwritten. Restore the journal, "
+            "or choose another folder, at the price of a new budget"
+        )
+    if out.exists() and any(out.iterdir()):
+        raise UserError(f"{out} is not empty, and is never overwritten; choose another folder")
+
+
+def refuse_other_pipeline(workspace: Workspace, journal: Journal, pipeline: dict[str, Any]) -> None:
+    if changed := manifest.differences(journal.pipeline, pipeline):
+        raise _changed(workspace, "pipeline", f" (in {', '.join(changed)})")
+
+
+def refuse_other_sources(workspace: Workspace, journal: Journal, fingerprints: dict[str, str]) -> None:
+    if fingerprints.keys() != journal.fingerprints.keys():
+        raise _changed(workspace, "source of measurements")
+    for name, fingerprint in fingerprints.items():
+        if fingerprint != journal.fingerprints[name]:
+            raise _changed(workspace, name)
+
+
+def refuse_other_release(release: Release, origin: Origin) -> None:
+    """A finished release answers only the command that made it, as far as its manifest can tell."""
+    stored = release.manifest
+    if not isinstance(stored.get("pipeline"), dict) or "private" not in stored:
+        what = f"a {manifest.NAME} that is not a release's"
+    elif changed := manifest.differences(
+        stored["pipeline"], manifest.public_pipeline(origin.design.pipeline)
+    ):
+        what = f"the release of another pipeline, which differs in {', '.join(changed)}"
+    elif release.private != origin.private:
+        what = f"a release made {'without' if release.private else 'with'} a seed"
+    elif any(stored.get(key) != origin.provenance.get(key) for key in ("ties", "measurements_from")):
+        what = "a release made from other measurements or other earlier releases"
+    else:
+        return
+    raise UserError(f"{release.folder} holds {what}. It is never overwritten; choose another folder")
+
+
+def _changed(workspace: Workspace, name: str, where: str = "") -> UserError:
+    return UserError(
+        f"the {name} has changed{where} since the run in {workspace.out} began, so it cannot be resumed. "
+        f"Restore the {name}. Or start anew at the price of a new budget: choose another folder, or delete "
+        f"both that one and {workspace.folder}"
+    )
