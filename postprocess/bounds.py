@@ -10,6 +10,7 @@ at the top level, whose areas are never summed.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 from scipy import sparse
@@ -61,7 +62,7 @@ class _Appended:
 
     def apply(self, old: Bounds, given: Bounds) -> tuple[Bounds, Bools]:
         new = Bounds(np.hstack([old.low, given.low]), np.hstack([old.high, given.high]))
-        return new, (given.low > given.high).any(axis=1)
+        return new, np.asarray((given.low > given.high).any(axis=1))
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,7 +116,7 @@ def _sets_of(cluster: Cluster, sets: Ints) -> set[int]:
 
 
 def _offsets(clusters: Sequence[Cluster]) -> list[int]:
-    return np.cumsum([0, *(2 ** len(cluster) for cluster in clusters)]).tolist()  # type: ignore[no-any-return]
+    return [0, *accumulate(1 << len(cluster) for cluster in clusters)]
 
 
 def _incidence(pairs: Sequence[tuple[int, int]], shape: tuple[int, int]) -> sparse.csr_array:

@@ -103,7 +103,7 @@ class Splitter:
             if solved:
                 return outcomes[name]
             self.events[f"{name}_failed"] += 1
-        return np.nan_to_num(outcomes["native"], posinf=0) * region.open
+        return np.where(region.open, np.nan_to_num(outcomes["native"], posinf=0), 0.0)
 
     def _round(self, table: Floats, regions: Regions) -> Ints:
         while True:

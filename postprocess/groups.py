@@ -26,7 +26,7 @@ def minimise_in_groups(program: Program, start: Floats, owners: Ints) -> Floats 
         for group in [free] if last else np.split(free, firsts[run_starts(firsts // size)[1:]]):
             part = matrix[:, group]
             rows, places = np.unique(part.indices, return_inverse=True)
-            own = (part @ point[group])[rows]
+            own = np.asarray(part @ point[group])[rows]
             low, high = (side[rows] - sums[rows] + own for side in (program.low, program.high))
             if not last:  # The start is feasible only to the tolerance of least squares.
                 low, high = np.minimum(low, own), np.maximum(high, own)

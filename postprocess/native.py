@@ -8,7 +8,7 @@ over thousands of cells do not slow it. Bounds on rows enter through an augmente
 
 import numpy as np
 
-from topdown.arrays import Floats, Ints
+from topdown.arrays import Bools, Floats, Ints
 from topdown.postprocess.compiled import compiled
 from topdown.postprocess.family import Objective, Region
 
@@ -33,7 +33,7 @@ def _descend(
     linear: Floats,
     start: Floats,
     parent: Ints,
-    is_open: Ints,
+    is_open: Bools,
     row_starts: Ints,
     row_cells: Ints,
     low: Floats,

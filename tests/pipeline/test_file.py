@@ -1,0 +1,83 @@
+"""The pipeline file, as people write it."""
+
+from fractions import Fraction
+
+import pytest
+
+from topdown import UserError
+from topdown.pipeline.document import parse_overrides
+from topdown.pipeline.load import load_pipeline
+
+TEXT = """\
+input: {path: people.csv, area: id}
+geography:
+  path: areas.csv
+  area: id
+  levels: {all: {}, block: {prefix: 3}}
+attributes:
+  owner: [no, yes]
+  code: [010, 020]
+  age: {from: 0, to: 9}
+recodes:
+  band: {of: age, groups: {young: {from: 0, to: 4}, old: {from: 5, to: 9}}}
+queries:
+  total: []
+  detailed: [owner, code, age]
+privacy:
+  epsilon: 0.1
+  delta: 1e-10
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text=TEXT, *settings):
+        (tmp_path / "pipeline.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+        return load_pipeline(tmp_path / "pipeline.yaml", parse_overrides(settings))
+
+    return load
+
+
+def test_scalars_are_read_from_their_text(load, tmp_path):
+    pipeline = load()
+    assert pipeline.attributes == {"owner": ("no", "yes"), "code": ("010", "020"), "age": tuple(range(10))}
+    assert (pipeline.privacy.epsilon, pipeline.privacy.delta) == (Fraction(1, 10), Fraction(1, 10**10))
+    assert pipeline.input.path == tmp_path / "people.csv"
+
+
+def test_a_file_saved_on_windows_is_the_same_pipeline(load):
+    assert load(TEXT.replace("\n", "\r\n").encode("utf-8-sig")).model_dump() == load().model_dump()
+
+
+def test_set_changes_and_removes_keys(load):
+    privacy = load(TEXT, "privacy.delta=null", "privacy.split={all: 0, block: 1/3}").privacy
+    assert privacy.delta is None and privacy.split["block"].weight == Fraction(1, 3)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("epsilon", "epsilom", ["line 16", "'epsilom'", "'epsilon'"]),
+        ("  delta: 1e-10", "  epsilon: 2", ["line 17", "repeated from line 16"]),
+        ("0.1", "0", ["line 16", "privacy.epsilon", "must be positive"]),
+        ("0.1", "0,1", ["line 16", "'0,1' is not a number"]),
+        ("0.1", "1e999999999", ["line 16", "not a number"]),
+        ("[owner, code, age]", "[owner, cod]", ["line 14", "'cod'", "code"]),
+        ("from: 5", "from: 6", ["line 11", "5 of age is in no group"]),
+        ("from: 5", "from: 4", ["line 11", "4 of age is in two groups"]),
+        ("  owner:", "  count:", ["line 7", "output column"]),
+        ("[no, yes]", "[no, no]", ["line 7", "repeated"]),
+        ("0, to: 9}\nrec", "0, to: 999999}\nrec", ["4,000,000 cells", "limit is 1,000,000"]),
+        ("  delta: 1e-10", "  split: {block: 1}", ["line 17", "no weight for level 'all'"]),
+        ("  total: []", "\ttotal: []", ["not valid YAML", "line 13"]),
+    ],
+)
+def test_a_mistake_is_named_with_its_line(load, old, new, words):
+    with pytest.raises(UserError) as caught:
+        load(TEXT.replace(old, new))
+    assert all(word in str(caught.value) for word in ["pipeline.yaml", *words]), caught.value
+
+
+def test_another_encoding_is_named(load):
+    with pytest.raises(UserError, match="not UTF-8"):
+        load(TEXT.encode("utf-16"))
