@@ -1,7 +1,8 @@
 """`topdown verify`."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -10,18 +11,34 @@ from topdown.arrays import Counts
 from topdown.errors import CheckError, UserError
 from topdown.pipeline.load import PathName
 from topdown.release.checks import CHECKS, check_release
-from topdown.release.manifest import read_manifest
+from topdown.release.manifest import NAME, read_manifest, versions
 from topdown.release.reader import Release
 from topdown.release.summary import SEEDED, Summary, summarise
 from topdown.release.ties import borrow
 from topdown.schedule import worker_count
 
+_log = logging.getLogger("topdown")
 
-def verify(folder: PathName, *, tied_to: Sequence[PathName] = (), workers: int | None = None) -> Summary:
+
+@dataclass(frozen=True, kw_only=True)
+class Replayed(Summary):
+    """`distances` gives each level's sum, over areas and cells, of |published - replayed|."""
+
+    distances: Mapping[str, int]
+
+    def __str__(self) -> str:
+        outcome = _apart(self.distances) if any(self.distances.values()) else "identical tables"
+        return f"{super().__str__()}\nReplay      {outcome}"
+
+
+def verify(
+    folder: PathName, *, tied_to: Sequence[PathName] = (), replay: bool = False, workers: int | None = None
+) -> Summary:
     """Check a release from its folder alone, and raise a `CheckError` at the first fault.
 
     A tied release holds the counts that it borrowed. Give the earlier releases as `tied_to` to check that
-    those counts are really theirs.
+    those counts are really theirs. With `replay`, the tables are made again from the measurements, and
+    the result also has `distances`. A distance is a fault only on the release's own versions and platform.
     """
     release = Release(Path(folder), read_manifest(Path(folder)))
     check_release(release, worker_count(workers))
@@ -30,8 +47,43 @@ def verify(folder: PathName, *, tied_to: Sequence[PathName] = (), workers: int |
         _check_ties(release, [Release.open(each) for each in tied_to])
         checks += ("ties to earlier releases",)
     if not release.private:
-        logging.getLogger("topdown").warning(SEEDED)
-    return summarise(release, checks)
+        _log.warning(SEEDED)
+    if not replay:
+        return summarise(release, checks)
+    distances = _replay(release, workers)
+    checks += () if any(distances.values()) else ("replay",)
+    return Replayed(**vars(summarise(release, checks)), distances=distances)
+
+
+def _replay(release: Release, workers: int | None) -> dict[str, int]:
+    from topdown.engine.replay import replay_distances  # The solvers are slow to import.
+
+    theirs, ours = release.manifest.get("versions"), versions()
+    if not isinstance(theirs, dict):
+        raise CheckError(f"{release.folder / NAME} names no versions")
+    distances = replay_distances(release, workers)
+    if any(distances.values()):
+        other = [
+            f"{name} {theirs.get(name)!r} (here {ours[name]!r})"
+            for name in ours
+            if theirs.get(name) != ours[name]
+        ]
+        if not other:
+            raise CheckError(
+                f"{release.folder}: its measurements do not give its tables; {_apart(distances)}"
+            )
+        _log.warning(
+            "The replay gave other tables, so it confirms nothing. The release says that it was made with %s; "
+            "replay it there.",
+            ", ".join(other),
+        )
+    return distances
+
+
+def _apart(distances: Mapping[str, int]) -> str:
+    return "the L1 distance is " + ", ".join(
+        f"{distance:,} at {level}" for level, distance in distances.items()
+    )
 
 
 def _check_ties(release: Release, others: Sequence[Release]) -> None:
