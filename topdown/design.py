@@ -65,7 +65,9 @@ class Design:
         self._check_aligned()
         self._check_determined(geography)
         answers = sum(schema.margin(axes).size for axes in self.pipeline.queries.values())
-        numbers = max(answers, schema.size, int(np.prod(self.symmetry.shape)) // 8)
+        # Smallest areas share their operators, unless their weights depend on their totals.
+        sharing = 1 if self.pipeline.privacy.local else 8
+        numbers = max(answers, schema.size, int(np.prod(self.symmetry.shape)) // sharing)
         self._check_families(geography, numbers)
         return Atlas(geography, plan_starts(geography, numbers), self.columns)
 
@@ -100,8 +102,8 @@ class Design:
             if sizes.max() > most:
                 parent = geography.levels[depth - 1]
                 raise UserError(
-                    f"{parent.name} {parent.ids[int(sizes.argmax())]} has {sizes.max():,} children; with this "
-                    f"schema and these queries the limit is {most:,}. Add a level in between"
+                    f"{parent.name} {parent.ids[int(sizes.argmax())]} has {sizes.max():,} children; with "
+                    f"this schema and these queries the limit is {most:,}. Add a level in between"
                 )
 
 

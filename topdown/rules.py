@@ -10,6 +10,7 @@ import numpy as np
 
 from topdown.arrays import Bools, Counts, Floats, Ints
 from topdown.batches import Areas
+from topdown.budget import RESPONDENTS
 from topdown.pipeline.fields import Where
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.rules import Bound, Constraint
@@ -43,8 +44,10 @@ class Rules:
 
     @cached_property
     def invariants(self) -> tuple[dict[str, Margin], ...]:
-        """For each level, the invariants declared there."""
+        """For each level, the invariants declared there. The local model's totals imply all others."""
         pipeline = self.pipeline
+        if pipeline.privacy.local:
+            return (*({} for _ in pipeline.levels[1:]), {RESPONDENTS: pipeline.cells.margin([])})
         return tuple(
             {
                 name: pipeline.cells.margin(pipeline.queries[name])
@@ -117,7 +120,7 @@ class Rules:
             answers = split_columns(facts.borrowed, [each.size for each in self.borrowed])
             exact |= {each.name: answer for each, answer in zip(self.borrowed, answers, strict=True)}
             values = {rule.name: _bounds(rule, each, facts.areas, exact) for rule, each in self.bounded}
-        return [values.get(rule.name) or Bounds(*[exact[rule.name] * 1.0] * 2) for rule in self.levels[depth]]
+        return [values.get(rule.name) or _exactly(exact[rule.name]) for rule in self.levels[depth]]
 
     def promises(self, areas: Areas) -> Iterator[tuple[Rule, Bounds]]:
         """The bounds that the input must meet in some smallest areas: all but the borrowed ones."""
@@ -157,6 +160,10 @@ def _invariant(level: str, query: str) -> str:
     return f"the invariant {query} of {level}"
 
 
+def _exactly(counts: Ints) -> Bounds:
+    return Bounds(counts.astype(np.float64), counts.astype(np.float64))
+
+
 def _is_structural(constraint: Constraint) -> bool:
     return constraint.min is None and constraint.max is not None and constraint.max == Bound(times=0)
 
@@ -166,7 +173,7 @@ def _bounds(rule: Rule, constraint: Constraint, areas: Areas, borrowed: dict[str
         if bound is None or (bound.release and not borrowed):
             return np.full((len(areas), 1), otherwise)
         if bound.release:
-            return borrowed[f"{name} of {rule.name}"] * float(bound.times)
+            return borrowed[f"{name} of {rule.name}"].astype(np.float64) * bound.times
         return (areas.column(bound.column) if bound.column else np.ones(len(areas)))[:, None] * bound.times
 
     return Bounds(side("min", constraint.min, 0.0), side("max", constraint.max, np.inf))

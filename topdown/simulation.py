@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from topdown.arrays import Counts
-from topdown.batches import Areas, Atlas
+from topdown.arrays import Counts, Ints
+from topdown.batches import Areas, Atlas, Batch
 from topdown.design import Design
 from topdown.engine.memory import Measured, postprocess
 from topdown.geography.tree import Geography
 from topdown.pipeline.model import Pipeline
-from topdown.privacy.measure import answer, measure
+from topdown.privacy.measure import answer, measure, measure_medians
 from topdown.privacy.records import read_records
 from topdown.privacy.truth import check_promises
 from topdown.release.reader import Release
@@ -47,25 +47,35 @@ class Simulator:
 
     def measured(self, seed: int) -> Measured:
         """What a run with this seed would store."""
-        budget = self.design.budget
+        queries = self.design.budget.levels
         return Measured(
-            lambda batch: measure(
-                self.levels[batch.depth].between(batch.start, batch.stop),
-                batch,
-                budget.levels[batch.depth],
-                seed,
-            ),
-            self._facts,
+            lambda batch: measure(self._truth(batch), batch, queries[batch.depth], seed), self._facts
         )
+
+    def medians(self, seed: int) -> dict[str, Ints]:
+        """By level, the medians that a run with this seed would publish, as positions on their attribute.
+
+        Areas are the official ones, in the order of `Geography.areas_of`.
+        """
+        levels = zip(self.design.pipeline.levels, self.design.budget.medians, self.atlas.batches, strict=True)
+        return {
+            level: np.concatenate(
+                [measure_medians(self._truth(b), self.atlas.areas(b), query, seed) for b in batches]
+            )
+            for level, query, batches in levels
+            if query
+        }
 
     def run(self, seed: int) -> Counts:
         """The tables of the smallest areas that a run with this seed would publish."""
         return postprocess(self.design, self.atlas, self.measured(seed))
 
+    def _truth(self, batch: Batch) -> Counts:
+        return self.levels[batch.depth].between(batch.start, batch.stop)
+
     def _facts(self, areas: Areas) -> Facts:
         batch, rules = areas.batch, self.design.rules
-        truth = self.levels[batch.depth].between(batch.start, batch.stop)
-        invariants = answer(truth, len(batch), list(rules.invariants[batch.depth].values()))
+        invariants = answer(self._truth(batch), len(batch), list(rules.invariants[batch.depth].values()))
         if batch.children:
             return Facts(areas, invariants, invariants[:, :0])
         size = sum(each.size for each in rules.borrowed)

@@ -10,7 +10,7 @@ import pyarrow as pa
 from topdown.batches import Areas, Atlas, Batch
 from topdown.design import Design
 from topdown.release.manifest import restore_pipeline
-from topdown.release.parts import Parts
+from topdown.release.parts import Kind, Parts
 from topdown.release.reader import load_facts
 from topdown.rules import Facts
 from topdown.scratch import Scratch, replacing
@@ -44,8 +44,8 @@ class Job:
     def published(self) -> Parts:
         return Parts(self.out, self.design.pipeline.levels)
 
-    def receipt(self, batch: Batch) -> Path:
-        return self.workspace / "receipts" / batch.key
+    def receipt(self, kind: Kind, batch: Batch) -> Path:
+        return self.workspace / "receipts" / f"{kind}-{batch.key}"
 
     def share_areas(self, atlas: Atlas) -> None:
         """Store the geography so that a task can read its own batch and no more."""

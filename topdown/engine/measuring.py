@@ -3,22 +3,23 @@
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-
-import numpy as np
+from functools import partial
 
 from topdown.batches import Batch
+from topdown.budget import variances
 from topdown.engine.job import Job
 from topdown.errors import CheckError
 from topdown.privacy.store import commit_once
 from topdown.privacy.truth import Truth
-from topdown.release.parts import encode_answers
+from topdown.release.parts import Kind, encode_answers, encode_medians
+from topdown.release.reader import drawn_kinds
 from topdown.scratch import Scratch, replacing
 
 CONFIDENTIAL = "confidential"
 
 
 def truth_of(job: Job) -> Truth:
-    return Truth(Scratch(job.workspace / CONFIDENTIAL))
+    return Truth.open(Scratch(job.workspace / CONFIDENTIAL))
 
 
 def tally(job: Job, batch: Batch) -> bool:
@@ -33,18 +34,28 @@ def tally(job: Job, batch: Batch) -> bool:
     return invariants is not None
 
 
-def measure(job: Job, batch: Batch) -> str:
-    """Commit a batch's measurements, unless they are committed already, and return their hash."""
-    queries = job.design.budget.levels[batch.depth]
+def measure(job: Job, batch: Batch) -> dict[Kind, str]:
+    """Commit each of a batch's draws, unless it is committed already, and return their hashes."""
+    return {
+        kind: commit_once(
+            job.published.path(kind, batch), job.receipt(kind, batch), partial(_draw, job, kind, batch)
+        )
+        for kind in drawn_kinds(job.design.budget, batch)
+    }
+
+
+def _draw(job: Job, kind: Kind, batch: Batch) -> bytes:
+    """A part's content, with fresh noise."""
+    areas, budget, truth = job.areas(batch), job.design.budget, truth_of(job)
+    queries, median = budget.levels[batch.depth], budget.medians[batch.depth]
+    with _censored():
+        if kind == "medians" and median:
+            return encode_medians(
+                areas.official[0], median.margin.axes[0], truth.medians(areas, median, job.seed)
+            )
+        answers = truth.measure(batch, queries, job.seed)
     sizes = {query.name: query.margin.size for query in queries}
-    variances = np.array([query.noise.variance for query in queries])
-
-    def draw() -> bytes:
-        with _censored():
-            answers = truth_of(job).measure(batch, queries, job.seed)
-        return encode_answers(job.areas(batch).ids, sizes, answers, variances)
-
-    return commit_once(job.published.path("measurements", batch), job.receipt(batch), draw)
+    return encode_answers(areas.ids, sizes, answers, variances(queries, answers))
 
 
 @contextmanager

@@ -11,7 +11,15 @@ from topdown.rules import Facts
 
 def observe(design: Design, areas: Areas, answers: Ints) -> Observed:
     """A batch's stored measurements as unbiased answers with weights."""
-    queries = design.budget.levels[areas.batch.depth]
+    queries, response = design.budget.levels[areas.batch.depth], design.budget.response
+    if queries and response:
+        # The respondents are an invariant, so they need no weight of their own.
+        respondents, reports = answers[:, 0], answers[:, 1:]
+        return Observed.of(
+            [queries[-1].margin],
+            response.debias(reports, respondents),
+            [respondents.astype(float) * response.spread],
+        )
     return Observed.of(
         [query.margin for query in queries], answers, [query.noise.variance for query in queries]
     )

@@ -12,12 +12,15 @@ import pyarrow.csv
 from topdown import ledgers
 from topdown.arrays import Counts
 from topdown.batches import Atlas
+from topdown.budget import describe
 from topdown.design import Design
 from topdown.engine.job import Job
 from topdown.engine.measuring import truth_of
 from topdown.engine.stages import Stages
 from topdown.errors import UserError
 from topdown.privacy.records import read_records
+from topdown.privacy.reports import read_reports
+from topdown.privacy.truth import Reports
 from topdown.reading.geography import read_geography
 from topdown.release.manifest import differences, public_pipeline
 from topdown.release.reader import Release
@@ -41,6 +44,8 @@ class FromInput:
             raise UserError(
                 "input.path: this key is required, unless another release's measurements are used"
             )
+        if design.pipeline.input.reports and seed is not None:
+            raise UserError("a seed cannot go with input.reports, which are randomised already")
         return FromInput(design, seed, [Release.open(each.release) for each in design.rules.borrowed])
 
     @property
@@ -66,12 +71,15 @@ class FromInput:
 
     def read(self, job: Job, atlas: Atlas, run_id: str) -> dict[str, str]:
         """Sort the input into scratch files, and return the fingerprints of all that a resume must keep."""
-        truth = truth_of(job)
+        truth, pipeline = truth_of(job), self.design.pipeline
         truth.scratch.folder.mkdir(mode=0o700)
+        if pipeline.input and pipeline.input.reports:
+            truth, records = Reports(truth.scratch), read_reports(pipeline, pipeline.input, atlas.geography)
+        else:
+            records = read_records(pipeline, atlas.geography)
         with progress("Reading the input") as advance:
-            records = _counted(read_records(self.design.pipeline, atlas.geography), advance)
-            fingerprint = truth.store(records, run_id)
-        ledger = self.design.pipeline.privacy.ledger
+            fingerprint = truth.store(_counted(records, advance), run_id)
+        ledger = pipeline.privacy.ledger
         return {
             "geography": _hash_table(atlas.geography.table),
             "input": fingerprint,
@@ -89,6 +97,7 @@ class FromInput:
         """Charge the ledger, if there is one. A dry charge only refuses what a real one would."""
         pipeline, budget = self.design.pipeline, self.design.budget
         if pipeline.privacy.ledger:
+            invariants = describe(pipeline, budget)["invariants"]
             charge = Charge(
                 run_id,
                 out.name,
@@ -97,7 +106,7 @@ class FromInput:
                 pipeline.privacy.neighbours,
                 pipeline.privacy.records_per_person,
                 not self.private and not (pipeline.input and pipeline.input.public),
-                [f"{level}: {query}" for level, queries in pipeline.invariants.items() for query in queries],
+                [f"{level}: {query}" for level, queries in invariants.items() for query in queries],
             )
             (ledgers.check if dry else ledgers.charge)(pipeline.privacy.ledger, charge)
 

@@ -18,7 +18,7 @@ from topdown.release import manifest
 from topdown.release.checks import check_release
 from topdown.release.hashes import hash_file, list_files
 from topdown.release.parts import Kind
-from topdown.release.reader import GEOGRAPHY, Release, exact_kinds
+from topdown.release.reader import GEOGRAPHY, Release, drawn_kinds, exact_kinds
 from topdown.release.ties import borrow
 from topdown.schedule import Scheduler, downward_graph, flat_graph, upward_graph
 from topdown.scratch import replacing
@@ -75,17 +75,21 @@ class Stages:
                 raise UserError(fault)
 
     def measure(self, other: Release | None) -> dict[Path, str]:
-        """Commit every batch's measurements, drawn or copied from `other`, and return their hashes."""
+        """Commit all measurements and medians, drawn or copied from `other`, and return their hashes."""
         job = self.job
-        parts = {batch: job.published.path("measurements", batch) for batch in self.atlas.all}
+        parts = {
+            (kind, batch): job.published.path(kind, batch)
+            for batch in self.atlas.all
+            for kind in drawn_kinds(job.design.budget, batch)
+        }
         for folder in {part.parent for part in parts.values()}:
             folder.mkdir(parents=True, exist_ok=True)
         if other:
-            return {part: self._copy(other, batch, part) for batch, part in parts.items()}
+            return {part: self._copy(other, kind, batch) for (kind, batch), part in parts.items()}
         hashes = self.scheduler.run(
             "Measuring", flat_graph("measure", self.atlas.all, measuring.measure, job)
         )
-        return {part: hashes[f"measure-{batch.key}"] for batch, part in parts.items()}
+        return {part: hashes[f"measure-{batch.key}"][kind] for (kind, batch), part in parts.items()}
 
     def postprocess(self) -> Counter[str]:
         """Make and stage the tables. Returns the count of unusual events."""
@@ -119,10 +123,9 @@ class Stages:
         create_exclusively(out / manifest.NAME, text.encode(), mode=out.stat().st_mode & 0o666)
         return release
 
-    def _copy(self, other: Release, batch: Batch, part: Path) -> str:
-        return commit_once(
-            part, self.job.receipt(batch), lambda: other.part("measurements", batch).read_bytes()
-        )
+    def _copy(self, other: Release, kind: Kind, batch: Batch) -> str:
+        part, receipt = self.job.published.path(kind, batch), self.job.receipt(kind, batch)
+        return commit_once(part, receipt, lambda: other.part(kind, batch).read_bytes())
 
 
 def stage_geography(job: Job, atlas: Atlas) -> None:

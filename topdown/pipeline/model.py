@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 from topdown import limits
 from topdown.errors import UserError, unknown
 from topdown.pipeline.fields import KeyProblem, Positive, Section, Values, typed_values
-from topdown.pipeline.privacy import Privacy
+from topdown.pipeline.privacy import Medians, Privacy
 from topdown.pipeline.rules import Constraint, Tie
 from topdown.pipeline.sources import GeographySource, Input
 from topdown.pipeline.tables import Table
@@ -44,6 +44,7 @@ class Pipeline(Section):
     recodes: dict[str, Recode] = Field(default_factory=dict)
     queries: dict[str, tuple[str, ...]] = Field(min_length=1)
     privacy: Privacy
+    medians: Medians | None = None
     invariants: dict[str, tuple[str, ...]] = Field(default_factory=dict)
     constraints: tuple[Constraint, ...] = ()
     ties: tuple[Tie, ...] = ()
@@ -85,6 +86,8 @@ class Pipeline(Section):
         self._check_schema()
         self._check_split()
         self._check_rules()
+        self._check_local()
+        self._check_medians()
         self._check_products()
         return self
 
@@ -133,6 +136,28 @@ class Pipeline(Section):
         for number, tie in enumerate(self.ties):
             with _at("ties", number, "by"):
                 self.cells.margin(tie.by)
+
+    def _check_local(self) -> None:
+        if not self.privacy.local:
+            if self.input and self.input.reports:
+                raise KeyProblem("reports need privacy.neighbours: local", "input", "reports")
+            return
+        if self.medians:
+            raise KeyProblem("medians need true records, so they cannot go with neighbours: local", "medians")
+        for level, queries in self.invariants.items():
+            for name in queries:
+                if self.queries[name]:
+                    raise KeyProblem(
+                        f"with neighbours: local, only totals are known exactly, and {name!r} is not one",
+                        "invariants",
+                        level,
+                    )
+
+    def _check_medians(self) -> None:
+        if self.medians:
+            _known("level", self.medians.levels, self.levels, "medians", "levels")
+            with _at("medians", "attribute"):
+                self.cells.axis(self.medians.attribute)
 
     def _check_products(self) -> None:
         for number, target in enumerate(self.targets):

@@ -1,9 +1,9 @@
-"""The `privacy` section."""
+"""The `privacy` and `medians` sections."""
 
 from fractions import Fraction
 from typing import Any, Literal, Self
 
-from pydantic import PositiveInt, model_validator
+from pydantic import Field, PositiveInt, model_validator
 
 from topdown.pipeline.fields import KeyProblem, Location, Positive, Section, Weight
 
@@ -44,7 +44,9 @@ class Privacy(Section):
     rho: Positive | None = None
     epsilon: Positive | None = None
     delta: Positive | None = None
-    neighbours: Literal["replace", "add-remove"] = "replace"
+    neighbours: Literal["replace", "add-remove", "local"] = "replace"
+    mechanism: Literal["randomised-response", "rappor"] | None = None
+    """How each record is randomised in the local model. The first is the default."""
     records_per_person: PositiveInt = 1
     split: dict[str, LevelSplit] | None = None
     ledger: LedgerSettings | None = None
@@ -57,4 +59,40 @@ class Privacy(Section):
             raise KeyProblem(f"must be below 1, not {self.delta}", "delta")
         if self.split is not None and not sum((level.weight for level in self.split.values()), Fraction()):
             raise KeyProblem("every weight is 0, so nothing would be measured", "split")
+        return self
+
+    @model_validator(mode="after")
+    def _one_model(self) -> Self:
+        if self.mechanism and not self.local:
+            raise KeyProblem(f"{self.mechanism} needs neighbours: local", "mechanism")
+        for key in ("rho", "delta", "split"):
+            if self.local and getattr(self, key) is not None:
+                raise KeyProblem(
+                    "cannot go with neighbours: local, where a pure epsilon is all spent on each "
+                    "respondent's report. Give epsilon, and remove this key",
+                    key,
+                )
+        return self
+
+    @property
+    def local(self) -> bool:
+        return self.neighbours == "local"
+
+
+class Medians(Section):
+    """The median of an attribute or a recode in every area of `levels`, which share `share` equally."""
+
+    attribute: str
+    levels: tuple[str, ...] = Field(min_length=1)
+    share: Positive
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.share >= 1:
+            raise KeyProblem(
+                f"must be below 1, so that the tables get some budget, not {self.share}", "share"
+            )
+        for level in self.levels:
+            if self.levels.count(level) > 1:
+                raise KeyProblem(f"the level {level!r} is repeated", "levels")
         return self

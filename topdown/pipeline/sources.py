@@ -42,12 +42,17 @@ class Input(TableSource):
     """The attribute whose values head columns of counts, or each such column and the values it counts."""
     ignore: tuple[str, ...] = ()
     """The columns of a wide table that are not to be read."""
+    reports: str | None = None
+    """The column of reports that respondents randomised themselves, in place of their attributes."""
     public: bool = False
 
     @model_validator(mode="after")
     def _one_layout(self) -> Self:
         if self.wide and self.count:
             raise KeyProblem("give count or wide, not both: a wide table's columns are its counts", "count")
+        for key in ("count", "columns", "wide"):
+            if self.reports and getattr(self, key):
+                raise KeyProblem("cannot go with reports, where a row is an area and one report", key)
         return self
 
 

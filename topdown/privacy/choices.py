@@ -16,6 +16,7 @@ _PRECISION = 31  # Bits of a vectorised weight, so that the product of two fits 
 _NEGLIGIBLE = 22  # exp(-22) < 2^-31.
 _DIGIT = 11  # Bits of a score looked up at once.
 _BLOCK = 1 << 15  # Scores handled at once, so that their weights stay in the processor's cache.
+_TRIAL_BITS = 10  # One draw settles up to 2^10 trials.
 
 
 def uniform(n: int, size: int, stream: Stream) -> Ints:
@@ -37,6 +38,24 @@ def bernoulli(m: int, x: Fraction, size: int, stream: Stream) -> Bools:
     if m < 0 or x < 0:
         raise ValueError(f"m and x must not be negative, but are {m} and {x}")
     return np.equal(draw(_Odds(m, x), size, stream), 0)
+
+
+def failures(trials: Ints, m: int, x: Fraction, stream: Stream) -> Ints:
+    """For each of `trials` `(n,)`, how many of so many `bernoulli(m, x)` trials are false.
+
+    A sum of binomials is binomial, so one draw serves for each binary digit of a number of trials.
+    """
+    failed, low = np.zeros(len(trials), np.int64), (trials & (1 << _TRIAL_BITS) - 1).astype(np.int16)
+    for bit in range(int(low.max(initial=0)).bit_length()):
+        some = np.flatnonzero(low & 1 << bit != 0)
+        failed[some] += draw(_Binomial(1 << bit, m, x), len(some), stream)
+    some = np.flatnonzero(trials >> _TRIAL_BITS)
+    ends = (trials[some] >> _TRIAL_BITS).cumsum()
+    for start in range(0, ends.max(initial=0), _BLOCK):
+        owners = some[ends.searchsorted(np.arange(start, min(start + _BLOCK, ends[-1])), "right")]
+        counts = draw(_Binomial(1 << _TRIAL_BITS, m, x), len(owners), stream)
+        np.add.at(failed, owners, counts.astype(np.int64))
+    return failed
 
 
 def choose(scores: Ints, x: Fraction, stream: Stream) -> Ints:
@@ -64,6 +83,23 @@ class _Odds(Law):
     def weights(self, precision: int) -> tuple[list[Interval], int]:
         one, finer = 1 << precision, precision + self.m.bit_length()
         return [(one, one), product((self.m * one, self.m * one), decay(self.x, finer), finer)], 0
+
+
+@dataclass(frozen=True)
+class _Binomial(Law):
+    """The weights C(n, k) (m exp(-x))^k."""
+
+    n: int
+    m: int
+    x: Fraction
+
+    def weights(self, precision: int) -> tuple[list[Interval], int]:
+        (one, odds), _ = _Odds(self.m, self.x).weights(precision)
+        weights = [one]
+        for k in range(self.n):
+            low, high = product(weights[-1], odds, precision)
+            weights.append((low * (self.n - k) // (k + 1), -(-high * (self.n - k) // (k + 1))))
+        return weights, 0
 
 
 @dataclass(frozen=True)

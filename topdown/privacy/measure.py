@@ -1,13 +1,16 @@
 """The privacy boundary: true counts go in, and noisy answers or declared invariants come out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from topdown.arrays import Counts, Ints
-from topdown.batches import Batch
+from topdown.batches import Areas, Batch
 from topdown.budget import Query
+from topdown.noise import Mechanism, Noise
+from topdown.privacy.choices import choose
 from topdown.privacy.randomness import Stream
+from topdown.privacy.responses import randomised_response, rappor
 from topdown.privacy.samplers import sample
 from topdown.schema import Margin
 
@@ -23,11 +26,48 @@ def answer(truth: Counts, areas: int, margins: Sequence[Margin]) -> Ints:
 
 
 def measure(truth: Counts, batch: Batch, queries: Sequence[Query], seed: int | None) -> Ints:
-    """The answers `(areas, entries)` with independent noise on every entry of every area, empty or not."""
+    """The answers `(areas, entries)` with fresh noise on every entry of every area, empty or not."""
     answers, offset = answer(truth, len(batch), [query.margin for query in queries]), 0
     for query in queries:
-        size = query.margin.size
+        entries = answers[:, offset : offset + query.margin.size]
         stream = Stream.open(seed, batch.depth, batch.start, query.name)
-        answers[:, offset : offset + size] += sample(query.noise, len(batch) * size, stream).reshape(-1, size)
-        offset += size
+        entries[:] = _MECHANISMS[query.noise.mechanism](query.noise, entries, stream)
+        offset += query.margin.size
     return answers
+
+
+def measure_medians(truth: Counts, areas: Areas, query: Query, seed: int | None) -> Ints:
+    """A noisy median of every official area, empty or not, as a position on the query's axis: `(areas,)`."""
+    ids, official = areas.official
+    table = answer(truth.into(official), len(ids), [query.margin])
+    stream = Stream.open(seed, "medians", areas.batch.depth, areas.batch.start)
+    return _MECHANISMS[query.noise.mechanism](query.noise, table, stream)
+
+
+def median_scores(table: Ints) -> Ints:
+    """The records below each value or those above it, whichever are more. A median has the least.
+
+    Adding a record raises each score by 0 or 1.
+    """
+    up_to = table.cumsum(axis=1)
+    return np.maximum(up_to - table, up_to[:, -1:] - up_to)
+
+
+def _added(noise: Noise, table: Ints, stream: Stream) -> Ints:
+    table += sample(noise, table.size, stream).reshape(table.shape)
+    return table
+
+
+def _median(noise: Noise, table: Ints, stream: Stream) -> Ints:
+    return choose(median_scores(table), noise.parameter, stream)
+
+
+_MECHANISMS: dict[Mechanism, Callable[[Noise, Ints, Stream], Ints]] = {
+    "discrete_gaussian": _added,
+    "geometric": _added,
+    "randomised-response": randomised_response,
+    "rappor": rappor,
+    "exponential": _median,
+    "exact": lambda noise, table, stream: table,
+}
+"""Each takes a true margin `(areas, entries)` to what may be published of it, and may overwrite it."""

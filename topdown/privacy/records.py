@@ -41,6 +41,8 @@ def read_records(pipeline: Pipeline, geography: Geography) -> Iterator[Counts]:
     source = pipeline.input
     if source is None:
         raise UserError("input: this section is required to read the confidential records")
+    if source.reports:
+        raise UserError("input.reports: this needs true records, and the input holds randomised reports")
     layout = _layout(source, pipeline.cells)
     columns = [*source.area_columns, *layout.labels, *filter(None, layout.counts)]
     request = Request(columns, "input", source.encoding, source.sheet, source.ignore if source.wide else None)

@@ -31,6 +31,8 @@ def sample(noise: Noise, size: int, stream: Stream) -> Ints:
     The type may be as narrow as int8 and depends on the draws: widen it before any arithmetic.
     """
     parameter, gaussian = noise.parameter, noise.mechanism == "discrete_gaussian"
+    if not gaussian and noise.mechanism != "geometric":
+        raise ValueError(f"{noise.mechanism} is not a law of added noise")
     if not 0 < parameter <= (MAX_STD**2 if gaussian else MAX_STD):
         raise ValueError(f"σ or the scale must be above 0 and at most {MAX_STD:,}: {noise}")
     if gaussian and parameter <= _TABLE_SIGMA**2:

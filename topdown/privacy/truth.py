@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from topdown.arrays import Counts, Ints
 from topdown.batches import Areas, Batch
 from topdown.budget import Query
 from topdown.errors import UserError
-from topdown.privacy.measure import answer, measure
+from topdown.privacy.measure import answer, measure, measure_medians
 from topdown.rules import Rules, first_broken
 from topdown.scratch import Scratch
 
@@ -20,11 +21,17 @@ class Truth:
     """No method returns a true count, except the declared invariants."""
 
     scratch: Scratch
+    SPILL: ClassVar[str] = "input"
+
+    @staticmethod
+    def open(scratch: Scratch) -> "Truth":
+        """The input that was stored there."""
+        return Reports(scratch) if scratch.has(Reports.SPILL) else Truth(scratch)
 
     def store(self, records: Iterable[Counts], salt: str) -> str:
         """Sort the input into scratch files, and return its confidential fingerprint."""
         fingerprint = Fingerprint(salt)
-        self.scratch.spill("input", fingerprint.watch(records))
+        self.scratch.spill(self.SPILL, fingerprint.watch(records))
         return str(fingerprint)
 
     def tally(self, areas: Areas, rules: Rules) -> Ints | None:
@@ -36,7 +43,7 @@ class Truth:
         if batch.children:
             truth = Counts.join([self.scratch.load_counts(f"sums-{key}") for key in batch.child_keys])
         else:
-            truth = self.scratch.gather("input", batch.start, batch.stop)
+            truth = self.scratch.gather(self.SPILL, batch.start, batch.stop)
         self.scratch.save(f"truth-{batch.key}", truth)
         self.scratch.save(f"sums-{batch.key}", truth.into(areas.parents))
         if not batch.children and any(
@@ -51,6 +58,30 @@ class Truth:
 
     def measure(self, batch: Batch, queries: Sequence[Query], seed: int | None) -> Ints:
         return measure(self.scratch.load_counts(f"truth-{batch.key}"), batch, queries, seed)
+
+    def medians(self, areas: Areas, query: Query, seed: int | None) -> Ints:
+        return measure_medians(self.scratch.load_counts(f"truth-{areas.batch.key}"), areas, query, seed)
+
+
+class Reports(Truth):
+    """Input that its respondents have randomised already. Its sums are the measurements as they stand."""
+
+    SPILL = "reports"
+
+    def tally(self, areas: Areas, rules: Rules) -> Ints:
+        """The one invariant is the number of respondents. No constraint can be checked on reports."""
+        return self._first(areas.batch, len(rules.invariants[areas.batch.depth]))
+
+    def measure(self, batch: Batch, queries: Sequence[Query], seed: int | None) -> Ints:
+        return self._first(batch, sum(query.margin.size for query in queries))
+
+    def _first(self, batch: Batch, entries: int) -> Ints:
+        """The first entries of each area. Above the smallest areas, none is ever asked for."""
+        if not entries:
+            return np.zeros((len(batch), 0), np.int64)
+        sums = self.scratch.gather(self.SPILL, batch.start, batch.stop)
+        kept = Counts(*(field[sums.cells < entries] for field in sums))
+        return kept.margin(len(batch), np.arange(entries), entries)
 
 
 def check_promises(truth: Counts, areas: Areas, rules: Rules, source: str) -> None:

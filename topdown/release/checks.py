@@ -8,15 +8,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from topdown.arrays import Counts
+from topdown.arrays import Counts, Floats
 from topdown.batches import Areas, Batch
-from topdown.budget import spent
+from topdown.budget import spent, variances
 from topdown.errors import CheckError
 from topdown.noise import Noise
 from topdown.release.hashes import list_files
 from topdown.release.manifest import NAME, declare
-from topdown.release.parts import Parts
-from topdown.release.reader import GEOGRAPHY, Release, exact_kinds
+from topdown.release.parts import Parts, read_answers
+from topdown.release.reader import GEOGRAPHY, Release, drawn_kinds, exact_kinds
 from topdown.rules import first_broken
 from topdown.schedule import Scheduler, upward_graph
 
@@ -39,10 +39,11 @@ def check_release(release: Release, workers: int) -> None:
 def _check_budget(release: Release) -> None:
     """The stored noise parameters spend what is claimed, and both are what the pipeline asks for."""
     manifest, budget = release.manifest, release.design.budget
-    noises = [Noise(each["mechanism"], Fraction(each["parameter"])) for each in manifest["queries"]]
+    stated = [*manifest["queries"], *manifest.get("medians", [])]
+    noises = [Noise(each["mechanism"], Fraction(each["parameter"])) for each in stated]
     unit = "epsilon" if budget.pure else "rho"
     total, claimed = spent(release.pipeline.privacy, noises), Fraction(manifest["privacy"]["exact"][unit])
-    if total != claimed:
+    if total > claimed:  # It may fall short, as a median's parameter is a square root rounded down.
         raise CheckError(f"{NAME}: the noise parameters spend {unit} {total}, but {claimed} is claimed")
     expected = declare(release.pipeline, budget)
     for key in ("rho", "epsilon", "delta", "exact", "neighbours", "records_per_person", "invariants"):
@@ -53,6 +54,8 @@ def _check_budget(release: Release) -> None:
             raise CheckError(
                 f"{NAME}: the noise of {wanted['level']} {wanted['query']} is not the pipeline's"
             )
+    if manifest.get("medians") != expected.get("medians"):
+        raise CheckError(f"{NAME}: the noise of the medians is not the pipeline's")
 
 
 def _check_listing(release: Release) -> None:
@@ -62,8 +65,8 @@ def _check_listing(release: Release) -> None:
         raise CheckError(f"{NAME}: the batches do not cover the areas")
     expected = {GEOGRAPHY}
     for batch in release.atlas.all:
-        kinds = exact_kinds(rules, batch)
-        expected |= {parts.path(kind, batch).as_posix() for kind in ("counts", "measurements", *kinds)}
+        kinds = drawn_kinds(release.design.budget, batch) + exact_kinds(rules, batch)
+        expected |= {parts.path(kind, batch).as_posix() for kind in ("counts", *kinds)}
     found, listed = set(list_files(release.folder)) - {NAME}, set(release.manifest["files"])
     faults = {
         "is not listed in the manifest": found - listed,
@@ -78,11 +81,7 @@ def _check_listing(release: Release) -> None:
 def _check_batch(release: Release, batch: Batch, *children: Counts) -> Counts:
     """Check a batch against its children's sums, and return its own sums by parent."""
     areas, level = release.atlas.areas(batch), release.pipeline.levels[batch.depth]
-    queries = release.design.budget.levels[batch.depth]
-    sizes = {query.name: query.margin.size for query in queries}
-    _check_rows(
-        release.part("measurements", batch), areas, sizes, [query.noise.variance for query in queries]
-    )
+    _check_draws(release, areas)
     stored = release.counts(areas)
     published = stored.summed()
     if (stored.counts <= 0).any() or len(published.counts) != len(stored.counts):
@@ -97,6 +96,19 @@ def _check_batch(release: Release, batch: Batch, *children: Counts) -> Counts:
     return counts.into(areas.parents)
 
 
+def _check_draws(release: Release, areas: Areas) -> None:
+    budget, batch = release.design.budget, areas.batch
+    queries, path = budget.levels[batch.depth], release.part("measurements", batch)
+    respondents = release.facts(areas).invariants if budget.response else np.zeros((len(areas), 0), np.int64)
+    sizes = {query.name: query.margin.size for query in queries}
+    _check_rows(path, areas, sizes, variances(queries, respondents))
+    if budget.response and queries:
+        stated, reports = np.hsplit(read_answers(path, len(areas)), [1])
+        if (stated != respondents).any() or not budget.response.is_possible(reports, stated[:, 0]):
+            raise CheckError(f"{path}: the reports do not fit the numbers of respondents")
+    release.medians(areas)
+
+
 def _check_rules(release: Release, areas: Areas, counts: Counts) -> None:
     rules, depth = release.design.rules, areas.batch.depth
     broken = {"a structural zero": next(iter(counts.areas[~rules.allowed[counts.cells]]), None)}
@@ -109,7 +121,7 @@ def _check_rules(release: Release, areas: Areas, counts: Counts) -> None:
             raise CheckError(f"{release.pipeline.levels[depth]} {areas.ids[int(area)]} breaks {name}")
 
 
-def _check_rows(path: Path, areas: Areas, sizes: Mapping[str, int], variances: list[float]) -> None:
+def _check_rows(path: Path, areas: Areas, sizes: Mapping[str, int], declared: Floats) -> None:
     """There is a row for every area and query, with the declared variance, and as many values as cells."""
     with pq.ParquetFile(path) as file:
         table = file.read(["area", "query", "variance"], use_threads=False)
@@ -123,5 +135,5 @@ def _check_rows(path: Path, areas: Areas, sizes: Mapping[str, int], variances: l
     )
     if not complete:
         raise CheckError(f"{path} does not measure each of its areas, queries and cells once")
-    if not np.allclose(table["variance"], np.array(variances)[query], rtol=1e-9, atol=1e-300):
+    if not np.allclose(table["variance"], declared.ravel(), rtol=1e-9, atol=1e-300):
         raise CheckError(f"{path}: a variance is not that of the manifest's noise")

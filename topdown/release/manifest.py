@@ -8,6 +8,7 @@ from typing import Any
 
 from topdown.budget import Budget, describe
 from topdown.errors import CheckError, UserError
+from topdown.noise import Noise
 from topdown.pipeline.model import Pipeline
 
 FORMAT_VERSION = 1
@@ -49,7 +50,7 @@ def restore_pipeline(public: dict[str, Any]) -> Pipeline:
 
 
 def differences(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
-    """The sections in which two public pipelines differ. The order of keys counts only where it has meaning."""
+    """The sections in which two public pipelines differ. The order of keys counts where it has meaning."""
 
     def text(content: dict[str, Any], key: str) -> str:
         return json.dumps(content.get(key) or None, sort_keys=key not in ("queries", "recodes", "tables"))
@@ -59,21 +60,26 @@ def differences(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
 
 def declare(pipeline: Pipeline, budget: Budget) -> Manifest:
     """The entries that follow from the pipeline."""
+    levels = pipeline.levels
+    medians = [
+        {"level": level, "attribute": query.name, **_terms(query.noise)}
+        for level, query in zip(levels, budget.medians, strict=True)
+        if query
+    ]
     return {
         "privacy": describe(pipeline, budget),
         "queries": [
-            {
-                "level": level,
-                "query": query.name,
-                "mechanism": query.noise.mechanism,
-                "parameter": str(query.noise.parameter),
-                "variance": query.noise.variance,
-            }
-            for level, queries in zip(pipeline.levels, budget.levels, strict=True)
+            {"level": level, "query": query.name, **_terms(query.noise), "variance": query.noise.variance}
+            for level, queries in zip(levels, budget.levels, strict=True)
             for query in queries
         ],
+        **({"medians": medians} if medians else {}),
         "pipeline": public_pipeline(pipeline),
     }
+
+
+def _terms(noise: Noise) -> dict[str, str]:
+    return {"mechanism": noise.mechanism, "parameter": str(noise.parameter)}
 
 
 def versions() -> dict[str, str]:

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 
 from topdown.arrays import Counts, Ints
 from topdown.batches import Areas, Atlas, Batch
+from topdown.budget import Budget
 from topdown.design import Design
 from topdown.errors import CheckError, UserError
 from topdown.geography.tree import Geography, from_table
@@ -17,7 +18,7 @@ from topdown.pipeline.load import PathName
 from topdown.pipeline.model import Pipeline
 from topdown.release.hashes import hash_file
 from topdown.release.manifest import NAME, Manifest, read_manifest, restore_pipeline
-from topdown.release.parts import Kind, Parts, read_answers, read_counts
+from topdown.release.parts import Kind, Parts, read_answers, read_counts, read_medians
 from topdown.rules import Facts, Rules
 
 GEOGRAPHY = "geography.parquet"
@@ -91,8 +92,20 @@ class Release:
         """The noisy answers `(areas, entries)`, query after query."""
         return read_answers(self.part("measurements", batch), len(batch))
 
+    def medians(self, areas: Areas) -> Ints | None:
+        """The medians of `areas.official` as positions on their attribute, if that level has any."""
+        query = self.design.budget.medians[areas.batch.depth]
+        if query is None:
+            return None
+        return read_medians(self.part("medians", areas.batch), areas.official[0], query.margin.axes[0])
+
     def facts(self, areas: Areas) -> Facts:
         return load_facts(areas, self.design.rules, lambda kind: self.part(kind, areas.batch))
+
+
+def drawn_kinds(budget: Budget, batch: Batch) -> list[Kind]:
+    """The kinds of part that hold a batch's random draws, each of which is committed once."""
+    return ["measurements", "medians"] if budget.medians[batch.depth] else ["measurements"]
 
 
 def exact_kinds(rules: Rules, batch: Batch) -> list[Kind]:

@@ -25,6 +25,8 @@ class Summary:
     invariants: tuple[str, ...]
     levels: tuple[str, ...]
     checks: tuple[str, ...]
+    medians: tuple[str, ...] = ()
+    """The levels that have medians."""
 
     def __str__(self) -> str:
         rho, epsilon, delta = (f"{_rounded_up(number):g}" for number in (self.rho, self.epsilon, self.delta))
@@ -32,10 +34,12 @@ class Summary:
         lines = [
             f"Release     {self.folder}" + ("" if self.private else "  (NOT PRIVATE: seeded)"),
             f"Budget      {budget}; neighbours: {self.neighbours}",
+            "Disclosed   each respondent's area, and so every area's total" * (self.neighbours == "local"),
             f"Invariants  {', '.join(self.invariants)} (exact, outside the guarantee)"
             if self.invariants
             else "",
-            f"Tables      {self.folder / 'counts'}: {', '.join(f'{level}.parquet' for level in self.levels)}",
+            f"Tables      {self.folder / 'counts'}: {_files(self.levels)}",
+            f"Medians     {self.folder / 'medians'}: {_files(self.medians)}" if self.medians else "",
             f"Checks      passed: {', '.join(self.checks)}",
         ]
         return "\n".join(filter(None, lines))
@@ -53,7 +57,12 @@ def summarise(release: Release, checks: tuple[str, ...]) -> Summary:
         tuple(f"{level} {query}" for level, queries in privacy["invariants"].items() for query in queries),
         tuple(release.pipeline.levels),
         checks,
+        tuple(each["level"] for each in release.manifest.get("medians", [])),
     )
+
+
+def _files(levels: tuple[str, ...]) -> str:
+    return ", ".join(f"{level}.parquet" for level in levels)
 
 
 def _rounded_up(number: float) -> float:

@@ -1,0 +1,122 @@
+"""Medians through a whole run: their table, their budget, and their single draw."""
+
+import json
+from fractions import Fraction
+
+import numpy as np
+import pandas as pd
+import pytest
+from worlds import make_world
+
+import topdown
+from topdown.engine.stages import Stages
+from topdown.release.hashes import hash_file
+
+
+@pytest.fixture
+def world():
+    world = make_world(np.random.default_rng(3), shape=(9, 2))
+    world.truth[1] = 0
+    world.settings["medians"] = {"attribute": "a", "levels": ["level1", "level2"], "share": "1/4"}
+    return world
+
+
+def release(world, out, **options):
+    return topdown.run(world.settings, out, **world.frames, workers=1, **options)
+
+
+def medians(out, level):
+    return pd.read_parquet(out / "medians" / f"{level}.parquet").set_index("area")["median"]
+
+
+def assert_true_medians(world, out, level):
+    found, ages = medians(out, level), world.sums(world.truth, level).sum(axis=2)
+    assert list(found.index) == sorted(set(world.areas[level]))
+    for median, row in zip(found, ages, strict=True):
+        assert 2 * max(row[:median].sum(), row[median + 1 :].sum()) <= row.sum()
+
+
+@pytest.mark.parametrize("privacy", [{"rho": 10**6}, {"epsilon": 10**4}])
+def test_a_huge_budget_gives_true_medians_and_empty_areas_get_one_too(world, tmp_path, privacy):
+    world.settings["privacy"] = privacy
+    summary = release(world, tmp_path / "out")
+    assert "medians: level1.parquet, level2.parquet" in str(summary)
+    for level in summary.medians:
+        assert_true_medians(world, tmp_path / "out", level)
+
+
+def test_an_aligned_level_has_medians_of_its_official_areas(world, tmp_path):
+    world.areas["place"] = np.arange(len(world.areas)) % 2
+    world.settings["geography"] |= {"overlays": ["place"], "align": ["place"]}
+    release(world, tmp_path / "out", overrides={"privacy.rho": 10**6})
+    assert_true_medians(world, tmp_path / "out", "level1")
+
+
+def test_medians_take_their_share_of_the_budget_and_the_ledger_is_charged_the_whole(world, tmp_path):
+    world.settings["privacy"] = {"rho": "1/3", "ledger": {"path": tmp_path / "l.db", "limit": {"rho": 1}}}
+    release(world, tmp_path / "out")
+    manifest = json.loads((tmp_path / "out" / "manifest.json").read_text())
+    assert sum(1 / Fraction(each["parameter"]) for each in manifest["queries"]) == Fraction(1, 4)
+    spent = sum((2 * Fraction(each["parameter"])) ** 2 / 8 for each in manifest["medians"])
+    assert 0 <= Fraction(1, 12) - spent < 1e-12
+    assert topdown.ledger(tmp_path / "l.db").spent == Fraction(1, 3)
+
+
+def test_a_simulation_draws_the_medians_of_the_run_with_its_seed(world, tmp_path):
+    world.settings["medians"]["attribute"] = "band"
+    release(world, tmp_path / "out", seed=5)
+    for level, positions in world.simulator().medians(5).items():
+        assert list(medians(tmp_path / "out", level)) == [["low", "high"][k] for k in positions]
+
+
+def test_medians_are_not_drawn_again_by_a_resume_or_by_reprocessing(world, tmp_path, monkeypatch):
+    world.settings["privacy"]["rho"] = "1/10000"
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Stages, "postprocess", lambda self: 1 / 0)
+        release(world, tmp_path / "out")
+    first = medians(tmp_path / "out", "level2")
+    part = next((tmp_path / "out" / "medians" / "level2.parquet").iterdir())
+    part.rename(tmp_path / "backup")
+    with pytest.raises(topdown.CheckError, match="spend the budget twice"):
+        release(world, tmp_path / "out")
+    (tmp_path / "backup").rename(part)
+    release(world, tmp_path / "out")
+    release(world, tmp_path / "again", measurements=tmp_path / "out")
+    assert first.equals(medians(tmp_path / "out", "level2"))
+    assert first.equals(medians(tmp_path / "again", "level2"))
+
+
+def test_verify_rejects_medians_that_overspend_or_are_malformed(world, tmp_path):
+    out = tmp_path / "out"
+    release(world, out)
+    text, part = (out / "manifest.json").read_text(), next(out.glob("medians/level2.parquet/*"))
+    table = pd.read_parquet(part)
+
+    def rejected(match, frame=None, **changes):
+        manifest = json.loads(text)
+        manifest["medians"][0] |= changes
+        if frame is not None:
+            frame.to_parquet(part, index=False)
+            manifest["files"][part.relative_to(out).as_posix()] = hash_file(part)
+        (out / "manifest.json").write_text(json.dumps(manifest))
+        with pytest.raises(topdown.CheckError, match=match):
+            topdown.verify(out, workers=1)
+
+    rejected("the noise parameters spend", parameter="5")
+    rejected("medians is not the pipeline's", parameter="1/1000")
+    rejected("one median", table[1:])
+    rejected("not a value of a", table.assign(median=9))
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("share", 1, "must be below 1"),
+        ("attribute", "bend", "band"),
+        ("levels", ["level9"], "level9"),
+        ("levels", ["level1", "level1"], "repeated"),
+    ],
+)
+def test_bad_medians_are_refused(world, key, value, message):
+    with pytest.raises(topdown.UserError, match=f"(?s)medians.*{message}"):
+        world.simulator(**{f"medians.{key}": value})
