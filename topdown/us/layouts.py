@@ -35,6 +35,9 @@ OVERLAY_FIELDS = {
 OCCUPANCY = ("vacant", "occupied")
 """The values of `occupancy`, the one attribute of a housing-unit release."""
 
+PPMF_FILE = "ppmf.csv"
+"""The records in a folder that `export` wrote."""
+
 PPMF_AREA = {"TABBLKST": 2, "TABBLKCOU": 3, "TABTRACTCE": 6, "TABBLK": 4}
 """The parts of a block's id, and their widths. TABBLKGRPCE repeats the first digit of TABBLK."""
 

@@ -12,10 +12,11 @@ from tqdm import tqdm
 
 from topdown.arrays import Counts, Ints
 from topdown.errors import UserError
+from topdown.exports.destination import new_folder
 from topdown.pipeline.load import PathName
 from topdown.us import layouts
 from topdown.us.census import RACES, SHAPE, counts_table
-from topdown.us.output import PIPELINE, new_folder, table_writer
+from topdown.us.output import PIPELINE, table_writer
 from topdown.us.pipelines import write_pipeline
 from topdown.us.pl94_files import Header, StateFiles, find_states, read_header, read_segment
 

@@ -14,7 +14,7 @@ from topdown.arrays import Ints
 from topdown.errors import UserError
 from topdown.us import layouts
 
-_FILE_NAME = re.compile(r"([a-z]{2})(geo|0000[123])(\d{4}.*)\.pl(\.txt|\.gz)?")
+_FILE_NAME = re.compile(r"([a-z]{2}|[0-9]{2})(geo|0000[123])(\d{4}.*)\.pl(\.txt|\.gz)?")
 _PARTS = ("geo", "00001", "00002", "00003")
 
 

@@ -12,9 +12,11 @@ from tqdm import tqdm
 
 from topdown.arrays import Ints, run_starts
 from topdown.errors import UserError
+from topdown.exports.destination import METHODS, new_folder
 from topdown.pipeline.load import PathName
 from topdown.us.census import PREFIXES, SHAPE, counts_table, padded
-from topdown.us.output import PIPELINE, new_folder, table_writer
+from topdown.us.layouts import PPMF_FILE
+from topdown.us.output import PIPELINE, table_writer
 from topdown.us.pipelines import write_pipeline
 from topdown.us.ppmf_files import OVERLAYS, read_blocks, read_persons
 
@@ -35,6 +37,8 @@ def import_ppmf(
         "a".encode(encoding or "utf-8")
     except (LookupError, ValueError):
         raise UserError(f"--encoding: {encoding!r} is not an encoding such as utf-8 or cp1252") from None
+    if Path(file, METHODS).is_file() and Path(file, PPMF_FILE).is_file():
+        file = Path(file, PPMF_FILE)  # The rest of an exported folder describes it.
     with new_folder(Path(out)) as folder:
         areas = None if blocks is None else read_blocks(Path(blocks), encoding)
         listed = None if areas is None else areas["geoid"].cast(pa.int64()).to_numpy()

@@ -11,10 +11,11 @@ from tqdm import tqdm
 
 from topdown import limits
 from topdown.errors import UserError, unknown
+from topdown.exports.destination import new_folder
 from topdown.pipeline.load import PathName
 from topdown.us.census import counts_table
 from topdown.us.country import draw_blocks, draw_country
-from topdown.us.output import PIPELINE, new_folder, table_writer
+from topdown.us.output import PIPELINE, table_writer
 from topdown.us.people import draw_residents, draw_tilts
 from topdown.us.pipelines import write_pipeline
 

@@ -1,0 +1,58 @@
+"""A release as a microdata file (PPMF) in the 2020 layout."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from topdown.errors import UserError
+from topdown.exports.destination import Destination
+from topdown.exports.files import write_rows
+from topdown.exports.microdata import ABOUT, records, spelled, write_areas
+from topdown.exports.notes import Entry, write_notes
+from topdown.release.reader import Release
+from topdown.us.census import ATTRIBUTES, PREFIXES, SHAPE
+from topdown.us.codes import LABELS, bureau_index, geoids, needed
+from topdown.us.layouts import PPMF_ATTRIBUTES, PPMF_FILE
+
+_AREA = {  # The digits of a block's id that each column holds.
+    "TABBLKST": ("State", 0, 2),
+    "TABBLKCOU": ("County", 2, 5),
+    "TABTRACTCE": ("Tract", 5, 11),
+    "TABBLKGRPCE": ("Block group", 11, 12),
+    "TABBLK": ("Block", 11, 15),
+}
+_RECORD_TYPES = {"3": "In a housing unit", "5": "In group quarters"}
+
+
+def export_ppmf(release: Release, destination: Destination) -> None:
+    index = bureau_index(release.pipeline.cells, list(ATTRIBUTES))
+    if index is None:
+        raise UserError(
+            f"{release.folder}: a PPMF needs {needed(list(ATTRIBUTES))}, as attributes or recodes. "
+            "Use --format microdata for any other schema"
+        )
+    geoids(release, [PREFIXES["block"]])
+    positions = np.unravel_index(index, SHAPE)
+    columns = {"RTYPE": (np.sign(positions[0]), _RECORD_TYPES)}
+    for (name, values), own in zip(ATTRIBUTES.items(), positions, strict=True):
+        codes = [str(value).zfill(len(str(values[-1]))) for value in values]
+        columns[PPMF_ATTRIBUTES[name]] = own, dict(zip(codes, LABELS[name], strict=True))
+
+    def tables() -> Iterator[pa.Table]:
+        for ids, areas, cells in records(release):
+            parts = {
+                name: spelled(pc.utf8_slice_codeunits(ids, *part[1:]), areas) for name, part in _AREA.items()
+            }
+            values = {
+                name: spelled(pa.array(list(codes)), own[cells]) for name, (own, codes) in columns.items()
+            }
+            yield pa.table(parts | values)
+
+    path = destination.main(PPMF_FILE)
+    write_rows(path, tables(), release.private, quoted=False)
+    entries = [Entry(path.name, name, f"{area} code, as text") for name, (area, _, _) in _AREA.items()]
+    for name, (_, labels) in columns.items():
+        entries += [Entry(path.name, name, label, code) for code, label in labels.items()]
+    write_notes(destination, [release], ABOUT, entries + write_areas(release, destination, "geoid"))
