@@ -9,7 +9,7 @@ from topdown.errors import UserError
 
 
 class Dense:
-    """Built from a world's settings and a design's noise alone. Unknowns are in the order of `world.truth`."""
+    """Built from a world's settings and a design's noise. Unknowns are in the order of `world.truth`."""
 
     def __init__(self, world, simulator, noise=None):
         self.world, self.design, self.geography = world, simulator.design, simulator.atlas.geography

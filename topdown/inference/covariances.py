@@ -7,6 +7,7 @@ classes, classes)`: one layer where everything is determined, and otherwise two.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -63,7 +64,7 @@ def downward(tree: Tree, tiers: Sequence[Tier]) -> Iterator[Floats]:
     counts = [np.bincount(kinds.of)[:, None, None, None, None] for kinds in tree.levels]
     sums = counts[0] * tiers[0].own
     yield sums.sum(axis=0)
-    for depth, (above, tier) in enumerate(zip(tiers, tiers[1:], strict=False)):
+    for depth, (above, tier) in enumerate(pairwise(tiers)):
         _, parts, layers, size, _ = sums.shape
         passed = np.empty((len(sums), parts, layers, layers * size, layers * size))
         for rows in slices(sums):

@@ -46,7 +46,7 @@ class Entries:
         return np.flatnonzero([weights.nnz for weights in self.weights])
 
     def read(self, covariances: Floats, parts: Ints) -> Floats:
-        """These parts' share `(areas, layers, sorts)` of the variances, from `(areas, parts, layers, ...)`."""
+        """These parts' share of the variances: `(areas, 2 layers, sorts)`."""
         areas, _, layers, size, _ = covariances.shape
         shares = np.zeros((self.count, areas * layers))
         for position, t in enumerate(parts):

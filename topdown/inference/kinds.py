@@ -14,8 +14,7 @@ from topdown.batches import Areas, Batch
 from topdown.design import Design
 from topdown.engine.observing import allowed_classes
 from topdown.geography.tree import Geography
-
-Marks = NDArray[np.uint64]
+from topdown.postprocess.evidence import distinct_rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +68,7 @@ def alike(parents: Ints, children: Ints, count: int, kinds: int) -> Kinds:
     Families are compared by a sum of random 64-bit marks. Among a million kinds, the chance that any
     two are confused is about one in ten million.
     """
-    sums = np.zeros(count, np.uint64)
+    sums = np.zeros(count, np.int64)
     np.add.at(sums, parents, _marks(kinds)[children])
     examples, of = distinct(sums)
     shown = np.zeros(count, bool)
@@ -79,10 +78,10 @@ def alike(parents: Ints, children: Ints, count: int, kinds: int) -> Kinds:
 
 
 def distinct(keys: NDArray[Any]) -> tuple[Ints, Ints]:
-    """The position of one example of each distinct key, and for each key the number of its example."""
+    """The position of the first of each distinct key, and for each key the number of that example."""
     numbers, values = pd.factorize(keys)
     examples = np.empty(len(values), np.int64)
-    examples[numbers] = np.arange(len(keys))
+    examples[numbers[::-1]] = np.arange(len(keys))[::-1]
     return examples, numbers
 
 
@@ -97,24 +96,26 @@ def combine(counts: csr_array, rows: Floats) -> Floats:
     return np.asarray(counts @ rows.reshape(len(rows), np.prod(shape))).reshape(counts.shape[0], *shape)
 
 
-def _marks(count: int) -> Marks:
-    return np.random.default_rng(0).integers(2**64, size=count, dtype=np.uint64)
+def alike_bounds(design: Design, geography: Geography) -> tuple[Areas, Ints]:
+    """One smallest area for each distinct row of the columns that constraints name, and each area's row."""
+    names, table = design.pipeline.bound_columns, geography.table
+    sums = np.zeros(len(table), np.int64)
+    for mark, name in zip(_marks(len(names)), names, strict=True):
+        sums += mark * np.asarray(table[name], np.int64)
+    examples, rows = distinct(sums)
+    columns = {f"column {name}": table[name].take(examples).combine_chunks() for name in names}
+    batch = Batch(len(geography.levels) - 1, 0, 0, len(examples), None, range(0))
+    return Areas(batch, pa.record_batch({"area": geography.levels[-1].ids.take(examples), **columns})), rows
+
+
+def _marks(count: int) -> Ints:
+    """Random 64-bit numbers, the same each time. Their sums wrap around."""
+    return np.random.default_rng(0).integers(-(2**63), 2**63, count)
 
 
 def _patterns(design: Design, geography: Geography) -> tuple[Bools, Ints]:
     """The patterns of allowed classes, `(patterns, classes)`, and that of each smallest area."""
-    names = design.pipeline.bound_columns
-    table = geography.table.select(names).rename_columns([f"column {name}" for name in names])
-
-    def areas(rows: pa.Table, count: int) -> Areas:
-        return Areas(Batch(len(geography.levels) - 1, 0, 0, count, None, range(0)), rows)
-
-    count = len(geography.table)
-    sums = np.zeros(count, np.uint64)
-    promises = design.rules.promises(areas(table, count))
-    for mark, (_, bounds) in zip(_marks(len(design.rules.bounded)), promises, strict=True):
-        sums += mark * (bounds.high[:, 0] > 0)
-    examples, pattern = distinct(sums)
-    allowed = allowed_classes(design, areas(table.take(examples), len(examples)))
-    patterns, merged = np.unique(allowed, axis=0, return_inverse=True)
-    return patterns, merged.ravel()[pattern]
+    areas, rows = alike_bounds(design, geography)
+    allowed = allowed_classes(design, areas)
+    examples, patterns = distinct_rows(allowed)
+    return allowed[examples], patterns[rows]

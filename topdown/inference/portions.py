@@ -43,8 +43,9 @@ class Portions:
     groups: Sums
 
     @staticmethod
-    def of(tree: Tree, areas: Ints, groups: Ints, count: int) -> "Portions":
-        """Smallest area `areas[i]` lies in `groups[i]`, one of `count`. Groups may overlap."""
+    def of(tree: Tree, members: csr_array) -> "Portions":
+        """`members` is `(groups, smallest areas)`. Groups may overlap."""
+        (groups, areas), count = members.nonzero(), members.shape[0]
         areas, groups = areas[tree.open[areas]], groups[tree.open[areas]]
         kinds, extra = tree.levels[-1].of[areas], 0
         filled = tree.open

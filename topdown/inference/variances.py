@@ -15,14 +15,15 @@ from topdown.geography.tree import Geography
 from topdown.inference.covariances import Tier, downward, upward
 from topdown.inference.directions import Directions, find_directions, grams
 from topdown.inference.entries import Entries
+from topdown.inference.groups import Groups
 from topdown.inference.kinds import Tree
 from topdown.inference.portions import Portions
-from topdown.noise import Response
 from topdown.postprocess.observed import LEAST_VARIANCE
 from topdown.schema import Margin
 
 _NUMBERS = 4_000_000
 """As many parts are worked on together as keep an array within this many numbers."""
+_GROUPS = 100_000
 _ROUNDING_ERROR = 1e-8
 
 
@@ -42,7 +43,11 @@ class Variances:
         self._names, levels = list(names), design.pipeline.levels
         cut = levels[-2] if geography.aligned else None
         self._depths = {name: levels.index(name) for name in names if name in levels and name != cut}
-        self._portions = {name: self._portions_of(name) for name in names if name not in self._depths}
+        self._portions = {
+            name: Portions.of(self._model.tree, Groups.named(geography, name).members)
+            for name in names
+            if name not in self._depths
+        }
 
     def mean(self, noise: Floats | None = None) -> dict[str, list[Floats]]:
         """For each name and margin, the variance of each entry, on average over the areas: `(entries,)`."""
@@ -56,7 +61,7 @@ class Variances:
             for name, portions in self._portions.items():
                 sums[name] += portions.read(tiers, wholes, entries, parts).sum(axis=0)
             del tiers
-        means = {name: _settled(each, max(self.count(name), 1))[0] for name, each in sums.items()}
+        means = {name: settled(each, max(self.count(name), 1))[0] for name, each in sums.items()}
         return {name: [each[sorts] for sorts in entries.sorts] for name, each in means.items()}
 
     def count(self, name: str) -> int:
@@ -68,11 +73,6 @@ class Variances:
     @property
     def _deepest(self) -> int:
         return max(self._depths.values(), default=-1)
-
-    def _portions_of(self, name: str) -> Portions:
-        ids, groups = self._model.tree.geography.areas_of(name)
-        areas = np.flatnonzero(groups >= 0)
-        return Portions.of(self._model.tree, areas, groups[areas], len(ids))
 
 
 class Model:
@@ -102,27 +102,23 @@ class Model:
 def noise_variances(design: Design) -> Floats:
     """The design's own `noise`: `(levels, queries)`, with infinity where a query is not measured."""
     levels = design.budget.levels
-    if levels[-1] and isinstance(response := levels[-1][-1].noise, Response):
+    if response := design.budget.response:
         return np.array([*[[np.inf]] * (len(levels) - 1), [response.spread]])
     known = [{query.name: query.noise.variance for query in queries} for queries in levels]
     return np.array([[level.get(name, np.inf) for name in design.pipeline.queries] for level in known])
 
 
-def group_variances(
-    tree: Tree, margin: Margin, areas: Ints, groups: Ints, count: int, noise: Floats | None = None
-) -> tuple[Floats, Ints]:
-    """The variances of a margin in `count` groups, where smallest area `areas[i]` lies in `groups[i]`.
-
-    Entry `e` of group `g` has the variance `variances[g, sorts[e]]`; this returns those two arrays.
-    """
-    entries, portions = Entries.of(tree.design, [margin]), Portions.of(tree, areas, groups, count)
-    sums = np.zeros((count, 2, entries.count))
-    for parts, tiers in Model(tree).tiers(entries.parts, noise):
-        sums += portions.read(tiers, [entries.read(tier.own, parts) for tier in tiers], entries, parts)
-    return _settled(sums, 1), entries.sorts[0]
+def add_variances(tree: Tree, entries: Entries, groups: Groups, sums: Floats) -> None:
+    """Add each group's variances to `sums`, `(groups, 2 layers, sorts)`, which `settled` then reads."""
+    for parts, tiers in Model(tree).tiers(entries.parts):
+        wholes = [entries.read(tier.own, parts) for tier in tiers]
+        for start in range(0, len(groups), _GROUPS):
+            portions = Portions.of(tree, groups.members[start : start + _GROUPS])
+            sums[start : start + _GROUPS] += portions.read(tiers, wholes, entries, parts)
+        del tiers
 
 
-def _settled(sums: Floats, count: int) -> Floats:
+def settled(sums: Floats, count: int = 1) -> Floats:
     """Mean variances `(areas, sorts)` from the two layers' sums over `count` areas each."""
     variances = sums[:, 0] / count
     variances[variances < _ROUNDING_ERROR] = 0
