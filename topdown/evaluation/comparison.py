@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
+import pyarrow.compute as pc
 from scipy.sparse import csr_array
 
 from topdown.arrays import Bools, Counts, Floats, Ints
@@ -42,8 +43,11 @@ class Comparison:
 
     def by(self, margin: Margin) -> "Comparison":
         """The cells summed into a margin's entries."""
-        cells = np.arange(len(margin.index))
-        sums = _table(Counts(cells, margin.index, np.ones_like(cells)), (len(cells), margin.size))
+        cells = len(margin.index)
+        rows = np.arange(cells + 1, dtype=np.int32)
+        sums = csr_array(
+            (np.ones(cells, np.int64), margin.index.astype(np.int32), rows), (cells, margin.size)
+        )
         return Comparison(self.true @ sums, self.published @ sums)
 
     @cached_property
@@ -72,8 +76,10 @@ class Comparison:
     @cached_property
     def occupied(self) -> tuple[Ints, Ints, Ints]:
         """How many entries are not zero: in the truth, in the release, and in both."""
-        both = self.true.astype(bool).multiply(self.published.astype(bool)).tocsr()
-        return np.diff(self.true.indptr), np.diff(self.published.indptr), np.diff(both.indptr)
+        true, published, either = (
+            np.diff(table.indptr) for table in (self.true, self.published, self.true + self.published)
+        )
+        return true, published, true + published - either
 
     @cached_property
     def diversities(self) -> tuple[Floats, Floats]:
@@ -104,6 +110,13 @@ class Comparison:
         return self.published - self.true
 
 
+def reordered(counts: Counts, source: Geography, target: Geography) -> Counts:
+    """A table of one geography's smallest areas, in the rows of another that lists the same areas."""
+    ours = target.levels[-1].ids
+    theirs = source.levels[-1].ids.cast(ours.type)
+    return counts if ours.equals(theirs) else counts.into(np.array(pc.index_in(theirs, ours), np.int64))
+
+
 def row_sums(table: Table, values: Ints | None = None) -> Ints:
     """Each area's sum of the stored counts, or of `values` in their place."""
     running = np.concatenate([[0], np.cumsum(table.data if values is None else values)])
@@ -118,8 +131,9 @@ def _table(counts: Counts, shape: tuple[int, int]) -> Table:
 
 
 def _sums_of_squares(table: Table) -> Floats:
-    squares = csr_array((np.square(table.data, dtype=float), table.indices, table.indptr), table.shape)
-    return np.asarray(squares @ np.ones(table.shape[1]))
+    sums, filled = np.zeros(table.shape[0]), np.flatnonzero(np.diff(table.indptr))
+    sums[filled] = np.add.reduceat(np.square(table.data, dtype=float), table.indptr[filled])
+    return sums
 
 
 def _diversity(table: Table, sizes: Ints) -> Floats:

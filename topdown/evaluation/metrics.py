@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from topdown.arrays import Bools, Counts, Floats, Ints
+from topdown.errors import UserError
 from topdown.evaluation import bands
 from topdown.evaluation.comparison import Comparison
 from topdown.geography.tree import Geography
@@ -46,6 +47,15 @@ def signed_error_by_size(
     return {
         label: float(signed[areas].mean()) for label, areas in bands.by_size(tables.sizes, starts).items()
     }
+
+
+def require_truth(pipeline: Pipeline) -> None:
+    if pipeline.input is None:
+        raise UserError("input: this section is required, because errors are measured against it")
+    if pipeline.input.reports:
+        raise UserError(
+            "input.reports: the input holds randomised reports, so there is no truth to compare with"
+        )
 
 
 def evaluated_queries(pipeline: Pipeline) -> dict[str, Margin]:
@@ -95,7 +105,7 @@ def _summarise(table: Comparison, areas: Ints, total: bool) -> dict[str, tuple[i
     inhabited = areas[table.sizes[areas] > 0]
     errors, sizes = table.absolute[areas], table.sizes[inhabited]
     true, published, both = (each[areas].sum() for each in table.occupied)
-    p90, p99, most = np.quantile(errors, [0.9, 0.99, 1], method="inverted_cdf").tolist()
+    p90, p99, most = np.sort(errors)[(len(errors) * np.array([90, 99, 100]) - 1) // 100].tolist()
     metrics = {
         "mean_absolute_error": _mean(errors),
         "root_mean_square_error": (len(areas), float(np.sqrt(table.squared[areas].mean()))),

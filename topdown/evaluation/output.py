@@ -1,0 +1,70 @@
+"""The folder of a report: never in a release, never over a user's files, and for its owner alone."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import pandas as pd
+
+from topdown.errors import UserError
+from topdown.release import manifest
+from topdown.scratch import replacing
+
+REPORT = "report.html"
+_GENERATOR = '<meta name="generator" content="topdown '
+
+
+def check_folder(out: Path, tables: Mapping[str, str]) -> None:
+    """Refuse a folder that a report may not go in. `tables` gives each CSV file's first heading.
+
+    An earlier report of the same kind may be replaced.
+    """
+    for folder in (out.resolve(), *out.resolve().parents):
+        finished = (folder / manifest.NAME).exists() and (folder / "measurements").is_dir()
+        if finished or (folder.parent / f".{folder.name}.topdown").is_dir():
+            raise UserError(
+                f"{out} lies inside the release {folder}, where everything may be published. "
+                "A report is made from the true counts, so choose a folder outside it"
+            )
+        if folder.exists() and not folder.is_dir():
+            raise UserError(f"{folder} is a file, not a folder")
+    others = [name for name, heading in tables.items() if _foreign(out / name, f"{heading},", ",marking")]
+    beside_its_tables = any((out / name).exists() for name in tables)
+    if _foreign(out / REPORT, "<!DOCTYPE html>", _GENERATOR) or (
+        (out / REPORT).exists() and not beside_its_tables
+    ):
+        others.append(REPORT)
+    if others:
+        raise UserError(f"{out / others[0]} exists, and this command did not write it; choose another folder")
+
+
+def make_folder(folder: Path, confidential: bool) -> None:
+    folder.mkdir(0o700 if confidential else 0o777, parents=True, exist_ok=True)
+
+
+def write_text(path: Path, text: str, confidential: bool) -> None:
+    """The file appears whole or not at all."""
+    with replacing(path) as temporary:
+        temporary.touch(0o600 if confidential else 0o666)
+        temporary.write_text(text, encoding="utf-8", newline="")
+
+
+def as_csv(table: pd.DataFrame) -> str:
+    """Text that a spreadsheet would take for a formula gets an apostrophe in front."""
+    table = table.copy()
+    for name in table.columns:
+        if pd.api.types.is_string_dtype(table[name].dtype):
+            table[name] = table[name].replace({each: f"'{each}" for each in _formulas(table[name])})
+    return table.to_csv(index=False, float_format="%.10g", lineterminator="\r\n")
+
+
+def _formulas(column: "pd.Series[str]") -> list[str]:
+    return [text for text in column.dropna().unique() if text.lstrip().startswith(("=", "+", "-", "@"))]
+
+
+def _foreign(path: Path, start: str, sign: str) -> bool:
+    """Whether a file is there that does not begin as ours do."""
+    if not path.is_file():
+        return path.exists()
+    with path.open(encoding="utf-8", errors="replace") as file:
+        head = file.read(10_000)
+    return not (head.startswith(start) and sign in head)
