@@ -1,0 +1,58 @@
+"""What a run would refuse before it measures, as far as public facts show it."""
+
+import secrets
+from dataclasses import replace
+from itertools import takewhile
+from pathlib import Path
+
+import numpy as np
+
+from topdown.arrays import Counts, Ints
+from topdown.batches import Areas, Atlas
+from topdown.design import Design
+from topdown.errors import UserError
+from topdown.inference.kinds import alike_bounds
+from topdown.release.reader import Release
+from topdown.release.ties import borrow
+from topdown.rules import Facts
+from topdown.schema import Bounds
+
+_AREAS = 4096
+
+
+def check_ledger(design: Design, earlier: list[Release]) -> None:
+    if design.pipeline.privacy.ledger:
+        from topdown.engine.origins import FromInput  # It loads the whole engine.
+
+        FromInput(design, None, earlier).charge(secrets.token_hex(16), Path("this release"), dry=True)
+
+
+def check_rules(design: Design, atlas: Atlas, earlier: list[Release]) -> None:
+    """Refuse bounds and ties that no table can meet in some smallest area, whatever the invariants are."""
+    if earlier:
+        size = sum(each.size for each in design.rules.borrowed)
+        borrowed = Counts.join(list(borrow(design.rules, atlas.geography, earlier))).summed()
+        for batch in atlas.batches[-1]:
+            own = borrowed.between(batch.start, batch.stop).margin(len(batch), np.arange(size), size)
+            _check(design, atlas.areas(batch), own)
+    elif design.rules.bounded:
+        areas = alike_bounds(design, atlas.geography)[0]
+        for start in range(0, len(areas), _AREAS):
+            rows = areas.table[start : start + _AREAS]
+            _check(
+                design, Areas(replace(areas.batch, stop=len(rows)), rows), np.zeros((len(rows), 0), np.int64)
+            )
+
+
+def _check(design: Design, areas: Areas, borrowed: Ints) -> None:
+    rules, rows = design.rules, design.rows[-1]
+    public = list(takewhile(lambda rule: not rule.exact or rule in rules.ties, rules.levels[-1]))
+    unknown = np.zeros((len(areas), sum(each.size for each in rules.invariants[-1].values())), np.int64)
+    values, nothing = rules.values(Facts(areas, unknown, borrowed)), np.zeros((len(areas), 0))
+    first = replace(rows, steps=rows.steps[: len(public)])
+    failed = first.bound(Bounds(nothing, nothing), values[: len(public)])[1]
+    for area in np.flatnonzero(failed >= 0)[:1].tolist():
+        raise UserError(
+            f"{public[failed[area]].name} cannot be met in {design.pipeline.levels[-1]} {areas.ids[area]}, "
+            "given the other rules, whatever the input"
+        )
