@@ -1,6 +1,7 @@
 """What a task knows of its run: where the files are, and the public pipeline."""
 
 import json
+import secrets
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -25,10 +26,16 @@ class Job:
     pipeline: str = field(repr=False)
     """The public pipeline, as JSON."""
     seed: int | None = field(repr=False)
+    attempt: str = field(default_factory=lambda: secrets.token_hex(4))
 
     @property
     def design(self) -> Design:
         return _design(self.pipeline)
+
+    @property
+    def confidential(self) -> Scratch:
+        """True counts. Each attempt has its own, as a task of a killed one may still be running."""
+        return Scratch(self.workspace / f"confidential-{self.attempt}")
 
     @property
     def work(self) -> Scratch:

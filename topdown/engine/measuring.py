@@ -1,9 +1,10 @@
 """The tasks that touch true counts. They return positions and hashes, and their errors carry no data."""
 
+import os
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 from topdown.batches import Batch
 from topdown.budget import variances
@@ -13,20 +14,19 @@ from topdown.privacy.store import commit_once
 from topdown.privacy.truth import Truth
 from topdown.release.parts import Kind, encode_answers, encode_medians
 from topdown.release.reader import drawn_kinds
-from topdown.scratch import Scratch, replacing
+from topdown.scratch import replacing
 
-CONFIDENTIAL = "confidential"
+_Result = TypeVar("_Result")
 
 
 def truth_of(job: Job) -> Truth:
-    return Truth.open(Scratch(job.workspace / CONFIDENTIAL))
+    return Truth.open(job.confidential)
 
 
 def tally(job: Job, batch: Batch) -> bool:
     """Add up a batch and stage its invariants. Returns whether the input meets its constraints there."""
     areas, rules = job.areas(batch), job.design.rules
-    with _censored():
-        invariants = truth_of(job).tally(areas, rules)
+    invariants = _censored(lambda: truth_of(job).tally(areas, rules))
     if invariants is not None and rules.invariants[batch.depth]:
         sizes = {name: margin.size for name, margin in rules.invariants[batch.depth].items()}
         with replacing(job.staged.path("invariants", batch)) as path:
@@ -48,27 +48,25 @@ def _draw(job: Job, kind: Kind, batch: Batch) -> bytes:
     """A part's content, with fresh noise."""
     areas, budget, truth = job.areas(batch), job.design.budget, truth_of(job)
     queries, median = budget.levels[batch.depth], budget.medians[batch.depth]
-    with _censored():
-        if kind == "medians" and median:
-            return encode_medians(
-                areas.official[0], median.margin.axes[0], truth.medians(areas, median, job.seed)
-            )
-        answers = truth.measure(batch, queries, job.seed)
+    if kind == "medians" and median:
+        medians = _censored(lambda: truth.medians(areas, median, job.seed))
+        return encode_medians(areas.official[0], median.margin.axes[0], medians)
+    answers = _censored(lambda: truth.measure(batch, queries, job.seed))
     sizes = {query.name: query.margin.size for query in queries}
     return encode_answers(areas.ids, sizes, answers, variances(queries, answers))
 
 
-@contextmanager
-def _censored() -> Iterator[None]:
+def _censored(work: Callable[[], _Result]) -> _Result:
     """Workers log the text of exceptions, and a library's message may quote a value or a size."""
     try:
-        yield
-    except OSError:
-        raise
+        return work()
     except Exception as error:
         place = traceback.extract_tb(error.__traceback__)[-1]
-        error.args, error.__cause__, error.__context__ = (), None, None
-        censored = CheckError(
-            f"{type(error).__name__} in {place.name}, line {place.lineno}; its text is withheld"
+        censored = (
+            OSError(error.errno, os.strerror(error.errno))
+            if isinstance(error, OSError) and error.errno
+            else CheckError(
+                f"{type(error).__name__} in {place.name}, line {place.lineno}; its text is withheld"
+            )
         )
-        raise censored from None
+    raise censored  # Inside the handler it would carry the original along, and Dask sends that too.

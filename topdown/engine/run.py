@@ -3,7 +3,8 @@
 import hashlib
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from topdown.engine.job import Job
 from topdown.engine.origins import FromInput, FromRelease, Origin
 from topdown.engine.stages import Stages, stage_geography
 from topdown.engine.workspace import Journal, Workspace, open_workspace
-from topdown.errors import UserError
+from topdown.errors import CheckError, UserError
 from topdown.pipeline.load import PathName, PipelineSource, load_pipeline
 from topdown.release import manifest
 from topdown.release.checks import CHECKS, check_release
@@ -99,7 +100,8 @@ def _make(workspace: Workspace, origin: Origin, workers: int | None, address: st
         _commit_to(workspace, origin, journal, new=not earlier)
         measured = stages.measure(origin.measurements)
         workspace.remove_truth()
-        events = stages.postprocess()
+        with _doubting_work(workspace, bool(earlier)):
+            events = stages.postprocess()
     if events:
         _log.warning("Some parents needed a fallback, as the manifest records: %s", dict(events))
     head = {
@@ -110,7 +112,23 @@ def _make(workspace: Workspace, origin: Origin, workers: int | None, address: st
         "fallbacks": dict(sorted(events.items())),
         "versions": manifest.versions(),
     }
-    return stages.finish(head, measured, worker_count(workers))
+    with _doubting_work(workspace, bool(earlier)):
+        return stages.finish(head, measured, worker_count(workers))
+
+
+@contextmanager
+def _doubting_work(workspace: Workspace, resumed: bool) -> Iterator[None]:
+    """Results of post-processing are not flushed to disk, so a power cut may have damaged those kept."""
+    try:
+        yield
+    except (CheckError, ValueError) as error:
+        if not resumed:
+            raise
+        workspace.forget_work()
+        raise CheckError(
+            f"{error}\nThe tables kept from before may be damaged, and are now discarded. The measurements "
+            "are kept: run the same command again"
+        ) from error
 
 
 def _resumed(workspace: Workspace, pipeline: dict[str, Any]) -> Journal | None:

@@ -13,7 +13,7 @@ from topdown.batches import Atlas, Batch
 from topdown.engine import measuring, tasks
 from topdown.engine.job import Job
 from topdown.errors import UserError
-from topdown.privacy.store import commit_once, create_exclusively
+from topdown.privacy.store import commit_once, create_exclusively, flush
 from topdown.release import manifest
 from topdown.release.checks import check_release
 from topdown.release.hashes import hash_file, list_files
@@ -39,9 +39,6 @@ class Stages:
             for kind in kinds:
                 job.staged.path(kind, batches[0]).parent.mkdir(parents=True, exist_ok=True)
         job.share_areas(self.atlas)
-        client = self.scheduler.client
-        if client and not all(client.run(Path.is_file, job.work.folder / "areas-0").values()):
-            raise UserError(f"a worker cannot see {job.workspace}; all workers need it at that same path")
 
     def tally(self, source: str) -> None:
         """Add the input up the tree, and refuse it if it breaks its constraints."""
@@ -102,18 +99,12 @@ class Stages:
         return sum(events.values(), Counter[str]())
 
     def finish(self, head: manifest.Manifest, measured: dict[Path, str], workers: int) -> Release:
-        """Move the staged files in, verify the release, and only then write its manifest."""
-        out, staged = self.job.out, self.job.staged.folder
+        """Copy the staged files in, verify the release, and only then write its manifest."""
+        out = self.job.out
         hashes = {path.relative_to(out).as_posix(): digest for path, digest in measured.items()}
-        for name in list_files(staged):
-            if not Path(name).name.startswith("."):
-                (out / name).parent.mkdir(parents=True, exist_ok=True)
-                hashes[name] = hash_file(Path(shutil.copyfile(staged / name, out / name)))
-        for folder in {path.parent for path in measured}:
-            for loser in folder.glob(".part-*"):
-                loser.unlink(missing_ok=True)
-        for leftover in out.glob(f".{manifest.NAME}.*"):
-            leftover.unlink()
+        hashes |= _copy_durably(self.job.staged.folder, out)
+        for leftover in [*out.glob(f".{manifest.NAME}.*"), *out.glob("*/*.parquet/.part-*")]:
+            leftover.unlink(missing_ok=True)
         content = {**head, "batches": self.atlas.starts, "files": dict(sorted(hashes.items()))}
         text = json.dumps(content, indent=1, ensure_ascii=False) + "\n"
         release = Release(out, json.loads(text))
@@ -133,3 +124,14 @@ def stage_geography(job: Job, atlas: Atlas) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as temporary:
         pq.write_table(table, temporary, compression="zstd", store_schema=False)
+
+
+def _copy_durably(staged: Path, out: Path) -> dict[str, str]:
+    """Copy the finished files, and return their hashes. No power cut may keep the manifest but lose these."""
+    names = [name for name in list_files(staged) if not Path(name).name.startswith(".")]
+    for name in names:
+        (out / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(staged / name, out / name)
+    for path in {path for name in names for path in (Path(name), *Path(name).parents)}:
+        flush(out / path)
+    return {name: hash_file(out / name) for name in names}

@@ -1,10 +1,12 @@
 """The write-once store. Of all the draws ever made for one part, only one can become that part.
 
-A draw is written under a temporary name, and is committed by the exclusive creation of a receipt in the
-run's journal. Only then is it linked to its final name. So a part that has a receipt is never drawn
-again, whatever became of its file.
+A draw is written in the run's private folder, and is committed by the exclusive creation of a receipt
+there. Only then does it enter the release. So a draw that loses a race, or whose process is killed, is
+never in the release folder under any name; and a part that has a receipt is never drawn again, whatever
+became of its file.
 """
 
+import errno
 import hashlib
 import json
 import os
@@ -21,22 +23,21 @@ def commit_once(part: Path, receipt: Path, draw: Callable[[], bytes]) -> str:
     """Make sure that `part` holds its one draw, and return its hash."""
     ours = None
     if not part.exists() and not receipt.exists():
-        ours = _offer(part, receipt, draw())
+        ours = _offer(receipt, draw())
     if not receipt.exists():
         raise CheckError(f"{part} is not in this run's journal")
-    committed = json.loads(receipt.read_text())
-    temporary = part.with_name(committed["temporary"])
-    with suppress(FileExistsError, FileNotFoundError):
-        part.hardlink_to(temporary)
-    temporary.unlink(missing_ok=True)
-    if not part.exists() or (temporary != ours and hash_file(part) != committed["sha256"]):
+    held, digest = _read_receipt(receipt)
+    published = _publish(held, part)
+    if not part.exists() or (not (published and held == ours) and hash_file(part) != digest):
         raise CheckError(
             f"{part} was committed, but is now {'damaged' if part.exists() else 'missing'}. Drawing it "
             "again would spend the budget twice. Restore it from a backup, or start a new release in "
             "another folder, at the price of a new budget"
         )
-    part.chmod(part.parent.stat().st_mode & 0o666)
-    return str(committed["sha256"])
+    if held.exists():
+        flush(part.parent)
+        held.unlink(missing_ok=True)
+    return digest
 
 
 def create_exclusively(path: Path, content: bytes, mode: int = 0o600) -> None:
@@ -48,21 +49,54 @@ def create_exclusively(path: Path, content: bytes, mode: int = 0o600) -> None:
         path.hardlink_to(temporary)
     finally:
         temporary.unlink(missing_ok=True)
-    _flush_folder(path.parent)
+    flush(path.parent)
 
 
-def _offer(part: Path, receipt: Path, content: bytes) -> Path:
-    temporary = _temporary(part)
-    entry = {"temporary": temporary.name, "sha256": hashlib.sha256(content).hexdigest()}
+def flush(path: Path) -> None:
+    """Make a file's content, or a folder's names, outlast a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
     try:
-        _write(temporary, content)
-        _flush_folder(part.parent)
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _offer(receipt: Path, content: bytes) -> Path:
+    """Hold a draw beside its receipt, and commit it unless another was first."""
+    held = _temporary(receipt)
+    entry = {"held": held.name, "sha256": hashlib.sha256(content).hexdigest()}
+    try:
+        _write(held, content)
         with suppress(FileExistsError):
             create_exclusively(receipt, json.dumps(entry).encode())
     finally:
-        if not receipt.exists() or json.loads(receipt.read_text()) != entry:
-            temporary.unlink(missing_ok=True)
-    return temporary
+        if not receipt.exists() or _read_receipt(receipt)[0] != held:
+            held.unlink(missing_ok=True)
+    return held
+
+
+def _read_receipt(receipt: Path) -> tuple[Path, str]:
+    try:
+        entry = json.loads(receipt.read_bytes())
+        return receipt.with_name(entry["held"]), entry["sha256"]
+    except (ValueError, KeyError, TypeError):
+        raise CheckError(f"{receipt} is damaged, so the run cannot be resumed") from None
+
+
+def _publish(held: Path, part: Path) -> bool:
+    """Give a committed draw its name in the release. Returns whether it was this call that did so."""
+    try:
+        mode = part.parent.stat().st_mode & 0o666
+        held.chmod(mode)
+        try:
+            part.hardlink_to(held)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            create_exclusively(part, held.read_bytes(), mode)  # The release folder is a mount point.
+    except (FileExistsError, FileNotFoundError):
+        return False
+    return True
 
 
 def _temporary(path: Path) -> Path:
@@ -74,11 +108,3 @@ def _write(path: Path, content: bytes) -> None:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())
-
-
-def _flush_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -2,6 +2,7 @@
 
 import json
 import platform
+from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -83,8 +84,13 @@ def _terms(noise: Noise) -> dict[str, str]:
 
 
 def versions() -> dict[str, str]:
-    system = {"python": platform.python_version(), "platform": f"{platform.system()} {platform.machine()}"}
-    return {**{package: version(package) for package in _PACKAGES}, **system}
+    """What the tables may depend on. Linear algebra libraries round differently on other processors."""
+    return {
+        **{package: version(package) for package in _PACKAGES},
+        "python": platform.python_version(),
+        "platform": f"{platform.system()} {platform.machine()}",
+        "processor": import_module("llvmlite.binding").get_host_cpu_name(),
+    }
 
 
 def read_manifest(folder: Path) -> Manifest:

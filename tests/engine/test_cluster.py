@@ -1,0 +1,209 @@
+"""Runs on real Dask processes, all of them on loopback."""
+
+import json
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+from distributed import Client
+from faults import signal_workers_at
+from processes import ENVIRONMENT, PATIENCE, Study, contents, is_stopped, kill_unfinished, wait_until
+
+from topdown import CheckError, UserError
+from topdown.engine import cluster, measuring
+from topdown.privacy.truth import Truth
+
+BLOCKS = 9000
+"""Enough for several batches."""
+SEED = 987654321987
+HELD = "link .*/receipts/[^/]*$"
+"""A draw is written, and is about to be committed."""
+
+
+@pytest.fixture(scope="module")
+def expected(tmp_path_factory):
+    """The seeded release of one process."""
+    study = Study.write(tmp_path_factory.mktemp("alone"), BLOCKS)
+    study.run(seed=SEED)
+    assert len(list(study.out.glob("measurements/block.parquet/*"))) > 2
+    return contents(study.out)
+
+
+@pytest.fixture
+def study(tmp_path):
+    yield Study.write(tmp_path / "study", BLOCKS)
+    kill_unfinished()
+
+
+def stopped_worker(folder, name):
+    """Wait for a worker to stop itself, and return its process id."""
+    mark = folder / f"struck-{name}"
+    pid = int(wait_until(lambda: mark.exists() and mark.read_text()))
+    wait_until(lambda: is_stopped(pid))
+    return pid
+
+
+def test_a_script_with_no_main_guard_gets_the_same_release_from_three_workers(study, expected):
+    script = study.folder / "script.py"
+    script.write_text(
+        "import os, topdown\n"
+        "print('once')\n"
+        "before = dict(os.environ)\n"
+        f"topdown.run('pipeline.yaml', 'out', workers=3, seed={SEED})\n"
+        "assert not [name for name in os.environ.keys() - before if 'THR' in name]\n"
+    )
+    done = subprocess.run([sys.executable, script], cwd=study.folder, capture_output=True, timeout=PATIENCE)
+    assert (done.returncode, done.stdout) == (0, b"once\n"), done.stderr
+    assert [line[:11] for line in done.stderr.splitlines()] == [b"Created the", b"NOT PRIVATE"]
+    assert contents(study.out) == expected
+
+
+def test_a_worker_killed_in_each_stage_changes_nothing(study, expected, tmp_path):
+    stages = {
+        "tally": "rename .*/truth-2-1",
+        "measure": HELD,
+        "estimate": "rename .*/estimates-1-0",
+        "split": "rename .*/tables-2-1",
+        "publish": "rename .*/counts/state",
+    }
+    fault = partial(signal_workers_at, stages, signal.SIGKILL, tmp_path)
+    command = study.start("--workers", 2, "--seed", SEED, fault=fault)
+    assert command.wait() == 0, command.text
+    assert len(list(tmp_path.glob("struck-*"))) == len(stages)
+    assert contents(study.out) == expected
+    assert study.charges() == 1
+
+
+@pytest.mark.parametrize("stop", ["kill -9", "Ctrl-C"])
+def test_the_local_cluster_listens_on_loopback_and_ends_with_its_run(study, tmp_path, stop):
+    fault = partial(signal_workers_at, {"measure": HELD}, signal.SIGSTOP, tmp_path)
+    command = study.start("--workers", 2, fault=fault)
+    worker = stopped_worker(tmp_path, "measure")
+    ports = [each for process in command.family() for each in process.net_connections()]
+    assert {each.laddr.ip for each in ports if each.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+    if stop == "Ctrl-C":
+        os.killpg(command.pid, signal.SIGINT)
+    else:
+        os.kill(command.pid, signal.SIGKILL)
+    os.kill(worker, signal.SIGCONT)
+    assert command.wait() == (130 if stop == "Ctrl-C" else -signal.SIGKILL)
+    assert "Traceback" not in command.text
+    seen = study.draws()
+    study.run()
+    assert seen.items() <= study.draws().items()
+    assert study.charges() == 1
+    assert not study.workspace.exists()
+
+
+@pytest.fixture(scope="module")
+def dask_cluster(tmp_path_factory):
+    """`dask scheduler` and two `dask worker`s. One stops itself at a draw, when `stop_once` is called."""
+    folder = tmp_path_factory.mktemp("cluster")
+    card, log, mark = folder / "scheduler.json", folder / "log", folder / "struck-measure"
+    mark.touch()
+    faults = json.dumps([{"measure": HELD}, signal.SIGSTOP, str(folder), True])
+    environment = (
+        os.environ | ENVIRONMENT | {"WORKER_FAULTS": faults, "DASK_TEMPORARY_DIRECTORY": str(folder)}
+    )
+    common = ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--no-dashboard"]
+    worker = ["worker", "--nthreads", "2", "--no-nanny", "--preload", "faults"]
+    with ExitStack() as stack:
+        output = stack.enter_context(log.open("w"))
+        for role in (["scheduler", "--port", "0"], worker, worker):
+            command = [Path(sys.executable).with_name("dask"), *role, *common, "--scheduler-file", card]
+            process = subprocess.Popen(command, env=environment, cwd=folder, stdout=output, stderr=output)
+            stack.enter_context(process)
+            stack.callback(process.kill)
+        wait_until(card.exists)
+        with Client(scheduler_file=str(card), set_as_default=False) as client:
+            client.wait_for_workers(2, PATIENCE)
+            yield SimpleNamespace(
+                address=client.scheduler.address, client=client, folder=folder, log=log, stop_once=mark.unlink
+            )
+
+
+def test_a_given_cluster_makes_the_same_release_and_logs_nothing_confidential(dask_cluster, study, expected):
+    command = study.start("--scheduler", dask_cluster.address, "--seed", SEED)
+    assert command.wait() == 0, command.text
+    assert contents(study.out) == expected
+    with pytest.raises(UserError, match="area 000000 breaks"):
+        rule = {"where": {"sex": ["f"]}, "max": 0}
+        study.run("bad", scheduler=dask_cluster.address, seed=SEED, overrides={"constraints": [rule]})
+    for secret in ("secret-people", str(SEED), "breaks"):
+        assert secret not in dask_cluster.log.read_text()
+
+
+def test_two_runs_on_one_cluster_share_no_noise(dask_cluster, study):
+    for name in ("a", "b"):
+        study.run(name, scheduler=dask_cluster.address)
+    first, second = (contents(study.folder / name / "measurements") for name in ("a", "b"))
+    assert not set(first.values()) & set(second.values())
+
+
+@pytest.mark.parametrize("next_run", ["resumed", "begun anew"])
+def test_a_task_that_outlives_its_run_cannot_add_its_draw(dask_cluster, study, next_run):
+    dask_cluster.stop_once()
+    command = study.start("--scheduler", dask_cluster.address)
+    worker = stopped_worker(dask_cluster.folder, "measure")
+    try:
+        command.kill()
+        command.wait()
+        held = {path.read_bytes() for path in study.workspace.glob("*/receipts/.*")}
+        assert any(each.startswith(b"PAR1") for each in held)
+        if next_run == "begun anew":
+            for folder in (study.out, study.workspace):
+                folder.rename(folder.with_name(f"old{folder.name}"))
+        study.run()
+        finished = contents(study.out)
+    finally:
+        os.kill(worker, signal.SIGCONT)
+    idle = partial(dask_cluster.client.run, lambda dask_worker: dask_worker.state.executing_count)
+    wait_until(lambda: not any(idle().values()))
+    assert contents(study.out) == finished
+    assert not study.workspace.exists()
+
+
+def test_workers_that_cannot_use_the_storage_or_have_other_code_are_refused(dask_cluster, study, monkeypatch):
+    with (
+        pytest.raises(UserError, match="needs this storage at the same path"),
+        cluster.open_scheduler(1, dask_cluster.address, study.folder / "not-mounted"),
+    ):
+        pass
+    monkeypatch.setattr("topdown.release.manifest.version", lambda package: "99")
+    with pytest.raises(UserError, match="but this is 99"):
+        study.run(scheduler=dask_cluster.address)
+    assert study.charges() == 0
+
+
+@pytest.mark.parametrize("address", ["tcp://127.0.0.1:{}", "nonsense://127.0.0.1:{}", "tls://127.0.0.1:{}"])
+def test_a_scheduler_that_cannot_be_reached_costs_nothing(study, monkeypatch, address):
+    monkeypatch.setattr(cluster, "_CONNECT_SECONDS", 0.2)
+    before = contents(study.folder)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        with pytest.raises(UserError, match="cannot use the Dask scheduler at"):
+            study.run(scheduler=address.format(deaf.getsockname()[1]))
+    assert contents(study.folder) == before
+
+
+@pytest.mark.parametrize("step", ["tally", "measure"])
+@pytest.mark.parametrize("error", [MemoryError("shape (31337,)"), OSError(5, "after 31337 bytes")])
+def test_an_error_on_true_counts_carries_none_of_its_text(tmp_path, monkeypatch, step, error):
+    def fail(*arguments):
+        raise error
+
+    monkeypatch.setattr(Truth, step, fail)
+    with pytest.raises((CheckError, OSError)) as caught:
+        Study.write(tmp_path).run()
+    assert b"31337" not in pickle.dumps(caught.value)
+    assert caught.value.__context__ is None
+    assert caught.traceback[-1].path == Path(measuring.__file__)
