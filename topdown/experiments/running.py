@@ -3,6 +3,7 @@
 import itertools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError
 from typing import Any
 
 import dask
@@ -86,6 +87,7 @@ def _submit(
 ) -> Iterator[tuple[Run, Outcome | None]]:
     """Outcomes as they arrive, and None for a run whose workers died."""
     from distributed import KilledWorker, as_completed
+    from distributed.comm import CommClosedError
 
     waiting, started = as_completed(loop=client.loop), {}
     while True:
@@ -98,11 +100,16 @@ def _submit(
         if not started:
             return
         future = next(waiting)
+        run, outcome = started.pop(future), None
         try:
             outcome = future.result()
         except KilledWorker:
-            outcome = None
-        yield started.pop(future), outcome
+            sent.pop(run[0].data, None)  # It may have been blamed too.
+        except (CancelledError, CommClosedError):
+            raise ConnectionError(
+                "the Dask scheduler went away; run the same command again to finish"
+            ) from None
+        yield run, outcome
 
 
 def _send(client: Any, data: Data) -> Any:
