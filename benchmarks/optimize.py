@@ -1,0 +1,95 @@
+"""What `optimize` finds on real data, checked on seeds of its own. Run as `python benchmarks/optimize.py DATA`.
+
+Each case tunes a data set's pipeline, which has a split made by hand. On cook-2010 the targets are the errors
+of the 2020 algorithm under that split. Elsewhere they are our own errors under it.
+"""
+
+import argparse
+import logging
+import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+import numpy as np
+from tabulate import tabulate
+
+from topdown.design import Design
+from topdown.evaluation.metrics import mean_error
+from topdown.pipeline.load import load_pipeline
+from topdown.reading.geography import read_geography
+from topdown.simulation import Simulator, read_truth
+from topdown.tuning.optimize import TRIALS, optimize
+
+QUERIES = "total", "detailed"
+BASELINE = {"tract": (1.83, 44.7), "block_group": (1.26, 23.4), "block": (5.69, 14.4)}
+
+
+class Case(NamedTuple):
+    folder: str
+    smallest_budget: bool
+    seeds: int
+    targets: dict[str, tuple[float, float] | None]
+    """The errors of the total and of the cells. `None` stands for those of the pipeline as it is."""
+
+
+CASES = {
+    "cook-smallest": Case("cook-2010", True, 5, BASELINE),
+    "cook-blocks": Case("cook-2010", False, 5, BASELINE | {"block": (1.5, 14.4)}),
+    "perry": Case("perry-ppmf", True, 50, dict.fromkeys(["block_group", "block"])),
+    "illinois": Case("illinois-2020", True, 5, dict.fromkeys(["county", "tract"])),
+    "england-wales": Case("england-wales-2021", True, 2, dict.fromkeys(["ward", "lsoa", "oa"])),
+}
+
+
+def simulate(file: Path, names: list[str], seeds: range) -> np.ndarray:
+    """The mean errors `(names, queries)`."""
+    pipeline = load_pipeline(file)
+    geography = read_geography(pipeline)
+    truth = read_truth(pipeline, geography)
+    simulator = Simulator.of(Design.of(pipeline), geography, truth)
+    margins = [pipeline.cells.margin(pipeline.queries[query]) for query in QUERIES]
+    errors = [
+        [[mean_error(geography, name, margin, truth, published) for margin in margins] for name in names]
+        for published in map(simulator.run, seeds)
+    ]
+    return np.mean(errors, axis=0)
+
+
+def show(case: Case, data: Path, trials: int, out: Path) -> None:
+    source, names = data / case.folder / "pipeline.yaml", list(case.targets)
+    given = list(case.targets.values())
+    limits = np.array(given) if all(given) else simulate(source, names, range(100, 100 + case.seeds))
+    targets = [
+        {"geography": name, "query": query, "error": f"{error:.4g}"}
+        for name, errors in zip(names, limits, strict=True)
+        for query, error in zip(QUERIES, errors, strict=True)
+    ]
+    start, used = time.perf_counter(), time.process_time()
+    overrides = {"targets": targets, "input.public": True}
+    print(optimize(source, out, smallest_budget=case.smallest_budget, trials=trials, overrides=overrides))
+    print(f"Found in {time.perf_counter() - start:.0f} s ({time.process_time() - used:.0f} s of CPU)\n")
+    errors = simulate(out, names, range(1, case.seeds + 1)).ravel()
+    rows = [
+        [*target.values(), error, "missed" if error > float(target["error"]) else "met"]
+        for target, error in zip(targets, errors, strict=True)
+    ]
+    headers = ["geography", "query", "target", f"seeds 1 to {case.seeds}", ""]
+    print(tabulate(rows, headers, floatfmt=".4g"), flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder that holds the data sets")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--trials", type=int, default=TRIALS)
+    args = parser.parse_args()
+    logging.basicConfig(level=logging.INFO, format="%(message)s")
+    with TemporaryDirectory() as folder:
+        for name in args.cases:
+            print(f"\n## {name}\n", flush=True)
+            show(CASES[name], args.data, args.trials, Path(folder) / f"{name}.yaml")
+
+
+if __name__ == "__main__":
+    main()

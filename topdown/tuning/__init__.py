@@ -1,0 +1,1 @@
+"""Choosing the budget and its split for a pipeline's targets."""
