@@ -11,10 +11,11 @@ from topdown.errors import UserError, unknown
 from topdown.exports.areas import open_sums
 from topdown.exports.destination import AREAS, DICTIONARY, METHODS, Destination, open_destination
 from topdown.exports.grids import default_tables, make_grids
+from topdown.exports.medians import median_grids
 from topdown.exports.microdata import export_microdata
 from topdown.exports.tables import export_csv
 from topdown.exports.workbook import export_workbook
-from topdown.pipeline.fields import KeyProblem, Section
+from topdown.pipeline.fields import Section
 from topdown.pipeline.load import PathName, PipelineSource, open_document
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.tables import Table
@@ -76,7 +77,7 @@ def _export_tables(
     release: Release, tables: Mapping[str, Table], format: str, destination: Destination
 ) -> None:
     with open_sums(release, destination.folder) as sums:
-        grids = make_grids(sums, tables)
+        grids = make_grids(sums, tables) + median_grids(release, tables)
         if format == "csv":
             export_csv(release, grids, destination)
         else:
@@ -92,11 +93,7 @@ def _tables(pipeline: Pipeline, given: PipelineSource | None) -> Mapping[str, Ta
 
         @model_validator(mode="after")
         def _fit_the_release(self) -> Self:
-            for name, table in self.tables.items():
-                try:
-                    table.check(pipeline.cells, pipeline.geographies)
-                except UserError as error:
-                    raise KeyProblem(str(error), "tables", name) from None
+            pipeline.check_tables(self.tables)
             return self
 
     document = open_document(given)

@@ -42,6 +42,10 @@ class Rows:
             parents = above.cast(pa.string()).take(positions[np.searchsorted(rows, np.arange(len(ids)))])
         return Rows(name, ids, parents, rows)
 
+    def stubs(self, part: slice) -> list[pa.Array]:
+        """The geography's name, the id and the parent's id, for a run of rows."""
+        return [pa.repeat(self.name, part.stop - part.start), self.ids[part], self.parents[part]]
+
 
 @dataclass(frozen=True, eq=False)
 class Sums:
@@ -61,6 +65,11 @@ class Sums:
         for start in rows[::step]:
             stop = min(start + step, rows.stop)
             yield slice(start, stop), self.scratch.gather(key, start, stop)
+
+
+def population(release: Release) -> int:
+    """The number of records that the release counts."""
+    return sum(int(release.counts(release.atlas.areas(top)).counts.sum()) for top in release.atlas.batches[0])
 
 
 @contextmanager

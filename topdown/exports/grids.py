@@ -14,7 +14,7 @@ from topdown.arrays import Counts, Ints
 from topdown.exports.areas import IN_NONE, Rows, Sums
 from topdown.exports.destination import distinct
 from topdown.exports.files import MARK
-from topdown.exports.notes import Entry, listed
+from topdown.exports.notes import Entry, condition, listed
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.tables import MOST_COLUMNS, Table
 from topdown.schema import Axis, Schema, Value
@@ -23,7 +23,7 @@ TOTAL = "Total"
 _DEFAULT_CELLS = 64
 """A query with more cells than this makes too wide a table to publish unasked."""
 _STUBS = {
-    "geography": "The level or overlay. Each covers the whole population once, so add rows within one only",
+    "geography": "The level or overlay. Each covers everybody once, so never add rows of two",
     "area": f"The area's id, as text. In an overlay, {IN_NONE} is everywhere outside its areas",
     "within": "The id of the area above it in the hierarchy",
 }
@@ -75,30 +75,32 @@ def default_tables(pipeline: Pipeline) -> dict[str, Table]:
     return tables or {"total": Table()}
 
 
+def stubs_of(pipeline: Pipeline, geographies: list[Rows]) -> list[str]:
+    """The columns that name an area. Where levels are prefixes, its id shows its parent already."""
+    nested = any(level.column for level in list(pipeline.geography.levels.values())[:-1])
+    return list(_STUBS)[: 2 + (nested and any(rows.name in pipeline.levels[1:] for rows in geographies))]
+
+
 def make_grids(sums: Sums, tables: Mapping[str, Table]) -> list[Grid]:
     release = sums.release
     pipeline = release.pipeline
     rows_of = cache(partial(Rows.of, release))
-    # A prefix of an id shows its parent already.
-    nested = any(level.column for level in list(pipeline.geography.levels.values())[:-1])
-    stubs = list(_STUBS)[: 2 + nested]
 
     def blocks(table: Table, geographies: list[Rows]) -> Iterator[list[pa.Array]]:
-        layout = _Layout.of(table, pipeline.cells)
+        layout, stubs = _Layout.of(table, pipeline.cells), stubs_of(pipeline, geographies)
         for rows in geographies:
             key = str(pipeline.geographies.index(rows.name))
             if not sums.scratch.has(key):
                 sums.add_up(key, rows.of_smallest)
             for part, counts in sums.read(key, range(len(rows.ids)), len(layout.order)):
-                ids = rows.ids[part]
-                names = [pa.repeat(rows.name, len(ids)), ids, rows.parents[part]][: len(stubs)]
-                yield [*names, *map(pa.array, layout.values(counts, len(ids)))]
+                values = layout.values(counts, part.stop - part.start)
+                yield [*rows.stubs(part)[: len(stubs)], *map(pa.array, values)]
 
     grids = []
     for name, table in tables.items():
         geographies = [rows_of(each) for each in table.geographies or pipeline.geographies]
         title = table.title or _title(table)
-        columns = _columns(table, pipeline.cells)
+        columns, stubs = _columns(table, pipeline.cells), stubs_of(pipeline, geographies)
         grids.append(
             Grid(name, title, table.note, geographies, stubs, columns, partial(blocks, table, geographies))
         )
@@ -143,8 +145,8 @@ def _columns(table: Table, schema: Schema) -> list[Column]:
     for key in sorted(_keys(table, schema)):
         fixed = [(axis, axis.values[position]) for axis, position in zip(axes, key, strict=False)]
         tiers = [_label(table, axis, value) for axis, value in fixed]
-        conditions = [f"{axis.name} is {value}" for axis, value in fixed] + _conditions(table)
-        meaning = f"The count where {' and '.join(conditions)}" if conditions else "The count of everybody"
+        where = table.where | {axis.name: (value,) for axis, value in fixed}
+        meaning = f"The count where {condition(where)}" if where else "The total count"
         columns.append(Column((*tiers, *[TOTAL] * (len(key) < len(axes) or not axes)), meaning))
     return columns
 
@@ -155,10 +157,6 @@ def _label(table: Table, axis: Axis, value: Value) -> str:
     return table.labels.get(axis.name, {}).get(str(value), plain)
 
 
-def _conditions(table: Table) -> list[str]:
-    return [f"{name} is {listed(values, 'or')}" for name, values in table.where.items()]
-
-
 def _title(table: Table) -> str:
     title = f"Count by {listed(table.by)}" if table.by else "Total count"
-    return f"{title}, where {' and '.join(_conditions(table))}" if table.where else title
+    return f"{title}, where {condition(table.where)}" if table.where else title

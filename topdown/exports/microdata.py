@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from topdown.arrays import Ints
 from topdown.errors import UserError
+from topdown.exports.areas import population
 from topdown.exports.destination import AREAS, Destination
 from topdown.exports.files import write_rows
 from topdown.exports.notes import Entry, write_notes
@@ -44,9 +45,7 @@ def export_microdata(release: Release, destination: Destination) -> None:
 
 def records(release: Release) -> Iterator[tuple[pa.Array, Ints, Ints]]:
     """Runs of records: some smallest areas' ids, then each record's position among them, and its cell."""
-    top = release.atlas.batches[0]
-    total = sum(int(release.counts(release.atlas.areas(batch)).counts.sum()) for batch in top)
-    if total > MOST_RECORDS:
+    if (total := population(release)) > MOST_RECORDS:
         raise UserError(f"{release.folder} counts {total:,} records; the limit on rows is {MOST_RECORDS:,}")
     for batch in release.atlas.batches[-1]:
         areas = release.atlas.areas(batch)

@@ -10,11 +10,10 @@ import pyarrow as pa
 
 from topdown.exports.destination import DICTIONARY, METHODS, Destination
 from topdown.exports.files import MARK, write_rows
-from topdown.pipeline.model import Pipeline
+from topdown.pipeline.fields import Where
 from topdown.pipeline.rules import Bound, Constraint
 from topdown.release.reader import Release
 from topdown.release.summary import SEEDED
-from topdown.rules import show
 
 _NEIGHBOURS = {
     "replace": "one person's records are replaced by others, in any area",
@@ -79,6 +78,18 @@ def listed(names: Iterable[object], word: str = "and") -> str:
     return f"{', '.join(most)} {word} {last}" if most else last
 
 
+def condition(where: Where) -> str:
+    """Such as "sex is female and age is 15 to 49"."""
+    parts = []
+    for name, values in where.items():
+        first = values[0]
+        is_run = (
+            len(values) > 2 and isinstance(first, int) and values == tuple(range(first, first + len(values)))
+        )
+        parts.append(f"{name} is {first} to {values[-1]}" if is_run else f"{name} is {listed(values, 'or')}")
+    return " and ".join(parts)
+
+
 def _making(release: Release) -> Iterator[str]:
     pipeline = release.pipeline
     noise = (
@@ -97,8 +108,8 @@ def _making(release: Release) -> Iterator[str]:
     )
     if pipeline.medians:
         yield (
-            f"The medians of {pipeline.medians.attribute} were drawn at random, favouring values near the true "
-            "median. They are not computed from the published counts and may disagree with them. In an area "
+            f"The medians of {pipeline.medians.attribute} were drawn at random, favouring values near the "
+            "true median. They do not come from the published counts and may disagree with them. In an area "
             "with few or no people they mean little."
         )
 
@@ -106,47 +117,44 @@ def _making(release: Release) -> Iterator[str]:
 def _guarantee(release: Release) -> Iterator[str]:
     privacy, budget = release.pipeline.privacy, release.design.budget
     yield (
-        "The release is differentially private: any set of published figures would have been about as likely "
-        "had one person's data been different. The numbers below bound how much more or less likely. Smaller "
-        "numbers mean stronger protection."
+        "The release is differentially private: there is a proven limit on how much one person's data can "
+        "change the chance of any published figures. The numbers below state that limit. Smaller numbers "
+        "mean stronger protection."
     )
     yield f"Epsilon (ε): {_rounded_up(budget.epsilon)}"
     yield f"Delta (δ): {_rounded_up(budget.delta)}" + " (pure differential privacy)" * budget.pure
     yield f"Rho (ρ), in zero-concentrated differential privacy: {_rounded_up(budget.rho)}"
-    yield f"Neighbours: {privacy.neighbours}. The data sets compared differ in that {_NEIGHBOURS[privacy.neighbours]}."
+    yield f"Neighbours: {privacy.neighbours}. The limit holds when {_NEIGHBOURS[privacy.neighbours]}."
     yield (
-        f"Records per person: at most {privacy.records_per_person}, as the publisher asserts. Where a record is "
-        "a home or another unit, it is the unit that is protected. Copying or adding up the figures costs no "
-        "further privacy, but other releases from the same data do."
+        f"Records per person: at most {privacy.records_per_person}, as the publisher asserts. Where a record "
+        "is a home or another unit, it is the unit that is protected. Copying or adding up the figures costs "
+        "no further privacy, but other releases from the same data do."
     )
 
 
 def _exact(release: Release) -> Iterator[str]:
     pipeline = release.pipeline
     invariants = [
-        f"the {_margin(pipeline, query)} of each {level}"
+        f"the {_counted(() if pipeline.privacy.local else pipeline.queries[query])} in each {level}"
         for level, queries in release.manifest["privacy"]["invariants"].items()
         for query in queries
     ]
     if invariants:
-        yield f"Invariants: {listed(invariants)}. These have no noise, and nor have their sums for larger areas."
+        yield f"Invariants: {listed(invariants)}. They have no noise, nor do their sums for larger areas."
     else:
         yield "Invariants: none."
     columns = [*pipeline.geography.overlays, *release.design.columns]
+    described = f", with their {listed(columns)}," if columns else ""
+    bounds = ", and so does the fact that the true counts obey the public bounds below"
     yield (
-        f"The list of areas{f', with their {listed(columns)},' if columns else ''} is public and has no noise. "
-        "What is exact lies outside the guarantee"
-        + (
-            ", and so does the fact that the true counts obey the public bounds below."
-            if release.design.rules.bounded
-            else "."
-        )
+        f"The list of areas{described} is public and has no noise. What is exact lies outside the "
+        f"guarantee{bounds * bool(release.design.rules.bounded)}."
     )
 
 
-def _margin(pipeline: Pipeline, query: str) -> str:
-    axes = () if pipeline.privacy.local else pipeline.queries[query]
-    return f"count by {listed(axes)}" if axes else "total"
+def _counted(by: Sequence[str] = (), where: Where | None = None) -> str:
+    margin = f"count by {listed(by)}" if by else "count" if where else "total"
+    return f"{margin} where {condition(where)}" if where else margin
 
 
 def _rules(release: Release) -> Iterator[str]:
@@ -155,8 +163,8 @@ def _rules(release: Release) -> Iterator[str]:
     for constraint in pipeline.constraints:
         yield f"{where}, {_constraint(constraint)}."
     for tie in pipeline.ties:
-        margin = f"count by {listed(tie.by)}" if tie.by else "total"
-        yield f"{where}, the {margin} equals that of the release {tie.release}."
+        theirs = f"the {_counted(tie.by, tie.where)} in the release {tie.release}"
+        yield f"{where}, the {_counted(tie.by)} equals {theirs}."
     names = [each.release for each in release.design.rules.borrowed]
     spent = {
         tie["manifest_sha256"]: (name, tie["privacy"])
@@ -170,17 +178,17 @@ def _rules(release: Release) -> Iterator[str]:
 
 
 def _constraint(constraint: Constraint) -> str:
-    if constraint.if_any is not None:
-        return f"if any record's {show(constraint.if_any)}, then some record's {show(constraint.then_some)}"
+    if constraint.if_any is not None and constraint.then_some is not None:
+        first, second = _counted(where=constraint.if_any), _counted(where=constraint.then_some)
+        return f"if the {first} is above zero, then so is the {second}"
     sides = {"at least": constraint.min, "at most": constraint.max}
-    counted = f"count where {show(constraint.where)}" if constraint.where else "total"
+    counted = _counted(where=constraint.where)
     return f"the {counted} is {listed(f'{side} {_bound(bound)}' for side, bound in sides.items() if bound)}"
 
 
 def _bound(bound: Bound) -> str:
     if bound.release:
-        counted = f"count where {show(bound.where)}" if bound.where else "total"
-        source = f"the {counted} in the release {bound.release}"
+        source = f"the {_counted(where=bound.where)} in the release {bound.release}"
     elif bound.column:
         source = f"its {bound.column}"
     else:

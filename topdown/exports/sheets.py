@@ -52,7 +52,7 @@ class Sheet:
         new.sheet.hide_gridlines(2)
         new.sheet.set_footer("&L&A&RPage &P of &N")
         if not private:
-            new.sheet.set_header(_WARNING)
+            new.sheet.set_header(f"&C{_WARNING}")
             new.sheet.set_tab_color("red")
             new.line([_WARNING], "warning")
         new.line([title], "title")

@@ -13,6 +13,7 @@ import xlsxwriter
 from xlsxwriter.exceptions import FileCreateError
 
 from topdown.errors import UserError
+from topdown.exports.areas import population
 from topdown.exports.destination import distinct, plain_name
 from topdown.exports.grids import TOTAL, Grid
 from topdown.exports.notes import methods
@@ -49,7 +50,7 @@ class _Page:
 
 
 def export_workbook(release: Release, grids: Sequence[Grid], path: Path) -> None:
-    pages = _paginate(grids)
+    pages, digits = _paginate(grids), len(f"{population(release):,}")
     with TemporaryDirectory(dir=path.parent) as scratch:
         book = xlsxwriter.Workbook(path, {"constant_memory": True, "tmpdir": scratch, "use_zip64": True})
         book.set_properties({"title": "Tables" if release.private else "NOT PRIVATE"})
@@ -62,7 +63,7 @@ def export_workbook(release: Release, grids: Sequence[Grid], path: Path) -> None
         for page in pages:
             if page.number == 0:
                 rows = _rows(page.grid)
-            _table(sheet(page.name, page.title), page, islice(rows, len(page)))
+            _table(sheet(page.name, page.title), page, islice(rows, len(page)), digits)
         _methods(sheet("Methods", "Methods"), release)
         _dictionary(sheet("Dictionary", "Data dictionary"), pages)
         try:
@@ -112,13 +113,19 @@ def _contents(sheet: Sheet, pages: Sequence[_Page]) -> None:
         sheet.line(line[1:], "paragraph", start=1)
 
 
-def _table(sheet: Sheet, page: _Page, rows: Iterator[tuple[Any, ...]]) -> None:
+def _widths(grid: Grid, digits: int) -> list[int]:
+    """Room for the longest id, and for `digits` or a heading's longest word."""
+    kinds = max(len("Geography"), *(len(rows.name) for rows in grid.geographies))
+    ids = [column for rows in grid.geographies for column in (rows.ids, rows.parents)]
+    longest = max(pc.max(pc.utf8_length(column)).as_py() or 0 for column in ids)
+    words = [max(map(len, column.tiers[-1].split(" "))) for column in grid.columns]
+    sizes = [kinds, *[longest] * (len(grid.stubs) - 1), *(max(size, digits) for size in words)]
+    return [min(max(size, 6), 40) + 5 for size in sizes]
+
+
+def _table(sheet: Sheet, page: _Page, rows: Iterator[tuple[Any, ...]], digits: int) -> None:
     grid, stubs = page.grid, len(page.grid.stubs)
-    longest = max(pc.max(pc.utf8_length(each.ids)).as_py() for each in grid.geographies)
-    kinds = max(len("Geography"), *(len(each.name) for each in grid.geographies))
-    ids = [min(max(longest, 8), 40) + 3] * (stubs - 1)
-    words = (max(len(word) for tier in column.tiers for word in tier.split(" ")) for column in grid.columns)
-    sheet.widths(kinds + 4, *ids, *(min(max(size + 4, 12), 30) for size in words))
+    sheet.widths(*_widths(grid, digits))
     for text in filter(None, [grid.note, _CAUTION]):
         sheet.line([text], "note")
     sheet.skip()

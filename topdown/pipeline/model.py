@@ -1,7 +1,7 @@
 """The whole pipeline file, and the checks that span its sections."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Literal, Self
@@ -163,7 +163,11 @@ class Pipeline(Section):
         for number, target in enumerate(self.targets):
             _known("level or overlay", [target.geography], self.geographies, "targets", number)
             _known("query", [target.query], self.queries, "targets", number)
-        for name, table in self.tables.items():
+        self.check_tables(self.tables)
+
+    def check_tables(self, tables: Mapping[str, Table]) -> None:
+        """Raise a `KeyProblem` unless these tables can be made from this pipeline's release."""
+        for name, table in tables.items():
             with _at("tables", name):
                 table.check(self.cells, self.geographies)
 

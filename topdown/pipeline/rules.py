@@ -50,3 +50,5 @@ class Tie(Section):
 
     release: Location
     by: tuple[str, ...]
+    where: Where | None = None
+    """The earlier release's cells that count, if this release covers only a part of its population."""

@@ -14,7 +14,7 @@ from topdown.schema import Schema
 
 
 def borrow(rules: Rules, geography: Geography, sources: Sequence[Release]) -> Iterator[Counts]:
-    """The borrowed counts as one table `(smallest areas, entries)`. `sources[k]` gives `rules.borrowed[k]`."""
+    """The borrowed counts as one table `(smallest areas, entries)`. `sources` match `rules.borrowed`."""
     offset = 0
     for borrowed, source in zip(rules.borrowed, sources, strict=True):
         try:

@@ -18,7 +18,7 @@ from topdown.us import layouts
 from topdown.us.census import RACES, SHAPE, counts_table
 from topdown.us.output import PIPELINE, table_writer
 from topdown.us.pipelines import write_pipeline
-from topdown.us.pl94_files import Header, StateFiles, find_states, read_header, read_segment
+from topdown.us.pl94_files import Header, StateFiles, empty_tables, find_states, read_header, read_segment
 
 _log = logging.getLogger("topdown")
 
@@ -39,46 +39,53 @@ class _State:
 def import_pl94(folder: PathName, out: PathName) -> Path:
     """Import the summary files of one or more states. Returns the path of the pipeline for persons.
 
-    The pipeline for housing units is `housing.yaml`, beside it.
+    The pipeline for housing units is `housing.yaml`, beside it, unless H1 is empty.
     """
     states = find_states(Path(folder))
+    empty = empty_tables(states[0])
     with (
         new_folder(Path(out)) as scratch,
         table_writer(scratch / "areas.parquet") as append_areas,
         table_writer(scratch / "counts.parquet", confidential=True) as append_persons,
         table_writer(scratch / "housing.parquet", confidential=True) as append_housing,
     ):
-        for state in _read_states(states):
+        for state in _read_states(states, empty):
             append_areas(state.areas)
             append_persons(state.persons)
             append_housing(state.housing)
         for name, template in (PIPELINE, "pl94"), ("housing.yaml", "housing"):
             overlays, columns = tuple(layouts.OVERLAY_FIELDS), state.areas.column_names
             write_pipeline(scratch / name, template, columns=columns, overlays=overlays, gq_type=False)
+        if "H1" in empty:
+            for path in list(scratch.glob("housing.*")):
+                path.unlink()
     _log.info(
         "Summary files do not give group quarters by race, Hispanic origin or age, so the schema has no "
         "gq_type and a release of it has no table P5."
     )
-    _log.info(f"Wrote {Path(out) / PIPELINE} for persons and {Path(out) / 'housing.yaml'} for housing units.")
+    if empty:
+        _log.info(f"The files leave {' and '.join(sorted(empty))} empty, so any block may be given people.")
+    homes = "" if "H1" in empty else f" and {Path(out) / 'housing.yaml'} for housing units"
+    _log.info(f"Wrote {Path(out) / PIPELINE} for persons{homes}.")
     return Path(out) / PIPELINE
 
 
-def _read_states(states: list[StateFiles]) -> Iterator[_State]:
+def _read_states(states: list[StateFiles], empty: set[str]) -> Iterator[_State]:
     sources: dict[str, Path] = {}
     for files in tqdm(states, desc="import", unit=" states", disable=None):
         header = read_header(files.header)
         for code in header.blocks.GEOCODE.str[:2].unique():
             if sources.setdefault(code, files.header) != files.header:
                 raise UserError(f"{files.header}: state {code} is also in {sources[code]}; keep one of them")
-        yield _read_state(files, header)
+        yield _read_state(files, header, empty)
 
 
-def _read_state(files: StateFiles, header: Header) -> _State:
+def _read_state(files: StateFiles, header: Header, empty: set[str]) -> _State:
     geoids = pa.array(header.blocks.GEOCODE, pa.string())
     units, kinds_of_quarters = np.zeros((len(geoids), 2), np.int64), np.zeros(len(geoids), np.int64)
     parts = []
     for segment, path in files.segments.items():
-        for blocks, cells in read_segment(path, segment, header):
+        for blocks, cells in read_segment(path, segment, header, empty):
             detail, implied = _split(segment, cells)
             for row, column in np.argwhere(cells != implied):
                 field = layouts.segment_fields(segment)[len(layouts.SEGMENT_KEYS) + column]
@@ -94,12 +101,14 @@ def _read_state(files: StateFiles, header: Header) -> _State:
     persons = Counts.join(parts).summed()
     _check_persons(persons, files, header)
     homes = units.sum(axis=1)
-    public = {"housing_units": homes, "living_quarters": homes + kinds_of_quarters}
-    for block in persons.areas[public["living_quarters"][persons.areas] == 0]:
-        raise UserError(
-            f"{files.segments[1]}, LOGRECNO {header.blocks.index[block]}: block {geoids[block]} has people, "
-            "but no housing unit in H1 and no group quarters in P5"
-        )
+    public = {} if "H1" in empty else {"housing_units": homes}
+    if not empty:
+        public["living_quarters"] = homes + kinds_of_quarters
+        for block in persons.areas[public["living_quarters"][persons.areas] == 0]:
+            raise UserError(
+                f"{files.segments[1]}, LOGRECNO {header.blocks.index[block]}: block {geoids[block]} has "
+                "people, but no housing unit in H1 and no group quarters in P5"
+            )
     blocks, status = np.nonzero(units)
     housing = {"geoid": geoids.take(blocks), "occupancy": pa.array(layouts.OCCUPANCY).take(status)}
     return _State(

@@ -71,7 +71,7 @@ def export_pl94(release: Release, housing: Release | None, destination: Destinat
                 names = layouts.segment_fields(number) if number else layouts.GEO_FIELDS
                 _append(destination.folder / f"{name.lower()}{part}2020.pl", names, fields)
     present = [name for source in sources for name in source.tables]
-    about = f"These are summary files in the layout of the 2020 PL 94-171 data, with the tables {listed(present)}."
+    about = f"These are PL 94-171 summary files in the 2020 layout, with the tables {listed(present)}."
     if absent := [name for name in layouts.TABLES if name not in present]:
         logging.getLogger("topdown").info(
             "The release does not give %s, so those fields are empty.", listed(absent)

@@ -84,13 +84,34 @@ def read_header(path: Path) -> Header:
     return Header(blocks, int(state.max()) if len(state) else None)
 
 
-def read_segment(path: Path, segment: int, header: Header) -> Iterator[tuple[Ints, Ints]]:
-    """Batches of blocks: their positions in the header `(rows,)`, and their cells `(rows, cells)`."""
+def empty_tables(files: StateFiles) -> set[str]:
+    """Which of H1 and P5 have no values in the first record, as in an export of a release without them."""
+    empty = set()
+    for name, segment in ("H1", 2), ("P5", 3):
+        types = dict.fromkeys(layouts.TABLES[name].fields, pa.string())
+        first = next(_batches(files.segments[segment], layouts.segment_fields(segment), types), None)
+        if first and not any(column[0].as_py() for column in first.columns):
+            empty.add(name)
+    return empty
+
+
+def read_segment(path: Path, segment: int, header: Header, empty: set[str]) -> Iterator[tuple[Ints, Ints]]:
+    """Batches of blocks: their positions in the header `(rows,)`, and their cells `(rows, cells)`.
+
+    The tables that are `empty` must be so in every record, and are read as zeros.
+    """
     fields = layouts.segment_fields(segment)
     numbers = fields[fields.index("LOGRECNO") :]
     seen = np.zeros(len(header.blocks), np.int64)
-    for batch in _batches(path, fields, dict.fromkeys(numbers, pa.int32())):
-        rows = np.column_stack([column.to_numpy() for column in batch.columns]).astype(np.int64)
+    blank = {field for name in empty for field in layouts.TABLES[name].fields}
+    for batch in _batches(
+        path, fields, {name: pa.string() if name in blank else pa.int32() for name in numbers}
+    ):
+        for name in blank.intersection(numbers):
+            if any(batch[name].to_pylist()):
+                raise UserError(f"{path}: {name} is empty in some records but not in all, of all states")
+        columns = [np.zeros(len(batch), np.int32) if name in blank else batch[name] for name in numbers]
+        rows = np.column_stack(columns).astype(np.int64)
         blocks = header.blocks.index.get_indexer(pd.Index(rows[:, 0]))
         rows, blocks = rows[blocks >= 0], blocks[blocks >= 0]
         for row, column in np.argwhere(rows < 0):
