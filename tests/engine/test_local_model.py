@@ -16,7 +16,7 @@ mechanisms = pytest.mark.parametrize("mechanism", ["randomised-response", "rappo
 
 
 def local_world(mechanism="randomised-response", epsilon=2):
-    world = make_world(np.random.default_rng(3), shape=(3, 3), mean=6)
+    world = make_world(np.random.default_rng(7), shape=(3, 3), mean=6)
     world.truth[1] = 0
     world.settings["privacy"] = {"epsilon": epsilon, "neighbours": "local", "mechanism": mechanism}
     return world

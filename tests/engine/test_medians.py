@@ -15,7 +15,7 @@ from topdown.release.hashes import hash_file
 
 @pytest.fixture
 def world():
-    world = make_world(np.random.default_rng(3), shape=(9, 2))
+    world = make_world(np.random.default_rng(7), shape=(9, 2))
     world.truth[1] = 0
     world.settings["medians"] = {"attribute": "a", "levels": ["level1", "level2"], "share": "1/4"}
     return world

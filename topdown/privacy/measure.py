@@ -50,7 +50,8 @@ def median_scores(table: Ints) -> Ints:
     Adding a record raises each score by 0 or 1.
     """
     up_to = table.cumsum(axis=1)
-    return np.maximum(up_to - table, up_to[:, -1:] - up_to)
+    scores: Ints = np.maximum(up_to - table, up_to[:, -1:] - up_to)
+    return scores
 
 
 def _added(noise: Noise, table: Ints, stream: Stream) -> Ints:

@@ -16,9 +16,9 @@ def respond(noise: Response, cell: int, stream: Stream) -> Ints:
     if noise.mechanism == "rappor":
         kept = bernoulli(1, noise.parameter / 2, cells, stream)
         return np.flatnonzero(kept == (np.arange(cells) == cell))
-    if bernoulli(cells - 1, noise.parameter, 1, stream)[0]:
-        return np.array([cell])
-    return (cell + 1 + uniform(cells - 1, 1, stream)) % cells
+    # The other cell is drawn even if it is not used, or a quick report would be known to be true.
+    other = (cell + 1 + uniform(max(cells - 1, 1), 1, stream)) % cells
+    return np.where(bernoulli(cells - 1, noise.parameter, 1, stream), cell, other)
 
 
 def randomised_response(noise: Noise, table: Ints, stream: Stream) -> Ints:
