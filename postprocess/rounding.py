@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from topdown.arrays import Floats, Ints
-from topdown.postprocess import groups
+from topdown.postprocess import tiles
 from topdown.postprocess.compiled import compiled
 from topdown.postprocess.family import Region
 from topdown.postprocess.highs import Program, minimise
@@ -24,20 +24,21 @@ def round_table(table: Floats, region: Region, chain: Ints) -> Ints | None:
     `table` is `(cells, children)`, and `chain[m, j]` is cell `j`'s entry in margin `m`, coarsest first.
     Returns None if no rounding to floors and ceilings lies in the region.
     """
-    floors, places, owners, arrays = _program(table, chain, region.parent, *region[2:])
-    for raised in _attempts(Program(*arrays), owners):
+    floors, places, arrays = _program(table, chain, region.parent, *region[2:])
+    for raised in _attempts(Program(*arrays), table, places):
         rounded = floors.copy()
-        rounded.ravel()[places] += raised[: len(places)] > 0.5
+        rounded.ravel()[places] += raised > 0.5
         if region.holds(rounded):
             return rounded
     return None
 
 
-def _attempts(program: Program, owners: Ints) -> Iterator[Floats]:
+def _attempts(program: Program, table: Floats, places: Ints) -> Iterator[Floats]:
     """Solutions of the program, the quickest way first."""
-    if len(owners) > 2 * groups.GROUP:
-        fractions = (1 - program.cost) / 2
-        if (raised := groups.minimise_in_groups(program, fractions, owners)) is not None:
+    if len(places) > 2 * tiles.TILE:
+        cells, children = np.divmod(places, table.shape[1])
+        raised = tiles.minimise_in_tiles(program, table[cells, children] % 1, cells, children)
+        if raised is not None:
             yield raised
     for integer in (False, True):  # Where rules cross, a vertex may be fractional.
         if (raised := minimise(program, integer)) is None:
@@ -48,9 +49,12 @@ def _attempts(program: Program, owners: Ints) -> Iterator[Floats]:
 @compiled
 def _program(
     table: Floats, chain: Ints, parent: Ints, row_starts: Ints, row_cells: Ints, low: Floats, high: Floats
-) -> tuple[Ints, Ints, Ints, tuple[Floats, Floats, Ints, Ints, Floats, Floats, Floats]]:
-    """The floors, the flat positions of the fractional cells, and a program that has a variable for each
-    of those and then for each margin entry with several, with each variable's child. 1 is the ceiling."""
+) -> tuple[Ints, Ints, tuple[Floats, Floats, Ints, Ints, Floats, Floats, Floats]]:
+    """The floors, the flat positions of the fractional cells, and a program with a variable for each.
+
+    A variable is 1 for the ceiling. Between its floor and its ceiling, the distance of a sum from its
+    fraction f is linear with slope 1 − 2f, so each margin adds its slope to the costs of its cells.
+    """
     cells, children = table.shape
     floors, column, count = np.empty(table.shape, np.int64), np.full(table.shape, -1, np.int32), 0
     for i in range(children):
@@ -61,8 +65,8 @@ def _program(
                 count += 1
     widest = 1 + len(chain) + _most_rows(row_cells, cells)
     most_rows = cells + low.size + count * len(chain)
-    places, cost = np.empty(count, np.int64), np.zeros(count + count * len(chain))
-    lows, highs, owners = np.empty(most_rows), np.empty(most_rows), np.empty(len(cost), np.int64)
+    places, parts, cost = np.empty(count, np.int64), np.empty(count), np.empty(count)
+    lows, highs = np.empty(most_rows), np.empty(most_rows)
     entries, filled = np.empty((count, widest), np.int32), np.zeros(count, np.int64)
 
     rows = 0
@@ -72,8 +76,8 @@ def _program(
             left -= floors[j, i]
             v = column[j, i]
             if v >= 0:
-                places[v], cost[v] = j * children + i, 1 - 2 * (table[j, i] - floors[j, i])
-                entries[v, 0], filled[v], owners[v], used = rows, len(parent) > 0, i, True
+                places[v], parts[v] = j * children + i, table[j, i] - floors[j, i]
+                cost[v], entries[v, 0], filled[v], used = 1 - 2 * parts[v], rows, len(parent) > 0, True
         if used and len(parent):
             lows[rows] = highs[rows] = left
             rows += 1
@@ -90,7 +94,7 @@ def _program(
                 rows += 1
 
     coarser = np.zeros(count, np.int64)
-    first_margin, size, first = rows, chain.max() + 1, 0
+    size, first = chain.max() + 1, 0
     fraction, members, row_of = np.zeros(size), np.zeros(size, np.int64), np.zeros(size, np.int64)
     for i in range(children):
         last = first
@@ -102,38 +106,33 @@ def _program(
                 fraction[g], members[g], row_of[g] = 0.0, 0, -1
             for v in range(first, last):
                 g = chain[m, places[v] // children]
-                fraction[g], members[g] = fraction[g] + (1 - cost[v]) / 2, members[g] + 1
+                fraction[g], members[g] = fraction[g] + parts[v], members[g] + 1
             for v in range(first, last):
                 g = chain[m, places[v] // children]
                 if members[g] < 2 or members[g] == coarser[v]:  # It rounds with its cell or its parent entry.
                     continue
                 coarser[v] = members[g]
                 if row_of[g] < 0:
-                    row_of[g] = rows
-                    lows[rows] = highs[rows] = np.floor(fraction[g])
-                    cost[count + rows - first_margin] = 1 - 2 * (fraction[g] - lows[rows])
-                    owners[count + rows - first_margin] = i
+                    row_of[g], lows[rows], highs[rows] = (
+                        rows,
+                        np.floor(fraction[g]),
+                        np.floor(fraction[g]) + 1,
+                    )
                     rows += 1
+                cost[v] += 1 - 2 * (fraction[g] % 1)
                 entries[v, filled[v]] = row_of[g]
                 filled[v] += 1
         first = last
 
-    variables = count + rows - first_margin
-    starts, indices = np.zeros(variables + 1, np.int32), np.empty(filled.sum() + variables - count, np.int32)
-    values = np.ones(len(indices))
-    for v in range(variables):
-        if v < count:
-            for k in range(filled[v]):
-                indices[starts[v] + k] = entries[v, k]
-            starts[v + 1] = starts[v] + filled[v]
-        else:
-            indices[starts[v]], values[starts[v]] = first_margin + v - count, -1.0
-            starts[v + 1] = starts[v] + 1
+    starts, indices = np.zeros(count + 1, np.int32), np.empty(filled.sum(), np.int32)
+    for v in range(count):
+        starts[v + 1] = starts[v] + filled[v]
+        for k in range(filled[v]):
+            indices[starts[v] + k] = entries[v, k]
     return (
         floors,
         places,
-        owners[:variables],
-        (cost[:variables], np.ones(variables), starts, indices, values, lows[:rows], highs[:rows]),
+        (cost, np.ones(count), starts, indices, np.ones(len(indices)), lows[:rows], highs[:rows]),
     )
 
 

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from topdown.postprocess import groups, rounding
+from topdown.postprocess import rounding, tiles
 from topdown.postprocess.family import Region
 from topdown.postprocess.implications import Implication, obey
 from topdown.postprocess.nearest import nearest_table
@@ -85,7 +85,7 @@ def test_an_if_any_rule_is_met_by_a_table_near_the_best(seed):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_a_large_family_is_rounded_in_groups_nearly_as_well_as_whole(seed, monkeypatch):
+def test_a_large_family_is_rounded_in_tiles_nearly_as_well_as_whole(seed, monkeypatch):
     rng = np.random.default_rng(seed)
     parent = rng.integers(1, 400, 4)
     table = parent[:, None] * rng.dirichlet(np.ones(300), 4)
@@ -93,7 +93,7 @@ def test_a_large_family_is_rounded_in_groups_nearly_as_well_as_whole(seed, monke
     rows = np.array([0, 2]), np.array([0, 1]), np.floor(sums), np.ceil(sums)
     region = Region(parent, np.ones(table.shape, bool), *rows)
     best = np.abs(margins(round_table(table, region, CHAIN)) - margins(table)).sum()
-    monkeypatch.setattr(groups, "GROUP", 150)
+    monkeypatch.setattr(tiles, "TILE", 150)
     monkeypatch.setattr(rounding, "minimise", None)  # The whole program is never solved.
     rounded = round_table(table, region, CHAIN)
     error = np.abs(margins(rounded) - margins(table))
