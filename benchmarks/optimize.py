@@ -1,4 +1,4 @@
-"""What `optimize` finds on real data, checked on seeds of its own. Run as `python benchmarks/optimize.py DATA`.
+"""What `optimize` finds on real data, checked on other seeds: `python benchmarks/optimize.py DATA`.
 
 Each case tunes a data set's pipeline, which has a split made by hand. On cook-2010 the targets are the errors
 of the 2020 algorithm under that split. Elsewhere they are our own errors under it.

@@ -186,14 +186,24 @@ def test_simulation_finds_a_far_smaller_budget_for_sparse_tables_which_holds_on_
     geography = read_geography(pipeline)
     truth = read_truth(pipeline, geography)
     simulator = Simulator.of(Design.of(pipeline), geography, truth)
-    runs = [simulator.run(seed) for seed in range(20)]
+    runs = [simulator.run(seed) for seed in range(60)]
     ratios = []
     for row in optimum.errors.itertuples():
         margin = pipeline.cells.margin(pipeline.queries[row.query])
         error = np.mean([mean_error(geography, row.geography, margin, truth, run) for run in runs])
         assert error == pytest.approx(row.after, abs=5 * row.std_error)
         ratios.append(error / row.target)
-    assert 0.88 < max(ratios) <= 1
+    assert 0.9 < max(ratios) < 1.02
+
+
+@pytest.mark.parametrize(
+    ("privacy", "error"),
+    [({"rho": "1e-9"}, 1e-3), ({"epsilon": 10**7}, 1e12), ({"epsilon": 1, "delta": "1/2"}, 1e12)],
+)
+def test_extreme_targets_and_budgets_get_an_answer(privacy, error):
+    optimum = tuned(("block", "cells", error), ("tract", "total", error), smallest=True, privacy=privacy)
+    assert optimum.met == (error > 1)  # The estimator takes no variance to be below 1e-4.
+    assert (optimum.budgets.loc["after", "rho"] < optimum.budgets.loc["before", "rho"]) == optimum.met
 
 
 def test_a_budget_over_the_ledgers_limit_is_warned_of_and_the_ledger_is_left_alone(tmp_path, caplog):

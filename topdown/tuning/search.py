@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
@@ -51,7 +52,10 @@ class Search:
         before = self._judged({}, rounds)
         _log.info("As it is: the worst error is %.3g times its target", before.worst)
         after = self._confirm(self._explore(trials), rounds)
-        return before, after if self.smallest or after.worst < before.worst else before
+        return before, min(before, after, key=self._rank)
+
+    def _rank(self, candidate: Candidate) -> tuple[float, Fraction]:
+        return max(candidate.worst, 1 if self.smallest else 0), candidate.design.budget.rho
 
     def _explore(self, trials: int) -> Floats:
         """Simulated trials are scattered, because the forecast learns its slopes from their differences."""

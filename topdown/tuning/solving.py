@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
-from scipy.optimize import minimize
+from scipy.optimize import Bounds, minimize
 
 from topdown.arrays import Bools, Floats
 from topdown.tuning.forecast import Forecast
 
 RESERVE = 0.01
 """The share that the lowest level's finest queries keep, so that no table is published unmeasured."""
-BUDGETS = 1e-8, 1e6
+BUDGETS = 1e-6, 1e6
 """The range in which the smallest budget is sought."""
 _LEAST_SHARE = 1e-6
 _WORTH = 2e-3
@@ -120,19 +120,19 @@ def rebalance(problem: Problem, start: Floats) -> Floats:
         return np.vstack([ceiling, np.r_[-shares / shares.sum(), 0, 0]])
 
     lowest = 0 if problem.budget is None else -np.inf
-    found = minimize(
+    found = minimize(  # type: ignore[call-overload]  # The stubs know only scalar constraints.
         cost,
         np.r_[point, max(linearised(tuple(point))[0].max(), lowest)],
         jac=True,
         method="SLSQP",
-        bounds=[*zip(low, high, strict=True), (lowest, np.inf)],
+        bounds=Bounds(np.r_[low, lowest], np.r_[high, np.inf]),
         constraints={"type": "ineq", "fun": slack, "jac": slack_slopes},
         options={"ftol": 1e-6, "maxiter": 80},
     )
     # Whatever SLSQP's status, both points are spendings, and the cost says which is better.
     points = np.array([point, found.x[:-1]])
     points[:, :count] -= np.log(np.exp(points[:, :count]).sum(axis=1, keepdims=True))
-    return min(_spendings(points, made), key=problem.cost)
+    return np.asarray(min(_spendings(points, made), key=problem.cost))
 
 
 def _spendings(logs: Floats, made: Bools) -> Floats:

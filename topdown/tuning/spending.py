@@ -25,7 +25,7 @@ def spending_of(design: Design) -> Floats:
     """`(levels, queries)`: the ρ, or the pure ε, of each measurement. Medians are not part of it."""
     shares = [{query.name: query.share for query in level} for level in design.budget.levels]
     table = [[level.get(name, 0) for name in design.pipeline.queries] for level in shares]
-    return np.array(table, float) * float(whole_budget(design.budget))
+    return np.asarray(np.array(table) * whole_budget(design.budget), float)
 
 
 def split_for(pipeline: Pipeline, spending: Floats) -> Changes:
