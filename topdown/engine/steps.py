@@ -17,6 +17,7 @@ from topdown.postprocess.evidence import Evidence, Totals, distinct_rows
 from topdown.postprocess.implications import move_to_twins
 from topdown.postprocess.nearest import nearest_table
 from topdown.postprocess.observed import LEAST_VARIANCE, Observed, sum_rows
+from topdown.postprocess.prior import Siblings, posterior_totals
 from topdown.postprocess.regions import Regions
 from topdown.rules import Facts
 from topdown.schema import Bounds
@@ -98,6 +99,8 @@ def split(
     parents = above.between(areas.parents[0], areas.parents[-1] + 1) if above else None
     if isinstance(known, Observed):
         evidence = Evidence.measured(design.symmetry, known)
+        if settings.estimator == "bayes" and parents and not design.rules.invariants[depth]:
+            evidence = replace(evidence, prior=_prior(design, areas, known, bounds, parents))
     else:
         evidence = Evidence.estimated(design.symmetry, known.mean, known.precision)
         if settings.estimator == "classic":
@@ -110,6 +113,13 @@ def split(
     if not areas.batch.children:
         counts = move_to_twins(counts, len(areas), design.implications, design.twins)
     return counts, splitter.events
+
+
+def _prior(design: Design, areas: Areas, own: Observed, bounds: Bounds, parents: Counts) -> Totals | None:
+    rows, size = design.rows[-1], design.pipeline.geography.size
+    is_open = (bounds.high == 0) @ rows.members.T == 0
+    hints = areas.column(size) if size else np.zeros(len(areas))
+    return posterior_totals(own, Siblings.of(areas.families, parents, rows.atoms, is_open), hints)
 
 
 def _merge(
