@@ -73,7 +73,8 @@ class Scheduler:
 
     def _on_cluster(self, graph: Graph, keys: list[str], advance: Callable[[], object]) -> Any:
         from distributed import KilledWorker, as_completed
-        from distributed.comm import CommClosedError
+        from distributed.client import ClosedClientError
+        from distributed.comm.core import CommClosedError
 
         # A shared scheduler would answer a key that it has seen, from another run, with the old result.
         run = secrets.token_hex(8)
@@ -91,7 +92,7 @@ class Scheduler:
                 "a task ended every worker that tried it, which usually means too little memory. Finished "
                 "work is kept: run the same command again, with fewer workers or more memory"
             ) from None
-        except (CancelledError, CommClosedError):
+        except (CancelledError, ClosedClientError, CommClosedError):
             raise ConnectionError(
                 "the Dask scheduler went away or cancelled the work. Finished work is kept: run the same "
                 "command again"

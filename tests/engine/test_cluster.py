@@ -15,7 +15,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 from distributed import Client
-from faults import signal_workers_at
+from faults import signal_at, signal_workers_at
 from processes import ENVIRONMENT, PATIENCE, Study, contents, is_stopped, kill_unfinished, wait_until
 
 from topdown import CheckError, UserError
@@ -138,6 +138,12 @@ def test_a_given_cluster_makes_the_same_release_and_logs_nothing_confidential(da
     with pytest.raises(UserError, match="area 000000 breaks"):
         rule = {"where": {"sex": ["f"]}, "max": 0}
         study.run("bad", scheduler=dask_cluster.address, seed=SEED, overrides={"constraints": [rule]})
+    fault = partial(signal_at, "rename .*/estimates-", signal.SIGKILL)
+    study.start("--workers", 1, "--seed", SEED, out="damaged", fault=fault).wait()
+    (study.folder / "damaged/measurements/state.parquet/part-000000.parquet").write_bytes(b"")
+    with pytest.raises(CheckError, match="is now damaged"):
+        study.run("damaged", scheduler=dask_cluster.address, seed=SEED)
+    wait_until(lambda: "Compute Failed" in dask_cluster.log.read_text())
     for secret in ("secret-people", str(SEED), "breaks"):
         assert secret not in dask_cluster.log.read_text()
 

@@ -163,6 +163,11 @@ def test_other_files_are_never_overwritten(study, name, text, message):
     refused(study, UserError, message)
 
 
+def test_a_ledger_inside_the_release_is_refused(study):
+    study.out.mkdir()
+    refused(study, UserError, "lies inside the release", overrides={"privacy.ledger.path": "out/ledger.db"})
+
+
 def test_a_link_in_the_place_of_the_private_folder_is_refused(study):
     study.workspace.symlink_to(study.folder)
     with pytest.raises(UserError, match="is a link or belongs to another user"):

@@ -87,12 +87,13 @@ def _local_client(workers: int, folder: Path | None) -> Iterator[Any]:
 @contextmanager
 def _given_client(address: str, folder: Path | None) -> Iterator[Any]:
     from distributed import Client
+    from distributed.utils import silence_logging_cmgr
 
     try:
         client = Client(address, set_as_default=False, timeout=_CONNECT_SECONDS)
     except (OSError, ValueError, TypeError, RuntimeError) as error:
         raise UserError(f"cannot use the Dask scheduler at {address!r}: {error}") from None
-    with client:
+    with silence_logging_cmgr(logging.CRITICAL), client:  # Dask logs a lost scheduler with a traceback.
         if not client.nthreads():
             _log.warning("The scheduler at %s has no workers yet; waiting for one", address)
             client.wait_for_workers(1)

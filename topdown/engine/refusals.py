@@ -1,17 +1,21 @@
 """When a run may not use its folder: the folder holds other work, or a resumed run has changed."""
 
+import os
 from pathlib import Path
 from typing import Any
 
 from topdown.engine.origins import Origin
 from topdown.engine.workspace import Journal, Workspace
 from topdown.errors import UserError
+from topdown.pipeline.model import Pipeline
 from topdown.release import manifest
 from topdown.release.reader import Release
 
 
-def refuse_nested(out: Path) -> None:
-    """The confidential scratch folder lies beside `out`, which must not put it inside another release."""
+def refuse_nested(out: Path, pipeline: Pipeline) -> None:
+    """No release may hold a ledger, or the confidential scratch folder that lies beside `out`."""
+    if pipeline.privacy.ledger and out in pipeline.privacy.ledger.path.resolve().parents:
+        raise UserError(f"privacy.ledger.path: {pipeline.privacy.ledger.path} lies inside the release {out}")
     for folder in out.parents:
         other = Workspace(folder)
         if (other.finished and (folder / "measurements").is_dir()) or other.folder.exists():
@@ -27,6 +31,8 @@ def refuse_unjournalled(workspace: Workspace) -> None:
             "there is no telling what was drawn, so nothing is resumed or overwritten. Restore the journal, "
             "or choose another folder, at the price of a new budget"
         )
+    if out.exists() and not os.access(out, os.R_OK | os.W_OK | os.X_OK):
+        raise UserError(f"no permission to write in {out}")
     if out.exists() and any(out.iterdir()):
         raise UserError(f"{out} is not empty, and is never overwritten; choose another folder")
 

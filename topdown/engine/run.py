@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -58,7 +59,7 @@ def run(
         else FromRelease.of(design, Release.open(measurements))
     )
     threads = worker_count(workers)
-    refusals.refuse_nested(folder)
+    refusals.refuse_nested(folder, design.pipeline)
     with open_workspace(folder) as workspace:
         if workspace.finished:
             release = _already_made(workspace, origin, threads)
@@ -102,9 +103,14 @@ def _make(workspace: Workspace, origin: Origin, workers: int | None, address: st
         workspace.remove_truth()
         with _doubting_work(workspace, bool(earlier)):
             events = stages.postprocess()
+    with _doubting_work(workspace, bool(earlier)):
+        return stages.finish(_manifest_head(origin, declared, events), measured, worker_count(workers))
+
+
+def _manifest_head(origin: Origin, declared: manifest.Manifest, events: Counter[str]) -> manifest.Manifest:
     if events:
         _log.warning("Some parents needed a fallback, as the manifest records: %s", dict(events))
-    head = {
+    return {
         "format_version": manifest.FORMAT_VERSION,
         "private": origin.private,
         **declared,
@@ -112,8 +118,6 @@ def _make(workspace: Workspace, origin: Origin, workers: int | None, address: st
         "fallbacks": dict(sorted(events.items())),
         "versions": manifest.versions(),
     }
-    with _doubting_work(workspace, bool(earlier)):
-        return stages.finish(head, measured, worker_count(workers))
 
 
 @contextmanager
