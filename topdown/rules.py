@@ -83,7 +83,9 @@ class Rules:
     @cached_property
     def borrowed(self) -> list[Borrowed]:
         ties = zip(self.ties, self.pipeline.ties, strict=True)
-        borrowed = [Borrowed(rule.name, tie.release, tie.by, tie.where or {}, rule.size) for rule, tie in ties]
+        borrowed = [
+            Borrowed(rule.name, tie.release, tie.by, tie.where or {}, rule.size) for rule, tie in ties
+        ]
         for rule, each in self.bounded:
             for side, bound in ("min", each.min), ("max", each.max):
                 if bound and bound.release:

@@ -11,7 +11,7 @@ from topdown.exporting import export
     ("format", "existing", "out"),
     [
         ("xlsx", "t.xlsx", "t.xlsx"),
-        ("microdata", "t.methods.txt", "t.csv"),
+        ("microdata", "t.csv.methods.txt", "t.csv"),
         ("csv", "t/mine.txt", "t"),
         ("csv", "t", "t"),
     ],

@@ -15,7 +15,7 @@ def test_counting_the_rows_gives_the_release(release, tmp_path, name, monkeypatc
     path = export(release, tmp_path / name, format="microdata")
     rows = pd.read_parquet(path) if name.endswith("parquet") else read_csv(path).replace("'=1+1", "=1+1")
     assert list(rows) == COLUMNS and tally(rows, COLUMNS) == tally(counts(release, "village"), COLUMNS)
-    beside = {"people.areas.csv", "people.dictionary.csv", "people.methods.txt"}
+    beside = {f"{name}.{each}" for each in ("areas.csv", "dictionary.csv", "methods.txt")}
     assert {each.name for each in tmp_path.iterdir()} == {name, *beside}
 
 

@@ -97,6 +97,7 @@ def test_the_bureaus_tables_follow_from_the_imported_cells(tmp_path, caplog):
         (1, "P0020002", "9999", "P0020002 is 9999"),
         (2, "H0010003", "-1", "H0010003 is -1, below 0"),
         (3, "P0050001", "many", "Row #2.*many"),
+        (3, "P0050001", "", "Row #2"),
         (3, "P0050001", "0|0", "has 15 fields"),
         (3, "LOGRECNO", "77", "has 0 rows for LOGRECNO 2"),
         (3, "LOGRECNO", "3", "has 0 rows for LOGRECNO 2"),
@@ -132,4 +133,13 @@ def test_a_state_given_twice_is_refused(tmp_path):
     write_state(tmp_path / "in")
     write_state(tmp_path / "in" / "copy")
     with pytest.raises(UserError, match="state 01 is also in"):
+        import_pl94(tmp_path / "in", tmp_path / "out")
+
+
+def test_a_table_that_is_empty_in_only_some_records_is_refused(tmp_path):
+    write_state(tmp_path / "in")
+    path = tmp_path / "in" / "al000032020.pl"
+    first, *others = read_lines(path)
+    write_lines(path, [first[:5] + [""] * 10, *others])
+    with pytest.raises(UserError, match="is empty in some records but not in all"):
         import_pl94(tmp_path / "in", tmp_path / "out")

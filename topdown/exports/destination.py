@@ -27,8 +27,8 @@ class Destination:
         return self.folder / (self.name or default)
 
     def companion(self, name: str) -> Path:
-        """Beside `people.csv.gz`, the file `methods.txt` is `people.methods.txt`."""
-        return self.folder / (f"{Path(self.name.removesuffix('.gz')).stem}.{name}" if self.name else name)
+        """Beside `people.csv`, the file `methods.txt` is `people.csv.methods.txt`."""
+        return self.folder / (f"{self.name}.{name}" if self.name else name)
 
 
 @contextmanager

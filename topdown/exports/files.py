@@ -1,5 +1,6 @@
 """Rows as CSV or Parquet, written as they come."""
 
+import gzip
 from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
@@ -28,7 +29,8 @@ def write_rows(path: Path, tables: Iterable[pa.Table], private: bool, *, quoted:
                 file.write_table(table)
         return
     options = pyarrow.csv.WriteOptions(include_header=False, quoting_style="needed" if quoted else "none")
-    with pa.output_stream(path) as sink:
+    # Arrow's own gzip is fixed at the slowest level.
+    with gzip.open(path, "wb", compresslevel=3) if path.suffix == ".gz" else path.open("wb") as sink:
         headings = [pa.array([name]) for name in first.column_names]
         for table in chain([pa.table(headings, first.column_names), first], marked):
             pyarrow.csv.write_csv(

@@ -62,7 +62,7 @@ class Grid:
 
 def default_tables(pipeline: Pipeline) -> dict[str, Table]:
     """A table for each attribute, and for each other query that is narrow enough to read."""
-    margins = {(name,): name for name in pipeline.attributes}
+    margins: dict[tuple[str, ...], str] = {(name,): name for name in pipeline.attributes}
     for name, axes in pipeline.queries.items():
         if axes and pipeline.cells.margin(axes).size <= _DEFAULT_CELLS:
             margins.setdefault(axes, name)

@@ -8,7 +8,7 @@ import pyarrow as pa
 from topdown.arrays import Ints
 from topdown.errors import UserError
 from topdown.exports.areas import population
-from topdown.exports.destination import AREAS, Destination
+from topdown.exports.destination import AREAS, Destination, distinct
 from topdown.exports.files import write_rows
 from topdown.exports.notes import Entry, write_notes
 from topdown.geography.tree import PIECE
@@ -66,14 +66,14 @@ def spelled(values: pa.Array, positions: Ints) -> pa.Array:
 def write_areas(release: Release, destination: Destination, heading: str) -> list[Entry]:
     """The list of smallest areas, with `heading` for their ids. Records alone leave out the empty ones."""
     pipeline, table, path = release.pipeline, release.geography.table, destination.companion(AREAS)
-    others = [name for name in table.column_names if name not in (pipeline.levels[-1], PIECE, heading)]
-    table = table.select([pipeline.levels[-1], *others]).rename_columns([heading, *others])
+    others = [name for name in table.column_names if name not in (pipeline.levels[-1], PIECE)]
+    renamed = distinct(others, [heading])
+    table = table.select([pipeline.levels[-1], *others]).rename_columns([heading, *renamed])
     parts = (table.slice(start, _ROWS_AT_ONCE) for start in range(0, len(table), _ROWS_AT_ONCE))
     write_rows(path, parts, release.private)
     entries = [Entry(path.name, heading, f"The id of each {pipeline.levels[-1]}, empty or not, as text")]
-    for name in others:
-        area = f"The {name} that it lies in, if any"
-        entries.append(
-            Entry(path.name, name, area if name in pipeline.geographies else "A public number, without noise")
-        )
+    for name, column in zip(others, renamed, strict=True):
+        is_area = name in pipeline.geographies
+        meaning = f"The {name} that it lies in, if any" if is_area else "A public number, without noise"
+        entries.append(Entry(path.name, column, meaning))
     return entries

@@ -1,4 +1,4 @@
-"""Writing a new folder of input files: all of it or none, and never over a user's files."""
+"""The input files that `synth` and `import` write."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -7,8 +7,6 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
-
-from topdown.exports.destination import new_folder as new_folder
 
 PIPELINE = "pipeline.yaml"
 

@@ -108,7 +108,8 @@ def _files(
         rows = records.in_state(level, state)
         for runs in zip(*(own.read(level, rows, _FIELDS) for own in sums), strict=True):
             part = runs[0][0]
-            size, tables = part.stop - part.start, {}
+            size = part.stop - part.start
+            tables: dict[str, Ints] = {}
             for source, (_, counts) in zip(sources, runs, strict=True):
                 tables |= source.cells(counts, size)
             constants = {"FILEID": "PLST", "STUSAB": POSTAL_CODES.get(state, state), "CHARITER": "000"}

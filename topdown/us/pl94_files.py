@@ -107,9 +107,9 @@ def read_segment(path: Path, segment: int, header: Header, empty: set[str]) -> I
     for batch in _batches(
         path, fields, {name: pa.string() if name in blank else pa.int32() for name in numbers}
     ):
-        for name in blank.intersection(numbers):
+        for name in sorted(blank.intersection(numbers)):
             if any(batch[name].to_pylist()):
-                raise UserError(f"{path}: {name} is empty in some records but not in all, of all states")
+                raise UserError(f"{path}: {name} is empty in some records but not in all")
         columns = [np.zeros(len(batch), np.int32) if name in blank else batch[name] for name in numbers]
         rows = np.column_stack(columns).astype(np.int64)
         blocks = header.blocks.index.get_indexer(pd.Index(rows[:, 0]))
