@@ -5,9 +5,9 @@ Those are carried as a second covariance of infinite weight, so arrays here are 
 classes, classes)`: one layer where everything is determined, and otherwise two. Parts never mix.
 """
 
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,11 +16,10 @@ from topdown.inference.directions import Directions
 from topdown.inference.kinds import Tree, combine
 from topdown.postprocess.compiled import compiled
 
-_SLICE_NUMBERS = 50_000
+_SLICE_NUMBERS = 30_000
 
 
-@dataclass(frozen=True, eq=False)
-class Tier:
+class Tier(NamedTuple):
     """One level after the upward pass.
 
     `own` is the covariance of an area's estimate from its subtree, and `below` that of the sum of its
@@ -38,52 +37,67 @@ def upward(tree: Tree, directions: Sequence[Directions], precisions: Floats, par
     tiers: list[Tier] = []
     for kinds, known, precision in zip(tree.levels[::-1], directions[::-1], precisions[::-1], strict=True):
         shape = (len(kinds), len(parts), layers, *precision.shape[1:])
-        below = combine(kinds.children, tiers[0].own) if tiers else np.zeros(shape)
-        own, gain = np.zeros(shape), np.zeros(shape)
-        if tiers:
-            _invert(below[:, :, 0], known.informed_below[:, parts], known.of, gain[:, :, 0])
-            total = gain[:, :, 0] + precision[parts]
-        else:
-            total = np.broadcast_to(precision[parts], own[:, :, 0].shape)
-        _invert(total, known.informed[:, parts], known.of, own[:, :, 0])
+        tier = Tier(np.zeros(shape), np.zeros(shape), np.zeros(shape))
+        projectors = [each[:, parts] for each in known.projectors]
+        for rows in slices(shape):
+            if tiers:
+                combine(kinds.children, tiers[0].own, rows, tier.below[rows])
+            _merge(
+                Tier(*(each[rows] for each in tier)),
+                projectors,
+                known.of[rows],
+                precision[parts],
+                bool(tiers),
+            )
         if not tiers:
-            own *= tree.scales[:, None, None, None, None]
-        if layers == 2:
-            own[:, :, 1] = known.unknown[:, parts][known.of]
-            _invert(below[:, :, 1], known.unknown_below[:, parts], known.of, gain[:, :, 1])
-            gain[:, :, 1] -= gain[:, :, 1] @ below[:, :, 0] @ gain[:, :, 0]
-        tiers.insert(0, Tier(own, below, gain))
+            tier.own[:, :, 0] *= tree.scales[:, None, None, None]
+        tiers.insert(0, tier)
     return tiers
 
 
-def downward(tree: Tree, tiers: Sequence[Tier]) -> Iterator[Floats]:
-    """For each level from the top, the sum over its areas of the final estimate's covariance.
+def _merge(tier: Tier, projectors: Sequence[Floats], cases: Ints, precision: Floats, upper: bool) -> None:
+    """Fill in `own` and `gain`, from `below` and the areas' own measurements."""
+    (own, below, gain), (informed_below, unknown_below, informed, unknown) = tier, projectors
+    if upper:
+        _invert(below[:, :, 0], informed_below, cases, gain[:, :, 0])
+    _invert(gain[:, :, 0] + precision, informed, cases, own[:, :, 0])
+    if own.shape[2] == 2:
+        own[:, :, 1] = unknown[cases]
+        if upper:
+            _invert(below[:, :, 1], unknown_below, cases, gain[:, :, 1])
+            gain[:, :, 1] -= gain[:, :, 1] @ below[:, :, 0] @ gain[:, :, 0]
+
+
+def downward(tree: Tree, tiers: Sequence[Tier]) -> list[Floats]:
+    """For each of these top levels, the sum over its areas of the final estimate's covariance.
 
     A child's covariance is linear in its parent's, so sums over the areas of each kind are enough.
     """
-    counts = [np.bincount(kinds.of)[:, None, None, None, None] for kinds in tree.levels]
-    sums = counts[0] * tiers[0].own
-    yield sums.sum(axis=0)
-    for depth, (above, tier) in enumerate(pairwise(tiers)):
-        _, parts, layers, size, _ = sums.shape
-        passed = np.empty((len(sums), parts, layers, layers * size, layers * size))
-        for rows in slices(sums):
-            passed[rows] = _passed(above.gain[rows], above.below[rows], sums[rows], counts[depth][rows])
-        passed = combine(tree.levels[depth].children.T.tocsr(), passed)
-        sums = np.empty(tier.own.shape)
-        for rows in slices(sums):
-            own = _stacked(tier.own[rows])
-            sums[rows] = counts[depth + 1][rows] * tier.own[rows] + own.mT @ passed[rows] @ own
-        yield sums.sum(axis=0)
+    totals: list[Floats] = []
+    inherited = None
+    for kinds, tier in zip(tree.levels, tiers, strict=False):
+        count, parts, layers, size, _ = tier.own.shape
+        areas, total = np.bincount(kinds.of)[:, None, None, None, None] * 1.0, np.zeros(tier.own.shape[1:])
+        passed = np.empty((count, parts, layers, layers * size, layers * size))
+        for rows in slices(tier.own.shape):
+            sums = areas[rows] * tier.own[rows]
+            if inherited:
+                own = _stacked(tier.own[rows])
+                sums += own.mT @ combine(*inherited, rows) @ own
+            total += sums.sum(axis=0)
+            passed[rows] = _passed(tier.gain[rows], tier.below[rows], sums, areas[rows])
+        totals.append(total)
+        inherited = kinds.children.T.tocsr(), passed
+    return totals
 
 
-def slices(rows: Floats) -> Iterator[slice]:
-    """Runs of rows that stay in the processor's cache."""
-    size = 1 + _SLICE_NUMBERS // int(np.prod(rows.shape[1:]))
-    return (slice(start, start + size) for start in range(0, len(rows), size))
+def slices(shape: tuple[int, ...]) -> Iterator[slice]:
+    """Runs of an array's rows that stay in the processor's cache."""
+    size = 1 + _SLICE_NUMBERS // math.prod(shape[1:])
+    return (slice(start, start + size) for start in range(0, shape[0], size))
 
 
-def _passed(gain: Floats, below: Floats, sums: Floats, counts: Ints) -> Floats:
+def _passed(gain: Floats, below: Floats, sums: Floats, counts: Floats) -> Floats:
     """What parents add to a child's covariance, once it is multiplied on both sides by the child's own.
 
     A child with share K and own covariance U ends with U − KU − UKᵀ + K(below + parent's)Kᵀ.

@@ -27,6 +27,10 @@ class Directions:
     """The same two, once the area's own measurements and invariants are added."""
     unknown: Floats
 
+    @property
+    def projectors(self) -> list[Floats]:
+        return [self.informed_below, self.unknown_below, self.informed, self.unknown]
+
 
 def find_directions(tree: Tree, measured: Sequence[Sequence[Margin]]) -> list[Directions]:
     """For each level from the top, given the margins that are measured in each."""

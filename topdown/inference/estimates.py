@@ -6,10 +6,8 @@ correction among its children, by their covariances. Nothing is rounded or kept 
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
 from topdown.arrays import Bools, Floats, Ints
@@ -17,8 +15,7 @@ from topdown.batches import Areas, Atlas, Batch
 from topdown.design import Design
 from topdown.engine.memory import Measured
 from topdown.engine.observing import allowed_classes, observe, observe_invariants
-from topdown.inference.kinds import distinct, tally
-from topdown.postprocess.compiled import compiled
+from topdown.inference.kinds import combine, distinct, tally
 from topdown.postprocess.estimate import Estimate, merge
 from topdown.postprocess.evidence import distinct_rows
 from topdown.postprocess.observed import Observed
@@ -136,7 +133,10 @@ class _Smallest:
         for start in range(0, len(examples), size):
             pairs, some = examples[start : start + size], members[start : start + size]
             first, copies = rows[pairs], some.sum(axis=1)[:, None, None, None]
-            own, exact = (_summed(each, some, first) for each in (self.own, self.exact))
+            own, exact = (
+                Observed(each.margins, combine(some, each.values), each.weights[first])
+                for each in (self.own, self.exact)
+            )
             one = merge(self.symmetry, Estimate.blank(self.symmetry, self.allowed[first]), own, exact)[0]
             yield pairs, Estimate(one.mean, *(copies * operators for operators in one[1:]))
 
@@ -148,22 +148,6 @@ class _Smallest:
             for total, part in zip(sums, own.into(families[rows] - first, last - first + 1), strict=True):
                 total[first : last + 1] += part
         return sums
-
-
-def _summed(observed: Observed, members: csr_array, first: Ints) -> Observed:
-    sums = _add_rows(members.indptr, members.indices, observed.values)
-    return Observed(observed.margins, sums, observed.weights[first])
-
-
-@compiled
-def _add_rows(starts: Ints, rows: Ints, values: NDArray[Any]) -> Floats:
-    """A sparse matrix of ones times `values`, which are too many to copy as floats first."""
-    sums = np.zeros((len(starts) - 1, values.shape[1]))
-    for i in range(len(sums)):
-        for row in rows[starts[i] : starts[i + 1]]:
-            for j in range(values.shape[1]):
-                sums[i, j] += values[row, j]
-    return sums
 
 
 def _pulls(symmetry: Symmetry, sums: Estimate, parents: Floats | None) -> list[Floats]:

@@ -1,5 +1,6 @@
 """Areas whose subtrees are alike share one covariance, so it is worked out once for each *kind*."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from topdown.batches import Areas, Batch
 from topdown.design import Design
 from topdown.engine.observing import allowed_classes
 from topdown.geography.tree import Geography
+from topdown.postprocess.compiled import compiled
 from topdown.postprocess.evidence import distinct_rows
 
 
@@ -87,13 +89,18 @@ def distinct(keys: NDArray[Any]) -> tuple[Ints, Ints]:
 
 def tally(rows: Ints, columns: Ints, height: int, width: int) -> csr_array:
     """How often each pair of a row and a column occurs."""
-    return csr_array((np.ones(len(rows)), (rows, columns)), shape=(height, width))
+    pairs = rows.astype(np.int32), columns.astype(np.int32)
+    return csr_array((np.ones(len(rows)), pairs), shape=(height, width))
 
 
-def combine(counts: csr_array, rows: Floats) -> Floats:
-    """The matrix product, where each row is an array of any shape."""
-    shape = rows.shape[1:]
-    return np.asarray(counts @ rows.reshape(len(rows), np.prod(shape))).reshape(counts.shape[0], *shape)
+def combine(
+    counts: csr_array, rows: NDArray[Any], part: slice = slice(None), into: Floats | None = None
+) -> Floats:
+    """`counts[part] @ rows`, where each row is an array of any shape. It is added `into` sums, if given."""
+    starts, stops, size = counts.indptr[:-1][part], counts.indptr[1:][part], math.prod(rows.shape[1:])
+    sums = np.zeros((len(starts), *rows.shape[1:])) if into is None else into
+    _combine(starts, stops, counts.indices, counts.data, rows.reshape(len(rows), size), sums.reshape(-1))
+    return sums
 
 
 def alike_bounds(design: Design, geography: Geography) -> tuple[Areas, Ints]:
@@ -119,3 +126,16 @@ def _patterns(design: Design, geography: Geography) -> tuple[Bools, Ints]:
     allowed = allowed_classes(design, areas)
     examples, patterns = distinct_rows(allowed)
     return allowed[examples], patterns[rows]
+
+
+@compiled
+def _combine(
+    starts: Ints, stops: Ints, columns: Ints, counts: Floats, rows: NDArray[Any], sums: Floats
+) -> None:
+    size = rows.shape[1]
+    for i in range(len(starts)):
+        target = sums[i * size : (i + 1) * size]
+        for k in range(starts[i], stops[i]):
+            count, row = counts[k], rows[columns[k]]
+            for j in range(size):
+                target[j] += count * row[j]

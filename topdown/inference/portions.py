@@ -4,7 +4,7 @@ A *portion* is the part of a group that lies in one area of the tree. One that f
 area. For the others, the upward pass also carries the covariance of the portion with its area.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +12,6 @@ from scipy.sparse import csr_array
 
 from topdown.arrays import Floats, Ints
 from topdown.inference.covariances import Tier, slices
-from topdown.inference.entries import Entries
 from topdown.inference.kinds import Tree, alike, combine, distinct, tally
 
 
@@ -27,11 +26,8 @@ class Sums:
     def of(counts: csr_array, kinds: int) -> "Sums":
         return Sums(counts[:, :kinds], counts[:, kinds:])
 
-    def add(self, whole: Floats, lesser: Floats) -> Floats:
-        sums = combine(self.whole, whole)
-        if len(lesser):
-            sums += combine(self.lesser, lesser)
-        return sums
+    def add(self, whole: Floats, lesser: Floats, rows: slice = slice(None)) -> Floats:
+        return combine(self.lesser, lesser, rows, combine(self.whole, whole, rows))
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,19 +69,47 @@ class Portions:
         top = len(tree.levels[0])
         return Portions(tuple(levels), Sums.of(tally(groups, kinds, count, top + extra), top))
 
-    def read(self, tiers: Sequence[Tier], wholes: Sequence[Floats], entries: Entries, parts: Ints) -> Floats:
-        """These parts' share of the groups' variances. `wholes` is `entries.read` of each tier's own."""
-        shared, variances = tiers[-1].own[:0], wholes[-1][:0]
-        for depth in reversed(range(len(self.levels))):
-            (kinds, children), tier = self.levels[depth], tiers[depth]
-            shared = children.add(tiers[depth + 1].own, shared)
-            variances = children.add(wholes[depth + 1], variances)
-            for rows in slices(shared):
-                before, kind = shared[rows], kinds[rows]
-                # The portion moves by `slope` times any change in its area.
-                slope = (before @ tier.gain[kind]).sum(axis=2, keepdims=True)
-                after = slope @ tier.own[kind]
-                change = (slope @ tier.below[kind] + after - 2 * before) @ slope.mT
-                variances[rows] += entries.read(change, parts)
-                shared[rows] = after
+    def each(
+        self, tiers: Sequence[Tier], wholes: Sequence[Floats], read: Callable[[Floats], Floats]
+    ) -> Floats:
+        """Each group's covariance, as the linear function `read` sees it. `wholes` is that of `own`."""
+        variances = wholes[-1][:0]
+        for depth, changes in self._changes(tiers):
+            variances = self.levels[depth][1].add(wholes[depth + 1], variances)
+            for rows, change in changes:
+                variances[rows] += read(change)
         return self.groups.add(wholes[0], variances)
+
+    def total(self, tiers: Sequence[Tier]) -> Floats:
+        """The sum of all the groups' covariances."""
+        uses, total = [np.ones(self.groups.whole.shape[0])], np.zeros(tiers[0].own.shape[1:])
+        for sums, tier in zip([self.groups, *(sums for _, sums in self.levels)], tiers, strict=True):
+            total += np.tensordot(uses[-1] @ sums.whole, tier.own, 1)
+            uses.append(uses[-1] @ sums.lesser)
+        for depth, changes in self._changes(tiers):
+            for rows, change in changes:
+                total += (uses[depth + 1][rows] @ change.reshape(len(change), -1)).reshape(total.shape)
+        return total
+
+    def _changes(self, tiers: Sequence[Tier]) -> Iterator[tuple[int, Iterator[tuple[slice, Floats]]]]:
+        """Level by level upward, what the areas' own measurements change in their portions' covariances."""
+        below = tiers[-1].own[:0]
+        for depth in reversed(range(len(self.levels))):
+            shared = np.empty((len(self.levels[depth][0]), *below.shape[1:]))
+            yield (
+                depth,
+                _level_changes(*self.levels[depth], tiers[depth], (tiers[depth + 1].own, below), shared),
+            )
+            below = shared
+
+
+def _level_changes(
+    kinds: Ints, children: Sums, tier: Tier, below: tuple[Floats, Floats], shared: Floats
+) -> Iterator[tuple[slice, Floats]]:
+    """Also fills in `shared`, the covariance of each portion with its area. `below` is the children's."""
+    for rows in slices(shared.shape):
+        before, kind = children.add(*below, rows), kinds[rows]
+        # The portion moves by `slope` times any change in its area.
+        slope = (before @ tier.gain[kind]).sum(axis=2, keepdims=True)
+        after = np.matmul(slope, tier.own[kind], out=shared[rows])
+        yield rows, (slope @ tier.below[kind] + after - 2 * before) @ np.ascontiguousarray(slope.mT)

@@ -5,7 +5,7 @@ quantity, its variance is infinite.
 """
 
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
@@ -54,12 +54,12 @@ class Variances:
         tree, entries = self._model.tree, self._entries
         sums = {name: np.zeros((1, 2, entries.count)) for name in self._names}
         for parts, tiers in self._model.tiers(entries.parts, noise):
-            levels = [each for _, each in zip(range(self._deepest + 1), downward(tree, tiers), strict=False)]
-            for name, depth in self._depths.items():
-                sums[name] += entries.read(levels[depth][None], parts)
-            wholes = [entries.read(tier.own, parts) for tier in tiers if self._portions]
-            for name, portions in self._portions.items():
-                sums[name] += portions.read(tiers, wholes, entries, parts).sum(axis=0)
+            levels = downward(tree, tiers[: self._deepest + 1])
+            for name in self._names:
+                total = (
+                    levels[self._depths[name]] if name in self._depths else self._portions[name].total(tiers)
+                )
+                sums[name] += entries.read(total[None], parts)
             del tiers
         means = {name: settled(each, max(self.count(name), 1))[0] for name, each in sums.items()}
         return {name: [each[sorts] for sorts in entries.sorts] for name, each in means.items()}
@@ -111,10 +111,11 @@ def noise_variances(design: Design) -> Floats:
 def add_variances(tree: Tree, entries: Entries, groups: Groups, sums: Floats) -> None:
     """Add each group's variances to `sums`, `(groups, 2 layers, sorts)`, which `settled` then reads."""
     for parts, tiers in Model(tree).tiers(entries.parts):
-        wholes = [entries.read(tier.own, parts) for tier in tiers]
+        read = partial(entries.read, parts=parts)
+        wholes = [read(tier.own) for tier in tiers]
         for start in range(0, len(groups), _GROUPS):
             portions = Portions.of(tree, groups.members[start : start + _GROUPS])
-            sums[start : start + _GROUPS] += portions.read(tiers, wholes, entries, parts)
+            sums[start : start + _GROUPS] += portions.each(tiers, wholes, read)
         del tiers
 
 
