@@ -230,6 +230,11 @@ def test_a_bad_file_is_refused_whole(tmp_path, text, message):
     assert not (tmp_path / "out").exists()
 
 
+def test_a_setting_that_the_grid_would_replace_is_refused(tmp_path):
+    with pytest.raises(UserError, match="has no effect"):
+        conduct(tmp_path, {"overrides": {"privacy.rho": 3}}, grid={"privacy.rho": [1, 2]})
+
+
 def test_a_folder_that_is_busy_or_holds_another_report_is_refused(tmp_path):
     with open_store(tmp_path), pytest.raises(UserError, match="another experiment"):
         conduct(tmp_path)

@@ -13,10 +13,11 @@ from topdown.arrays import Counts
 from topdown.errors import UserError, unknown
 from topdown.evaluation import output
 from topdown.evaluation.comparison import Comparison, reordered
+from topdown.evaluation.findings import Findings
 from topdown.evaluation.impossible import impossible_areas
 from topdown.evaluation.metrics import evaluated_queries, require_truth, score
 from topdown.evaluation.page import CONFIDENTIAL, Page, as_text, number, render
-from topdown.evaluation.report import Findings, overview, sections
+from topdown.evaluation.report import overview, sections
 from topdown.geography.tree import Geography
 from topdown.pipeline.load import PathName, PipelineSource, load_pipeline
 from topdown.pipeline.model import Pipeline
@@ -68,7 +69,7 @@ def evaluate(
     if groups not in list(queries)[1:]:
         raise UserError(f"groups: {unknown('query with attributes', groups, list(queries)[1:])}")
     if out is not None:
-        output.check_folder(Path(out), {METRICS: "geography"})
+        output.check_folder(Path(out), "evaluate", {METRICS: "geography"})
     tree, tables = _compare(settings, opened)
     with progress("Measuring the errors"):
         scores = score(tables, tree, settings.geographies, queries, queries[groups])
@@ -77,10 +78,8 @@ def evaluate(
     findings = Findings(metrics, list(queries), groups, settings.targets)
     warnings = [_WARNING, *[SEEDED] * (not opened.private), *_other_input(opened, tables, tree)]
     if out is not None:
-        facts = _facts(opened, tables)
-        page = Page(
-            f"Errors of the release {opened.folder.resolve().name}", True, warnings, facts, sections(findings)
-        )
+        title = f"Errors of the release {opened.folder.resolve().name}"
+        page = Page("evaluate", title, True, warnings, _facts(opened, tables), sections(findings))
         _write(Path(out), metrics, page)
     for warning in warnings:
         logging.getLogger("topdown").warning("%s", warning)
@@ -136,8 +135,8 @@ def _other_input(release: Release, tables: Comparison, geography: Geography) -> 
 
 def _facts(release: Release, tables: Comparison) -> dict[str, str]:
     privacy = release.manifest["privacy"]
-    epsilon = f"ε = {privacy['epsilon']:.4g}"
-    gaussian = f"{epsilon} at δ = {privacy['delta']:.3g} (ρ = {privacy['rho']:.4g})"
+    epsilon = f"ε = {privacy['epsilon']:g}"
+    gaussian = f"{epsilon} at δ = {privacy['delta']:.3g} (ρ = {privacy['rho']:g})"
     return {
         "Budget": gaussian if privacy["delta"] else f"pure {epsilon}",
         "Neighbours": privacy["neighbours"],

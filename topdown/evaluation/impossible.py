@@ -18,7 +18,7 @@ _MOST_VALUES = 200
 
 def impossible_areas(pipeline: Pipeline, geography: Geography, smallest: Comparison) -> Iterator[Score]:
     """The breakdown `impossible` counts areas that break a constraint. `implausible` counts those that are
-    at odds with the size hint, or in which everyone has one value, such as areas of children alone."""
+    empty, at odds with the size hint, or in which everyone has one value, such as areas of children alone."""
     level, areas = pipeline.levels[-1], len(smallest.sizes)
     for breakdown, find in ("impossible", _broken), ("implausible", _odd):
         for metric, table in ("true_areas", smallest.true), ("published_areas", smallest.published):
@@ -43,6 +43,7 @@ def _broken(pipeline: Pipeline, geography: Geography, table: Table) -> Iterator[
 
 def _odd(pipeline: Pipeline, geography: Geography, table: Table) -> Iterator[tuple[str, int]]:
     inhabited, hint = np.diff(table.indptr) > 0, pipeline.geography.size
+    yield "empty", int(np.count_nonzero(~inhabited))
     if hint:
         expected = np.array(geography.table[hint]) > 0
         yield f"inhabited, but {hint} is 0", int(np.count_nonzero(inhabited & ~expected))

@@ -10,13 +10,12 @@ from topdown.release import manifest
 from topdown.scratch import replacing
 
 REPORT = "report.html"
-_GENERATOR = '<meta name="generator" content="topdown '
 
 
-def check_folder(out: Path, tables: Mapping[str, str]) -> None:
+def check_folder(out: Path, command: str, tables: Mapping[str, str]) -> None:
     """Refuse a folder that a report may not go in. `tables` gives each CSV file's first heading.
 
-    An earlier report of the same kind may be replaced.
+    An earlier report of the same command may be replaced.
     """
     for folder in (out.resolve(), *out.resolve().parents):
         finished = (folder / manifest.NAME).exists() and (folder / "measurements").is_dir()
@@ -28,11 +27,7 @@ def check_folder(out: Path, tables: Mapping[str, str]) -> None:
         if folder.exists() and not folder.is_dir():
             raise UserError(f"{folder} is a file, not a folder")
     others = [name for name, heading in tables.items() if _foreign(out / name, f"{heading},", ",marking")]
-    beside_its_tables = any((out / name).exists() for name in tables)
-    if _foreign(out / REPORT, "<!DOCTYPE html>", _GENERATOR) or (
-        (out / REPORT).exists() and not beside_its_tables
-    ):
-        others.append(REPORT)
+    others += [REPORT] * _foreign(out / REPORT, "<!DOCTYPE html>", f'"generator" content="topdown {command}"')
     if others:
         raise UserError(f"{out / others[0]} exists, and this command did not write it; choose another folder")
 

@@ -45,6 +45,7 @@ class Section:
 
 @dataclass(frozen=True)
 class Page:
+    command: str
     title: str
     confidential: bool
     warnings: Sequence[str]
@@ -90,4 +91,6 @@ def number(value: float, signed: bool = False, figures: int = 3) -> str:
 
 
 def percent(share: float) -> str:
-    return "n/a" if math.isnan(share) else f"{share:.1%}"
+    if math.isnan(share):
+        return "n/a"
+    return f"{number(100 * share, figures=2)}%" if share < 0.01 else f"{share:.1%}"

@@ -112,7 +112,8 @@ def _lay_out(chart: Chart) -> tuple[Figure, list[Axes]]:
 def _slant(panel: Panel, columns: int) -> float:
     """The further height that the ticks' labels need, if they do not fit side by side."""
     longest = 0.072 * max((len(_short(label)) for label in panel.ticks.values()), default=0)
-    return 0.46 * longest if longest * len(panel.ticks) > 0.75 * _WIDTH / columns else 0.0
+    places = max(len(panel.ticks), 3)
+    return 0.46 * longest if longest * places > 0.75 * _WIDTH / columns else 0.0
 
 
 def _plot(axes: Axes, panel: Panel, chart: Chart) -> None:
@@ -149,6 +150,8 @@ def _label(axes: Axes, panel: Panel, chart: Chart) -> None:
     axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     if "y" in chart.log:
         axes.set_yscale("log")
+        if chart.kind == "bars":  # They start at a round number, and the shortest is still seen.
+            axes.set_ylim(bottom=10.0 ** math.floor(math.log10(axes.get_ylim()[0])))
         axes.yaxis.set_major_locator(_log_ticks(*axes.get_ylim()))
     for axis in axes.xaxis, axes.yaxis:
         axis.set_minor_locator(NullLocator())
@@ -174,7 +177,8 @@ def _log_ticks(low: float, high: float) -> Locator:
 def _legend(figure: Figure, chart: Chart) -> None:
     if not chart.legend:
         return
-    block = {} if chart.kind == "lines" else {"marker": "s", "markersize": 8, "linestyle": ""}
+    square: dict[str, Any] = {"marker": "s", "markersize": 8, "linestyle": ""}
+    block = {} if chart.kind == "lines" else square
     drawn = {series.label for panel in chart.panels for series in panel.series if len(series.y)}
     shown = [label for label in chart.legend if label in drawn]
     handles = [Line2D([], [], **_look(chart, label) | block) for label in shown]
@@ -191,7 +195,7 @@ def _look(chart: Chart, label: str) -> dict[str, Any]:
     """The parts of a stack have an order, and so have their colours."""
     number = chart.legend.index(label) if chart.legend else 0
     if chart.kind == "stacks":
-        return {"color": matplotlib.colormaps["cividis"](number / max(len(chart.legend) - 1, 1))}
+        return {"color": matplotlib.colormaps["YlGnBu"](0.2 + 0.75 * number / max(len(chart.legend) - 1, 1))}
     return {
         "color": _COLOURS[number % len(_COLOURS)],
         "marker": _MARKERS[number % len(_MARKERS)],

@@ -1,55 +1,15 @@
 """What the report of an evaluation shows."""
 
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable
 
-import pandas as pd
-
-from topdown.evaluation.metrics import ALL, RELIABLE_SIZE
+from topdown.evaluation.findings import Findings
+from topdown.evaluation.metrics import RELIABLE_SIZE
 from topdown.evaluation.page import Grid, Plot, Section, number, percent
 from topdown.evaluation.plots import Chart, Panel, Series
-from topdown.pipeline.model import Target
 
 _FEWEST_AREAS = 10
 """A level with fewer areas than this is not plotted by band."""
 _MOST_CHECKS = 10
-
-
-@dataclass(frozen=True, eq=False)
-class Findings:
-    """`queries` run from the total to the full table, and `groups` is the one that defines diversity."""
-
-    metrics: pd.DataFrame
-    queries: Sequence[str]
-    groups: str
-    targets: Sequence[Target]
-
-    @cached_property
-    def areas(self) -> dict[str, int]:
-        """The number of areas in each level and overlay."""
-        most = self.metrics.groupby("geography", sort=False)["areas"].max()
-        return dict(zip(most.index, most.tolist(), strict=True))
-
-    @cached_property
-    def _index(self) -> dict[tuple[str, ...], dict[str, float]]:
-        index: dict[tuple[str, ...], dict[str, float]] = {}
-        columns = ["geography", "query", "breakdown", "metric", "group", "value"]
-        for *key, group, value in self.metrics[columns].itertuples(index=False):
-            index.setdefault(tuple(key), {})[group] = value
-        return index
-
-    def banded(self, geography: str, query: str, breakdown: str, metric: str) -> dict[str, float]:
-        return self._index.get((geography, query, breakdown, metric), {})
-
-    def totals(self, breakdown: str, metric: str) -> pd.DataFrame:
-        """The rows of one metric of the total."""
-        keys = self.metrics[["query", "breakdown", "metric"]]
-        return self.metrics[(keys == [self.queries[0], breakdown, metric]).all(axis="columns")]
-
-    def value(self, geography: str, query: str, metric: str) -> float:
-        return self.banded(geography, query, ALL, metric).get(ALL, math.nan)
 
 
 def sections(found: Findings) -> list[Section]:
@@ -174,7 +134,7 @@ def _impossible(found: Findings) -> Section:
         true, ours = (found.banded(level, "", breakdown, f"{side}_areas") for side in ("true", "published"))
         checks = list(true)
         if breakdown == "implausible":
-            checks = [check for check in checks if true[check] or ours[check]]
+            checks = [check for check in checks if true[check] or ours[check]] or checks
             checks = sorted(checks, key=lambda check: -abs(ours[check] - true[check]))[:_MOST_CHECKS]
         rows = [[check, number(true[check]), number(ours[check])] for check in checks]
         grids.append(Grid(caption, [level, "in the truth", "in the release"], rows))
@@ -212,7 +172,8 @@ def _bands(found: Findings, breakdown: str, metric: str, x_label: str, y_label: 
     rows, panels = found.totals(breakdown, metric), []
     for name, bands in rows[rows["geography"].isin(_plotted(found))].groupby("geography", sort=False):
         series = Series("", range(len(bands)), list(bands["value"]), notes=list(map(number, bands["areas"])))
-        panels.append(Panel(str(name), [series], dict(enumerate(bands["group"])), 0))
+        if len(bands) > 1:
+            panels.append(Panel(str(name), [series], dict(enumerate(bands["group"])), 0))
     return Chart(panels, f"{x_label} (the figure on a bar is its number of areas)", y_label, "bars")
 
 

@@ -76,7 +76,8 @@ def _arm(variant: Variant, recipe: Recipe, reader: "_Reader") -> Arm:
         design.budget,
         pipeline.privacy,
     )
-    settings = public_pipeline(recipe.pipeline) | {"targets": None, "tables": None}
+    settings = public_pipeline(recipe.pipeline)
+    settings.update(targets=None, tables=None)  # These and the ledger change no score.
     settings["privacy"].pop("ledger", None)
     asked = recipe.reconstruction and recipe.reconstruction.model_dump()
     facts = json.dumps([settings, recipe.queries, asked, fingerprint, versions()])
@@ -87,7 +88,9 @@ def _arm(variant: Variant, recipe: Recipe, reader: "_Reader") -> Arm:
         recipe,
         data,
         _hash(facts, simulator.borrowed),
-        *map(float, (budget.epsilon, budget.delta, budget.rho)),
+        float(budget.epsilon),
+        float(budget.delta),
+        float(budget.rho),
         dict(zip(pipeline.levels, shares, strict=True)),
         repr([_input_key(pipeline), privacy.neighbours, privacy.records_per_person, invariants]),
         estimate_costs(design, simulator.atlas).core_seconds,

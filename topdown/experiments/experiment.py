@@ -76,7 +76,7 @@ def experiment(
     changes = {**(overrides or {}), **{key: frame for key, frame in frames.items() if frame is not None}}
     variants, folder = expand(settings, document, changes), Path(out)
     worker_count(workers)
-    output.check_folder(folder, {RESULTS: "variant", VARIANTS: "variant"})
+    output.check_folder(folder, "experiment", {RESULTS: "variant", VARIANTS: "variant"})
     with progress("Reading the input and checking the variants"):
         arms = prepare(variants, settings.reconstruction)
     criteria = _criteria(settings, document, arms)
@@ -133,5 +133,5 @@ def _write(result: Experiment, study: report.Study, settings: ExperimentFile) ->
         [DISCLOSURE] * result.confidential + failed,
     )
     with progress("Drawing the report"):
-        page = render(Page(title, result.confidential, warnings, facts, report.sections(study)))
+        page = render(Page("experiment", title, result.confidential, warnings, facts, report.sections(study)))
     output.write_text(result.folder / output.REPORT, page, result.confidential)

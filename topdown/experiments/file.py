@@ -4,7 +4,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, PlainValidator, PositiveInt, model_validator
@@ -134,6 +134,9 @@ def expand(file: ExperimentFile, document: Document, overrides: Mapping[str, Any
         base = Document(dict(file.pipeline), f"{document.name}: pipeline", document.folder)
     else:
         base = open_document(document.folder / file.pipeline)
+    base = replace(base, folder=base.folder.absolute())  # Workers open tied releases from elsewhere.
+    for key in overrides.keys() & file.grid.keys():
+        raise UserError(f"setting {key} has no effect, because the grid of {document.name} then sets it")
     base = _changed(_changed(base, file.set), overrides)
     variants = [
         _variant(base, document.name, choices) for choices in itertools.product(*_axes(file, document))

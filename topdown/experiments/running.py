@@ -87,9 +87,10 @@ def _submit(
 ) -> Iterator[tuple[Run, Outcome | None]]:
     """Outcomes as they arrive, and None for a run whose workers died."""
     from distributed import KilledWorker, as_completed
-    from distributed.comm import CommClosedError
+    from distributed.comm.core import CommClosedError
 
-    waiting, started = as_completed(loop=client.loop), {}
+    waiting = as_completed(loop=client.loop)
+    started: dict[Any, Run] = {}
     while True:
         for arm, seed in itertools.islice(runs, max(at_once, 1) - len(started)):
             if arm.data not in sent:
