@@ -12,8 +12,10 @@ from topdown.arrays import Bools, Floats, Ints
 from topdown.postprocess.compiled import compiled
 from topdown.postprocess.family import Objective, Region
 
-TOLERANCE = 2e-3
-"""The estimated distance from the optimum, in records per cell, at which to stop."""
+TOLERANCE = 5e-4
+"""The estimated distance from the optimum at which to stop, in records, on average over non-zero cells."""
+_WORST = 200
+"""How many times farther any one cell may be. The last few of a million would take most of the time."""
 SWEEPS = 20_000
 _WINDOW = 3
 
@@ -58,7 +60,7 @@ def _descend(
 
     for sweep in range(most_sweeps):
         state = _shuffle(order, state)
-        step = 0.0
+        largest, moved, movers = 0.0, 0.0, 1
         for j in order:
             for i in range(children):
                 slope[i], give[i] = -linear[j, i], curvature[j, i]
@@ -66,10 +68,11 @@ def _descend(
                 for t in range(len(entry)):
                     e = entry[t, j]
                     for f in range(first[e], last[e]):
-                        block = blocks[t, classes[e], classes[f]]
+                        a, b, g = np.uint64(classes[e]), np.uint64(classes[f]), np.uint64(f)
                         for i in range(children):
-                            slope[i] += block[i] * sums[f, i]
-                for r in cell_rows[cell_starts[j] : cell_starts[j + 1]]:
+                            slope[i] += blocks[t, a, b, i] * sums[g, i]
+                for k in range(cell_starts[j], cell_starts[j + 1]):
+                    r = cell_rows[k]
                     for i in range(children):
                         slope[i] += penalty[r, i] * (row_sums[r, i] - aims[r, i])
                         give[i] += penalty[r, i]
@@ -81,16 +84,17 @@ def _descend(
             for i in range(children):
                 change = max(best[i] + prices[j] * give[i], 0.0) - table[j, i]
                 if change != 0:
-                    step = max(step, abs(change))
+                    largest, moved, movers = max(largest, abs(change)), moved + abs(change), movers + 1
                     table[j, i] += change
                     for t in range(len(entry)):
                         sums[entry[t, j], i] += change
                     for k in range(cell_starts[j], cell_starts[j + 1]):
                         row_sums[cell_rows[k], i] += change
-        excess = _update_rows(row_sums, low, high, aims, multipliers, penalty, step, sweep)
+        excess = _update_rows(row_sums, low, high, aims, multipliers, penalty, largest, sweep)
+        step = max(moved / movers, largest / _WORST)
         rate = min((step / steps[sweep % _WINDOW]) ** (1 / _WINDOW), 0.995) if step else 0.0
         steps[sweep % _WINDOW] = step
-        if sweep > _WINDOW and step <= tolerance * (1 - rate) and excess <= tolerance / 10:
+        if sweep > _WINDOW and step <= tolerance * (1 - rate) and excess <= tolerance / 2:
             return table, sweep
     return table, most_sweeps
 
