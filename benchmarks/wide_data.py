@@ -11,7 +11,8 @@ import pyarrow as pa
 import yaml
 
 from topdown.us.census import PREFIXES
-from topdown.us.output import PIPELINE, new_folder, table_writer
+from topdown.exports.destination import new_folder
+from topdown.us.output import PIPELINE, table_writer
 from topdown.us.synth import batches
 
 OLDEST = 115

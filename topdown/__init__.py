@@ -7,10 +7,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from topdown.audits.noise import audit_noise
+    from topdown.audits.reconstruction import audit_reconstruction
     from topdown.engine.run import run
     from topdown.errors import CheckError, UserError
+    from topdown.evaluation.evaluate import evaluate
+    from topdown.experiments.experiment import experiment
+    from topdown.exporting import export
+    from topdown.inference.tabulate import tabulate
     from topdown.ledgers import ledger
+    from topdown.planning.plan import plan
+    from topdown.privacy.reports import randomise
     from topdown.release.verify import verify
+    from topdown.tuning.optimize import optimize
     from topdown.us.pl94 import import_pl94
     from topdown.us.ppmf import import_ppmf
     from topdown.us.synth import synth
@@ -18,11 +27,20 @@ if TYPE_CHECKING:
 __all__ = [
     "CheckError",
     "UserError",
+    "audit_noise",
+    "audit_reconstruction",
+    "evaluate",
+    "experiment",
+    "export",
     "import_pl94",
     "import_ppmf",
     "ledger",
+    "optimize",
+    "plan",
+    "randomise",
     "run",
     "synth",
+    "tabulate",
     "verify",
 ]
 
@@ -30,11 +48,20 @@ __all__ = [
 _HOMES = {
     "CheckError": "errors",
     "UserError": "errors",
+    "audit_noise": "audits.noise",
+    "audit_reconstruction": "audits.reconstruction",
+    "evaluate": "evaluation.evaluate",
+    "experiment": "experiments.experiment",
+    "export": "exporting",
     "import_pl94": "us.pl94",
     "import_ppmf": "us.ppmf",
     "ledger": "ledgers",
+    "optimize": "tuning.optimize",
+    "plan": "planning.plan",
+    "randomise": "privacy.reports",
     "run": "engine.run",
     "synth": "us.synth",
+    "tabulate": "inference.tabulate",
     "verify": "release.verify",
 }
 
