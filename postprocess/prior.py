@@ -13,88 +13,33 @@ from functools import cached_property
 
 import numpy as np
 
-from topdown.arrays import Bools, Counts, Floats, Ints, run_starts
+from topdown.arrays import Floats, Ints
 from topdown.postprocess.compiled import compiled
 from topdown.postprocess.evidence import Totals
 from topdown.postprocess.observed import Observed
 from topdown.postprocess.prior_cells import Moments, clusters, moments
+from topdown.postprocess.prior_siblings import Siblings
 from topdown.postprocess.prior_sums import Gaussians, Sums
 from topdown.postprocess.prior_totals import Mixture, Tilted, expected_sizes
 
-_ROUNDS = 7
+_ROUNDS = 6
 _DAMPING = 0.7
 _ALL_BUT_EXACT = 0.05
-"""Under noise of less variance, 19 in 20 answers are exact, and a prior has nothing to add."""
-_FIRMNESS = 2.0
+"""Under noise of less variance, over 19 in 20 answers are exact, and a prior has nothing to add."""
+_FIRMNESS = 8.0
 """A posterior total's weight in least squares, as a multiple of the weight on one cell."""
 _LOWEST, _FIRST, _HIGHEST = np.array([[np.log(2), 0], [np.log(16), 0.25], [np.log(32), 0.5]])
 """A typical record's log concentration, and its slope in log size. The parent's mix is made from these
 very areas, so the likelihood overstates the concentration, and too little of it does little harm."""
 
 
-@dataclass(frozen=True, eq=False)
-class Siblings:
-    """The areas of a batch whose totals are in doubt, and their counts: the cells that may be non-zero."""
-
-    positions: Ints
-    """`(areas,)`: where they stand in the batch."""
-    families: Ints
-    """`(areas,)`."""
-    areas: Ints
-    """`(counts,)`, in order."""
-    sources: Ints
-    """`(counts,)`: the entry of `parents` that the count is part of."""
-    parents: Counts
-
-    @staticmethod
-    def of(families: Ints, parents: Counts, atoms: Ints, is_open: Bools) -> "Siblings":
-        """Cell `c` may be non-zero in area `i` if it is in the parent and `is_open[i, atoms[c]]`."""
-        edges = np.searchsorted(parents.areas, np.arange(families[-1] + 2))
-        lengths = np.diff(edges)[families]
-        areas = np.repeat(np.arange(len(families)), lengths)
-        sources = np.arange(len(areas)) + (edges[families + 1] - np.cumsum(lengths))[areas]
-        kept = is_open[areas, atoms[parents.cells[sources]]]
-        doubtful = np.bincount(areas[kept], minlength=len(families)) > 0
-        doubtful &= np.bincount(families, doubtful)[families] > 1
-        kept &= doubtful[areas]
-        numbers = np.cumsum(doubtful) - 1
-        return Siblings(
-            np.flatnonzero(doubtful), families[doubtful], numbers[areas[kept]], sources[kept], parents
-        )
-
-    def by_area(self, values: Floats) -> Floats:
-        """From `(counts,)` to `(areas,)`."""
-        return np.asarray(np.add.reduceat(values, self.starts), np.float64)
-
-    def by_family(self, values: Floats) -> Floats:
-        """Each area's family's sum: `(areas,)`."""
-        return np.asarray(np.bincount(self.families, values)[self.families], np.float64)
-
-    @cached_property
-    def starts(self) -> Ints:
-        return run_starts(self.areas)
-
-    @cached_property
-    def most(self) -> Floats:
-        """`(counts,)`: the parent's count."""
-        return self.parents.counts[self.sources].astype(np.float64)
-
-    @cached_property
-    def whole(self) -> Floats:
-        """`(areas,)`: the parent's total."""
-        return np.asarray(np.bincount(self.parents.areas, self.parents.counts)[self.families], np.float64)
-
-    def shares(self, sizes: Floats) -> Floats:
-        """`(counts,)`: the parent's mix, among the areas of these sizes that may hold each cell."""
-        rates = self.most / np.bincount(self.sources, sizes[self.areas] + 1)[self.sources]
-        return rates / self.by_area(rates)[self.areas]
-
-
 def posterior_totals(own: Observed, siblings: Siblings, hints: Floats) -> Totals | None:
     """What least squares should be told of a batch's totals, if anything. A hint of 0 is no hint."""
     if not len(siblings.areas) or not own.margins or own.weights.max() > 1 / _ALL_BUT_EXACT:
         return None
-    means, variances = _propagate(own, siblings, hints[siblings.positions])
+    measured = _measured_totals(own, siblings.positions)
+    means, variances = _propagate(own, measured, siblings, hints[siblings.positions])
+    news = np.maximum(1 - variances * measured.precision, 0)  # The share that the total's own answer lacks.
     variances += 1 / 12
     gaps = siblings.whole - siblings.by_family(means)
     # Propagation need not converge. A family whose totals are far from their sum keeps plain least squares.
@@ -102,15 +47,16 @@ def posterior_totals(own: Observed, siblings: Siblings, hints: Floats) -> Totals
     totals = Totals(np.zeros(len(hints)), np.zeros(len(hints)))
     chosen = siblings.positions[settled]
     totals.values[chosen] = (means + gaps * variances / siblings.by_family(variances))[settled]
-    totals.weights[chosen] = _FIRMNESS * own.weights[chosen].sum(axis=1)
+    totals.weights[chosen] = _FIRMNESS * news[settled] * own.weights[chosen].sum(axis=1)
     return totals
 
 
-def _propagate(own: Observed, siblings: Siblings, hints: Floats) -> tuple[Floats, Floats]:
+def _propagate(
+    own: Observed, measured: Gaussians, siblings: Siblings, hints: Floats
+) -> tuple[Floats, Floats]:
     """The posterior means and variances of the totals."""
     areas, most = siblings.areas, siblings.most
     sums = Sums.of(own, siblings.parents, siblings.positions[areas], siblings.sources)
-    measured = _measured_totals(own, siblings.positions)
     even = most / np.bincount(siblings.sources)[siblings.sources]
     prior = Gaussians(even / (most + most * even), 1 / (most + most * even))
     told = sums.tell(prior)

@@ -29,7 +29,7 @@ class Moments(NamedTuple):
 
 
 def moments(shapes: Floats, linear: Floats, precision: Floats, most: Floats) -> Moments:
-    """For counts from 0 to `most` with the weights Γ(x + shape) / x! * exp(linear * x − precision * x² / 2)."""
+    """Of counts from 0 to `most`, weighted Γ(x + shape) / x! * exp(linear * x − precision * x² / 2)."""
     return Moments(*_moments(shapes, linear, precision, most))
 
 

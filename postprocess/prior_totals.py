@@ -58,7 +58,12 @@ class Mixture:
         empty = np.broadcast_to(points == 0, (len(keys), 1, len(points)))
         labels = np.unique(centres * _STEP // 1 * 2 + keys % 2, return_inverse=True)[1]
         weights = np.tile([*[1 / len(_WIDTHS)] * len(_WIDTHS), 0.25], (labels.max() + 1, 1)) / 1.25
-        return Mixture(rows, np.eye(len(weights))[labels].T, np.concatenate([bells, empty], axis=1), weights)
+        return Mixture(
+            rows,
+            np.eye(len(weights))[labels].T,
+            np.ascontiguousarray(np.concatenate([bells, empty], axis=1)),
+            weights,
+        )
 
     def learn(self, tilted: Tilted, measured: Gaussians) -> tuple[Floats, Floats]:
         """The totals' means and variances with this prior in place of the tilt. Refits the weights too."""

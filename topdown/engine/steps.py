@@ -17,7 +17,8 @@ from topdown.postprocess.evidence import Evidence, Totals, distinct_rows
 from topdown.postprocess.implications import move_to_twins
 from topdown.postprocess.nearest import nearest_table
 from topdown.postprocess.observed import LEAST_VARIANCE, Observed, sum_rows
-from topdown.postprocess.prior import Siblings, posterior_totals
+from topdown.postprocess.prior import posterior_totals
+from topdown.postprocess.prior_siblings import Siblings
 from topdown.postprocess.regions import Regions
 from topdown.rules import Facts
 from topdown.schema import Bounds
@@ -52,7 +53,8 @@ def bound(design: Design, facts: Facts, children: Sequence[Bounds]) -> tuple[Bou
                     for cells in (each.if_any, each.then_some)
                 ]
                 faults[f"{each.name}, with {rule.name},"] = some[0] & ~some[1]
-    if depth == 0 and design.rules.borrowed:  # Otherwise the input itself shows that the rules can be met.
+    # Otherwise the input itself shows that the rules can be met.
+    if depth == 0 and (design.rules.borrowed or design.budget.response):
         faults["the rules of the top level"] = ~_have_tables(design, bounds)
     for name, broken in faults.items():
         if broken.any():
@@ -99,6 +101,7 @@ def split(
     parents = above.between(areas.parents[0], areas.parents[-1] + 1) if above else None
     if isinstance(known, Observed):
         evidence = Evidence.measured(design.symmetry, known)
+        # Any invariant fixes the totals, which are all that the prior speaks of.
         if settings.estimator == "bayes" and parents and not design.rules.invariants[depth]:
             evidence = replace(evidence, prior=_prior(design, areas, known, bounds, parents))
     else:
@@ -131,7 +134,7 @@ def _merge(
     own: Observed,
     exact: Observed,
 ) -> tuple[Estimate, Merged]:
-    """Row `i` stands for the sum of `copies[i]` alike areas of family `families[i]`, which never decreases."""
+    """Row `i` is the sum of `copies[i]` alike areas of family `families[i]`, which never decreases."""
     symmetry, count = design.symmetry, areas.family_count
     sums = Estimate(*(np.zeros((count, *field.shape[1:])) for field in below))
     merged = Merged(np.empty(below.mean.shape), np.empty(below.covariance.shape), np.empty(len(families)))
