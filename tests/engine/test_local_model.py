@@ -159,3 +159,13 @@ def test_verify_rejects_reports_that_the_respondents_cannot_have_made(tmp_path):
 def test_what_the_local_model_cannot_do_is_refused(changes, message):
     with pytest.raises(topdown.UserError, match=message):
         local_world().simulator(**changes)
+
+
+@pytest.mark.parametrize("depth", [1, 3])
+def test_a_constraint_that_the_respondents_cannot_meet_is_refused_up_front(depth, tmp_path):
+    world = make_world(np.random.default_rng(7), depth=depth)
+    world.settings["privacy"] = {"epsilon": 2, "neighbours": "local"}
+    world.settings["constraints"] = [{"where": {"a": [0]}, "min": 10**4}]
+    with pytest.raises(topdown.UserError, match="cannot be met"):
+        run_on(collect(world), world, tmp_path / "out")
+    assert not list(tmp_path.iterdir())

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from topdown.budget import Budget
 from topdown.errors import UserError
 from topdown.pipeline.load import PipelineSource, load_pipeline
 from topdown.schedule import progress
+from topdown.spending import figure
 
 CONFIDENCE = 0.99
 """That all the bounds of one audit hold together."""
@@ -51,10 +53,10 @@ class NoiseAudit:
                 level,
                 query,
                 unit,
-                f"{claim:.4g}",
+                figure(Fraction(f"{claim:.14g}")),
                 f"{bound:.4g}",
                 attack,
-                "DISPROVED" if bound > claim else "holds",
+                "DISPROVED" if bound > claim else "not disproved",
             ]
             for level, query, unit, claim, bound, attack in shown.itertuples(index=False)
         ]
