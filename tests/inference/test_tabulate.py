@@ -97,9 +97,12 @@ def test_a_name_is_never_a_formula(release, tmp_path):
 
 
 def test_a_users_list_gives_what_the_same_overlay_does(world, release, tmp_path):
-    listed = world.areas[["id", "place"]].rename(columns={"id": "Block", "place": "ward"})
-    pd.concat([listed[::-1], listed[:3]]).to_csv(tmp_path / "wards.csv", index=False, sep=";")
-    own = tabulate(release, "ward", "a", interval=0.9, areas=tmp_path / "wards.csv", area_column="block")
+    listed = world.areas[["id", "place"]].rename(columns={"id": "Block", "place": "rünk"})
+    pd.concat([listed[::-1], listed[:3]]).to_csv(
+        tmp_path / "wards.csv", index=False, sep=";", encoding="cp1252"
+    )
+    options = {"areas": tmp_path / "wards.csv", "area_column": "block", "encoding": "cp1252"}
+    own = tabulate(release, "rünk", "a", interval=0.9, **options)
     pd.testing.assert_frame_equal(own, tabulate(release, "place", "a", interval=0.9))
 
 
@@ -151,6 +154,8 @@ def test_a_local_release_has_exact_totals_and_intervals_for_the_rest(tmp_path):
         ("", "give --geography, which is one of level0"),
         ("--areas list.csv", "line 3: id 'x99' is not a level2 of this release. Valid: the column level2 of"),
         ("--areas list.csv --geography ward", "unknown column 'ward'. Valid: id"),
+        ("--areas list.csv --areas.encoding klingon", "areas.encoding: 'klingon' is not an encoding"),
+        ("--geography place --areas.column id", "need a list"),
         ("--geography place --out list.csv", "never overwritten"),
         ("--geography place --out table.xlsx", "ends in .csv"),
         ("--geography place --out RELEASE/table.csv", "inside the release"),

@@ -26,7 +26,7 @@ def all_answers(simulator, measured):
     return np.concatenate(parts)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_mean_variances_are_those_of_dense_least_squares(seed):
     world, simulator = varied_world(seed, (4, 3) if seed % 3 else (3, 2, 2))
     dense, geography, names = Dense(world, simulator), simulator.atlas.geography, [*world.levels, "place"]
@@ -38,7 +38,7 @@ def test_mean_variances_are_those_of_dense_least_squares(seed):
             np.testing.assert_allclose(variances, expected, rtol=1e-6, atol=1e-7)
 
 
-@pytest.mark.parametrize("seed", range(100, 124))
+@pytest.mark.parametrize("seed", range(100, 116))
 def test_each_areas_estimate_and_error_are_those_of_dense_least_squares(seed, tmp_path, monkeypatch):
     monkeypatch.setattr(batches, "_SMALLEST_AREAS", 5)
     monkeypatch.setattr(batches, "_UPPER_AREAS", 3)

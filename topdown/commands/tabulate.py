@@ -19,7 +19,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--zeros", action="store_true", help="keep the rows that count nobody, as --interval does")
     add("--areas", metavar="FILE", help="your own list of smallest areas")
-    add("--area-column", metavar="NAME", help="its column of ids; default: as in the pipeline's geography")
+    add("--areas.column", dest="column", metavar="NAME", help="its ids; default: headed as in the geography")
+    add("--areas.encoding", dest="encoding", metavar="NAME", help="its encoding, if not UTF-8")
+    add("--areas.sheet", dest="sheet", metavar="NAME", help="its sheet, if it is a workbook")
     add("--out", required=True, metavar="FILE", help="a new .csv, .csv.gz or .parquet file")
 
 
@@ -31,6 +33,8 @@ def execute(args: argparse.Namespace) -> None:
         interval=args.interval,
         zeros=args.zeros,
         areas=args.areas,
-        area_column=args.area_column,
+        area_column=args.column,
+        encoding=args.encoding,
+        sheet=args.sheet,
         out=args.out,
     )

@@ -56,7 +56,7 @@ class Tree:
         levels = [
             Kinds(kinds, tally(np.arange(len(examples)), pattern[examples], len(examples), len(patterns)))
         ]
-        counted = is_open = patterns.any(axis=1)[pattern]
+        counted = is_open = patterns.sum(axis=1)[pattern] > 0
         for above, level in zip(geography.levels[-2::-1], geography.levels[:0:-1], strict=True):
             below = levels[0]
             levels.insert(0, alike(level.parents[counted], below.of[counted], len(above), len(below)))

@@ -1,14 +1,15 @@
 """A user's own list of smallest areas, and of the groups that they lie in."""
 
-from pathlib import Path
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 
 from topdown.errors import UserError
 from topdown.inference.groups import Groups
-from topdown.pipeline.load import PathName
+from topdown.pipeline.document import Document
+from topdown.pipeline.fields import Section
 from topdown.pipeline.sources import TableSource
 from topdown.reading.areas import read_whole
 from topdown.reading.ids import AreaIndex, larger_ids
@@ -18,15 +19,17 @@ from topdown.release.reader import GEOGRAPHY, Release
 _WHOLE_LIST = "all"
 
 
-def read_list(
-    release: Release, table: PathName | pd.DataFrame, area_column: str | None, group_column: str | None
-) -> Groups:
-    """Ids are headed as in the pipeline's geography, unless `area_column` is given.
+class _Options(Section):
+    areas: TableSource
+
+
+def read_list(release: Release, settings: Mapping[str, Any], group_column: str | None) -> Groups:
+    """`settings` are a `TableSource`'s. By default, ids are headed as in the pipeline's geography.
 
     With no `group_column`, the whole list is one group. An empty value in it means "in none".
     """
-    path = table if isinstance(table, pd.DataFrame) else Path(table)
-    source = TableSource.model_construct(path=path, area=area_column or release.pipeline.geography.area)
+    given = {"area": release.pipeline.geography.area} | {k: v for k, v in settings.items() if v is not None}
+    source = Document({"areas": given}).validate(_Options).areas
     listed, columns = read_whole(source, [group_column] if group_column else [], "areas")
     level = release.geography.levels[-1]
     areas = AreaIndex(level.ids).positions(listed, wider=True)
@@ -42,5 +45,5 @@ def read_list(
     blank = int(groups.values[0].as_py() == "")  # It sorts first.
     kept = groups.codes >= blank
     if not kept.any():
-        raise UserError(f"{table_name(path, 'areas')}: the column {group_column} is empty")
+        raise UserError(f"{table_name(source.path, 'areas')}: the column {group_column} is empty")
     return Groups.listed(release.geography, groups.values[blank:], areas[kept], groups.codes[kept] - blank)

@@ -6,6 +6,7 @@ from contextlib import closing
 from pathlib import Path
 from statistics import NormalDist
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -40,6 +41,8 @@ def tabulate(
     zeros: bool = False,
     areas: PathName | pd.DataFrame | None = None,
     area_column: str | None = None,
+    encoding: str | None = None,
+    sheet: str | None = None,
     out: PathName | None = None,
 ) -> pd.DataFrame | None:
     """The table of a level or an overlay by some attributes and recodes. It is returned, or written to `out`.
@@ -47,6 +50,7 @@ def tabulate(
     `interval`, such as 0.9, adds the unbiased estimate, its standard error and that interval. Rows that
     count nobody are left out, except with `zeros` or `interval`. `areas` is your own list of smallest
     areas, with their ids in `area_column`; `geography` then names its column of groups, if it has one.
+    `encoding` and `sheet` are those of its file.
     """
     if interval is not None and not 0 < interval < 1:
         raise UserError(f"--interval: must be between 0 and 1, such as 0.9, not {interval:g}")
@@ -54,7 +58,9 @@ def tabulate(
         raise UserError(f"{out}: --out must be a file that ends in {', '.join(_ENDINGS)}")
     opened = Release.open(release)
     margin = opened.pipeline.cells.margin([by] if isinstance(by, str) else by)
-    groups = _groups(opened, geography, areas, area_column)
+    groups = _groups(
+        opened, geography, {"path": areas, "area": area_column, "encoding": encoding, "sheet": sheet}
+    )
     if not opened.private:
         _log.warning(SEEDED)
     if out is None:
@@ -67,14 +73,12 @@ def tabulate(
     return None
 
 
-def _groups(
-    release: Release, name: str | None, areas: PathName | pd.DataFrame | None, area_column: str | None
-) -> Groups:
-    if areas is not None:
-        return read_list(release, areas, area_column, name)
+def _groups(release: Release, name: str | None, listed: dict[str, Any]) -> Groups:
+    if listed["path"] is not None:
+        return read_list(release, listed, name)
     valid = release.pipeline.geographies
-    if area_column is not None:
-        raise UserError("--area-column names a column of your own list, so it needs --areas")
+    if any(listed.values()):
+        raise UserError("--areas.column, --areas.encoding and --areas.sheet need a list, given with --areas")
     if name is None:
         raise UserError(f"give --geography, which is one of {', '.join(valid)}; or --areas")
     if name not in valid:

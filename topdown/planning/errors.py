@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from topdown.arrays import Floats
+from topdown.arrays import Floats, Ints
 from topdown.budget import Query
 from topdown.design import Design
 from topdown.geography.distance import off_spine_distances
@@ -59,11 +59,18 @@ def find_errors(design: Design, geography: Geography, scale: float) -> tuple[lis
     overlays = []
     for name in pipeline.geography.overlays:
         distances = off_spine_distances(geography, name)[1]
-        summaries = {"mean": np.mean, "median": np.median, "max": np.max}
-        distance = {key: float(summary(distances)) for key, summary in summaries.items() if len(distances)}
+        distance = _summary(distances) if len(distances) else {}
         shown = {query: errors[name][query] for query in pipeline.queries if len(distances)}
         overlays.append(Overlay(name, len(distances), name in pipeline.geography.align, distance, shown))
     return queries, overlays
+
+
+def _summary(distances: Ints) -> dict[str, float]:
+    return {
+        "mean": float(distances.mean()),
+        "median": float(np.median(distances)),
+        "max": int(distances.max()),
+    }
 
 
 def _level_query(level: str, name: str, error: float | None, query: Query | None) -> LevelQuery:
