@@ -15,14 +15,23 @@ _FAR = 1e4
 
 def solve(objective: Objective, region: Region) -> tuple[Floats, bool]:
     """The best table `(cells, children)`, and whether it was found."""
-    table, solved = _solve(objective, region, objective.start, _FAR)
-    if not solved or np.abs(table - objective.start).max() > _FAR / 2:
-        table, solved = _solve(objective, region, table if solved else objective.start, np.inf)
+    for factored in (True, False):
+        table, solved = _solve(objective, region, objective.start, _FAR, factored)
+        if not solved or np.abs(table - objective.start).max() > _FAR / 2:
+            table, solved = _solve(objective, region, table, np.inf, factored)
+        if solved:
+            break
     return np.maximum(table, 0), solved
 
 
-def _solve(objective: Objective, region: Region, start: Floats, far: float) -> tuple[Floats, bool]:
-    """Solve for the step from `start`, since raw counts in the millions lose the solver's precision."""
+def _solve(
+    objective: Objective, region: Region, start: Floats, far: float, factored: bool
+) -> tuple[Floats, bool]:
+    """Solve for the step from `start`, since raw counts in the millions lose the solver's precision.
+
+    The `factored` form has a variable for each sum of cells, and is far sparser than H. But above the
+    smallest areas it is convex only where those sums are right, and now and then Clarabel fails on it.
+    """
     cells, children = start.shape
     free = np.flatnonzero(region.open)
     origin = start.ravel()[free]
@@ -32,8 +41,13 @@ def _solve(objective: Objective, region: Region, start: Floats, far: float) -> t
 
     sums, mixing = for_each_child(_sums(objective)), _mixing(objective)
     slope = sums.T @ (mixing @ (sums @ origin)) - objective.linear.ravel()[free]
-    step, summed = cp.Variable(len(free)), cp.Variable(sums.shape[0])
-    error = cp.quad_form(summed, mixing, assume_PSD=True) / 2 + slope @ step
+    step, constraints = cp.Variable(len(free)), []
+    if factored:
+        summed = cp.Variable(sums.shape[0])
+        square, constraints = cp.quad_form(summed, mixing, assume_PSD=True), [summed == sums @ step]
+    else:
+        square = cp.quad_form(step, sums.T @ mixing @ sums, assume_PSD=True)
+    error = square / 2 + slope @ step
 
     rows = sparse.csr_array(
         (np.ones(len(region.cells)), region.cells, region.starts), (len(region.low), cells)
@@ -43,7 +57,6 @@ def _solve(objective: Objective, region: Region, start: Floats, far: float) -> t
     most = np.append(np.full(len(free), np.inf), region.high) - bounded @ origin
     equal = least == most
     above, below = ~equal & (least > -far), ~equal & (most < far)
-    constraints = [summed == sums @ step]
     constraints += [bounded[equal] @ step == least[equal]] if equal.any() else []
     constraints += [bounded[above] @ step >= least[above]] if above.any() else []
     constraints += [bounded[below] @ step <= most[below]] if below.any() else []
