@@ -37,7 +37,7 @@ def _broken(pipeline: Pipeline, geography: Geography, table: Table) -> Iterator[
     for each in pipeline.constraints:
         if each.if_any is not None and each.then_some is not None:
             some, needed = (count(pipeline.cells.select(where)) for where in (each.if_any, each.then_some))
-            check = f"has {show(each.if_any)} but no {show(each.then_some)}"
+            check = f"has somebody whose {show(each.if_any)}, but nobody whose {show(each.then_some)}"
             yield check, int(np.count_nonzero((some > 0) & (needed == 0)))
 
 
