@@ -112,10 +112,10 @@ class Command:
 
     def family(self):
         found = []
-        for process in psutil.process_iter():
+        for pid in psutil.pids():
             with suppress(OSError, psutil.Error):
-                if os.getsid(process.pid) == self.pid and process.status() != psutil.STATUS_ZOMBIE:
-                    found.append(process)
+                if os.getsid(pid) == self.pid and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+                    found.append(psutil.Process(pid))
         return found
 
     def kill(self):
@@ -145,7 +145,7 @@ def wait_until(condition):
     deadline = time.monotonic() + PATIENCE
     while not (result := condition()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.05)
+        time.sleep(0.1)
     return result
 
 

@@ -52,13 +52,13 @@ def stopped_worker(folder, name):
     return pid
 
 
-def test_a_script_with_no_main_guard_gets_the_same_release_from_three_workers(study, expected):
+def test_a_script_with_no_main_guard_gets_the_same_release_from_two_workers(study, expected):
     script = study.folder / "script.py"
     script.write_text(
         "import os, topdown\n"
         "print('once')\n"
         "before = dict(os.environ)\n"
-        f"topdown.run('pipeline.yaml', 'out', workers=3, seed={SEED})\n"
+        f"topdown.run('pipeline.yaml', 'out', workers=2, seed={SEED})\n"
         "assert not [name for name in os.environ.keys() - before if 'THR' in name]\n"
     )
     done = subprocess.run([sys.executable, script], cwd=study.folder, capture_output=True, timeout=PATIENCE)

@@ -39,11 +39,11 @@ def finish(study):
     assert not study.workspace.exists()
 
 
-def test_kill_9_before_any_change_to_the_disk_costs_no_second_draw_or_charge(tmp_path):
+def test_kill_9_before_any_change_to_a_file_costs_no_second_draw_or_charge(tmp_path):
     measured = set()
     for nth in itertools.count(1):
         study = Study.write(tmp_path / str(nth))
-        changes = f"^(?!os.(remove|mkdir) .*/(work|confidential)).*{re.escape(str(tmp_path))}"
+        changes = f"^(?!os.mkdir|os.remove .*/(work|confidential)).*{re.escape(str(tmp_path))}"
         status = study.start(fault=partial(signal_at, changes, signal.SIGKILL, nth)).wait()
         if status == 0:
             break

@@ -113,7 +113,7 @@ def test_a_replay_is_exact_under_rules_and_with_each_estimator(tmp_path, seed):
     world = make_world(rng)
     world.bound(random_where(world, rng), rng)
     world.settings["invariants"] = {world.levels[0]: ["total"]}
-    world.settings["postprocess"] = {"estimator": ["full", "classic"][seed % 2]}
+    world.settings["postprocess"] = {"estimator": ["full", "classic", "bayes"][seed % 3]}
     topdown.run(world.settings, tmp_path / "out", **world.frames, seed=seed, workers=1)
     assert topdown.verify(tmp_path / "out", replay=True).distances == dict.fromkeys(world.levels, 0)
 
