@@ -14,7 +14,8 @@ from topdown.reading.geography import read_geography
 from topdown.simulation import Simulator, read_truth
 from topdown.tuning import judges
 from topdown.tuning.optimize import optimize
-from topdown.tuning.solving import RESERVE
+from topdown.tuning.sketch import Sketch
+from topdown.tuning.solving import RESERVE, without_crumbs
 
 NORMAL = math.sqrt(2 / math.pi)
 AREAS = pd.DataFrame(
@@ -204,6 +205,24 @@ def test_extreme_targets_and_budgets_get_an_answer(privacy, error):
     optimum = tuned(("block", "cells", error), ("tract", "total", error), smallest=True, privacy=privacy)
     assert optimum.met == (error > 1)  # The estimator takes no variance to be below 1e-4.
     assert (optimum.budgets.loc["after", "rho"] < optimum.budgets.loc["before", "rho"]) == optimum.met
+
+
+@pytest.mark.parametrize("public", [False, True])
+def test_starts_from_a_split_that_does_not_measure_a_target(public):
+    split = {"tract": 0, "block": {"weight": 1, "queries": {"total": 1}}}
+    changes = {"privacy.split": split, "input.public": public}
+    given, frames = settings(("block", "cells", 2.5)), {"input": SPARSE, "geography": AREAS}
+    optimum = optimize(given, smallest_budget=True, trials=5, overrides=changes, **frames)
+    assert np.isfinite(optimum.errors["before"][0]) == public
+    assert 0.8 < optimum.worst_ratio <= 1
+    assert "Every target is met" in str(optimum)
+
+
+def test_a_tiny_amount_is_dropped_unless_a_target_depends_on_it():
+    pipeline = load_pipeline(settings(("tract", "total", 9)), geography=AREAS)
+    sketch = Sketch.of(Design.of(pipeline), read_geography(pipeline))
+    kept = without_crumbs(sketch, np.array([[1e-3, 1e-6], [1e-7, 1]]))
+    assert kept.tolist() == [[1e-3, 0], [0, 1]]
 
 
 def test_a_budget_over_the_ledgers_limit_is_warned_of_and_the_ledger_is_left_alone(tmp_path, caplog):

@@ -45,6 +45,9 @@ class Forecast:
 
     @staticmethod
     def of(sketch: Sketch, limits: Floats, trials: Sequence[Trial]) -> "Forecast":
+        if not trials:
+            places, misses = np.zeros((0, sketch.exposures[0].size)), np.zeros((len(limits), 0))
+            return Forecast(sketch, limits, places, misses, np.zeros((len(limits), 0, 0)))
         spendings, errors, std_errors = map(np.array, zip(*trials, strict=True))
         variances = sketch.variances(spendings)
         places = _places(variances)
@@ -52,11 +55,6 @@ class Forecast:
         noise = score_noise(errors, std_errors, limits) ** 2 + _JITTER**2
         inverses = np.linalg.inv(_covariance(places, places) + noise.T[:, None] * np.eye(len(trials)))
         return Forecast(sketch, limits, places, misses.T, inverses)
-
-    @staticmethod
-    def uncorrected(sketch: Sketch, limits: Floats) -> "Forecast":
-        places = np.zeros((0, sketch.exposures[0].size))
-        return Forecast(sketch, limits, places, np.zeros((len(limits), 0)), np.zeros((len(limits), 0, 0)))
 
     def scores(self, spendings: Floats) -> tuple[Floats, Floats]:
         """The means and variances `(spendings, targets)`, from `(spendings, levels, queries)`."""

@@ -14,7 +14,7 @@ from topdown.pipeline.model import Pipeline
 from topdown.tuning.forecast import Forecast, Trial, score_noise
 from topdown.tuning.judges import Judge, Verdict
 from topdown.tuning.sketch import Sketch
-from topdown.tuning.solving import Problem, first_spending, rearrange, rebalance
+from topdown.tuning.solving import Problem, first_spending, rearrange, rebalance, without_crumbs
 from topdown.tuning.spending import Changes, budget_for, spending_of, split_for
 
 _SCATTER = 0.35, 0.15
@@ -60,8 +60,9 @@ class Search:
     def _explore(self, trials: int) -> Floats:
         """Simulated trials are scattered, because the forecast learns its slopes from their differences."""
         scatter, random = np.linspace(*_SCATTER, trials) * self.judge.noisy, np.random.default_rng(0)
-        uncorrected = Forecast.uncorrected(self.sketch, _limits(self.design))
-        best = first_spending(Problem(uncorrected, self._budget), self._own_total)
+        # The sketch alone gives a fair split, but its budget may be ten times too large for sparse tables.
+        first = Forecast.of(self.sketch, _limits(self.design), self._trials if self.smallest else [])
+        best = first_spending(Problem(first, self._budget), self._own_total)
         for number, spread in enumerate(scatter, 1):
             tried = best * np.exp(spread * random.standard_normal(best.shape))
             trial = self._judged(self._changes(tried), 1)
@@ -81,7 +82,7 @@ class Search:
             if self.smallest:
                 caution = (2 + attempt) * (1 if self.judge.noisy else 0.25)
                 problem = replace(problem, caution=caution, noise=noise)
-            best = rearrange(problem, best, add=False)
+            best = without_crumbs(self.sketch, rearrange(problem, best, add=False))
             after = self._judged(self._changes(best), rounds)
             _log.info("Check: %s", _progress(after))
             if after.worst <= 1 or not self.smallest:
@@ -90,9 +91,9 @@ class Search:
 
     def _judged(self, changes: Changes, rounds: int) -> Candidate:
         design = Design.of(self.document.changed(changes).validate(Pipeline))
-        verdict = self.judge(design, rounds)
-        if np.isfinite(verdict.errors).all():
-            self._trials.append(Trial(spending_of(design), verdict.errors, verdict.std_errors))
+        spending, verdict = spending_of(design), self.judge(design, rounds)
+        if self.sketch.determines(spending):
+            self._trials.append(Trial(spending, verdict.errors, verdict.std_errors))
         return Candidate(changes, design, verdict)
 
     def _changes(self, spending: Floats) -> Changes:

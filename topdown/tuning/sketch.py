@@ -68,6 +68,10 @@ class Sketch:
             directions.finest,
         )
 
+    def determines(self, spending: Floats) -> bool:
+        """Whether every query of the smallest areas has an unbiased estimate."""
+        return bool(((spending[-1] @ self.gains > 0) | ~self.free[-1]).all())
+
     def variances(self, spending: Floats) -> Floats:
         """`(..., levels, queries)`: of one entry's estimate from an area's own subtree, on average."""
         measured = spending > 0

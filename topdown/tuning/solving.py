@@ -14,12 +14,14 @@ from scipy.optimize import Bounds, minimize
 
 from topdown.arrays import Bools, Floats
 from topdown.tuning.forecast import Forecast
+from topdown.tuning.sketch import Sketch
 
 RESERVE = 0.01
 """The share that the lowest level's finest queries keep, so that no table is published unmeasured."""
 BUDGETS = 1e-6, 1e6
 """The range in which the smallest budget is sought."""
 _LEAST_SHARE = 1e-6
+_CRUMB = 3e-3
 _WORTH = 2e-3
 """A measurement stays only if it lowers the cost by this much."""
 _TIE_BREAK = 0.003
@@ -85,6 +87,19 @@ def rearrange(problem: Problem, start: Floats, add: bool = True) -> Floats:
                 if price(other) < price(best) - _WORTH / 10:
                     best, improved = other, True
     return best
+
+
+def without_crumbs(sketch: Sketch, spending: Floats) -> Floats:
+    """Drop the tiny amounts that change no error of the sketch. Caution keeps them, since trials had them."""
+    errors = sketch.errors(sketch.variances(spending))
+    for crumb in np.argwhere((spending > 0) & (spending < _CRUMB * spending.sum())):
+        other = _switched(spending, tuple(crumb))
+        if (
+            sketch.determines(other)
+            and (sketch.errors(sketch.variances(other)) <= errors * (1 + _WORTH)).all()
+        ):
+            spending = other
+    return spending
 
 
 def rebalance(problem: Problem, start: Floats) -> Floats:
