@@ -26,8 +26,9 @@ _ROUNDS = 6
 _DAMPING = 0.7
 _ALL_BUT_EXACT = 0.05
 """Under noise of less variance, over 19 in 20 answers are exact, and a prior has nothing to add."""
-_FIRMNESS = 8.0
-"""A posterior total's weight in least squares, as a multiple of the weight on one cell."""
+_FIRMNESS = 10.0
+"""A posterior total's weight in least squares, as a multiple of its precision. It holds the answers
+already, so it must prevail over them; much more would only slow the solver."""
 _LOWEST, _FIRST, _HIGHEST = np.array([[np.log(2), 0], [np.log(16), 0.25], [np.log(32), 0.5]])
 """A typical record's log concentration, and its slope in log size. The parent's mix is made from these
 very areas, so the likelihood overstates the concentration, and too little of it does little harm."""
@@ -47,7 +48,7 @@ def posterior_totals(own: Observed, siblings: Siblings, hints: Floats) -> Totals
     totals = Totals(np.zeros(len(hints)), np.zeros(len(hints)))
     chosen = siblings.positions[settled]
     totals.values[chosen] = (means + gaps * variances / siblings.by_family(variances))[settled]
-    totals.weights[chosen] = _FIRMNESS * news[settled] * own.weights[chosen].sum(axis=1)
+    totals.weights[chosen] = _FIRMNESS * (news / variances)[settled]
     return totals
 
 
@@ -64,12 +65,10 @@ def _propagate(
     evenness = _Evenness(_FIRST, np.zeros(len(totals)), totals)
     tilts = np.log(totals / (totals + evenness.concentrations))
     for number in range(_ROUNDS):
-        if number in (0, 2):  # By then the totals are about right, and the weights need rounds to settle.
+        if number in (0, 2):  # Once more when the totals are about right; then the weights must settle.
             expected = np.minimum(expected_sizes(hints, totals, siblings.families), siblings.whole)
-            mixture, shares = (
-                Mixture.vague(expected, hints > 0, siblings.whole.max()),
-                siblings.shares(totals),
-            )
+            mixture = Mixture.vague(expected, hints > 0, siblings.whole.max())
+            shares = siblings.shares(totals)
         concentrations = evenness.concentrations
         cells = moments(concentrations[areas] * shares, told.linear + tilts[areas], told.precision, most)
         tilted = Tilted(*(siblings.by_area(each) + 1e-9 for each in cells[:2]), concentrations, tilts)
@@ -118,11 +117,8 @@ class _Evenness:
         areas, regressors = siblings.areas, self._regressors
         expected = clusters(tilted.concentration, tilted.mean, tilted.variance)
         marginal = tilted.concentration / (tilted.concentration + tilted.mean)
-        surprises = (
-            cells.clusters
-            - shares * (expected - marginal * tilted.mean)[areas]
-            - marginal[areas] * cells.means
-        )
+        usual = shares * (expected - marginal * tilted.mean)[areas]
+        surprises = cells.clusters - usual - marginal[areas] * cells.means
         scores, information = siblings.by_area(surprises), siblings.by_area(surprises**2)
         step = np.linalg.solve(
             regressors.T * information @ regressors + np.diag([1, 10]), scores @ regressors

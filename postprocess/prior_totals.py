@@ -50,20 +50,9 @@ class Mixture:
         """Equal weights, for totals up to `largest`. Areas with and without a hint share no group."""
         keys, rows = np.unique(np.rint(np.log1p(expected) / _STEP) * 2 + hinted, return_inverse=True)
         centres, points = (keys // 2).astype(np.int64), np.arange(int(math.log1p(largest) / _STEP) + 3)
-        distances = (np.arange(-len(points), len(points)) * _STEP - _SHIFTS[:, None]) / _WIDTHS[:, None]
-        shapes = np.exp(-np.minimum(distances**2 / 2, 50))
-        bells = shapes[:, points - centres[:, None] + len(points)].swapaxes(0, 1) / np.exp(points * _STEP)
-        bells[..., 0] = 0
-        bells /= (bells @ _spans(points))[..., None]
-        empty = np.broadcast_to(points == 0, (len(keys), 1, len(points)))
         labels = np.unique(centres * _STEP // 1 * 2 + keys % 2, return_inverse=True)[1]
         weights = np.tile([*[1 / len(_WIDTHS)] * len(_WIDTHS), 0.25], (labels.max() + 1, 1)) / 1.25
-        return Mixture(
-            rows,
-            np.eye(len(weights))[labels].T,
-            np.ascontiguousarray(np.concatenate([bells, empty], axis=1)),
-            weights,
-        )
+        return Mixture(rows, np.eye(len(weights))[labels].T, _components(centres, points), weights)
 
     def learn(self, tilted: Tilted, measured: Gaussians) -> tuple[Floats, Floats]:
         """The totals' means and variances with this prior in place of the tilt. Refits the weights too."""
@@ -93,6 +82,17 @@ def expected_sizes(hints: Floats, totals: Floats, families: Ints) -> Floats:
         expected = np.divide(hints * records, units, out=means.copy(), where=hints > 0)
         says = (hints > 0) / (1 + (totals - expected) ** 2 / (1 + expected + expected**2 / 4))
     return expected
+
+
+def _components(centres: Ints, points: Ints) -> Floats:
+    """`Mixture.components`, for rows centred on these points."""
+    distances = (np.arange(-len(points), len(points)) * _STEP - _SHIFTS[:, None]) / _WIDTHS[:, None]
+    bells, thinning = np.exp(-np.minimum(distances**2 / 2, 50)), (points > 0) / np.exp(points * _STEP)
+    spans, components = _spans(points), np.empty((len(centres), len(bells) + 1, len(points)))
+    for row, start in zip(components, len(points) - centres, strict=True):
+        chances = bells[:, start : start + len(points)] * thinning
+        row[:-1], row[-1] = chances / (chances @ spans)[:, None], points == 0
+    return components
 
 
 def _spans(points: Ints) -> Floats:
