@@ -71,7 +71,8 @@ def _propagate(
             shares = siblings.shares(totals)
         concentrations = evenness.concentrations
         cells = moments(concentrations[areas] * shares, told.linear + tilts[areas], told.precision, most)
-        tilted = Tilted(*(siblings.by_area(each) + 1e-9 for each in cells[:2]), concentrations, tilts)
+        mean, variance = (siblings.by_area(each) + 1e-9 for each in cells[:2])
+        tilted = Tilted(mean, variance, concentrations, tilts)
         totals, variances = mixture.learn(tilted, measured)
         if number == _ROUNDS - 1:
             break
