@@ -43,11 +43,13 @@ def posterior_totals(own: Observed, siblings: Siblings, hints: Floats) -> Totals
     news = np.maximum(1 - variances * measured.precision, 0)  # The share that the total's own answer lacks.
     variances += 1 / 12
     gaps = siblings.whole - siblings.by_family(means)
-    # Propagation need not converge. A family whose totals are far from their sum keeps plain least squares.
+    means += gaps * variances / siblings.by_family(variances)
+    # Propagation need not converge. A family far from its parent or its answers keeps plain least squares.
     settled = gaps**2 < 9 * siblings.by_family(variances)
+    settled &= siblings.by_family(_misfits(own, siblings.positions, means) - 2) < 16
     totals = Totals(np.zeros(len(hints)), np.zeros(len(hints)))
     chosen = siblings.positions[settled]
-    totals.values[chosen] = (means + gaps * variances / siblings.by_family(variances))[settled]
+    totals.values[chosen] = means[settled]
     totals.weights[chosen] = _FIRMNESS * (news / variances)[settled]
     return totals
 
@@ -89,6 +91,14 @@ def _measured_totals(own: Observed, positions: Ints) -> Gaussians:
     columns = own.columns(len(own.margins[0].index))[queries, 0]
     weights, values = own.weights[:, queries][positions], own.values[:, columns][positions]
     return Gaussians((weights * values).sum(axis=1), weights.sum(axis=1))
+
+
+def _misfits(own: Observed, positions: Ints, totals: Floats) -> Floats:
+    """The squared distance of each total from the sums of its answers, in standard errors: 1 on average."""
+    sizes = np.array([margin.size for margin in own.margins])
+    sums = np.add.reduceat(own.values, np.cumsum(sizes) - sizes, axis=1, dtype=np.float64)[positions]
+    weights = own.weights[positions] / sizes
+    return np.asarray((weights * (sums - totals[:, None])).sum(axis=1) ** 2 / weights.sum(axis=1))
 
 
 def _first_totals(siblings: Siblings, means: Floats, variances: Floats, measured: Gaussians) -> Floats:

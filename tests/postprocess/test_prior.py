@@ -90,7 +90,7 @@ def test_invariant_totals_leave_nothing_to_the_prior():
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", [*range(24), 45, 173])  # In the last two, raking does not converge.
 def test_tiny_random_worlds_keep_their_parents_and_rules_and_stay_accurate(seed):
     rng = np.random.default_rng(seed)
     mean, rho = rng.choice([0, 0.05, 3, 300, 1e6]), rng.choice(["1/10000", "1/10", "3", "100"])
