@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 import yaml
 
-from topdown.us.census import PREFIXES
 from topdown.exports.destination import new_folder
+from topdown.us.census import PREFIXES
 from topdown.us.output import PIPELINE, table_writer
 from topdown.us.synth import batches
 

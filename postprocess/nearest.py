@@ -21,8 +21,12 @@ def nearest_table(table: Floats, region: Region, ratios: Sequence[Ratio] = ()) -
     # The unknowns are the open cells, then the children's totals.
     target = np.append(table.ravel()[free], table.sum(axis=0))
     unknowns, each = np.arange(len(free)), np.arange(children)
-    entries = [(child, unknowns, np.ones(len(free))), (each, len(free) + each, -np.ones(children))]
-    low, high = [np.zeros(children)], [np.zeros(children)]
+    entries: list[tuple[Ints, Ints, Floats]] = [
+        (child, unknowns, np.ones(len(free))),
+        (each, len(free) + each, -np.ones(children)),
+    ]
+    low: list[Floats] = [np.zeros(children)]
+    high: list[Floats] = [np.zeros(children)]
 
     def require(rows: Ints, columns: Ints, values: Floats, least: Floats, most: Floats) -> None:
         entries.append((rows + sum(map(len, low)), columns, values))

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from topdown.audits.noise import audit_noise
     from topdown.audits.reconstruction import audit_reconstruction
     from topdown.engine.run import run
+    from topdown.engine.verify import verify
     from topdown.errors import CheckError, UserError
     from topdown.evaluation.evaluate import evaluate
     from topdown.experiments.experiment import experiment
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
     from topdown.ledgers import ledger
     from topdown.planning.plan import plan
     from topdown.privacy.reports import randomise
-    from topdown.release.verify import verify
     from topdown.tuning.optimize import optimize
     from topdown.us.pl94 import import_pl94
     from topdown.us.ppmf import import_ppmf
@@ -62,7 +62,7 @@ _HOMES = {
     "run": "engine.run",
     "synth": "us.synth",
     "tabulate": "inference.tabulate",
-    "verify": "release.verify",
+    "verify": "engine.verify",
 }
 
 

@@ -21,7 +21,7 @@ from topdown.batches import Atlas, Batch
 from topdown.budget import Query
 from topdown.design import Design
 from topdown.engine.job import Job
-from topdown.engine.measuring import truth_of
+from topdown.engine.measuring import add_up, draw_all, truth_of
 from topdown.engine.stages import Stages, stage_geography
 from topdown.errors import CheckError
 from topdown.geography.tree import from_table
@@ -89,8 +89,8 @@ class Probe:
             truth.store([self._records()], salt="")
             stage_geography(job, self._atlas)
             stages.prepare()
-            stages.tally("the audit's invented input")
-            stages.measure(None)
+            add_up(stages, "the audit's invented input")
+            draw_all(stages)
             tables = []
             for depth, batches in enumerate(self._atlas.batches):
                 for each in zip(*(self._read(job, batch) for batch in batches), strict=True):

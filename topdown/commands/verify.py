@@ -3,7 +3,7 @@
 import argparse
 
 from topdown.commands import options
-from topdown.release.verify import verify
+from topdown.engine.verify import verify
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

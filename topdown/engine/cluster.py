@@ -128,7 +128,7 @@ def _check_storage(client: Any, folder: Path) -> None:
 
 
 def _load_tasks() -> None:
-    import_module("topdown.engine.stages")
+    import_module("topdown.engine.measuring")
 
 
 @contextmanager

@@ -1,19 +1,22 @@
-"""The tasks that touch true counts. They return positions and hashes, and their errors carry no data."""
+"""The stages that touch true counts. Their tasks return flags and hashes, and their errors carry no data."""
 
 import os
 import traceback
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
 from topdown.batches import Batch
 from topdown.budget import variances
 from topdown.engine.job import Job
+from topdown.engine.stages import Stages
 from topdown.errors import CheckError
 from topdown.privacy.store import commit_once
 from topdown.privacy.truth import Truth
 from topdown.release.parts import Kind, encode_answers, encode_medians
 from topdown.release.reader import drawn_kinds
+from topdown.schedule import flat_graph, upward_graph
 from topdown.scratch import replacing
 
 _Result = TypeVar("_Result")
@@ -21,6 +24,22 @@ _Result = TypeVar("_Result")
 
 def truth_of(job: Job) -> Truth:
     return Truth.open(job.confidential)
+
+
+def add_up(stages: Stages, source: str) -> None:
+    """Add the input up the tree, and refuse it if it breaks its constraints."""
+    job, atlas = stages.job, stages.atlas
+    met = stages.scheduler.run("Adding up", upward_graph("tally", atlas.all, tally, job))
+    for batch in atlas.batches[-1]:
+        if not met[f"tally-{batch.key}"]:
+            truth_of(job).complain(atlas.areas(batch), job.design.rules, source)
+
+
+def draw_all(stages: Stages) -> dict[Path, str]:
+    """Commit all measurements and medians, and return their hashes."""
+    parts = stages.drawn_parts()
+    hashes = stages.scheduler.run("Measuring", flat_graph("measure", stages.atlas.all, measure, stages.job))
+    return {part: hashes[f"measure-{batch.key}"][kind] for (kind, batch), part in parts.items()}
 
 
 def tally(job: Job, batch: Batch) -> bool:

@@ -9,13 +9,12 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.csv
 
-from topdown import ledgers
 from topdown.arrays import Counts
 from topdown.batches import Atlas
-from topdown.budget import describe
 from topdown.design import Design
+from topdown.engine.charging import charge
 from topdown.engine.job import Job
-from topdown.engine.measuring import truth_of
+from topdown.engine.measuring import add_up, draw_all, truth_of
 from topdown.engine.stages import Stages
 from topdown.errors import UserError
 from topdown.privacy.records import read_records
@@ -25,7 +24,6 @@ from topdown.reading.geography import read_geography
 from topdown.release.manifest import differences, public_pipeline
 from topdown.release.reader import Release
 from topdown.schedule import progress
-from topdown.spending import Charge
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +34,6 @@ class FromInput:
     seed: int | None
     earlier: list[Release]
     """The release behind each of the design's borrowed counts."""
-    measurements = None
 
     @staticmethod
     def of(design: Design, seed: int | None) -> "FromInput":
@@ -90,25 +87,14 @@ class FromInput:
 
     def stage_facts(self, stages: Stages) -> None:
         source = self.design.pipeline.input and self.design.pipeline.input.path
-        stages.tally(str(source) if isinstance(source, Path) else "input")
+        add_up(stages, str(source) if isinstance(source, Path) else "input")
         stages.borrow(self.earlier)
 
     def charge(self, run_id: str, out: Path, dry: bool = False) -> None:
-        """Charge the ledger, if there is one. A dry charge only refuses what a real one would."""
-        pipeline, budget = self.design.pipeline, self.design.budget
-        if pipeline.privacy.ledger:
-            invariants = describe(pipeline, budget)["invariants"]
-            charge = Charge(
-                run_id,
-                out.name,
-                budget.rho,
-                budget.epsilon if budget.pure else None,
-                pipeline.privacy.neighbours,
-                pipeline.privacy.records_per_person,
-                not self.private and not (pipeline.input and pipeline.input.public),
-                [f"{level}: {query}" for level, queries in invariants.items() for query in queries],
-            )
-            (ledgers.check if dry else ledgers.charge)(pipeline.privacy.ledger, charge)
+        charge(self.design, run_id, out.name, self.private, dry)
+
+    def measure(self, stages: Stages) -> dict[Path, str]:
+        return draw_all(stages)
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,6 +134,9 @@ class FromRelease:
 
     def charge(self, run_id: str, out: Path, dry: bool = False) -> None:
         """Post-processing is free."""
+
+    def measure(self, stages: Stages) -> dict[Path, str]:
+        return stages.adopt_draws(self.measurements)
 
 
 Origin = FromInput | FromRelease

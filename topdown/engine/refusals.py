@@ -16,10 +16,8 @@ def refuse_nested(out: Path, pipeline: Pipeline) -> None:
     """No release may hold a ledger, or the confidential scratch folder that lies beside `out`."""
     if pipeline.privacy.ledger and out in pipeline.privacy.ledger.path.resolve().parents:
         raise UserError(f"privacy.ledger.path: {pipeline.privacy.ledger.path} lies inside the release {out}")
-    for folder in out.parents:
-        other = Workspace(folder)
-        if (other.finished and (folder / "measurements").is_dir()) or other.folder.exists():
-            raise UserError(f"{out} lies inside the release {folder}; choose another folder")
+    if folder := manifest.release_around(out.parent):
+        raise UserError(f"{out} lies inside the release {folder}; choose another folder")
 
 
 def refuse_unjournalled(workspace: Workspace) -> None:

@@ -99,7 +99,7 @@ def _make(workspace: Workspace, origin: Origin, workers: int | None, address: st
         origin.stage_facts(stages)
         stages.bound()
         _commit_to(workspace, origin, journal, new=not earlier)
-        measured = stages.measure(origin.measurements)
+        measured = origin.measure(stages)
         workspace.remove_truth()
         with _doubting_work(workspace, bool(earlier)):
             events = stages.postprocess()

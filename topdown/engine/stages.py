@@ -1,6 +1,7 @@
-"""The stages of a run, in order. Everything that can refuse it comes before the first draw."""
+"""The stages of a run that see no true counts, in order. `measuring` has the others."""
 
 import json
+import os
 import shutil
 from collections import Counter
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 
 from topdown.batches import Atlas, Batch
-from topdown.engine import measuring, tasks
+from topdown.engine import tasks
 from topdown.engine.job import Job
 from topdown.errors import UserError
 from topdown.privacy.store import commit_once, create_exclusively, flush
@@ -40,15 +41,6 @@ class Stages:
                 job.staged.path(kind, batches[0]).parent.mkdir(parents=True, exist_ok=True)
         job.share_areas(self.atlas)
 
-    def tally(self, source: str) -> None:
-        """Add the input up the tree, and refuse it if it breaks its constraints."""
-        met = self.scheduler.run(
-            "Adding up", upward_graph("tally", self.atlas.all, measuring.tally, self.job)
-        )
-        for batch in self.atlas.batches[-1]:
-            if not met[f"tally-{batch.key}"]:
-                measuring.truth_of(self.job).complain(self.atlas.areas(batch), self.job.design.rules, source)
-
     def borrow(self, sources: Sequence[Release]) -> None:
         """Take the counts that ties and bounds need from earlier releases."""
         if sources:
@@ -71,22 +63,20 @@ class Stages:
             if fault := faults[f"bound-{batch.key}"]:
                 raise UserError(fault)
 
-    def measure(self, other: Release | None) -> dict[Path, str]:
-        """Commit all measurements and medians, drawn or copied from `other`, and return their hashes."""
-        job = self.job
+    def drawn_parts(self) -> dict[tuple[Kind, Batch], Path]:
+        """Where the measurements and medians go. Their folders are made."""
         parts = {
-            (kind, batch): job.published.path(kind, batch)
+            (kind, batch): self.job.published.path(kind, batch)
             for batch in self.atlas.all
-            for kind in drawn_kinds(job.design.budget, batch)
+            for kind in drawn_kinds(self.job.design.budget, batch)
         }
         for folder in {part.parent for part in parts.values()}:
             folder.mkdir(parents=True, exist_ok=True)
-        if other:
-            return {part: self._copy(other, kind, batch) for (kind, batch), part in parts.items()}
-        hashes = self.scheduler.run(
-            "Measuring", flat_graph("measure", self.atlas.all, measuring.measure, job)
-        )
-        return {part: hashes[f"measure-{batch.key}"][kind] for (kind, batch), part in parts.items()}
+        return parts
+
+    def adopt_draws(self, other: Release) -> dict[Path, str]:
+        """Commit copies of another release's measurements and medians, and return their hashes."""
+        return {part: self._copy(other, *key) for key, part in self.drawn_parts().items()}
 
     def postprocess(self) -> Counter[str]:
         """Make and stage the tables. Returns the count of unusual events."""
@@ -111,6 +101,8 @@ class Stages:
         release.atlas = self.atlas  # Reading a nation's geography again would double its memory.
         release.checked(out / GEOGRAPHY)
         check_release(release, workers)
+        for path in out.rglob("*"):  # Their times would show how long each batch took to measure.
+            os.utime(path)
         create_exclusively(out / manifest.NAME, text.encode(), mode=out.stat().st_mode & 0o666)
         return release
 

@@ -48,7 +48,7 @@ class Workspace:
 
     @property
     def folder(self) -> Path:
-        return self.out.parent / f".{self.out.name}.topdown"
+        return manifest.private_folder(self.out)
 
     @property
     def finished(self) -> bool:

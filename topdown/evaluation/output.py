@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import pandas as pd
+import pyarrow as pa
 
 from topdown.errors import UserError
+from topdown.exports.files import inert
 from topdown.release import manifest
 from topdown.scratch import replacing
 
@@ -17,13 +19,12 @@ def check_folder(out: Path, command: str, tables: Mapping[str, str]) -> None:
 
     An earlier report of the same command may be replaced.
     """
-    for folder in (out.resolve(), *out.resolve().parents):
-        finished = (folder / manifest.NAME).exists() and (folder / "measurements").is_dir()
-        if finished or (folder.parent / f".{folder.name}.topdown").is_dir():
-            raise UserError(
-                f"{out} lies inside the release {folder}, where everything may be published. "
-                "A report is made from the true counts, so choose a folder outside it"
-            )
+    if release := manifest.release_around(out):
+        raise UserError(
+            f"{out} lies inside the release {release}, where everything may be published. "
+            "A report is made from the true counts, so choose a folder outside it"
+        )
+    for folder in out, *out.parents:
         if folder.exists() and not folder.is_dir():
             raise UserError(f"{folder} is a file, not a folder")
     others = [name for name, heading in tables.items() if _foreign(out / name, f"{heading},", ",marking")]
@@ -48,12 +49,8 @@ def as_csv(table: pd.DataFrame) -> str:
     table = table.copy()
     for name in table.columns:
         if pd.api.types.is_string_dtype(table[name].dtype):
-            table[name] = table[name].replace({each: f"'{each}" for each in _formulas(table[name])})
+            table[name] = inert(pa.array(table[name], pa.string())).to_pylist()
     return table.to_csv(index=False, float_format="%.10g", lineterminator="\r\n")
-
-
-def _formulas(column: "pd.Series[str]") -> list[str]:
-    return [text for text in column.dropna().unique() if text.lstrip().startswith(("=", "+", "-", "@"))]
 
 
 def _foreign(path: Path, start: str, sign: str) -> bool:

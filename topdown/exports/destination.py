@@ -100,6 +100,5 @@ def _refuse_existing(paths: Iterable[Path]) -> None:
 
 
 def _refuse_inside_release(out: Path) -> None:
-    for folder in out.resolve(), *out.resolve().parents:
-        if (folder / manifest.NAME).is_file() and (folder / "measurements").is_dir():
-            raise UserError(f"{out} is inside the release {folder}, which would then fail to verify")
+    if folder := manifest.release_around(out):
+        raise UserError(f"{out} is inside the release {folder}, which would then fail to verify")

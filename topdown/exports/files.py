@@ -34,7 +34,7 @@ def write_rows(path: Path, tables: Iterable[pa.Table], private: bool, *, quoted:
         headings = [pa.array([name]) for name in first.column_names]
         for table in chain([pa.table(headings, first.column_names), first], marked):
             pyarrow.csv.write_csv(
-                pa.table(list(map(_inert, table.columns)), table.column_names), sink, options
+                pa.table(list(map(inert, table.columns)), table.column_names), sink, options
             )
 
 
@@ -46,11 +46,11 @@ def repeated(text: str, rows: int) -> pa.Array:
     return pa.DictionaryArray.from_arrays(pa.repeat(pa.scalar(0, pa.int8()), rows), [text])
 
 
-def _inert(column: pa.ChunkedArray | pa.Array) -> pa.Array:
+def inert(column: pa.ChunkedArray | pa.Array) -> pa.Array:
     """Text that a spreadsheet would run as a formula gets an apostrophe in front. Quotes do not stop it."""
     column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
     if pa.types.is_dictionary(column.type):
-        return pa.DictionaryArray.from_arrays(column.indices, _inert(column.dictionary))
+        return pa.DictionaryArray.from_arrays(column.indices, inert(column.dictionary))
     if column.type not in (pa.string(), pa.large_string()):
         return column
     guarded = pc.replace_substring_regex(column, r"^(\s*[-=+@])", r"'\1")

@@ -3,17 +3,17 @@
 import secrets
 from dataclasses import replace
 from itertools import takewhile
-from pathlib import Path
 
 import numpy as np
 
-from topdown.arrays import Counts, Ints
+from topdown.arrays import Ints
 from topdown.batches import Areas, Atlas
 from topdown.design import Design
+from topdown.engine.charging import charge
 from topdown.errors import UserError
 from topdown.inference.kinds import alike_bounds
 from topdown.release.reader import Release
-from topdown.release.ties import borrow
+from topdown.release.ties import borrowed_answers
 from topdown.rules import Facts
 from topdown.schema import Bounds
 
@@ -21,20 +21,16 @@ _AREAS = 4096
 
 
 def check_ledger(design: Design, earlier: list[Release]) -> None:
-    if design.pipeline.privacy.ledger:
-        from topdown.engine.origins import FromInput  # It loads the whole engine.
-
-        FromInput(design, None, earlier).charge(secrets.token_hex(16), Path("this release"), dry=True)
+    private = all(release.private for release in earlier)
+    charge(design, secrets.token_hex(16), "this release", private, dry=True)
 
 
 def check_rules(design: Design, atlas: Atlas, earlier: list[Release]) -> None:
     """Refuse bounds and ties that no table can meet in some smallest area, whatever the invariants are."""
     if earlier:
-        size = sum(each.size for each in design.rules.borrowed)
-        borrowed = Counts.join(list(borrow(design.rules, atlas.geography, earlier))).summed()
+        borrowed = borrowed_answers(design.rules, atlas.geography, earlier)
         for batch in atlas.batches[-1]:
-            own = borrowed.between(batch.start, batch.stop).margin(len(batch), np.arange(size), size)
-            _check(design, atlas.areas(batch), own)
+            _check(design, atlas.areas(batch), borrowed(batch))
     elif design.rules.bounded:
         areas = alike_bounds(design, atlas.geography)[0]
         for start in range(0, len(areas), _AREAS):

@@ -108,3 +108,17 @@ def read_manifest(folder: Path) -> Manifest:
             f"{folder} has format version {found}; this topdown reads up to {FORMAT_VERSION}. Upgrade it"
         )
     return dict(manifest)
+
+
+def release_around(path: Path) -> Path | None:
+    """The release, finished or being made, that is `path` or holds it."""
+    for folder in path.resolve(), *path.resolve().parents:
+        finished = (folder / NAME).is_file() and (folder / "measurements").is_dir()
+        if finished or private_folder(folder).is_dir():
+            return folder
+    return None
+
+
+def private_folder(release: Path) -> Path:
+    """Where an unfinished release's run keeps its journal and its scratch files."""
+    return release.parent / f".{release.name}.topdown"

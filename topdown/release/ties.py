@@ -1,11 +1,12 @@
 """Counts that one release borrows from earlier ones."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import pyarrow.compute as pc
 
 from topdown.arrays import Counts, Ints
+from topdown.batches import Batch
 from topdown.errors import UserError
 from topdown.geography.tree import Geography
 from topdown.release.reader import Release
@@ -47,3 +48,12 @@ def _rows(ours: Geography, theirs: Geography) -> Ints:
         )
         raise UserError(f"both must list the same smallest areas, but {only[0]} is in only one")
     return np.array(rows, np.int64)
+
+
+def borrowed_answers(
+    rules: Rules, geography: Geography, sources: Sequence[Release]
+) -> Callable[[Batch], Ints]:
+    """What `borrow` gives, held in memory, as `(areas, entries)` for any batch of smallest areas."""
+    counts = Counts.join(list(borrow(rules, geography, sources))).summed()
+    size = sum(each.size for each in rules.borrowed)
+    return lambda batch: counts.between(batch.start, batch.stop).margin(len(batch), np.arange(size), size)

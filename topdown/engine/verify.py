@@ -5,16 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
-from topdown.arrays import Counts
+from topdown.engine.replay import replay_distances
 from topdown.errors import CheckError, UserError
 from topdown.pipeline.load import PathName
 from topdown.release.checks import CHECKS, check_release
 from topdown.release.manifest import NAME, read_manifest, versions
 from topdown.release.reader import Release
 from topdown.release.summary import SEEDED, Summary, summarise
-from topdown.release.ties import borrow
+from topdown.release.ties import borrowed_answers
 from topdown.schedule import worker_count
 
 _log = logging.getLogger("topdown")
@@ -56,8 +54,6 @@ def verify(
 
 
 def _replay(release: Release, workers: int | None) -> dict[str, int]:
-    from topdown.engine.replay import replay_distances  # The solvers are slow to import.
-
     theirs, ours = release.manifest.get("versions"), versions()
     if not isinstance(theirs, dict):
         raise CheckError(f"{release.folder / NAME} names no versions")
@@ -73,8 +69,8 @@ def _replay(release: Release, workers: int | None) -> dict[str, int]:
                 f"{release.folder}: its measurements do not give its tables; {_apart(distances)}"
             )
         _log.warning(
-            "The replay gave other tables, so it confirms nothing. The release says that it was made with %s; "
-            "replay it there.",
+            "The replay gave other tables, so it confirms nothing. The release says that it was made "
+            "with %s; replay it there.",
             ", ".join(other),
         )
     return distances
@@ -95,13 +91,11 @@ def _check_ties(release: Release, others: Sequence[Release]) -> None:
             )
         sources.append(known[tie["manifest_sha256"]])
     try:
-        theirs = Counts.join(list(borrow(release.design.rules, release.geography, sources))).summed()
+        theirs = borrowed_answers(release.design.rules, release.geography, sources)
     except UserError as error:
         raise CheckError(str(error)) from None
     for batch in release.atlas.batches[-1]:
-        ours = release.facts(release.atlas.areas(batch)).borrowed
-        size = ours.shape[1]
-        if (ours != theirs.between(batch.start, batch.stop).margin(len(batch), np.arange(size), size)).any():
+        if (release.facts(release.atlas.areas(batch)).borrowed != theirs(batch)).any():
             raise CheckError(f"{release.part('ties', batch)} differs from the earlier release")
     if release.private and not all(source.private for source in sources):
         raise CheckError(f"{release.folder} is marked private, but is tied to a seeded release")
