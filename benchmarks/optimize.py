@@ -38,7 +38,6 @@ CASES = {
     "cook-blocks": Case("cook-2010", False, 5, BASELINE | {"block": (1.5, 14.4)}),
     "perry": Case("perry-ppmf", True, 50, dict.fromkeys(["block_group", "block"])),
     "illinois": Case("illinois-2020", True, 5, dict.fromkeys(["county", "tract"])),
-    "england-wales": Case("england-wales-2021", True, 2, dict.fromkeys(["ward", "lsoa", "oa"])),
 }
 
 
