@@ -1,7 +1,9 @@
 """The `topdown` command."""
 
 import argparse
+import atexit
 import errno
+import gc
 import logging
 import signal
 import sys
@@ -32,6 +34,7 @@ _COMMANDS = {
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns 0 when done, 1 if a check failed, and 2 if the user's files or options are wrong."""
     args = _parse(sys.argv[1:] if arguments is None else list(arguments))
+    atexit.register(gc.freeze)  # The last collection would take half a second to walk through the libraries.
     log, handler = logging.getLogger("topdown"), logging.StreamHandler()
     level = log.level
     log.addHandler(handler)

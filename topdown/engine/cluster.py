@@ -1,5 +1,6 @@
 """Where a run's tasks execute: in this process, on a local cluster on loopback, or on a given cluster."""
 
+import gc
 import logging
 import os
 import signal
@@ -129,6 +130,7 @@ def _check_storage(client: Any, folder: Path) -> None:
 
 def _load_tasks() -> None:
     import_module("topdown.engine.measuring")
+    gc.freeze()  # Otherwise every full collection, and the exit, walks through all the libraries.
 
 
 @contextmanager
