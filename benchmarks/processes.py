@@ -1,5 +1,6 @@
 """Time, memory and disk of a whole `topdown` command, with every process that it starts."""
 
+import itertools
 import re
 import shutil
 import subprocess
@@ -34,9 +35,11 @@ def measure(*arguments: object, disk: Path = Path()) -> Usage:
     with tempfile.TemporaryFile("w+") as log:
         start = time.monotonic()
         process = psutil.Popen(command, stdout=log, stderr=log)
+        family, samples = [process], itertools.count()
         while process.poll() is None:
             with suppress(psutil.NoSuchProcess):
-                family = [process, *process.children(recursive=True)]
+                if next(samples) % 10 == 0:  # Listing all processes is slow enough to disturb the run.
+                    family = [process, *process.children(recursive=True)]
                 memory = max(memory, sum(each.memory_info().rss for each in family))
             grown = max(grown, shutil.disk_usage(disk).used - used)
             time.sleep(_SAMPLE_SECONDS)

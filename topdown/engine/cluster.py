@@ -23,17 +23,23 @@ from topdown.schedule import Scheduler, worker_count
 
 _SETTINGS = {
     # Dask's default returns freed memory to the system at once, and every array then pays for new pages.
-    "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": 2**28,
-    "distributed.nanny.pre-spawn-environ.MALLOC_MMAP_THRESHOLD_": 2**25,
+    "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": 2**29,
+    "distributed.nanny.pre-spawn-environ.MALLOC_MMAP_MAX_": 0,
+    "distributed.nanny.pre-spawn-environ.MALLOC_ARENA_MAX": 1,
+    "distributed.nanny.pre-spawn-environ.ARROW_DEFAULT_MEMORY_POOL": "system",
     "distributed.worker.multiprocessing-method": "spawn",
     "distributed.worker.profile.enabled": False,
     "distributed.scheduler.http.routes": [],
     "distributed.worker.http.routes": [],
+    # Timers that only feed a dashboard would take a tenth of a core.
+    "distributed.admin.tick.interval": "10s",
     "distributed.admin.tick.limit": "1h",
+    "distributed.admin.system-monitor.interval": "10s",
+    "distributed.scheduler.active-memory-manager.start": False,
     "distributed.admin.system-monitor.gil.enabled": False,
 }
 _CONNECT_SECONDS = 10
-_SMALL_JOB_SECONDS = 6
+_SMALL_JOB_SECONDS = 10
 """Below this much work, starting a cluster costs more than it saves."""
 _log = logging.getLogger("topdown")
 

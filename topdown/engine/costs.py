@@ -26,7 +26,8 @@ class Costs:
     scratch_bytes: int
 
     def seconds(self, workers: int) -> float:
-        return 3 + self.core_seconds / workers
+        """A cluster takes some seconds to start, and its workers wait for each other at times."""
+        return 3 + self.core_seconds if workers == 1 else 7 + self.core_seconds / (0.85 * workers)
 
     def memory_bytes(self, workers: int) -> int:
         return self.main_bytes + workers * self.worker_bytes
