@@ -29,6 +29,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "bayes": {"postprocess.estimator": "bayes"},
     "full+align": {"postprocess.estimator": "full", **ALIGN},
     "bayes+align": {"postprocess.estimator": "bayes", **ALIGN},
+    "full+if_any": {"constraints": [{"if_any": {"voting_age": [1]}, "then_some": {"voting_age": [2]}}]},
 }
 STUDIES = {
     "cook-2010": tuple(VARIANTS),
@@ -56,6 +57,9 @@ def figures(pipeline: Pipeline, geography: Geography, tables: Comparison) -> Ite
         true, published = tables.by(schema.margin(["hispanic", "race"])).diversities
         yield "true diversity", true @ tables.sizes / tables.sizes.sum()
         yield "published diversity", published @ tables.published_sizes / tables.published_sizes.sum()
+    if "voting_age" in pipeline.attributes:
+        children, adults = tables.by(schema.margin(["voting_age"])).published.toarray().T
+        yield "areas with children and no adult", ((children > 0) & (adults == 0)).sum()
 
 
 def study(path: Path, overrides: Mapping[str, Any], runs: int) -> pd.DataFrame:

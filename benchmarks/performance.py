@@ -8,9 +8,7 @@ Synthetic countries are written to DIR once. DATA holds a folder with a pipeline
 import argparse
 import json
 import shutil
-import statistics
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,12 +29,9 @@ class Bench:
             topdown.synth(blocks, folder)
         return folder / "pipeline.yaml"
 
-    def fresh(self, name: str) -> Path:
-        shutil.rmtree(self.scratch / name, ignore_errors=True)
-        return self.scratch / name
-
     def run(self, name: str, pipeline: Path, *settings: str, workers: int = 2) -> Usage:
-        out = self.fresh("release")
+        out = self.scratch / "release"
+        shutil.rmtree(out, ignore_errors=True)
         options = [f"--set={each}" for each in settings]
         usage = measure("run", pipeline, "--out", out, "--workers", workers, *options, disk=self.scratch)
         size = sum(path.stat().st_size for path in out.rglob("*"))
@@ -80,13 +75,6 @@ def scaling(bench: Bench) -> None:
     print(f"ten times the blocks: {large.seconds / small.seconds:.2f} times the time, ", end="")
     print(f"{large.memory / small.memory:.2f} times the memory")
     print(f"two workers are {alone.seconds / large.seconds:.2f} times as fast as one")
-    # Two cores may share caches, memory or one physical core. Runs that share nothing else show how much.
-    runs = [["run", bench.country(600_000), "--workers=1", "--out", bench.fresh(name)] for name in "ab"]
-    with ThreadPoolExecutor() as pool:
-        both = statistics.mean(pool.map(lambda arguments: measure(*arguments).seconds, runs))
-    print(
-        f"two separate runs at once take {both:.1f} s, so two cores do {2 * alone.seconds / both:.2f} of one"
-    )
 
 
 def nation(bench: Bench) -> None:

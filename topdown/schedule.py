@@ -65,6 +65,22 @@ class Scheduler:
             )
         return dict(zip(keys, results, strict=True))
 
+    def run_light(
+        self, title: str, stage: str, batches: Sequence[Batch], task: Callable[..., Any], shared: object
+    ) -> dict[Batch, Any]:
+        """Each batch's result, children first, for work that takes little longer than scheduling it.
+
+        So the lowest batches have no tasks of their own, and run in their parent's.
+        """
+        lowest = {batch.key: batch for batch in batches if batch.depth and not batch.children}
+        graph: Graph = {"shared": DataNode("shared", shared)}
+        for batch in batches:
+            if batch.key not in lowest:
+                key, own = f"{stage}-{batch.key}", [lowest[k] for k in batch.child_keys if k in lowest]
+                before = [TaskRef(f"{stage}-{k}") for k in batch.child_keys if k not in lowest]
+                graph[key] = Task(key, _in_turn, task, TaskRef("shared"), [*own, batch], *before)
+        return {batch: result for done in self.run(title, graph).values() for batch, result in done}
+
     def _here(self, graph: Graph, keys: list[str], advance: Callable[[], object]) -> Any:
         callbacks = [Callback(posttask=lambda *_: advance())._callback]
         if self.threads == 1:
@@ -129,3 +145,9 @@ def _graph(
 
 def _call(task: Callable[..., Any], pass_results: bool, shared: object, batch: Batch, *before: Any) -> Any:
     return task(shared, batch, *(before if pass_results else ()))
+
+
+def _in_turn(
+    task: Callable[..., Any], shared: object, batches: list[Batch], *_: Any
+) -> list[tuple[Batch, Any]]:
+    return [(batch, task(shared, batch)) for batch in batches]

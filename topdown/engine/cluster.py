@@ -39,13 +39,13 @@ _SETTINGS = {
     "distributed.admin.system-monitor.gil.enabled": False,
 }
 _CONNECT_SECONDS = 10
-_SMALL_JOB_SECONDS = 10
+SMALL_JOB_SECONDS = 10
 """Below this much work, starting a cluster costs more than it saves."""
 _log = logging.getLogger("topdown")
 
 
 def processes_for(costs: Costs, asked: int | None) -> int:
-    return 1 if asked is None and costs.core_seconds < _SMALL_JOB_SECONDS else worker_count(asked)
+    return 1 if asked is None and costs.core_seconds < SMALL_JOB_SECONDS else worker_count(asked)
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from topdown.privacy.store import commit_once
 from topdown.privacy.truth import Truth
 from topdown.release.parts import Kind, encode_answers, encode_medians
 from topdown.release.reader import drawn_kinds
-from topdown.schedule import flat_graph, upward_graph
+from topdown.schedule import flat_graph
 from topdown.scratch import replacing
 
 _Result = TypeVar("_Result")
@@ -29,9 +29,9 @@ def truth_of(job: Job) -> Truth:
 def add_up(stages: Stages, source: str) -> None:
     """Add the input up the tree, and refuse it if it breaks its constraints."""
     job, atlas = stages.job, stages.atlas
-    met = stages.scheduler.run("Adding up", upward_graph("tally", atlas.all, tally, job))
+    met = stages.scheduler.run_light("Adding up", "tally", atlas.all, tally, job)
     for batch in atlas.batches[-1]:
-        if not met[f"tally-{batch.key}"]:
+        if not met[batch]:
             truth_of(job).complain(atlas.areas(batch), job.design.rules, source)
 
 

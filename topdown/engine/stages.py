@@ -58,9 +58,9 @@ class Stages:
 
     def bound(self) -> None:
         """Pass the bounds up the tree, and refuse rules that cannot be met."""
-        faults = self.scheduler.run("Bounding", upward_graph("bound", self.atlas.all, tasks.bound, self.job))
+        faults = self.scheduler.run_light("Bounding", "bound", self.atlas.all, tasks.bound, self.job)
         for batch in reversed(self.atlas.all):
-            if fault := faults[f"bound-{batch.key}"]:
+            if fault := faults[batch]:
                 raise UserError(fault)
 
     def drawn_parts(self) -> dict[tuple[Kind, Batch], Path]:
@@ -85,7 +85,7 @@ class Stages:
         events = self.scheduler.run(
             "Fitting and rounding", downward_graph("split", batches, tasks.split, self.job)
         )
-        self.scheduler.run("Writing tables", upward_graph("publish", batches, tasks.publish, self.job))
+        self.scheduler.run_light("Writing tables", "publish", batches, tasks.publish, self.job)
         return sum(events.values(), Counter[str]())
 
     def finish(self, head: manifest.Manifest, measured: dict[Path, str], workers: int) -> Release:

@@ -8,7 +8,7 @@ from typing import Any
 
 import dask
 
-from topdown.engine.cluster import open_scheduler
+from topdown.engine.cluster import SMALL_JOB_SECONDS, open_scheduler
 from topdown.experiments.arms import Arm
 from topdown.experiments.store import Store
 from topdown.experiments.trials import Data, Outcome, attempt
@@ -18,8 +18,6 @@ Run = tuple[Arm, int]
 """An arm and a seed."""
 
 _SCORING_SECONDS = 0.2
-_SMALL_JOB_SECONDS = 10
-"""Below this much work, starting a cluster costs more than it saves."""
 _KILLED = "it ended every worker that tried it, which usually means too little memory"
 
 
@@ -33,7 +31,7 @@ def run_missing(
         logging.getLogger("topdown").info("Runs already done: %d. Left: %d", done, len(runs))
     if not runs:
         return {}
-    small = workers is None and sum(arm.seconds + _SCORING_SECONDS for arm, _ in runs) < _SMALL_JOB_SECONDS
+    small = workers is None and sum(arm.seconds + _SCORING_SECONDS for arm, _ in runs) < SMALL_JOB_SECONDS
     failures: dict[str, str] = {}
     wanted = (run for run in runs if run[0].digest not in failures)  # Lazy, so it sees each failure.
     with (
