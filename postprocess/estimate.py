@@ -46,7 +46,7 @@ def merge(symmetry: Symmetry, below: Estimate, own: Observed, exact: Observed) -
     allowed = (np.einsum("atkk->ak", free) > 1e-9)[:, symmetry.classes]
     informed = free - span(below.unknown) if below.unknown.any() else free
     inherited = inverse_on(below.covariance, informed)
-    start, pull = below.mean, np.zeros(below.mean.shape)
+    start, pull = below.mean, np.zeros_like(below.mean)
     if exact.margins:
         stated = free @ exact.precision(symmetry) @ free
         fixed = span(stated)

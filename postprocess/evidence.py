@@ -64,7 +64,7 @@ class Evidence:
         """The objective of one family, on the given cells."""
         values, kinds = self.values[children], self.kinds[children]
         linear, start = _gather(values, self.weights[children], self.columns, self.guess, cells, parent)
-        total_weights = np.zeros(len(kinds))
+        total_weights: Floats = np.zeros(len(kinds))
         if self.prior:
             total_weights = self.prior.weights[children]
             linear += total_weights * self.prior.values[children]
