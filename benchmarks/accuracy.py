@@ -12,14 +12,15 @@ from typing import Any
 
 import pandas as pd
 
-from topdown.design import Design
-from topdown.evaluation import bands
-from topdown.evaluation.comparison import Comparison
+from topdown.engine.simulation import Simulator
 from topdown.geography.tree import Geography
+from topdown.inputs.geography import read_geography
+from topdown.inputs.records import read_truth
+from topdown.lab.evaluation import bands
+from topdown.lab.evaluation.comparison import Comparison
+from topdown.pipeline.design import Design
 from topdown.pipeline.load import load_pipeline
 from topdown.pipeline.model import Pipeline
-from topdown.reading.geography import read_geography
-from topdown.simulation import Simulator, read_truth
 from topdown.us.pl94 import import_pl94
 
 ALIGN = {"geography.align": ["place", "house_district"]}

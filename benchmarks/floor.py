@@ -14,13 +14,13 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from topdown.budget import Query
-from topdown.design import Design
+from topdown.common.files import create_exclusively
+from topdown.inputs.geography import read_geography
+from topdown.pipeline.budget import Query
+from topdown.pipeline.design import Design
 from topdown.pipeline.load import load_pipeline
 from topdown.privacy.randomness import Stream
 from topdown.privacy.samplers import sample
-from topdown.privacy.store import create_exclusively
-from topdown.reading.geography import read_geography
 from topdown.release.parts import encode_answers, read_answers
 
 
@@ -41,11 +41,11 @@ def one_batch(path: Path, ids: pa.Array, queries: tuple[Query, ...]) -> tuple[in
 
 def main(pipeline: Path, scratch: Path, workers: int, every: int) -> None:
     design = Design.of(load_pipeline(pipeline))
-    atlas, levels = design.atlas(read_geography(design.pipeline)), design.budget.levels
-    batches = [batch for batch in atlas.all if levels[batch.depth]]
+    batched, levels = design.batched(read_geography(design.pipeline)), design.budget.levels
+    batches = [batch for batch in batched.all if levels[batch.depth]]
     whole = sum(len(batch) * query.margin.size for batch in batches for query in levels[batch.depth])
     jobs = [
-        (scratch / f"floor-{batch.key}", pa.array(atlas.areas(batch).ids.to_pylist()), levels[batch.depth])
+        (scratch / f"floor-{batch.key}", pa.array(batched.areas(batch).ids.to_pylist()), levels[batch.depth])
         for batch in batches[::every]
     ]
     with multiprocessing.get_context("spawn").Pool(workers) as pool:

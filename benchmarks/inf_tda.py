@@ -20,12 +20,12 @@ from typing import NamedTuple
 
 from tabulate import tabulate
 
-from topdown.budget import allocate
-from topdown.evaluation.metrics import mean_error
+from topdown.inputs.geography import read_geography
+from topdown.inputs.records import read_truth
+from topdown.lab.evaluation.metrics import mean_error
+from topdown.lab.tuning.optimize import optimize
+from topdown.pipeline.budget import allocate
 from topdown.pipeline.load import load_pipeline
-from topdown.reading.geography import read_geography
-from topdown.simulation import read_truth
-from topdown.tuning.optimize import optimize
 
 ORDERS = "areas-first", "cells-first"
 QUERIES = "total", "detailed"

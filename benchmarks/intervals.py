@@ -13,14 +13,15 @@ from tempfile import TemporaryDirectory
 import numpy as np
 from tabulate import tabulate
 
-from topdown.arrays import Floats
-from topdown.design import Design
+from topdown.common.arrays import Floats
 from topdown.engine.memory import Measured
-from topdown.inference.groups import Groups
-from topdown.inference.unbiased import Unbiased
+from topdown.engine.simulation import Simulator
+from topdown.inputs.geography import read_geography
+from topdown.inputs.records import read_truth
+from topdown.pipeline.design import Design
 from topdown.pipeline.load import load_pipeline
-from topdown.reading.geography import read_geography
-from topdown.simulation import Simulator, read_truth
+from topdown.publish.groups import Groups
+from topdown.publish.inference.unbiased import Unbiased
 
 REACH = NormalDist().inv_cdf(0.95)
 HEADINGS = [
@@ -57,20 +58,20 @@ def main() -> None:
 
 
 def figures(simulator: Simulator, draws: list[Measured], name: str, query: str) -> Iterator[str]:
-    design, atlas = simulator.design, simulator.atlas
+    design, batched = simulator.design, simulator.batched
     groups, margin = (
-        Groups.named(atlas.geography, name),
+        Groups.named(batched.geography, name),
         design.pipeline.cells.margin(design.pipeline.queries[query]),
     )
     truth = groups.members @ simulator.levels[-1].margin(
-        len(atlas.geography.table), margin.index, margin.size
+        len(batched.geography.table), margin.index, margin.size
     )
     results = []
     for draw in draws:
         with TemporaryDirectory() as folder:
             measured = Measured(cache(draw.answers), draw.facts)
             results.append(
-                Unbiased.of(design, atlas, measured, groups, margin, Path(folder)).read(slice(None))
+                Unbiased.of(design, batched, measured, groups, margin, Path(folder)).read(slice(None))
             )
     estimates, stated = np.array(results).swapaxes(0, 1)
     errors, sizes = estimates - truth, truth.sum(axis=1)

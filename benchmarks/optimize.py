@@ -14,12 +14,13 @@ from typing import NamedTuple
 import numpy as np
 from tabulate import tabulate
 
-from topdown.design import Design
-from topdown.evaluation.metrics import mean_error
+from topdown.engine.simulation import Simulator
+from topdown.inputs.geography import read_geography
+from topdown.inputs.records import read_truth
+from topdown.lab.evaluation.metrics import mean_error
+from topdown.lab.tuning.optimize import TRIALS, optimize
+from topdown.pipeline.design import Design
 from topdown.pipeline.load import load_pipeline
-from topdown.reading.geography import read_geography
-from topdown.simulation import Simulator, read_truth
-from topdown.tuning.optimize import TRIALS, optimize
 
 QUERIES = "total", "detailed"
 BASELINE = {"tract": (1.83, 44.7), "block_group": (1.26, 23.4), "block": (5.69, 14.4)}

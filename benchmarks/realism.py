@@ -13,7 +13,7 @@ import pandas as pd
 import pyarrow as pa
 from tabulate import tabulate
 
-from topdown.arrays import Counts, Floats, Ints
+from topdown.common.arrays import Counts, Floats, Ints
 from topdown.us.census import ATTRIBUTES, PREFIXES
 from topdown.us.pl94 import import_pl94
 from topdown.us.ppmf import import_ppmf

@@ -12,8 +12,8 @@ import numpy as np
 import opendp.prelude as dp
 from tabulate import tabulate
 
-from topdown.noise import Noise
 from topdown.privacy.choices import bernoulli, choose
+from topdown.privacy.mechanisms import Noise
 from topdown.privacy.randomness import Stream
 from topdown.privacy.samplers import sample
 

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import yaml
 
-from topdown.exports.destination import new_folder
+from topdown.publish.exports.destination import new_folder
 from topdown.us.census import PREFIXES
 from topdown.us.output import PIPELINE, table_writer
 from topdown.us.synth import batches

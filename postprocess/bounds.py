@@ -15,10 +15,10 @@ from itertools import accumulate
 import numpy as np
 from scipy import sparse
 
-from topdown import limits
-from topdown.arrays import Bools, Ints
-from topdown.errors import UserError
-from topdown.schema import Bounds, Rule
+from topdown.common import limits
+from topdown.common.arrays import Bools, Ints
+from topdown.common.errors import UserError
+from topdown.common.schema import Bounds, Rule
 
 Cluster = tuple[Ints, ...]
 """The cells of each atom. Its rows are all subsets of the atoms, numbered by their bits."""

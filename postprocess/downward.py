@@ -6,18 +6,18 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from topdown.arrays import Counts, Floats, Ints, run_starts
-from topdown.errors import CheckError
-from topdown.postprocess import native
+from topdown.common.arrays import Counts, Floats, Ints, run_starts
+from topdown.common.errors import CheckError
+from topdown.common.schema import Bounds
 from topdown.postprocess.bounds import Rows
-from topdown.postprocess.evidence import Evidence
+from topdown.postprocess.estimate.symmetry import Symmetry
 from topdown.postprocess.family import Objective, Region
+from topdown.postprocess.fit import native
+from topdown.postprocess.fit.evidence import Evidence
+from topdown.postprocess.fit.regions import Regions
 from topdown.postprocess.implications import Implication, obey
-from topdown.postprocess.nearest import nearest_table
-from topdown.postprocess.regions import Regions
-from topdown.postprocess.rounding import round_table
-from topdown.postprocess.symmetry import Symmetry
-from topdown.schema import Bounds
+from topdown.postprocess.round.nearest import nearest_table
+from topdown.postprocess.round.rounding import round_table
 
 _NO_PARENT = np.zeros(0, np.int64)
 _SLACK = 0.01
@@ -118,6 +118,6 @@ class Splitter:
 
 
 def _reference(objective: Objective, region: Region) -> tuple[Floats, bool]:
-    from topdown.postprocess import reference  # cvxpy takes a second to import, and is seldom needed.
+    from topdown.postprocess.fit import reference  # cvxpy takes a second to import, and is seldom needed.
 
     return reference.solve(objective, region)

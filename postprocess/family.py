@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from topdown.arrays import Bools, Floats, Ints
-from topdown.postprocess.symmetry import Layout
+from topdown.common.arrays import Bools, Floats, Ints
+from topdown.postprocess.estimate.symmetry import Layout
 
 
 class Objective(NamedTuple):

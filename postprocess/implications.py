@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from topdown.arrays import Bools, Counts, Floats, Ints
+from topdown.common.arrays import Bools, Counts, Floats, Ints
 from topdown.postprocess.family import Region
-from topdown.postprocess.nearest import nearest_table
+from topdown.postprocess.round.nearest import nearest_table
 
 _PARTNERS = 2
 

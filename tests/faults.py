@@ -64,5 +64,5 @@ def break_solvers(*names):
     from importlib import import_module
 
     for name in names:
-        module = import_module(f"topdown.postprocess.{name}")
+        module = import_module(f"topdown.postprocess.fit.{name}")
         module.solve = lambda *problem, solve=module.solve: (solve(*problem)[0], False)

@@ -5,14 +5,14 @@ import pandas as pd
 import scipy.linalg
 from worlds import make_world, random_split, random_where
 
-from topdown.errors import UserError
+from topdown.common.errors import UserError
 
 
 class Dense:
     """Built from a world's settings and a design's noise. Unknowns are in the order of `world.truth`."""
 
     def __init__(self, world, simulator, noise=None):
-        self.world, self.design, self.geography = world, simulator.design, simulator.atlas.geography
+        self.world, self.design, self.geography = world, simulator.design, simulator.batched.geography
         self.order = pd.Index(self.geography.levels[-1].ids.to_pylist()).get_indexer(world.areas["id"])
         rows, weights, exact = [], [], [np.eye(world.truth.size)[self._known_zeros().ravel()]]
         for depth, level in enumerate(world.levels):

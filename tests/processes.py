@@ -21,7 +21,7 @@ import pandas as pd
 import psutil
 
 import topdown
-from topdown.cli import main
+from topdown.cli.entry import main
 
 ENVIRONMENT = {"PYTHONPATH": str(Path(__file__).parent)}
 PATIENCE = 300

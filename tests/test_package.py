@@ -10,7 +10,9 @@ ROOT = Path(__file__).resolve().parents[1]
 
 def test_every_subpackage_is_installed():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    found = [f"topdown.{path.parent.name}" for path in (ROOT / "topdown").glob("*/__init__.py")]
+    rooms = [path.parent for path in (ROOT / "topdown").glob("*/__init__.py")]
+    folders = [path.parent for room in rooms for path in room.rglob("__init__.py")]
+    found = [".".join(folder.relative_to(ROOT).parts) for folder in folders]
     assert sorted(listed) == sorted(["topdown", *found])
 
 

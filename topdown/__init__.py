@@ -7,19 +7,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from topdown.audits.noise import audit_noise
-    from topdown.audits.reconstruction import audit_reconstruction
+    from topdown.common.errors import CheckError, UserError
     from topdown.engine.run import run
     from topdown.engine.verify import verify
-    from topdown.errors import CheckError, UserError
-    from topdown.evaluation.evaluate import evaluate
-    from topdown.experiments.experiment import experiment
-    from topdown.exporting import export
-    from topdown.inference.tabulate import tabulate
-    from topdown.ledgers import ledger
-    from topdown.planning.plan import plan
-    from topdown.privacy.reports import randomise
-    from topdown.tuning.optimize import optimize
+    from topdown.inputs.reports import randomise
+    from topdown.lab.audits.noise import audit_noise
+    from topdown.lab.audits.reconstruction import audit_reconstruction
+    from topdown.lab.evaluation.evaluate import evaluate
+    from topdown.lab.experiments.experiment import experiment
+    from topdown.lab.planning.plan import plan
+    from topdown.lab.tuning.optimize import optimize
+    from topdown.privacy.ledger import ledger
+    from topdown.publish.export import export
+    from topdown.publish.tabulate import tabulate
     from topdown.us.pl94 import import_pl94
     from topdown.us.ppmf import import_ppmf
     from topdown.us.synth import synth
@@ -46,22 +46,22 @@ __all__ = [
 
 # Each name is imported on first use, so that a worker loads only what its tasks need.
 _HOMES = {
-    "CheckError": "errors",
-    "UserError": "errors",
-    "audit_noise": "audits.noise",
-    "audit_reconstruction": "audits.reconstruction",
-    "evaluate": "evaluation.evaluate",
-    "experiment": "experiments.experiment",
-    "export": "exporting",
+    "CheckError": "common.errors",
+    "UserError": "common.errors",
+    "audit_noise": "lab.audits.noise",
+    "audit_reconstruction": "lab.audits.reconstruction",
+    "evaluate": "lab.evaluation.evaluate",
+    "experiment": "lab.experiments.experiment",
+    "export": "publish.export",
     "import_pl94": "us.pl94",
     "import_ppmf": "us.ppmf",
-    "ledger": "ledgers",
-    "optimize": "tuning.optimize",
-    "plan": "planning.plan",
-    "randomise": "privacy.reports",
+    "ledger": "privacy.ledger",
+    "optimize": "lab.tuning.optimize",
+    "plan": "lab.planning.plan",
+    "randomise": "inputs.reports",
     "run": "engine.run",
     "synth": "us.synth",
-    "tabulate": "inference.tabulate",
+    "tabulate": "publish.tabulate",
     "verify": "engine.verify",
 }
 

@@ -2,6 +2,6 @@
 
 import sys
 
-from topdown.cli import main
+from topdown.cli.entry import main
 
 sys.exit(main())

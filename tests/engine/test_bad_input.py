@@ -7,7 +7,7 @@ import pytest
 import yaml
 from user_files import AREAS, COUNTS, SETTINGS
 
-from topdown.cli import main
+from topdown.cli.entry import main
 from topdown.privacy.randomness import Stream
 
 

@@ -8,9 +8,9 @@ import pytest
 from worlds import make_world
 
 import topdown
+from topdown.common.files import hash_file
 from topdown.engine.observing import observe
-from topdown.privacy.reports import randomise
-from topdown.release.hashes import hash_file
+from topdown.inputs.reports import randomise
 
 mechanisms = pytest.mark.parametrize("mechanism", ["randomised-response", "rappor"])
 
@@ -59,10 +59,10 @@ def test_a_run_stores_raw_counts_keeps_totals_and_says_what_is_disclosed(mechani
 def test_debiased_counts_are_unbiased_with_the_stated_variance(mechanism):
     world = local_world(mechanism, epsilon=1)
     simulator, errors, totals = world.simulator(), [], world.count(world.truth, {})
-    [batch] = simulator.atlas.batches[-1]
+    [batch] = simulator.batched.batches[-1]
     for seed in range(400):
         answers = simulator.measured(seed).answers(batch)
-        values = observe(simulator.design, simulator.atlas.areas(batch), answers).values
+        values = observe(simulator.design, simulator.batched.areas(batch), answers).values
         errors.append(values - world.truth.reshape(values.shape))
     variances = totals[totals > 0, None] * simulator.design.budget.response.variance
     scores = np.array(errors)[:, totals > 0] / np.sqrt(variances)

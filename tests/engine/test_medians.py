@@ -9,8 +9,8 @@ import pytest
 from worlds import make_world
 
 import topdown
+from topdown.common.files import hash_file
 from topdown.engine.stages import Stages
-from topdown.release.hashes import hash_file
 
 
 @pytest.fixture

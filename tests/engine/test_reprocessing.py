@@ -14,7 +14,7 @@ from worlds import make_world, random_where
 
 import topdown
 from topdown import CheckError, UserError
-from topdown.cli import main
+from topdown.cli.entry import main
 
 BLOCKS = "counts/block.parquet/part-000000.parquet"
 MEASURED = "measurements/block.parquet/part-000000.parquet"

@@ -11,13 +11,13 @@ from topdown.engine.observing import observe
 
 def dense_solution(world, simulator, measured):
     """The smallest areas' estimates, as one problem: their mean, covariance and unmeasured directions."""
-    design, geography, cells = simulator.design, simulator.atlas.geography, world.truth[0].size
+    design, geography, cells = simulator.design, simulator.batched.geography, world.truth[0].size
     weighted, targets, exact = [], [], [np.zeros((0, world.truth.size))]
 
     def matrix(depth, area, margin):
         return np.kron(geography.ancestors(depth) == area, np.eye(margin.size)[margin.index].T)
 
-    for batch in simulator.atlas.all:
+    for batch in simulator.batched.all:
         for area, answers in enumerate(measured.answers(batch), batch.start):
             for query in design.budget.levels[batch.depth]:
                 own, answers = np.split(answers, [query.margin.size])
@@ -40,18 +40,18 @@ def dense_solution(world, simulator, measured):
 
 
 def top_estimate(simulator, measured):
-    design, atlas = simulator.design, simulator.atlas
+    design, batched = simulator.design, simulator.batched
 
     def visit(batch):
-        facts = measured.facts(atlas.areas(batch))
+        facts = measured.facts(batched.areas(batch))
         own = observe(design, facts.areas, measured.answers(batch))
         if not batch.children:
             return steps.estimate_smallest(design, facts, own)
         return steps.estimate_upper(
-            design, facts, own, [visit(atlas.batches[batch.depth + 1][k]) for k in batch.children]
+            design, facts, own, [visit(batched.batches[batch.depth + 1][k]) for k in batch.children]
         )[0]
 
-    return visit(atlas.batches[0][0])
+    return visit(batched.batches[0][0])
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -69,7 +69,7 @@ def test_the_top_estimate_and_its_covariance_are_those_of_dense_least_squares(se
     mean, covariance, unknown = dense_solution(world, simulator, measured)
     top, identity = top_estimate(simulator, measured), np.eye(mean.shape[1])
     for root in range(len(top.mean)):
-        total = np.kron(simulator.atlas.geography.ancestors(0) == root, identity)
+        total = np.kron(simulator.batched.geography.ancestors(0) == root, identity)
         known = identity - symmetry.apply(top.unknown[root], identity)
         assert np.allclose(known @ total @ unknown, 0, atol=1e-7)
         assert round(np.trace(identity - known)) == np.linalg.matrix_rank(

@@ -5,11 +5,11 @@ from scipy import stats
 from scipy.special import digamma, gammaln
 from worlds import World, make_world, random_split, random_where
 
-from topdown.arrays import Counts
-from topdown.postprocess.observed import Observed
-from topdown.postprocess.prior_cells import moments
-from topdown.postprocess.prior_sums import Gaussians, Sums
-from topdown.postprocess.prior_totals import Mixture, Tilted, expected_sizes
+from topdown.common.arrays import Counts
+from topdown.postprocess.estimate.observed import Observed
+from topdown.postprocess.prior.cells import moments
+from topdown.postprocess.prior.sums import Gaussians, Sums
+from topdown.postprocess.prior.totals import Mixture, Tilted, expected_sizes
 
 BAYES = {"postprocess.estimator": "bayes"}
 

@@ -5,11 +5,11 @@ import itertools
 import numpy as np
 import pytest
 
-from topdown.postprocess import rounding, tiles
 from topdown.postprocess.family import Region
 from topdown.postprocess.implications import Implication, obey
-from topdown.postprocess.nearest import nearest_table
-from topdown.postprocess.rounding import round_table
+from topdown.postprocess.round import rounding, tiles
+from topdown.postprocess.round.nearest import nearest_table
+from topdown.postprocess.round.rounding import round_table
 
 CHAIN = np.array([[0, 0, 0, 0], [0, 0, 0, 1]])
 

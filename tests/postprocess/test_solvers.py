@@ -5,7 +5,7 @@ import pytest
 from scipy.optimize import minimize
 from worlds import make_world, random_split
 
-from topdown.postprocess import native, reference
+from topdown.postprocess.fit import native, reference
 
 
 def families(world, monkeypatch, **overrides):
@@ -43,7 +43,7 @@ def test_cvxpy_minimises_the_weighted_error_of_the_measurements(monkeypatch):
     objective, region = families(world, monkeypatch)[-1]
     cells, children = objective.linear.shape
     assert children > 1
-    answers = simulator.measured(1).answers(simulator.atlas.batches[-1][0])[-children:]
+    answers = simulator.measured(1).answers(simulator.batched.batches[-1][0])[-children:]
     present = np.flatnonzero(world.dense(simulator.run(1))[-children:].sum(axis=0))
     queries = simulator.design.budget.levels[-1]
     matrix = np.vstack([np.eye(query.margin.size)[query.margin.index[present]].T for query in queries])

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from worlds import make_world, random_where
 
-from topdown.errors import UserError
+from topdown.common.errors import UserError
 from topdown.pipeline.load import load_pipeline
-from topdown.postprocess.symmetry import find_symmetry, inverse_on, span
+from topdown.postprocess.estimate.symmetry import find_symmetry, inverse_on, span
 
 
 @pytest.mark.parametrize("seed", range(20))

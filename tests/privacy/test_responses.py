@@ -12,9 +12,9 @@ from sampling import PRECISION, Scripted, fit, real
 from scipy import stats
 from scipy.special import softmax
 
-from topdown.noise import Noise, Response
 from topdown.privacy.choices import failures
 from topdown.privacy.measure import _MECHANISMS
+from topdown.privacy.mechanisms import Noise, Response
 from topdown.privacy.randomness import Stream
 from topdown.privacy.responses import respond
 

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from sampling import PRECISION, Scripted, fit, real
 from scipy import stats
 
-from topdown.noise import Noise
 from topdown.privacy import samplers
+from topdown.privacy.mechanisms import Noise
 from topdown.privacy.randomness import Stream
 from topdown.privacy.samplers import MAX_STD, sample
 

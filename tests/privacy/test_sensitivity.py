@@ -12,11 +12,11 @@ import pandas as pd
 import pytest
 from scipy.special import log_softmax, logsumexp
 
-from topdown.arrays import Counts
-from topdown.design import Design
+from topdown.common.arrays import Counts
+from topdown.inputs.geography import read_geography
+from topdown.pipeline.design import Design
 from topdown.pipeline.load import load_pipeline
 from topdown.privacy.measure import answer, median_scores
-from topdown.reading.geography import read_geography
 from topdown.release.manifest import declare
 
 AREAS = pd.DataFrame({"id": ["a1", "a2", "b1"]})

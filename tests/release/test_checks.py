@@ -10,7 +10,7 @@ import pytest
 from worlds import make_world
 
 import topdown
-from topdown.release.hashes import hash_file
+from topdown.common.files import hash_file
 
 
 @pytest.fixture(scope="module")

@@ -8,9 +8,9 @@ from scipy.optimize import LinearConstraint, milp
 from worlds import make_world, random_where
 
 import topdown
-from topdown.cli import main
-from topdown.errors import CheckError, UserError
-from topdown.release.hashes import hash_file
+from topdown.cli.entry import main
+from topdown.common.errors import CheckError, UserError
+from topdown.common.files import hash_file
 from topdown.release.manifest import read_manifest
 
 

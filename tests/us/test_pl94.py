@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from topdown.errors import UserError
+from topdown.common.errors import UserError
 from topdown.pipeline.load import load_pipeline
 from topdown.us.layouts import GEO_FIELDS, SEGMENTS, TABLES, segment_fields
 from topdown.us.pl94 import import_pl94

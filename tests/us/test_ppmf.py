@@ -5,8 +5,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from topdown.commands import import_
-from topdown.errors import UserError
+from topdown.cli import import_
+from topdown.common.errors import UserError
 from topdown.pipeline.load import load_pipeline
 from topdown.us.ppmf import import_ppmf
 from topdown.us.synth import synth

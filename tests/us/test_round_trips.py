@@ -5,9 +5,9 @@ from exported import counts, tally
 from worlds import SHARED_DATA, needs_shared_data
 
 import topdown
-from topdown.errors import UserError
-from topdown.exporting import export
+from topdown.common.errors import UserError
 from topdown.pipeline.load import load_pipeline
+from topdown.publish.export import export
 from topdown.us import layouts
 
 CELL = ["gq_type", "voting_age", "hispanic", "race"]

@@ -5,8 +5,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from topdown import limits
-from topdown.errors import UserError
+from topdown.common import limits
+from topdown.common.errors import UserError
 from topdown.pipeline.load import load_pipeline
 from topdown.us.census import FACILITY_COLUMNS, PREFIXES
 from topdown.us.country import draw_country

@@ -1,9 +1,9 @@
 """What a run is charged in its pipeline's ledger."""
 
-from topdown import ledgers
-from topdown.budget import describe
-from topdown.design import Design
-from topdown.spending import Charge
+from topdown.pipeline.budget import describe
+from topdown.pipeline.design import Design
+from topdown.privacy import ledger as ledgers
+from topdown.release.spending import Charge
 
 
 def charge(design: Design, run_id: str, name: str, private: bool, dry: bool) -> None:

@@ -16,10 +16,10 @@ from typing import Any
 
 import dask
 
+from topdown.common.errors import UserError
+from topdown.common.schedule import Scheduler, worker_count
 from topdown.engine.costs import Costs
-from topdown.errors import UserError
 from topdown.release.manifest import versions
-from topdown.schedule import Scheduler, worker_count
 
 _SETTINGS = {
     # Dask's default returns freed memory to the system at once, and every array then pays for new pages.

@@ -5,9 +5,9 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from topdown.batches import Atlas
-from topdown.design import Design
-from topdown.errors import UserError
+from topdown.common.errors import UserError
+from topdown.geography.batches import BatchedGeography
+from topdown.pipeline.design import Design
 
 _SECONDS_PER_VALUE = 3e-8
 _SECONDS_PER_SMALLEST_AREA = 6e-5
@@ -37,12 +37,12 @@ class Costs:
         return self.release_bytes + self.scratch_bytes
 
 
-def estimate_costs(design: Design, atlas: Atlas) -> Costs:
+def estimate_costs(design: Design, batched: BatchedGeography) -> Costs:
     """The input is not read, so its tables are taken to be as sparse as a census's."""
-    sizes, cells = [len(level) for level in atlas.geography.levels], design.pipeline.cells.size
+    sizes, cells = [len(level) for level in batched.geography.levels], design.pipeline.cells.size
     values, bits, widest = 0, 0.0, 0
     numbers = cells + math.prod(design.symmetry.shape)
-    for size, queries, batches in zip(sizes, design.budget.levels, atlas.batches, strict=True):
+    for size, queries, batches in zip(sizes, design.budget.levels, batched.batches, strict=True):
         answers = sum(query.margin.size for query in queries)
         values += size * answers
         bits += size * sum(

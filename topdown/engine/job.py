@@ -8,13 +8,14 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from topdown.batches import Areas, Atlas, Batch
-from topdown.design import Design
+from topdown.common.files import replacing
+from topdown.common.scratch import Scratch
+from topdown.geography.batches import Areas, Batch, BatchedGeography
+from topdown.pipeline.design import Design
+from topdown.pipeline.rules import Facts
 from topdown.release.manifest import restore_pipeline
 from topdown.release.parts import Kind, Parts
 from topdown.release.reader import load_facts
-from topdown.rules import Facts
-from topdown.scratch import Scratch, replacing
 
 
 @dataclass(frozen=True)
@@ -54,17 +55,17 @@ class Job:
     def receipt(self, kind: Kind, batch: Batch) -> Path:
         return self.workspace / "receipts" / f"{kind}-{batch.key}"
 
-    def share_areas(self, atlas: Atlas) -> None:
+    def share_areas(self, batched: BatchedGeography) -> None:
         """Store the geography so that a task can read its own batch and no more."""
-        for depth, batches in enumerate(atlas.batches):
-            schema = atlas.areas(batches[0]).table.schema
+        for depth, batches in enumerate(batched.batches):
+            schema = batched.areas(batches[0]).table.schema
             with (
                 replacing(self.work.folder / f"areas-{depth}") as path,
                 pa.OSFile(str(path), "wb") as file,
                 pa.ipc.new_file(file, schema) as writer,
             ):
                 for batch in batches:
-                    writer.write(atlas.areas(batch).table)
+                    writer.write(batched.areas(batch).table)
 
     def areas(self, batch: Batch) -> Areas:
         with pa.OSFile(str(self.work.folder / f"areas-{batch.depth}")) as file:

@@ -7,17 +7,17 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from topdown.batches import Batch
-from topdown.budget import variances
+from topdown.common.errors import CheckError
+from topdown.common.files import replacing
+from topdown.common.schedule import flat_graph
 from topdown.engine.job import Job
 from topdown.engine.stages import Stages
-from topdown.errors import CheckError
+from topdown.geography.batches import Batch
+from topdown.pipeline.budget import variances
 from topdown.privacy.store import commit_once
 from topdown.privacy.truth import Truth
 from topdown.release.parts import Kind, encode_answers, encode_medians
 from topdown.release.reader import drawn_kinds
-from topdown.schedule import flat_graph
-from topdown.scratch import replacing
 
 _Result = TypeVar("_Result")
 
@@ -28,17 +28,17 @@ def truth_of(job: Job) -> Truth:
 
 def add_up(stages: Stages, source: str) -> None:
     """Add the input up the tree, and refuse it if it breaks its constraints."""
-    job, atlas = stages.job, stages.atlas
-    met = stages.scheduler.run_light("Adding up", "tally", atlas.all, tally, job)
-    for batch in atlas.batches[-1]:
+    job, batched = stages.job, stages.batched
+    met = stages.scheduler.run_light("Adding up", "tally", batched.all, tally, job)
+    for batch in batched.batches[-1]:
         if not met[batch]:
-            truth_of(job).complain(atlas.areas(batch), job.design.rules, source)
+            truth_of(job).complain(batched.areas(batch), job.design.rules, source)
 
 
 def draw_all(stages: Stages) -> dict[Path, str]:
     """Commit all measurements and medians, and return their hashes."""
     parts = stages.drawn_parts()
-    hashes = stages.scheduler.run("Measuring", flat_graph("measure", stages.atlas.all, measure, stages.job))
+    hashes = stages.scheduler.run("Measuring", flat_graph("measure", stages.batched.all, measure, stages.job))
     return {part: hashes[f"measure-{batch.key}"][kind] for (kind, batch), part in parts.items()}
 
 

@@ -7,15 +7,15 @@ from functools import cache
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from topdown.arrays import Counts, Ints
-from topdown.batches import Areas, Atlas, Batch
-from topdown.design import Design
+from topdown.common.arrays import Counts, Ints
+from topdown.common.errors import UserError
+from topdown.common.schema import Bounds
 from topdown.engine import steps
 from topdown.engine.observing import observe
-from topdown.errors import UserError
-from topdown.postprocess.estimate import Estimate
-from topdown.rules import Facts
-from topdown.schema import Bounds
+from topdown.geography.batches import Areas, Batch, BatchedGeography
+from topdown.pipeline.design import Design
+from topdown.pipeline.rules import Facts
+from topdown.postprocess.estimate.upward import Estimate
 
 thread_pools = cache(ThreadpoolController)
 
@@ -28,27 +28,27 @@ class Measured:
     facts: Callable[[Areas], Facts]
 
 
-def postprocess(design: Design, atlas: Atlas, measured: Measured) -> Counts:
+def postprocess(design: Design, batched: BatchedGeography, measured: Measured) -> Counts:
     """The tables of the smallest areas, sorted. They are those that a run makes from the same answers."""
     with thread_pools().limit(limits=1):
-        kept = _upward(design, atlas, measured)
+        kept = _upward(design, batched, measured)
         tables: dict[str, Counts] = {}
-        for batch in atlas.all:
-            areas, (bounds, merged) = atlas.areas(batch), kept.pop(batch.key)
+        for batch in batched.all:
+            areas, (bounds, merged) = batched.areas(batch), kept.pop(batch.key)
             known = merged or observe(design, areas, measured.answers(batch))
             tables[batch.key] = steps.split(design, areas, known, bounds, tables.get(batch.parent_key))[0]
-    parts = [(batch.start, tables[batch.key]) for batch in atlas.batches[-1]]
+    parts = [(batch.start, tables[batch.key]) for batch in batched.batches[-1]]
     return Counts.join([counts._replace(areas=counts.areas + np.int64(start)) for start, counts in parts])
 
 
 def _upward(
-    design: Design, atlas: Atlas, measured: Measured
+    design: Design, batched: BatchedGeography, measured: Measured
 ) -> dict[str, tuple[Bounds, steps.Merged | None]]:
     kept: dict[str, tuple[Bounds, steps.Merged | None]] = {}
 
     def visit(batch: Batch) -> tuple[Bounds, Estimate]:
-        children = [visit(atlas.batches[batch.depth + 1][number]) for number in batch.children]
-        facts = measured.facts(atlas.areas(batch))
+        children = [visit(batched.batches[batch.depth + 1][number]) for number in batch.children]
+        facts = measured.facts(batched.areas(batch))
         bounds, fault = steps.bound(design, facts, [child[0] for child in children])
         if fault:
             raise UserError(fault)
@@ -60,6 +60,6 @@ def _upward(
         kept[batch.key] = bounds, merged
         return steps.sum_bounds(facts.areas, bounds), sums
 
-    for batch in atlas.batches[0]:
+    for batch in batched.batches[0]:
         visit(batch)
     return kept

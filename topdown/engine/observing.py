@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from topdown.arrays import Bools, Ints
-from topdown.batches import Areas
-from topdown.design import Design
-from topdown.postprocess.observed import Observed
-from topdown.rules import Facts
+from topdown.common.arrays import Bools, Ints
+from topdown.geography.batches import Areas
+from topdown.pipeline.design import Design
+from topdown.pipeline.rules import Facts
+from topdown.postprocess.estimate.observed import Observed
 
 
 def observe(design: Design, areas: Areas, answers: Ints) -> Observed:
@@ -34,6 +34,6 @@ def allowed_classes(design: Design, areas: Areas) -> Bools:
     """`(smallest areas, classes)`: false where a constraint that the input met says that there is nobody."""
     examples = design.symmetry.examples
     allowed = np.ones((len(areas), len(examples)), bool)
-    for rule, bounds in design.rules.promises(areas):
+    for rule, bounds in design.rules.input_bounds(areas):
         allowed &= (bounds.high > 0) | (rule.sets[examples] < 0)
     return allowed

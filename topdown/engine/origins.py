@@ -9,21 +9,21 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.csv
 
-from topdown.arrays import Counts
-from topdown.batches import Atlas
-from topdown.design import Design
+from topdown.common.arrays import Counts
+from topdown.common.errors import UserError
+from topdown.common.schedule import progress
 from topdown.engine.charging import charge
 from topdown.engine.job import Job
 from topdown.engine.measuring import add_up, draw_all, truth_of
 from topdown.engine.stages import Stages
-from topdown.errors import UserError
-from topdown.privacy.records import read_records
-from topdown.privacy.reports import read_reports
+from topdown.geography.batches import BatchedGeography
+from topdown.inputs.geography import read_geography
+from topdown.inputs.records import read_records
+from topdown.inputs.reports import read_reports
+from topdown.pipeline.design import Design
 from topdown.privacy.truth import Reports
-from topdown.reading.geography import read_geography
 from topdown.release.manifest import differences, public_pipeline
 from topdown.release.reader import Release
-from topdown.schedule import progress
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,22 +63,22 @@ class FromInput:
             ]
         }
 
-    def atlas(self) -> Atlas:
-        return self.design.atlas(read_geography(self.design.pipeline))
+    def batched(self) -> BatchedGeography:
+        return self.design.batched(read_geography(self.design.pipeline))
 
-    def read(self, job: Job, atlas: Atlas, run_id: str) -> dict[str, str]:
+    def read(self, job: Job, batched: BatchedGeography, run_id: str) -> dict[str, str]:
         """Sort the input into scratch files, and return the fingerprints of all that a resume must keep."""
         truth, pipeline = truth_of(job), self.design.pipeline
         truth.scratch.folder.mkdir(mode=0o700)
         if pipeline.input and pipeline.input.reports:
-            truth, records = Reports(truth.scratch), read_reports(pipeline, pipeline.input, atlas.geography)
+            truth, records = Reports(truth.scratch), read_reports(pipeline, pipeline.input, batched.geography)
         else:
-            records = read_records(pipeline, atlas.geography)
+            records = read_records(pipeline, batched.geography)
         with progress("Reading the input") as advance:
             fingerprint = truth.store(_counted(records, advance), run_id)
         ledger = pipeline.privacy.ledger
         return {
-            "geography": _hash_table(atlas.geography.table),
+            "geography": _hash_table(batched.geography.table),
             "input": fingerprint,
             "seed": hashlib.sha256(f"{run_id} {self.seed}".encode()).hexdigest(),
             "earlier release": " ".join(release.identity for release in self.earlier),
@@ -123,10 +123,10 @@ class FromRelease:
     def provenance(self) -> dict[str, Any]:
         return {"ties": self.measurements.manifest["ties"], "measurements_from": self.measurements.identity}
 
-    def atlas(self) -> Atlas:
-        return self.measurements.atlas
+    def batched(self) -> BatchedGeography:
+        return self.measurements.batched
 
-    def read(self, job: Job, atlas: Atlas, run_id: str) -> dict[str, str]:
+    def read(self, job: Job, batched: BatchedGeography, run_id: str) -> dict[str, str]:
         return {"source of measurements": self.measurements.identity}
 
     def stage_facts(self, stages: Stages) -> None:

@@ -4,9 +4,9 @@ import os
 from pathlib import Path
 from typing import Any
 
+from topdown.common.errors import UserError
 from topdown.engine.origins import Origin
 from topdown.engine.workspace import Journal, Workspace
-from topdown.errors import UserError
 from topdown.pipeline.model import Pipeline
 from topdown.release import manifest
 from topdown.release.reader import Release

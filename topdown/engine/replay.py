@@ -6,26 +6,26 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from topdown.arrays import Counts
-from topdown.batches import Batch
+from topdown.common.arrays import Counts
+from topdown.common.errors import CheckError, UserError
+from topdown.common.schedule import flat_graph
 from topdown.engine.cluster import open_scheduler, processes_for
 from topdown.engine.costs import check_disk, estimate_costs
 from topdown.engine.job import Job
 from topdown.engine.stages import Stages
-from topdown.errors import CheckError, UserError
+from topdown.geography.batches import Batch
 from topdown.release.parts import read_counts
 from topdown.release.reader import Release
-from topdown.schedule import flat_graph
 
 
 def replay_distances(release: Release, workers: int | None) -> dict[str, int]:
     """For each level, the sum over areas and cells of |published - replayed|. The release is only read."""
-    atlas, costs = release.atlas, estimate_costs(release.design, release.atlas)
+    batched, costs = release.batched, estimate_costs(release.design, release.batched)
     with TemporaryDirectory(prefix="topdown-replay-") as folder:
         check_disk(Path(folder), costs.scratch_bytes)
         job = Job(release.folder.resolve(), Path(folder), json.dumps(release.manifest["pipeline"]), None)
         with open_scheduler(processes_for(costs, workers), folder=Path(folder)) as scheduler:
-            stages = Stages(job, atlas, scheduler)
+            stages = Stages(job, batched, scheduler)
             stages.prepare()
             stages.adopt_facts(release)
             try:
@@ -33,10 +33,10 @@ def replay_distances(release: Release, workers: int | None) -> dict[str, int]:
             except UserError as error:
                 raise CheckError(f"{release.folder} cannot be replayed: {error}") from None
             stages.postprocess()
-            distances = scheduler.run("Comparing", flat_graph("compare", atlas.all, _distance, job))
+            distances = scheduler.run("Comparing", flat_graph("compare", batched.all, _distance, job))
     return {
         level: sum(distances[f"compare-{batch.key}"] for batch in batches)
-        for level, batches in zip(release.pipeline.levels, atlas.batches, strict=True)
+        for level, batches in zip(release.pipeline.levels, batched.batches, strict=True)
     }
 
 

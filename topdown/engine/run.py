@@ -11,8 +11,8 @@ from typing import Any
 
 import pandas as pd
 
-from topdown.batches import Atlas
-from topdown.design import Design
+from topdown.common.errors import CheckError, UserError
+from topdown.common.schedule import progress, worker_count
 from topdown.engine import refusals
 from topdown.engine.cluster import open_scheduler, processes_for
 from topdown.engine.costs import check_disk, estimate_costs
@@ -20,13 +20,13 @@ from topdown.engine.job import Job
 from topdown.engine.origins import FromInput, FromRelease, Origin
 from topdown.engine.stages import Stages, stage_geography
 from topdown.engine.workspace import Journal, Workspace, open_workspace
-from topdown.errors import CheckError, UserError
+from topdown.geography.batches import BatchedGeography
+from topdown.pipeline.design import Design
 from topdown.pipeline.load import PathName, PipelineSource, load_pipeline
 from topdown.release import manifest
 from topdown.release.checks import CHECKS, check_release
 from topdown.release.reader import Release
 from topdown.release.summary import SEEDED, Summary, summarise
-from topdown.schedule import progress, worker_count
 
 _log = logging.getLogger("topdown")
 
@@ -79,22 +79,22 @@ def _make(workspace: Workspace, origin: Origin, workers: int | None, address: st
     run_id = earlier.run_id if earlier else workspace.new_run()
     origin.charge(_charge_id(run_id, out), out, dry=True)
     with progress("Reading the geography"):
-        atlas = origin.atlas()
-    costs = estimate_costs(design, atlas)
+        batched = origin.batched()
+    costs = estimate_costs(design, batched)
     if not earlier:
         check_disk(workspace.folder, costs.disk_bytes)
     job = Job(out, workspace.folder / run_id, json.dumps(declared["pipeline"]), origin.seed)
     with open_scheduler(processes_for(costs, workers), address, job.workspace) as scheduler:
-        fingerprints = origin.read(job, atlas, run_id)
-        starts = list(map(list, atlas.starts))
+        fingerprints = origin.read(job, batched, run_id)
+        starts = list(map(list, batched.starts))
         journal = earlier or Journal(
             run_id, str(out), declared["pipeline"], starts, fingerprints, manifest.versions()
         )
         refusals.refuse_other_sources(workspace, journal, fingerprints)
         if journal.batches != starts:
-            atlas = Atlas(atlas.geography, journal.batches, design.columns)
-        stages = Stages(job, atlas, scheduler)
-        stage_geography(job, atlas)
+            batched = BatchedGeography(batched.geography, journal.batches, design.columns)
+        stages = Stages(job, batched, scheduler)
+        stage_geography(job, batched)
         stages.prepare()
         origin.stage_facts(stages)
         stages.bound()

@@ -10,56 +10,56 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 
-from topdown.batches import Atlas, Batch
+from topdown.common.errors import UserError
+from topdown.common.files import create_exclusively, flush, hash_file, replacing
+from topdown.common.schedule import Scheduler, downward_graph, flat_graph, upward_graph
 from topdown.engine import tasks
 from topdown.engine.job import Job
-from topdown.errors import UserError
-from topdown.privacy.store import commit_once, create_exclusively, flush
+from topdown.geography.batches import Batch, BatchedGeography
+from topdown.privacy.store import commit_once
 from topdown.release import manifest
 from topdown.release.checks import check_release
-from topdown.release.hashes import hash_file, list_files
+from topdown.release.manifest import list_files
 from topdown.release.parts import Kind
 from topdown.release.reader import GEOGRAPHY, Release, drawn_kinds, exact_kinds
 from topdown.release.ties import borrow
-from topdown.schedule import Scheduler, downward_graph, flat_graph, upward_graph
-from topdown.scratch import replacing
 
 
 @dataclass(frozen=True)
 class Stages:
     job: Job
-    atlas: Atlas
+    batched: BatchedGeography
     scheduler: Scheduler
 
     def prepare(self) -> None:
         """Lay out the scratch folders, and share the geography."""
         job = self.job
         (job.workspace / "receipts").mkdir(exist_ok=True)
-        for batches in self.atlas.batches:
+        for batches in self.batched.batches:
             kinds: list[Kind] = ["counts", *exact_kinds(job.design.rules, batches[0])]
             for kind in kinds:
                 job.staged.path(kind, batches[0]).parent.mkdir(parents=True, exist_ok=True)
-        job.share_areas(self.atlas)
+        job.share_areas(self.batched)
 
     def borrow(self, sources: Sequence[Release]) -> None:
         """Take the counts that ties and bounds need from earlier releases."""
         if sources:
             shutil.rmtree(self.job.work.folder / "borrowed", ignore_errors=True)
-            self.job.work.spill("borrowed", borrow(self.job.design.rules, self.atlas.geography, sources))
+            self.job.work.spill("borrowed", borrow(self.job.design.rules, self.batched.geography, sources))
             self.scheduler.run(
-                "Borrowing", flat_graph("borrow", self.atlas.batches[-1], tasks.stage_borrowed, self.job)
+                "Borrowing", flat_graph("borrow", self.batched.batches[-1], tasks.stage_borrowed, self.job)
             )
 
     def adopt_facts(self, other: Release) -> None:
         """Take the invariants and borrowed counts from the release whose measurements are used again."""
-        for batch in self.atlas.all:
+        for batch in self.batched.all:
             for kind in exact_kinds(self.job.design.rules, batch):
                 shutil.copyfile(other.part(kind, batch), self.job.staged.path(kind, batch))
 
     def bound(self) -> None:
         """Pass the bounds up the tree, and refuse rules that cannot be met."""
-        faults = self.scheduler.run_light("Bounding", "bound", self.atlas.all, tasks.bound, self.job)
-        for batch in reversed(self.atlas.all):
+        faults = self.scheduler.run_light("Bounding", "bound", self.batched.all, tasks.bound, self.job)
+        for batch in reversed(self.batched.all):
             if fault := faults[batch]:
                 raise UserError(fault)
 
@@ -67,7 +67,7 @@ class Stages:
         """Where the measurements and medians go. Their folders are made."""
         parts = {
             (kind, batch): self.job.published.path(kind, batch)
-            for batch in self.atlas.all
+            for batch in self.batched.all
             for kind in drawn_kinds(self.job.design.budget, batch)
         }
         for folder in {part.parent for part in parts.values()}:
@@ -80,7 +80,7 @@ class Stages:
 
     def postprocess(self) -> Counter[str]:
         """Make and stage the tables. Returns the count of unusual events."""
-        batches = self.atlas.all
+        batches = self.batched.all
         self.scheduler.run("Estimating", upward_graph("estimate", batches, tasks.estimate, self.job))
         events = self.scheduler.run(
             "Fitting and rounding", downward_graph("split", batches, tasks.split, self.job)
@@ -95,10 +95,10 @@ class Stages:
         hashes |= _copy_durably(self.job.staged.folder, out)
         for leftover in [*out.glob(f".{manifest.NAME}.*"), *out.glob("*/*.parquet/.part-*")]:
             leftover.unlink(missing_ok=True)
-        content = {**head, "batches": self.atlas.starts, "files": dict(sorted(hashes.items()))}
+        content = {**head, "batches": self.batched.starts, "files": dict(sorted(hashes.items()))}
         text = json.dumps(content, indent=1, ensure_ascii=False) + "\n"
         release = Release(out, json.loads(text))
-        release.atlas = self.atlas  # Reading a nation's geography again would double its memory.
+        release.batched = self.batched  # Reading a nation's geography again would double its memory.
         release.checked(out / GEOGRAPHY)
         check_release(release, workers)
         for path in out.rglob("*"):  # Their times would show how long each batch took to measure.
@@ -111,8 +111,8 @@ class Stages:
         return commit_once(part, receipt, lambda: other.part(kind, batch).read_bytes())
 
 
-def stage_geography(job: Job, atlas: Atlas) -> None:
-    table, path = atlas.geography.table, job.staged.folder / GEOGRAPHY
+def stage_geography(job: Job, batched: BatchedGeography) -> None:
+    table, path = batched.geography.table, job.staged.folder / GEOGRAPHY
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as temporary:
         pq.write_table(table, temporary, compression="zstd", store_schema=False)

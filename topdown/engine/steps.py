@@ -7,21 +7,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from topdown.arrays import Bools, Counts, Floats, Ints
-from topdown.batches import Areas
-from topdown.design import Design, decides
+from topdown.common.arrays import Bools, Counts, Floats, Ints
+from topdown.common.schema import Bounds
 from topdown.engine.observing import allowed_classes, observe_invariants
+from topdown.geography.batches import Areas
+from topdown.pipeline.design import Design, decides
+from topdown.pipeline.rules import Facts
 from topdown.postprocess.downward import Splitter
-from topdown.postprocess.estimate import Estimate, merge, total_variance
-from topdown.postprocess.evidence import Evidence, Totals, distinct_rows
+from topdown.postprocess.estimate.observed import LEAST_VARIANCE, Observed, sum_rows
+from topdown.postprocess.estimate.upward import Estimate, merge, total_variance
+from topdown.postprocess.fit.evidence import Evidence, Totals, distinct_rows
+from topdown.postprocess.fit.regions import Regions
 from topdown.postprocess.implications import move_to_twins
-from topdown.postprocess.nearest import nearest_table
-from topdown.postprocess.observed import LEAST_VARIANCE, Observed, sum_rows
-from topdown.postprocess.prior import posterior_totals
-from topdown.postprocess.prior_siblings import Siblings
-from topdown.postprocess.regions import Regions
-from topdown.rules import Facts
-from topdown.schema import Bounds
+from topdown.postprocess.prior.posterior import posterior_totals
+from topdown.postprocess.prior.siblings import Siblings
+from topdown.postprocess.round.nearest import nearest_table
 
 _SLICE_NUMBERS = 200_000
 """Areas are merged in slices of about this many numbers, which stay in the processor's cache."""

@@ -5,17 +5,17 @@ from collections import Counter
 
 import numpy as np
 
-from topdown.arrays import Counts
-from topdown.batches import Areas, Batch
+from topdown.common.arrays import Counts
+from topdown.common.files import replacing
+from topdown.common.schema import Bounds
 from topdown.engine import steps
 from topdown.engine.job import Job
 from topdown.engine.memory import thread_pools
 from topdown.engine.observing import observe
-from topdown.postprocess.estimate import Estimate
-from topdown.postprocess.observed import Observed
+from topdown.geography.batches import Areas, Batch
+from topdown.postprocess.estimate.observed import Observed
+from topdown.postprocess.estimate.upward import Estimate
 from topdown.release.parts import encode_answers, read_answers, write_counts
-from topdown.schema import Bounds
-from topdown.scratch import replacing
 
 
 def stage_borrowed(job: Job, batch: Batch) -> None:

@@ -5,15 +5,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from topdown.common.errors import CheckError, UserError
+from topdown.common.schedule import worker_count
 from topdown.engine.replay import replay_distances
-from topdown.errors import CheckError, UserError
 from topdown.pipeline.load import PathName
 from topdown.release.checks import CHECKS, check_release
 from topdown.release.manifest import NAME, read_manifest, versions
 from topdown.release.reader import Release
 from topdown.release.summary import SEEDED, Summary, summarise
 from topdown.release.ties import borrowed_answers
-from topdown.schedule import worker_count
 
 _log = logging.getLogger("topdown")
 
@@ -94,8 +94,8 @@ def _check_ties(release: Release, others: Sequence[Release]) -> None:
         theirs = borrowed_answers(release.design.rules, release.geography, sources)
     except UserError as error:
         raise CheckError(str(error)) from None
-    for batch in release.atlas.batches[-1]:
-        if (release.facts(release.atlas.areas(batch)).borrowed != theirs(batch)).any():
+    for batch in release.batched.batches[-1]:
+        if (release.facts(release.batched.areas(batch)).borrowed != theirs(batch)).any():
             raise CheckError(f"{release.part('ties', batch)} differs from the earlier release")
     if release.private and not all(source.private for source in sources):
         raise CheckError(f"{release.folder} is marked private, but is tied to a seeded release")

@@ -9,7 +9,6 @@
         confidential*/  true counts
 """
 
-import fcntl
 import json
 import logging
 import os
@@ -19,10 +18,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-from topdown.errors import CheckError, UserError
-from topdown.privacy.store import create_exclusively
+from topdown.common.errors import CheckError, UserError
+from topdown.common.files import create_exclusively
+from topdown.common.locks import lock
 from topdown.release import manifest
 
 _JOURNAL = "journal.json"
@@ -130,7 +130,7 @@ def open_workspace(out: Path) -> Iterator[Workspace]:
     if out.exists() and not out.is_dir():
         raise UserError(f"{out} is a file, not a folder")
     _make_private(workspace.folder)
-    with _lock(workspace):
+    with lock(workspace.folder / _LOCK, f"another run is working on {out}"):
         try:
             workspace.tidy()
             yield workspace
@@ -157,17 +157,3 @@ def _make_private(folder: Path) -> None:
             "This file system ignores permissions, so other users may be able to read true counts in %s",
             folder,
         )
-
-
-def _lock(workspace: Workspace) -> IO[bytes]:
-    """The system releases the lock when its file is closed, however the process ends."""
-    path = workspace.folder / _LOCK
-    with suppress(FileNotFoundError):
-        file = open(path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115
-        with suppress(BlockingIOError, FileNotFoundError):
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # A run that is ending deletes the file, and a lock on a deleted file keeps nobody out.
-            if os.path.samestat(os.fstat(file.fileno()), path.stat()):
-                return file
-        file.close()
-    raise UserError(f"another run is working on {workspace.out}")

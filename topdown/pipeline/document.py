@@ -9,7 +9,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from topdown.errors import UserError
+from topdown.common.errors import UserError
 from topdown.pipeline.fields import KeyProblem
 
 Keys = tuple[str | int, ...]

@@ -17,9 +17,9 @@ from pydantic import (
     model_validator,
 )
 
-from topdown import limits
-from topdown.errors import unknown
-from topdown.schema import Value
+from topdown.common import limits
+from topdown.common.errors import unknown
+from topdown.common.margins import Value
 
 
 class KeyProblem(ValueError):

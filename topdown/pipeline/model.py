@@ -8,14 +8,15 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from topdown import limits
-from topdown.errors import UserError, unknown
+from topdown.common import limits
+from topdown.common.errors import UserError, unknown
+from topdown.common.margins import Axis
+from topdown.common.schema import Schema
+from topdown.pipeline.constraints import Constraint, Tie
 from topdown.pipeline.fields import KeyProblem, Positive, Section, Values, typed_values
 from topdown.pipeline.privacy import Medians, Privacy
-from topdown.pipeline.rules import Constraint, Tie
 from topdown.pipeline.sources import GeographySource, Input
 from topdown.pipeline.tables import Table
-from topdown.schema import Axis, Schema
 
 OUTPUT_COLUMNS = ("area", "count", "estimate", "std_error", "lower", "upper")
 

@@ -1,54 +1,182 @@
-"""The `constraints` and `ties` sections."""
+"""The pipeline's constraints, ties and invariants as sets of cells, and their values in given areas."""
 
-from typing import Any, Self
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
 
-from pydantic import Field, NonNegativeInt, model_validator
+import numpy as np
 
-from topdown import limits
-from topdown.pipeline.fields import Location, Section, Where
-
-
-class Bound(Section):
-    """`times` a geography column, or an earlier release's count of `where`, or, with neither, one."""
-
-    times: NonNegativeInt = Field(default=1, le=limits.POPULATION)
-    column: str | None = None
-    release: Location | None = None
-    where: Where | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _bare_number(cls, given: Any) -> Any:
-        return given if isinstance(given, dict | cls) else {"times": given}
-
-    @model_validator(mode="after")
-    def _one_source(self) -> Self:
-        if self.column and self.release:
-            raise ValueError("give column or release, not both")
-        if self.where is not None and not self.release:
-            raise ValueError("where selects cells of an earlier release, so it needs release")
-        return self
+from topdown.common.arrays import Bools, Counts, Floats, Ints
+from topdown.common.margins import Margin
+from topdown.common.schema import Bounds, Rule
+from topdown.geography.batches import Areas
+from topdown.pipeline.budget import RESPONDENTS
+from topdown.pipeline.constraints import Bound, Constraint
+from topdown.pipeline.fields import Where
+from topdown.pipeline.model import Pipeline
 
 
-class Constraint(Section):
-    where: Where | None = None
-    min: Bound | None = None
-    max: Bound | None = None
-    if_any: Where | None = None
-    then_some: Where | None = None
+@dataclass(frozen=True, eq=False)
+class Facts:
+    """What is known exactly of a batch: its areas, and the answers `(areas, entries)` of its level's
+    invariants and of the borrowed counts."""
 
-    @model_validator(mode="after")
-    def _one_kind(self) -> Self:
-        given = {key for key, value in self if value is not None}
-        if given != {"if_any", "then_some"} and not (given - {"where"} and given <= {"where", "min", "max"}):
-            raise ValueError("a constraint is either where with min or max, or if_any with then_some")
-        return self
+    areas: Areas
+    invariants: Ints
+    borrowed: Ints
 
 
-class Tie(Section):
-    """In every smallest area, the margin `by` equals that of an earlier release."""
+@dataclass(frozen=True, eq=False)
+class Borrowed:
+    """Counts that each smallest area takes from an earlier release: a margin of the cells `where`."""
 
-    release: Location
+    name: str
+    release: Path
     by: tuple[str, ...]
-    where: Where | None = None
-    """The earlier release's cells that count, if this release covers only a part of its population."""
+    where: Where
+    size: int
+
+
+@dataclass(frozen=True, eq=False)
+class Rules:
+    pipeline: Pipeline
+
+    @cached_property
+    def invariants(self) -> tuple[dict[str, Margin], ...]:
+        """For each level, the invariants declared there. The local model's totals imply all others."""
+        pipeline = self.pipeline
+        if pipeline.privacy.local:
+            return (*({} for _ in pipeline.levels[1:]), {RESPONDENTS: pipeline.cells.margin([])})
+        return tuple(
+            {
+                name: pipeline.cells.margin(pipeline.queries[name])
+                for name in pipeline.invariants.get(level, ())
+            }
+            for level in pipeline.levels
+        )
+
+    @cached_property
+    def bounded(self) -> list[tuple[Rule, Constraint]]:
+        """The constraints with a min or a max. They are numbered apart from the if_any rules, so that
+        their names stay the same when only those change."""
+        listed = [each for each in self.pipeline.constraints if each.if_any is None]
+        return [
+            (
+                Rule(f"constraint {k} (where {show(each.where)})", self._cells(each) - np.int64(1), 1, False),
+                each,
+            )
+            for k, each in enumerate(listed, 1)
+        ]
+
+    @cached_property
+    def allowed(self) -> Bools:
+        """`(cells,)`: false for structural zeros."""
+        zeros = [rule.sets == 0 for rule, each in self.bounded if _is_structural(each)]
+        return np.asarray(~np.any([np.zeros(self.pipeline.cells.size, bool), *zeros], axis=0))
+
+    @cached_property
+    def ties(self) -> list[Rule]:
+        margins = [self.pipeline.cells.margin(tie.by) for tie in self.pipeline.ties]
+        return [Rule(f"tie {k}", margin.index, margin.size, True) for k, margin in enumerate(margins, 1)]
+
+    @cached_property
+    def borrowed(self) -> list[Borrowed]:
+        ties = zip(self.ties, self.pipeline.ties, strict=True)
+        borrowed = [
+            Borrowed(rule.name, tie.release, tie.by, tie.where or {}, rule.size) for rule, tie in ties
+        ]
+        for rule, each in self.bounded:
+            for side, bound in ("min", each.min), ("max", each.max):
+                if bound and bound.release:
+                    borrowed.append(
+                        Borrowed(f"{side} of {rule.name}", bound.release, (), bound.where or {}, 1)
+                    )
+        return borrowed
+
+    @cached_property
+    def levels(self) -> tuple[tuple[Rule, ...], ...]:
+        """Each level's rules but the structural zeros: smaller sets first, then the finest margins."""
+        levels = []
+        for level, invariants in zip(self.pipeline.levels, self.invariants, strict=True):
+            exact = [
+                Rule(_invariant(level, name), each.index, each.size, True)
+                for name, each in invariants.items()
+            ]
+            loose = []
+            if level == self.pipeline.levels[-1]:
+                exact = self.ties + exact
+                loose = [rule for rule, each in self.bounded if not _is_structural(each)]
+            loose.sort(key=lambda rule: np.count_nonzero(self.allowed[rule.sets == 0]))
+            levels.append((*loose, *sorted(exact, key=lambda rule: -rule.size)))
+        return tuple(levels)
+
+    def values(self, facts: Facts) -> list[Bounds]:
+        """The bounds of each of the level's rules, in the order of `levels`."""
+        depth = facts.areas.batch.depth
+        level, invariants = self.pipeline.levels[depth], self.invariants[depth]
+        answers = split_columns(facts.invariants, [margin.size for margin in invariants.values()])
+        exact = {_invariant(level, name): each for name, each in zip(invariants, answers, strict=True)}
+        values = {}
+        if not facts.areas.batch.children:
+            answers = split_columns(facts.borrowed, [each.size for each in self.borrowed])
+            exact |= {each.name: answer for each, answer in zip(self.borrowed, answers, strict=True)}
+            values = {rule.name: _bounds(rule, each, facts.areas, exact) for rule, each in self.bounded}
+        return [values.get(rule.name) or _exactly(exact[rule.name]) for rule in self.levels[depth]]
+
+    def input_bounds(self, areas: Areas) -> Iterator[tuple[Rule, Bounds]]:
+        """The bounds that the input must meet in some smallest areas: all but the borrowed ones."""
+        return ((rule, _bounds(rule, each, areas, {})) for rule, each in self.bounded)
+
+    @property
+    def emptiable(self) -> list[Bools]:
+        """The sets of cells that the input's bounds can make empty."""
+        limited = [(rule, each.max) for rule, each in self.bounded if each.max and not each.max.release]
+        return [rule.sets == 0 for rule, most in limited if most.column or not most.times]
+
+    def _cells(self, constraint: Constraint) -> Bools:
+        return self.pipeline.cells.select(constraint.where or {})
+
+
+def first_broken(counts: Counts, rule: Rule, bounds: Bounds) -> int | None:
+    """The position of the first area whose counts are outside the bounds."""
+    sums = rule.tally(counts, len(bounds.low))
+    broken = np.flatnonzero(((sums < bounds.low) | (sums > bounds.high)).any(axis=1))
+    return int(broken[0]) if len(broken) else None
+
+
+def split_columns(answers: Ints, sizes: Sequence[int]) -> list[Ints]:
+    """Each query's part of answers that stand side by side."""
+    return [answers[:, start:stop] for start, stop in pairwise(np.cumsum([0, *sizes]))]
+
+
+def show(where: Where | None) -> str:
+    parts = [
+        f"{name} is {', '.join(map(str, values if len(values) < 6 else [*values[:2], '...', values[-1]]))}"
+        for name, values in (where or {}).items()
+    ]
+    return " and ".join(parts) or "any cell"
+
+
+def _invariant(level: str, query: str) -> str:
+    return f"the invariant {query} of {level}"
+
+
+def _exactly(counts: Ints) -> Bounds:
+    return Bounds(counts.astype(np.float64), counts.astype(np.float64))
+
+
+def _is_structural(constraint: Constraint) -> bool:
+    return constraint.min is None and constraint.max is not None and constraint.max == Bound(times=0)
+
+
+def _bounds(rule: Rule, constraint: Constraint, areas: Areas, borrowed: dict[str, Ints]) -> Bounds:
+    def side(name: str, bound: Bound | None, otherwise: float) -> Floats:
+        if bound is None or (bound.release and not borrowed):
+            return np.full((len(areas), 1), otherwise)
+        if bound.release:
+            return borrowed[f"{name} of {rule.name}"].astype(np.float64) * bound.times
+        return (areas.column(bound.column) if bound.column else np.ones(len(areas)))[:, None] * bound.times
+
+    return Bounds(side("min", constraint.min, 0.0), side("max", constraint.max, np.inf))

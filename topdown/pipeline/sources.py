@@ -4,7 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from topdown.errors import unknown
+from topdown.common.errors import unknown
 from topdown.geography.tree import PIECE
 from topdown.pipeline.fields import FileName, KeyProblem, Section, Source
 

@@ -6,9 +6,9 @@ from typing import Annotated
 
 from pydantic import Field
 
-from topdown.errors import UserError, unknown
+from topdown.common.errors import UserError, unknown
+from topdown.common.schema import Schema
 from topdown.pipeline.fields import Section, Where
-from topdown.schema import Schema
 
 MOST_COLUMNS = 16_000
 """Columns of counts in a table. A worksheet has 16,384."""

@@ -7,8 +7,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from topdown.arrays import Bools, Ints
-from topdown.intervals import Interval, decay, product
+from topdown.common.arrays import Bools, Ints
+from topdown.privacy.enclosures import Interval, decay, product
 from topdown.privacy.inversion import GUARD, Law, draw, refine
 from topdown.privacy.randomness import Stream
 

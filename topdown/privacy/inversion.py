@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from topdown.arrays import Ints
-from topdown.intervals import Interval
+from topdown.common.arrays import Ints
+from topdown.privacy.enclosures import Interval
 from topdown.privacy.randomness import Stream
 
 GUARD = 48

@@ -4,15 +4,15 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from topdown.arrays import Counts, Ints
-from topdown.batches import Areas, Batch
-from topdown.budget import Query
-from topdown.noise import Mechanism, Noise
+from topdown.common.arrays import Counts, Ints
+from topdown.common.margins import Margin
+from topdown.geography.batches import Areas, Batch
+from topdown.pipeline.budget import Query
 from topdown.privacy.choices import choose
+from topdown.privacy.mechanisms import Mechanism, Noise
 from topdown.privacy.randomness import Stream
 from topdown.privacy.responses import randomised_response, rappor
 from topdown.privacy.samplers import sample
-from topdown.schema import Margin
 
 
 def answer(truth: Counts, areas: int, margins: Sequence[Margin]) -> Ints:

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from topdown.arrays import Ints
-from topdown.noise import Noise, Response
+from topdown.common.arrays import Ints
 from topdown.privacy.choices import bernoulli, failures, uniform
+from topdown.privacy.mechanisms import Noise, Response
 from topdown.privacy.randomness import Stream
 
 _RECORDS = 1 << 20  # Randomised at once, which bounds the memory however large a count is.

@@ -10,10 +10,10 @@ from fractions import Fraction
 
 import numpy as np
 
-from topdown.arrays import Ints
-from topdown.intervals import Interval, decay, product
-from topdown.noise import Noise
+from topdown.common.arrays import Ints
+from topdown.privacy.enclosures import Interval, decay, product
 from topdown.privacy.inversion import GUARD, Law, draw, narrowest
+from topdown.privacy.mechanisms import Noise
 from topdown.privacy.randomness import Stream
 
 MAX_STD = 10**9

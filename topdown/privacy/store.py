@@ -9,14 +9,12 @@ became of its file.
 import errno
 import hashlib
 import json
-import os
-import secrets
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from topdown.errors import CheckError
-from topdown.release.hashes import hash_file
+from topdown.common.errors import CheckError
+from topdown.common.files import create_exclusively, flush, hash_file, temporary_beside, write_durably
 
 
 def commit_once(part: Path, receipt: Path, draw: Callable[[], bytes]) -> str:
@@ -40,33 +38,12 @@ def commit_once(part: Path, receipt: Path, draw: Callable[[], bytes]) -> str:
     return digest
 
 
-def create_exclusively(path: Path, content: bytes, mode: int = 0o600) -> None:
-    """Create a whole, durable file, or raise `FileExistsError`. A rename would overwrite."""
-    temporary = _temporary(path)
-    try:
-        _write(temporary, content)
-        temporary.chmod(mode)
-        path.hardlink_to(temporary)
-    finally:
-        temporary.unlink(missing_ok=True)
-    flush(path.parent)
-
-
-def flush(path: Path) -> None:
-    """Make a file's content, or a folder's names, outlast a power cut."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 def _offer(receipt: Path, content: bytes) -> Path:
     """Hold a draw beside its receipt, and commit it unless another was first."""
-    held = _temporary(receipt)
+    held = temporary_beside(receipt)
     entry = {"held": held.name, "sha256": hashlib.sha256(content).hexdigest()}
     try:
-        _write(held, content)
+        write_durably(held, content)
         with suppress(FileExistsError):
             create_exclusively(receipt, json.dumps(entry).encode())
     finally:
@@ -97,14 +74,3 @@ def _publish(held: Path, part: Path) -> bool:
     except (FileExistsError, FileNotFoundError):
         return False
     return True
-
-
-def _temporary(path: Path) -> Path:
-    return path.with_name(f".{path.name}.{secrets.token_hex(8)}")
-
-
-def _write(path: Path, content: bytes) -> None:
-    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())

@@ -7,13 +7,13 @@ from typing import ClassVar
 
 import numpy as np
 
-from topdown.arrays import Counts, Ints
-from topdown.batches import Areas, Batch
-from topdown.budget import Query
-from topdown.errors import UserError
+from topdown.common.arrays import Counts, Ints
+from topdown.common.errors import UserError
+from topdown.common.scratch import Scratch
+from topdown.geography.batches import Areas, Batch
+from topdown.pipeline.budget import Query
+from topdown.pipeline.rules import Rules, first_broken
 from topdown.privacy.measure import answer, measure, measure_medians
-from topdown.rules import Rules, first_broken
-from topdown.scratch import Scratch
 
 
 @dataclass(frozen=True)
@@ -47,14 +47,14 @@ class Truth:
         self.scratch.save(f"truth-{batch.key}", truth)
         self.scratch.save(f"sums-{batch.key}", truth.into(areas.parents))
         if not batch.children and any(
-            first_broken(truth, *each) is not None for each in rules.promises(areas)
+            first_broken(truth, *each) is not None for each in rules.input_bounds(areas)
         ):
             return None
         return answer(truth, len(batch), list(rules.invariants[batch.depth].values()))
 
     def complain(self, areas: Areas, rules: Rules, source: str) -> None:
         """Raise the error for a broken constraint. It is for the user's terminal, and not for a worker."""
-        check_promises(self.scratch.load_counts(f"truth-{areas.batch.key}"), areas, rules, source)
+        check_input_bounds(self.scratch.load_counts(f"truth-{areas.batch.key}"), areas, rules, source)
 
     def measure(self, batch: Batch, queries: Sequence[Query], seed: int | None) -> Ints:
         return measure(self.scratch.load_counts(f"truth-{batch.key}"), batch, queries, seed)
@@ -84,9 +84,9 @@ class Reports(Truth):
         return kept.margin(len(batch), np.arange(entries), entries)
 
 
-def check_promises(truth: Counts, areas: Areas, rules: Rules, source: str) -> None:
+def check_input_bounds(truth: Counts, areas: Areas, rules: Rules, source: str) -> None:
     """Raise a `UserError` that names the first area whose true counts break a constraint."""
-    for rule, bounds in rules.promises(areas):
+    for rule, bounds in rules.input_bounds(areas):
         area = first_broken(truth, rule, bounds)
         if area is not None:
             count, low, high = (

@@ -8,17 +8,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from topdown.arrays import Counts, Floats
-from topdown.batches import Areas, Batch
-from topdown.budget import spent, variances
-from topdown.errors import CheckError
-from topdown.noise import Noise
-from topdown.release.hashes import list_files
-from topdown.release.manifest import NAME, declare
+from topdown.common.arrays import Counts, Floats
+from topdown.common.errors import CheckError
+from topdown.common.schedule import Scheduler, upward_graph
+from topdown.geography.batches import Areas, Batch
+from topdown.pipeline.budget import spent, variances
+from topdown.pipeline.rules import first_broken
+from topdown.privacy.mechanisms import Noise
+from topdown.release.manifest import NAME, declare, list_files
 from topdown.release.parts import Parts, read_answers
 from topdown.release.reader import GEOGRAPHY, Release, drawn_kinds, exact_kinds
-from topdown.rules import first_broken
-from topdown.schedule import Scheduler, upward_graph
 
 CHECKS = ("hashes", "budget arithmetic", "measurements", "integers", "sums", "invariants", "constraints")
 
@@ -28,9 +27,9 @@ def check_release(release: Release, workers: int) -> None:
     try:
         _check_budget(release)
         _check_listing(release)
-        graph = upward_graph("verify", release.atlas.all, _check_batch, release, pass_results=True)
+        graph = upward_graph("verify", release.batched.all, _check_batch, release, pass_results=True)
         Scheduler(threads=workers).run(
-            "Verifying", graph, [f"verify-{batch.key}" for batch in release.atlas.batches[0]]
+            "Verifying", graph, [f"verify-{batch.key}" for batch in release.batched.batches[0]]
         )
     except (KeyError, IndexError, TypeError, ValueError, ArithmeticError, pa.ArrowException) as error:
         raise CheckError(f"{release.folder} is malformed: {type(error).__name__}: {error}") from error
@@ -61,10 +60,10 @@ def _check_budget(release: Release) -> None:
 def _check_listing(release: Release) -> None:
     """The folder, the manifest and the batches name the same files. Each is hashed as it is read."""
     parts, rules = Parts(Path(), release.pipeline.levels), release.design.rules
-    if any(starts[0] != 0 or sorted(set(starts)) != list(starts) for starts in release.atlas.starts):
+    if any(starts[0] != 0 or sorted(set(starts)) != list(starts) for starts in release.batched.starts):
         raise CheckError(f"{NAME}: the batches do not cover the areas")
     expected = {GEOGRAPHY}
-    for batch in release.atlas.all:
+    for batch in release.batched.all:
         kinds = drawn_kinds(release.design.budget, batch) + exact_kinds(rules, batch)
         expected |= {parts.path(kind, batch).as_posix() for kind in ("counts", *kinds)}
     found, listed = set(list_files(release.folder)) - {NAME}, set(release.manifest["files"])
@@ -80,7 +79,7 @@ def _check_listing(release: Release) -> None:
 
 def _check_batch(release: Release, batch: Batch, *children: Counts) -> Counts:
     """Check a batch against its children's sums, and return its own sums by parent."""
-    areas, level = release.atlas.areas(batch), release.pipeline.levels[batch.depth]
+    areas, level = release.batched.areas(batch), release.pipeline.levels[batch.depth]
     _check_draws(release, areas)
     stored = release.counts(areas)
     published = stored.summed()

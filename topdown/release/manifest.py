@@ -7,10 +7,10 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from topdown.budget import Budget, describe
-from topdown.errors import CheckError, UserError
-from topdown.noise import Noise
+from topdown.common.errors import CheckError, UserError
+from topdown.pipeline.budget import Budget, describe
 from topdown.pipeline.model import Pipeline
+from topdown.privacy.mechanisms import Noise
 
 FORMAT_VERSION = 1
 NAME = "manifest.json"
@@ -108,6 +108,12 @@ def read_manifest(folder: Path) -> Manifest:
             f"{folder} has format version {found}; this topdown reads up to {FORMAT_VERSION}. Upgrade it"
         )
     return dict(manifest)
+
+
+def list_files(folder: Path) -> list[str]:
+    """Everything under the folder but folders, hidden files too, as relative paths."""
+    paths = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    return sorted(path.relative_to(folder).as_posix() for path in paths)
 
 
 def release_around(path: Path) -> Path | None:

@@ -11,10 +11,11 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from topdown.arrays import Counts, Ints
-from topdown.batches import Batch
-from topdown.errors import CheckError
-from topdown.schema import Axis, Schema
+from topdown.common.arrays import Counts, Ints
+from topdown.common.errors import CheckError
+from topdown.common.margins import Axis
+from topdown.common.schema import Schema
+from topdown.geography.batches import Batch
 
 Kind = Literal["counts", "measurements", "medians", "invariants", "ties"]
 _VALUES = pa.list_(pa.field("element", pa.int64(), nullable=False))

@@ -8,18 +8,18 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 
-from topdown.arrays import Counts, Ints
-from topdown.batches import Areas, Atlas, Batch
-from topdown.budget import Budget
-from topdown.design import Design
-from topdown.errors import CheckError, UserError
+from topdown.common.arrays import Counts, Ints
+from topdown.common.errors import CheckError, UserError
+from topdown.common.files import hash_file
+from topdown.geography.batches import Areas, Batch, BatchedGeography
 from topdown.geography.tree import Geography, from_table
+from topdown.pipeline.budget import Budget
+from topdown.pipeline.design import Design
 from topdown.pipeline.load import PathName
 from topdown.pipeline.model import Pipeline
-from topdown.release.hashes import hash_file
+from topdown.pipeline.rules import Facts, Rules
 from topdown.release.manifest import NAME, Manifest, read_manifest, restore_pipeline
 from topdown.release.parts import Kind, Parts, read_answers, read_counts, read_medians
-from topdown.rules import Facts, Rules
 
 GEOGRAPHY = "geography.parquet"
 
@@ -65,8 +65,8 @@ class Release:
         return from_table(table, levels, bool(settings.align))
 
     @cached_property
-    def atlas(self) -> Atlas:
-        return Atlas(self.geography, self.manifest["batches"], self.design.columns)
+    def batched(self) -> BatchedGeography:
+        return BatchedGeography(self.geography, self.manifest["batches"], self.design.columns)
 
     def part(self, kind: Kind, batch: Batch) -> Path:
         return self.checked(Parts(self.folder, self.pipeline.levels).path(kind, batch))
@@ -84,8 +84,8 @@ class Release:
 
     def smallest_counts(self) -> Iterator[Counts]:
         """The tables of the smallest areas, batch by batch, with areas as rows of the geography."""
-        for batch in self.atlas.batches[-1]:
-            counts = self.counts(self.atlas.areas(batch))
+        for batch in self.batched.batches[-1]:
+            counts = self.counts(self.batched.areas(batch))
             yield counts._replace(areas=counts.areas + batch.start)
 
     def measurements(self, batch: Batch) -> Ints:

@@ -1,9 +1,9 @@
 """What `run` and `verify` report."""
 
 from dataclasses import dataclass
-from decimal import ROUND_CEILING, Context
 from pathlib import Path
 
+from topdown.privacy.accounting import figure
 from topdown.release.reader import Release
 
 SEEDED = (
@@ -29,7 +29,7 @@ class Summary:
     """The levels that have medians."""
 
     def __str__(self) -> str:
-        rho, epsilon, delta = (f"{_rounded_up(number):g}" for number in (self.rho, self.epsilon, self.delta))
+        rho, epsilon, delta = map(figure, (self.rho, self.epsilon, self.delta))
         budget = f"rho {rho}, epsilon {epsilon} at delta {delta}" if self.delta else f"pure epsilon {epsilon}"
         lines = [
             f"Release     {self.folder}" + ("" if self.private else "  (NOT PRIVATE: seeded)"),
@@ -63,7 +63,3 @@ def summarise(release: Release, checks: tuple[str, ...]) -> Summary:
 
 def _files(levels: tuple[str, ...]) -> str:
     return ", ".join(f"{level}.parquet" for level in levels)
-
-
-def _rounded_up(number: float) -> float:
-    return float(Context(prec=6, rounding=ROUND_CEILING).create_decimal(f"{number:.14g}"))

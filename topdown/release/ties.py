@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import pyarrow.compute as pc
 
-from topdown.arrays import Counts, Ints
-from topdown.batches import Batch
-from topdown.errors import UserError
+from topdown.common.arrays import Counts, Ints
+from topdown.common.errors import UserError
+from topdown.common.schema import Schema
+from topdown.geography.batches import Batch
 from topdown.geography.tree import Geography
+from topdown.pipeline.rules import Borrowed, Rules
 from topdown.release.reader import Release
-from topdown.rules import Borrowed, Rules
-from topdown.schema import Schema
 
 
 def borrow(rules: Rules, geography: Geography, sources: Sequence[Release]) -> Iterator[Counts]:

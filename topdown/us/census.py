@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from topdown.arrays import Ints
+from topdown.common.arrays import Ints
 
 RACE_NAMES = (
     "White",

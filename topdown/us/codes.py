@@ -6,11 +6,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from topdown.arrays import Ints
-from topdown.errors import UserError
-from topdown.reading.columns import matches
+from topdown.common.arrays import Ints
+from topdown.common.errors import UserError
+from topdown.common.margins import Value
+from topdown.common.schema import Schema
+from topdown.inputs.columns import matches
 from topdown.release.reader import Release
-from topdown.schema import Schema, Value
 from topdown.us.census import ATTRIBUTES, RACE_NAMES, RACES
 from topdown.us.layouts import OCCUPANCY
 

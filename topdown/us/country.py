@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 from numpy.random import Generator
 from scipy.special import ndtri
 
-from topdown.arrays import Ints
+from topdown.common.arrays import Ints
 from topdown.us.census import padded
 
 # The United States in 2020, in round numbers. Blocks are those with living quarters.

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from topdown.arrays import Bools
+from topdown.common.arrays import Bools
 from topdown.us.census import RACES
 
 ENCODING = "latin-1"

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.random import Generator
 
-from topdown.arrays import Counts, Floats, Ints
+from topdown.common.arrays import Counts, Floats, Ints
 from topdown.us.census import FACILITY_COLUMNS, RACES, SHAPE
 from topdown.us.country import Country
 

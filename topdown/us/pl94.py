@@ -10,10 +10,10 @@ import pandas as pd
 import pyarrow as pa
 from tqdm import tqdm
 
-from topdown.arrays import Counts, Ints
-from topdown.errors import UserError
-from topdown.exports.destination import new_folder
+from topdown.common.arrays import Counts, Ints
+from topdown.common.errors import UserError
 from topdown.pipeline.load import PathName
+from topdown.publish.exports.destination import new_folder
 from topdown.us import layouts
 from topdown.us.census import RACES, SHAPE, counts_table
 from topdown.us.output import PIPELINE, table_writer

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from topdown.exports.notes import Entry
+from topdown.publish.exports.notes import Entry
 from topdown.us import layouts
 from topdown.us.codes import LABELS
 

@@ -11,11 +11,11 @@ import pyarrow as pa
 import pyarrow.csv
 from scipy import sparse
 
-from topdown.arrays import Counts, Ints
-from topdown.errors import UserError
-from topdown.exports.areas import Sums, open_sums
-from topdown.exports.destination import Destination
-from topdown.exports.notes import listed, write_notes
+from topdown.common.arrays import Counts, Ints
+from topdown.common.errors import UserError
+from topdown.publish.exports.areas import Sums, open_sums
+from topdown.publish.exports.destination import Destination
+from topdown.publish.exports.notes import listed, write_notes
 from topdown.release.reader import Release
 from topdown.us import layouts
 from topdown.us.census import PREFIXES

@@ -10,8 +10,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 
-from topdown.arrays import Ints
-from topdown.errors import UserError
+from topdown.common.arrays import Ints
+from topdown.common.errors import UserError
 from topdown.us import layouts
 
 _FILE_NAME = re.compile(r"([a-z]{2}|[0-9]{2})(geo|0000[123])(\d{4}.*)\.pl(\.txt|\.gz)?")

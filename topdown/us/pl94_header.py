@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from topdown.arrays import Ints
+from topdown.common.arrays import Ints
 from topdown.release.reader import Release
 from topdown.us.census import PREFIXES
 from topdown.us.layouts import OVERLAY_FIELDS, SUMMARY_LEVELS

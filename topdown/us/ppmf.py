@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 from tqdm import tqdm
 
-from topdown.arrays import Ints, run_starts
-from topdown.errors import UserError
-from topdown.exports.destination import METHODS, new_folder
+from topdown.common.arrays import Ints, run_starts
+from topdown.common.errors import UserError
 from topdown.pipeline.load import PathName
+from topdown.publish.exports.destination import METHODS, new_folder
 from topdown.us.census import PREFIXES, SHAPE, counts_table, padded
 from topdown.us.layouts import PPMF_FILE
 from topdown.us.output import PIPELINE, table_writer

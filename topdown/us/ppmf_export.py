@@ -6,11 +6,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from topdown.errors import UserError
-from topdown.exports.destination import Destination
-from topdown.exports.files import write_rows
-from topdown.exports.microdata import ABOUT, records, spelled, write_areas
-from topdown.exports.notes import Entry, write_notes
+from topdown.common.errors import UserError
+from topdown.publish.exports.destination import Destination
+from topdown.publish.exports.files import write_rows
+from topdown.publish.exports.microdata import ABOUT, records, spelled, write_areas
+from topdown.publish.exports.notes import Entry, write_notes
 from topdown.release.reader import Release
 from topdown.us.census import ATTRIBUTES, PREFIXES, SHAPE
 from topdown.us.codes import LABELS, bureau_index, geoids, needed

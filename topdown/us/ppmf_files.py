@@ -8,14 +8,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from topdown import limits
-from topdown.arrays import Ints
-from topdown.errors import UserError
-from topdown.reading.columns import Column, Labels, fold, matches, whole_numbers
-from topdown.reading.header import Request
-from topdown.reading.ids import area_column
-from topdown.reading.tables import Chunk, read_chunks
-from topdown.schema import Axis
+from topdown.common import limits
+from topdown.common.arrays import Ints
+from topdown.common.errors import UserError
+from topdown.common.margins import Axis
+from topdown.inputs.columns import Column, Labels, fold, matches, whole_numbers
+from topdown.inputs.header import Request
+from topdown.inputs.ids import area_column
+from topdown.inputs.tables import Chunk, read_chunks
 from topdown.us.census import ATTRIBUTES, FACILITY_COLUMNS, PREFIXES, SHAPE, padded
 from topdown.us.layouts import OVERLAY_FIELDS, PPMF_AREA, PPMF_ATTRIBUTES, PPMF_OLD_SPELLINGS
 

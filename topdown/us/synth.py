@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 from tqdm import tqdm
 
-from topdown import limits
-from topdown.errors import UserError, unknown
-from topdown.exports.destination import new_folder
+from topdown.common import limits
+from topdown.common.errors import UserError, unknown
 from topdown.pipeline.load import PathName
+from topdown.publish.exports.destination import new_folder
 from topdown.us.census import counts_table
 from topdown.us.country import draw_blocks, draw_country
 from topdown.us.output import PIPELINE, table_writer

@@ -1,0 +1,162 @@
+"""The tree cut into batches: runs of whole families of one level, each under one batch of the level above.
+
+Batches depend on the public geography and the size of the schema alone.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from topdown.common.arrays import Ints, run_starts
+from topdown.geography.tree import Geography
+
+_NUMBERS = 8_000_000
+_SMALLEST_AREAS = 4096
+_UPPER_AREAS = 512
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The areas `start` to `stop` of the level at `depth`. `parent` and `children` number other batches."""
+
+    depth: int
+    number: int
+    start: int
+    stop: int
+    parent: int | None
+    children: range
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def key(self) -> str:
+        return f"{self.depth}-{self.number}"
+
+    @property
+    def parent_key(self) -> str:
+        return f"{self.depth - 1}-{self.parent}"
+
+    @property
+    def child_keys(self) -> list[str]:
+        return [f"{self.depth + 1}-{number}" for number in self.children]
+
+
+Batches = tuple[tuple[Batch, ...], ...]
+"""Level by level, from the top."""
+
+
+@dataclass(frozen=True, eq=False)
+class Areas:
+    """The public facts about the areas of one batch."""
+
+    batch: Batch
+    table: pa.RecordBatch
+
+    def __len__(self) -> int:
+        return len(self.batch)
+
+    @property
+    def ids(self) -> pa.Array:
+        return self.table["area"]
+
+    @cached_property
+    def parents(self) -> Ints:
+        """Each area's parent, as a position in the parent batch. At the top, the area's own position."""
+        return np.array(self.table["parent"], np.int64)
+
+    @cached_property
+    def families(self) -> Ints:
+        """`parents`, numbered from zero."""
+        return np.asarray(self.parents - self.parents[0])
+
+    @property
+    def family_count(self) -> int:
+        return int(self.families[-1]) + 1
+
+    @property
+    def official(self) -> tuple[pa.Array, Ints]:
+        """The ids of the areas that are published, and each area's position among them."""
+        encoded = self.table["official"].dictionary_encode()
+        return encoded.dictionary, np.array(encoded.indices, np.int64)
+
+    def column(self, name: str) -> NDArray[Any]:
+        """A numeric geography column of the smallest areas."""
+        return np.array(self.table[f"column {name}"], np.float64)
+
+
+def plan_starts(geography: Geography, numbers_per_area: int) -> list[list[int]]:
+    """Where each level's batches start. A family is never cut, however large."""
+    starts: list[list[int]] = []
+    for depth, level in enumerate(geography.levels):
+        smallest = depth == len(geography.levels) - 1
+        size = min(
+            _SMALLEST_AREAS if smallest else _UPPER_AREAS, _NUMBERS // numbers_per_area // (2 - smallest)
+        )
+        cuts = run_starts(level.parents if depth else geography.official(0)[1])
+        forced = cuts[starts[-1]].tolist() if depth else [0]
+        own = []
+        for first, last in pairwise([*forced, len(level)]):
+            even = np.linspace(first, last, -((first - last) // max(size, 1)), endpoint=False)
+            own += np.unique(cuts[np.searchsorted(cuts, even, "right") - 1]).tolist()
+        starts.append(own)
+    return starts
+
+
+def make_batches(geography: Geography, starts: Sequence[Sequence[int]]) -> Batches:
+    levels = geography.levels
+    parents = [
+        np.searchsorted(starts[d - 1], levels[d].parents[starts[d]], "right") - 1
+        for d in range(1, len(levels))
+    ]
+    batches = []
+    for depth, (level, own) in enumerate(zip(levels, starts, strict=True)):
+        below = parents[depth] if depth < len(parents) else np.zeros(0)
+        edges = np.searchsorted(below, np.arange(len(own) + 1)).tolist()
+        batches.append(
+            tuple(
+                Batch(
+                    depth,
+                    k,
+                    start,
+                    stop,
+                    int(parents[depth - 1][k]) if depth else None,
+                    range(*edges[k : k + 2]),
+                )
+                for k, (start, stop) in enumerate(pairwise([*own, len(level)]))
+            )
+        )
+    return tuple(batches)
+
+
+class BatchedGeography:
+    """A geography in batches. `columns` are the numeric columns that the smallest areas carry."""
+
+    def __init__(self, geography: Geography, starts: Sequence[Sequence[int]], columns: Sequence[str]) -> None:
+        self.geography, self.starts, self.batches = geography, starts, make_batches(geography, starts)
+        self._columns = columns
+        self._official = [geography.official(depth) for depth in range(len(starts))]
+
+    @property
+    def all(self) -> list[Batch]:
+        """Every batch, parents before their children."""
+        return [batch for level in self.batches for batch in level]
+
+    def areas(self, batch: Batch) -> Areas:
+        level, rows = self.geography.levels[batch.depth], slice(batch.start, batch.stop)
+        ids, positions = self._official[batch.depth]
+        columns = {"area": level.ids[rows], "official": ids.take(positions[rows])}
+        if batch.parent is None:
+            columns["parent"] = np.arange(len(batch), dtype=np.int32)
+        else:
+            columns["parent"] = level.parents[rows] - self.starts[batch.depth - 1][batch.parent]
+        if not batch.children:
+            for name in self._columns:
+                columns[f"column {name}"] = self.geography.table[name][rows].combine_chunks()
+        return Areas(batch, pa.record_batch(columns))

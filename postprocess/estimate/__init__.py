@@ -1,0 +1,1 @@
+"""The upward pass: each area's best linear unbiased estimate from its own subtree."""

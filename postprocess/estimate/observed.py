@@ -1,0 +1,91 @@
+"""Answers to queries, side by side, as least squares uses them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from topdown.common.arrays import Floats, Ints
+from topdown.common.margins import Margin
+from topdown.postprocess.compiled import compiled
+from topdown.postprocess.estimate.symmetry import Symmetry
+
+LEAST_VARIANCE = 1e-4
+"""At huge budgets the true variance underflows, and a weight must stay finite."""
+
+
+@dataclass(frozen=True, eq=False)
+class Observed:
+    """Unbiased answers `(areas, answers)`, query after query, and their weights `(areas, queries)`."""
+
+    margins: tuple[Margin, ...]
+    values: NDArray[Any]
+    weights: Floats
+
+    @staticmethod
+    def of(
+        margins: Sequence[Margin], values: NDArray[Any], variances: Sequence[float | Floats]
+    ) -> "Observed":
+        """From the answers and each query's variance, which is one for all areas or one for each."""
+        weights = np.empty((len(values), len(margins)))
+        for q, variance in enumerate(variances):
+            weights[:, q] = 1 / np.maximum(variance, LEAST_VARIANCE)
+        return Observed(tuple(margins), values, weights)
+
+    def columns(self, cells: int) -> Ints:
+        """`(queries, cells)`: the column of `values` that each cell counts towards."""
+        offsets = np.cumsum([0, *(margin.size for margin in self.margins)])
+        columns = [margin.index + offset for margin, offset in zip(self.margins, offsets, strict=False)]
+        return np.array(columns, np.int64).reshape(-1, cells)
+
+    def precision(self, symmetry: Symmetry, weights: Floats | None = None) -> Floats:
+        """The operators Σ weight QᵀQ, with the areas' own weights unless others are given."""
+        grams = np.array([symmetry.gram(margin) for margin in self.margins]).reshape(-1, *symmetry.shape)
+        return np.tensordot(self.weights if weights is None else weights, grams, 1)
+
+    def pull(self, tables: Floats, allowed: NDArray[np.bool_]) -> Floats:
+        """Σ weight Qᵀ(answers − Q table) on the allowed cells, else zero: `(areas, cells)`."""
+        columns = np.ascontiguousarray(self.columns(tables.shape[1]).T)
+        return _pull(self.values.astype(np.float64), self.weights, columns, tables, allowed)
+
+    def __getitem__(self, areas: slice) -> "Observed":
+        return Observed(self.margins, self.values[areas], self.weights[areas])
+
+    def pooled(self, groups: Ints, examples: Ints) -> "Observed":
+        """The answers summed within groups of equally weighted areas, at one member's weights."""
+        return Observed(self.margins, sum_rows(self.values, groups, len(examples)), self.weights[examples])
+
+
+def sum_rows(rows: NDArray[Any], groups: Ints, size: int) -> Floats:
+    """Add up `(areas, ...)` into `(size, ...)`, where area `i` belongs to `groups[i]`."""
+    flat = np.ascontiguousarray(rows).reshape(len(rows), -1)
+    return _sum_rows(flat, groups.astype(np.int64), size).reshape(size, *rows.shape[1:])
+
+
+@compiled
+def _sum_rows(rows: NDArray[Any], groups: Ints, size: int) -> Floats:
+    sums = np.zeros((size, rows.shape[1]))
+    for i in range(len(rows)):
+        target, row = sums[groups[i]], rows[i]
+        for j in range(len(row)):
+            target[j] += row[j]
+    return sums
+
+
+@compiled
+def _pull(
+    residuals: Floats, weights: Floats, columns: Ints, tables: Floats, allowed: NDArray[np.bool_]
+) -> Floats:
+    pulls = np.zeros(tables.shape)
+    for i in range(len(tables)):
+        for c in range(len(columns)):
+            if tables[i, c] != 0:
+                for q in range(columns.shape[1]):
+                    residuals[i, columns[c, q]] -= tables[i, c]
+        for c in range(len(columns)):
+            if allowed[i, c]:
+                for q in range(columns.shape[1]):
+                    pulls[i, c] += weights[i, q] * residuals[i, columns[c, q]]
+    return pulls

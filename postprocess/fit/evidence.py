@@ -1,0 +1,96 @@
+"""What the downward pass knows about a batch of areas, ready to be cut down to one family."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from topdown.common.arrays import Floats, Ints
+from topdown.postprocess.compiled import compiled
+from topdown.postprocess.estimate.observed import Observed
+from topdown.postprocess.estimate.symmetry import Symmetry
+from topdown.postprocess.family import Objective
+
+
+@dataclass(frozen=True, eq=False)
+class Totals:
+    """A statement about each area's total, and its weight: `(areas,)` each."""
+
+    values: Floats
+    weights: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class Evidence:
+    """Area `i` minimises ½ xᵀHx − bᵀx, where H has `coefficients[kinds[i]]`, and
+    b[c] = Σ_q weights[i, q] * values[i, columns[q, c]].
+
+    If `guess` is not empty, `values[i, guess[c]]` is an estimate of cell `c` to start from.
+    """
+
+    coefficients: Floats
+    kinds: Ints
+    values: NDArray[Any]
+    weights: Floats
+    columns: Ints
+    guess: Ints
+    prior: Totals | None = None
+    """Weighed together with the rest, as one more measurement."""
+    first: Totals | None = None
+    """Fitted on its own, before the cells."""
+
+    @staticmethod
+    def measured(symmetry: Symmetry, own: Observed) -> "Evidence":
+        """From the areas' own measurements alone."""
+        weights, kinds = distinct_rows(own.weights)
+        columns = own.columns(len(symmetry.classes))
+        detailed = [q for q, margin in enumerate(own.margins) if margin.size == len(symmetry.classes)]
+        guess = columns[detailed[0]] if detailed else np.zeros(0, np.int64)
+        coefficients = symmetry.coefficients(own.precision(symmetry, own.weights[weights]))
+        return Evidence(coefficients, kinds, own.values, own.weights, columns, guess)
+
+    @staticmethod
+    def estimated(symmetry: Symmetry, mean: Floats, precision: Floats) -> "Evidence":
+        """From estimates `(areas, cells)` and their precision operators."""
+        areas, cells = mean.shape
+        values = np.hstack([symmetry.apply(precision, mean), mean])
+        coefficients, every = symmetry.coefficients(precision), np.arange(cells)
+        return Evidence(
+            coefficients, np.arange(areas), values, np.ones((areas, 1)), every[None], every + cells
+        )
+
+    def objective(self, symmetry: Symmetry, children: slice, cells: Ints, parent: Ints) -> Objective:
+        """The objective of one family, on the given cells."""
+        values, kinds = self.values[children], self.kinds[children]
+        linear, start = _gather(values, self.weights[children], self.columns, self.guess, cells, parent)
+        total_weights: Floats = np.zeros(len(kinds))
+        if self.prior:
+            total_weights = self.prior.weights[children]
+            linear += total_weights * self.prior.values[children]
+        return Objective(self.coefficients, kinds, total_weights, symmetry.layout(cells), linear, start)
+
+
+def distinct_rows(rows: NDArray[Any]) -> tuple[Ints, Ints]:
+    """The position of one example of each distinct row, and for each row the number of its example."""
+    if not rows.shape[1]:
+        return np.zeros(1, np.int64), np.zeros(len(rows), np.int64)
+    as_bytes = np.ascontiguousarray(rows).view(f"V{rows.shape[1] * rows.itemsize}").ravel()
+    _, examples, kinds = np.unique(as_bytes, return_index=True, return_inverse=True)
+    return examples, kinds
+
+
+@compiled
+def _gather(
+    values: NDArray[Any], weights: Floats, columns: Ints, guess: Ints, cells: Ints, parent: Ints
+) -> tuple[Floats, Floats]:
+    linear, start = np.zeros((len(cells), len(values))), np.zeros((len(cells), len(values)))
+    for i in range(len(values)):
+        for j, c in enumerate(cells):
+            for q in range(len(columns)):
+                linear[j, i] += weights[i, q] * values[i, columns[q, c]]
+            if len(guess):
+                start[j, i] = values[i, guess[c]]
+            elif len(parent):
+                start[j, i] = parent[j] / len(values)
+    return linear, start

@@ -1,0 +1,1 @@
+"""The `bayes` estimator's prior on the smallest areas."""

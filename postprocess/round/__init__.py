@@ -1,0 +1,1 @@
+"""From real numbers to whole ones, with HiGHS."""

@@ -1,0 +1,154 @@
+import pyarrow as pa
+import pytest
+from user_files import AREAS, Country, frame
+
+from topdown.common import limits
+from topdown.common.errors import UserError
+from topdown.inputs.areas import read_areas
+from topdown.pipeline.sources import GeographySource, TableSource
+
+BOUND = [{"where": {"sex": "male"}, "max": {"column": "homes"}}]
+DISTRICTS = "BLOCKID|DISTRICT\n11001|B\n01001|A\n02001|A\n"
+
+
+@pytest.fixture
+def country(tmp_path):
+    return Country(tmp_path)
+
+
+def with_districts(country, text, **options):
+    lookup = {"path": country.save("baf.txt", text), "area": "BLOCKID", "columns": {"seat": "DISTRICT"}}
+    return {"geography__overlays": ["place", "seat"], "geography__lookups": [lookup | options]}
+
+
+def test_the_table_holds_the_named_columns_and_no_others(country):
+    table = country.geography(frame(AREAS, dtype=str).assign(secret=1), constraints=BOUND).table
+    assert table.to_pydict() == {
+        "region": ["north", "north", "south", "south"],
+        "county": ["01", "01", "02", "11"],
+        "block": ["01001", "01002", "02001", "11001"],
+        "place": ["Alton", None, "Bath", "Bath"],
+        "homes": [12, 5, 0, 7],
+    }
+    assert table["homes"].type == pa.int64()
+
+
+def test_a_level_without_a_source_is_one_area_named_after_it(country):
+    levels = country.geography(geography__levels={"nation": {}, "block": {"column": "id"}}).levels
+    assert levels[0].ids.to_pylist() == ["nation"]
+
+
+@pytest.mark.parametrize(
+    "areas",
+    [AREAS.replace("\n0", "\n"), frame(AREAS), frame(AREAS, dtype={"id": float}).to_csv(index=False)],
+    ids=["text", "integers", "floats"],
+)
+def test_lost_zeros_are_restored(country, areas):
+    assert country.geography(areas).table.equals(country.geography().table)
+
+
+def test_a_size_may_be_fractional(country):
+    areas = AREAS.replace(",12", ",1.234").replace(",5", ",2.5")
+    assert country.geography(areas).table["homes"].to_pylist() == [1.234, 2.5, 0, 7]
+
+
+@pytest.mark.parametrize(
+    ("row", "problem"),
+    [
+        ("01002,north,,1", r"id '01002' is repeated from .*line 3"),
+        ("01003,south,,1", r"county '01' has two parents: region 'south' here, and 'north' at .*line 2"),
+        (",north,,1", "id is missing"),
+        ("01003,,,1", "region is missing"),
+        ("1003,north,,1", "id '1003' is shorter than the 5"),
+        ("010031,north,,1", "id '010031' is longer than the lowest level's prefix"),
+        ("01,north,,17", "id '01' .* is a larger area"),
+        ("Total,north,,24", "id 'Total' is a total"),
+        ("1.70311E+14,north,,1", "id '1.70311E.14' has lost digits"),
+        ("03001,North,,1", "region 'North' differs only in case, spacing or zeros from 'north'"),
+        ("01003,north,BATH,1", "place 'BATH' differs only in case, spacing or zeros from 'Bath'"),
+        ("01003,north,NA,1", "place 'NA' looks like a mark for a missing value"),
+        ("01003,north,,-1", "homes '-1' is negative"),
+        ("01003,north,,1.5", "homes '1.5' is not a whole number"),
+        ("01003,north,,", "homes is missing"),
+        ("01003,north,,NaN", "homes 'NaN' is not a number"),
+    ],
+)
+def test_a_bad_row_is_refused_with_its_line(country, row, problem):
+    with pytest.raises(UserError, match=f"areas.csv, line 6: {problem}"):
+        country.geography(AREAS + row, constraints=BOUND)
+
+
+@pytest.mark.parametrize("short", ["1100", "11", "997"])
+def test_a_short_id_that_may_not_have_lost_zeros_is_refused(country, short):
+    with pytest.raises(UserError, match=f"line 3: id '{short}' is shorter"):
+        country.geography(f"id,region,place,homes\n11001,north,,1\n{short},north,,1\n")
+
+
+@pytest.mark.parametrize(
+    ("areas", "settings", "problem"),
+    [
+        ("id,region,place,homes\n", {}, "lists no areas"),
+        (AREAS.replace("Alton", "7").replace("Bath", "07"), {}, "differs only in case, spacing or zeros"),
+        (AREAS.replace("01001", "e1").replace("01002", "E1"), {}, "'E1' differs only in letter case"),
+        (frame(AREAS), {"geography__levels": {"a": {"prefix": 2}, "b": {"column": "id"}}}, "may have lost"),
+        (frame(AREAS), {"geography__levels": {"a": {"prefix": 5}, "b": {"prefix": 7}}}, "shorter than the 7"),
+        (AREAS, {"geography__path": None}, "geography.path: this key is required"),
+        (AREAS, {"geography__levels": {"r": {"column": "region"}}}, "must be the areas themselves"),
+        (AREAS, {"geography__levels": {"all": {}}}, "the lowest level is the areas themselves"),
+        (
+            AREAS,
+            {"geography__levels": {"a": {"prefix": 6}, "b": {"column": "id"}}},
+            "shorter than the prefix 6",
+        ),
+        (AREAS, {"geography__levels": {"a": {"prefix": 5}, "b": {"prefix": 2}}}, "top to bottom"),
+        (AREAS, {"geography__overlays": ["County"]}, "already used in levels"),
+        (AREAS, {"geography__overlays": ["piece"]}, "kept for the pieces"),
+        (AREAS, {"geography__overlays": ["plaec"]}, "line 1: unknown column 'plaec'; did you mean 'place'"),
+        (AREAS, {"geography__align": ["ward"]}, "unknown overlay 'ward'"),
+        (AREAS, {"constraints": [{"max": {"column": "place"}}]}, "cannot be a bound"),
+    ],
+)
+def test_a_geography_that_makes_no_sense_is_refused(country, areas, settings, problem):
+    with pytest.raises(UserError, match=problem):
+        country.geography(areas, **settings)
+
+
+@pytest.mark.parametrize("areas", [AREAS, frame(AREAS)], ids=["text", "frame"])
+def test_too_many_areas_are_refused(country, monkeypatch, areas):
+    monkeypatch.setattr(limits, "AREAS", 3)
+    with pytest.raises(UserError, match="over the limit of 3 areas"):
+        country.geography(areas)
+
+
+def test_a_lookup_supplies_an_overlay(country):
+    settings = with_districts(country, DISTRICTS + "99999|C\n1001|A\n", wider=True)
+    assert country.geography(**settings).table["seat"].to_pylist() == ["A", None, "A", "B"]
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "problem"),
+    [
+        (DISTRICTS + "99999|C\n", {}, "line 5: BLOCKID '99999' is not one .* geography.lookups.0.wider"),
+        ("BLOCKID|DISTRICT\n99999|C\n", {"wider": True}, "nor is any other"),
+        (DISTRICTS + "01001|B\n", {}, "line 5: BLOCKID '01001' is repeated from .*line 3"),
+        (DISTRICTS, {"columns": {"seat": "DISTRICT", "region": "DISTRICT"}}, "no row for '01002'"),
+        (DISTRICTS, {"columns": {"saet": "DISTRICT"}}, "did you mean 'seat'"),
+    ],
+)
+def test_a_bad_lookup_is_refused(country, text, options, problem):
+    with pytest.raises(UserError, match=problem):
+        country.geography(**with_districts(country, text, **options))
+
+
+def test_the_section_is_stored_without_paths_and_validates_again(country):
+    section = country.pipeline(**with_districts(country, DISTRICTS)).geography
+    stored = section.model_dump(mode="json", exclude_none=True)
+    assert str(country.folder) not in str(stored)
+    assert GeographySource.model_validate(stored).lookups[0].columns == {"seat": "DISTRICT"}
+
+
+def test_a_users_list_of_areas_is_matched_to_the_geography(country):
+    source = TableSource(path=country.save("mine.csv", "Area;Zone\n11001; x\n1002;y\n11001;y\n"), area="area")
+    rows = read_areas(source, ["zone"], country.geography(), "areas")
+    assert rows.areas.tolist() == [3, 1, 3]
+    assert rows.columns["zone"].texts().to_pylist() == ["x", "y", "y"]

@@ -1,0 +1,156 @@
+"""The noise audit passes the real measuring stage, and catches faults planted in it."""
+
+import json
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from topdown import UserError
+from topdown.cli.entry import main
+from topdown.engine import job, measuring
+from topdown.lab.audits.noise import audit_noise
+from topdown.pipeline import budget
+from topdown.privacy import measure, randomness
+from topdown.privacy.samplers import sample
+
+MEDIANS = {"attribute": "age", "levels": ["block"], "share": "1/2"}
+MODELS = {
+    "gaussian": {"privacy": {"rho": "1/2"}},
+    "geometric": {"privacy": {"epsilon": 2}},
+    "add-remove": {"privacy": {"rho": "1/2", "neighbours": "add-remove", "records_per_person": 3}},
+    "medians": {"privacy": {"epsilon": 3}, "medians": MEDIANS},
+    "randomised-response": {"privacy": {"epsilon": 1, "neighbours": "local"}},
+    "rappor": {"privacy": {"epsilon": 1, "neighbours": "local", "mechanism": "rappor"}},
+}
+
+
+def pipeline(model):
+    return {
+        "input": {"path": "absent.csv", "area": "id"},
+        "geography": {
+            "path": "absent.csv",
+            "area": "id",
+            "levels": {"tract": {"prefix": 1}, "block": {"prefix": 2}},
+        },
+        "attributes": {"age": [0, 1, 2]},
+        "queries": {"total": [], "detailed": ["age"]},
+        **MODELS[model],
+    }
+
+
+def audit(model="gaussian"):
+    return audit_noise(pipeline(model), trials=3000)
+
+
+def culprits(result):
+    assert not result.passed and "DISPROVED" in str(result)
+    return set(result.bounds.query("lower_bound > claim")["attack"])
+
+
+@pytest.fixture(autouse=True)
+def repeatable_keys(monkeypatch):
+    rng = np.random.default_rng(1)
+    monkeypatch.setattr(randomness, "secrets", SimpleNamespace(token_bytes=rng.bytes))
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    """Put `fault(true table, noise)` in the place of the sum of the two."""
+
+    def plant(fault):
+        def faulty(noise, table, stream):
+            return fault(table, sample(noise, table.size, stream).reshape(table.shape).astype(np.int64))
+
+        monkeypatch.setitem(measure._MECHANISMS, "discrete_gaussian", faulty)
+
+    return plant
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_the_real_stage_passes_with_bounds_that_are_not_trivial(model):
+    result = audit(model)
+    epsilon, rho = result.bounds[:2].itertuples()
+    assert result.passed and result.trials == 3000
+    assert 0.3 < epsilon.lower_bound < epsilon.claim
+    assert rho.claim / 20 < rho.lower_bound < rho.claim
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_half_the_noise_is_caught(model, monkeypatch):
+    factors = (
+        {"discrete_gaussian": (1, 4), "geometric": (1, 2)} if model != "medians" else {"exponential": (4, 1)}
+    )
+    factors |= {"randomised-response": (2, 1), "rappor": (2, 1)}
+
+    def weakened(draw, times, over):
+        return lambda noise, *rest: draw(replace(noise, parameter=noise.parameter * times / over), *rest)
+
+    for name, factor in factors.items():
+        monkeypatch.setitem(measure._MECHANISMS, name, weakened(measure._MECHANISMS[name], *factor))
+    assert "likelihood ratio" in culprits(audit(model))
+
+
+def test_a_sensitivity_that_forgets_the_records_per_person_is_caught(monkeypatch):
+    monkeypatch.setattr(budget, "_sensitivity", lambda privacy, pure: budget.Fraction(1, 2))
+    job._design.cache_clear()
+    try:
+        assert culprits(audit("add-remove"))
+    finally:
+        job._design.cache_clear()
+
+
+def test_an_empty_area_without_noise_is_caught(plant):
+    plant(lambda table, noise: table + noise * table.any(axis=1, keepdims=True))
+    assert "no noise where nobody lives" in culprits(audit())
+
+
+def test_an_area_left_out_of_the_measurements_is_caught(monkeypatch, tmp_path, capsys):
+    encode = measuring.encode_answers
+    monkeypatch.setattr(
+        measuring, "encode_answers", lambda ids, sizes, *rows: encode(ids[1:], sizes, *(r[1:] for r in rows))
+    )
+    (tmp_path / "p.yaml").write_text(json.dumps(pipeline("gaussian")))
+    assert main(["audit", "noise", str(tmp_path / "p.yaml"), "--trials", "100"]) == 1
+    assert "left out some area" in capsys.readouterr().err
+
+
+def test_noise_shared_between_areas_is_caught(plant):
+    plant(lambda table, noise: table + noise[np.arange(len(noise)) // 2])
+    assert "noise shared between siblings" in culprits(audit())
+
+
+def test_noise_shared_between_cells_is_caught(plant):
+    plant(lambda table, noise: table + noise[:, :1])
+    assert "noise shared between cells" in culprits(audit())
+
+
+def test_a_key_that_is_the_same_in_every_run_is_caught(monkeypatch):
+    opened = randomness.Stream.open
+    monkeypatch.setattr(randomness.Stream, "open", lambda seed, *ids: opened(0, *ids))
+    assert "noise shared between runs" in culprits(audit())
+
+
+def test_a_key_that_is_the_same_in_every_batch_is_caught(monkeypatch, tmp_path, capsys):
+    opened = randomness.Stream.open
+    monkeypatch.setattr(randomness.Stream, "open", lambda seed, *ids: opened(0))
+    (tmp_path / "p.yaml").write_text(json.dumps(pipeline("gaussian")))
+    assert main(["audit", "noise", str(tmp_path / "p.yaml"), "--trials", "400"]) == 1
+    assert "noise shared between batches" in capsys.readouterr().out
+
+
+def test_the_command_reads_no_input_and_charges_no_ledger(tmp_path, capsys):
+    (tmp_path / "p.yaml").write_text(
+        json.dumps({**pipeline("gaussian"), "invariants": {"block": ["detailed"]}})
+    )
+    ledger = "privacy.ledger={path: ledger.db, limit: {rho: 1}}"
+    assert main(["audit", "noise", str(tmp_path / "p.yaml"), "--trials", "400", "--set", ledger]) == 0
+    assert "0 of 4 disproved" in capsys.readouterr().out
+    assert [path.name for path in tmp_path.iterdir()] == ["p.yaml"]
+
+
+@pytest.mark.parametrize("trials", [0, 10**7])
+def test_a_useless_number_of_trials_is_refused(trials):
+    with pytest.raises(UserError, match="trials must be from 100"):
+        audit_noise(pipeline("gaussian"), trials=trials)

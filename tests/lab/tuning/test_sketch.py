@@ -1,0 +1,59 @@
+import numpy as np
+import pandas as pd
+import pytest
+from worlds import make_world
+
+from topdown.inputs.geography import read_geography
+from topdown.lab.tuning.allocation import spending_of
+from topdown.lab.tuning.contrasts import find_directions
+from topdown.lab.tuning.judges import ClosedForm
+from topdown.lab.tuning.sketch import Sketch
+from topdown.pipeline.design import Design
+from topdown.pipeline.load import load_pipeline
+
+
+@pytest.mark.parametrize(
+    "privacy",
+    [{"rho": "1/2"}, {"rho": 90, "records_per_person": 2}, {"epsilon": 3}, {"epsilon": 3, "delta": "1e-9"}],
+)
+def test_is_exact_on_an_even_tree_for_levels_and_overlays(privacy):
+    rng = np.random.default_rng(0)
+    world = make_world(rng)
+    ids = [f"x{a}{b}{c}" for a in range(2) for b in range(3) for c in range(4)]
+    areas = pd.DataFrame({"id": ids, "place": rng.choice(["p", "q", "r", ""], len(ids))})
+    queries = list(world.settings["queries"])
+    split = {
+        level: {"weight": k + 1, "queries": {name: int(rng.integers(1, 9)) for name in queries}}
+        for k, level in enumerate(world.levels)
+    }
+    targets = [{"geography": g, "query": q, "error": 1} for g in [*world.levels, "place"] for q in queries]
+    changes = {
+        "privacy": privacy | {"split": split},
+        "geography.overlays": ["place"],
+        "invariants": {"level0": ["band"], "level1": ["total"]},
+        "targets": targets,
+    }
+    design = Design.of(load_pipeline(world.settings, changes, geography=areas))
+    geography = read_geography(design.pipeline)
+    sketch = Sketch.of(design, geography)
+    exact = ClosedForm(design, geography)(design, 1).errors
+    assert sketch.errors(sketch.variances(spending_of(design))) == pytest.approx(exact, rel=1e-3, abs=1e-6)
+
+
+def directions_of(queries):
+    halves = {"half": {"low": [0, 1], "high": [2, 3]}, "parity": {"even": [0, 2], "odd": [1, 3]}}
+    recodes = {name: {"of": "a", "groups": groups} for name, groups in halves.items()}
+    schema = load_pipeline(
+        make_world(np.random.default_rng(0)).settings, {"recodes": recodes, "queries.band": None}
+    ).cells
+    return find_directions(schema, [schema.margin(axes) for axes in queries])
+
+
+def test_a_query_sees_as_many_contrasts_as_it_has_entries_even_if_recodes_cross():
+    directions = directions_of([[], ["half"], ["parity", "b"], ["a", "c"], ["a", "b", "c"]])
+    assert (directions.seen @ directions.sizes).tolist() == [1, 2, 4, 12, 24]
+
+
+def test_the_finest_queries_are_those_that_no_other_determines():
+    directions = directions_of([[], ["half"], ["parity", "b"], ["half", "c"], ["c", "half"]])
+    assert directions.finest.tolist() == [False, False, True, True, False]

@@ -1,0 +1,62 @@
+import shutil
+
+import pytest
+
+from topdown.cli.entry import main
+from topdown.common.errors import CheckError, UserError
+from topdown.publish.export import export
+
+
+@pytest.mark.parametrize(
+    ("format", "existing", "out"),
+    [
+        ("xlsx", "t.xlsx", "t.xlsx"),
+        ("microdata", "t.csv.methods.txt", "t.csv"),
+        ("csv", "t/mine.txt", "t"),
+        ("csv", "t", "t"),
+    ],
+)
+def test_a_users_file_is_never_overwritten(release, tmp_path, format, existing, out):
+    (tmp_path / existing).parent.mkdir(exist_ok=True)
+    (tmp_path / existing).write_text("mine")
+    with pytest.raises(UserError, match="exists"):
+        export(release, tmp_path / out, format=format)
+    assert [path.read_text() for path in tmp_path.rglob("*") if path.is_file()] == ["mine"]
+
+
+def test_nothing_is_written_inside_a_release(release, seeded, tmp_path):
+    (tmp_path / "link").symlink_to(release / "counts")
+    for out in release / "t.xlsx", seeded / "new" / "t", tmp_path / "link" / "t":
+        with pytest.raises(UserError, match="is inside the release"):
+            export(release, out, format="xlsx")
+        assert not out.exists()
+
+
+def test_a_damaged_release_fails_its_check_and_leaves_nothing(release, tmp_path):
+    copy = shutil.copytree(release, tmp_path / "copy")
+    next((copy / "counts" / "village.parquet").iterdir()).write_bytes(b"damaged")
+    with pytest.raises(CheckError, match="does not match its hash"):
+        export(copy, tmp_path / "people.csv", format="microdata")
+    assert list(tmp_path.iterdir()) == [copy]
+
+
+def test_what_a_killed_export_left_does_not_block_the_next(release, tmp_path):
+    (tmp_path / ".unfinished-1").mkdir()
+    assert (export(release, tmp_path, format="xlsx") / "tables.xlsx").is_file()
+
+
+@pytest.mark.parametrize(
+    ("options", "problem"),
+    [
+        ("--format xlsx --out t.csv", "a file ending in .xlsx"),
+        ("--format microdata --out t --tables t.yaml", "--tables goes with --format csv or xlsx"),
+        ("--format csv --out t --housing h", "--housing goes with --format pl94"),
+        ("--format csv --out t --tables t.yaml", "t.yaml: No such file"),
+        ("--format ppmf --out t", "a PPMF needs gq_type (0 to 7)"),
+        ("--format pl94 --out t", "gives none of P1"),
+    ],
+)
+def test_wrong_options_are_explained(release, tmp_path, monkeypatch, capsys, options, problem):
+    monkeypatch.chdir(tmp_path)
+    assert main(["export", str(release), *options.split()]) == 2
+    assert problem in capsys.readouterr().err and not list(tmp_path.iterdir())

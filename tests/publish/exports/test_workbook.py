@@ -1,0 +1,76 @@
+import openpyxl
+import pytest
+from exported import read_csv
+
+from topdown.common.errors import UserError
+from topdown.publish.export import export
+from topdown.publish.exports import workbook
+
+
+def book(release, folder, **tables):
+    return openpyxl.load_workbook(
+        export(release, folder / "t.xlsx", format="xlsx", tables={"tables": tables})
+    )
+
+
+def body(sheet):
+    return [list(row) for row in sheet.iter_rows(min_row=int(sheet.freeze_panes[1:]), values_only=True)]
+
+
+def as_csv(release, folder, settings):
+    export(release, folder / "csv", format="csv", tables={"tables": {"t": settings}})
+    return read_csv(folder / "csv" / "t.csv").replace({"'=north": "=north", "": None}).to_numpy().tolist()
+
+
+def test_a_sheet_holds_the_csvs_figures_under_shared_headings(release, tmp_path):
+    settings = {"title": "People", "by": ["sex", "band"], "note": "At noon."}
+    found = book(release, tmp_path, T1=settings)
+    sheet = found["T1"]
+    assert found.sheetnames == ["Contents", "T1", "Methods", "Dictionary"]
+    assert (sheet["A1"].value, sheet["A2"].value, sheet["E5"].value, sheet["F6"].value) == (
+        "People",
+        "At noon.",
+        "f",
+        "young",
+    )
+    assert {"E5:G5", "H5:J5"} <= set(map(str, sheet.merged_cells.ranges))
+    assert body(sheet) == as_csv(release, tmp_path, settings) and "001" in [row[1] for row in body(sheet)]
+    assert found["Contents"]["A5"].hyperlink.location == "'T1'!A1"
+
+
+def test_users_text_stays_text(release, tmp_path):
+    texts = {"title": "=SUM(A1)", "note": "{=A1}", "f": "<r><t>x</t></r>", "m": "internal:Methods!A1"}
+    settings = {"by": ["sex", "job"], "labels": {"sex": {key: texts.pop(key) for key in "fm"}}, **texts}
+    cells = [
+        cell for sheet in book(release, tmp_path, t=settings) for row in sheet.iter_rows() for cell in row
+    ]
+    assert {cell.data_type for cell in cells} == {"s", "n"}
+    wanted = {*texts.values(), *settings["labels"]["sex"].values(), "=1+1", "=north"}
+    assert wanted <= {cell.value for cell in cells}
+
+
+def test_a_long_table_goes_on_in_further_sheets(release, tmp_path, monkeypatch):
+    monkeypatch.setattr(workbook, "ROWS_PER_SHEET", 4)
+    found = book(release, tmp_path, t={})
+    assert found.sheetnames[1:-2] == ["t", "t (2)", "t (3)"] and "part 3 of 3" in found["t (3)"]["A1"].value
+    assert [row for sheet in found.worksheets[1:-2] for row in body(sheet)] == as_csv(release, tmp_path, {})
+
+
+def test_sheets_get_names_that_a_spreadsheet_accepts(release, tmp_path):
+    found = book(release, tmp_path, **{name: {} for name in ("methods", "a/b", "x" * 40, "x" * 41)})
+    assert found.sheetnames[1:-2] == ["methods (2)", "a_b", "x" * 31, "x" * 27 + " (2)"]
+
+
+def test_a_workbook_past_the_limit_is_refused(release, tmp_path, monkeypatch):
+    monkeypatch.setattr(workbook, "MOST_CELLS", 40)
+    with pytest.raises(UserError, match=r"would have 44 cells; the limit is 40\. Use --format csv"):
+        book(release, tmp_path, t={})
+    assert not list(tmp_path.iterdir())
+
+
+def test_every_sheet_of_a_seeded_release_is_marked(seeded, tmp_path):
+    found = book(seeded, tmp_path, t={})
+    assert "medians" in found.sheetnames
+    assert all(
+        "NOT PRIVATE" in sheet["A1"].value and "NOT PRIVATE" in sheet.oddHeader.center.text for sheet in found
+    )

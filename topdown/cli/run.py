@@ -1,0 +1,30 @@
+"""Make a release, or finish an interrupted one."""
+
+import argparse
+
+from topdown.cli import options
+from topdown.engine.run import run
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    options.add_pipeline(parser)
+    parser.add_argument("--out", required=True, metavar="DIR", help="the release folder")
+    options.add_workers(parser)
+    parser.add_argument("--scheduler", metavar="ADDRESS", help="an existing Dask cluster on shared storage")
+    parser.add_argument("--seed", type=int, metavar="N", help="repeatable noise: the release is NOT private")
+    parser.add_argument(
+        "--measurements", metavar="OTHER_DIR", help="post-process this release's measurements again"
+    )
+
+
+def execute(args: argparse.Namespace) -> None:
+    summary = run(
+        args.pipeline,
+        args.out,
+        overrides=options.overrides(args),
+        workers=args.workers,
+        scheduler=args.scheduler,
+        seed=args.seed,
+        measurements=args.measurements,
+    )
+    print(summary)

@@ -1,1 +1,0 @@
-"""One module per command. Each has `configure(parser)` and `execute(args)`, and calls one function."""

@@ -1,0 +1,157 @@
+"""Dask graphs over batches, and the schedulers that run them."""
+
+from __future__ import annotations
+
+import logging
+import secrets
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import dask.local
+import dask.threaded
+from dask.callbacks import Callback
+from dask.system import CPU_COUNT
+from dask.task_spec import DataNode, Task, TaskRef
+from tqdm import tqdm
+
+from topdown.common.errors import UserError
+
+if TYPE_CHECKING:
+    from topdown.geography.batches import Batch
+
+Graph = dict[str, Any]
+
+
+def worker_count(asked: int | None) -> int:
+    if asked is not None and asked < 1:
+        raise UserError(f"workers must be at least 1, not {asked}")
+    return asked or int(CPU_COUNT)
+
+
+def flat_graph(stage: str, batches: Sequence[Batch], task: Callable[..., Any], shared: object) -> Graph:
+    """`task(shared, batch)` for each batch, in any order. Its key is the stage, a dash and the batch's."""
+    return _graph(stage, {batch: [] for batch in batches}, task, shared, False)
+
+
+def upward_graph(
+    stage: str, batches: Sequence[Batch], task: Callable[..., Any], shared: object, pass_results: bool = False
+) -> Graph:
+    """As `flat_graph`, with children first. Their results are further arguments if `pass_results`."""
+    return _graph(stage, {batch: batch.child_keys for batch in batches}, task, shared, pass_results)
+
+
+def downward_graph(stage: str, batches: Sequence[Batch], task: Callable[..., Any], shared: object) -> Graph:
+    """As `flat_graph`, with parents first."""
+    return _graph(
+        stage, {batch: [batch.parent_key] * (batch.depth > 0) for batch in batches}, task, shared, False
+    )
+
+
+@dataclass(frozen=True)
+class Scheduler:
+    """A `distributed.Client`, or else threads of this process."""
+
+    client: Any = None
+    threads: int = 1
+
+    def run(self, title: str, graph: Graph, keys: Sequence[str] | None = None) -> dict[str, Any]:
+        """The results of `keys`, which by default are all the tasks."""
+        tasks = [key for key, node in graph.items() if isinstance(node, Task)]
+        keys = tasks if keys is None else list(keys)
+        with progress(title, len(keys if self.client else tasks)) as advance:
+            results = (
+                self._on_cluster(graph, keys, advance) if self.client else self._here(graph, keys, advance)
+            )
+        return dict(zip(keys, results, strict=True))
+
+    def run_light(
+        self, title: str, stage: str, batches: Sequence[Batch], task: Callable[..., Any], shared: object
+    ) -> dict[Batch, Any]:
+        """Each batch's result, children first, for work that takes little longer than scheduling it.
+
+        So the lowest batches have no tasks of their own, and run in their parent's.
+        """
+        lowest = {batch.key: batch for batch in batches if batch.depth and not batch.children}
+        graph: Graph = {"shared": DataNode("shared", shared)}
+        for batch in batches:
+            if batch.key not in lowest:
+                key, own = f"{stage}-{batch.key}", [lowest[k] for k in batch.child_keys if k in lowest]
+                before = [TaskRef(f"{stage}-{k}") for k in batch.child_keys if k not in lowest]
+                graph[key] = Task(key, _in_turn, task, TaskRef("shared"), [*own, batch], *before)
+        return {batch: result for done in self.run(title, graph).values() for batch, result in done}
+
+    def _here(self, graph: Graph, keys: list[str], advance: Callable[[], object]) -> Any:
+        callbacks = [Callback(posttask=lambda *_: advance())._callback]
+        if self.threads == 1:
+            return dask.local.get_sync(graph, keys, callbacks=callbacks)
+        return dask.threaded.get(graph, keys, callbacks=callbacks, num_workers=self.threads)
+
+    def _on_cluster(self, graph: Graph, keys: list[str], advance: Callable[[], object]) -> Any:
+        from distributed import KilledWorker, as_completed
+        from distributed.client import ClosedClientError
+        from distributed.comm.core import CommClosedError
+
+        # A shared scheduler would answer a key that it has seen, from another run, with the old result.
+        run = secrets.token_hex(8)
+        names = {key: (key.split("-")[0], run, key) for key in graph}
+        renamed = {names[key]: node.substitute(names, key=names[key]) for key, node in graph.items()}
+        try:  # After a failure, closing the client drops the tasks that are left.
+            futures = self.client.get(renamed, [names[key] for key in keys], sync=False)
+            for future in as_completed(futures, loop=self.client.loop):
+                if future.status != "finished":
+                    future.result()
+                advance()
+            return self.client.gather(futures)
+        except KilledWorker:
+            raise ChildProcessError(
+                "a task ended every worker that tried it, which usually means too little memory. Finished "
+                "work is kept: run the same command again, with fewer workers or more memory"
+            ) from None
+        except (CancelledError, ClosedClientError, CommClosedError):
+            raise ConnectionError(
+                "the Dask scheduler went away or cancelled the work. Finished work is kept: run the same "
+                "command again"
+            ) from None
+
+
+@contextmanager
+def progress(title: str, total: int | None = None) -> Iterator[Callable[[], object]]:
+    """Show a stage that lasts, as a bar on a terminal and as a line now and then in a log."""
+    log, start = logging.getLogger("topdown"), time.monotonic()
+    with tqdm(
+        desc=title,
+        total=total,
+        delay=1,
+        leave=False,
+        unit="batch",
+        mininterval=0.2 if sys.stderr.isatty() else 20,
+        disable=not log.isEnabledFor(logging.INFO),
+    ) as bar:
+        yield bar.update
+    seconds = time.monotonic() - start
+    log.log(logging.INFO if seconds >= 1 else logging.DEBUG, "%s took %.1f s", title, seconds)
+
+
+def _graph(
+    stage: str, needs: Mapping[Batch, list[str]], task: Callable[..., Any], shared: object, pass_results: bool
+) -> Graph:
+    graph: Graph = {"shared": DataNode("shared", shared)}
+    for batch, others in needs.items():
+        key, before = f"{stage}-{batch.key}", [TaskRef(f"{stage}-{other}") for other in others]
+        graph[key] = Task(key, _call, task, pass_results, TaskRef("shared"), batch, *before)
+    return graph
+
+
+def _call(task: Callable[..., Any], pass_results: bool, shared: object, batch: Batch, *before: Any) -> Any:
+    return task(shared, batch, *(before if pass_results else ()))
+
+
+def _in_turn(
+    task: Callable[..., Any], shared: object, batches: list[Batch], *_: Any
+) -> list[tuple[Batch, Any]]:
+    return [(batch, task(shared, batch)) for batch in batches]

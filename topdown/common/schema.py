@@ -1,0 +1,79 @@
+"""The cells of an area's table, and the margins and sets that can be named on them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from topdown.common.arrays import Bools, Counts, Floats, Ints
+from topdown.common.errors import UserError, unknown
+from topdown.common.margins import Axis, Margin, Value
+
+
+class Bounds(NamedTuple):
+    """The least and the most that each set of cells may count: `(areas, sets)` each."""
+
+    low: Floats
+    high: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """Bounds on disjoint sets: cell `c` is in set `sets[c]`, or in none if that is -1.
+
+    An `exact` rule fixes a margin, so it covers every cell.
+    """
+
+    name: str
+    sets: Ints
+    size: int
+    exact: bool
+
+    def tally(self, counts: Counts, areas: int) -> Ints:
+        """What each area counts in each set: `(areas, sets)`."""
+        return counts.margin(areas, self.sets + 1, self.size + 1)[:, 1:]
+
+
+@dataclass(frozen=True)
+class Schema:
+    """Attributes, whose combinations in C order are the cells, and recodes of them."""
+
+    attributes: tuple[Axis, ...]
+    recodes: tuple[Axis, ...] = ()
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(len(axis.values) for axis in self.attributes)
+
+    @cached_property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def axis(self, name: str) -> Axis:
+        axes = {axis.name: axis for axis in self.attributes + self.recodes}
+        if name not in axes:
+            raise UserError(unknown("attribute or recode", name, axes))
+        return axes[name]
+
+    def codes(self, axis: Axis) -> Ints:
+        """Each cell's position on the axis: `(cells,)`."""
+        inner = math.prod(self.shape[axis.attribute + 1 :])
+        return np.tile(np.repeat(axis.codes, inner), self.size // (inner * len(axis.codes)))
+
+    def margin(self, names: Sequence[str]) -> Margin:
+        """The margin by these attributes and recodes; by none, it is the total."""
+        axes = tuple(self.axis(name) for name in names)
+        if len({axis.attribute for axis in axes}) < len(axes):
+            raise UserError(f"[{', '.join(names)}] uses one attribute twice, itself or through a recode")
+        return Margin(axes, self.shape)
+
+    def select(self, where: Mapping[str, Sequence[Value]]) -> Bools:
+        """The cells that take one of the listed values on every named axis: `(cells,)`."""
+        chosen = np.ones(self.size, bool)
+        for name, values in where.items():
+            axis = self.axis(name)
+            chosen &= np.isin(self.codes(axis), axis.positions(values))
+        return chosen

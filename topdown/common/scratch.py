@@ -1,0 +1,74 @@
+"""Files that carry arrays from one task to another. Each appears whole or not at all."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from topdown.common.arrays import Counts
+from topdown.common.files import owner_only, replacing
+
+_RUN_ENTRIES = 3_000_000
+
+
+@dataclass(frozen=True)
+class Scratch:
+    folder: Path
+
+    def has(self, name: str) -> bool:
+        return (self.folder / name).exists()
+
+    def save(self, name: str, arrays: Sequence[NDArray[Any]]) -> None:
+        columns = {f"{k} {' '.join(map(str, each.shape))}": _one_row(each) for k, each in enumerate(arrays)}
+        batch = pa.record_batch(columns)
+        options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
+        with (
+            replacing(self.folder / name) as path,
+            pa.OSFile(str(owner_only(path)), "wb") as file,
+            pa.ipc.new_file(file, batch.schema, options=options) as writer,
+        ):
+            writer.write(batch)
+
+    def load(self, name: str) -> list[NDArray[Any]]:
+        with pa.OSFile(str(self.folder / name)) as file:
+            batch = pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(use_threads=False)).get_batch(0)
+        shapes = [[int(size) for size in title.split()[1:]] for title in batch.schema.names]
+        return [
+            np.array(column.values).reshape(shape)
+            for column, shape in zip(batch.columns, shapes, strict=True)
+        ]
+
+    def load_counts(self, name: str) -> Counts:
+        return Counts(*self.load(name))
+
+    def spill(self, name: str, chunks: Iterable[Counts]) -> None:
+        """Store a table of any size as sorted runs, from which `gather` takes any range of areas."""
+        (self.folder / name).mkdir(mode=0o700)
+        for number, run in enumerate(_runs(chunks)):
+            with owner_only(self.folder / name / str(number)).open("wb") as file:
+                for field in run:
+                    file.write(field.data)
+
+    def gather(self, name: str, start: int, stop: int) -> Counts:
+        runs = (np.memmap(path, np.int64, "r").reshape(3, -1) for path in (self.folder / name).iterdir())
+        parts = [Counts(*map(np.array, Counts(*run).between(start, stop))) for run in runs]
+        return Counts.join(parts).summed()
+
+
+def _one_row(array: NDArray[Any]) -> pa.Array:
+    return pa.LargeListArray.from_arrays([0, array.size], np.ascontiguousarray(array).ravel())
+
+
+def _runs(chunks: Iterable[Counts]) -> Iterator[Counts]:
+    held: list[Counts] = []
+    for chunk in chunks:
+        held.append(chunk.summed())
+        if sum(len(each.areas) for each in held) >= _RUN_ENTRIES:
+            yield Counts.join(held).summed()
+            held = []
+    if any(len(each.areas) for each in held):
+        yield Counts.join(held).summed()

@@ -1,0 +1,62 @@
+"""Seeded trial runs in memory, for experiments, tuning and audits. Their results are never private."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from topdown.common.arrays import Counts
+from topdown.engine.memory import Measured, postprocess
+from topdown.geography.batches import Areas, Batch, BatchedGeography
+from topdown.geography.tree import Geography
+from topdown.pipeline.design import Design
+from topdown.pipeline.rules import Facts
+from topdown.privacy.measure import answer, measure
+from topdown.privacy.truth import check_input_bounds
+from topdown.release.reader import Release
+from topdown.release.ties import borrow
+
+
+@dataclass(frozen=True, eq=False)
+class Simulator:
+    design: Design
+    batched: BatchedGeography
+    levels: tuple[Counts, ...]
+    """The true tables of each measured level."""
+    borrowed: Counts
+
+    @staticmethod
+    def of(design: Design, geography: Geography, truth: Counts) -> "Simulator":
+        """Raises a `UserError` where a run would, for the design or for input that breaks a constraint."""
+        batched, rules = design.batched(geography), design.rules
+        for batch in batched.batches[-1]:
+            check_input_bounds(truth.between(batch.start, batch.stop), batched.areas(batch), rules, "input")
+        levels = [truth]
+        for level in reversed(geography.levels[1:]):
+            levels.insert(0, levels[0].into(level.parents))
+        sources = [Release.open(each.release) for each in rules.borrowed]
+        return Simulator(
+            design, batched, tuple(levels), Counts.join(list(borrow(rules, geography, sources))).summed()
+        )
+
+    def measured(self, seed: int) -> Measured:
+        """What a run with this seed would store."""
+        queries = self.design.budget.levels
+        return Measured(
+            lambda batch: measure(self._truth(batch), batch, queries[batch.depth], seed), self._facts
+        )
+
+    def run(self, seed: int) -> Counts:
+        """The tables of the smallest areas that a run with this seed would publish."""
+        return postprocess(self.design, self.batched, self.measured(seed))
+
+    def _truth(self, batch: Batch) -> Counts:
+        return self.levels[batch.depth].between(batch.start, batch.stop)
+
+    def _facts(self, areas: Areas) -> Facts:
+        batch, rules = areas.batch, self.design.rules
+        invariants = answer(self._truth(batch), len(batch), list(rules.invariants[batch.depth].values()))
+        if batch.children:
+            return Facts(areas, invariants, invariants[:, :0])
+        size = sum(each.size for each in rules.borrowed)
+        borrowed = self.borrowed.between(batch.start, batch.stop).margin(len(batch), np.arange(size), size)
+        return Facts(areas, invariants, borrowed)

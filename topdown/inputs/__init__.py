@@ -1,0 +1,1 @@
+"""From users' files, as they save them, to checked areas and records."""

@@ -1,0 +1,126 @@
+"""Reports that respondents make on their own devices: writing one, and counting many.
+
+A report is the text `r1-TERMS-HEX`. `r1` is the format's version. TERMS is a hash of the mechanism, its ε
+and the attributes, so that a release cannot claim other terms than the respondents used. HEX is a cell's
+number for randomised response, and a bit for each cell for RAPPOR.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, overload
+
+import numpy as np
+import pandas as pd
+import pyarrow.compute as pc
+
+from topdown.common.arrays import Counts, Ints
+from topdown.common.errors import UserError
+from topdown.geography.tree import Geography
+from topdown.inputs.columns import Column, Labels, matches
+from topdown.inputs.header import Request
+from topdown.inputs.ids import AreaIndex, area_column
+from topdown.inputs.tables import read_chunks
+from topdown.pipeline.budget import allocate
+from topdown.pipeline.load import PipelineSource, load_pipeline
+from topdown.pipeline.model import Pipeline
+from topdown.pipeline.sources import Input
+from topdown.privacy.mechanisms import Response
+from topdown.privacy.randomness import Stream
+from topdown.privacy.responses import respond
+
+_BITS = 1 << 22  # Unpacked at once, which bounds the memory.
+Overrides = Mapping[str, Any] | None
+
+
+@overload
+def randomise(
+    pipeline: PipelineSource, record: pd.DataFrame, *, overrides: Overrides = None
+) -> list[str]: ...
+@overload
+def randomise(pipeline: PipelineSource, record: Mapping[str, Any], *, overrides: Overrides = None) -> str: ...
+def randomise(
+    pipeline: PipelineSource, record: Mapping[str, Any] | pd.DataFrame, *, overrides: Overrides = None
+) -> str | list[str]:
+    """One respondent's report, from a value for each attribute. A DataFrame gives a report for each row.
+
+    The pipeline has `neighbours: local`, and none of its files is read. The report has exactly the law of
+    `privacy.mechanism`, and its randomness comes from the operating system. Each call spends the budget
+    again, so a respondent who must send a report twice should send the same one.
+    """
+    loaded = load_pipeline(pipeline, overrides)
+    form, schema, stream = _Form.of(loaded), loaded.cells, Stream.open(None)
+    frame = record if isinstance(record, pd.DataFrame) else pd.DataFrame([dict(record)])
+    reports = []
+    for chunk in read_chunks(frame, Request(list(loaded.attributes), "record", None, None)):
+        columns = [(Labels(axis), chunk.column(axis.name)) for axis in schema.attributes]
+        positions = [labels.positions(column).take(column.codes) for labels, column in columns]
+        for cell in np.ravel_multi_index(positions, schema.shape).tolist():
+            reports.append(form.write(respond(form.response, cell, stream)))
+    return reports if isinstance(record, pd.DataFrame) else reports[0]
+
+
+def read_reports(pipeline: Pipeline, source: Input, geography: Geography) -> Iterator[Counts]:
+    """The input's reports in chunks, as the entries that are stored: the respondents, then each cell."""
+    form, index, name = _Form.of(pipeline), AreaIndex(geography.levels[-1].ids), str(source.reports)
+    request = Request([*source.area_columns, name], "input", source.encoding, source.sheet)
+    for chunk in read_chunks(source.path, request):
+        areas = index.positions(area_column(chunk, source.area))
+        yield Counts(areas, np.zeros(len(areas), np.int64), np.ones(len(areas), np.int64))
+        for rows, cells in form.read(chunk.column(name)):
+            yield Counts(areas[rows], cells + 1, np.ones(len(rows), np.int64))
+
+
+@dataclass(frozen=True)
+class _Form:
+    response: Response
+    prefix: str
+
+    @staticmethod
+    def of(pipeline: Pipeline) -> "_Form":
+        response = allocate(pipeline).response
+        if response is None:
+            raise UserError(f"privacy.neighbours: reports need local, not {pipeline.privacy.neighbours}")
+        terms = json.dumps([response.mechanism, str(response.parameter), list(pipeline.attributes.items())])
+        return _Form(response, f"r1-{hashlib.sha256(terms.encode()).hexdigest()[:8]}-")
+
+    @property
+    def _width(self) -> int:
+        """Bytes. All reports are equally long, so the size of a message tells nothing."""
+        return -(-self.response.cells // 8) if self.response.mechanism == "rappor" else 4
+
+    def write(self, named: Ints) -> str:
+        if self.response.mechanism != "rappor":
+            return self.prefix + int(named[0]).to_bytes(self._width).hex()
+        bits = np.zeros(self.response.cells, bool)
+        bits[named] = True
+        return self.prefix + np.packbits(bits).tobytes().hex()
+
+    def read(self, column: Column) -> Iterator[tuple[Ints, Ints]]:
+        """Rows of the column, and beside each a cell that it names."""
+        packed, cells = self._bytes(column), self.response.cells
+        beyond = f"names a cell beyond the schema's {cells:,}"
+        if self.response.mechanism != "rappor":
+            named = packed.view(">u4").ravel().astype(np.int64)
+            column.refuse(named >= cells, beyond)
+            yield np.arange(len(column.codes)), named[column.codes]
+            return
+        column.refuse(packed[:, -1] & (1 << -cells % 8) - 1 != 0, beyond)
+        step = _BITS // cells + 1
+        for start in range(0, len(column.codes), step):
+            rows, named = np.nonzero(np.unpackbits(packed[column.codes[start : start + step]], axis=1))
+            yield start + rows, named
+
+    def _bytes(self, column: Column) -> np.ndarray[Any, np.dtype[np.uint8]]:
+        """`(the column's values, width)`."""
+        column.require()
+        texts = pc.utf8_lower(column.values)
+        column.refuse(~matches(texts, "^r1-[0-9a-f]{8}-[0-9a-f]+$"), "is not a report of topdown.randomise")
+        column.refuse(
+            ~matches(texts, f"^{self.prefix}"),
+            "was made with another mechanism, epsilon, records_per_person or attributes than this pipeline's",
+        )
+        digits = pc.utf8_slice_codeunits(texts, len(self.prefix))
+        column.refuse(pc.not_equal(pc.utf8_length(digits), 2 * self._width), "is cut short or too long")
+        return np.frombuffer(bytes.fromhex("".join(digits.to_pylist())), np.uint8).reshape(-1, self._width)

@@ -1,0 +1,1 @@
+"""Choosing and judging a pipeline: plans, tuning, evaluations, experiments and audits."""

@@ -1,0 +1,140 @@
+"""True and published tables side by side, and each area's errors."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeAlias
+
+import numpy as np
+import pyarrow.compute as pc
+from scipy.sparse import csr_array
+
+from topdown.common.arrays import Bools, Counts, Floats, Ints
+from topdown.common.margins import Margin
+from topdown.geography.tree import Geography
+
+Table: TypeAlias = "csr_array[np.int64, tuple[int, int]]"
+"""Counts `(areas, entries)`, with no stored zeros."""
+
+RELIABLE_POINTS = 5
+"""The Census Bureau's tolerance on the share of an area's largest group, in percentage points."""
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    """Two tables `(areas, entries)`. Every property is an array `(areas,)`, unless it says otherwise."""
+
+    true: Table
+    published: Table
+
+    @staticmethod
+    def of(geography: Geography, cells: int, truth: Counts, published: Counts) -> "Comparison":
+        """The smallest areas' cells, from tables whose areas are rows of the geography."""
+        shape = len(geography.levels[-1]), cells
+        return Comparison(_table(truth, shape), _table(published, shape))
+
+    def within(self, geography: Geography, name: str) -> "Comparison":
+        """The smallest areas summed into a level's official areas, or into an overlay's."""
+        if name == geography.levels[-1].name:
+            return self
+        ids, positions = geography.areas_of(name)
+        members = np.flatnonzero(positions >= 0)
+        sums = _table(Counts(positions[members], members, np.ones_like(members)), (len(ids), len(positions)))
+        return Comparison(sums @ self.true, sums @ self.published)
+
+    def by(self, margin: Margin) -> "Comparison":
+        """The cells summed into a margin's entries."""
+        cells = len(margin.index)
+        rows = np.arange(cells + 1, dtype=np.int32)
+        sums = csr_array(
+            (np.ones(cells, np.int64), margin.index.astype(np.int32), rows), (cells, margin.size)
+        )
+        return Comparison(self.true @ sums, self.published @ sums)
+
+    @cached_property
+    def sizes(self) -> Ints:
+        return row_sums(self.true)
+
+    @cached_property
+    def published_sizes(self) -> Ints:
+        return row_sums(self.published)
+
+    @property
+    def signed(self) -> Ints:
+        """The published total less the true one."""
+        return self.published_sizes - self.sizes
+
+    @cached_property
+    def absolute(self) -> Ints:
+        """The L1 error: the sum of the entries' absolute errors."""
+        return row_sums(self._difference, np.abs(self._difference.data))
+
+    @cached_property
+    def squared(self) -> Floats:
+        """The mean of the entries' squared errors."""
+        return _sums_of_squares(self._difference) / int(self.true.shape[1])
+
+    @cached_property
+    def occupied(self) -> tuple[Ints, Ints, Ints]:
+        """How many entries are not zero: in the truth, in the release, and in both."""
+        true, published, either = (
+            np.diff(table.indptr) for table in (self.true, self.published, self.true + self.published)
+        )
+        return true, published, true + published - either
+
+    @cached_property
+    def diversities(self) -> tuple[Floats, Floats]:
+        """One minus the sum of squared shares, in the truth and in the release. An empty area has 0."""
+        return _diversity(self.true, self.sizes), _diversity(self.published, self.published_sizes)
+
+    @cached_property
+    def reliable(self) -> Bools:
+        """Whether the largest published group's share is within five points of its true share.
+
+        Of equal groups the first is taken. An area that is empty on either side fails.
+        """
+        published, inhabited = self.published, np.flatnonzero(self.published_sizes)
+        largest, entries = np.zeros((2, len(self.sizes)), np.int64)
+        largest[inhabited] = np.maximum.reduceat(published.data, published.indptr[inhabited])
+        at_largest = published.data == np.repeat(largest, np.diff(published.indptr))
+        candidates = np.where(at_largest, published.indices, published.shape[1])
+        entries[inhabited] = np.minimum.reduceat(candidates, published.indptr[inhabited])
+        chosen = self.true.indices == np.repeat(entries, np.diff(self.true.indptr))
+        true = row_sums(self.true, self.true.data * chosen)
+        # Cross-multiplied, so that an error of exactly five points passes.
+        ours, theirs = self.published_sizes.astype(float), self.sizes.astype(float)
+        close = 100 * np.abs(largest * theirs - true * ours) <= RELIABLE_POINTS * ours * theirs
+        return np.asarray(close & (ours > 0) & (theirs > 0))
+
+    @cached_property
+    def _difference(self) -> Table:
+        return self.published - self.true
+
+
+def reordered(counts: Counts, source: Geography, target: Geography) -> Counts:
+    """A table of one geography's smallest areas, in the rows of another that lists the same areas."""
+    ours = target.levels[-1].ids
+    theirs = source.levels[-1].ids.cast(ours.type)
+    return counts if ours.equals(theirs) else counts.into(np.array(pc.index_in(theirs, ours), np.int64))
+
+
+def row_sums(table: Table, values: Ints | None = None) -> Ints:
+    """Each area's sum of the stored counts, or of `values` in their place."""
+    running = np.concatenate([[0], np.cumsum(table.data if values is None else values)])
+    return np.diff(running[table.indptr])
+
+
+def _table(counts: Counts, shape: tuple[int, int]) -> Table:
+    positions = counts.areas.astype(np.int32), counts.cells.astype(np.int32)
+    table = csr_array((counts.counts.astype(np.int64, copy=False), positions), shape)
+    table.eliminate_zeros()
+    return table
+
+
+def _sums_of_squares(table: Table) -> Floats:
+    sums, filled = np.zeros(table.shape[0]), np.flatnonzero(np.diff(table.indptr))
+    sums[filled] = np.add.reduceat(np.square(table.data, dtype=float), table.indptr[filled])
+    return sums
+
+
+def _diversity(table: Table, sizes: Ints) -> Floats:
+    return np.where(sizes > 0, 1 - _sums_of_squares(table) / np.maximum(sizes, 1.0) ** 2, 0.0)

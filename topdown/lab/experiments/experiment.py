@@ -1,0 +1,137 @@
+"""`topdown experiment`: variants of a pipeline over replicates, with common seeds."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from topdown.common.errors import UserError, unknown
+from topdown.common.schedule import progress, worker_count
+from topdown.lab.experiments import report
+from topdown.lab.experiments.arms import Arm, prepare
+from topdown.lab.experiments.file import Criterion, ExperimentFile, expand
+from topdown.lab.experiments.results import Runs, results_table, variants_table
+from topdown.lab.experiments.running import run_missing
+from topdown.lab.experiments.store import open_store
+from topdown.lab.reports import output
+from topdown.lab.reports.page import CONFIDENTIAL, Page, as_text, number, render
+from topdown.pipeline.document import Document
+from topdown.pipeline.load import PathName
+
+RESULTS, VARIANTS = "results.csv", "variants.csv"
+DISCLOSURE = (
+    f"{CONFIDENTIAL}: the input is not public. These results are computed from it without noise, and "
+    "choosing a budget or a split by them is itself a disclosure that no budget covers. Tune on public or "
+    "synthetic data (input.public: true) where you can."
+)
+_log = logging.getLogger("topdown")
+
+
+@dataclass(frozen=True, eq=False)
+class Experiment:
+    """`results` and `variants` are the contents of results.csv and variants.csv in `folder`."""
+
+    results: pd.DataFrame
+    variants: pd.DataFrame
+    folder: Path
+    confidential: bool
+    _text: str
+
+    @property
+    def failures(self) -> dict[str, str]:
+        """Why each failed variant did."""
+        pairs = zip(self.variants["variant"], self.variants["failure"], strict=True)
+        return {name: failure for name, failure in pairs if failure}
+
+    def __str__(self) -> str:
+        marking = f"{CONFIDENTIAL}\n" * self.confidential
+        return f"{marking}{self._text}\n\nWrote {RESULTS}, {VARIANTS} and {output.REPORT} in {self.folder}"
+
+
+def experiment(
+    file: PathName | Mapping[str, Any],
+    out: PathName,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    input: pd.DataFrame | None = None,
+    geography: pd.DataFrame | None = None,
+    replicates: int | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+) -> Experiment:
+    """Run every variant on every seed, and write the results and a report in the folder `out`.
+
+    `file` is an experiment file or its content. `overrides`, `input` and `geography` change its base
+    pipeline. Runs that `out` already holds are not repeated. A variant that fails is left out of the
+    results and listed in `failures`. No release is written and no ledger is charged.
+    """
+    document = Document(dict(file), "experiment") if isinstance(file, Mapping) else Document.read(Path(file))
+    settings = document.changed({} if replicates is None else {"replicates": replicates}).validate(
+        ExperimentFile
+    )
+    frames = {"input.path": input, "geography.path": geography}
+    changes = {**(overrides or {}), **{key: frame for key, frame in frames.items() if frame is not None}}
+    variants, folder = expand(settings, document, changes), Path(out)
+    worker_count(workers)
+    output.check_folder(folder, "experiment", {RESULTS: "variant", VARIANTS: "variant"})
+    with progress("Reading the input and checking the variants"):
+        arms = prepare(variants, settings.reconstruction)
+    criteria = _criteria(settings, document, arms)
+    confidential = not all(each.pipeline.input and each.pipeline.input.public for each in variants)
+    if confidential:
+        _log.warning(DISCLOSURE)
+    output.make_folder(folder, confidential)
+    with open_store(folder) as store:
+        failures = run_missing(arms, settings.seeds, store, workers, scheduler)
+        finished = [Runs.load(arm, settings.seeds, store) for arm in arms if arm.digest not in failures]
+        study = report.Study(arms, finished, variants_table(arms, finished, failures, criteria), criteria)
+        marking = CONFIDENTIAL if confidential else "public input"
+        tables = results_table(arms, finished).assign(marking=marking), study.variants.assign(marking=marking)
+        result = Experiment(*tables, folder, confidential, as_text(report.standings(study)))
+        _write(result, study, settings)
+    return result
+
+
+def _criteria(settings: ExperimentFile, document: Document, arms: Sequence[Arm]) -> list[Criterion]:
+    """The file's, or else the pipeline's targets, or else totals and cells everywhere."""
+    geographies = dict.fromkeys(name for arm in arms for name in arm.recipe.pipeline.geographies)
+    queries = dict.fromkeys(name for arm in arms for name in arm.recipe.queries)
+    for at, each in enumerate(settings.criteria):
+        for kind, name, valid in (
+            ("level or overlay", each.geography, geographies),
+            ("query", each.query, queries),
+        ):
+            if name not in valid:
+                line = document.lines.get(("criteria", at))
+                place = f"{document.name}, line {line}" if line else document.name
+                raise UserError(f"{place}: criteria.{at}: {unknown(kind, name, valid)}")
+    first = arms[0].recipe
+    total, *_, cells = first.queries
+    targets = [(each.geography, each.query) for each in first.pipeline.targets]
+    everywhere = [(name, query) for name in first.pipeline.geographies for query in (total, cells)]
+    return list(settings.criteria) or [Criterion(geography=g, query=q) for g, q in targets or everywhere]
+
+
+def _write(result: Experiment, study: report.Study, settings: ExperimentFile) -> None:
+    for name, table in (RESULTS, result.results), (VARIANTS, result.variants):
+        output.write_text(result.folder / name, output.as_csv(table), result.confidential)
+    failed = [f"The variant {name!r} failed: {why}" for name, why in result.failures.items()]
+    for message in failed:
+        _log.warning("%s", message)
+    facts = {
+        "Variants": number(len(study.arms)),
+        "Replicates": number(settings.replicates),
+        "Seeds, common to all variants": f"{settings.seeds[0]} to {settings.seeds[-1]}",
+        "Smallest areas": number(len(study.arms[0].data.geography.levels[-1])),
+        "Input": "not public" if result.confidential else "public",
+    }
+    title, warnings = (
+        f"Experiment {result.folder.resolve().name}",
+        [DISCLOSURE] * result.confidential + failed,
+    )
+    with progress("Drawing the report"):
+        page = render(Page("experiment", title, result.confidential, warnings, facts, report.sections(study)))
+    output.write_text(result.folder / output.REPORT, page, result.confidential)

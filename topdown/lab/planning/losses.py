@@ -1,0 +1,112 @@
+"""The privacy loss of a budget's parts, and of other changes than the declared one. All are rounded up."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+from topdown.common.margins import Margin
+from topdown.pipeline.budget import Query, spent
+from topdown.pipeline.design import Design
+from topdown.privacy.accounting import epsilon_for, round_up
+
+_DELTAS = [Fraction(1, 10**power) for power in (3, 5, 6, 8, 10, 12)]
+
+
+@dataclass(frozen=True)
+class Loss:
+    """ρ-zCDP, and ε at the budget's δ, which is 0 for a pure budget."""
+
+    rho: float
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Losses:
+    """A loss is None where an invariant shows the change exactly, so that nothing bounds it."""
+
+    curve: list[dict[str, float]]
+    """Pairs of `delta` and `epsilon` that all hold."""
+    levels: dict[str, Loss]
+    """What each level's own measurements cost."""
+    within: dict[str, Loss | None]
+    """For a person who moves within one area of the level, and is otherwise the same."""
+    attributes: dict[str, Loss | None]
+    """For a person of whom only this attribute changes."""
+    groups: dict[int, Loss]
+    """For so many people at once."""
+    neighbours: dict[str, Loss | None]
+    """What the same noise gives under each relation."""
+
+
+def find_losses(design: Design, groups: Sequence[int]) -> Losses:
+    pipeline, budget = design.pipeline, design.budget
+    drawn = [
+        [*queries, *filter(None, [median])]
+        for queries, median in zip(budget.levels, budget.medians, strict=True)
+    ]
+    every = [query for level in drawn for query in level]
+    return Losses(
+        _curve(design, every),
+        {name: _loss(design, level) for name, level in zip(pipeline.levels, drawn, strict=True)},
+        {name: _within(design, drawn, depth) for depth, name in enumerate(pipeline.levels[:-1])},
+        {name: _attribute(design, every, number) for number, name in enumerate(pipeline.attributes)},
+        {
+            size: _of(design, size * budget.epsilon if budget.pure else size**2 * budget.rho)
+            for size in groups
+        },
+        _neighbours(design, every),
+    )
+
+
+def _within(design: Design, drawn: Sequence[Sequence[Query]], depth: int) -> Loss | None:
+    # Staying within an official area may still mean moving from one of its pieces to another.
+    first = depth if design.pipeline.geography.align and depth == len(drawn) - 2 else depth + 1
+    if any(design.rules.invariants[first:]):
+        return None
+    return _loss(design, (query for level in drawn[first:] for query in level), "replace")
+
+
+def _attribute(design: Design, queries: Sequence[Query], attribute: int) -> Loss | None:
+    def shows(margin: Margin) -> bool:
+        return any(axis.attribute == attribute and len(axis.values) > 1 for axis in margin.axes)
+
+    if any(shows(margin) for level in design.rules.invariants for margin in level.values()):
+        return None
+    return _loss(design, (query for query in queries if shows(query.margin)), "replace")
+
+
+def _neighbours(design: Design, queries: Sequence[Query]) -> dict[str, Loss | None]:
+    if design.budget.response:
+        return {"local": _loss(design, queries), "replace": None, "add-remove": None}
+    replaced, added = (_loss(design, queries, relation) for relation in ("replace", "add-remove"))
+    if any(design.rules.invariants):
+        return {"replace": replaced, "add-remove": None, "add-remove-without-invariants": added}
+    return {"replace": replaced, "add-remove": added}
+
+
+def _loss(design: Design, queries: Iterable[Query], neighbours: str | None = None) -> Loss:
+    privacy = design.pipeline.privacy
+    if neighbours and not privacy.local:
+        privacy = privacy.model_copy(update={"neighbours": neighbours})
+    return _of(design, spent(privacy, (query.noise for query in queries)))
+
+
+def _of(design: Design, cost: Fraction) -> Loss:
+    """From an ε if the budget is pure, and otherwise from a ρ."""
+    if design.budget.pure:
+        return Loss(round_up(cost**2 / 2), round_up(cost))
+    return Loss(round_up(cost), round_up(epsilon_for(cost, design.budget.delta)))
+
+
+def _curve(design: Design, queries: Sequence[Query]) -> list[dict[str, float]]:
+    """A pure budget's queries are each ε²/2-zCDP, and the sum of those is often the tighter bound."""
+    budget, privacy = design.budget, design.pipeline.privacy
+    rho = budget.rho
+    if budget.pure:
+        rho = sum((spent(privacy, [query.noise]) ** 2 / 2 for query in queries), Fraction())
+    curve = []
+    for delta in sorted({*_DELTAS, budget.delta}, reverse=True):
+        bounds = [epsilon_for(rho, delta)] if delta else []
+        bounds += [budget.epsilon] * (delta >= budget.delta)
+        curve.append({"delta": float(delta), "epsilon": round_up(min(bounds))})
+    return curve

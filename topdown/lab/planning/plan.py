@@ -1,0 +1,122 @@
+"""`topdown plan`: check a pipeline and say what it will give, without reading its input."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+
+from topdown.common import limits
+from topdown.common.errors import UserError
+from topdown.common.schedule import progress, worker_count
+from topdown.engine.cluster import processes_for
+from topdown.engine.costs import estimate_costs
+from topdown.engine.memory import thread_pools
+from topdown.geography.batches import BatchedGeography
+from topdown.inputs.geography import read_geography
+from topdown.lab.planning.accuracy import find_errors
+from topdown.lab.planning.losses import find_losses
+from topdown.lab.planning.refusals import check_ledger, check_rules
+from topdown.lab.planning.report import Level, Median, Needs, Plan
+from topdown.lab.planning.waste import find_waste
+from topdown.pipeline.budget import describe
+from topdown.pipeline.design import Design
+from topdown.pipeline.load import PipelineSource, load_pipeline
+from topdown.release.reader import Release
+
+GROUPS = (2, 4, 10)
+
+
+def plan(
+    pipeline: PipelineSource,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    geography: pd.DataFrame | None = None,
+    workers: int | None = None,
+    groups: Sequence[int] = GROUPS,
+    respondents: int | None = None,
+) -> Plan:
+    """A pipeline's budget, noise, standard errors and costs. Raises a `UserError` where a run would.
+
+    The time and memory are for so many `workers`. `groups` are numbers of people whose joint loss is
+    shown. In the local model, errors depend on the number of `respondents` that are expected in all.
+    """
+    design = Design.of(load_pipeline(pipeline, overrides, geography=geography))
+    _check_options(design, workers, groups, respondents)
+    earlier = [Release.open(each.release) for each in design.rules.borrowed]
+    check_ledger(design, earlier)
+    with progress("Reading the geography"):
+        batched = design.batched(read_geography(design.pipeline))
+    check_rules(design, batched, earlier)
+    smallest = len(batched.geography.table)
+    with progress("Working out the variances"), thread_pools().limit(limits=1):
+        queries, overlays = find_errors(design, batched.geography, (respondents or smallest) / smallest)
+    warnings = find_waste(design, batched.geography, queries)
+    if design.budget.response and not respondents:
+        warnings.append(
+            f"These errors are for one respondent in each {design.pipeline.levels[-1]}. They grow with the "
+            "root of the number, which is not public yet; give the expected number with --respondents"
+        )
+    if not all(release.private for release in earlier):
+        warnings.append(
+            "NOT PRIVATE: this pipeline takes counts from a seeded release, and so will be marked"
+        )
+    return Plan(
+        describe(design.pipeline, design.budget),
+        design.pipeline.cells.size,
+        _levels(design, batched),
+        queries,
+        overlays,
+        _medians(design),
+        find_losses(design, groups),
+        (respondents or smallest) if design.budget.response else None,
+        _needs(design, batched, workers),
+        warnings,
+    )
+
+
+def _check_options(
+    design: Design, workers: int | None, groups: Sequence[int], respondents: int | None
+) -> None:
+    worker_count(workers)
+    for option, numbers in (
+        ("--group", groups),
+        ("--respondents", [] if respondents is None else [respondents]),
+    ):
+        for number in numbers:
+            if not 1 <= number <= limits.POPULATION:
+                raise UserError(f"{option}: must be from 1 to {limits.POPULATION:,}, not {number}")
+    if respondents and not design.budget.response:
+        raise UserError("--respondents needs privacy.neighbours: local; other noise does not depend on it")
+
+
+def _levels(design: Design, batched: BatchedGeography) -> list[Level]:
+    return [
+        Level(
+            level.name,
+            len(batched.geography.official(depth)[0]),
+            len(level),
+            float(sum(query.share for query in design.budget.levels[depth])),
+        )
+        for depth, level in enumerate(batched.geography.levels)
+    ]
+
+
+def _medians(design: Design) -> list[Median]:
+    return [
+        Median(level, query.name, float(query.share), query.noise.mechanism, str(query.noise.parameter))
+        for level, query in zip(design.pipeline.levels, design.budget.medians, strict=True)
+        if query
+    ]
+
+
+def _needs(design: Design, batched: BatchedGeography, asked: int | None) -> Needs:
+    costs = estimate_costs(design, batched)
+    workers = processes_for(costs, asked)
+    return Needs(
+        costs.values,
+        workers,
+        costs.seconds(workers),
+        costs.memory_bytes(workers),
+        costs.disk_bytes,
+        costs.release_bytes,
+    )

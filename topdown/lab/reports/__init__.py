@@ -1,0 +1,1 @@
+"""The one kit from which the lab's reports are made."""

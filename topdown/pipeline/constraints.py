@@ -1,0 +1,54 @@
+"""The `constraints` and `ties` sections."""
+
+from typing import Any, Self
+
+from pydantic import Field, NonNegativeInt, model_validator
+
+from topdown.common import limits
+from topdown.pipeline.fields import Location, Section, Where
+
+
+class Bound(Section):
+    """`times` a geography column, or an earlier release's count of `where`, or, with neither, one."""
+
+    times: NonNegativeInt = Field(default=1, le=limits.POPULATION)
+    column: str | None = None
+    release: Location | None = None
+    where: Where | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_number(cls, given: Any) -> Any:
+        return given if isinstance(given, dict | cls) else {"times": given}
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.column and self.release:
+            raise ValueError("give column or release, not both")
+        if self.where is not None and not self.release:
+            raise ValueError("where selects cells of an earlier release, so it needs release")
+        return self
+
+
+class Constraint(Section):
+    where: Where | None = None
+    min: Bound | None = None
+    max: Bound | None = None
+    if_any: Where | None = None
+    then_some: Where | None = None
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        given = {key for key, value in self if value is not None}
+        if given != {"if_any", "then_some"} and not (given - {"where"} and given <= {"where", "min", "max"}):
+            raise ValueError("a constraint is either where with min or max, or if_any with then_some")
+        return self
+
+
+class Tie(Section):
+    """In every smallest area, the margin `by` equals that of an earlier release."""
+
+    release: Location
+    by: tuple[str, ...]
+    where: Where | None = None
+    """The earlier release's cells that count, if this release covers only a part of its population."""

@@ -1,0 +1,127 @@
+"""Conversions between budgets. Nothing here sees data, and every rounding errs on the safe side.
+
+ρ-zCDP gives (ε, δ)-DP with ε = αρ + ln(1 - 1/α) + (ln(1/δ) - ln α) / (α - 1), for every order α > 1
+(Canonne, Kamath and Steinke, "The Discrete Gaussian for Differential Privacy", 2020). So the search
+for the best order affects only how tight a result is, never whether it holds.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context
+from fractions import Fraction
+
+from topdown.privacy.enclosures import decay, log
+
+_DIGITS = 30
+
+
+def epsilon_for(rho: Fraction, delta: Fraction) -> Fraction:
+    """An ε, of 12 significant digits and rounded up, for which ρ-zCDP gives (ε, δ)-DP."""
+    return _shortened(_epsilon(rho, delta), 12, ROUND_CEILING) if rho else Fraction(0)
+
+
+def rho_for(epsilon: Fraction, delta: Fraction) -> Fraction:
+    """A ρ, of 10 significant digits and rounded down, with `epsilon_for(ρ, δ) ≤ ε`."""
+    if epsilon <= 0:
+        raise ValueError(f"epsilon must be positive, not {epsilon}")
+    target, surprise = _shortened(epsilon, 12, ROUND_FLOOR), _surprise(delta)
+
+    def reaches_target(order: Fraction) -> bool:
+        return order * _suited_rho(order, surprise) + _overhead(order, surprise) <= target
+
+    order = _first_order(reaches_target)
+    rho = _shortened((target - _overhead(order, surprise)) / order, 10, ROUND_FLOOR)
+    while epsilon_for(rho, delta) > epsilon:  # Its own search may end on a slightly worse order.
+        rho = _shortened(rho * (1 - Fraction(1, 10**10)), 10, ROUND_FLOOR)
+    return rho
+
+
+def round_up(x: Fraction) -> float:
+    """The least float that is at least x."""
+    nearest = float(x)
+    return nearest if nearest >= x else math.nextafter(nearest, math.inf)
+
+
+def figure(x: Fraction | float, rounding: str = ROUND_CEILING, digits: int = 6) -> str:
+    """A budget as it is printed. What is spent is rounded up, and what is left should be rounded down.
+
+    A float is first cut to 15 digits, or a stored ε of 0.1 would print as 0.100001.
+    """
+    exact = x if isinstance(x, Fraction) else Fraction(f"{x:.15g}")
+    return f"{float(_shortened(exact, digits, rounding)):.{max(digits, 6)}g}"
+
+
+def basic_composition(epsilons: Sequence[Fraction], rhos: Sequence[Fraction], delta: Fraction) -> Fraction:
+    """The ε at δ of some pure and some zCDP releases, by adding up. The latter share δ equally."""
+    return sum(_each_epsilon(epsilons, rhos, delta), Fraction(0))
+
+
+def advanced_composition(epsilons: Sequence[Fraction], rhos: Sequence[Fraction], delta: Fraction) -> Fraction:
+    """The same by advanced composition: Σ ε tanh(ε/2) + √(2 ln(1/δ') Σ ε²).
+
+    δ' is all of δ if every release is pure. Otherwise it is half, and the zCDP releases share the rest.
+    """
+    slack, one = delta / 2 if rhos else delta, 1 << 128
+    each = _each_epsilon(epsilons, rhos, delta - slack)
+    drift = sum(e * (Fraction(2 * one, one + decay(e, 128)[0]) - 1) for e in each)
+    square = math.ceil(2 * _surprise(slack) * sum(e * e for e in each) * one * one)
+    root = Fraction(math.isqrt(square - 1) + 1 if square else 0, one)
+    return _shortened(drift + root, 12, ROUND_CEILING)
+
+
+def renyi_composition(epsilons: Sequence[Fraction], rhos: Sequence[Fraction], delta: Fraction) -> Fraction:
+    """The same by adding Rényi divergences, of which αρ is a bound, with ρ = ε²/2 for a pure release."""
+    return epsilon_for(sum((*rhos, *(e * e / 2 for e in epsilons)), Fraction(0)), delta)
+
+
+def _each_epsilon(epsilons: Sequence[Fraction], rhos: Sequence[Fraction], delta: Fraction) -> list[Fraction]:
+    converted = {rho: epsilon_for(rho, delta / len(rhos)) for rho in set(rhos)}
+    return [*epsilons, *(converted[rho] for rho in rhos)]
+
+
+def _epsilon(rho: Fraction, delta: Fraction) -> Fraction:
+    if rho < 0:
+        raise ValueError(f"rho must not be negative, not {rho}")
+    surprise = _surprise(delta)
+    order = _first_order(lambda order: _suited_rho(order, surprise) <= rho)
+    return max(order * rho + _overhead(order, surprise), Fraction(0))
+
+
+def _surprise(delta: Fraction) -> Fraction:
+    """An upper bound on ln(1/δ)."""
+    if not 0 < delta < 1:
+        raise ValueError(f"delta must be between 0 and 1, not {delta}")
+    return _log(1 / delta)[1]
+
+
+def _overhead(order: Fraction, surprise: Fraction) -> Fraction:
+    """An upper bound on ε - αρ."""
+    return _log(1 - 1 / order)[1] + (surprise - _log(order)[0]) / (order - 1)
+
+
+def _suited_rho(order: Fraction, surprise: Fraction) -> Fraction:
+    """The ρ at which ε has its minimum at this order."""
+    return (surprise - _log(order)[0]) / (order - 1) ** 2
+
+
+def _first_order(holds: Callable[[Fraction], bool]) -> Fraction:
+    """The order from which on a condition holds, with α - 1 right to 24 bits."""
+    low = high = Fraction(1)
+    while holds(1 + low):
+        low, high = low / 16, low
+    while not holds(1 + high):
+        low, high = high, high * 16
+    for _ in range(28):
+        middle = (low + high) / 2
+        low, high = (low, middle) if holds(1 + middle) else (middle, high)
+    return 1 + low
+
+
+def _log(x: Fraction) -> tuple[Fraction, Fraction]:
+    """Bounds on ln x that keep their significant digits when x is near 1."""
+    lost = x.denominator.bit_length() - (x.numerator - x.denominator).bit_length()
+    return log(x, _DIGITS + max(lost, 0) // 3)
+
+
+def _shortened(x: Fraction, digits: int, rounding: str) -> Fraction:
+    return Fraction(Context(digits, rounding, traps=[]).divide(x.numerator, x.denominator))

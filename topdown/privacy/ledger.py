@@ -1,0 +1,253 @@
+"""The ledger: an SQLite file that keeps the releases about the same people within one limit.
+
+The limit bounds one fixed sum, of ρ or of pure ε, so it holds also when each budget is chosen after
+seeing the earlier releases. docs/ledger.md describes the format.
+"""
+
+import json
+import logging
+import os
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from datetime import UTC, datetime
+from decimal import ROUND_CEILING, ROUND_FLOOR
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from topdown.common.errors import UserError
+from topdown.pipeline.fields import Positive
+from topdown.pipeline.privacy import LedgerSettings
+from topdown.privacy.accounting import figure
+from topdown.release.spending import DELTA, Charge, Entry, Statement, Unit
+
+_FORMAT_VERSION = 1
+_APPLICATION_ID = int.from_bytes(b"TDLG")
+_WAIT_SECONDS = 60
+
+# Fractions are stored as text, so that sums are exact.
+_SCHEMA = (
+    f"PRAGMA application_id = {_APPLICATION_ID}",
+    f"PRAGMA user_version = {_FORMAT_VERSION}",
+    """CREATE TABLE terms (
+        unit TEXT NOT NULL CHECK (unit IN ('rho', 'epsilon')),
+        amount TEXT NOT NULL,
+        neighbours TEXT NOT NULL
+    )""",
+    """CREATE TABLE charges (
+        number INTEGER PRIMARY KEY,
+        time TEXT NOT NULL,
+        run_id TEXT NOT NULL UNIQUE,
+        release TEXT NOT NULL,
+        rho TEXT NOT NULL,
+        epsilon TEXT,
+        records_per_person INTEGER NOT NULL,
+        unprotected INTEGER NOT NULL,
+        invariants TEXT NOT NULL
+    )""",
+)
+
+
+def ledger(path: str | os.PathLike[str], *, delta: Fraction | float | str = DELTA) -> Statement:
+    """What a ledger has spent, on what, and what is left. Compositions are shown at `delta`."""
+    file, reported_at = Path(path), _delta(delta)
+    statement = _stored(file)
+    if statement is None:
+        raise UserError(f"{file}: there is no ledger here. The first run that names one creates it")
+    return replace(statement, delta=reported_at)
+
+
+def check(settings: LedgerSettings, charge: Charge) -> None:
+    """Refuse what `charge` would refuse now. This writes and reserves nothing."""
+    statement = _stored(settings.path) or _opening(settings, charge)
+    if _is_due(statement, settings, charge):
+        _check_writable(settings.path)
+
+
+def charge(settings: LedgerSettings, charge: Charge) -> None:
+    """Record the charge, once for its `run_id`, or refuse it and change nothing."""
+    check(settings, charge)  # Connecting creates the file, which a refused first run must not do.
+    with _transaction(settings.path, write=True) as database:
+        stored = _read(database, settings.path)
+        statement = stored or _opening(settings, charge)
+        if not _is_due(statement, settings, charge):
+            return
+        if stored is None:
+            _create(database, statement)
+        _append(database, charge)
+    if stored is None:
+        logging.getLogger("topdown").warning(
+            "Created the ledger %s, with a limit of %s %s and %s neighbours. It knows of no earlier release.",
+            settings.path,
+            statement.unit,
+            statement.limit,
+            statement.neighbours,
+        )
+
+
+def _delta(given: Fraction | float | str) -> Fraction:
+    try:
+        delta: Fraction = TypeAdapter(Positive).validate_python(given)
+        if delta < 1:
+            return delta
+    except ValidationError:
+        pass
+    raise UserError(f"delta: must be a number between 0 and 1, such as 1e-10, not {str(given)!r}")
+
+
+def _opening(settings: LedgerSettings, charge: Charge) -> Statement:
+    """The empty ledger that this pipeline would create."""
+    limits: dict[Unit, Fraction | None] = {"rho": settings.limit.rho, "epsilon": settings.limit.epsilon}
+    [(unit, limit)] = [(unit, limit) for unit, limit in limits.items() if limit is not None]
+    return Statement(unit, limit, charge.neighbours)
+
+
+def _is_due(statement: Statement, settings: LedgerSettings, charge: Charge) -> bool:
+    """Whether the charge has yet to be recorded. Raises if the ledger does not allow it."""
+    _check_terms(statement, _opening(settings, charge), settings.path)
+    for entry in statement.entries:
+        if entry.charge.run_id == charge.run_id:
+            if replace(entry.charge, release=charge.release) != charge:  # A folder may be renamed.
+                raise UserError(
+                    f"{settings.path}: this run was charged as {entry.charge.release!r} with another "
+                    "budget, other invariants or other seeding. Resume it unchanged, or use a new folder"
+                )
+            return False
+    _check_affordable(statement, charge, settings.path)
+    return True
+
+
+def _check_terms(stored: Statement, asked: Statement, path: Path) -> None:
+    if (stored.unit, stored.limit) != (asked.unit, asked.limit):
+        raise UserError(
+            f"privacy.ledger.limit: is {asked.unit} {asked.limit}, but the ledger {path} was created "
+            f"with {stored.unit} {stored.limit}, and a limit cannot change"
+        )
+    if stored.neighbours != asked.neighbours:
+        raise UserError(
+            f"privacy.neighbours: is {asked.neighbours}, but the ledger {path} was created with "
+            f"{stored.neighbours}, and budgets under different relations do not add up"
+        )
+
+
+def _check_affordable(statement: Statement, charge: Charge, path: Path) -> None:
+    unit = statement.unit
+    if unit == "epsilon" and charge.epsilon is None:
+        raise UserError(
+            f"privacy.ledger.limit: the ledger {path} limits pure epsilon, and this run's Gaussian noise "
+            "has none. Give privacy.epsilon without delta, or use a ledger whose limit is in rho"
+        )
+    if charge.cost(unit) > statement.left:
+        raise UserError(
+            f"{path}: this run asks for {unit} {_exactly(charge.cost(unit), ROUND_CEILING)}, but only "
+            f"{_exactly(statement.left, ROUND_FLOOR)} is left of the ledger's limit of "
+            f"{_exactly(statement.limit, ROUND_FLOOR)}. Nothing was spent"
+        )
+
+
+def _exactly(x: Fraction, rounding: str) -> str:
+    """A figure that can be typed into a pipeline, with the fraction too if the figure is rounded."""
+    rounded = figure(x, rounding)
+    return rounded if Fraction(rounded) == x else f"{rounded} (exactly {x})"
+
+
+def _check_writable(path: Path) -> None:
+    file = path.resolve()
+    if not file.parent.is_dir():
+        raise UserError(f"privacy.ledger.path: the folder of {path} does not exist")
+    # SQLite keeps its journal beside the file.
+    if not all(os.access(each, os.W_OK) for each in (file, file.parent) if each.exists()):
+        raise UserError(f"privacy.ledger.path: no permission to write {path} and in its folder")
+
+
+@contextmanager
+def _transaction(path: Path, *, write: bool) -> Iterator[sqlite3.Connection]:
+    """One transaction, which commits unless the block raises.
+
+    A writer takes the lock before it reads, so that two runs cannot both see the same budget left.
+    A reader does not open the file read-only, as it may have to roll back after a writer's crash.
+    """
+    uri = f"{path.resolve().as_uri()}?mode={'rwc' if write else 'rw'}"
+    try:
+        with closing(sqlite3.connect(uri, _WAIT_SECONDS, isolation_level=None, uri=True)) as database:
+            database.row_factory = sqlite3.Row
+            database.execute("PRAGMA synchronous = EXTRA")  # A power cut must not undo a charge.
+            database.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+            yield database
+            database.execute("COMMIT")
+    except sqlite3.Error as error:
+        raise UserError(f"{path}: cannot be used as a ledger: {error}") from None
+
+
+def _stored(path: Path) -> Statement | None:
+    try:
+        path.stat()
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise UserError(f"{path}: cannot be used as a ledger: {error.strerror}") from None
+    with _transaction(path, write=False) as database:
+        return _read(database, path)
+
+
+def _read(database: sqlite3.Connection, path: Path) -> Statement | None:
+    """The ledger, or None for an empty file, which is what a first run that has not committed leaves."""
+    application, version, tables = database.execute(
+        "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+    ).fetchone()
+    # SQLite takes any file of one byte for an empty one.
+    if not (application or version or tables or path.stat().st_size):
+        return None
+    if application != _APPLICATION_ID:
+        raise UserError(f"{path}: is not a topdown ledger")
+    if version != _FORMAT_VERSION:
+        raise UserError(f"{path}: has ledger format {version}; this topdown reads format {_FORMAT_VERSION}")
+    try:
+        [(unit, limit, neighbours)] = database.execute("SELECT unit, amount, neighbours FROM terms")
+        rows = database.execute("SELECT * FROM charges ORDER BY number").fetchall()
+        statement = Statement(unit, Fraction(limit), neighbours, tuple(_entry(r, neighbours) for r in rows))
+        if statement.left < 0:
+            raise ValueError("its charges pass its limit")
+    except (ValueError, TypeError, ZeroDivisionError) as error:
+        raise UserError(f"{path}: the ledger is damaged: {error}") from None
+    return statement
+
+
+def _entry(row: Any, neighbours: str) -> Entry:
+    charge = Charge(
+        run_id=row["run_id"],
+        release=row["release"],
+        rho=Fraction(row["rho"]),
+        epsilon=None if row["epsilon"] is None else Fraction(row["epsilon"]),
+        neighbours=neighbours,
+        records_per_person=row["records_per_person"],
+        unprotected=bool(row["unprotected"]),
+        invariants=json.loads(row["invariants"]),
+    )
+    return Entry(datetime.fromisoformat(row["time"]), charge)
+
+
+def _create(database: sqlite3.Connection, terms: Statement) -> None:
+    for command in _SCHEMA:
+        database.execute(command)
+    database.execute("INSERT INTO terms VALUES (?, ?, ?)", (terms.unit, str(terms.limit), terms.neighbours))
+
+
+def _append(database: sqlite3.Connection, charge: Charge) -> None:
+    database.execute(
+        "INSERT INTO charges VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)",
+        (
+            datetime.now(UTC).isoformat(timespec="seconds"),
+            charge.run_id,
+            charge.release,
+            str(charge.rho),
+            None if charge.epsilon is None else str(charge.epsilon),
+            charge.records_per_person,
+            charge.unprotected,
+            json.dumps(charge.invariants),
+        ),
+    )

@@ -1,0 +1,208 @@
+"""What goes with every export: a data dictionary, and a methods note in plain language."""
+
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+from decimal import ROUND_CEILING, Context
+from fractions import Fraction
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from topdown.pipeline.constraints import Bound, Constraint
+from topdown.pipeline.fields import Where
+from topdown.publish.exports.destination import DICTIONARY, METHODS, Destination
+from topdown.publish.exports.files import MARK, write_rows
+from topdown.release.reader import Release
+from topdown.release.summary import SEEDED
+
+_NEIGHBOURS = {
+    "replace": "one person's records are replaced by others, in any area",
+    "add-remove": "one person's records are added or removed",
+    "local": "one person gives other answers in the same area",
+}
+_CSV = (
+    "The CSV files are UTF-8. Import ids as text, or a spreadsheet will drop their leading zeros. Text that "
+    "a spreadsheet would take for a formula has an apostrophe in front of it."
+)
+
+
+class Entry(NamedTuple):
+    """A line of the dictionary. It is about one `value` of a column, a whole column, or a whole file."""
+
+    file: str
+    column: str
+    meaning: str
+    value: str = ""
+
+
+class Section(NamedTuple):
+    heading: str
+    paragraphs: list[str]
+
+
+def write_notes(
+    destination: Destination, releases: Sequence[Release], about: str, entries: list[Entry]
+) -> None:
+    private = all(release.private for release in releases)
+    if not private:
+        entries = [Entry("", MARK, SEEDED), *entries]
+    columns = {
+        name: [getattr(each, name) for each in entries] for name in ("file", "column", "value", "meaning")
+    }
+    write_rows(destination.companion(DICTIONARY), [pa.table(columns)], private=True)
+    parts = []
+    for heading, paragraphs in methods(releases, [about, _CSV]):
+        parts += [f"{heading}\n{'-' * len(heading)}", *(textwrap.fill(text, 100) for text in paragraphs)]
+    destination.companion(METHODS).write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+
+
+def methods(releases: Sequence[Release], about: list[str]) -> list[Section]:
+    sections = [Section("What this is", about)]
+    if not all(release.private for release in releases):
+        sections.insert(0, Section("NOT PRIVATE: do not publish", [SEEDED + " No guarantee below holds."]))
+    for release in releases:
+        of = f": counts by {listed(release.pipeline.attributes)}" if len(releases) > 1 else ""
+        parts = {
+            "How the counts were made": _making(release),
+            "The privacy guarantee": _guarantee(release),
+            "What is exact": _exact(release),
+            "Rules that the counts obey": _rules(release),
+            "Source": _source(release),
+        }
+        sections += [Section(heading + of, texts) for heading, part in parts.items() if (texts := list(part))]
+    return sections
+
+
+def listed(names: Iterable[object], word: str = "and") -> str:
+    *most, last = map(str, names)
+    return f"{', '.join(most)} {word} {last}" if most else last
+
+
+def condition(where: Where) -> str:
+    """Such as "sex is female and age is 15 to 49"."""
+    parts = []
+    for name, values in where.items():
+        first = values[0]
+        is_run = (
+            len(values) > 2 and isinstance(first, int) and values == tuple(range(first, first + len(values)))
+        )
+        parts.append(f"{name} is {first} to {values[-1]}" if is_run else f"{name} is {listed(values, 'or')}")
+    return " and ".join(parts)
+
+
+def _making(release: Release) -> Iterator[str]:
+    pipeline = release.pipeline
+    noise = (
+        "each respondent's answers were changed at random before they were counted"
+        if pipeline.privacy.local
+        else "random noise was added to the true counts"
+    )
+    yield (
+        f"To protect respondents, {noise}. The noisy counts were then adjusted to be whole numbers, never "
+        f"negative, that add up across every table and every level ({', '.join(pipeline.levels)})."
+    )
+    yield (
+        "So a count may differ from the truth, and a zero does not prove that nobody is there. Small counts "
+        "are the least reliable, and tend to be a little too high. Add small areas together before working "
+        "out shares or changes."
+    )
+    if pipeline.medians:
+        yield (
+            f"The medians of {pipeline.medians.attribute} were drawn at random, favouring values near the "
+            "true median. They do not come from the published counts and may disagree with them. In an area "
+            "with few or no people they mean little."
+        )
+
+
+def _guarantee(release: Release) -> Iterator[str]:
+    privacy, budget = release.pipeline.privacy, release.design.budget
+    yield (
+        "The release is differentially private: there is a proven limit on how much one person's data can "
+        "change the chance of any published figures. The numbers below state that limit. Smaller numbers "
+        "mean stronger protection."
+    )
+    yield f"Epsilon (ε): {_rounded_up(budget.epsilon)}"
+    yield f"Delta (δ): {_rounded_up(budget.delta)}" + " (pure differential privacy)" * budget.pure
+    yield f"Rho (ρ), in zero-concentrated differential privacy: {_rounded_up(budget.rho)}"
+    yield f"Neighbours: {privacy.neighbours}. The limit holds when {_NEIGHBOURS[privacy.neighbours]}."
+    yield (
+        f"Records per person: at most {privacy.records_per_person}, as the publisher asserts. Where a record "
+        "is a home or another unit, it is the unit that is protected. Copying or adding up the figures costs "
+        "no further privacy, but other releases from the same data do."
+    )
+
+
+def _exact(release: Release) -> Iterator[str]:
+    pipeline = release.pipeline
+    invariants = [
+        f"the {_counted(() if pipeline.privacy.local else pipeline.queries[query])} in each {level}"
+        for level, queries in release.manifest["privacy"]["invariants"].items()
+        for query in queries
+    ]
+    if invariants:
+        yield f"Invariants: {listed(invariants)}. They have no noise, nor do their sums for larger areas."
+    else:
+        yield "Invariants: none."
+    columns = [*pipeline.geography.overlays, *release.design.columns]
+    described = f", with their {listed(columns)}," if columns else ""
+    bounds = ", and so does the fact that the true counts obey the public bounds below"
+    yield (
+        f"The list of areas{described} is public and has no noise. What is exact lies outside the "
+        f"guarantee{bounds * bool(release.design.rules.bounded)}."
+    )
+
+
+def _counted(by: Sequence[str] = (), where: Where | None = None) -> str:
+    margin = f"count by {listed(by)}" if by else "count" if where else "total"
+    return f"{margin} where {condition(where)}" if where else margin
+
+
+def _rules(release: Release) -> Iterator[str]:
+    pipeline = release.pipeline
+    where = f"In each {pipeline.levels[-1]}"
+    for constraint in pipeline.constraints:
+        yield f"{where}, {_constraint(constraint)}."
+    for tie in pipeline.ties:
+        theirs = f"the {_counted(tie.by, tie.where)} in the release {tie.release}"
+        yield f"{where}, the {_counted(tie.by)} equals {theirs}."
+    names = [each.release for each in release.design.rules.borrowed]
+    spent = {
+        tie["manifest_sha256"]: (name, tie["privacy"])
+        for name, tie in zip(names, release.manifest["ties"], strict=True)
+    }
+    for name, privacy in spent.values():
+        numbers = listed(
+            f"{key} {_rounded_up(Fraction(privacy[key]))}" for key in ("epsilon", "delta", "rho")
+        )
+        yield f"The release {name} has noise and a budget of its own ({numbers}), which is not counted above."
+
+
+def _constraint(constraint: Constraint) -> str:
+    if constraint.if_any is not None and constraint.then_some is not None:
+        first, second = _counted(where=constraint.if_any), _counted(where=constraint.then_some)
+        return f"if the {first} is above zero, then so is the {second}"
+    sides = {"at least": constraint.min, "at most": constraint.max}
+    counted = _counted(where=constraint.where)
+    return f"the {counted} is {listed(f'{side} {_bound(bound)}' for side, bound in sides.items() if bound)}"
+
+
+def _bound(bound: Bound) -> str:
+    if bound.release:
+        source = f"the {_counted(where=bound.where)} in the release {bound.release}"
+    elif bound.column:
+        source = f"its {bound.column}"
+    else:
+        return f"{bound.times:,}"
+    return source if bound.times == 1 else f"{bound.times:,} times {source}"
+
+
+def _source(release: Release) -> Iterator[str]:
+    yield (
+        f"Made with topdown {release.manifest['versions']['topdown-dp']}. The release's manifest.json gives "
+        f"the exact budget and every setting. Its SHA-256 hash is {release.identity}."
+    )
+
+
+def _rounded_up(number: Fraction) -> str:
+    """Six digits, erring on the safe side."""
+    return f"{float(Context(prec=6, rounding=ROUND_CEILING).divide(number.numerator, number.denominator)):g}"

@@ -1,0 +1,124 @@
+"""A worksheet written from top to bottom, in which text is only ever text."""
+
+import textwrap
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from topdown.common.errors import UserError
+
+_LONGEST_TEXT = 32_767
+_WARNING = "NOT PRIVATE: made with a seed, and as confidential as the input. Do not publish."
+_HEADING = {
+    "bold": True,
+    "font_color": "white",
+    "bg_color": "#1F3864",
+    "text_wrap": True,
+    "valign": "vcenter",
+}
+_STYLES: dict[str, dict[str, Any]] = {
+    "title": {"bold": True, "font_size": 14, "font_color": "#1F3864"},
+    "subtitle": {"bold": True, "font_size": 12, "font_color": "#1F3864"},
+    "warning": {"bold": True, "font_color": "#C00000"},
+    "note": {"italic": True, "font_color": "#595959"},
+    "paragraph": {"text_wrap": True, "valign": "top"},
+    "link": {"font_color": "#0563C1", "underline": 1, "valign": "top"},
+    "heading": {**_HEADING, "align": "right", "indent": 2},  # The filter's button takes the corner.
+    "left heading": _HEADING,
+    "shared heading": {**_HEADING, "align": "center", "left": 1, "left_color": "white"},
+    "text": {"num_format": "@"},
+    "number": {"num_format": "#,##0", "align": "right", "indent": 2},
+    "total": {"num_format": "#,##0", "align": "right", "indent": 2, "bold": True},
+}
+
+
+def make_styles(book: Any) -> dict[str, Any]:
+    return {name: book.add_format(style) for name, style in _STYLES.items()}
+
+
+@dataclass(eq=False)
+class Sheet:
+    """`row` is the next one to be written."""
+
+    sheet: Any
+    styles: Mapping[str, Any]
+    row: int = 0
+    column_widths: Sequence[int] = field(default_factory=list)
+
+    @staticmethod
+    def add(book: Any, styles: Mapping[str, Any], name: str, title: str, private: bool) -> "Sheet":
+        new = Sheet(book.add_worksheet(name), styles)
+        new.sheet.set_landscape()
+        new.sheet.hide_gridlines(2)
+        new.sheet.set_footer("&L&A&RPage &P of &N")
+        if not private:
+            new.sheet.set_header(f"&C{_WARNING}")
+            new.sheet.set_tab_color("red")
+            new.line([_WARNING], "warning")
+        new.line([title], "title")
+        return new
+
+    def widths(self, *widths: int) -> None:
+        """Set the columns' widths, in characters. A sheet that is not very wide prints on one page across."""
+        self.column_widths = widths
+        for column, width in enumerate(widths):
+            self.sheet.set_column(column, column, width)
+        if sum(widths) < 220:
+            self.sheet.fit_to_pages(1, 0)
+
+    def skip(self) -> None:
+        self.row += 1
+
+    def cells(self, texts: Sequence[str], style: str, start: int = 0) -> None:
+        for column, text in enumerate(texts, start):
+            self._text(column, text, self.styles[style])
+
+    def line(self, texts: Sequence[str], style: str, start: int = 0) -> None:
+        """Write cells, and go to the next row. Not every spreadsheet makes room for wrapped text itself."""
+        if _STYLES[style].get("text_wrap"):
+            sizes = zip(texts, self.column_widths[start:], strict=False)
+            lines = max(len(textwrap.wrap(text, width - 3)) for text, width in sizes)
+            self.sheet.set_row(self.row, min(15 * max(lines, 1) + 4, 409))
+        self.cells(texts, style, start)
+        self.skip()
+
+    def link(self, name: str) -> None:
+        """Begin the row with a link to the sheet of this name."""
+        self.sheet.write_url(self.row, 0, f"internal:'{name}'!A1", self.styles["link"], name)
+
+    def spans(self, spans: Iterable[tuple[str, int]]) -> None:
+        """A row of headings, each over some number of columns."""
+        column, style = 0, self.styles["shared heading"]
+        for text, width in spans:
+            if width > 1:
+                self.sheet.merge_range(self.row, column, self.row, column + width - 1, "", style)
+            self._text(column, text, style)
+            column += width
+        self.skip()
+
+    def begin_body(self, stubs: int, columns: int, rows: int) -> None:
+        """Keep what is above, and the first `stubs` columns, in view. The last row written gets a filter."""
+        self.sheet.freeze_panes(self.row, stubs)
+        self.sheet.repeat_rows(0, self.row - 1)
+        self.sheet.autofilter(self.row - 1, 0, self.row + rows - 1, columns - 1)
+        self.sheet.ignore_errors({"number_stored_as_text": "A1:XFD1048576"})
+
+    def body(self, rows: Iterable[Sequence[str | int | None]], styles: Sequence[str]) -> None:
+        formats, number = [self.styles[name] for name in styles], self.sheet.write_number
+        for values in rows:
+            for column, value in enumerate(values):
+                if isinstance(value, int):
+                    number(self.row, column, value, formats[column])
+                elif value is not None:
+                    self._text(column, value, formats[column])
+            self.skip()
+
+    def _text(self, column: int, text: str, style: Any) -> None:
+        if len(text) > _LONGEST_TEXT:
+            raise UserError(f"{text[:40]!r}... is longer than the {_LONGEST_TEXT:,} characters of a cell")
+        if text.startswith("<r>"):  # XlsxWriter would take it for markup, unless it comes in pieces.
+            self.sheet.write_rich_string(self.row, column, "<", "r", text[2:], style)
+        elif text:
+            self.sheet.write_string(self.row, column, text, style)
+        else:
+            self.sheet.write_blank(self.row, column, None, style)

@@ -1,0 +1,164 @@
+"""The published tables as one workbook, with its contents, methods and dictionary."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby, islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import pyarrow.compute as pc
+import xlsxwriter
+from xlsxwriter.exceptions import FileCreateError
+
+from topdown.common.errors import UserError
+from topdown.publish.exports.areas import population
+from topdown.publish.exports.destination import distinct, plain_name
+from topdown.publish.exports.grids import TOTAL, Grid
+from topdown.publish.exports.notes import methods
+from topdown.publish.exports.sheets import Sheet, make_styles
+from topdown.publish.exports.tables import ABOUT
+from topdown.release.reader import Release
+
+MOST_CELLS = 50_000_000
+MOST_SHEETS = 200
+ROWS_PER_SHEET = 1_000_000
+"""Rows of areas. With its title and headings, a sheet stays within the 1,048,576 that it can have."""
+
+_OWN_SHEETS = ("Contents", "Methods", "Dictionary")
+_CAUTION = (
+    "Counts include random noise that protects respondents, and small ones are unreliable. See Methods."
+)
+
+
+@dataclass(frozen=True, eq=False)
+class _Page:
+    """Sheet `number` of the `count` that a table fills."""
+
+    name: str
+    grid: Grid
+    number: int
+    count: int
+
+    @property
+    def title(self) -> str:
+        return self.grid.title + (f" (part {self.number + 1} of {self.count})" if self.count > 1 else "")
+
+    def __len__(self) -> int:
+        return min(ROWS_PER_SHEET, len(self.grid) - self.number * ROWS_PER_SHEET)
+
+
+def export_workbook(release: Release, grids: Sequence[Grid], path: Path) -> None:
+    pages, digits = _paginate(grids), len(f"{population(release):,}")
+    with TemporaryDirectory(dir=path.parent) as scratch:
+        book = xlsxwriter.Workbook(path, {"constant_memory": True, "tmpdir": scratch, "use_zip64": True})
+        book.set_properties({"title": "Tables" if release.private else "NOT PRIVATE"})
+        styles = make_styles(book)
+
+        def sheet(name: str, title: str) -> Sheet:
+            return Sheet.add(book, styles, name, title, release.private)
+
+        _contents(sheet("Contents", "Contents"), pages)
+        for page in pages:
+            if page.number == 0:
+                rows = _rows(page.grid)
+            _table(sheet(page.name, page.title), page, islice(rows, len(page)), digits)
+        _methods(sheet("Methods", "Methods"), release)
+        _dictionary(sheet("Dictionary", "Data dictionary"), pages)
+        try:
+            book.close()
+        except FileCreateError as error:
+            raise error.args[0] from None
+
+
+def _paginate(grids: Sequence[Grid]) -> list[_Page]:
+    counts = [math.ceil(len(grid) / ROWS_PER_SHEET) for grid in grids]
+    sizes = {
+        "cells": (sum(len(grid) * len(grid.headings) for grid in grids), MOST_CELLS),
+        "sheets of tables": (sum(counts), MOST_SHEETS),
+        "columns in all": (sum(len(grid.headings) for grid in grids), ROWS_PER_SHEET),
+    }
+    for what, (size, most) in sizes.items():
+        if size > most:
+            raise UserError(
+                f"the workbook would have {size:,} {what}; the limit is {most:,}. Use --format csv, or "
+                "name fewer tables and geographies with --tables"
+            )
+    parts = [(grid, k, count) for grid, count in zip(grids, counts, strict=True) for k in range(count)]
+    # Excel keeps the name History for itself.
+    names = distinct([plain_name(grid.name) for grid, _, _ in parts], [*_OWN_SHEETS, "History"], most=31)
+    return [_Page(name, *part) for name, part in zip(names, parts, strict=True)]
+
+
+def _rows(grid: Grid) -> Iterator[tuple[Any, ...]]:
+    for block in grid.blocks():
+        yield from zip(*(column.to_pylist() for column in block), strict=True)
+
+
+def _contents(sheet: Sheet, pages: Sequence[_Page]) -> None:
+    sheet.widths(max(12, *(len(page.name) + 2 for page in pages)), 70, 45)
+    sheet.line([_CAUTION], "note")
+    sheet.skip()
+    sheet.line(["Sheet", "Title", "Geographies"], "left heading")
+    lines = [
+        (page.name, page.title, ", ".join(rows.name for rows in page.grid.geographies)) for page in pages
+    ]
+    lines += [
+        ("Methods", "How the figures were made and protected", ""),
+        ("Dictionary", "What each column holds", ""),
+    ]
+    for line in lines:
+        sheet.link(line[0])
+        sheet.line(line[1:], "paragraph", start=1)
+
+
+def _widths(grid: Grid, digits: int) -> list[int]:
+    """Room for the longest id, and for `digits` or a heading's longest word."""
+    kinds = max(len("Geography"), *(len(rows.name) for rows in grid.geographies))
+    ids = [column for rows in grid.geographies for column in (rows.ids, rows.parents)]
+    longest = max(pc.max(pc.utf8_length(column)).as_py() or 0 for column in ids)
+    words = [max(map(len, column.tiers[-1].split(" "))) for column in grid.columns]
+    sizes = [kinds, *[longest] * (len(grid.stubs) - 1), *(max(size, digits) for size in words)]
+    return [min(max(size, 6), 40) + 5 for size in sizes]
+
+
+def _table(sheet: Sheet, page: _Page, rows: Iterator[tuple[Any, ...]], digits: int) -> None:
+    grid, stubs = page.grid, len(page.grid.stubs)
+    sheet.widths(*_widths(grid, digits))
+    for text in filter(None, [grid.note, _CAUTION]):
+        sheet.line([text], "note")
+    sheet.skip()
+    _headings(sheet, grid)
+    sheet.begin_body(stubs, len(grid.headings), len(page))
+    styles = ["text"] * stubs + ["total" if each.tiers[-1] == TOTAL else "number" for each in grid.columns]
+    sheet.body(rows, styles)
+
+
+def _headings(sheet: Sheet, grid: Grid) -> None:
+    """A row for each tier. A column's own heading is in the last, under those that it shares."""
+    depth, stubs = max(len(column.tiers) for column in grid.columns), len(grid.stubs)
+    tiers = [(*each.tiers[:-1], *[""] * (depth - len(each.tiers)), each.tiers[-1]) for each in grid.columns]
+    for row in range(depth - 1):
+        runs = groupby(own[: row + 1] for own in tiers)
+        sheet.spans([("", stubs), *((key[-1], len(list(run))) for key, run in runs)])
+    sheet.cells([name.capitalize() for name in grid.stubs], "left heading")
+    sheet.line([own[-1] for own in tiers], "heading", start=stubs)
+
+
+def _methods(sheet: Sheet, release: Release) -> None:
+    sheet.widths(110)
+    for heading, paragraphs in methods([release], [ABOUT]):
+        sheet.skip()
+        sheet.line([heading], "subtitle")
+        for text in paragraphs:
+            sheet.line([text], "paragraph")
+
+
+def _dictionary(sheet: Sheet, pages: Sequence[_Page]) -> None:
+    entries = [entry[:3] for page in pages if page.number == 0 for entry in page.grid.entries(page.name)]
+    sheet.widths(max(12, *(len(page.name) + 2 for page in pages)), 40, 90)
+    sheet.skip()
+    sheet.line(["Sheet", "Column", "Meaning"], "left heading")
+    sheet.begin_body(0, 3, len(entries))
+    sheet.body(entries, ["text"] * 3)

@@ -1,0 +1,128 @@
+"""A margin's unbiased estimates and their standard errors, for any number of groups."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from topdown.common.arrays import Floats, Ints
+from topdown.common.margins import Margin
+from topdown.common.schedule import progress
+from topdown.common.scratch import Scratch
+from topdown.engine.costs import check_disk
+from topdown.engine.memory import Measured, thread_pools
+from topdown.engine.observing import allowed_classes
+from topdown.geography.batches import BatchedGeography
+from topdown.pipeline.design import Design
+from topdown.postprocess.estimate.observed import LEAST_VARIANCE, sum_rows
+from topdown.publish.groups import Groups
+from topdown.publish.inference.entries import Entries
+from topdown.publish.inference.estimates import Estimator, Pooled
+from topdown.publish.inference.kinds import Tree, tally
+from topdown.publish.inference.variances import add_variances, settled
+
+
+@dataclass(frozen=True, eq=False)
+class Unbiased:
+    """Arrays on disk, with a row for each group."""
+
+    estimates: Floats
+    variances: Floats
+    sorts: Ints
+    excess: Floats | None
+    """What randomised response adds to each variance, given where the respondents are."""
+
+    @staticmethod
+    def of(
+        design: Design,
+        batched: BatchedGeography,
+        measured: Measured,
+        groups: Groups,
+        margin: Margin,
+        folder: Path,
+    ) -> "Unbiased":
+        """`folder` holds the result for as long as it is used."""
+        entries, response = Entries.of(design, [margin]), design.budget.response
+        uneven = response is not None and response.mechanism == "randomised-response"
+        check_disk(folder, 8 * len(groups) * ((1 + uneven) * margin.size + 2 * entries.count))
+        result = Unbiased(
+            _zeros(folder / "estimates", len(groups), margin.size),
+            _zeros(folder / "variances", len(groups), 2, entries.count),
+            entries.sorts[0],
+            _zeros(folder / "excess", len(groups), margin.size) if uneven else None,
+        )
+        with thread_pools().limit(limits=1):
+            with progress("Working out the variances"):
+                tree = Tree.of(
+                    design, batched.geography, _respondents(batched, measured) if response else None
+                )
+                add_variances(tree, entries, groups, result.variances)
+            with TemporaryDirectory(dir=folder) as scratch:
+                result._estimate(design, batched, measured, groups, margin, Scratch(Path(scratch)))
+        return result
+
+    def read(self, rows: slice) -> tuple[Floats, Floats]:
+        """The estimates and standard errors, `(groups, entries)`. NaN is what nothing determines."""
+        estimates, variances = np.array(self.estimates[rows]), settled(self.variances[rows])[:, self.sorts]
+        exact = variances == 0
+        estimates[exact] = np.rint(estimates[exact]) + 0.0  # Counts are whole, and 0 has no sign.
+        if self.excess is not None:
+            variances[~exact] = np.maximum(variances + self.excess[rows], LEAST_VARIANCE)[~exact]
+        estimates[np.isinf(variances)] = variances[np.isinf(variances)] = np.nan
+        return estimates, np.sqrt(variances)
+
+    def _estimate(
+        self,
+        design: Design,
+        batched: BatchedGeography,
+        measured: Measured,
+        groups: Groups,
+        margin: Margin,
+        scratch: Scratch,
+    ) -> None:
+        lowest = len(batched.batches) - 1
+        depth, holders = (
+            groups.coarsest(batched.geography) if self.excess is None else (lowest, groups.members.T.tocsr())
+        )
+        sums = tally(np.arange(len(margin.index)), margin.index, len(margin.index), margin.size)
+        steps = len(batched.all) * bool(lowest) + len(batched.batches[-1]) * (depth == lowest)
+        with progress("Estimating", steps) as advance:
+            for pooled in Estimator(design, batched, measured, depth, holders, scratch, advance):
+                tables = pooled.tables @ sums
+                _add(self.estimates, pooled.groups, tables)
+                if self.excess is not None:
+                    _add(self.excess, pooled.groups, _excess(design, pooled, tables, sums))
+
+
+def _excess(design: Design, pooled: Pooled, tables: Floats, sums: csr_array) -> Floats:
+    """An unbiased estimate of how far the variances are from those of evenly spread respondents.
+
+    Among n respondents, randomised response gives an entry with a share f of the allowed cells and a
+    count of x the further variance (1 / lift − 1)(1 − 2f)(x − nf), which is linear in x.
+    """
+    response = design.budget.response
+    assert response is not None
+    allowed = allowed_classes(design, pooled.areas)[pooled.examples][:, design.symmetry.classes]
+    shares = allowed @ sums / np.maximum(allowed.sum(axis=1, keepdims=True), 1)
+    surplus = tables - tables.sum(axis=1, keepdims=True) * shares
+    inverse_lift = response.debias(np.ones((1, 1), np.int64), np.zeros(1, np.int64))
+    return np.asarray((inverse_lift - 1) * (1 - 2 * shares) * surplus)
+
+
+def _respondents(batched: BatchedGeography, measured: Measured) -> Ints:
+    return np.concatenate(
+        [measured.facts(batched.areas(batch)).invariants[:, 0] for batch in batched.batches[-1]]
+    )
+
+
+def _add(sums: Floats, groups: Ints, rows: Floats) -> None:
+    if len(groups):
+        touched, positions = np.unique(groups, return_inverse=True)
+        sums[touched] += sum_rows(rows, positions, len(touched))
+
+
+def _zeros(path: Path, *shape: int) -> Floats:
+    return np.memmap(path, np.float64, "w+", shape=shape) if math.prod(shape) else np.zeros(shape)

@@ -1,0 +1,127 @@
+"""The exact variance of the best linear unbiased estimate, from public facts alone.
+
+The estimate uses every measurement, the invariants and the known zeros. Where they do not determine a
+quantity, its variance is infinite.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
+
+import numpy as np
+
+from topdown.common.arrays import Floats, Ints
+from topdown.common.margins import Margin
+from topdown.geography.tree import Geography
+from topdown.pipeline.design import Design
+from topdown.postprocess.estimate.observed import LEAST_VARIANCE
+from topdown.publish.groups import Groups
+from topdown.publish.inference.covariances import Tier, downward, upward
+from topdown.publish.inference.directions import Directions, find_directions, grams
+from topdown.publish.inference.entries import Entries
+from topdown.publish.inference.kinds import Tree
+from topdown.publish.inference.portions import Portions
+
+_NUMBERS = 4_000_000
+"""As many parts are worked on together as keep an array within this many numbers."""
+_GROUPS = 100_000
+_ROUNDING_ERROR = 1e-8
+
+
+class Variances:
+    """The variances of some margins in some levels and overlays, ready for any amounts of noise.
+
+    `noise` is `(levels, queries)` in the pipeline's order: the variance of the noise, or infinity where
+    the query is not measured. By default it is the design's. In the local model there is one query, the
+    reports, and every smallest area is taken to hold one respondent.
+    """
+
+    def __init__(
+        self, design: Design, geography: Geography, names: Sequence[str], margins: Sequence[Margin]
+    ) -> None:
+        self._model = Model(Tree.of(design, geography))
+        self._entries = Entries.of(design, margins)
+        self._names, levels = list(names), design.pipeline.levels
+        cut = levels[-2] if geography.aligned else None
+        self._depths = {name: levels.index(name) for name in names if name in levels and name != cut}
+        self._portions = {
+            name: Portions.of(self._model.tree, Groups.named(geography, name).members)
+            for name in names
+            if name not in self._depths
+        }
+
+    def mean(self, noise: Floats | None = None) -> dict[str, list[Floats]]:
+        """For each name and margin, the variance of each entry, on average over the areas: `(entries,)`."""
+        tree, entries = self._model.tree, self._entries
+        sums = {name: np.zeros((1, 2, entries.count)) for name in self._names}
+        for parts, tiers in self._model.tiers(entries.parts, noise):
+            levels = downward(tree, tiers[: self._deepest + 1])
+            for name in self._names:
+                total = (
+                    levels[self._depths[name]] if name in self._depths else self._portions[name].total(tiers)
+                )
+                sums[name] += entries.read(total[None], parts)
+            del tiers
+        means = {name: settled(each, max(self.count(name), 1))[0] for name, each in sums.items()}
+        return {name: [each[sorts] for sorts in entries.sorts] for name, each in means.items()}
+
+    def count(self, name: str) -> int:
+        """The number of official areas in a level or an overlay."""
+        if name in self._depths:
+            return len(self._model.tree.geography.levels[self._depths[name]])
+        return int(self._portions[name].groups.whole.shape[0])
+
+    @property
+    def _deepest(self) -> int:
+        return max(self._depths.values(), default=-1)
+
+
+class Model:
+    """A tree and its queries."""
+
+    def __init__(self, tree: Tree) -> None:
+        self.tree, pipeline = tree, tree.design.pipeline
+        queries = [list(pipeline.attributes)] if pipeline.privacy.local else pipeline.queries.values()
+        self._margins = [pipeline.cells.margin(axes) for axes in queries]
+        self._grams = grams(tree.design.symmetry, self._margins)
+        self._directions = cache(self._find_directions)
+
+    def tiers(self, parts: Ints, noise: Floats | None = None) -> Iterator[tuple[Ints, list[Tier]]]:
+        """The upward pass for the given parts, a few at a time."""
+        noise = noise_variances(self.tree.design) if noise is None else noise
+        directions = self._directions(tuple(map(tuple, np.isfinite(noise).tolist())))
+        precisions = np.tensordot(1 / np.maximum(noise, LEAST_VARIANCE), self._grams, 1)
+        size = max(1, _NUMBERS // (max(map(len, self.tree.levels)) * self._grams[0, 0].size))
+        for some in np.split(parts, range(size, len(parts), size)):
+            yield some, upward(self.tree, directions, precisions, some)
+
+    def _find_directions(self, measured: tuple[tuple[bool, ...], ...]) -> list[Directions]:
+        margins = [[self._margins[q] for q in np.flatnonzero(level)] for level in measured]
+        return find_directions(self.tree, margins)
+
+
+def noise_variances(design: Design) -> Floats:
+    """The design's own `noise`: `(levels, queries)`, with infinity where a query is not measured."""
+    levels = design.budget.levels
+    if response := design.budget.response:
+        return np.array([*[[np.inf]] * (len(levels) - 1), [response.spread]])
+    known = [{query.name: query.noise.variance for query in queries} for queries in levels]
+    return np.array([[level.get(name, np.inf) for name in design.pipeline.queries] for level in known])
+
+
+def add_variances(tree: Tree, entries: Entries, groups: Groups, sums: Floats) -> None:
+    """Add each group's variances to `sums`, `(groups, 2 layers, sorts)`, which `settled` then reads."""
+    for parts, tiers in Model(tree).tiers(entries.parts):
+        read = partial(entries.read, parts=parts)
+        wholes = [read(tier.own) for tier in tiers]
+        for start in range(0, len(groups), _GROUPS):
+            portions = Portions.of(tree, groups.members[start : start + _GROUPS])
+            sums[start : start + _GROUPS] += portions.each(tiers, wholes, read)
+        del tiers
+
+
+def settled(sums: Floats, count: int = 1) -> Floats:
+    """Mean variances `(areas, sorts)` from the two layers' sums over `count` areas each."""
+    variances = sums[:, 0] / count
+    variances[variances < _ROUNDING_ERROR] = 0
+    variances[sums[:, 1] > 1e-5 + _ROUNDING_ERROR * count] = np.inf
+    return variances
