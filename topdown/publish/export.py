@@ -13,7 +13,7 @@ from topdown.pipeline.fields import Section
 from topdown.pipeline.load import PathName, PipelineSource, open_document
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.tables import Table
-from topdown.publish.exports.areas import open_sums
+from topdown.publish.exports.areas import open_tables
 from topdown.publish.exports.destination import AREAS, DICTIONARY, METHODS, Destination, open_destination
 from topdown.publish.exports.grids import default_tables, make_grids
 from topdown.publish.exports.medians import median_grids
@@ -53,7 +53,10 @@ def export(
     source, homes = Release.open(release), None if housing is None else Release.open(housing)
     private = source.private and (homes is None or homes.private)
     companions = () if format == "xlsx" else (AREAS, DICTIONARY, METHODS)
-    with open_destination(Path(out), FORMATS[format], companions) as destination, progress("Exporting"):
+    with (
+        open_destination(Path(out), FORMATS[format], companions, private) as destination,
+        progress("Exporting"),
+    ):
         if format == "microdata":
             export_microdata(source, destination)
         elif format == "ppmf":
@@ -63,9 +66,6 @@ def export(
         else:
             _export_tables(source, _tables(source.pipeline, tables), format, destination)
         files = sorted(destination.folder.iterdir())
-        if not private:
-            for file in files:
-                file.chmod(0o600)
     names = ", ".join(file.name for file in files[:8]) + f" and {len(files) - 8} more" * (len(files) > 8)
     _log.info("Wrote %s in %s", names, Path(out).absolute().parent if destination.name else out)
     if not private:
@@ -76,7 +76,7 @@ def export(
 def _export_tables(
     release: Release, tables: Mapping[str, Table], format: str, destination: Destination
 ) -> None:
-    with open_sums(release, destination.folder) as sums:
+    with open_tables(release, destination.folder) as sums:
         grids = make_grids(sums, tables) + median_grids(release, tables)
         if format == "csv":
             export_csv(release, grids, destination)

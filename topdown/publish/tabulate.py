@@ -66,7 +66,7 @@ def tabulate(
     if out is None:
         frame: pd.DataFrame = pa.concat_tables(_rows(opened, groups, margin, interval, zeros)).to_pandas()
         return frame if opened.private else frame.assign(**{MARK: "seeded"})
-    with open_destination(Path(out), [Path(out).suffix], ()) as destination:
+    with open_destination(Path(out), [Path(out).suffix], (), opened.private) as destination:
         rows = _rows(opened, groups, margin, interval, zeros, destination.folder)
         with closing(rows):
             write_rows(destination.folder / Path(out).name, rows, opened.private)

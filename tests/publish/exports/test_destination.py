@@ -19,7 +19,7 @@ from topdown.publish.export import export
 def test_a_users_file_is_never_overwritten(release, tmp_path, format, existing, out):
     (tmp_path / existing).parent.mkdir(exist_ok=True)
     (tmp_path / existing).write_text("mine")
-    with pytest.raises(UserError, match="exists"):
+    with pytest.raises(UserError, match=r"exists|is a file, not a folder"):
         export(release, tmp_path / out, format=format)
     assert [path.read_text() for path in tmp_path.rglob("*") if path.is_file()] == ["mine"]
 

@@ -48,7 +48,7 @@ class Rows:
 
 
 @dataclass(frozen=True, eq=False)
-class Sums:
+class AreaTables:
     """Sums of the smallest areas' tables, sorted on disk so that any run of rows can be read."""
 
     release: Release
@@ -75,6 +75,9 @@ def population(release: Release) -> int:
 
 
 @contextmanager
-def open_sums(release: Release, within: Path) -> Iterator[Sums]:
+def open_tables(release: Release, within: Path) -> Iterator[AreaTables]:
     with TemporaryDirectory(dir=within) as folder:
-        yield Sums(release, Scratch(Path(folder)))
+        yield AreaTables(release, Scratch(Path(folder)))
+
+
+Sums, open_sums = AreaTables, open_tables

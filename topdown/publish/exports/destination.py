@@ -1,18 +1,16 @@
-"""Writing new files: all of them or none, never over a user's files, and never inside a release."""
+"""The names of an export's files."""
 
-import os
 import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from topdown.common.errors import UserError
-from topdown.release import manifest
+from topdown.release.outputs import new_folder as new_folder
+from topdown.release.outputs import refuse_existing, staged
 
 AREAS, DICTIONARY, METHODS = "areas.csv", "dictionary.csv", "methods.txt"
-_UNFINISHED = ".unfinished-"
 _FILE_ENDINGS = {".csv", ".txt", ".gz", ".parquet", ".xlsx", ".xls", ".ods", ".tsv", ".zip", ".json"}
 
 
@@ -32,27 +30,19 @@ class Destination:
 
 
 @contextmanager
-def open_destination(out: Path, endings: Collection[str], companions: Iterable[str]) -> Iterator[Destination]:
+def open_destination(
+    out: Path, endings: Collection[str], companions: Iterable[str], private: bool
+) -> Iterator[Destination]:
     """`out` is one file if it has one of the format's `endings`, and otherwise a folder."""
-    _refuse_inside_release(out)
     if out.is_dir() or not endings or out.suffix.lower() not in _FILE_ENDINGS:
-        with new_folder(out) as scratch:
+        with new_folder(out, confidential=not private) as scratch:
             yield Destination(scratch)
         return
     if out.suffix not in endings:
         raise UserError(f"{out}: this format goes in a folder, or a file ending in {', '.join(endings)}")
-    _refuse_existing([out, *map(Destination(out.parent, out.name).companion, companions)])
-    with _staging(out.parent) as scratch:
+    refuse_existing([out, *map(Destination(out.parent, out.name).companion, companions)])
+    with staged(out.parent, confidential=not private) as scratch:
         yield Destination(scratch, out.name)
-
-
-@contextmanager
-def new_folder(out: Path) -> Iterator[Path]:
-    """An owner-only scratch folder, whose files move into `out` if the block succeeds."""
-    if out.exists() and not (out.is_dir() and all(p.name.startswith(_UNFINISHED) for p in out.iterdir())):
-        raise UserError(f"{out}: exists and is not an empty folder; choose another --out")
-    with _staging(out) as scratch:
-        yield scratch
 
 
 def distinct(names: Iterable[str], taken: Iterable[str] = (), most: int | None = None) -> list[str]:
@@ -72,33 +62,3 @@ def distinct(names: Iterable[str], taken: Iterable[str] = (), most: int | None =
 def plain_name(name: str) -> str:
     """A name that any file system and any spreadsheet accepts."""
     return re.sub(r"[^\w -]", "_", name).strip() or "_"
-
-
-@contextmanager
-def _staging(folder: Path) -> Iterator[Path]:
-    try:
-        existed = folder.exists()
-        folder.mkdir(parents=True, exist_ok=True)
-        try:
-            with TemporaryDirectory(prefix=_UNFINISHED, dir=folder) as scratch:
-                yield Path(scratch)
-                # Pipelines come last, so that a folder that has one is whole.
-                files = sorted(Path(scratch).iterdir(), key=lambda file: file.suffix == ".yaml")
-                _refuse_existing(folder / file.name for file in files)
-                for file in files:
-                    file.rename(folder / file.name)
-        finally:
-            if not existed and not any(folder.iterdir()):
-                folder.rmdir()
-    except OSError as error:
-        raise UserError(f"{error.filename or folder}: {error.strerror or error}") from None
-
-
-def _refuse_existing(paths: Iterable[Path]) -> None:
-    for path in filter(os.path.lexists, paths):
-        raise UserError(f"{path}: exists, and is never overwritten; choose another --out")
-
-
-def _refuse_inside_release(out: Path) -> None:
-    if folder := manifest.release_around(out):
-        raise UserError(f"{out} is inside the release {folder}, which would then fail to verify")

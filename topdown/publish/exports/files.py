@@ -1,8 +1,8 @@
 """Rows as CSV or Parquet, written as they come."""
 
 import gzip
-from collections.abc import Iterable
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pyarrow as pa
@@ -15,27 +15,51 @@ MARK = "NOT_PRIVATE"
 
 
 def write_rows(path: Path, tables: Iterable[pa.Table], private: bool, *, quoted: bool = True) -> None:
-    """Write one or more tables with the same columns. The path's ending picks Parquet, CSV or gzipped CSV.
+    """Write one or more tables with the same columns, with `MARK` unless they are private."""
+    with row_writer(path, quoted=quoted) as append:
+        for table in tables:
+            append(table if private else _marked(table))
 
-    Unless `quoted`, the text must be ours, and free of commas.
+
+@contextmanager
+def row_writer(path: Path, *, quoted: bool = True) -> Iterator[Callable[[pa.Table], None]]:
+    """A function that appends rows to a file. Its first call fixes the columns.
+
+    The path's ending picks Parquet, CSV or gzipped CSV. Unless `quoted`, the text must be ours, and
+    free of commas.
     """
-    marked = iter(tables if private else map(_marked, tables))
-    first = next(marked)
-    if path.suffix == ".parquet":
-        with pyarrow.parquet.ParquetWriter(
-            path, first.schema, compression="zstd", store_schema=False
-        ) as file:
-            for table in chain([first], marked):
-                file.write_table(table)
-        return
+    with ExitStack() as stack:
+        write: Callable[[pa.Table], None] | None = None
+
+        def append(table: pa.Table) -> None:
+            nonlocal write
+            write = write or stack.enter_context(
+                _parquet(path, table.schema)
+                if path.suffix == ".parquet"
+                else _csv(path, table.schema, quoted)
+            )
+            write(table)
+
+        yield append
+
+
+@contextmanager
+def _parquet(path: Path, schema: pa.Schema) -> Iterator[Callable[[pa.Table], None]]:
+    with pyarrow.parquet.ParquetWriter(path, schema, compression="zstd", store_schema=False) as file:
+        yield file.write_table
+
+
+@contextmanager
+def _csv(path: Path, schema: pa.Schema, quoted: bool) -> Iterator[Callable[[pa.Table], None]]:
     options = pyarrow.csv.WriteOptions(include_header=False, quoting_style="needed" if quoted else "none")
     # Arrow's own gzip is fixed at the slowest level.
     with gzip.open(path, "wb", compresslevel=3) if path.suffix == ".gz" else path.open("wb") as sink:
-        headings = [pa.array([name]) for name in first.column_names]
-        for table in chain([pa.table(headings, first.column_names), first], marked):
-            pyarrow.csv.write_csv(
-                pa.table(list(map(inert, table.columns)), table.column_names), sink, options
-            )
+
+        def write(table: pa.Table) -> None:
+            pyarrow.csv.write_csv(pa.table(list(map(inert, table.columns)), schema.names), sink, options)
+
+        write(pa.table([pa.array([name]) for name in schema.names], schema.names))  # Headings are text too.
+        yield write
 
 
 def _marked(table: pa.Table) -> pa.Table:

@@ -15,7 +15,7 @@ from topdown.common.margins import Axis, Value
 from topdown.common.schema import Schema
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.tables import MOST_COLUMNS, Table
-from topdown.publish.exports.areas import IN_NONE, Rows, Sums
+from topdown.publish.exports.areas import IN_NONE, AreaTables, Rows
 from topdown.publish.exports.destination import distinct
 from topdown.publish.exports.files import MARK
 from topdown.publish.exports.notes import Entry, condition, listed
@@ -32,7 +32,7 @@ _STUBS = {
 
 @dataclass(frozen=True)
 class Column:
-    tiers: tuple[str, ...]
+    headings: tuple[str, ...]
     """Its headings, from the widest to its own."""
     meaning: str
 
@@ -54,7 +54,7 @@ class Grid:
 
     @property
     def headings(self) -> list[str]:
-        return distinct([*self.stubs, *(" / ".join(column.tiers) for column in self.columns)], [MARK])
+        return distinct([*self.stubs, *(" / ".join(column.headings) for column in self.columns)], [MARK])
 
     def entries(self, file: str) -> list[Entry]:
         meanings = [*map(_STUBS.__getitem__, self.stubs), *(column.meaning for column in self.columns)]
@@ -82,7 +82,7 @@ def stubs_of(pipeline: Pipeline, geographies: list[Rows]) -> list[str]:
     return list(_STUBS)[: 2 + (nested and any(rows.name in pipeline.levels[1:] for rows in geographies))]
 
 
-def make_grids(sums: Sums, tables: Mapping[str, Table]) -> list[Grid]:
+def make_grids(sums: AreaTables, tables: Mapping[str, Table]) -> list[Grid]:
     release = sums.release
     pipeline = release.pipeline
     rows_of = cache(partial(Rows.of, release))
@@ -145,10 +145,10 @@ def _columns(table: Table, schema: Schema) -> list[Column]:
     axes, columns = schema.margin(table.by).axes, []
     for key in sorted(_keys(table, schema)):
         fixed = [(axis, axis.values[position]) for axis, position in zip(axes, key, strict=False)]
-        tiers = [_label(table, axis, value) for axis, value in fixed]
+        headings = [_label(table, axis, value) for axis, value in fixed]
         where = table.where | {axis.name: (value,) for axis, value in fixed}
         meaning = f"The count where {condition(where)}" if where else "The total count"
-        columns.append(Column((*tiers, *[TOTAL] * (len(key) < len(axes) or not axes)), meaning))
+        columns.append(Column((*headings, *[TOTAL] * (len(key) < len(axes) or not axes)), meaning))
     return columns
 
 

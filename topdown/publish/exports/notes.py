@@ -2,14 +2,13 @@
 
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
-from decimal import ROUND_CEILING, Context
-from fractions import Fraction
 from typing import NamedTuple
 
 import pyarrow as pa
 
 from topdown.pipeline.constraints import Bound, Constraint
 from topdown.pipeline.fields import Where
+from topdown.privacy.accounting import figure
 from topdown.publish.exports.destination import DICTIONARY, METHODS, Destination
 from topdown.publish.exports.files import MARK, write_rows
 from topdown.release.reader import Release
@@ -121,9 +120,9 @@ def _guarantee(release: Release) -> Iterator[str]:
         "change the chance of any published figures. The numbers below state that limit. Smaller numbers "
         "mean stronger protection."
     )
-    yield f"Epsilon (ε): {_rounded_up(budget.epsilon)}"
-    yield f"Delta (δ): {_rounded_up(budget.delta)}" + " (pure differential privacy)" * budget.pure
-    yield f"Rho (ρ), in zero-concentrated differential privacy: {_rounded_up(budget.rho)}"
+    yield f"Epsilon (ε): {figure(budget.epsilon)}"
+    yield f"Delta (δ): {figure(budget.delta)}" + " (pure differential privacy)" * budget.pure
+    yield f"Rho (ρ), in zero-concentrated differential privacy: {figure(budget.rho)}"
     yield f"Neighbours: {privacy.neighbours}. The limit holds when {_NEIGHBOURS[privacy.neighbours]}."
     yield (
         f"Records per person: at most {privacy.records_per_person}, as the publisher asserts. Where a record "
@@ -171,9 +170,7 @@ def _rules(release: Release) -> Iterator[str]:
         for name, tie in zip(names, release.manifest["ties"], strict=True)
     }
     for name, privacy in spent.values():
-        numbers = listed(
-            f"{key} {_rounded_up(Fraction(privacy[key]))}" for key in ("epsilon", "delta", "rho")
-        )
+        numbers = listed(f"{key} {figure(privacy[key])}" for key in ("epsilon", "delta", "rho"))
         yield f"The release {name} has noise and a budget of its own ({numbers}), which is not counted above."
 
 
@@ -201,8 +198,3 @@ def _source(release: Release) -> Iterator[str]:
         f"Made with topdown {release.manifest['versions']['topdown-dp']}. The release's manifest.json gives "
         f"the exact budget and every setting. Its SHA-256 hash is {release.identity}."
     )
-
-
-def _rounded_up(number: Fraction) -> str:
-    """Six digits, erring on the safe side."""
-    return f"{float(Context(prec=6, rounding=ROUND_CEILING).divide(number.numerator, number.denominator)):g}"

@@ -118,7 +118,7 @@ def _widths(grid: Grid, digits: int) -> list[int]:
     kinds = max(len("Geography"), *(len(rows.name) for rows in grid.geographies))
     ids = [column for rows in grid.geographies for column in (rows.ids, rows.parents)]
     longest = max(pc.max(pc.utf8_length(column)).as_py() or 0 for column in ids)
-    words = [max(map(len, column.tiers[-1].split(" "))) for column in grid.columns]
+    words = [max(map(len, column.headings[-1].split(" "))) for column in grid.columns]
     sizes = [kinds, *[longest] * (len(grid.stubs) - 1), *(max(size, digits) for size in words)]
     return [min(max(size, 6), 40) + 5 for size in sizes]
 
@@ -131,19 +131,22 @@ def _table(sheet: Sheet, page: _Page, rows: Iterator[tuple[Any, ...]], digits: i
     sheet.skip()
     _headings(sheet, grid)
     sheet.begin_body(stubs, len(grid.headings), len(page))
-    styles = ["text"] * stubs + ["total" if each.tiers[-1] == TOTAL else "number" for each in grid.columns]
+    styles = ["text"] * stubs + ["total" if each.headings[-1] == TOTAL else "number" for each in grid.columns]
     sheet.body(rows, styles)
 
 
 def _headings(sheet: Sheet, grid: Grid) -> None:
-    """A row for each tier. A column's own heading is in the last, under those that it shares."""
-    depth, stubs = max(len(column.tiers) for column in grid.columns), len(grid.stubs)
-    tiers = [(*each.tiers[:-1], *[""] * (depth - len(each.tiers)), each.tiers[-1]) for each in grid.columns]
+    """A row for each attribute. A column's own heading is in the last, under those that it shares."""
+    depth, stubs = max(len(column.headings) for column in grid.columns), len(grid.stubs)
+    padded = [
+        (*each.headings[:-1], *[""] * (depth - len(each.headings)), each.headings[-1])
+        for each in grid.columns
+    ]
     for row in range(depth - 1):
-        runs = groupby(own[: row + 1] for own in tiers)
+        runs = groupby(own[: row + 1] for own in padded)
         sheet.spans([("", stubs), *((key[-1], len(list(run))) for key, run in runs)])
     sheet.cells([name.capitalize() for name in grid.stubs], "left heading")
-    sheet.line([own[-1] for own in tiers], "heading", start=stubs)
+    sheet.line([own[-1] for own in padded], "heading", start=stubs)
 
 
 def _methods(sheet: Sheet, release: Release) -> None:
