@@ -83,7 +83,7 @@ def test_only_its_own_output_is_replaced_unasked(source, tmp_path, capsys):
         "link.yaml": "is the pipeline itself",
         "places.csv": "exists",
         "project": "is a folder",
-        "places.csv/best.yaml": "is not a folder",
+        "places.csv/best.yaml": "not a folder",
     }
     for out, message in refusals.items():
         assert optimize("--out", out) == 2

@@ -11,10 +11,10 @@ from topdown.engine.simulation import Simulator
 from topdown.inputs.geography import read_geography
 from topdown.inputs.records import read_truth
 from topdown.lab.evaluation.metrics import mean_error
-from topdown.lab.tuning import judges
+from topdown.lab.tuning import evaluators
+from topdown.lab.tuning.approximation import Approximation
 from topdown.lab.tuning.optimize import optimize
-from topdown.lab.tuning.sketch import Sketch
-from topdown.lab.tuning.solving import RESERVE, without_crumbs
+from topdown.lab.tuning.solving import RESERVE, without_negligible
 from topdown.pipeline.design import Design
 from topdown.pipeline.load import load_pipeline
 
@@ -95,11 +95,11 @@ def test_no_random_or_nearby_split_is_better_on_an_uneven_tree(seed, budget):
     }
     optimum = optimize(world.settings, geography=world.areas)
     pipeline = load_pipeline(optimum.pipeline, geography=world.areas)
-    judge = judges.ClosedForm(Design.of(pipeline), read_geography(pipeline))
+    evaluator = evaluators.ClosedForm(Design.of(pipeline), read_geography(pipeline))
 
     def worst(split):
         design = Design.of(load_pipeline(world.settings, {"privacy.split": split}, geography=world.areas))
-        return (judge(design, 1).errors / optimum.errors["target"]).max()
+        return (evaluator(design, 1).errors / optimum.errors["target"]).max()
 
     def nearby(level):
         if level == "0":
@@ -183,7 +183,7 @@ def test_simulation_finds_a_far_smaller_budget_for_sparse_tables_which_holds_on_
     optimum = optimize(given, smallest_budget=True, trials=12, overrides={"input.public": True}, **frames)
     assert optimum.met
     assert optimum.budgets.loc["after", "rho"] < closed.budgets.loc["after", "rho"] / 4
-    assert min(optimum.seeds) > judges.FIRST_SEED + 12
+    assert min(optimum.seeds) > evaluators.FIRST_SEED + 12
     pipeline = load_pipeline(optimum.pipeline, **frames)
     geography = read_geography(pipeline)
     truth = read_truth(pipeline, geography)
@@ -221,8 +221,8 @@ def test_starts_from_a_split_that_does_not_measure_a_target(public):
 
 def test_a_tiny_amount_is_dropped_unless_a_target_depends_on_it():
     pipeline = load_pipeline(settings(("tract", "total", 9)), geography=AREAS)
-    sketch = Sketch.of(Design.of(pipeline), read_geography(pipeline))
-    kept = without_crumbs(sketch, np.array([[1e-3, 1e-6], [1e-7, 1]]))
+    approximation = Approximation.of(Design.of(pipeline), read_geography(pipeline))
+    kept = without_negligible(approximation, np.array([[1e-3, 1e-6], [1e-7, 1]]))
     assert kept.tolist() == [[1e-3, 0], [0, 1]]
 
 

@@ -7,8 +7,7 @@ from dataclasses import asdict, dataclass
 from fractions import Fraction
 from typing import Any
 
-from tabulate import tabulate
-
+from topdown.common.terminal import printable, table
 from topdown.lab.planning.accuracy import LevelQuery, Overlay
 from topdown.lab.planning.losses import Loss, Losses
 from topdown.lab.planning.waste import percent
@@ -97,7 +96,7 @@ def _summary(plan: Plan) -> str:
         "Memory": f"about {_size(costs.memory_bytes)}",
         "Disk": f"about {_size(costs.disk_bytes)}, of which the release keeps {_size(costs.release_bytes)}",
     }
-    return "\n".join(f"{title:<12}{_printable(text)}" for title, text in lines.items())
+    return "\n".join(f"{title:<12}{printable(text)}" for title, text in lines.items())
 
 
 def _levels(plan: Plan) -> str:
@@ -171,34 +170,27 @@ def _losses(plan: Plan) -> str:
     changes |= {f"one person moves within one {name}": loss for name, loss in losses.within.items()}
     changes |= {f"{size:,} people change at once": loss for size, loss in losses.groups.items()}
     rows = [[change, *_loss(loss)] for change, loss in changes.items()]
-    table = _table("Privacy loss, apart from the exact disclosures", ["if", "rho", "epsilon"], rows)
-    return table + "\nThere is no bound on a change that an exact count shows." * (None in changes.values())
+    shown = _table("Privacy loss, apart from the exact disclosures", ["if", "rho", "epsilon"], rows)
+    return shown + "\nThere is no bound on a change that an exact count shows." * (None in changes.values())
 
 
 def _curve(plan: Plan) -> str:
     curve = plan.losses.curve
-    rows = [["epsilon", *(_upper(point["epsilon"]) for point in curve)]]
+    rows = [["epsilon", *(figure(point["epsilon"]) for point in curve)]]
     return _table("The same guarantee at other deltas", ["delta", *(f"{p['delta']:g}" for p in curve)], rows)
 
 
 def _warnings(plan: Plan) -> str:
-    texts = (f"Warning: {_printable(each)}." for each in plan.warnings)
+    texts = (f"Warning: {printable(each)}." for each in plan.warnings)
     return "\n".join(textwrap.fill(text, _WIDTH, subsequent_indent="  ") for text in texts)
 
 
 def _table(title: str, headings: list[str], rows: Iterable[list[str]]) -> str:
-    safe = [list(map(_printable, row)) for row in [headings, *rows]]
-    sides = ["left", *["right"] * (len(headings) - 1)]
-    return f"{title}\n{tabulate(safe[1:], safe[0], disable_numparse=True, colalign=sides)}"
+    return f"{title}\n{table(rows, headings, right_from=1)}"
 
 
 def _loss(loss: Loss | None) -> list[str]:
-    return [_upper(loss.rho), _upper(loss.epsilon)] if loss else ["no bound"] * 2
-
-
-def _upper(loss: float) -> str:
-    """Rounded up, but not for the last bit that a float adds."""
-    return figure(Fraction(f"{loss:.14g}"))
+    return [figure(loss.rho), figure(loss.epsilon)] if loss else ["no bound"] * 2
 
 
 def _share(share: float) -> str:
@@ -218,8 +210,3 @@ def _duration(seconds: float) -> str:
 
 def _size(size: int) -> str:
     return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{math.ceil(size / 2**20)} MiB"
-
-
-def _printable(text: str) -> str:
-    """A user's name may hold control characters, which the terminal must not obey."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)

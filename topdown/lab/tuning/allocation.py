@@ -1,4 +1,4 @@
-"""Between the search's floating-point spendings and the exact `privacy` settings of a pipeline."""
+"""Between the search's floating-point allocations and the exact `privacy` settings of a pipeline."""
 
 from decimal import ROUND_CEILING, ROUND_HALF_EVEN, Context, Decimal
 from fractions import Fraction
@@ -21,17 +21,17 @@ def whole_budget(budget: Budget) -> Fraction:
     return budget.epsilon if budget.pure else budget.rho
 
 
-def spending_of(design: Design) -> Floats:
+def allocation_of(design: Design) -> Floats:
     """`(levels, queries)`: the ρ, or the pure ε, of each measurement. Medians are not part of it."""
     shares = [{query.name: query.share for query in level} for level in design.budget.levels]
     table = [[level.get(name, 0) for name in design.pipeline.queries] for level in shares]
     return np.asarray(np.array(table) * whole_budget(design.budget), float)
 
 
-def split_for(pipeline: Pipeline, spending: Floats) -> Changes:
+def split_for(pipeline: Pipeline, allocation: Floats) -> Changes:
     """Weights in percent, of three digits. A level's weight is the exact sum of its queries'."""
     split: dict[str, Any] = {}
-    for level, row in zip(pipeline.levels, 100 * spending / spending.sum(), strict=True):
+    for level, row in zip(pipeline.levels, 100 * allocation / allocation.sum(), strict=True):
         weights = {
             name: _short(Fraction(percent), 3, ROUND_HALF_EVEN)
             for name, percent in zip(pipeline.queries, row, strict=True)
@@ -44,10 +44,10 @@ def split_for(pipeline: Pipeline, spending: Floats) -> Changes:
     return {"privacy.split": split}
 
 
-def budget_for(pipeline: Pipeline, spending: Floats) -> Changes:
-    """A budget of four digits, in the pipeline's own terms, that covers the spending and the medians."""
+def budget_for(pipeline: Pipeline, allocation: Floats) -> Changes:
+    """A budget of four digits, in the pipeline's own terms, that covers the allocation and the medians."""
     privacy = pipeline.privacy
-    whole = Fraction(spending.sum()) / (1 - (pipeline.medians.share if pipeline.medians else 0))
+    whole = Fraction(allocation.sum()) / (1 - (pipeline.medians.share if pipeline.medians else 0))
     if privacy.rho is None and privacy.delta is not None:
         whole = epsilon_for(whole, privacy.delta) or whole  # A large δ covers a small ρ at any ε.
     key = "privacy.epsilon" if privacy.rho is None else "privacy.rho"

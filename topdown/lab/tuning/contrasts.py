@@ -11,7 +11,7 @@ from topdown.common.schema import Schema
 
 
 @dataclass(frozen=True, eq=False)
-class Directions:
+class Contrasts:
     """Query `q` sees the `sizes[k]` contrasts of direction `k` where `seen[q, k]`.
 
     They are the eigenspaces that all the queries' QᵀQ share, if the recodes of each attribute nest and
@@ -28,7 +28,7 @@ class Directions:
         return np.asarray(~(covers & (~covers.T | np.triu(covers, 1))).any(axis=0))
 
 
-def find_directions(schema: Schema, margins: Sequence[Margin]) -> Directions:
+def find_contrasts(schema: Schema, margins: Sequence[Margin]) -> Contrasts:
     seen, sizes = np.ones((len(margins), 1), bool), np.ones(1)
     for attribute, values in enumerate(schema.shape):
         unused = (0,) * values
@@ -39,10 +39,10 @@ def find_directions(schema: Schema, margins: Sequence[Margin]) -> Directions:
         seen, merged = np.unique(pairs, axis=1, return_inverse=True)
         sizes = np.bincount(merged.ravel(), np.outer(sizes, own.sizes).ravel()).astype(float)
     kept = seen.any(axis=0) & (sizes > 0)
-    return Directions(seen[:, kept], sizes[kept])
+    return Contrasts(seen[:, kept], sizes[kept])
 
 
-def _of_attribute(groupings: Sequence[tuple[int, ...]]) -> Directions:
+def _of_attribute(groupings: Sequence[tuple[int, ...]]) -> Contrasts:
     """Each way to group the values adds the contrasts that the coarser ways lack."""
     ways = sorted(dict.fromkeys([(0,) * len(groupings[0]), *groupings]), key=max)
     sizes: list[int] = []
@@ -50,7 +50,7 @@ def _of_attribute(groupings: Sequence[tuple[int, ...]]) -> Directions:
         coarser = sum(size for size, other in zip(sizes, ways, strict=False) if _refines(way, other))
         sizes.append(max(max(way) + 1 - coarser, 0))
     seen = [[_refines(grouping, way) for way in ways] for grouping in groupings]
-    return Directions(np.array(seen), np.array(sizes, float))
+    return Contrasts(np.array(seen), np.array(sizes, float))
 
 
 def _refines(fine: tuple[int, ...], coarse: tuple[int, ...]) -> bool:

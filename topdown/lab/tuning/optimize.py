@@ -13,13 +13,14 @@ from topdown.engine.memory import thread_pools
 from topdown.geography.tree import Geography
 from topdown.inputs.geography import read_geography
 from topdown.lab.tuning import writing
-from topdown.lab.tuning.judges import ClosedForm, Judge, Simulation
+from topdown.lab.tuning.approximation import Approximation
+from topdown.lab.tuning.evaluators import ClosedForm, Evaluator, Simulation
 from topdown.lab.tuning.outcome import Optimum, summarise
 from topdown.lab.tuning.search import Search
-from topdown.lab.tuning.sketch import Sketch
 from topdown.pipeline.design import Design
 from topdown.pipeline.load import PathName, PipelineSource, open_document
 from topdown.pipeline.model import Pipeline
+from topdown.privacy.accounting import figure
 
 TRIALS, MOST_TRIALS = 20, 200
 _log = logging.getLogger("topdown")
@@ -52,10 +53,10 @@ def optimize(
         writing.check_out(file, None if isinstance(pipeline, Mapping) else Path(pipeline), overwrite)
     areas = read_geography(design.pipeline)
     design.batched(areas)
-    sketch = Sketch.of(design, areas)
-    _check_targets(design, areas, sketch, document.name)
+    approximation = Approximation.of(design, areas)
+    _check_targets(design, areas, approximation, document.name)
     with thread_pools().limit(limits=1):
-        search = Search(document, design, sketch, _judge(design, areas, trials), smallest_budget)
+        search = Search(document, design, approximation, _evaluator(design, areas, trials), smallest_budget)
         before, after = search.run(trials or TRIALS)
     tuned = source.changed(after.changes)
     if file:
@@ -65,7 +66,7 @@ def optimize(
     return optimum
 
 
-def _judge(design: Design, geography: Geography, trials: int) -> Judge:
+def _evaluator(design: Design, geography: Geography, trials: int) -> Evaluator:
     """A split that was tuned on confidential input would itself disclose something about it."""
     source = design.pipeline.input
     return (Simulation if trials and source and source.public else ClosedForm)(design, geography)
@@ -87,11 +88,11 @@ def _check_request(pipeline: Pipeline, name: str, trials: int) -> None:
         raise UserError(f"--trials must be from 0 to {MOST_TRIALS}, not {trials}")
 
 
-def _check_targets(design: Design, geography: Geography, sketch: Sketch, name: str) -> None:
+def _check_targets(design: Design, geography: Geography, approximation: Approximation, name: str) -> None:
     for number, target in enumerate(design.pipeline.targets):
         if not len(geography.areas_of(target.geography)[0]):
             raise UserError(f"{name}: targets.{number}: the overlay {target.geography!r} has no areas")
-    if not sketch.errors(sketch.variances(np.ones(sketch.exposures.shape[1:]))).any():
+    if not approximation.errors(approximation.variances(np.ones(approximation.exposures.shape[1:]))).any():
         raise UserError(f"{name}: targets: the invariants make every one exact, so any budget meets them")
 
 
@@ -101,4 +102,4 @@ def _advise(optimum: Optimum, design: Design, smallest_budget: bool) -> None:
     if ledger := design.pipeline.privacy.ledger:
         for unit, limit in ledger.limit:
             if limit is not None and getattr(design.budget, unit) > limit:
-                _log.warning("This budget is over the ledger's limit of %s %g.", unit, limit)
+                _log.warning("This budget is over the ledger's limit of %s %s.", unit, figure(limit))

@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from tabulate import tabulate
 
-from topdown.lab.tuning.allocation import spending_of
+from topdown.common.terminal import table
+from topdown.lab.tuning.allocation import allocation_of
 from topdown.lab.tuning.search import Candidate
 from topdown.pipeline.design import Design
+from topdown.privacy.accounting import figure, round_up
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,9 +44,9 @@ class Optimum:
 
     def _budget_lines(self) -> str:
         lines = [
-            f"rho {rho:.6g}, epsilon {epsilon:.6g} at delta {delta:g}"
+            f"rho {figure(rho)}, epsilon {figure(epsilon)} at delta {figure(delta)}"
             if delta
-            else f"pure epsilon {epsilon:.6g}"
+            else f"pure epsilon {figure(epsilon)}"
             for rho, epsilon, delta in self.budgets.to_numpy()
         ]
         if lines[0] == lines[1]:
@@ -63,17 +64,16 @@ class Optimum:
             ]
             totals = [_percent(shares[side].sum()) for side in ("before", "after")]
             rows.append([level, *totals, ", ".join(queries) or "not measured"])
-        headers = ["level", "before", "after", "queries after"]
-        return tabulate(rows, headers, colalign=["left", "right", "right"], disable_numparse=True)
+        return table(rows, ["level", "before", "after", "queries after"])
 
     def _error_table(self) -> str:
         rows = []
         for geography, query, target, before, after, std_error in self.errors.to_numpy():
-            figures = [f"{target:.6g}", _figure(before), _figure(after), f"{after / target:.2f}"]
-            figures[2] += f" ± {_figure(std_error, 2)}" * bool(self.seeds)
+            figures = [f"{target:.6g}", _number(before), _number(after), f"{after / target:.2f}"]
+            figures[2] += f" ± {_number(std_error, 2)}" * bool(self.seeds)
             rows.append([geography, query, *figures, "missed" * (after > target)])
         headers = ["geography", "query", "target", "before", "after", "ratio", ""]
-        return tabulate(rows, headers, colalign=["left"] * 2 + ["right"] * 4, disable_numparse=True)
+        return table(rows, headers, right_from=2)
 
     def _conclusion(self) -> str:
         basis = (
@@ -94,7 +94,7 @@ class Optimum:
 def summarise(before: Candidate, after: Candidate, content: dict[str, Any], file: Path | None) -> Optimum:
     pipeline, sides = after.design.pipeline, {"before": before, "after": after}
     budgets = [
-        [getattr(each.design.budget, name) for name in ("rho", "epsilon", "delta")]
+        [round_up(getattr(each.design.budget, name)) for name in ("rho", "epsilon", "delta")]
         for each in (before, after)
     ]
     split = pd.MultiIndex.from_product([pipeline.levels, list(pipeline.queries)], names=["level", "query"])
@@ -105,20 +105,22 @@ def summarise(before: Candidate, after: Candidate, content: dict[str, Any], file
         pd.DataFrame(budgets, list(sides), ["rho", "epsilon", "delta"], float),
         split.to_frame(index=False).assign(**{side: _shares(each.design) for side, each in sides.items()}),
         pd.DataFrame(targets, columns=["geography", "query", "target"]).assign(
-            before=before.verdict.errors, after=after.verdict.errors, std_error=after.verdict.std_errors
+            before=before.evaluation.errors,
+            after=after.evaluation.errors,
+            std_error=after.evaluation.std_errors,
         ),
-        after.verdict.seeds,
+        after.evaluation.seeds,
     )
 
 
 def _shares(design: Design) -> list[float]:
-    spending = spending_of(design).ravel()
-    return list(spending / spending.sum())
+    allocation = allocation_of(design).ravel()
+    return list(allocation / allocation.sum())
 
 
 def _percent(share: float) -> str:
     return f"{100 * share:.3g}%"
 
 
-def _figure(error: float, digits: int = 4) -> str:
+def _number(error: float, digits: int = 4) -> str:
     return f"{error:.{digits}g}" if error < 10 ** (digits - 1) else f"{error:,.0f}"

@@ -1,4 +1,4 @@
-"""The search: solve under the forecast, have the answer judged, correct the forecast, and repeat."""
+"""The search: solve under the surrogate, evaluate the answer, correct the surrogate, and repeat."""
 
 import logging
 from dataclasses import dataclass, field, replace
@@ -8,14 +8,15 @@ from typing import NamedTuple
 import numpy as np
 
 from topdown.common.arrays import Floats
-from topdown.lab.tuning.allocation import Changes, budget_for, spending_of, split_for
-from topdown.lab.tuning.forecast import Forecast, Trial, score_noise
-from topdown.lab.tuning.judges import Judge, Verdict
-from topdown.lab.tuning.sketch import Sketch
-from topdown.lab.tuning.solving import Problem, first_spending, rearrange, rebalance, without_crumbs
+from topdown.lab.tuning.allocation import Changes, allocation_of, budget_for, split_for
+from topdown.lab.tuning.approximation import Approximation
+from topdown.lab.tuning.evaluators import Evaluation, Evaluator
+from topdown.lab.tuning.solving import Problem, first_allocation, rearrange, rebalance, without_negligible
+from topdown.lab.tuning.surrogate import Surrogate, Trial, score_noise
 from topdown.pipeline.design import Design
 from topdown.pipeline.document import Document
 from topdown.pipeline.model import Pipeline
+from topdown.privacy.accounting import figure
 
 _SCATTER = 0.35, 0.15
 """How far the first and the last simulated trial stray from the best guess, in the logs of the amounts."""
@@ -28,28 +29,28 @@ _log = logging.getLogger("topdown")
 class Candidate(NamedTuple):
     changes: Changes
     design: Design
-    verdict: Verdict
+    evaluation: Evaluation
 
     @property
     def worst(self) -> float:
         """The largest ratio of an error to its target."""
-        return float(np.max(self.verdict.errors / _limits(self.design)))
+        return float(np.max(self.evaluation.errors / _limits(self.design)))
 
 
 @dataclass(eq=False)
 class Search:
     document: Document
     design: Design
-    sketch: Sketch
-    judge: Judge
+    approximation: Approximation
+    evaluator: Evaluator
     smallest: bool
     """Whether the budget is sought too."""
     _trials: list[Trial] = field(default_factory=list)
 
     def run(self, trials: int) -> tuple[Candidate, Candidate]:
-        """The pipeline as it is and the best one found, each judged on seeds that did not choose it."""
+        """The pipeline as it is and the best one found, each evaluated on seeds that did not choose it."""
         rounds = max(2, trials // 4)
-        before = self._judged({}, rounds)
+        before = self._evaluated({}, rounds)
         _log.info("As it is: the worst error is %.3g times its target", before.worst)
         after = self._confirm(self._explore(trials), rounds)
         return before, min(before, after, key=self._rank)
@@ -58,18 +59,18 @@ class Search:
         return max(candidate.worst, 1 if self.smallest else 0), candidate.design.budget.rho
 
     def _explore(self, trials: int) -> Floats:
-        """Simulated trials are scattered, because the forecast learns its slopes from their differences."""
-        scatter, random = np.linspace(*_SCATTER, trials) * self.judge.noisy, np.random.default_rng(0)
-        # The sketch alone gives a fair split, but its budget may be ten times too large for sparse tables.
-        first = Forecast.of(self.sketch, _limits(self.design), self._trials if self.smallest else [])
-        best = first_spending(Problem(first, self._budget), self._own_total)
+        """Simulated trials are scattered, because the surrogate learns its slopes from their differences."""
+        scatter, random = np.linspace(*_SCATTER, trials) * self.evaluator.noisy, np.random.default_rng(0)
+        # The approximation gives a fair split, but for sparse tables a budget up to ten times too large.
+        first = Surrogate.of(self.approximation, _limits(self.design), self._trials if self.smallest else [])
+        best = first_allocation(Problem(first, self._budget), self._own_total)
         for number, spread in enumerate(scatter, 1):
             tried = best * np.exp(spread * random.standard_normal(best.shape))
-            trial = self._judged(self._changes(tried), 1)
+            trial = self._evaluated(self._changes(tried), 1)
             _log.info("Trial %d of %d: %s", number, trials, _progress(trial))
-            due = not self.judge.noisy or (number % _REARRANGE_EVERY == 0 and number < trials)
+            due = not self.evaluator.noisy or (number % _REARRANGE_EVERY == 0 and number < trials)
             best = (rearrange if due else rebalance)(self._problem, best)
-            if not self.judge.noisy and np.abs(best - tried).sum() < _SETTLED * best.sum():
+            if not self.evaluator.noisy and np.abs(best - tried).sum() < _SETTLED * best.sum():
                 break
         return best
 
@@ -80,35 +81,35 @@ class Search:
         for attempt in range(_CONFIRMATIONS):
             problem = self._problem
             if self.smallest:
-                caution = (2 + attempt) * (1 if self.judge.noisy else 0.25)
+                caution = (2 + attempt) * (1 if self.evaluator.noisy else 0.25)
                 problem = replace(problem, caution=caution, noise=noise)
-            best = without_crumbs(self.sketch, rearrange(problem, best, add=False))
-            after = self._judged(self._changes(best), rounds)
+            best = without_negligible(self.approximation, rearrange(problem, best, add=False))
+            after = self._evaluated(self._changes(best), rounds)
             _log.info("Check: %s", _progress(after))
             if after.worst <= 1 or not self.smallest:
                 break
         return after
 
-    def _judged(self, changes: Changes, rounds: int) -> Candidate:
+    def _evaluated(self, changes: Changes, rounds: int) -> Candidate:
         design = Design.of(self.document.changed(changes).validate(Pipeline))
-        spending, verdict = spending_of(design), self.judge(design, rounds)
-        if self.sketch.determines(spending):
-            self._trials.append(Trial(spending, verdict.errors, verdict.std_errors))
-        return Candidate(changes, design, verdict)
+        allocation, evaluation = allocation_of(design), self.evaluator(design, rounds)
+        if self.approximation.determines(allocation):
+            self._trials.append(Trial(allocation, evaluation.errors, evaluation.std_errors))
+        return Candidate(changes, design, evaluation)
 
-    def _changes(self, spending: Floats) -> Changes:
+    def _changes(self, allocation: Floats) -> Changes:
         pipeline = self.design.pipeline
-        return split_for(pipeline, spending) | (budget_for(pipeline, spending) if self.smallest else {})
+        return split_for(pipeline, allocation) | (budget_for(pipeline, allocation) if self.smallest else {})
 
     @property
     def _problem(self) -> Problem:
-        """A little caution keeps the search from chasing what noise has put into the forecast."""
-        forecast = Forecast.of(self.sketch, _limits(self.design), self._trials)
-        return Problem(forecast, self._budget, caution=0.5 * self.judge.noisy)
+        """A little caution keeps the search from chasing what noise has put into the surrogate."""
+        surrogate = Surrogate.of(self.approximation, _limits(self.design), self._trials)
+        return Problem(surrogate, self._budget, caution=0.5 * self.evaluator.noisy)
 
     @property
     def _own_total(self) -> float:
-        return float(spending_of(self.design).sum())
+        return float(allocation_of(self.design).sum())
 
     @property
     def _budget(self) -> float | None:
@@ -122,4 +123,4 @@ def _limits(design: Design) -> Floats:
 def _progress(candidate: Candidate) -> str:
     budget = candidate.design.budget
     name, amount = ("epsilon", budget.epsilon) if budget.pure else ("rho", budget.rho)
-    return f"at {name} {float(amount):.4g}, the worst error is {candidate.worst:.3g} times its target"
+    return f"at {name} {figure(amount, digits=4)}, the worst error is {candidate.worst:.3g} times its target"

@@ -1,4 +1,4 @@
-"""The best spending under a forecast.
+"""The best allocation under a surrogate.
 
 In the logs of the amounts the problem is smooth and nearly convex, so SLSQP solves it for a given set of
 measurements. Which ones to make is not a convex choice: geometric noise, and any noise at a large budget,
@@ -13,15 +13,15 @@ import numpy as np
 from scipy.optimize import Bounds, minimize
 
 from topdown.common.arrays import Bools, Floats
-from topdown.lab.tuning.forecast import Forecast
-from topdown.lab.tuning.sketch import Sketch
+from topdown.lab.tuning.approximation import Approximation
+from topdown.lab.tuning.surrogate import Surrogate
 
 RESERVE = 0.01
 """The share that the lowest level's finest queries keep, so that no table is published unmeasured."""
 BUDGETS = 1e-6, 1e6
 """The range in which the smallest budget is sought."""
 _LEAST_SHARE = 1e-6
-_CRUMB = 3e-3
+_NEGLIGIBLE_SHARE = 3e-3
 _WORTH = 2e-3
 """A measurement stays only if it lowers the cost by this much."""
 _TIE_BREAK = 0.003
@@ -35,37 +35,37 @@ _STEP = 1e-5
 class Problem:
     """The least worst score for a `budget` or, if that is None, the least budget with no positive score.
 
-    Scores count as `caution` standard deviations worse than expected. Those are the forecast's own doubt
+    Scores count as `caution` standard deviations worse than expected. Those are the surrogate's own doubt
     together with `noise`, the standard error with which each score will be confirmed.
     """
 
-    forecast: Forecast
+    surrogate: Surrogate
     budget: float | None
     caution: float = 0.0
     noise: Floats | float = 0.0
 
-    def scores(self, spendings: Floats) -> Floats:
-        means, variances = self.forecast.scores(spendings)
+    def scores(self, allocations: Floats) -> Floats:
+        means, variances = self.surrogate.scores(allocations)
         return np.asarray(means + self.caution * np.sqrt(variances + np.square(self.noise)))
 
-    def cost(self, spending: Floats) -> float:
-        scores = self.scores(spending[None])[0]
+    def cost(self, allocation: Floats) -> float:
+        scores = self.scores(allocation[None])[0]
         if self.budget is None:
-            return float(np.log(spending.sum()) + _MISSING * max(scores.max(), 0))
+            return float(np.log(allocation.sum()) + _MISSING * max(scores.max(), 0))
         return float(scores.max() + _TIE_BREAK * scores.mean())
 
     @property
     def reserved(self) -> Floats:
         """`(levels, queries)`: the least share of each measurement."""
-        sketch = self.forecast.sketch
-        shares = np.zeros(sketch.exposures.shape[1:])
-        shares[-1] = RESERVE * sketch.finest / sketch.finest.sum()
+        approximation = self.surrogate.approximation
+        shares = np.zeros(approximation.exposures.shape[1:])
+        shares[-1] = RESERVE * approximation.finest / approximation.finest.sum()
         return shares
 
 
-def first_spending(problem: Problem, total: float) -> Floats:
+def first_allocation(problem: Problem, total: float) -> Floats:
     """From two starts: the targets' queries at all levels, and only where each target is most exposed."""
-    exposures = problem.forecast.sketch.exposures
+    exposures = problem.surrogate.approximation.exposures
     everywhere = np.broadcast_to(exposures.any(axis=(0, 1)), exposures.shape[1:])
     direct = ((exposures == exposures.max(axis=(1, 2), keepdims=True)) & (exposures > 0)).any(axis=0)
     starts = (chosen + problem.reserved for chosen in (everywhere, direct))
@@ -75,8 +75,8 @@ def first_spending(problem: Problem, total: float) -> Floats:
 def rearrange(problem: Problem, start: Floats, add: bool = True) -> Floats:
     """Drop measurements, and `add` others, for as long as that helps."""
 
-    def price(spending: Floats) -> float:
-        return problem.cost(spending) + _WORTH * np.count_nonzero(spending)
+    def price(allocation: Floats) -> float:
+        return problem.cost(allocation) + _WORTH * np.count_nonzero(allocation)
 
     best, improved = rebalance(problem, start), True
     while improved:
@@ -89,17 +89,17 @@ def rearrange(problem: Problem, start: Floats, add: bool = True) -> Floats:
     return best
 
 
-def without_crumbs(sketch: Sketch, spending: Floats) -> Floats:
-    """Drop the tiny amounts that change no error of the sketch. Caution keeps them, since trials had them."""
-    errors = sketch.errors(sketch.variances(spending))
-    for crumb in np.argwhere((spending > 0) & (spending < _CRUMB * spending.sum())):
-        other = _switched(spending, tuple(crumb))
+def without_negligible(approximation: Approximation, allocation: Floats) -> Floats:
+    """Drop the tiny amounts that change no approximate error. Caution keeps them, since trials had them."""
+    errors = approximation.errors(approximation.variances(allocation))
+    for small in np.argwhere((allocation > 0) & (allocation < _NEGLIGIBLE_SHARE * allocation.sum())):
+        other = _switched(allocation, tuple(small))
         if (
-            sketch.determines(other)
-            and (sketch.errors(sketch.variances(other)) <= errors * (1 + _WORTH)).all()
+            approximation.determines(other)
+            and (approximation.errors(approximation.variances(other)) <= errors * (1 + _WORTH)).all()
         ):
-            spending = other
-    return spending
+            allocation = other
+    return allocation
 
 
 def rebalance(problem: Problem, start: Floats) -> Floats:
@@ -117,7 +117,7 @@ def rebalance(problem: Problem, start: Floats) -> Floats:
     @lru_cache(1)
     def linearised(logs: tuple[float, ...]) -> tuple[Floats, Floats]:
         """The scores `(targets,)` and their gradients `(targets, variables)`."""
-        scores = problem.scores(_spendings(logs + steps, made))
+        scores = problem.scores(_allocations(logs + steps, made))
         return scores[0], np.c_[(scores[1:] - scores[0]).T / _STEP, np.zeros(scores.shape[1])]
 
     def cost(x: Floats) -> tuple[float, Floats]:
@@ -144,26 +144,26 @@ def rebalance(problem: Problem, start: Floats) -> Floats:
         constraints={"type": "ineq", "fun": slack, "jac": slack_slopes},
         options={"ftol": 1e-6, "maxiter": 80},
     )
-    # Whatever SLSQP's status, both points are spendings, and the cost says which is better.
+    # Whatever SLSQP's status, both points are allocations, and the cost says which is better.
     points = np.array([point, found.x[:-1]])
     points[:, :count] -= np.log(np.exp(points[:, :count]).sum(axis=1, keepdims=True))
-    return np.asarray(min(_spendings(points, made), key=problem.cost))
+    return np.asarray(min(_allocations(points, made), key=problem.cost))
 
 
-def _spendings(logs: Floats, made: Bools) -> Floats:
-    spendings = np.zeros((len(logs), *made.shape))
-    spendings[:, made] = np.exp(logs[:, :-1] + logs[:, -1:])
-    return spendings
+def _allocations(logs: Floats, made: Bools) -> Floats:
+    allocations = np.zeros((len(logs), *made.shape))
+    allocations[:, made] = np.exp(logs[:, :-1] + logs[:, -1:])
+    return allocations
 
 
-def _switches(problem: Problem, spending: Floats) -> Iterator[tuple[int, ...]]:
+def _switches(problem: Problem, allocation: Floats) -> Iterator[tuple[int, ...]]:
     """The measurements that may be dropped, smallest first, and then those that may be added."""
     optional = np.argwhere(problem.reserved == 0)
-    amounts = spending[*optional.T]
+    amounts = allocation[*optional.T]
     return map(tuple, optional[np.argsort(np.where(amounts > 0, amounts, np.inf), kind="stable")])
 
 
-def _switched(spending: Floats, switch: tuple[int, ...]) -> Floats:
-    other = spending.copy()
-    other[switch] = 0 if spending[switch] else spending[spending > 0].mean()
+def _switched(allocation: Floats, switch: tuple[int, ...]) -> Floats:
+    other = allocation.copy()
+    other[switch] = 0 if allocation[switch] else allocation[allocation > 0].mean()
     return other

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import pandas as pd
@@ -13,6 +12,7 @@ from pydantic import BaseModel
 from topdown.common.errors import UserError
 from topdown.pipeline.document import Document
 from topdown.pipeline.model import Pipeline
+from topdown.release.outputs import check_folder, staged
 
 HEADER = "# Written by `topdown optimize`, which replaces this file if it is given as --out again.\n"
 _BARE = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?|true|false")
@@ -20,19 +20,15 @@ _BARE = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?|true|false")
 
 def check_out(out: Path, source: Path | None, overwrite: bool) -> None:
     """Refuse, before the search, a place where the file cannot go or would destroy something."""
-    folder = next(each for each in out.absolute().parents if each.exists())
-    if out.is_dir() or not folder.is_dir():
-        raise UserError(f"{out}: " + ("is a folder" if out.is_dir() else f"{folder} is not a folder"))
+    if out.is_dir():
+        raise UserError(f"{out}: is a folder")
+    check_folder(out.resolve().parent)
     if out.exists() and not overwrite:
         if source and out.samefile(source):
             raise UserError(f"{out}: is the pipeline itself; choose another --out, or add --overwrite")
         with out.open("rb") as file:
             if file.read(len(HEADER) - 1) not in (HEADER.strip().encode(), b""):
                 raise UserError(f"{out}: exists; choose another --out, or add --overwrite")
-    try:
-        TemporaryDirectory(dir=folder).cleanup()
-    except OSError as error:
-        raise UserError(f"{out}: {error.strerror}") from None
 
 
 def settings(document: Document, folder: Path | None) -> dict[str, Any]:
@@ -67,11 +63,8 @@ def write(out: Path, content: Mapping[str, Any]) -> None:
         for key, value in content.items()
     )
     out = out.resolve()
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=".unfinished-", dir=out.parent) as scratch:
-        draft = Path(scratch) / out.name
-        draft.write_text(HEADER + "\n".join(sections), encoding="utf-8")
-        draft.replace(out)
+    with staged(out.parent, replace=True) as scratch:
+        (scratch / out.name).write_text(HEADER + "\n".join(sections), encoding="utf-8")
 
 
 def _path(given: Path, old: Path, new: Path | None) -> str:

@@ -4,10 +4,10 @@ import pytest
 from worlds import make_world
 
 from topdown.inputs.geography import read_geography
-from topdown.lab.tuning.allocation import spending_of
-from topdown.lab.tuning.contrasts import find_directions
-from topdown.lab.tuning.judges import ClosedForm
-from topdown.lab.tuning.sketch import Sketch
+from topdown.lab.tuning.allocation import allocation_of
+from topdown.lab.tuning.approximation import Approximation
+from topdown.lab.tuning.contrasts import find_contrasts
+from topdown.lab.tuning.evaluators import ClosedForm
 from topdown.pipeline.design import Design
 from topdown.pipeline.load import load_pipeline
 
@@ -35,25 +35,27 @@ def test_is_exact_on_an_even_tree_for_levels_and_overlays(privacy):
     }
     design = Design.of(load_pipeline(world.settings, changes, geography=areas))
     geography = read_geography(design.pipeline)
-    sketch = Sketch.of(design, geography)
+    approximation = Approximation.of(design, geography)
     exact = ClosedForm(design, geography)(design, 1).errors
-    assert sketch.errors(sketch.variances(spending_of(design))) == pytest.approx(exact, rel=1e-3, abs=1e-6)
+    assert approximation.errors(approximation.variances(allocation_of(design))) == pytest.approx(
+        exact, rel=1e-3, abs=1e-6
+    )
 
 
-def directions_of(queries):
+def contrasts_of(queries):
     halves = {"half": {"low": [0, 1], "high": [2, 3]}, "parity": {"even": [0, 2], "odd": [1, 3]}}
     recodes = {name: {"of": "a", "groups": groups} for name, groups in halves.items()}
     schema = load_pipeline(
         make_world(np.random.default_rng(0)).settings, {"recodes": recodes, "queries.band": None}
     ).cells
-    return find_directions(schema, [schema.margin(axes) for axes in queries])
+    return find_contrasts(schema, [schema.margin(axes) for axes in queries])
 
 
 def test_a_query_sees_as_many_contrasts_as_it_has_entries_even_if_recodes_cross():
-    directions = directions_of([[], ["half"], ["parity", "b"], ["a", "c"], ["a", "b", "c"]])
-    assert (directions.seen @ directions.sizes).tolist() == [1, 2, 4, 12, 24]
+    contrasts = contrasts_of([[], ["half"], ["parity", "b"], ["a", "c"], ["a", "b", "c"]])
+    assert (contrasts.seen @ contrasts.sizes).tolist() == [1, 2, 4, 12, 24]
 
 
 def test_the_finest_queries_are_those_that_no_other_determines():
-    directions = directions_of([[], ["half"], ["parity", "b"], ["half", "c"], ["c", "half"]])
-    assert directions.finest.tolist() == [False, False, True, True, False]
+    contrasts = contrasts_of([[], ["half"], ["parity", "b"], ["half", "c"], ["c", "half"]])
+    assert contrasts.finest.tolist() == [False, False, True, True, False]

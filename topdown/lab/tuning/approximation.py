@@ -2,9 +2,9 @@
 
 It is the unbiased estimate's variance on a tree in which an area's children are all alike, with one
 number for each direction. It ignores known zeros and non-negativity. So it only steers the search:
-every figure that is reported comes from a judge.
+every figure that is reported comes from an evaluator.
 
-A *spending* is an array `(..., levels, queries)` of each measurement's ρ, or its ε if the budget is pure.
+An *allocation* is an array `(..., levels, queries)` of each measurement's ρ, or its ε if the budget is pure.
 """
 
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from scipy.sparse import csr_array
 from topdown.common.arrays import Bools, Floats
 from topdown.geography.tree import Geography
 from topdown.lab.tuning.allocation import whole_budget
-from topdown.lab.tuning.contrasts import find_directions
+from topdown.lab.tuning.contrasts import find_contrasts
 from topdown.pipeline.design import Design
 from topdown.postprocess.estimate.observed import LEAST_VARIANCE
 from topdown.privacy.mechanisms import Noise
@@ -30,27 +30,27 @@ _UNMEASURED = 1e-24
 
 
 @dataclass(frozen=True, eq=False)
-class Sketch:
+class Approximation:
     log_precision: PchipInterpolator
-    """Of one noisy value, from the log of its spending."""
+    """Of one noisy value, from the log of its allocation."""
     gains: Floats
-    """`(queries, directions)`: the precision that a query gives a direction, per unit of its own."""
+    """`(queries, contrasts)`: the precision that a query gives a direction, per unit of its own."""
     loads: Floats
-    """`(queries, directions)`: what a direction's variance adds to that of one entry of a query."""
+    """`(queries, contrasts)`: what a direction's variance adds to that of one entry of a query."""
     free: Bools
-    """`(levels, directions)`: false where an invariant fixes the direction."""
+    """`(levels, contrasts)`: false where an invariant fixes the direction."""
     fan_outs: list[Floats]
     exposures: Floats
     """`(targets, levels, queries)`: a target's squared error, per unit of each of `variances`."""
     finest: Bools
 
     @staticmethod
-    def of(design: Design, geography: Geography) -> "Sketch":
+    def of(design: Design, geography: Geography) -> "Approximation":
         pipeline, names = design.pipeline, list(design.pipeline.queries)
         margins = [pipeline.cells.margin(axes) for axes in pipeline.queries.values()]
-        directions = find_directions(pipeline.cells, margins)
+        contrasts = find_contrasts(pipeline.cells, margins)
         entries = np.array([margin.size for margin in margins])
-        gains = directions.seen * (pipeline.cells.size / entries)[:, None]
+        gains = contrasts.seen * (pipeline.cells.size / entries)[:, None]
         exact = np.array([[name in level for name in names] for level in design.rules.invariants])
         exposures = np.zeros((len(pipeline.targets), *exact.shape))
         by_level = {name: _exposure(geography, name) for name in {t.geography for t in pipeline.targets}}
@@ -58,25 +58,27 @@ class Sketch:
             query = names.index(target.query)
             # The mean absolute value of a normal variable is √(2/π) σ.
             own[:, query] = by_level[target.geography] * 2 / np.pi * entries[query] ** 2
-        return Sketch(
+        return Approximation(
             _log_precision(design),
             gains,
-            gains * directions.sizes / entries[:, None],
-            ~(exact @ directions.seen),
+            gains * contrasts.sizes / entries[:, None],
+            ~(exact @ contrasts.seen),
             [np.quantile(np.bincount(level.parents), _FAN_OUTS) for level in geography.levels[1:]],
             exposures,
-            directions.finest,
+            contrasts.finest,
         )
 
-    def determines(self, spending: Floats) -> bool:
+    def determines(self, allocation: Floats) -> bool:
         """Whether every query of the smallest areas has an unbiased estimate."""
-        return bool(((spending[-1] @ self.gains > 0) | ~self.free[-1]).all())
+        return bool(((allocation[-1] @ self.gains > 0) | ~self.free[-1]).all())
 
-    def variances(self, spending: Floats) -> Floats:
+    def variances(self, allocation: Floats) -> Floats:
         """`(..., levels, queries)`: of one entry's estimate from an area's own subtree, on average."""
-        measured = spending > 0
-        weights = np.zeros(spending.shape)
-        weights[measured] = np.exp(self.log_precision(np.log(spending[measured]).clip(*_LOG_PARTS[[0, -1]])))
+        measured = allocation > 0
+        weights = np.zeros(allocation.shape)
+        weights[measured] = np.exp(
+            self.log_precision(np.log(allocation[measured]).clip(*_LOG_PARTS[[0, -1]]))
+        )
         precisions = weights @ self.gains + _UNMEASURED
         variances = self.free / precisions
         for depth in reversed(range(len(self.fan_outs))):
@@ -91,7 +93,7 @@ class Sketch:
 
 
 def _log_precision(design: Design) -> PchipInterpolator:
-    """Both kinds of noise have a parameter that is inversely proportional to the spending."""
+    """Both kinds of noise have a parameter that is inversely proportional to the allocation."""
     query = next(query for level in design.budget.levels for query in level)
     sensitivity = query.noise.parameter * query.share * whole_budget(design.budget)
     noises = (Noise(query.noise.mechanism, sensitivity / Fraction(part)) for part in np.exp(_LOG_PARTS))

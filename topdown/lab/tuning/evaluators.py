@@ -22,7 +22,7 @@ _ROUND_SECONDS, _ROUND_AREAS, _ROUND_RUNS = 2, 1000, 16
 """A round repeats a run until each target has this many areas, unless that takes more time or more runs."""
 
 
-class Verdict(NamedTuple):
+class Evaluation(NamedTuple):
     """Each target's mean L1 error per area and its Monte Carlo standard error, `(targets,)`."""
 
     errors: Floats
@@ -30,11 +30,11 @@ class Verdict(NamedTuple):
     seeds: tuple[int, ...] = ()
 
 
-class Judge(Protocol):
+class Evaluator(Protocol):
     @property
     def noisy(self) -> bool: ...
 
-    def __call__(self, design: Design, rounds: int) -> Verdict: ...
+    def __call__(self, design: Design, rounds: int) -> Evaluation: ...
 
 
 class ClosedForm:
@@ -49,11 +49,11 @@ class ClosedForm:
         margins = [pipeline.cells.margin(pipeline.queries[name]) for name in self._queries]
         self._variances = Variances(design, geography, names, margins)
 
-    def __call__(self, design: Design, rounds: int) -> Verdict:
+    def __call__(self, design: Design, rounds: int) -> Evaluation:
         means = self._variances.mean(noise_variances(design))
         variances = [means[t.geography][self._queries.index(t.query)] for t in design.pipeline.targets]
         errors = np.array([np.sqrt(2 / np.pi * each).sum() for each in variances])
-        return Verdict(errors, np.zeros(len(errors)))
+        return Evaluation(errors, np.zeros(len(errors)))
 
 
 class Simulation:
@@ -71,12 +71,12 @@ class Simulation:
         affordable = _ROUND_SECONDS / estimate_costs(design, self._simulator.batched).core_seconds
         self._runs = math.ceil(min(_ROUND_AREAS / fewest, affordable, _ROUND_RUNS))
 
-    def __call__(self, design: Design, rounds: int) -> Verdict:
+    def __call__(self, design: Design, rounds: int) -> Evaluation:
         simulator = replace(self._simulator, design=design)
         seeds = tuple(next(self._seeds) for _ in range(rounds * self._runs))
         by_target = zip(*(_errors(simulator, seed) for seed in seeds), strict=True)
         errors, std_errors = np.array(list(map(_mean, map(np.array, by_target), self._entries))).T
-        return Verdict(errors, std_errors, seeds)
+        return Evaluation(errors, std_errors, seeds)
 
 
 def _errors(simulator: Simulator, seed: int) -> list[Floats]:
