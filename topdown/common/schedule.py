@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import logging
-import secrets
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import dask.local
 import dask.threaded
@@ -19,12 +17,15 @@ from dask.system import CPU_COUNT
 from dask.task_spec import DataNode, Task, TaskRef
 from tqdm import tqdm
 
+from topdown.common import remote
 from topdown.common.errors import UserError
 
 if TYPE_CHECKING:
     from topdown.geography.batches import Batch
 
 Graph = dict[str, Any]
+Key = TypeVar("Key")
+Result = TypeVar("Result")
 
 
 def worker_count(asked: int | None) -> int:
@@ -64,10 +65,35 @@ class Scheduler:
         tasks = [key for key, node in graph.items() if isinstance(node, Task)]
         keys = tasks if keys is None else list(keys)
         with progress(title, len(keys if self.client else tasks)) as advance:
-            results = (
-                self._on_cluster(graph, keys, advance) if self.client else self._here(graph, keys, advance)
-            )
+            if self.client:
+                results = remote.run_graph(self.client, graph, keys, advance)
+            else:
+                results = self._here(graph, keys, advance)
         return dict(zip(keys, results, strict=True))
+
+    def each(
+        self,
+        title: str,
+        task: Callable[..., Result],
+        calls: Mapping[Key, Sequence[object]],
+        skip: Callable[[Key], bool] = lambda key: False,
+        if_killed: Callable[[Key], Result] | None = None,
+    ) -> Iterator[tuple[Key, Result]]:
+        """The key and the result of `task(*arguments)` for each of the independent `calls`, as they end.
+
+        A call's first argument may be large: each such object goes to the cluster once. `skip` is asked
+        just before a call starts. A call that ends every worker that tries it is an error, unless
+        `if_killed` gives its result.
+        """
+        wanted = ((key, arguments) for key, arguments in calls.items() if not skip(key))
+        if self.client:
+            results = remote.run_calls(self.client, task, wanted, skip, if_killed)
+        else:
+            results = ((key, task(*arguments)) for key, arguments in wanted)
+        with progress(title, len(calls), "run") as advance:
+            for result in results:
+                yield result
+                advance()
 
     def run_light(
         self, title: str, stage: str, batches: Sequence[Batch], task: Callable[..., Any], shared: object
@@ -91,36 +117,9 @@ class Scheduler:
             return dask.local.get_sync(graph, keys, callbacks=callbacks)
         return dask.threaded.get(graph, keys, callbacks=callbacks, num_workers=self.threads)
 
-    def _on_cluster(self, graph: Graph, keys: list[str], advance: Callable[[], object]) -> Any:
-        from distributed import KilledWorker, as_completed
-        from distributed.client import ClosedClientError
-        from distributed.comm.core import CommClosedError
-
-        # A shared scheduler would answer a key that it has seen, from another run, with the old result.
-        run = secrets.token_hex(8)
-        names = {key: (key.split("-")[0], run, key) for key in graph}
-        renamed = {names[key]: node.substitute(names, key=names[key]) for key, node in graph.items()}
-        try:  # After a failure, closing the client drops the tasks that are left.
-            futures = self.client.get(renamed, [names[key] for key in keys], sync=False)
-            for future in as_completed(futures, loop=self.client.loop):
-                if future.status != "finished":
-                    future.result()
-                advance()
-            return self.client.gather(futures)
-        except KilledWorker:
-            raise ChildProcessError(
-                "a task ended every worker that tried it, which usually means too little memory. Finished "
-                "work is kept: run the same command again, with fewer workers or more memory"
-            ) from None
-        except (CancelledError, ClosedClientError, CommClosedError):
-            raise ConnectionError(
-                "the Dask scheduler went away or cancelled the work. Finished work is kept: run the same "
-                "command again"
-            ) from None
-
 
 @contextmanager
-def progress(title: str, total: int | None = None) -> Iterator[Callable[[], object]]:
+def progress(title: str, total: int | None = None, unit: str = "batch") -> Iterator[Callable[[], object]]:
     """Show a stage that lasts, as a bar on a terminal and as a line now and then in a log."""
     log, start = logging.getLogger("topdown"), time.monotonic()
     with tqdm(
@@ -128,7 +127,7 @@ def progress(title: str, total: int | None = None) -> Iterator[Callable[[], obje
         total=total,
         delay=1,
         leave=False,
-        unit="batch",
+        unit=unit,
         mininterval=0.2 if sys.stderr.isatty() else 20,
         disable=not log.isEnabledFor(logging.INFO),
     ) as bar:

@@ -55,8 +55,9 @@ class Scratch:
 
     def gather(self, name: str, start: int, stop: int) -> Counts:
         runs = (np.memmap(path, np.int64, "r").reshape(3, -1) for path in (self.folder / name).iterdir())
-        parts = [Counts(*map(np.array, Counts(*run).between(start, stop))) for run in runs]
-        return Counts.join(parts).summed()
+        return Counts.join(
+            [Counts(*map(np.array, Counts(*run).between(start, stop))) for run in runs]
+        ).summed()
 
 
 def _one_row(array: NDArray[Any]) -> pa.Array:

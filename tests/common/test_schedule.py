@@ -1,0 +1,30 @@
+"""Independent calls, in this process and on a local cluster."""
+
+import os
+import signal
+
+import dask
+import pytest
+
+from topdown.common.schedule import Scheduler
+from topdown.engine.cluster import open_scheduler
+
+
+def test_a_call_is_skipped_on_what_earlier_calls_gave():
+    results = {}
+    calls = {k: (10, k) for k in range(5)}
+    for key, result in Scheduler().each("Powers", pow, calls, skip=lambda key: 100 in results.values()):
+        results[key] = result
+    assert results == {0: 1, 1: 10, 2: 100}
+
+
+@pytest.mark.slow
+def test_only_the_call_that_kills_its_workers_is_blamed():
+    def task(table, k):
+        return os.kill(os.getpid(), signal.SIGKILL) if k == 1 else table[k]
+
+    table = list("abcdef")
+    calls = {k: (table, k) for k in range(6)}
+    with dask.config.set({"distributed.scheduler.allowed-failures": 0}), open_scheduler(2) as scheduler:
+        results = dict(scheduler.each("Looking up", task, calls, if_killed=lambda key: "killed"))
+    assert results == {0: "a", 1: "killed", 2: "c", 3: "d", 4: "e", 5: "f"}
