@@ -1,0 +1,52 @@
+"""Runs that an earlier version left unfinished, at a `kill -9`. The fixtures are never made again.
+
+In `measuring`, the regions are in the release, the districts are committed but not yet in it, and the wards
+are not drawn. In `rounding`, all is measured, and the tables are made down to the districts.
+"""
+
+import hashlib
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from processes import Study
+
+import topdown
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+def unpack(name, folder):
+    """The study as if it had begun in `folder`: its journal and its charge both name its place."""
+    shutil.unpack_archive(FIXTURES / f"{name}.zip", folder)
+    study = Study(folder.resolve())
+    journal = study.workspace / "journal.json"
+    journal.write_text(journal.read_text().replace("/study", str(study.folder)))
+    place = json.loads(journal.read_text())["run_id"] + str(study.out)
+    with closing(sqlite3.connect(folder / "ledger.db")) as ledger, ledger:
+        ledger.execute("UPDATE charges SET run_id = ?", [hashlib.sha256(place.encode()).hexdigest()[:32]])
+    return study
+
+
+@pytest.mark.parametrize(("stage", "committed"), [("measuring", 2), ("rounding", 3)])
+def test_a_run_of_version_1_is_finished_on_its_own_draws_with_no_second_charge(tmp_path, stage, committed):
+    study = unpack(f"unfinished-1-{stage}", tmp_path)
+    receipts = {json.loads(path.read_text())["sha256"] for path in study.workspace.glob("*/receipts/[!.]*")}
+    assert len(receipts) == committed
+
+    study.run()
+
+    assert receipts <= {hashlib.sha256(draw).hexdigest() for draw in study.draws().values()}
+    assert study.charges() == 1
+    assert not study.workspace.exists()
+    assert topdown.verify(study.out, replay=True).private
+    assert json.loads((study.out / "manifest.json").read_text())["format_version"] == 1
+    wards = pd.read_parquet(study.out / "measurements/ward.parquet").query("query == 'detailed'")
+    assert [len(values) for values in wards["values"]] == [12] * 12
+    people = pd.read_csv(tmp_path / "people.csv")
+    totals = people.groupby(people["id"].str[0])["n"].sum()
+    assert topdown.tabulate(study.out, "region")["count"].tolist() == totals.tolist()
