@@ -13,22 +13,8 @@ from contextlib import contextmanager
 from importlib import import_module
 from importlib.metadata import version
 
+from topdown.cli.commands import EXAMPLES, PURPOSES
 from topdown.common.errors import CheckError, UserError
-
-_COMMANDS = {
-    "run": "make a release, or finish an interrupted one",
-    "plan": "show the budget, the noise, the expected errors and the cost of a pipeline",
-    "verify": "check a release",
-    "synth": "write a synthetic country and its pipeline",
-    "evaluate": "measure a release's errors against the confidential input",
-    "tabulate": "make a table for a level, an overlay or your own areas",
-    "optimize": "find the best split of the budget for a pipeline's targets",
-    "experiment": "compare variants of a pipeline over replicates",
-    "import": "make input files and a pipeline from the US Census Bureau's formats",
-    "export": "write a release as microdata, tables or the Bureau's formats",
-    "ledger": "show what has been spent and what is left",
-    "audit": "test the privacy claim empirically",
-}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -73,12 +59,18 @@ def _stopping_in_order() -> Iterator[None]:
             signal.signal(each, signal.SIG_DFL)
 
 
+class _Parser(argparse.ArgumentParser):
+    def format_help(self) -> str:
+        examples = [f"  {each}\n" for each in EXAMPLES if each.startswith(f"{self.prog} ")]
+        return "".join([super().format_help(), "\nexamples:\n", *examples])
+
+
 def _parse(arguments: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser("topdown", description="Differentially private small-area tables.")
+    parser = _Parser("topdown", description="Differentially private small-area tables.")
     parser.add_argument("--version", action="version", version=version("topdown-dp"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, purpose in _COMMANDS.items():
-        command = commands.add_parser(name, help=purpose, description=purpose.capitalize() + ".")
+    for name, purpose in PURPOSES.items():
+        command = commands.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.")
         if arguments[:1] == [name]:  # The others' libraries would take seconds to import.
             module = import_module(f"topdown.cli.{name}{'_' * (name == 'import')}")
             module.configure(command)

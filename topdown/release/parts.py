@@ -1,4 +1,4 @@
-"""The Parquet files of a release. Each level has a folder of them, with one part per batch."""
+"""The parts of a release. A part is one batch's Parquet file, in the folder of its kind and level."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
