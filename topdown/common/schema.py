@@ -58,11 +58,6 @@ class Schema:
             raise UserError(unknown("attribute or recode", name, axes))
         return axes[name]
 
-    def codes(self, axis: Axis) -> Ints:
-        """Each cell's position on the axis: `(cells,)`."""
-        inner = math.prod(self.shape[axis.attribute + 1 :])
-        return np.tile(np.repeat(axis.codes, inner), self.size // (inner * len(axis.codes)))
-
     def margin(self, names: Sequence[str]) -> Margin:
         """The margin by these attributes and recodes; by none, it is the total."""
         axes = tuple(self.axis(name) for name in names)
@@ -70,10 +65,36 @@ class Schema:
             raise UserError(f"[{', '.join(names)}] uses one attribute twice, itself or through a recode")
         return Margin(axes, self.shape)
 
-    def select(self, where: Mapping[str, Sequence[Value]]) -> Bools:
-        """The cells that take one of the listed values on every named axis: `(cells,)`."""
-        chosen = np.ones(self.size, bool)
+    def positions(self, axis: Axis, cells: Ints) -> Ints:
+        """The position of each of these cells on the axis."""
+        return np.array(axis.codes)[self._values(axis.attribute, cells)]
+
+    def chosen(self, where: Mapping[str, Sequence[Value]]) -> dict[int, Bools]:
+        """For the number of each attribute that `where` restricts, which of its values are left.
+
+        Raises a `UserError` for an unknown name or value.
+        """
+        chosen: dict[int, Bools] = {}
         for name, values in where.items():
             axis = self.axis(name)
-            chosen &= np.isin(self.codes(axis), axis.positions(values))
+            listed = np.isin(axis.codes, axis.positions(values))
+            chosen[axis.attribute] = listed & chosen.get(axis.attribute, listed)
         return chosen
+
+    def matches(self, where: Mapping[str, Sequence[Value]], cells: Ints) -> Bools:
+        """Whether each of these cells takes one of the listed values on every named axis."""
+        matching = np.ones(len(cells), bool)
+        for attribute, values in self.chosen(where).items():
+            matching &= values[self._values(attribute, cells)]
+        return matching
+
+    def codes(self, axis: Axis) -> Ints:
+        """`positions` of every cell, `(cells,)`. It is for schemas that are small enough to list."""
+        return self.positions(axis, np.arange(self.size))
+
+    def select(self, where: Mapping[str, Sequence[Value]]) -> Bools:
+        """`matches` of every cell, `(cells,)`. It is for schemas that are small enough to list."""
+        return self.matches(where, np.arange(self.size))
+
+    def _values(self, attribute: int, cells: Ints) -> Ints:
+        return cells // np.int64(math.prod(self.shape[attribute + 1 :])) % self.shape[attribute]
