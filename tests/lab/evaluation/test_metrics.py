@@ -11,7 +11,7 @@ from topdown.common.arrays import Counts
 from topdown.inputs.geography import read_geography
 from topdown.lab.evaluation import bands
 from topdown.lab.evaluation.comparison import Comparison
-from topdown.lab.evaluation.metrics import evaluated_queries, mean_error, score, signed_error_by_size
+from topdown.lab.evaluation.metrics import evaluated_queries, mean_error, score
 from topdown.pipeline.load import load_pipeline
 
 
@@ -86,11 +86,6 @@ def test_every_metric_agrees_with_plain_loops(seed):
         assert mean_error(geography, name, queries[query], truth, release) == expected["mean_absolute_error"]
         banded = found[(found.breakdown == "size") & (found.metric == "mean_absolute_error")]
         assert banded.areas @ banded.value / len(true) == pytest.approx(expected["mean_absolute_error"])
-        if query == "total":
-            signed = found[(found.breakdown == "size") & (found.metric == "mean_signed_error")]
-            assert signed_error_by_size(geography, name, truth, release) == pytest.approx(
-                dict(zip(signed.group, signed.value, strict=True))
-            )
 
 
 def test_reliability_follows_the_largest_published_group_and_allows_exactly_five_points():

@@ -1,6 +1,6 @@
 """True and published tables side by side, and each area's errors."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeAlias
 
@@ -17,38 +17,46 @@ Table: TypeAlias = "csr_array[np.int64, tuple[int, int]]"
 
 RELIABLE_POINTS = 5
 """The Census Bureau's tolerance on the share of an area's largest group, in percentage points."""
+_LISTED = 1 << 16
+"""Up to so many entries, each has a column, which saves sorting the occupied ones."""
 
 
 @dataclass(frozen=True, eq=False)
 class Comparison:
-    """Two tables `(areas, entries)`. Every property is an array `(areas,)`, unless it says otherwise."""
+    """Two tables `(areas, columns)`. Every property is an array `(areas,)`, unless it says otherwise.
+
+    Of the `size` entries, those in `entries` have a column, in order. The others are zero in both tables.
+    """
 
     true: Table
     published: Table
+    entries: Ints
+    size: int
 
     @staticmethod
     def of(geography: Geography, cells: int, truth: Counts, published: Counts) -> "Comparison":
         """The smallest areas' cells, from tables whose areas are rows of the geography."""
-        shape = len(geography.levels[-1]), cells
-        return Comparison(_table(truth, shape), _table(published, shape))
+        entries, columns = _columns(cells, truth.cells, published.cells)
+        shape = len(geography.levels[-1]), len(entries)
+        true, ours = (
+            sparse(counts._replace(cells=own), shape)
+            for counts, own in zip((truth, published), columns, strict=True)
+        )
+        return Comparison(true, ours, entries, cells)
 
     def within(self, geography: Geography, name: str) -> "Comparison":
         """The smallest areas summed into a level's official areas, or into an overlay's."""
         if name == geography.levels[-1].name:
             return self
-        ids, positions = geography.areas_of(name)
-        members = np.flatnonzero(positions >= 0)
-        sums = _table(Counts(positions[members], members, np.ones_like(members)), (len(ids), len(positions)))
-        return Comparison(sums @ self.true, sums @ self.published)
+        sums = membership(geography, name)
+        return replace(self, true=sums @ self.true, published=sums @ self.published)
 
-    def by(self, margin: Margin) -> "Comparison":
-        """The cells summed into a margin's entries."""
-        cells = len(margin.index)
-        rows = np.arange(cells + 1, dtype=np.int32)
-        sums = csr_array(
-            (np.ones(cells, np.int64), margin.index.astype(np.int32), rows), (cells, margin.size)
-        )
-        return Comparison(self.true @ sums, self.published @ sums)
+    def by(self, margin: Margin, counted: Bools | None = None) -> "Comparison":
+        """The cells summed into a margin's entries: all of them, or those `counted`, `(columns,)`."""
+        kept = np.arange(len(self.entries)) if counted is None else np.flatnonzero(counted)
+        entries, (columns,) = _columns(margin.size, margin.entries(self.entries[kept]))
+        sums = sparse(Counts(kept, columns, np.ones_like(kept)), (len(self.entries), len(entries)))
+        return Comparison(self.true @ sums, self.published @ sums, entries, margin.size)
 
     @cached_property
     def sizes(self) -> Ints:
@@ -69,9 +77,17 @@ class Comparison:
         return row_sums(self._difference, np.abs(self._difference.data))
 
     @cached_property
+    def worst(self) -> Ints:
+        """The largest of the entries' absolute errors."""
+        difference = self._difference
+        worst, filled = np.zeros(len(self.sizes), np.int64), np.flatnonzero(np.diff(difference.indptr))
+        worst[filled] = np.maximum.reduceat(np.abs(difference.data), difference.indptr[filled])
+        return worst
+
+    @cached_property
     def squared(self) -> Floats:
         """The mean of the entries' squared errors."""
-        return _sums_of_squares(self._difference) / int(self.true.shape[1])
+        return _sums_of_squares(self._difference) / self.size
 
     @cached_property
     def occupied(self) -> tuple[Ints, Ints, Ints]:
@@ -123,11 +139,26 @@ def row_sums(table: Table, values: Ints | None = None) -> Ints:
     return np.diff(running[table.indptr])
 
 
-def _table(counts: Counts, shape: tuple[int, int]) -> Table:
+def membership(geography: Geography, name: str) -> Table:
+    """`(areas of a level or an overlay, smallest areas)`: one where the second lies in the first."""
+    ids, positions = geography.areas_of(name)
+    members = np.flatnonzero(positions >= 0)
+    return sparse(Counts(positions[members], members, np.ones_like(members)), (len(ids), len(positions)))
+
+
+def sparse(counts: Counts, shape: tuple[int, int]) -> Table:
     positions = counts.areas.astype(np.int32), counts.cells.astype(np.int32)
     table = csr_array((counts.counts.astype(np.int64, copy=False), positions), shape)
     table.eliminate_zeros()
     return table
+
+
+def _columns(size: int, *used: Ints) -> tuple[Ints, list[Ints]]:
+    """The entries that get a column, and the columns of those that are `used`."""
+    if size <= _LISTED:
+        return np.arange(size), list(used)
+    entries = np.unique(np.concatenate([np.zeros(1, np.int64), *used]))
+    return entries, [np.searchsorted(entries, each) for each in used]
 
 
 def _sums_of_squares(table: Table) -> Floats:

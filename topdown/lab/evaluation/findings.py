@@ -8,7 +8,7 @@ from functools import cached_property
 import pandas as pd
 
 from topdown.lab.evaluation.metrics import ALL
-from topdown.pipeline.model import Target
+from topdown.pipeline.targets import Target
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,5 +1,6 @@
 """Summaries of errors over areas, for evaluations, experiments and the optimiser."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -32,21 +33,9 @@ class Score(NamedTuple):
 
 def mean_error(geography: Geography, name: str, margin: Margin, truth: Counts, published: Counts) -> float:
     """The mean L1 error of a margin per area of a level or an overlay, from the smallest areas' tables."""
-    tables = Comparison.of(geography, len(margin.index), truth, published).by(margin)
+    tables = Comparison.of(geography, math.prod(margin.attribute_sizes), truth, published).by(margin)
     errors = tables.within(geography, name).absolute
     return float(errors.mean()) if len(errors) else 0.0
-
-
-def signed_error_by_size(
-    geography: Geography, name: str, truth: Counts, published: Counts, starts: Sequence[int] = bands.SIZES
-) -> dict[str, float]:
-    """The mean of the published total less the true one, for each band of true totals that has areas."""
-    totals = (counts._replace(cells=np.zeros_like(counts.cells)) for counts in (truth, published))
-    tables = Comparison.of(geography, 1, *totals).within(geography, name)
-    signed = tables.signed
-    return {
-        label: float(signed[areas].mean()) for label, areas in bands.by_size(tables.sizes, starts).items()
-    }
 
 
 def require_truth(pipeline: Pipeline) -> None:

@@ -1,0 +1,86 @@
+"""How published tables do on a pipeline's targets."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from topdown.common.arrays import Counts, Floats, Ints
+from topdown.common.errors import UserError, unknown
+from topdown.geography.tree import Geography
+from topdown.lab.evaluation.publication import Publication, Records
+from topdown.pipeline.model import Pipeline
+from topdown.pipeline.targets import Target
+
+
+@dataclass(frozen=True, eq=False)
+class TargetScore:
+    """`errors` has a value for each area that the target covers, in the unit of `target.limit`.
+
+    It is the area's L1 error for an `error` target, and that of its worst entry for a `within` target.
+    Several runs are scored together by joining their `errors`.
+    """
+
+    target: Target
+    errors: Floats
+
+    @property
+    def reached(self) -> float:
+        """The least limit that would be met: the mean error, or the tolerance that the share is within."""
+        if not len(self.errors):
+            return math.nan
+        if self.target.within is None:
+            return float(self.errors.mean())
+        return float(np.sort(self.errors)[math.ceil((self.target.share or 1) * len(self.errors)) - 1])
+
+    @property
+    def value(self) -> float:
+        """What is reported: the mean error, or the share of the areas that are within the tolerance."""
+        if self.target.within is None or not len(self.errors):
+            return self.reached
+        return float(np.mean(self.errors <= float(self.target.limit)))
+
+    @property
+    def met(self) -> bool | None:
+        return is_met(self.target, self.value)
+
+
+def is_met(target: Target, value: float) -> bool | None:
+    """By a score's `value`, or its mean over runs. A target that covers no area is neither met nor missed."""
+    if math.isnan(value):
+        return None
+    if target.within is None:
+        return value <= float(target.limit)
+    return value >= float(target.share or 1) or math.isclose(value, target.share or 1, rel_tol=1e-12)
+
+
+def score_targets(
+    pipeline: Pipeline, geography: Geography, truth: Counts, published: Counts
+) -> list[TargetScore]:
+    """A score for each target, from the smallest areas' tables. It serves a schema of any width."""
+    records = Records.of(pipeline.cells, geography, truth, published)
+    return [score_target(target, pipeline, records) for target in pipeline.targets]
+
+
+def score_target(target: Target, pipeline: Pipeline, publication: Publication) -> TargetScore:
+    table = publication.table(target.geography, *target.subject(pipeline.queries, pipeline.tables))
+    areas = named_areas(target, publication.geography)
+    percent = target.within is not None and target.within.percent
+    # Nothing is a percentage of nobody, so such a target leaves out empty areas.
+    areas = areas[table.sizes[areas] >= max(target.min_total or 0, int(percent))]
+    errors = (table.absolute if target.within is None else table.worst)[areas].astype(float)
+    return TargetScore(target, 100 * errors / table.sizes[areas] if percent else errors)
+
+
+def named_areas(target: Target, geography: Geography) -> Ints:
+    """The positions of the target's `areas`, or of all, among those of `geography.areas_of`."""
+    ids = geography.areas_of(target.geography)[0]
+    if target.areas is None:
+        return np.arange(len(ids))
+    known: Sequence[str] = ids.to_pylist()
+    positions = pd.Index(known).get_indexer(pd.Index(target.areas))
+    if (positions < 0).any():
+        raise UserError(f"targets: {unknown(target.geography, target.areas[positions.argmin()], known)}")
+    return np.unique(positions)
