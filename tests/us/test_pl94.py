@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -143,3 +144,18 @@ def test_a_table_that_is_empty_in_only_some_records_is_refused(tmp_path):
     write_lines(path, [first[:5] + [""] * 10, *others])
     with pytest.raises(UserError, match="is empty in some records but not in all"):
         import_pl94(tmp_path / "in", tmp_path / "out")
+
+
+def test_the_2010_layout_is_named_for_what_it_is(tmp_path):
+    for part in "geo", "00001", "00002":
+        (tmp_path / f"al{part}2010.pl").write_text("PLST,AL,000,01,0000001,0\n")
+    with pytest.raises(UserError, match=r"summary file of 2010.* Only the 2020 layout is read"):
+        import_pl94(tmp_path, tmp_path / "out")
+
+
+def test_an_import_may_not_write_inside_a_release(tmp_path):
+    write_state(tmp_path)
+    release = shutil.copytree(Path(__file__).parents[1] / "fixtures" / "release-1", tmp_path / "release")
+    with pytest.raises(UserError, match="inside the release"):
+        import_pl94(tmp_path, release / "imported")
+    assert not (release / "imported").exists()

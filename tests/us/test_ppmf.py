@@ -88,3 +88,18 @@ def test_the_bureaus_demonstration_file_is_read(tmp_path):
     counts = pd.read_parquet(tmp_path / "counts.parquet")
     assert counts["count"].sum() == 10_588
     assert set(counts.geoid) == set(pd.read_csv(PERRY / "areas.csv", dtype=str).geoid)
+
+
+def test_a_districts_code_is_its_states_own(tmp_path):
+    (tmp_path / "in.csv").write_text(HEADER + PERSON)
+    (tmp_path / "blocks.csv").write_text(
+        "geoid,senate_district,place\n"
+        "011056868001000,001,0100124\n"
+        "021056868001000,1,00124\n"
+        "021056868001001,ZZZ,99999\n"
+        "021056868001002,00A,Nome\n"
+    )
+    import_ppmf(tmp_path / "in.csv", tmp_path / "out", blocks=tmp_path / "blocks.csv")
+    areas = pd.read_parquet(tmp_path / "out" / "areas.parquet").fillna("none")
+    assert areas.senate_district.tolist() == ["01001", "02001", "none", "0200A"]
+    assert areas.place.tolist() == ["0100124", "0200124", "none", "Nome"]

@@ -95,6 +95,7 @@ def test_the_example_is_what_the_generator_writes(tmp_path):
         ({"blocks": 0}, "from 1 to"),
         ({"blocks": limits.AREAS + 1}, "from 1 to"),
         ({"blocks": 1, "seed": -1}, "--seed"),
+        ({"blocks": 1, "schema": "dch"}, "unknown schema 'dch'"),
         ({"blocks": 1, "format": "cvs"}, "did you mean 'csv'"),
     ],
 )
@@ -107,6 +108,6 @@ def test_bad_options_are_refused(tmp_path, options, message):
 @pytest.mark.parametrize("out", [".", "notes.txt", "notes.txt/below"])
 def test_nothing_is_overwritten(tmp_path, out):
     (tmp_path / "notes.txt").write_text("mine")
-    with pytest.raises(UserError, match=r"not an empty folder|Not a directory"):
+    with pytest.raises(UserError, match=r"not an empty folder|not a folder"):
         synth(1, tmp_path / out)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["mine"]

@@ -2,7 +2,7 @@
 
 import argparse
 
-from topdown.us.synth import FORMATS, synth
+from topdown.us.synth import FORMATS, SCHEMAS, synth
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -14,7 +14,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--format", choices=FORMATS, default="parquet", help="of the files (default: parquet)"
     )
+    parser.add_argument(
+        "--schema",
+        choices=SCHEMAS,
+        default="pl94",
+        help="dhc adds detailed tables that are tied to the redistricting release (default: pl94)",
+    )
 
 
 def execute(args: argparse.Namespace) -> None:
-    synth(args.blocks, args.out, seed=args.seed, format=args.format)
+    synth(args.blocks, args.out, seed=args.seed, format=args.format, schema=args.schema)

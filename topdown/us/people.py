@@ -1,7 +1,7 @@
 """The people of a synthetic country: how many live in each block, and in which cells.
 
-A block's mix is the national one, tilted towards or away from each of the six races and Hispanic origin.
-Its tilt adds up random effects of its state, county, tract and block group and one of its own, so
+A block's shares by race and Hispanic origin follow a multinomial logit model. Each of the six races, and
+Hispanic origin, has a random effect of the state, county, tract, block group and block, so
 neighbours are alike. benchmarks/realism.py compares the result with real data.
 """
 
@@ -18,6 +18,7 @@ _HOUSEHOLD_PEOPLE_PER_BLOCK = 54.7  # With group quarters, some 330 million in 5
 _PEOPLE_PER_UNIT = 2.35
 _EMPTY_BLOCKS = 0.03
 _MINORS = 0.22
+_MINORS_CONCENTRATION = 30  # Of a beta law, so that blocks' shares of minors are 7 points from the mean.
 
 # For each type of group quarters: the share of blocks with one, its mean size, and its share under 18.
 _GROUP_QUARTERS = (
@@ -30,11 +31,11 @@ _GROUP_QUARTERS = (
     (0.0140, 16, 0.06),
 )
 
-_TILTS = (0.4, 0.7, 0.9, 0.35)  # Standard deviations by state, county, tract and block group.
-_BLOCK_TILT = 0.9
-_SEGREGATION = np.array([1.0, 1.6, 0.9, 1.1, 0.9, 0.3, 1.1])  # Scales the tilts: six races, then Hispanic.
+_DEVIATIONS = (0.4, 0.7, 0.9, 0.35)  # Of the random effects of a state, county, tract and block group.
+_BLOCK_DEVIATION = 0.9
+_SEGREGATION = np.array([1.0, 1.6, 0.9, 1.1, 0.9, 0.3, 1.1])  # Scales the effects: six races, then Hispanic.
 
-# Rough shares before tilting, for people who are not and who are Hispanic: each race alone, each
+# Rough shares where all effects are zero, for people who are not and who are Hispanic: each race alone, each
 # other race with White, and the odds whose product gives every other combination its share.
 _ALONE = ((0.72, 0.035, 0.001, 0.018, 0.0002, 0.002), (0.016, 0.001, 0.002, 0.0003, 0.0001, 0.04))
 _WITH_WHITE = ((0.004, 0.005, 0.004, 0.0002, 0.004), (0.0004, 0.0005, 0.0002, 0.00003, 0.024))
@@ -51,28 +52,28 @@ class Residents:
     counts: Counts
 
 
-def draw_tilts(country: Country, rng: Generator) -> Floats:
-    """Each block group's tilt: `(block groups, 7)`."""
+def draw_effects(country: Country, rng: Generator) -> Floats:
+    """The sum of the random effects of each block group and its ancestors: `(block groups, 7)`."""
     levels = (*country.ancestors, np.arange(len(country.ids)))
-    tilts = np.zeros((len(country.ids), len(_SEGREGATION)))
-    for areas, deviation in zip(levels, _TILTS, strict=True):
-        tilts += rng.normal(0, deviation, (areas[-1] + 1, len(_SEGREGATION)))[areas]
-    return tilts
+    effects = np.zeros((len(country.ids), len(_SEGREGATION)))
+    for areas, deviation in zip(levels, _DEVIATIONS, strict=True):
+        effects += rng.normal(0, deviation, (areas[-1] + 1, len(_SEGREGATION)))[areas]
+    return effects
 
 
-def draw_residents(sizes: Ints, tilts: Floats, rng: Generator) -> Residents:
+def draw_residents(sizes: Ints, effects: Floats, rng: Generator) -> Residents:
     """Populate block groups that have `sizes` blocks each. The result obeys the 2020 constraints."""
-    tilts = np.repeat(tilts, sizes, axis=0)
-    mix = _mix(tilts + rng.normal(0, _BLOCK_TILT, tilts.shape))
+    effects = np.repeat(effects, sizes, axis=0)
+    mix = _mix(effects + rng.normal(0, _BLOCK_DEVIATION, effects.shape))
     facilities, housed = _group_quarters(len(mix), rng)
     # Some blocks are a prison or a campus and nothing else.
     no_homes = facilities.any(axis=0) & (rng.random(len(mix)) < 0.2)
     at_home = np.where(no_homes, 0, _household_population(sizes, rng))
     units = np.where(no_homes, 0, 1 + rng.poisson(np.maximum(at_home / _PEOPLE_PER_UNIT - 1, 0.3)))
-    minors = rng.beta(30 * _MINORS, 30 * (1 - _MINORS), len(mix))
-    parts = [_spread(0, at_home, minors, mix, rng)]
+    minors = rng.beta(_MINORS_CONCENTRATION * _MINORS, _MINORS_CONCENTRATION * (1 - _MINORS), len(mix))
+    parts = [_draw_cells(0, at_home, minors, mix, rng)]
     for kind, (people, (_, _, share)) in enumerate(zip(housed, _GROUP_QUARTERS, strict=True), start=1):
-        parts.append(_spread(kind, people, np.full(len(mix), share), mix, rng))
+        parts.append(_draw_cells(kind, people, np.full(len(mix), share), mix, rng))
     columns = {"housing_units": units, **dict(zip(FACILITY_COLUMNS, facilities, strict=True))}
     return Residents(columns, Counts.join(parts).summed())
 
@@ -97,8 +98,8 @@ def _group_quarters(blocks: int, rng: Generator) -> tuple[Ints, Ints]:
     return facilities, people
 
 
-def _spread(gq_type: int, people: Ints, minors: Floats, mix: Floats, rng: Generator) -> Counts:
-    """Deal each block's people of one type into cells."""
+def _draw_cells(gq_type: int, people: Ints, minors: Floats, mix: Floats, rng: Generator) -> Counts:
+    """Draw the cells of each block's people of one type."""
     inhabited = np.flatnonzero(people)
     table = rng.multinomial(people[inhabited], mix[inhabited])
     rows, columns = np.nonzero(table)
@@ -108,9 +109,9 @@ def _spread(gq_type: int, people: Ints, minors: Floats, mix: Floats, rng: Genera
     return Counts.join([Counts(blocks, cells, young), Counts(blocks, cells + len(_ORDER), counts - young)])
 
 
-def _mix(tilts: Floats) -> Floats:
+def _mix(effects: Floats) -> Floats:
     """Shares by Hispanic origin and race, in `_ORDER`: `(blocks, 126)`."""
-    weights: Floats = np.exp(np.einsum("bf,fc->bc", tilts * _SEGREGATION, _LOADINGS)) * _SHARES
+    weights: Floats = np.exp(np.einsum("bf,fc->bc", effects * _SEGREGATION, _LOADINGS)) * _SHARES
     weights /= weights.sum(axis=1, keepdims=True)
     return weights
 
@@ -129,7 +130,7 @@ def _share(hispanic: int, races: tuple[int, ...]) -> float:
 
 
 def _loading(hispanic: int, races: tuple[int, ...]) -> list[float]:
-    """How much each tilt moves this group's share."""
+    """How much each effect moves this group's share."""
     by_race = (0.3 if hispanic else 1) / len(races)
     return [by_race * (race in races) for race in range(6)] + [hispanic]
 

@@ -8,7 +8,10 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from topdown.us.census import FACILITY_COLUMNS, PREFIXES
+from topdown.us.census import FACILITY_COLUMNS, PREFIXES, RACE_NAMES
+from topdown.us.dhc import RELGQ
+
+PIPELINE = "pipeline.yaml"
 
 _LEVEL_WEIGHTS = {
     "nation": 104,
@@ -43,8 +46,12 @@ def write_pipeline(
     overlays: tuple[str, ...] = (),
     gq_type: bool = True,
     suffix: str = "parquet",
+    detailed: bool = False,
 ) -> None:
-    """Fill in `template`. `columns` are those of the areas file, and decide which bounds are written."""
+    """Fill in `template`. `columns` are those of the areas file, and decide which bounds are written.
+
+    `detailed` says that detailed tables will be tied to the release.
+    """
     environment = Environment(
         loader=PackageLoader("topdown.us", ""),
         undefined=StrictUndefined,
@@ -56,7 +63,10 @@ def write_pipeline(
         overlays=overlays,
         gq_type=gq_type,
         suffix=suffix,
+        detailed=detailed,
         prefixes=PREFIXES,
+        races=RACE_NAMES,
+        relgq=list(enumerate(RELGQ)),
         facilities=[name for name in FACILITY_COLUMNS if name in columns],
         split=_split({} if gq_type else _WITHOUT_GQ_TYPE),
     )

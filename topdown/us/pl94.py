@@ -12,12 +12,13 @@ from tqdm import tqdm
 
 from topdown.common.arrays import Counts, Ints
 from topdown.common.errors import UserError
+from topdown.common.files import owner_only
 from topdown.pipeline.load import PathName
-from topdown.publish.exports.destination import new_folder
+from topdown.publish.exports.files import row_writer
+from topdown.release.outputs import new_folder
 from topdown.us import layouts
 from topdown.us.census import RACES, SHAPE, counts_table
-from topdown.us.output import PIPELINE, table_writer
-from topdown.us.pipelines import write_pipeline
+from topdown.us.pipelines import PIPELINE, write_pipeline
 from topdown.us.pl94_files import Header, StateFiles, empty_tables, find_states, read_header, read_segment
 
 _log = logging.getLogger("topdown")
@@ -45,9 +46,9 @@ def import_pl94(folder: PathName, out: PathName) -> Path:
     empty = empty_tables(states[0])
     with (
         new_folder(Path(out)) as scratch,
-        table_writer(scratch / "areas.parquet") as append_areas,
-        table_writer(scratch / "counts.parquet", confidential=True) as append_persons,
-        table_writer(scratch / "housing.parquet", confidential=True) as append_housing,
+        row_writer(scratch / "areas.parquet") as append_areas,
+        row_writer(owner_only(scratch / "counts.parquet")) as append_persons,
+        row_writer(owner_only(scratch / "housing.parquet")) as append_housing,
     ):
         for state in _read_states(states, empty):
             append_areas(state.areas)
@@ -139,6 +140,7 @@ def _split(segment: int, cells: Ints) -> tuple[dict[str, Ints], Ints]:
 
 
 def _signed(blocks: Ints, by_race: Ints, signs: tuple[int, ...]) -> Counts:
+    """What one table's races `(blocks, 63)` add to, or take from, each of the four groups of `_SIGNS`."""
     rows, races = np.nonzero(by_race)
     return Counts.join(
         [
@@ -166,9 +168,8 @@ def _check_persons(persons: Counts, files: StateFiles, header: Header) -> None:
 
 
 def _overlays(blocks: pd.DataFrame) -> dict[str, pa.Array]:
-    """The Bureau fills a field with 9s or Zs, or leaves it empty, for a block in no such area."""
     overlays = {}
     for name, field in layouts.OVERLAY_FIELDS.items():
-        codes = blocks[field].where(~blocks[field].str.fullmatch("99999|Z*"))
+        codes = blocks[field].where(~blocks[field].str.fullmatch(layouts.IN_NONE))
         overlays[name] = pa.array(blocks.GEOCODE.str[:2] + codes, pa.string())
     return overlays

@@ -13,7 +13,7 @@ from scipy import sparse
 
 from topdown.common.arrays import Counts, Ints
 from topdown.common.errors import UserError
-from topdown.publish.exports.areas import Sums, open_sums
+from topdown.publish.exports.areas import AreaTables, open_tables
 from topdown.publish.exports.destination import Destination
 from topdown.publish.exports.notes import listed, write_notes
 from topdown.release.reader import Release
@@ -21,7 +21,7 @@ from topdown.us import layouts
 from topdown.us.census import PREFIXES
 from topdown.us.codes import POSTAL_CODES, bureau_index, geoids, needed
 from topdown.us.pl94_dictionary import describe_files
-from topdown.us.pl94_header import Records, header_fields
+from topdown.us.pl94_header import SummaryAreas, header_fields
 
 _FIELDS = sum(len(layouts.segment_fields(segment)) for segment in layouts.SEGMENTS)
 _PIPES = pyarrow.csv.WriteOptions(include_header=False, delimiter="|", quoting_style="none")
@@ -58,15 +58,15 @@ class _Source:
 def export_pl94(release: Release, housing: Release | None, destination: Destination) -> None:
     sources = _sources(release, housing)
     releases = [source.release for source in sources]
-    records, private = Records.of(sources[0].ids), all(each.private for each in releases)
+    areas, private = SummaryAreas.of(sources[0].ids), all(each.private for each in releases)
     with ExitStack() as stack:
-        sums = [stack.enter_context(open_sums(each, destination.folder)) for each in releases]
-        for source, own in zip(sources, sums, strict=True):
-            for level in records.levels:
-                own.add_up(level, records.rows_of(level, source.ids))
-        for state in records.states:
+        stores = [stack.enter_context(open_tables(each, destination.folder)) for each in releases]
+        for source, own in zip(sources, stores, strict=True):
+            for level in areas.levels:
+                own.add_up(level, areas.rows_of(level, source.ids))
+        for state in areas.states:
             name = POSTAL_CODES.get(state, state)
-            for number, fields in _files(records, state, sources, sums, private):
+            for number, fields in _files(areas, state, sources, stores, private):
                 part = f"{number:05}" if number else "geo"
                 names = layouts.segment_fields(number) if number else layouts.GEO_FIELDS
                 _append(destination.folder / f"{name.lower()}{part}2020.pl", names, fields)
@@ -100,13 +100,13 @@ def _sources(release: Release, housing: Release | None) -> list[_Source]:
 
 
 def _files(
-    records: Records, state: str, sources: Sequence[_Source], sums: Sequence[Sums], private: bool
+    areas: SummaryAreas, state: str, sources: Sequence[_Source], stores: Sequence[AreaTables], private: bool
 ) -> Iterator[tuple[int, dict[str, pa.Array]]]:
     """Runs of a state's records, as the fields of the header, which is file 0, and of each segment."""
     written = 0
-    for level in records.levels:
-        rows = records.in_state(level, state)
-        for runs in zip(*(own.read(level, rows, _FIELDS) for own in sums), strict=True):
+    for level in areas.levels:
+        rows = areas.in_state(level, state)
+        for runs in zip(*(own.read(level, rows, _FIELDS) for own in stores), strict=True):
             part = runs[0][0]
             size = part.stop - part.start
             tables: dict[str, Ints] = {}
@@ -115,7 +115,7 @@ def _files(
             constants = {"FILEID": "PLST", "STUSAB": POSTAL_CODES.get(state, state), "CHARITER": "000"}
             fields = {name: pa.repeat(text, size) for name, text in constants.items()}
             fields["LOGRECNO"] = pa.array(written + 1 + np.arange(size))
-            fields |= header_fields(records, level, part, sources[0].release, private)
+            fields |= header_fields(areas, level, part, sources[0].release, private)
             for name, cells in tables.items():
                 fields |= dict(zip(layouts.TABLES[name].fields, map(pa.array, cells.T), strict=True))
             totals = {"POP100": "P0010001", "HU100": "H0010001"}

@@ -16,6 +16,7 @@ from topdown.us import layouts
 
 _FILE_NAME = re.compile(r"([a-z]{2}|[0-9]{2})(geo|0000[123])(\d{4}.*)\.pl(\.txt|\.gz)?")
 _PARTS = ("geo", "00001", "00002", "00003")
+_OLDER_CENSUSES = ("2000", "2010")
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,11 @@ def find_states(folder: Path) -> list[StateFiles]:
             f"{folder}: holds no files named like rigeo2020.pl and ri000012020.pl. Are they zipped?"
         )
     for (parent, state, year), parts in found.items():
+        if year.startswith(_OLDER_CENSUSES) and _PARTS[-1] not in parts:
+            raise UserError(
+                f"{min(parts.values())}: is named like a summary file of {year[:4]}, which has a fixed-width "
+                "header and two segments. Only the 2020 layout is read"
+            )
         if missing := [f"{state}{part}{year}.pl" for part in _PARTS if part not in parts]:
             raise UserError(f"{parent}: lacks {', '.join(missing)}; a state has a header and three segments")
     return [

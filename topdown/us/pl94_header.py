@@ -1,4 +1,4 @@
-"""The records of a summary file, and their geographic header."""
+"""The areas of a summary file, and their geographic header."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ _PARTS = {"STATE": (0, 2), "COUNTY": (2, 5), "TRACT": (5, 11), "BLKGRP": (11, 12
 
 
 @dataclass(frozen=True, eq=False)
-class Records:
+class SummaryAreas:
     """The areas of each summary level that the smallest areas' ids imply, whatever levels were measured."""
 
     levels: dict[str, Ints]
@@ -25,9 +25,9 @@ class Records:
     """The row in the release's geography of each area of the last level."""
 
     @staticmethod
-    def of(ids: pa.Array) -> "Records":
+    def of(ids: pa.Array) -> "SummaryAreas":
         names = [name for name, length in PREFIXES.items() if length <= len(ids[0].as_py())]
-        return Records(
+        return SummaryAreas(
             {name: np.unique(_numbers(ids, name)) for name in names}, pc.sort_indices(ids).to_numpy()
         )
 
@@ -45,10 +45,10 @@ class Records:
 
 
 def header_fields(
-    records: Records, level: str, part: slice, release: Release, private: bool
+    areas: SummaryAreas, level: str, part: slice, release: Release, private: bool
 ) -> dict[str, pa.Array]:
     """The fields that follow from the ids and overlays of a run of one level's areas."""
-    codes = pc.ascii_lpad(pa.array(records.levels[level][part]).cast(pa.string()), PREFIXES[level], "0")
+    codes = pc.ascii_lpad(pa.array(areas.levels[level][part]).cast(pa.string()), PREFIXES[level], "0")
     constants = {"SUMLEV": SUMMARY_LEVELS[level], "GEOVAR": "00", "GEOCOMP": "00"}
     if not private:
         constants["NAME"] = SEEDED_NAME
@@ -58,9 +58,9 @@ def header_fields(
     for name, (start, stop) in _PARTS.items():
         if stop <= PREFIXES[level]:
             fields[name] = pc.utf8_slice_codeunits(codes, start, stop)
-    if level == list(records.levels)[-1]:
+    if level == list(areas.levels)[-1]:
         for name in OVERLAY_FIELDS.keys() & release.pipeline.geography.overlays:
-            ids = release.geography.table[name].take(records.order[part]).combine_chunks().cast(pa.string())
+            ids = release.geography.table[name].take(areas.order[part]).combine_chunks().cast(pa.string())
             fields[OVERLAY_FIELDS[name]] = _overlay_codes(name, ids, fields["STATE"])
     return fields
 

@@ -12,13 +12,15 @@ from tqdm import tqdm
 
 from topdown.common.arrays import Ints, run_starts
 from topdown.common.errors import UserError
+from topdown.common.files import owner_only
 from topdown.pipeline.load import PathName
-from topdown.publish.exports.destination import METHODS, new_folder
+from topdown.publish.exports.destination import METHODS
+from topdown.publish.exports.files import row_writer
+from topdown.release.outputs import new_folder
 from topdown.us.census import PREFIXES, SHAPE, counts_table, padded
 from topdown.us.layouts import PPMF_FILE
-from topdown.us.output import PIPELINE, table_writer
-from topdown.us.pipelines import write_pipeline
-from topdown.us.ppmf_files import OVERLAYS, read_blocks, read_persons
+from topdown.us.pipelines import PIPELINE, write_pipeline
+from topdown.us.ppmf_files import OVERLAY_WIDTHS, read_blocks, read_persons
 
 _log = logging.getLogger("topdown")
 _CELLS = math.prod(SHAPE)
@@ -47,9 +49,10 @@ def import_ppmf(
             if not len(inhabited):
                 raise UserError(f"{file}: holds nobody, so it names no blocks; list them with --blocks")
             areas = pa.table({"geoid": padded(inhabited)})
-        with table_writer(folder / "areas.parquet", confidential=blocks is None) as append:
+            owner_only(folder / "areas.parquet")  # Where people live is confidential.
+        with row_writer(folder / "areas.parquet") as append:
             append(areas)
-        overlays = tuple(name for name in OVERLAYS if name in areas.column_names)
+        overlays = tuple(name for name in OVERLAY_WIDTHS if name in areas.column_names)
         template = "ppmf_unlisted" if blocks is None else "ppmf"
         write_pipeline(folder / PIPELINE, template, columns=areas.column_names, overlays=overlays)
     if blocks is None:
@@ -68,16 +71,16 @@ def _write_counts(persons: Iterable[tuple[Ints, Ints]], folder: Path) -> Ints:
     """Write one row for each block and cell with people. Returns those blocks' ids, in order."""
     empty = np.zeros(0, np.int64)
     inhabited = [empty]
-    with table_writer(folder / "counts.parquet", confidential=True) as append:
+    with row_writer(owner_only(folder / "counts.parquet")) as append:
         append(counts_table(padded(empty), empty, empty))
-        for keys, counts in _tally(persons, folder):
+        for keys, counts in _counts_by_state(persons, folder):
             blocks, cells = np.divmod(keys, _CELLS)
             append(counts_table(padded(blocks), cells, counts))
             inhabited.append(blocks[run_starts(blocks)])
     return np.concatenate(inhabited)
 
 
-def _tally(persons: Iterable[tuple[Ints, Ints]], folder: Path) -> Iterator[tuple[Ints, Ints]]:
+def _counts_by_state(persons: Iterable[tuple[Ints, Ints]], folder: Path) -> Iterator[tuple[Ints, Ints]]:
     """Each state's distinct `block * cells + cell`, with their counts.
 
     Rows may come in any order, so they wait on disk by state, and memory holds one state at a time.

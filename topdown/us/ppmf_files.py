@@ -17,9 +17,16 @@ from topdown.inputs.header import Request
 from topdown.inputs.ids import area_column
 from topdown.inputs.tables import Chunk, read_chunks
 from topdown.us.census import ATTRIBUTES, FACILITY_COLUMNS, PREFIXES, SHAPE, padded
-from topdown.us.layouts import OVERLAY_FIELDS, PPMF_AREA, PPMF_ATTRIBUTES, PPMF_OLD_SPELLINGS
+from topdown.us.layouts import IN_NONE, PPMF_AREA, PPMF_ATTRIBUTES, PPMF_OLD_SPELLINGS
 
-OVERLAYS = (*OVERLAY_FIELDS, "district")
+OVERLAY_WIDTHS = {
+    "place": 5,
+    "congressional_district": 2,
+    "senate_district": 3,
+    "house_district": 3,
+    "district": 3,
+}
+"""The overlays that a list of blocks may have, and the length of each one's codes within a state."""
 _AMOUNTS = ("housing_units", *FACILITY_COLUMNS)
 _NURSING_FACILITY = 3
 
@@ -62,7 +69,9 @@ def read_persons(path: Path, encoding: str | None, listed: Ints | None) -> Itera
 
 def read_blocks(path: Path, encoding: str | None) -> pa.Table:
     """The column `geoid`, and whichever overlays and counts of living quarters the file has, by id."""
-    request = _Request(["geoid"], "ppmf", encoding, most_rows=limits.AREAS, optional=(*OVERLAYS, *_AMOUNTS))
+    request = _Request(
+        ["geoid"], "ppmf", encoding, most_rows=limits.AREAS, optional=(*OVERLAY_WIDTHS, *_AMOUNTS)
+    )
     parts = [_block_rows(chunk) for chunk in _chunks(path, request)]
     if not parts:
         raise UserError(f"{path}: lists no blocks")
@@ -78,10 +87,22 @@ def _block_rows(chunk: Chunk) -> pa.Table:
     for name in chunk.arrays:
         if name in _AMOUNTS:
             rows[name] = pa.array(whole_numbers(chunk.column(name)))
-        elif name in OVERLAYS:
-            column = chunk.column(name)
-            rows[name] = pc.if_else(pc.equal(column.values, ""), None, column.values).take(column.codes)
+        elif name in OVERLAY_WIDTHS:
+            rows[name] = _overlay_ids(chunk.column(name), rows["geoid"])
     return pa.table(rows)
+
+
+def _overlay_ids(column: Column, geoids: pa.Array) -> pa.Array:
+    """The Bureau's codes start again in each state, so an id is the state's two digits and then the code.
+
+    A value that is longer than the Bureau's codes, or is no code at all, is an id already.
+    """
+    texts, width = column.texts(), OVERLAY_WIDTHS[column.name]
+    is_code = matches(texts, f"^[0-9A-Z-]{{1,{width}}}$")
+    codes = pc.if_else(pc.ascii_is_decimal(texts), pc.ascii_lpad(texts, width, "0"), texts)
+    states = pc.utf8_slice_codeunits(geoids, 0, PREFIXES["state"])
+    ids = pc.if_else(is_code, pc.binary_join_element_wise(states, codes, ""), texts)
+    return pc.if_else(matches(texts, f"^({IN_NONE})$"), None, ids)
 
 
 def _block_numbers(ids: Column) -> Ints:

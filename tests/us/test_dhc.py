@@ -1,0 +1,54 @@
+import numpy as np
+import pandas as pd
+import pytest
+import yaml
+
+from topdown.us.dhc import RELGQ
+from topdown.us.synth import synth
+
+CELL = ["geoid", "gq_type", "voting_age", "hispanic", "race"]
+
+
+@pytest.fixture(scope="module")
+def country(tmp_path_factory):
+    return synth(3000, tmp_path_factory.mktemp("dhc"), schema="dhc").parent
+
+
+@pytest.fixture(scope="module")
+def people(country):
+    rows = pd.read_parquet(country / "detailed.parquet")
+    gq_types = np.repeat(range(8), [18, 6, 3, 1, 5, 1, 2, 6])
+    return rows.assign(gq_type=gq_types[rows.relgq], voting_age=1 + (rows.age >= 18))
+
+
+def test_the_details_add_up_to_the_country_that_the_seed_gives_without_them(people, tmp_path):
+    plain = pd.read_parquet(synth(3000, tmp_path).with_name("counts.parquet"))
+    assert people.groupby(CELL)["count"].sum().to_dict() == plain.set_index(CELL)["count"].to_dict()
+    assert sorted(path.name for path in tmp_path.iterdir()) == [
+        "areas.parquet",
+        "counts.parquet",
+        "pipeline.yaml",
+    ]
+
+
+def test_the_pipeline_forbids_the_bureaus_cells_and_nobody_is_in_them(country, people):
+    forbidden = np.zeros((42, 116), bool)
+    for rule in yaml.safe_load((country / "detailed.yaml").read_text())["constraints"]:
+        ages = rule["where"]["age"]
+        forbidden[rule["where"]["relgq"], ages["from"] : ages["to"] + 1] = True
+    assert forbidden.any(axis=1).sum() == 32 and forbidden.sum() * 2 * 2 * 63 == 322_560
+    assert not forbidden[people.relgq, people.age].any()
+
+
+def test_the_people_are_plausible(people):
+    def mean(rows, values):
+        return np.average(values[rows], weights=people["count"][rows])
+
+    everybody, label = people.age >= 0, people.relgq.map(lambda code: RELGQ[code].label)
+    assert 36 < mean(everybody, people.age) < 43 and 0.48 < mean(everybody, people.sex == 2) < 0.53
+    assert 0.33 < mean(people.gq_type == 0, label.str.startswith("Householder")) < 0.43
+    assert (
+        mean(label == "Nursing facility", people.age) > 70 > 22 > mean(label == "College housing", people.age)
+    )
+    assert mean(people.age > 85, people.sex == 2) > 0.6
+    assert people[people.gq_type > 0].groupby(["geoid", "gq_type"]).relgq.nunique().max() == 1
