@@ -10,9 +10,10 @@ import numpy as np
 import pyarrow as pa
 import yaml
 
-from topdown.publish.exports.destination import new_folder
+from topdown.publish.exports.files import row_writer
+from topdown.release.outputs import new_folder
 from topdown.us.census import PREFIXES
-from topdown.us.output import PIPELINE, table_writer
+from topdown.us.pipelines import PIPELINE
 from topdown.us.synth import batches
 
 OLDEST = 115
@@ -44,8 +45,8 @@ def wide_data(out: Path, blocks: int = 10_000, seed: int = 0) -> Path:
     rng = np.random.default_rng([seed, 1])
     with (
         new_folder(out) as folder,
-        table_writer(folder / "areas.parquet") as append_areas,
-        table_writer(folder / "counts.parquet") as append_counts,
+        row_writer(folder / "areas.parquet") as append_areas,
+        row_writer(folder / "counts.parquet") as append_counts,
     ):
         for areas, counts in batches(blocks, seed):
             append_areas(areas.select(["geoid", "place", "district", "housing_units"]))
