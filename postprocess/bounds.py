@@ -2,58 +2,21 @@
 
 The tables that meet bounds on nested or disjoint sets form an integral generalised polymatroid (Frank
 and Tardos, 1988). A sum of those is one too: its bound on each union of the sets is the sum of theirs,
-and each of its integer points is a sum of theirs. It stays one when its total is bounded. So linked
-sets form a *cluster*, an area keeps both bounds on every subset of each cluster's *atoms*, and a parent
-that meets the sums of its children's bounds can be split. Rules of any other shape are refused, except
-at the top level, whose areas are never summed.
+and each of its integer points is a sum of theirs. It stays one when its total is bounded. So an area
+keeps both bounds on every row of its `clusters`, and a parent that meets the sums of its children's
+bounds can be split. Rules of any other shape are refused, except at the top level, whose areas are
+never summed.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import accumulate
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import sparse
 
-from topdown.common import limits
 from topdown.common.arrays import Bools, Ints
-from topdown.common.errors import UserError
 from topdown.common.schema import Bounds, Rule
-
-Cluster = tuple[Ints, ...]
-"""The cells of each atom. Its rows are all subsets of the atoms, numbered by their bits."""
-
-
-@dataclass(frozen=True, eq=False)
-class _Step:
-    """How one rule turns bounds on the old rows into bounds on the new."""
-
-    carry: sparse.csr_array  # (old rows, new rows): sums that the old bounds imply
-    unbounded: Bools  # new rows that hold cells with no old bound
-    rest: Ints  # for each new row, the row of its cluster's other atoms
-    sets: Ints  # for each new row, the rule's set that bounds its cluster, or -1
-    settled: Ints  # old rows that the rule's exact values decide
-    settling: sparse.csr_array  # (sets, settled rows)
-
-    def apply(self, old: Bounds, given: Bounds) -> tuple[Bounds, Bools]:
-        low, high = old.low @ self.carry, old.high @ self.carry
-        high[:, self.unbounded] = np.inf
-        least = np.where(self.sets < 0, -np.inf, given.low[:, self.sets])
-        most = np.where(self.sets < 0, np.inf, given.high[:, self.sets])
-        new = Bounds(np.maximum(low, least - high[:, self.rest]), np.minimum(high, most - low[:, self.rest]))
-        values = given.low @ self.settling
-        broken = (values < old.low[:, self.settled]) | (values > old.high[:, self.settled])
-        return new, broken.any(axis=1) | (new.low > new.high).any(axis=1)
-
-
-@dataclass(frozen=True, eq=False)
-class _Implied:
-    """An exact rule whose values are sums of values fixed already."""
-
-    sums: sparse.csr_array
-
-    def apply(self, old: Bounds, given: Bounds) -> tuple[Bounds, Bools]:
-        return old, (old.low @ self.sums != given.low).any(axis=1)
+from topdown.postprocess.clusters import Clusters, Implied, Narrowing, incidence, row_of, subsets
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,9 +28,12 @@ class _Appended:
         return new, np.asarray((given.low > given.high).any(axis=1))
 
 
+_Step = Narrowing | Implied | _Appended
+
+
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """The sets of cells that are bounded in one level's areas."""
+    """The sets of cells that are bounded in one level's areas: the clusters' rows, then the top level's."""
 
     allowed: Bools
     """`(cells,)`: false for structural zeros."""
@@ -77,7 +43,9 @@ class Rows:
     """`(atoms, rows)`."""
     basic: Bools
     """`(rows,)`: single atoms, whole clusters and the top level's own sets. The others seldom bind."""
-    steps: tuple[_Step | _Implied | _Appended, ...]
+    clusters: Clusters
+    steps: tuple[_Step, ...]
+    """How each of the level's own rules changes the bounds."""
 
     def bound(self, inherited: Bounds, given: Sequence[Bounds]) -> tuple[Bounds, Ints]:
         """The areas' bounds, from the sums of their children's and the values of the level's own rules.
@@ -93,130 +61,51 @@ class Rows:
 
 def plan_rows(allowed: Bools, rules: Sequence[Sequence[Rule]]) -> tuple[Rows, ...]:
     """Each level's rows, from each level's rules. Smaller sets must come before those that hold them."""
-    clusters: list[Cluster] = []
-    fixed: Rule | None = None
-    levels = []
+    clusters, totals_fixed, levels = Clusters(), False, []
     for own in reversed(rules[1:]):
-        steps: list[_Step | _Implied | _Appended] = []
-        for rule in own:
-            sets = np.where(allowed, rule.sets, -1)
-            if fixed and rule.exact and all(len(_sets_of(cluster, sets)) <= 1 for cluster in clusters):
-                steps.append(_implied(clusters, sets, rule.size))
+        steps: list[_Step] = []
+        for rule in (replace(each, sets=np.where(allowed, each.sets, -1)) for each in own):
+            if totals_fixed and rule.exact and clusters.lie_within(rule.sets):
+                steps.append(Implied.of(clusters, rule))
             else:
-                step, clusters = _narrow(clusters, rule, sets)
-                steps.append(step)
-                fixed = rule if rule.exact else fixed
+                steps.append(narrowing := Narrowing.of(clusters, rule))
+                clusters, totals_fixed = narrowing.clusters, totals_fixed or rule.exact
         levels.append(_rows(allowed, clusters, steps, []))
     levels.append(_rows(allowed, clusters, [_Appended() for _ in rules[0]], rules[0]))
     return tuple(reversed(levels))
 
 
-def _sets_of(cluster: Cluster, sets: Ints) -> set[int]:
-    return {number for atom in cluster for number in sets[atom].tolist()}
-
-
-def _offsets(clusters: Sequence[Cluster]) -> list[int]:
-    return [0, *accumulate(1 << len(cluster) for cluster in clusters)]
-
-
-def _incidence(pairs: Sequence[tuple[int, int]], shape: tuple[int, int]) -> sparse.csr_array:
-    rows, columns = np.array(pairs, np.int64).reshape(-1, 2).T
-    return sparse.csr_array((np.ones(len(rows)), (rows, columns)), shape=shape)
-
-
-def _implied(clusters: Sequence[Cluster], sets: Ints, size: int) -> _Implied:
-    offsets = _offsets(clusters)
-    pairs = [(offsets[k + 1] - 1, sets[cluster[0][0]]) for k, cluster in enumerate(clusters) if cluster]
-    return _Implied(_incidence(pairs, (offsets[-1], size)))
-
-
-def _narrow(old: Sequence[Cluster], rule: Rule, sets: Ints) -> tuple[_Step, list[Cluster]]:
-    """Each of the rule's sets becomes a cluster that takes in the old clusters inside it."""
-    offsets, sizes = _offsets(old), np.bincount(sets + 1, minlength=rule.size + 1)[1:]
-    inside: dict[int, list[int]] = {number: [] for number in range(-1, rule.size)}
-    settled: list[int] = []
-    settling: list[tuple[int, int]] = []
-    loose = sets.copy()
-    for k, cluster in enumerate(old):
-        touched = [np.unique(sets[atom]) for atom in cluster]
-        if rule.exact and all(
-            sizes[own].sum() == len(atom) for own, atom in zip(touched, cluster, strict=True)
-        ):
-            for subset in range(2 ** len(cluster)):
-                settling += [
-                    (s, len(settled)) for a, own in enumerate(touched) if subset >> a & 1 for s in own
-                ]
-                settled.append(offsets[k] + subset)
-            continue
-        numbers = _sets_of(cluster, sets)
-        if len(numbers) > 1:
-            raise UserError(
-                f"{rule.name} cuts across another bound or invariant at or below its level, so a parent's "
-                "table might be impossible to split. Such rules cannot be guaranteed: bounded sets must be "
-                "nested or disjoint, and below the top level one invariant margin must refine the others"
-            )
-        inside[numbers.pop() if numbers else -1].append(k)
-        for atom in cluster:
-            loose[atom] = -1
-    order = np.argsort(loose, kind="stable")
-    leftovers = np.split(order, np.searchsorted(loose[order], np.arange(rule.size)))[1:]
-    merged = [(-1, [k], order[:0]) for k in inside[-1]] + [
-        (s, inside[s], leftovers[s]) for s in range(rule.size)
+def _rows(allowed: Bools, clusters: Clusters, steps: Sequence[_Step], top: Sequence[Rule]) -> Rows:
+    """The rules `top` divide the clusters' atoms further."""
+    labels, held, singles = np.full(len(allowed), -1), [], []
+    for cluster, start in zip(clusters.each, clusters.starts, strict=False):
+        for atom, rows in zip(cluster, subsets(len(cluster)).T, strict=True):
+            labels[atom] = len(held)
+            held.append(start + np.flatnonzero(rows))
+        if cluster:
+            singles += [*(start + row_of(np.eye(len(cluster), dtype=bool))), start + 2 ** len(cluster) - 1]
+    owners = [np.full(len(rows), label) for label, rows in enumerate(held)]
+    memberships = [incidence(owners, held, len(held), clusters.starts[-1])]
+    memberships += [sparse.eye_array(rule.size, format="csr") for rule in top]
+    marks = [labels, *(rule.sets for rule in top)]
+    examples, atoms = _common_refinement(marks)
+    members = [
+        _selector(mark[examples], each.shape[0]) @ each for mark, each in zip(marks, memberships, strict=True)
     ]
-
-    new: list[Cluster] = []
-    carry: list[tuple[int, int]] = []
-    rows: list[tuple[bool, int, int]] = []
-    for number, members, leftover in merged:
-        atoms = [atom for k in members for atom in old[k]]
-        new.append((*atoms, leftover) if len(leftover) else tuple(atoms))
-        if len(new[-1]) > limits.NESTED_SETS:
-            raise UserError(
-                f"{rule.name} links {len(new[-1])} separately bounded sets of cells; "
-                f"below the top level the limit is {limits.NESTED_SETS}"
-            )
-        first, subsets = len(rows), 2 ** len(new[-1])
-        for subset in range(subsets):
-            bits = subset
-            for k in members:
-                bits, own = divmod(bits, 2 ** len(old[k]))
-                carry.append((offsets[k] + own, len(rows)))
-            rows.append((bits > 0, first + subsets - 1 - subset, number))
-    unbounded, rest, numbers_of = np.array(rows, np.int64).T
-    step = _Step(
-        _incidence(carry, (offsets[-1], len(rows))),
-        unbounded.astype(bool),
-        rest,
-        numbers_of,
-        np.array(settled, np.int64),
-        _incidence(settling, (rule.size, len(settled))),
-    )
-    return step, new
+    basic = np.arange(sum(each.shape[1] for each in members)) >= clusters.starts[-1]
+    basic[singles] = True
+    return Rows(allowed, atoms, sparse.hstack(members, "csr").sorted_indices(), basic, clusters, tuple(steps))
 
 
-def _rows(
-    allowed: Bools,
-    clusters: Sequence[Cluster],
-    steps: Sequence[_Step | _Implied | _Appended],
-    extra: Sequence[Rule],
-) -> Rows:
-    offsets = _offsets(clusters)
-    places = [(k, a) for k, cluster in enumerate(clusters) for a in range(len(cluster))]
-    labels = np.full(len(allowed), -1)
-    for label, (k, a) in enumerate(places):
-        labels[clusters[k][a]] = label
-    marks = np.array([labels, *(rule.sets for rule in extra)]).T
-    kinds, atoms = np.unique(marks, axis=0, return_inverse=True)
-    firsts = np.cumsum([offsets[-1], *(rule.size for rule in extra)])
-    pairs = []
-    for atom, (label, *sets) in enumerate(kinds.tolist()):
-        if label >= 0:
-            k, a = places[label]
-            pairs += [
-                (atom, offsets[k] + subset) for subset in range(2 ** len(clusters[k])) if subset >> a & 1
-            ]
-        pairs += [(atom, first + number) for first, number in zip(firsts, sets, strict=False) if number >= 0]
-    basic = np.arange(firsts[-1]) >= offsets[-1]
-    for k, a in places:
-        basic[[offsets[k] + 2**a, offsets[k + 1] - 1]] = True
-    return Rows(allowed, atoms.ravel(), _incidence(pairs, (len(kinds), len(basic))), basic, tuple(steps))
+def _common_refinement(marks: Sequence[Ints]) -> tuple[Ints, Ints]:
+    """One cell of each set that no mark divides, and each cell's set. Marks are `(cells,)`, from -1 up."""
+    sets = np.zeros(len(marks[0]), np.int64)
+    for mark in marks:
+        _, examples, sets = np.unique(sets * (mark.max() + 2) + mark, return_index=True, return_inverse=True)
+    return examples, sets
+
+
+def _selector(labels: Ints, size: int) -> sparse.csr_array:
+    """`(len(labels), size)`, with a one at each label but -1."""
+    labelled = np.flatnonzero(labels >= 0)
+    return incidence([labelled], [labels[labelled]], len(labels), size)

@@ -6,11 +6,14 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.sparse import csr_array
 
 from topdown.common.arrays import Floats, Ints
 from topdown.common.margins import Margin
 from topdown.postprocess.compiled import compiled
 from topdown.postprocess.estimate.symmetry import Symmetry
+from topdown.postprocess.groups import combine
+from topdown.postprocess.groups import sum_rows as sum_rows
 
 LEAST_VARIANCE = 1e-4
 """At huge budgets the true variance underflows, and a weight must stay finite."""
@@ -53,25 +56,9 @@ class Observed:
     def __getitem__(self, areas: slice) -> "Observed":
         return Observed(self.margins, self.values[areas], self.weights[areas])
 
-    def pooled(self, groups: Ints, examples: Ints) -> "Observed":
-        """The answers summed within groups of equally weighted areas, at one member's weights."""
-        return Observed(self.margins, sum_rows(self.values, groups, len(examples)), self.weights[examples])
-
-
-def sum_rows(rows: NDArray[Any], groups: Ints, size: int) -> Floats:
-    """Add up `(areas, ...)` into `(size, ...)`, where area `i` belongs to `groups[i]`."""
-    flat = np.ascontiguousarray(rows).reshape(len(rows), -1)
-    return _sum_rows(flat, groups.astype(np.int64), size).reshape(size, *rows.shape[1:])
-
-
-@compiled
-def _sum_rows(rows: NDArray[Any], groups: Ints, size: int) -> Floats:
-    sums = np.zeros((size, rows.shape[1]))
-    for i in range(len(rows)):
-        target, row = sums[groups[i]], rows[i]
-        for j in range(len(row)):
-            target[j] += row[j]
-    return sums
+    def pooled(self, members: csr_array, examples: Ints) -> "Observed":
+        """The answers summed over pools `(pools, areas)` of equally weighted areas, at their weights."""
+        return Observed(self.margins, combine(members, self.values), self.weights[examples])
 
 
 @compiled

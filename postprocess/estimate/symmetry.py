@@ -1,13 +1,14 @@
 """Matrices on the cells, stored in the little room that their symmetry needs.
 
-Values of an attribute that no recode or constraint tells apart form an *atom*, and one atom of each
-attribute makes a *class* of cells. Swapping two values within an atom changes none of our precisions
-and covariances. So each of them is a sum over *parts* (sets of attributes) T of
+Values of an attribute that no recode or constraint tells apart are *exchangeable*: swapping two of them
+changes none of our precisions and covariances. Cells that differ only by such swaps form a *class*. In
+the US schema all 63 races are exchangeable, so 2,016 cells fall into 16 classes. As in the analysis of
+variance, each matrix is then a sum over *parts* (sets of attributes) T of
 
     [cells c and d agree on the attributes in T] * coefficients[T, class of c, class of d].
 
-In a basis of means and contrasts within atoms, that matrix is block-diagonal with one distinct block
-per part. An *operator* is those blocks, `(..., parts, classes, classes)`: sums, products, inverses and
+In a basis of means and contrasts of exchangeable values, that matrix is block-diagonal with one distinct
+block per part. An *operator* is those blocks, `(..., parts, classes, classes)`: sums, products, inverses and
 transposes of matrices are the same operations on their blocks.
 """
 
@@ -86,8 +87,8 @@ class Symmetry:
 
 def find_symmetry(schema: Schema, margins: Sequence[Margin], sets: Iterable[Bools]) -> Symmetry:
     """The symmetry left by these margins, and by these sets of cells, each a product of sets of values."""
-    atoms = _atoms(schema, margins, sets)
-    sizes = [np.bincount(atom) for atom in atoms]
+    orbits = _orbits(schema, margins, sets)
+    sizes = [np.bincount(orbit) for orbit in orbits]
     exchangeable = frozenset(number for number, size in enumerate(sizes) if size.max() > 1)
     count = math.prod(map(len, sizes))
     parts = _intersections([exchangeable, *(_told_apart(margin) & exchangeable for margin in margins)])
@@ -99,8 +100,8 @@ def find_symmetry(schema: Schema, margins: Sequence[Margin], sets: Iterable[Bool
         )
     values = [schema.codes(axis) for axis in schema.attributes]
     classes = np.zeros(schema.size, np.int64)
-    for atom, size, value in zip(atoms, sizes, values, strict=True):
-        classes = classes * len(size) + atom[value]
+    for orbit, size, value in zip(orbits, sizes, values, strict=True):
+        classes = classes * len(size) + orbit[value]
     examples = np.unique(classes, return_index=True)[1]
     keys, roots = np.zeros((len(parts), schema.size), np.int64), np.ones((len(parts), count))
     for t, part in enumerate(parts):
@@ -108,7 +109,7 @@ def find_symmetry(schema: Schema, margins: Sequence[Margin], sets: Iterable[Bool
             if a in part:
                 keys[t] = keys[t] * schema.shape[a] + value
             else:
-                roots[t] *= np.sqrt(sizes[a][atoms[a][value[examples]]])
+                roots[t] *= np.sqrt(sizes[a][orbits[a][value[examples]]])
     keys = keys * count + classes
     within = np.array([[row <= column for column in parts] for row in parts], float)
     everything = Layout(*_layout(keys, np.arange(schema.size), count))
@@ -139,8 +140,8 @@ def _told_apart(margin: Margin) -> frozenset[int]:
     return frozenset(axis.attribute for axis in margin.axes if len(axis.values) == len(axis.codes))
 
 
-def _atoms(schema: Schema, margins: Sequence[Margin], sets: Iterable[Bools]) -> list[Ints]:
-    """For each attribute, the atom of each value."""
+def _orbits(schema: Schema, margins: Sequence[Margin], sets: Iterable[Bools]) -> list[Ints]:
+    """For each attribute, a number for each value, which exchangeable values share."""
     marks: list[list[Sequence[int]]] = [[[0] * size] for size in schema.shape]
     for margin in margins:
         for axis in margin.axes:

@@ -1,12 +1,19 @@
 """The upward pass: the best linear unbiased estimate of each area from its own subtree."""
 
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from topdown.common.arrays import Bools, Floats, Ints
-from topdown.postprocess.estimate.observed import Observed, sum_rows
+from topdown.postprocess.estimate.observed import Observed
 from topdown.postprocess.estimate.symmetry import Symmetry, inverse_on, span
+from topdown.postprocess.groups import distinct_rows, sum_rows, tally
+
+_SLICE_NUMBERS = 200_000
+"""Areas are merged in slices of about this many numbers, which stay in the processor's cache."""
 
 
 class Estimate(NamedTuple):
@@ -34,6 +41,64 @@ class Estimate(NamedTuple):
     def into(self, groups: Ints, size: int) -> "Estimate":
         """The estimates of sums of areas, where area `i` belongs to `groups[i]`."""
         return Estimate(*(sum_rows(field, groups, size) for field in self))
+
+
+class Merged(NamedTuple):
+    """What the downward pass keeps of the estimates of areas above the lowest level."""
+
+    mean: Floats
+    precision: Floats
+    total_variance: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class Smallest:
+    """Smallest areas: the classes `allowed` in them, `(areas, classes)`, their measurements and invariants.
+
+    An estimate is linear in the answers. So a *pool* of areas with the same known zeros and weights is
+    estimated at once, from the sums of its answers.
+    """
+
+    symmetry: Symmetry
+    allowed: Bools
+    own: Observed
+    exact: Observed
+
+    def into(self, groups: Ints, size: int) -> Estimate:
+        """The estimates of sums of the areas, where area `i` belongs to `groups[i]`."""
+        sums = _zeros(self.symmetry, size)
+        for areas, estimate in self.pools(np.arange(len(groups)), groups):
+            _add(sums, estimate, groups[areas])
+        return sums
+
+    def pools(self, areas: Ints, groups: Ints) -> Iterator[tuple[Ints, Estimate]]:
+        """The estimates of the pools within each group, where `groups[k]` holds the area `areas[k]`.
+
+        They come a slice at a time, in the order of the groups, and with one `k` of each pool.
+        """
+        keys = np.column_stack([groups, self.allowed[areas], self.own.weights[areas]])
+        examples, pools = distinct_rows(keys.astype(">f8"))  # Big-endian bytes sort as the numbers do.
+        members = tally(pools, areas, len(examples), len(self.allowed))
+        own, exact = (each.pooled(members, areas[examples]) for each in (self.own, self.exact))
+        copies = np.bincount(pools)[:, None, None, None]
+        for some in _slices(self.symmetry, len(examples)):
+            blank = Estimate.blank(self.symmetry, self.allowed[areas[examples[some]]])
+            mean, *operators = merge(self.symmetry, blank, own[some], exact[some])[0]
+            yield examples[some], Estimate(mean, *(copies[some] * each for each in operators))
+
+
+def merge_upper(
+    symmetry: Symmetry, below: Estimate, own: Observed, exact: Observed, families: Ints
+) -> tuple[Estimate, Merged]:
+    """`merge` for many areas, in little memory. Gives the estimates summed by family, and each area's own."""
+    sums = _zeros(symmetry, int(families[-1]) + 1)
+    merged = Merged(np.empty(below.mean.shape), np.empty(below.covariance.shape), np.empty(len(families)))
+    for some in _slices(symmetry, len(families)):
+        estimate, merged.precision[some] = merge(symmetry, below.of(some), own[some], exact[some])
+        merged.mean[some] = estimate.mean
+        merged.total_variance[some] = total_variance(symmetry, estimate.covariance)
+        _add(sums, estimate, families[some])
+    return sums, merged
 
 
 def merge(symmetry: Symmetry, below: Estimate, own: Observed, exact: Observed) -> tuple[Estimate, Floats]:
@@ -65,3 +130,20 @@ def merge(symmetry: Symmetry, below: Estimate, own: Observed, exact: Observed) -
 def total_variance(symmetry: Symmetry, covariance: Floats) -> Floats:
     """The variance of each area's total: `(areas,)`."""
     return np.asarray(np.einsum("akl,kl->a", covariance[:, -1], symmetry.scale[-1]))
+
+
+def _slices(symmetry: Symmetry, areas: int) -> Iterator[slice]:
+    size = 1 + _SLICE_NUMBERS // (len(symmetry.classes) + math.prod(symmetry.shape))
+    return (slice(start, start + size) for start in range(0, areas, size))
+
+
+def _zeros(symmetry: Symmetry, areas: int) -> Estimate:
+    mean = np.zeros((areas, len(symmetry.classes)))
+    return Estimate(mean, *(np.zeros((areas, *symmetry.shape)) for _ in Estimate._fields[1:]))
+
+
+def _add(sums: Estimate, estimate: Estimate, groups: Ints) -> None:
+    """Add area `i` of the estimate to area `groups[i]` of the sums. The groups are in order."""
+    first, stop = int(groups[0]), int(groups[-1]) + 1
+    for total, part in zip(sums, estimate.into(groups - first, stop - first), strict=True):
+        total[first:stop] += part

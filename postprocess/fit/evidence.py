@@ -11,6 +11,7 @@ from topdown.postprocess.compiled import compiled
 from topdown.postprocess.estimate.observed import Observed
 from topdown.postprocess.estimate.symmetry import Symmetry
 from topdown.postprocess.family import Objective
+from topdown.postprocess.groups import distinct_rows as distinct_rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,15 +70,6 @@ class Evidence:
             total_weights = self.prior.weights[children]
             linear += total_weights * self.prior.values[children]
         return Objective(self.coefficients, kinds, total_weights, symmetry.layout(cells), linear, start)
-
-
-def distinct_rows(rows: NDArray[Any]) -> tuple[Ints, Ints]:
-    """The position of one example of each distinct row, and for each row the number of its example."""
-    if not rows.shape[1]:
-        return np.zeros(1, np.int64), np.zeros(len(rows), np.int64)
-    as_bytes = np.ascontiguousarray(rows).view(f"V{rows.shape[1] * rows.itemsize}").ravel()
-    _, examples, kinds = np.unique(as_bytes, return_index=True, return_inverse=True)
-    return examples, kinds
 
 
 @compiled

@@ -16,7 +16,13 @@ from topdown.postprocess.compiled import compiled
 _FAR = 4.0
 """A count this many standard deviations above zero has a Gaussian posterior."""
 _NEGLIGIBLE = 2e-3
+"""A falling series stops at a term that adds less than this share to the mean."""
 _UNIT_STEPS = 32
+"""Past this count the weights are smooth enough to be summed in steps of a sixteenth of it."""
+_NEWTON_STEPS = 30
+"""A step divides the count by at most 3, so these reach the mode from any count below 2⁴⁰."""
+_LARGEST_EXPONENT, _LARGEST_MASS = 50.0, 1e200
+"""Together they keep every weight, times its count squared, below the largest float."""
 
 
 class Moments(NamedTuple):
@@ -33,7 +39,6 @@ def moments(shapes: Floats, linear: Floats, precision: Floats, most: Floats) -> 
     return Moments(*_moments(shapes, linear, precision, most))
 
 
-@compiled
 def clusters(shape: Floats, mean: Floats, variance: Floats) -> Floats:
     """The mean of shape * (ψ(x + shape) − ψ(shape)), which is the derivative of log weight by log shape.
 
@@ -45,6 +50,9 @@ def clusters(shape: Floats, mean: Floats, variance: Floats) -> Floats:
     return shape * (difference - variance / (2 * high**2))
 
 
+_clusters = compiled(clusters)
+
+
 @compiled
 def _moments(shapes: Floats, linear: Floats, precision: Floats, most: Floats) -> Floats:
     found = np.empty((3, len(shapes)))
@@ -54,7 +62,7 @@ def _moments(shapes: Floats, linear: Floats, precision: Floats, most: Floats) ->
             found[0, k], found[1, k], found[2, k] = _from_zero(shape, linear[k], precision[k], most[k])
         else:
             found[0, k], found[1, k] = min(mean, most[k]), variance
-            found[2, k] = clusters(shape, found[0, k], found[1, k])
+            found[2, k] = _clusters(shape, found[0, k], found[1, k])
     return found
 
 
@@ -64,11 +72,11 @@ def _near_mode(shape: float, linear: float, precision: float) -> tuple[float, fl
     if linear < 0.5 * _FAR * math.sqrt(precision) and shape < _FAR**2:
         return 0.0, 0.0
     x, curvature = max(linear / precision, shape, 1.0), precision
-    for _ in range(30):
+    for _ in range(_NEWTON_STEPS):
         curvature = max(precision + (shape - 1) / ((x + 0.5) * (x + shape - 0.5)), precision / 2)
         step = (math.log((x + shape - 0.5) / (x + 0.5)) + linear - precision * x) / curvature
         x = max(x + step, x / 3)
-        if x < 0.5 or step**2 * curvature < 1e-2:
+        if x < 0.5 or step**2 * curvature < 0.1**2:  # Within a tenth of a standard deviation.
             break
     return x, 1 / curvature
 
@@ -77,9 +85,9 @@ def _near_mode(shape: float, linear: float, precision: float) -> tuple[float, fl
 def _from_zero(shape: float, linear: float, precision: float, most: float) -> tuple[float, float, float]:
     """Add up the weights: one by one at first, and then in steps that grow with the count."""
     x, weight, mass, first, second = 0.0, 1.0, 1.0, 0.0, 0.0
-    factor, decay = math.exp(min(linear - precision / 2, 50.0)), math.exp(-precision)
+    factor, decay = math.exp(min(linear - precision / 2, _LARGEST_EXPONENT)), math.exp(-precision)
     width, formed, found = 1.0, 0.0, 0.0
-    while x < most and mass < 1e200:
+    while x < most and mass < _LARGEST_MASS:
         if x < _UNIT_STEPS:
             ratio = factor * (x + shape) / (x + 1)
             factor, formed, x = factor * decay, formed + shape / (x + shape), x + 1
@@ -88,7 +96,7 @@ def _from_zero(shape: float, linear: float, precision: float, most: float) -> tu
             middle, width = x + step / 2, step * 33 / 32
             slope = math.log((middle + shape - 0.5) / (middle + 0.5)) + linear - precision * middle
             formed += step * shape / (middle + shape - 0.5)
-            ratio, x = math.exp(min(step * slope, 50.0)), x + step
+            ratio, x = math.exp(min(step * slope, _LARGEST_EXPONENT)), x + step
         weight *= ratio
         share = weight * width
         mass, first, second = mass + share, first + share * x, second + share * x * x

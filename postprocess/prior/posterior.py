@@ -1,37 +1,47 @@
 """The `bayes` estimator: the smallest areas' totals under a prior that is fitted to their measurements.
 
 Least squares clips noise at zero, which moves records from large areas into small ones. Here an area's
-total follows a mixture around its expected size (`prior_totals`), and its records fall into cells much
-as its parent's do (`prior_cells`). Expectation propagation joins that prior to the measurements and the
-parents' tables (`prior_sums`), and the prior's parameters are refitted in each round.
+total follows a mixture around its expected size (`totals`), and its records fall into cells much
+as its parent's do (`cells`). Expectation propagation joins that prior to the measurements and the
+parents' tables (`sums`), and the prior's parameters are refitted in each round.
 
 Only totals are passed on. Posterior cells would make areas look more alike, and more mixed, than they are.
 """
 
-from dataclasses import dataclass, replace
-from functools import cached_property
-
 import numpy as np
 
 from topdown.common.arrays import Floats, Ints
-from topdown.postprocess.compiled import compiled
 from topdown.postprocess.estimate.observed import Observed
 from topdown.postprocess.fit.evidence import Totals
-from topdown.postprocess.prior.cells import Moments, clusters, moments
+from topdown.postprocess.prior.cells import Moments, moments
+from topdown.postprocess.prior.evenness import Evenness
 from topdown.postprocess.prior.siblings import Siblings
-from topdown.postprocess.prior.sums import Gaussians, Sums
-from topdown.postprocess.prior.totals import Mixture, Tilted, expected_sizes
+from topdown.postprocess.prior.sums import Gaussians, NoisySums
+from topdown.postprocess.prior.totals import TINY, Mixture, Tilted, expected_sizes
 
 _ROUNDS = 6
+"""Of expectation propagation. It need not converge, so the number is fixed; trials on six data sets chose
+it."""
 _DAMPING = 0.7
+"""The share of each round's change that is taken. All counts move at once, so whole steps overshoot."""
+_LEAST_PRIOR_SHARE = 0.05
+"""Of a count's posterior precision. A posterior wider than the measurements allow would otherwise give the
+count a Gaussian prior of no or negative precision, which raking cannot use."""
+_LEAST_COUNT_VARIANCE = 1e-3
+"""A count that is surely zero keeps this much, so that its precision is finite and a later round can move
+it."""
+_ROUNDING_VARIANCE = 1 / 12
+"""Of a uniform error within half a record: no total is known better than rounding will leave it."""
+_MOST_GAP = 3.0
+"""A family's totals may miss their parent's by this many standard deviations, as all but 1 in 370 do by
+chance."""
+_MOST_MISFIT, _MOST_EXCESS = 2.0, 16.0
+"""An area's misfit is 1 on average. A family may have twice that, plus one area four standard errors out."""
 _ALL_BUT_EXACT = 0.05
 """Under noise of less variance, over 19 in 20 answers are exact, and a prior has nothing to add."""
 _FIRMNESS = 10.0
 """A posterior total's weight in least squares, as a multiple of its precision. It holds the answers
 already, so it must prevail over them; much more would only slow the solver."""
-_LOWEST, _FIRST, _HIGHEST = np.array([[np.log(2), 0], [np.log(16), 0.25], [np.log(32), 0.5]])
-"""A typical record's log concentration, and its slope in log size. The parent's mix is made from these
-very areas, so the likelihood overstates the concentration, and too little of it does little harm."""
 
 
 def posterior_totals(own: Observed, siblings: Siblings, hints: Floats) -> Totals | None:
@@ -41,12 +51,12 @@ def posterior_totals(own: Observed, siblings: Siblings, hints: Floats) -> Totals
     measured = _measured_totals(own, siblings.positions)
     means, variances = _propagate(own, measured, siblings, hints[siblings.positions])
     news = np.maximum(1 - variances * measured.precision, 0)  # The share that the total's own answer lacks.
-    variances += 1 / 12
+    variances += _ROUNDING_VARIANCE
     gaps = siblings.whole - siblings.by_family(means)
     means += gaps * variances / siblings.by_family(variances)
     # Propagation need not converge. A family far from its parent or its answers keeps plain least squares.
-    settled = gaps**2 < 9 * siblings.by_family(variances)
-    settled &= siblings.by_family(_misfits(own, siblings.positions, means) - 2) < 16
+    settled = gaps**2 < _MOST_GAP**2 * siblings.by_family(variances)
+    settled &= siblings.by_family(_misfits(own, siblings.positions, means) - _MOST_MISFIT) < _MOST_EXCESS
     totals = Totals(np.zeros(len(hints)), np.zeros(len(hints)))
     chosen = siblings.positions[settled]
     totals.values[chosen] = means[settled]
@@ -59,12 +69,13 @@ def _propagate(
 ) -> tuple[Floats, Floats]:
     """The posterior means and variances of the totals."""
     areas, most = siblings.areas, siblings.most
-    sums = Sums.of(own, siblings.parents, siblings.positions[areas], siblings.sources)
+    sums = NoisySums.of(own, siblings.parents, siblings.positions[areas], siblings.sources)
+    # At first a count is an even share of its parent's, give or take about as much as the parent has.
     even = most / np.bincount(siblings.sources)[siblings.sources]
     prior = Gaussians(even / (most + most * even), 1 / (most + most * even))
-    told = sums.tell(prior)
-    totals = _first_totals(siblings, *prior.times(told), measured)
-    evenness = _Evenness(_FIRST, np.zeros(len(totals)), totals)
+    messages = sums.messages(prior)
+    totals = _first_totals(siblings, *prior.times(messages), measured)
+    evenness = Evenness.first(totals)
     tilts = np.log(totals / (totals + evenness.concentrations))
     for number in range(_ROUNDS):
         if number in (0, 2):  # Once more when the totals are about right; then the weights must settle.
@@ -72,14 +83,16 @@ def _propagate(
             mixture = Mixture.vague(expected, hints > 0, siblings.whole.max())
             shares = siblings.shares(totals)
         concentrations = evenness.concentrations
-        cells = moments(concentrations[areas] * shares, told.linear + tilts[areas], told.precision, most)
-        mean, variance = (siblings.by_area(each) + 1e-9 for each in cells[:2])
+        cells = moments(
+            concentrations[areas] * shares, messages.linear + tilts[areas], messages.precision, most
+        )
+        mean, variance = (siblings.by_area(each) + TINY for each in (cells.means, cells.variances))
         tilted = Tilted(mean, variance, concentrations, tilts)
         totals, variances = mixture.learn(tilted, measured)
         if number == _ROUNDS - 1:
             break
-        prior = Gaussians(*_refit(prior, told, cells, areas, tilted, totals, variances))
-        told = sums.tell(prior)
+        prior = _refit(prior, messages, _following(cells, areas, tilted, totals, variances))
+        messages = sums.messages(prior)
         if number:
             evenness = evenness.refitted(siblings, shares, cells, tilted)
         tilts = tilted.towards(totals, evenness.concentrations)
@@ -106,62 +119,29 @@ def _first_totals(siblings: Siblings, means: Floats, variances: Floats, measured
     return np.maximum(Gaussians(clipped * precision, precision).times(measured)[0], 1)
 
 
-@dataclass(frozen=True, eq=False)
-class _Evenness:
-    """Log concentration is a `line` in log size, plus each area's own offset, which is a priori N(0, ½)."""
-
-    line: Floats
-    offsets: Floats
-    sizes: Floats
-
-    @cached_property
-    def _regressors(self) -> Floats:
-        typical = self.sizes @ self.sizes / self.sizes.sum()
-        return np.column_stack([np.ones(len(self.sizes)), np.log(self.sizes / typical)])
-
-    @cached_property
-    def concentrations(self) -> Floats:
-        return np.asarray(np.exp(self._regressors @ self.line + self.offsets))
-
-    def refitted(self, siblings: Siblings, shares: Floats, cells: Moments, tilted: Tilted) -> "_Evenness":
-        """One step of Fisher scoring on the likelihood of the measurements."""
-        areas, regressors = siblings.areas, self._regressors
-        expected = clusters(tilted.concentration, tilted.mean, tilted.variance)
-        marginal = tilted.concentration / (tilted.concentration + tilted.mean)
-        usual = shares * (expected - marginal * tilted.mean)[areas]
-        surprises = cells.clusters - usual - marginal[areas] * cells.means
-        scores, information = siblings.by_area(surprises), siblings.by_area(surprises**2)
-        step = np.linalg.solve(
-            regressors.T * information @ regressors + np.diag([1, 10]), scores @ regressors
-        )
-        line = np.clip(self.line + np.clip(step, [-1, -0.2], [1, 0.2]), _LOWEST, _HIGHEST)
-        offsets = self.offsets + np.clip((scores - 2 * self.offsets) / (information + 2), -1, 1)
-        return replace(self, line=line, offsets=offsets, sizes=tilted.mean + 1)
-
-
-@compiled
-def _refit(
-    prior: Gaussians,
-    told: Gaussians,
-    cells: Moments,
-    areas: Ints,
-    tilted: Tilted,
-    totals: Floats,
-    variances: Floats,
+def _following(
+    cells: Moments, areas: Ints, tilted: Tilted, totals: Floats, variances: Floats
 ) -> tuple[Floats, Floats]:
-    """The Gaussian prior that, with what the sums tell, gives each count nearly its posterior moments."""
-    linear, precision = np.empty(len(areas)), np.empty(len(areas))
+    """The counts' means and variances once their areas' totals have these. Each follows by regression."""
     slopes = np.clip((totals - tilted.mean) / tilted.variance, -1, 1)
     widening = (variances - tilted.variance) / tilted.variance**2
-    for k, i in enumerate(areas):
-        mean, variance = cells.means[k], cells.variances[k]
-        shift = variance * slopes[i]  # Each count follows its area's total by regression, but stays positive.
-        mean = mean + shift if shift >= 0 else mean**2 / (mean - shift)
-        old_variance = 1 / (prior.precision[k] + told.precision[k])
-        change = mean - (prior.linear[k] + told.linear[k]) * old_variance
-        # A count that is still moving must not look certain, and the prior must stay a proper one.
-        variance = min(max(variance + variance**2 * widening[i], abs(change), 1e-3), 0.95 / told.precision[k])
-        weight = 1 / (_DAMPING * variance + (1 - _DAMPING) * old_variance)
-        linear[k] = (mean - (1 - _DAMPING) * change) * weight - told.linear[k]
-        precision[k] = max(weight - told.precision[k], 0.05 * weight)
-    return linear, precision
+    shifts = cells.variances * slopes[areas]
+    means = cells.means + shifts
+    np.divide(
+        cells.means**2, cells.means - shifts, out=means, where=shifts < 0
+    )  # A fall stops short of zero.
+    return means, cells.variances + cells.variances**2 * widening[areas]
+
+
+def _refit(prior: Gaussians, messages: Gaussians, posterior: tuple[Floats, Floats]) -> Gaussians:
+    """The Gaussian prior that, with the sums' messages, gives each count nearly its posterior moments."""
+    (means, variances), (old_means, old_variances) = posterior, prior.times(messages)
+    changes = means - old_means
+    # A count that is still moving must not look certain.
+    variances = np.maximum(np.maximum(variances, np.abs(changes)), _LEAST_COUNT_VARIANCE)
+    variances = np.minimum(variances, (1 - _LEAST_PRIOR_SHARE) / messages.precision)
+    precision = 1 / (_DAMPING * variances + (1 - _DAMPING) * old_variances)
+    return Gaussians(
+        (means - (1 - _DAMPING) * changes) * precision - messages.linear,
+        np.maximum(precision - messages.precision, _LEAST_PRIOR_SHARE * precision),
+    )

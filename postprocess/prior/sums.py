@@ -14,6 +14,7 @@ from topdown.postprocess.compiled import compiled
 from topdown.postprocess.estimate.observed import LEAST_VARIANCE, Observed
 
 _SWEEPS = 8
+"""Each round of propagation starts from the last one's prices, so a round need not converge alone."""
 _SETTLED = 0.01
 """Raking stops when the mean squared step is below this, in units of the answers' variances."""
 
@@ -30,7 +31,7 @@ class Gaussians(NamedTuple):
         return (self.linear + other.linear) * variances, variances
 
 
-class Sums(NamedTuple):
+class NoisySums(NamedTuple):
     """Count `k` adds to the sums `members[:, k]`, one of each query and last its parent's cell.
 
     Query `q` has the sums `edges[q]` to `edges[q + 1]`. The detailed query needs none: it is `direct`.
@@ -45,7 +46,7 @@ class Sums(NamedTuple):
     """The sums' Lagrange multipliers, kept so that each fit starts from the last."""
 
     @staticmethod
-    def of(own: Observed, parents: Counts, areas: Ints, sources: Ints) -> "Sums":
+    def of(own: Observed, parents: Counts, areas: Ints, sources: Ints) -> "NoisySums":
         """Count `k` is the part of entry `sources[k]` of `parents` that lies in area `areas[k]`.
 
         Queries of the total are left out, because the prior on totals takes them exactly.
@@ -63,7 +64,7 @@ class Sums(NamedTuple):
                 values.append(own.values[areas[firsts], columns[q, cells[firsts]]])
                 variances.append(1 / own.weights[areas[firsts], q])
         edges = np.cumsum([0, *map(len, values), len(parents.counts)])
-        return Sums(
+        return NoisySums(
             direct,
             (np.array([*members, sources]) + edges[:-1, None]).astype(np.uint32),
             edges,
@@ -72,9 +73,13 @@ class Sums(NamedTuple):
             np.zeros(edges[-1]),
         )
 
-    def tell(self, prior: Gaussians) -> Gaussians:
+    def messages(self, prior: Gaussians) -> Gaussians:
         """What the sums say of each count, given a Gaussian prior on all the other counts."""
-        return Gaussians(*_rake(prior, *self))
+        variances = 1 / (prior.precision + self.direct.precision)
+        means = (prior.linear + self.direct.linear) * variances
+        spreads, precision = self.variances.copy(), self.direct.precision.copy()
+        _rake(self, means, variances, spreads, np.empty(len(spreads)), precision)
+        return Gaussians(means * (precision + prior.precision) - prior.linear, precision)
 
 
 @compiled
@@ -92,36 +97,35 @@ def _number(areas: Ints, columns: Ints) -> tuple[Ints, Ints]:
 
 @compiled
 def _rake(
-    prior: Gaussians,
-    direct: Gaussians,
-    members: NDArray[np.uint32],
-    edges: Ints,
-    values: Floats,
-    variances: Floats,
-    prices: Floats,
-) -> tuple[Floats, Floats]:
-    """Move the counts' means towards the sums, a query at a time, and divide the prior out again."""
-    spreads = 1 / (prior.precision + direct.precision)
-    means, noise = (prior.linear + direct.linear) * spreads, variances.copy()
-    for row in members:
-        for k, s in enumerate(row):
-            noise[s] += spreads[k]
-            means[k] += spreads[k] * prices[s]
-    answers = edges[-2]
+    sums: NoisySums, means: Floats, variances: Floats, spreads: Floats, steps: Floats, precision: Floats
+) -> None:
+    """Move the counts' `means` towards the sums, a query at a time, and add the sums' `precision`.
+
+    `spreads` come as the sums' own variances, and gain those of their counts. `steps` is scratch space.
+    """
+    members, edges, prices = sums.members, sums.edges, sums.prices
+    for q in range(len(members)):
+        for k in range(len(means)):
+            spreads[members[q, k]] += variances[k]
+            means[k] += variances[k] * prices[members[q, k]]
     for _ in range(_SWEEPS):
-        steps = values - variances * prices
-        for q, row in enumerate(members):
-            for k, s in enumerate(row):
-                steps[s] -= means[k]
-            steps[edges[q] : edges[q + 1]] /= noise[edges[q] : edges[q + 1]]
-            for k, s in enumerate(row):
-                means[k] += spreads[k] * steps[s]
-        prices += steps
-        if ((steps[:answers] * noise[:answers]) ** 2 / variances[:answers]).sum() <= _SETTLED * answers:
+        misfit = 0.0
+        for q in range(len(members)):
+            for s in range(edges[q], edges[q + 1]):
+                steps[s] = sums.values[s] - sums.variances[s] * prices[s]
+            for k in range(len(means)):
+                steps[members[q, k]] -= means[k]
+            for s in range(edges[q], edges[q + 1]):
+                if q < len(members) - 1:  # The parents' cells have no noise to measure a misfit by.
+                    misfit += steps[s] ** 2 / sums.variances[s]
+                steps[s] /= spreads[s]
+                prices[s] += steps[s]
+            for k in range(len(means)):
+                means[k] += variances[k] * steps[members[q, k]]
+        if misfit <= _SETTLED * edges[-2]:
             break
-    precision = direct.precision.copy()
-    for row in members:
-        for k, s in enumerate(row):
+    for q in range(len(members)):
+        for k in range(len(means)):
             # The sum's other counts are noise. A Gaussian cannot stand for less than a record of it.
-            precision[k] += 1 / max(noise[s] - spreads[k], 1.0)
-    return means * (precision + prior.precision) - prior.linear, precision
+            others = spreads[members[q, k]] - variances[k]
+            precision[k] += 1 / others if others > 1 else 1.0

@@ -13,9 +13,20 @@ from topdown.postprocess.prior.sums import Gaussians
 _STEP = 1 / 16
 """The spacing of the tables' rows and points, in log(1 + total)."""
 _WIDTHS, _SHIFTS = np.array([(2.0**-k, shift * 2.0**-k) for k in range(-1, 5) for shift in range(-2, 3)]).T
-"""The mixture's bells in log(1 + total), from all but flat to as narrow as the tables allow."""
+"""The mixture's 30 Gaussian components in log(1 + total): six standard deviations, from all but flat to
+as narrow as the tables allow, each centred at five places around the expected size."""
+_EMPTY_ODDS = 0.25
+"""At first one area in five is taken to be empty. The fit soon replaces that."""
 _NODES = 16
+"""A posterior is summed over eight standard deviations, at two points to each."""
 _EM_STEPS = 3
+"""In each round of propagation. A step costs little, but the posteriors that it rests on go stale."""
+_REWEIGHTINGS = 4
+"""Of the rate per unit of hint. An outlier has lost nearly all of its weight by the second."""
+_LEAST_RISE = 1e-3
+"""A binomial has no mass past its last value. The tail that stands in for it there falls this steeply."""
+TINY = 1e-9
+"""Keeps a quotient finite for an area that is surely empty."""
 
 
 class Tilted(NamedTuple):
@@ -27,8 +38,11 @@ class Tilted(NamedTuple):
     tilt: Floats
 
     def towards(self, means: Floats, concentrations: Floats) -> Floats:
-        """The tilts that give about these means, at these new concentrations."""
-        odds = np.clip(1 + self.mean * (self.mean - means) / (self.variance * (means + 1e-9)), 1 / 3, 3)
+        """The tilts that give about these means, at these new concentrations.
+
+        The step is Newton's, which holds only nearby, so it is kept within a factor of 3.
+        """
+        odds = np.clip(1 + self.mean * (self.mean - means) / (self.variance * (means + TINY)), 1 / 3, 3)
         return np.asarray(self.tilt + np.log((means + self.concentration) / (means + concentrations) / odds))
 
 
@@ -51,7 +65,8 @@ class Mixture:
         keys, rows = np.unique(np.rint(np.log1p(expected) / _STEP) * 2 + hinted, return_inverse=True)
         centres, points = (keys // 2).astype(np.int64), np.arange(int(math.log1p(largest) / _STEP) + 3)
         labels = np.unique(centres * _STEP // 1 * 2 + keys % 2, return_inverse=True)[1]
-        weights = np.tile([*[1 / len(_WIDTHS)] * len(_WIDTHS), 0.25], (labels.max() + 1, 1)) / 1.25
+        weights = np.tile([*[1 / len(_WIDTHS)] * len(_WIDTHS), _EMPTY_ODDS], (labels.max() + 1, 1))
+        weights /= 1 + _EMPTY_ODDS
         return Mixture(rows, np.eye(len(weights))[labels].T, _components(centres, points), weights)
 
     def learn(self, tilted: Tilted, measured: Gaussians) -> tuple[Floats, Floats]:
@@ -73,24 +88,25 @@ class Mixture:
 def expected_sizes(hints: Floats, totals: Floats, families: Ints) -> Floats:
     """Each hint times its family's records per unit of hint. Without a hint, the family's mean total.
 
-    Areas far from their expectation, such as a prison with one home, have little say in that rate.
+    Areas far from their expectation, such as a prison with one home, have little weight in that rate.
     """
     means = (np.bincount(families, totals) / np.maximum(np.bincount(families), 1))[families]
-    expected, says = means, (hints > 0).astype(np.float64)
-    for _ in range(4):
-        records, units = (np.bincount(families, says * each)[families] for each in (totals, hints))
+    expected, weights = means, (hints > 0).astype(np.float64)
+    for _ in range(_REWEIGHTINGS):
+        records, units = (np.bincount(families, weights * each)[families] for each in (totals, hints))
         expected = np.divide(hints * records, units, out=means.copy(), where=hints > 0)
-        says = (hints > 0) / (1 + (totals - expected) ** 2 / (1 + expected + expected**2 / 4))
+        # Cauchy weights, for totals that vary as a Poisson count does and by half their size besides.
+        weights = (hints > 0) / (1 + (totals - expected) ** 2 / (1 + expected + expected**2 / 4))
     return expected
 
 
 def _components(centres: Ints, points: Ints) -> Floats:
     """`Mixture.components`, for rows centred on these points."""
     distances = (np.arange(-len(points), len(points)) * _STEP - _SHIFTS[:, None]) / _WIDTHS[:, None]
-    bells, thinning = np.exp(-np.minimum(distances**2 / 2, 50)), (points > 0) / np.exp(points * _STEP)
-    spans, components = _spans(points), np.empty((len(centres), len(bells) + 1, len(points)))
+    curves, thinning = np.exp(-np.minimum(distances**2 / 2, 50)), (points > 0) / np.exp(points * _STEP)
+    spans, components = _spans(points), np.empty((len(centres), len(curves) + 1, len(points)))
     for row, start in zip(components, len(points) - centres, strict=True):
-        chances = bells[:, start : start + len(points)] * thinning
+        chances = curves[:, start : start + len(points)] * thinning
         row[:-1], row[-1] = chances / (chances @ spans)[:, None], points == 0
     return components
 
@@ -123,7 +139,7 @@ def _posterior(log_chances: Floats, rows: Ints, tilted: Tilted, measured: Gaussi
             low, points[k] = int(place), int(place + 0.5)
             weights[k] = likelihood + chances[low] + (place - low) * (chances[low + 1] - chances[low])
             middle = total + (stride - 1) / 2
-            rise = max(middle + mean * (mean - middle) / variance, 1e-3 * mean) / (
+            rise = max(middle + mean * (mean - middle) / variance, _LEAST_RISE * mean) / (
                 middle + tilted.concentration[i]
             )
             likelihood += stride * (math.log(rise) - tilted.tilt[i] + linear - precision * (middle + 0.5))

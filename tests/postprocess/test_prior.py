@@ -8,7 +8,7 @@ from worlds import World, make_world, random_split, random_where
 from topdown.common.arrays import Counts
 from topdown.postprocess.estimate.observed import Observed
 from topdown.postprocess.prior.cells import moments
-from topdown.postprocess.prior.sums import Gaussians, Sums
+from topdown.postprocess.prior.sums import Gaussians, NoisySums
 from topdown.postprocess.prior.totals import Mixture, Tilted, expected_sizes
 
 BAYES = {"postprocess.estimator": "bayes"}
@@ -135,15 +135,15 @@ def test_raking_finds_the_gaussian_posterior_means():
     margins = [schema.margin(["a"]), schema.margin(["a", "b"])]
     own = Observed.of(margins, rng.integers(0, 30, (3, 8)), [4.0, 9.0])
     parent = Counts(np.zeros(6, np.int64), np.arange(6), rng.integers(20, 60, 6))
-    sums = Sums.of(own, parent, np.repeat(np.arange(3), 6), np.tile(np.arange(6), 3))
+    sums = NoisySums.of(own, parent, np.repeat(np.arange(3), 6), np.tile(np.arange(6), 3))
     prior = Gaussians(rng.random(18), rng.random(18) / 5)
     for _ in range(20):
-        told = sums.tell(prior)
+        messages = sums.messages(prior)
     query = np.kron(np.eye(3), np.vstack([np.eye(margin.size)[margin.index].T for margin in margins]))
     weights, across = np.tile([1 / 4] * 2 + [1 / 9] * 6, 3), np.tile(np.eye(6), 3)
     precision = query.T * weights @ query + np.diag(prior.precision) + 1e4 * across.T @ across
     linear = query.T @ (weights * own.values.ravel()) + prior.linear + 1e4 * across.T @ parent.counts
-    assert prior.times(told)[0] == pytest.approx(np.linalg.solve(precision, linear), abs=1e-3)
+    assert prior.times(messages)[0] == pytest.approx(np.linalg.solve(precision, linear), abs=1e-3)
 
 
 def test_the_mixture_learns_how_many_areas_are_empty():

@@ -7,6 +7,7 @@ from topdown.geography.batches import Areas
 from topdown.pipeline.design import Design
 from topdown.pipeline.rules import Facts
 from topdown.postprocess.estimate.observed import Observed
+from topdown.postprocess.estimate.upward import Smallest
 
 
 def observe(design: Design, areas: Areas, answers: Ints) -> Observed:
@@ -28,6 +29,12 @@ def observe(design: Design, areas: Areas, answers: Ints) -> Observed:
 def observe_invariants(design: Design, facts: Facts) -> Observed:
     margins = list(design.rules.invariants[facts.areas.batch.depth].values())
     return Observed.of(margins, facts.invariants, [1.0] * len(margins))
+
+
+def smallest(design: Design, facts: Facts, own: Observed) -> Smallest:
+    """All that is known of a batch of smallest areas."""
+    allowed = allowed_classes(design, facts.areas)
+    return Smallest(design.symmetry, allowed, own, observe_invariants(design, facts))
 
 
 def allowed_classes(design: Design, areas: Areas) -> Bools:

@@ -3,36 +3,26 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
-from topdown.common.arrays import Bools, Counts, Floats, Ints
+from topdown.common.arrays import Bools, Counts
 from topdown.common.schema import Bounds
-from topdown.engine.observing import allowed_classes, observe_invariants
+from topdown.engine.observing import observe_invariants, smallest
 from topdown.geography.batches import Areas
 from topdown.pipeline.design import Design, decides
 from topdown.pipeline.rules import Facts
 from topdown.postprocess.downward import Splitter
-from topdown.postprocess.estimate.observed import LEAST_VARIANCE, Observed, sum_rows
-from topdown.postprocess.estimate.upward import Estimate, merge, total_variance
-from topdown.postprocess.fit.evidence import Evidence, Totals, distinct_rows
+from topdown.postprocess.estimate.observed import LEAST_VARIANCE, Observed
+from topdown.postprocess.estimate.upward import Estimate, merge_upper
+from topdown.postprocess.estimate.upward import Merged as Merged
+from topdown.postprocess.fit.evidence import Evidence, Totals
 from topdown.postprocess.fit.regions import Regions
+from topdown.postprocess.groups import sum_rows
 from topdown.postprocess.implications import move_to_twins
 from topdown.postprocess.prior.posterior import posterior_totals
 from topdown.postprocess.prior.siblings import Siblings
 from topdown.postprocess.round.nearest import nearest_table
-
-_SLICE_NUMBERS = 200_000
-"""Areas are merged in slices of about this many numbers, which stay in the processor's cache."""
-
-
-class Merged(NamedTuple):
-    """What the downward pass keeps of the estimates of a batch above the lowest level."""
-
-    mean: Floats
-    precision: Floats
-    total_variance: Floats
 
 
 def bound(design: Design, facts: Facts, children: Sequence[Bounds]) -> tuple[Bounds, str | None]:
@@ -71,17 +61,9 @@ def sum_bounds(areas: Areas, bounds: Bounds) -> Bounds:
 
 
 def estimate_smallest(design: Design, facts: Facts, own: Observed) -> Estimate:
-    """The estimates of a batch of smallest areas, summed by parent.
-
-    An estimate is linear in the answers. So siblings with the same zeros and weights are estimated at
-    once, from the sums of their answers.
-    """
+    """The estimates of a batch of smallest areas, summed by parent."""
     areas = facts.areas
-    allowed = allowed_classes(design, areas)
-    examples, groups = distinct_rows(np.column_stack([areas.families, allowed, own.weights]).astype(">f8"))
-    own, exact = (each.pooled(groups, examples) for each in (own, observe_invariants(design, facts)))
-    below = Estimate.blank(design.symmetry, allowed[examples])
-    return _merge(design, areas, areas.families[examples], np.bincount(groups), below, own, exact)[0]
+    return _passed_up(design, areas, smallest(design, facts, own).into(areas.families, areas.family_count))
 
 
 def estimate_upper(
@@ -89,8 +71,8 @@ def estimate_upper(
 ) -> tuple[Estimate, Merged]:
     """The estimates of a batch summed by parent, and each area's own, from its child batches' sums."""
     areas, below = facts.areas, Estimate(*map(np.concatenate, zip(*children, strict=True)))
-    exact = observe_invariants(design, facts)
-    return _merge(design, areas, areas.families, np.ones(len(areas), np.int64), below, own, exact)
+    sums, merged = merge_upper(design.symmetry, below, own, observe_invariants(design, facts), areas.families)
+    return _passed_up(design, areas, sums), merged
 
 
 def split(
@@ -125,30 +107,9 @@ def _prior(design: Design, areas: Areas, own: Observed, bounds: Bounds, parents:
     return posterior_totals(own, Siblings.of(areas.families, parents, rows.atoms, is_open), hints)
 
 
-def _merge(
-    design: Design,
-    areas: Areas,
-    families: Ints,
-    copies: Ints,
-    below: Estimate,
-    own: Observed,
-    exact: Observed,
-) -> tuple[Estimate, Merged]:
-    """Row `i` is the sum of `copies[i]` alike areas of family `families[i]`, which never decreases."""
-    symmetry, count = design.symmetry, areas.family_count
-    sums = Estimate(*(np.zeros((count, *field.shape[1:])) for field in below))
-    merged = Merged(np.empty(below.mean.shape), np.empty(below.covariance.shape), np.empty(len(families)))
-    size = 1 + _SLICE_NUMBERS // (below.mean[0].size + below.covariance[0].size)
-    for rows in (slice(start, start + size) for start in range(0, len(families), size)):
-        estimate, merged.precision[rows] = merge(symmetry, below.of(rows), own[rows], exact[rows])
-        merged.mean[rows], merged.total_variance[rows] = (
-            estimate.mean,
-            total_variance(symmetry, estimate.covariance),
-        )
-        estimate = estimate._replace(covariance=estimate.covariance * copies[rows, None, None, None])
-        first, last = families[rows][[0, -1]]
-        for total, part in zip(sums, estimate.into(families[rows] - first, last - first + 1), strict=True):
-            total[first : last + 1] += part
+def _passed_up(design: Design, areas: Areas, sums: Estimate) -> Estimate:
+    """What the parents are told of their children. Under `classic`, a measured parent is told nothing."""
+    symmetry = design.symmetry
     depth = areas.batch.depth
     if design.pipeline.postprocess.estimator == "classic" and depth and design.budget.levels[depth - 1]:
         ignored = np.bincount(areas.families) > 1  # An only child is pooled with its parent.
@@ -156,7 +117,7 @@ def _merge(
             sums, Estimate.blank(symmetry, np.ones((1, symmetry.shape[1]), bool)), strict=True
         ):
             total[ignored] = blank
-    return sums, merged
+    return sums
 
 
 def _have_tables(design: Design, bounds: Bounds) -> Bools:

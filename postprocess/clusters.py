@@ -1,0 +1,222 @@
+"""Sets of cells whose bounds are linked, and what one more rule makes of them.
+
+Say that an area has at most 5 prisoners, at most 8 students, and exactly 10 people in all. Prisoners,
+students and everybody else are then three *atoms*: sets of cells that no rule divides. The total links
+them into one *cluster*, because it implies bounds that no rule states, such as at least 2 people who are
+not students. So a cluster has a *row*, with two bounds, for every subset of its atoms.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import accumulate
+
+import numpy as np
+from scipy import sparse
+
+from topdown.common import limits
+from topdown.common.arrays import Bools, Ints
+from topdown.common.errors import UserError
+from topdown.common.schema import Bounds, Rule
+from topdown.postprocess.groups import tally
+
+Cluster = tuple[Ints, ...]
+"""The cells of each atom."""
+
+
+@cache
+def subsets(atoms: int) -> Bools:
+    """Which atoms each row of a cluster holds: `(rows, atoms)`.
+
+    Rows count in binary, so the first is empty, the last is whole, and reversing them gives complements.
+    """
+    return np.asarray(np.arange(2**atoms)[:, None] // 2 ** np.arange(atoms) % 2 == 1)
+
+
+def row_of(held: Bools) -> Ints:
+    """The inverse of `subsets`: the row that holds just these atoms, from `(..., atoms)`."""
+    return np.asarray(held @ 2 ** np.arange(held.shape[-1]))
+
+
+@dataclass(frozen=True, eq=False)
+class Clusters:
+    """Disjoint clusters, whose rows stand one cluster after another."""
+
+    each: tuple[Cluster, ...] = ()
+
+    @cached_property
+    def starts(self) -> list[int]:
+        """The first row of each cluster, and then the number of rows."""
+        return [0, *accumulate(2 ** len(cluster) for cluster in self.each)]
+
+    def lie_within(self, sets: Ints) -> bool:
+        """Whether no cluster is divided by these sets, `(cells,)`."""
+        return all(len(_touched(cluster, sets)) <= 1 for cluster in self.each)
+
+
+@dataclass(frozen=True, eq=False)
+class Implied:
+    """An exact rule whose values are sums of values that are fixed already."""
+
+    sums: sparse.csr_array
+    """`(rows, sets)`."""
+
+    @staticmethod
+    def of(clusters: Clusters, rule: Rule) -> "Implied":
+        filled = [k for k, cluster in enumerate(clusters.each) if cluster]
+        wholes = [[clusters.starts[k + 1] - 1] for k in filled]
+        sets = [[rule.sets[clusters.each[k][0][0]]] for k in filled]
+        return Implied(incidence(wholes, sets, clusters.starts[-1], rule.size))
+
+    def apply(self, old: Bounds, given: Bounds) -> tuple[Bounds, Bools]:
+        """The same bounds, and the areas whose values disagree with them."""
+        return old, (old.low @ self.sums != given.low).any(axis=1)
+
+
+@dataclass(frozen=True, eq=False)
+class Narrowing:
+    """A rule each of whose sets becomes a cluster, which takes in the old clusters that lie inside it."""
+
+    clusters: Clusters
+    """The new clusters."""
+    carried: sparse.csr_array
+    """`(old rows, new rows)`: the old rows that each new row is made of."""
+    unbounded: Bools
+    """`(new rows,)`: those that also hold cells with no old bound."""
+    sets: Ints
+    """`(clusters,)`: the rule's set that each new cluster is, or -1 for an old one that the rule misses."""
+    decided: Ints
+    """The rows of old clusters that an exact rule refines. They are checked, and then dropped."""
+    deciding: sparse.csr_array
+    """`(sets, decided rows)`."""
+
+    @staticmethod
+    def of(old: Clusters, rule: Rule) -> "Narrowing":
+        """Raises a `UserError` if the rule cuts across an old cluster, or makes one too large."""
+        refined = _refined(old, rule)
+        inside = _inside(old, rule, [k for k in range(len(old.each)) if k not in refined])
+        fresh = _fresh_atoms(rule, [old.each[k] for members in inside.values() for k in members])
+        sets = [-1] * len(inside[-1]) + list(range(rule.size))
+        members = [[k] for k in inside[-1]] + [inside[number] for number in range(rule.size)]
+        added = [()] * len(inside[-1]) + fresh
+        new = Clusters(
+            tuple(
+                (*(atom for k in own for atom in old.each[k]), *more)
+                for own, more in zip(members, added, strict=True)
+            )
+        )
+        _check_size(rule, new)
+        unbounded = [
+            subsets(len(cluster))[:, len(cluster) - len(more) :].any(axis=1)
+            for cluster, more in zip(new.each, added, strict=True)
+        ]
+        carried, decided = _carried(old, new, members), _decided(old, rule, sorted(refined))
+        return Narrowing(new, carried, np.concatenate(unbounded), np.array(sets), *decided)
+
+    def apply(self, old: Bounds, given: Bounds) -> tuple[Bounds, Bools]:
+        """The bounds on the new rows, and the areas that cannot meet them.
+
+        A subset of a bounded set holds at least the set's least, less the most that the rest can hold.
+        """
+        low, high = old.low @ self.carried, old.high @ self.carried
+        high[:, self.unbounded] = np.inf
+        sets, rest = self._row_sets, self._complements
+        least = np.where(sets < 0, -np.inf, given.low[:, sets])
+        most = np.where(sets < 0, np.inf, given.high[:, sets])
+        new = Bounds(np.maximum(low, least - high[:, rest]), np.minimum(high, most - low[:, rest]))
+        values = given.low @ self.deciding
+        broken = (values < old.low[:, self.decided]) | (values > old.high[:, self.decided])
+        return new, broken.any(axis=1) | (new.low > new.high).any(axis=1)
+
+    @cached_property
+    def _row_sets(self) -> Ints:
+        return np.repeat(self.sets, np.diff(self.clusters.starts))
+
+    @cached_property
+    def _complements(self) -> Ints:
+        starts = np.array(self.clusters.starts)
+        return np.asarray(np.repeat(starts[:-1] + starts[1:] - 1, np.diff(starts)) - np.arange(starts[-1]))
+
+
+def incidence(
+    rows: Sequence[Ints | list[int]], columns: Sequence[Ints | list[int]], height: int, width: int
+) -> sparse.csr_array:
+    """The matrix with a one at each place, from the places' rows and columns in runs."""
+    nothing = np.zeros(0, np.int64)
+    return tally(np.concatenate([nothing, *rows]), np.concatenate([nothing, *columns]), height, width)
+
+
+def _touched(cluster: Cluster, sets: Ints) -> set[int]:
+    return {number for atom in cluster for number in sets[atom].tolist()}
+
+
+def _refined(old: Clusters, rule: Rule) -> set[int]:
+    """The clusters whose every atom is a union of an exact rule's sets."""
+    if not rule.exact:
+        return set()
+    sizes = np.bincount(rule.sets + 1, minlength=rule.size + 1)[1:]
+    return {
+        k
+        for k, cluster in enumerate(old.each)
+        if all(sizes[np.unique(rule.sets[atom])].sum() == len(atom) for atom in cluster)
+    }
+
+
+def _inside(old: Clusters, rule: Rule, kept: Sequence[int]) -> dict[int, list[int]]:
+    """The kept clusters that lie in each of the rule's sets, and under -1 those that lie in none."""
+    inside: dict[int, list[int]] = {number: [] for number in range(-1, rule.size)}
+    for k in kept:
+        touched = _touched(old.each[k], rule.sets)
+        if len(touched) > 1:
+            raise UserError(
+                f"{rule.name} cuts across another bound or invariant at or below its level, so a parent's "
+                "table might be impossible to split. Such rules cannot be guaranteed: bounded sets must be "
+                "nested or disjoint, and below the top level one invariant margin must refine the others"
+            )
+        inside[touched.pop() if touched else -1].append(k)
+    return inside
+
+
+def _fresh_atoms(rule: Rule, kept: Sequence[Cluster]) -> list[Cluster]:
+    """For each of the rule's sets, its cells that no kept cluster holds: one atom, or none."""
+    sets = rule.sets.copy()
+    for cluster in kept:
+        for atom in cluster:
+            sets[atom] = -1
+    order = np.argsort(sets, kind="stable")
+    each_set = np.split(order, np.searchsorted(sets[order], np.arange(rule.size)))[1:]
+    return [(cells,) if len(cells) else () for cells in each_set]
+
+
+def _check_size(rule: Rule, new: Clusters) -> None:
+    if (atoms := max(map(len, new.each))) > limits.NESTED_SETS:
+        raise UserError(
+            f"{rule.name} links {atoms} separately bounded sets of cells; "
+            f"below the top level the limit is {limits.NESTED_SETS}"
+        )
+
+
+def _carried(old: Clusters, new: Clusters, members: Sequence[Sequence[int]]) -> sparse.csr_array:
+    """`Narrowing.carried`. New cluster `n` begins with the atoms of the old clusters `members[n]`."""
+    old_rows, new_rows = [], []
+    for n, own in enumerate(members):
+        held = subsets(len(new.each[n]))
+        for k in own:
+            atoms = len(old.each[k])
+            old_rows.append(old.starts[k] + row_of(held[:, :atoms]))
+            new_rows.append(np.arange(new.starts[n], new.starts[n + 1]))
+            held = held[:, atoms:]
+    return incidence(old_rows, new_rows, old.starts[-1], new.starts[-1])
+
+
+def _decided(old: Clusters, rule: Rule, refined: Sequence[int]) -> tuple[Ints, sparse.csr_array]:
+    """`Narrowing.decided` and `Narrowing.deciding`."""
+    decided: list[int] = []
+    sets, places = [], []
+    for k in refined:
+        for atom, held in zip(old.each[k], subsets(len(old.each[k])).T, strict=True):
+            own, rows = np.meshgrid(np.unique(rule.sets[atom]), len(decided) + np.flatnonzero(held))
+            sets.append(own.ravel())
+            places.append(rows.ravel())
+        decided += range(old.starts[k], old.starts[k + 1])
+    return np.array(decided, np.int64), incidence(sets, places, rule.size, len(decided))
