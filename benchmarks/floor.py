@@ -16,11 +16,10 @@ import pyarrow as pa
 
 from topdown.common.files import create_exclusively
 from topdown.inputs.geography import read_geography
-from topdown.pipeline.budget import Query
 from topdown.pipeline.design import Design
 from topdown.pipeline.load import load_pipeline
+from topdown.privacy.proposal import Query
 from topdown.privacy.randomness import Stream
-from topdown.privacy.samplers import sample
 from topdown.release.parts import encode_answers, read_answers
 
 
@@ -28,7 +27,7 @@ def one_batch(path: Path, ids: pa.Array, queries: tuple[Query, ...]) -> tuple[in
     """The number of values, and the seconds to draw, write and read them."""
     sizes, stream = {query.name: query.margin.size for query in queries}, Stream.open(None)
     start = time.perf_counter()
-    noise = [sample(query.noise, len(ids) * query.margin.size, stream) for query in queries]
+    noise = [query.noise.draw(np.zeros(len(ids) * query.margin.size, np.int64), stream) for query in queries]
     drawn = time.perf_counter()
     answers = np.hstack([each.reshape(len(ids), -1) for each in noise], dtype=np.int64)
     create_exclusively(path, encode_answers(ids, sizes, answers, np.ones(len(sizes))))

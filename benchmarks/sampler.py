@@ -13,13 +13,13 @@ import opendp.prelude as dp
 from tabulate import tabulate
 
 from topdown.privacy.choices import bernoulli, choose
-from topdown.privacy.mechanisms import Noise
+from topdown.privacy.mechanisms import Gaussian, Geometric, Mechanism
 from topdown.privacy.randomness import Stream
-from topdown.privacy.samplers import sample
+from topdown.privacy.samplers import gaussian, geometric
 
 LAWS = [
-    *(Noise("discrete_gaussian", Fraction(sigma2)) for sigma2 in (10, 8000, 10**6, 10**18)),
-    *(Noise("geometric", Fraction(scale)) for scale in (2, 1000, 10**9)),
+    *(Gaussian(Fraction(sigma2)) for sigma2 in (10, 8000, 10**6, 10**18)),
+    *(Geometric(Fraction(scale)) for scale in (2, 1000, 10**9)),
 ]
 
 
@@ -27,9 +27,9 @@ def seconds(call: Callable[[], object], repeat: int = 3) -> float:
     return min(timeit.repeat(call, timer=time.process_time, repeat=repeat, number=1))
 
 
-def opendp_rate(noise: Noise) -> float:
+def opendp_rate(noise: Mechanism) -> float:
     space = dp.vector_domain(dp.atom_domain(T="i64"))
-    if noise.mechanism == "geometric":
+    if noise.name == "geometric":
         mechanism = dp.m.make_laplace(space, dp.l1_distance(T="i64"), float(noise.parameter))
     else:
         mechanism = dp.m.make_gaussian(space, dp.l2_distance(T="i64"), float(noise.parameter) ** 0.5)
@@ -37,11 +37,12 @@ def opendp_rate(noise: Noise) -> float:
     return len(zeros) / seconds(lambda: mechanism(zeros))
 
 
-def row(noise: Noise, stream: Stream) -> list[object]:
-    tables = seconds(lambda: sample(noise, 1, stream), repeat=1)
+def row(noise: Mechanism, stream: Stream) -> list[object]:
+    sample = gaussian if isinstance(noise, Gaussian) else geometric
+    tables = seconds(lambda: sample(noise.parameter, 1, stream), repeat=1)
     size = 8_000_000 if noise.parameter < 10**6 else 500_000
-    ours, theirs = size / seconds(lambda: sample(noise, size, stream)), opendp_rate(noise)
-    return [noise.mechanism, float(noise.parameter), 1e3 * tables, ours / 1e6, theirs / 1e6, ours / theirs]
+    ours, theirs = size / seconds(lambda: sample(noise.parameter, size, stream)), opendp_rate(noise)
+    return [noise.name, float(noise.parameter), 1e3 * tables, ours / 1e6, theirs / 1e6, ours / theirs]
 
 
 def main() -> None:

@@ -17,9 +17,9 @@ if TYPE_CHECKING:
     from topdown.lab.experiments.experiment import experiment
     from topdown.lab.planning.plan import plan
     from topdown.lab.tuning.optimize import optimize
-    from topdown.privacy.ledger import ledger
     from topdown.publish.export import export
     from topdown.publish.tabulate import tabulate
+    from topdown.release.spending import ledger
     from topdown.us.pl94 import import_pl94
     from topdown.us.ppmf import import_ppmf
     from topdown.us.synth import synth
@@ -55,7 +55,7 @@ _HOMES = {
     "export": "publish.export",
     "import_pl94": "us.pl94",
     "import_ppmf": "us.ppmf",
-    "ledger": "privacy.ledger",
+    "ledger": "release.spending",
     "optimize": "lab.tuning.optimize",
     "plan": "lab.planning.plan",
     "randomise": "inputs.reports",

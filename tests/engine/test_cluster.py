@@ -20,7 +20,7 @@ from processes import ENVIRONMENT, PATIENCE, Study, contents, is_stopped, kill_u
 
 from topdown import CheckError, UserError
 from topdown.engine import cluster, measuring
-from topdown.privacy.truth import Truth
+from topdown.privacy.curator import Curator, Measurer
 
 BLOCKS = 9000
 """Enough for several batches."""
@@ -201,13 +201,13 @@ def test_a_scheduler_that_cannot_be_reached_costs_nothing(study, monkeypatch, ad
     assert contents(study.folder) == before
 
 
-@pytest.mark.parametrize("step", ["tally", "measure"])
+@pytest.mark.parametrize("step", [(Curator, "tally"), (Measurer, "_draw")])
 @pytest.mark.parametrize("error", [MemoryError("shape (31337,)"), OSError(5, "after 31337 bytes")])
 def test_an_error_on_true_counts_carries_none_of_its_text(tmp_path, monkeypatch, step, error):
     def fail(*arguments):
         raise error
 
-    monkeypatch.setattr(Truth, step, fail)
+    monkeypatch.setattr(*step, fail)
     with pytest.raises((CheckError, OSError)) as caught:
         Study.write(tmp_path).run()
     assert b"31337" not in pickle.dumps(caught.value)

@@ -30,7 +30,7 @@ def geometric(scale):
 def p_value(values, noise):
     """The fit over up to 200 bins, whose outermost hold about 20 draws."""
     parameter = float(noise.parameter)
-    if noise.mechanism == "geometric":
+    if noise.name == "geometric":
         law = stats.dlaplace(1 / parameter)
     elif parameter < 1e8:
         support = np.arange(-(reach := int(12 * parameter**0.5) + 2), reach + 1)
@@ -77,7 +77,7 @@ def boundaries(noise, reach):
     """The values 0, 1, -1, 2, ... and the distribution function over them in that order."""
     values = [0, *(sign * k for k in range(1, reach) for sign in (1, -1))]
     parameter = real(noise.parameter)
-    if noise.mechanism == "geometric":
+    if noise.name == "geometric":
         weights = [mpmath.exp(-abs(k) / parameter) for k in values]
         total = mpmath.coth(1 / (2 * parameter))
     else:

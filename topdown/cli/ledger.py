@@ -3,15 +3,16 @@
 import argparse
 from pathlib import Path
 
-from topdown.privacy.accounting import figure
-from topdown.privacy.ledger import ledger
-from topdown.release.spending import DELTA
+from topdown.privacy.accounting import REPORTING_DELTA, figure
+from topdown.release.spending import ledger
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, metavar="FILE", help="the ledger, as in privacy.ledger.path")
     parser.add_argument(
-        "--delta", default=DELTA, help=f"the delta at which compositions are shown (default: {figure(DELTA)})"
+        "--delta",
+        default=REPORTING_DELTA,
+        help=f"the delta at which compositions are shown (default: {figure(REPORTING_DELTA)})",
     )
 
 

@@ -1,24 +1,15 @@
 """What a run is charged in its pipeline's ledger."""
 
-from topdown.pipeline.budget import describe
 from topdown.pipeline.design import Design
-from topdown.privacy import ledger as ledgers
-from topdown.release.spending import Charge
+from topdown.privacy import ledger
 
 
-def charge(design: Design, run_id: str, name: str, private: bool, dry: bool) -> None:
-    """Charge the ledger, if there is one. A `dry` charge only refuses what a real one would."""
-    pipeline, budget = design.pipeline, design.budget
-    if pipeline.privacy.ledger:
-        invariants = describe(pipeline, budget)["invariants"]
-        entry = Charge(
-            run_id,
-            name,
-            budget.rho,
-            budget.epsilon if budget.pure else None,
-            pipeline.privacy.neighbours,
-            pipeline.privacy.records_per_person,
-            not private and not (pipeline.input and pipeline.input.public),
-            [f"{level}: {query}" for level, queries in invariants.items() for query in queries],
-        )
-        (ledgers.check if dry else ledgers.charge)(pipeline.privacy.ledger, entry)
+def run_of(design: Design, run_id: str, name: str, private: bool) -> ledger.Run:
+    source = design.pipeline.input
+    return ledger.Run(run_id, name, unprotected=not private and not (source and source.public))
+
+
+def check_ledger(design: Design, run_id: str, name: str, private: bool) -> None:
+    """Refuse what the ledger would refuse now. Nothing is written or reserved."""
+    if terms := design.pipeline.privacy.ledger_terms:
+        ledger.check(terms, ledger.Charge.of(design.budget, run_of(design, run_id, name, private)))

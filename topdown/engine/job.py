@@ -1,7 +1,6 @@
 """What a task knows of its run: where the files are, and the public pipeline."""
 
 import json
-import secrets
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -14,29 +13,22 @@ from topdown.geography.batches import Areas, Batch, BatchedGeography
 from topdown.pipeline.design import Design
 from topdown.pipeline.rules import Facts
 from topdown.release.manifest import restore_pipeline
-from topdown.release.parts import Kind, Parts
+from topdown.release.parts import Parts
 from topdown.release.reader import load_facts
 
 
 @dataclass(frozen=True)
 class Job:
-    """It is sent to the workers, whose logs show its `repr`."""
+    """It is sent to the workers, whose logs show its `repr`. Nothing in it can open true counts."""
 
     out: Path
     workspace: Path
     pipeline: str = field(repr=False)
     """The public pipeline, as JSON."""
-    seed: int | None = field(repr=False)
-    attempt: str = field(default_factory=lambda: secrets.token_hex(4))
 
     @property
     def design(self) -> Design:
         return _design(self.pipeline)
-
-    @property
-    def confidential(self) -> Scratch:
-        """True counts. Each attempt has its own, as a task of a killed one may still be running."""
-        return Scratch(self.workspace / f"confidential-{self.attempt}")
 
     @property
     def work(self) -> Scratch:
@@ -52,8 +44,9 @@ class Job:
     def published(self) -> Parts:
         return Parts(self.out, self.design.pipeline.levels)
 
-    def receipt(self, kind: Kind, batch: Batch) -> Path:
-        return self.workspace / "receipts" / f"{kind}-{batch.key}"
+    @property
+    def receipts(self) -> Path:
+        return self.workspace / "receipts"
 
     def share_areas(self, batched: BatchedGeography) -> None:
         """Store the geography so that a task can read its own batch and no more."""

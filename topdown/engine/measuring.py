@@ -7,70 +7,85 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
+
+from topdown.common.arrays import Ints
 from topdown.common.errors import CheckError
 from topdown.common.files import replacing
 from topdown.common.schedule import flat_graph
+from topdown.engine.input_bounds import check_input_bounds, meets_input_bounds
 from topdown.engine.job import Job
 from topdown.engine.stages import Stages
-from topdown.geography.batches import Batch
+from topdown.geography.batches import Areas, Batch, BatchedGeography
 from topdown.pipeline.budget import variances
-from topdown.privacy.store import commit_once
-from topdown.privacy.truth import Truth
-from topdown.release.parts import Kind, encode_answers, encode_medians
+from topdown.privacy.curator import Curator, Measurer
+from topdown.privacy.proposal import Draw, Partition, Query
+from topdown.release.medians import encode_medians
+from topdown.release.parts import encode_answers
 from topdown.release.reader import drawn_kinds
 
 _Result = TypeVar("_Result")
 
 
-def truth_of(job: Job) -> Truth:
-    return Truth.open(job.confidential)
+def partitions(batched: BatchedGeography) -> list[Partition]:
+    """The areas, as the kernel takes them."""
+    return [
+        Partition(level.parents, [range(batch.start, batch.stop) for batch in batches])
+        for level, batches in zip(batched.geography.levels, batched.batches, strict=True)
+    ]
 
 
-def add_up(stages: Stages, source: str) -> None:
+def add_up(stages: Stages, curator: Curator, source: str) -> None:
     """Add the input up the tree, and refuse it if it breaks its constraints."""
     job, batched = stages.job, stages.batched
-    met = stages.scheduler.run_light("Adding up", "tally", batched.all, tally, job)
+    met = stages.scheduler.run_light("Adding up", "tally", batched.all, tally, (job, curator))
     for batch in batched.batches[-1]:
-        if not met[batch]:
-            truth_of(job).complain(batched.areas(batch), job.design.rules, source)
+        if not met[batch]:  # The message quotes a count, so it is made here and not on a worker.
+            check_input_bounds(
+                curator.smallest_counts(batch.number), batched.areas(batch), job.design.rules, source
+            )
 
 
-def draw_all(stages: Stages) -> dict[Path, str]:
-    """Commit all measurements and medians, and return their hashes."""
+def draw_all(stages: Stages, measurer: Measurer) -> dict[Path, str]:
+    """Commit all that is drawn, and return the hash of each part."""
     parts = stages.drawn_parts()
-    hashes = stages.scheduler.run("Measuring", flat_graph("measure", stages.batched.all, measure, stages.job))
+    graph = flat_graph("measure", stages.batched.all, measure, (stages.job, measurer))
+    hashes = stages.scheduler.run("Measuring", graph)
     return {part: hashes[f"measure-{batch.key}"][kind] for (kind, batch), part in parts.items()}
 
 
-def tally(job: Job, batch: Batch) -> bool:
+def tally(shared: tuple[Job, Curator], batch: Batch) -> bool:
     """Add up a batch and stage its invariants. Returns whether the input meets its constraints there."""
+    job, curator = shared
     areas, rules = job.areas(batch), job.design.rules
-    invariants = _censored(lambda: truth_of(job).tally(areas, rules))
-    if invariants is not None and rules.invariants[batch.depth]:
+    invariants = _censored(lambda: curator.tally(batch.depth, batch.number))
+    if invariants:
         sizes = {name: margin.size for name, margin in rules.invariants[batch.depth].items()}
         with replacing(job.staged.path("invariants", batch)) as path:
-            path.write_bytes(encode_answers(areas.ids, sizes, invariants))
-    return invariants is not None
+            path.write_bytes(encode_answers(areas.ids, sizes, np.hstack(invariants)))
+    if batch.children or curator.randomised or not rules.bounded:  # No constraint holds for reports.
+        return True
+    return _censored(lambda: meets_input_bounds(curator.smallest_counts(batch.number), areas, rules))
 
 
-def measure(job: Job, batch: Batch) -> dict[Kind, str]:
+def measure(shared: tuple[Job, Measurer], batch: Batch) -> dict[Draw, str]:
     """Commit each of a batch's draws, unless it is committed already, and return their hashes."""
-    return {
-        kind: commit_once(
-            job.published.path(kind, batch), job.receipt(kind, batch), partial(_draw, job, kind, batch)
-        )
-        for kind in drawn_kinds(job.design.budget, batch)
-    }
+    job, measurer = shared
+    areas, budget, hashes = job.areas(batch), job.design.budget, {}
+    for draw in drawn_kinds(budget, batch):
+        queries, part = budget.queries(draw, batch.depth), job.published.path(draw, batch)
+        if draw == "medians":  # They are of official areas, as those of pieces could not be put together.
+            ids, groups = areas.official
+            encode = partial(encode_medians, ids, queries)
+        else:
+            encode, groups = partial(_encode_answers, areas, queries), None
+        commit = partial(measurer.commit, draw, batch.depth, batch.number, part, encode, groups=groups)
+        hashes[draw] = _censored(commit)
+    return hashes
 
 
-def _draw(job: Job, kind: Kind, batch: Batch) -> bytes:
-    """A part's content, with fresh noise."""
-    areas, budget, truth = job.areas(batch), job.design.budget, truth_of(job)
-    queries, median = budget.levels[batch.depth], budget.medians[batch.depth]
-    if kind == "medians" and median:
-        medians = _censored(lambda: truth.medians(areas, median, job.seed))
-        return encode_medians(areas.official[0], median.margin.axes[0], medians)
-    answers = _censored(lambda: truth.measure(batch, queries, job.seed))
+def _encode_answers(areas: Areas, queries: tuple[Query, ...], noisy: list[Ints]) -> bytes:
+    answers = np.hstack([np.zeros((len(areas), 0), np.int64), *noisy])
     sizes = {query.name: query.margin.size for query in queries}
     return encode_answers(areas.ids, sizes, answers, variances(queries, answers))
 
@@ -79,6 +94,8 @@ def _censored(work: Callable[[], _Result]) -> _Result:
     """Workers log the text of exceptions, and a library's message may quote a value or a size."""
     try:
         return work()
+    except CheckError:  # The store's own, which name a file and nothing in it.
+        raise
     except Exception as error:
         place = traceback.extract_tb(error.__traceback__)[-1]
         censored = (

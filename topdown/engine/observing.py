@@ -18,7 +18,7 @@ def observe(design: Design, areas: Areas, answers: Ints) -> Observed:
         respondents, reports = answers[:, 0], answers[:, 1:]
         return Observed.of(
             [queries[-1].margin],
-            response.debias(reports, respondents),
+            response.unbiased(reports, respondents),
             [respondents.astype(float) * response.spread],
         )
     return Observed.of(

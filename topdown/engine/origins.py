@@ -1,8 +1,10 @@
 """Where a run's measurements come from: the confidential input, or another release."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+import secrets
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +14,18 @@ import pyarrow.csv
 from topdown.common.arrays import Counts
 from topdown.common.errors import UserError
 from topdown.common.schedule import progress
-from topdown.engine.charging import charge
+from topdown.engine.charging import check_ledger, run_of
 from topdown.engine.job import Job
-from topdown.engine.measuring import add_up, draw_all, truth_of
+from topdown.engine.measuring import add_up, draw_all, partitions
 from topdown.engine.stages import Stages
 from topdown.geography.batches import BatchedGeography
 from topdown.inputs.geography import read_geography
 from topdown.inputs.records import read_records
 from topdown.inputs.reports import read_reports
 from topdown.pipeline.design import Design
-from topdown.privacy.truth import Reports
+from topdown.privacy.curator import Curator, store_input
+from topdown.privacy.statement import Statement, state
+from topdown.release.ancestry import lineage, statement_of
 from topdown.release.manifest import differences, public_pipeline
 from topdown.release.reader import Release
 
@@ -34,6 +38,8 @@ class FromInput:
     seed: int | None
     earlier: list[Release]
     """The release behind each of the design's borrowed counts."""
+    statement: Statement
+    attempt: str = field(default_factory=lambda: secrets.token_hex(4))
 
     @staticmethod
     def of(design: Design, seed: int | None) -> "FromInput":
@@ -43,7 +49,9 @@ class FromInput:
             )
         if design.pipeline.input.reports and seed is not None:
             raise UserError("a seed cannot go with input.reports, which are randomised already")
-        return FromInput(design, seed, [Release.open(each.release) for each in design.rules.borrowed])
+        earlier = [Release.open(each.release) for each in design.rules.borrowed]
+        statement = state(design.budget, lineage(earlier), charged=bool(design.pipeline.privacy.ledger))
+        return FromInput(design, seed, earlier, statement)
 
     @property
     def private(self) -> bool:
@@ -68,14 +76,14 @@ class FromInput:
 
     def read(self, job: Job, batched: BatchedGeography, run_id: str) -> dict[str, str]:
         """Sort the input into scratch files, and return the fingerprints of all that a resume must keep."""
-        truth, pipeline = truth_of(job), self.design.pipeline
-        truth.scratch.folder.mkdir(mode=0o700)
-        if pipeline.input and pipeline.input.reports:
-            truth, records = Reports(truth.scratch), read_reports(pipeline, pipeline.input, batched.geography)
-        else:
-            records = read_records(pipeline, batched.geography)
+        pipeline, geography = self.design.pipeline, batched.geography
+        reports = pipeline.input if pipeline.input and pipeline.input.reports else None
+        records = read_reports(pipeline, reports, geography) if reports else read_records(pipeline, geography)
         with progress("Reading the input") as advance:
-            fingerprint = truth.store(_counted(records, advance), run_id)
+            chunks = _counted(records, advance)
+            fingerprint = store_input(
+                self._confidential(job), self.design.budget, chunks, run_id, bool(reports)
+            )
         ledger = pipeline.privacy.ledger
         return {
             "geography": _hash_table(batched.geography.table),
@@ -87,14 +95,26 @@ class FromInput:
 
     def stage_facts(self, stages: Stages) -> None:
         source = self.design.pipeline.input and self.design.pipeline.input.path
-        add_up(stages, str(source) if isinstance(source, Path) else "input")
+        add_up(stages, self._curator(stages), str(source) if isinstance(source, Path) else "input")
         stages.borrow(self.earlier)
 
-    def charge(self, run_id: str, out: Path, dry: bool = False) -> None:
-        charge(self.design, run_id, out.name, self.private, dry)
+    def check_ledger(self, run_id: str, out: Path) -> None:
+        check_ledger(self.design, run_id, out.name, self.private)
 
-    def measure(self, stages: Stages) -> dict[Path, str]:
-        return draw_all(stages)
+    def charge(self, stages: Stages, run_id: str) -> Callable[[], dict[Path, str]]:
+        """Returns the stage that commits the draws, and gives their hashes."""
+        run = run_of(self.design, run_id, stages.job.out.name, self.private)
+        terms = self.design.pipeline.privacy.ledger_terms
+        return partial(
+            draw_all, stages, self._curator(stages).charge(terms, run, stages.job.receipts, self.seed)
+        )
+
+    def _curator(self, stages: Stages) -> Curator:
+        return Curator.open(self._confidential(stages.job), self.design.budget, partitions(stages.batched))
+
+    def _confidential(self, job: Job) -> Path:
+        """Each attempt has a folder of its own, as a task of a killed one may still be running."""
+        return job.workspace / f"confidential-{self.attempt}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,7 +123,7 @@ class FromRelease:
 
     design: Design
     measurements: Release
-    seed = None
+    statement: Statement
 
     @staticmethod
     def of(design: Design, other: Release) -> "FromRelease":
@@ -113,7 +133,10 @@ class FromRelease:
                 f"{other.folder} was measured with other {', '.join(changed)}; to use its measurements, only "
                 "postprocess, if_any rules, tables and targets may differ"
             )
-        return FromRelease(design, other)
+        before = statement_of(other)
+        return FromRelease(
+            design, other, state(other.design.budget, before["ancestors"], before["ledger_charged"])
+        )
 
     @property
     def private(self) -> bool:
@@ -132,11 +155,11 @@ class FromRelease:
     def stage_facts(self, stages: Stages) -> None:
         stages.adopt_facts(self.measurements)
 
-    def charge(self, run_id: str, out: Path, dry: bool = False) -> None:
+    def check_ledger(self, run_id: str, out: Path) -> None:
         """Post-processing is free."""
 
-    def measure(self, stages: Stages) -> dict[Path, str]:
-        return stages.adopt_draws(self.measurements)
+    def charge(self, stages: Stages, run_id: str) -> Callable[[], dict[Path, str]]:
+        return partial(stages.adopt_draws, self.measurements)
 
 
 Origin = FromInput | FromRelease

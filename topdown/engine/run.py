@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -77,13 +77,13 @@ def _make(workspace: Workspace, origin: Origin, workers: int | None, address: st
     declared = manifest.declare(design.pipeline, design.budget)
     earlier = _resumed(workspace, declared["pipeline"])
     run_id = earlier.run_id if earlier else workspace.new_run()
-    origin.charge(_charge_id(run_id, out), out, dry=True)
+    origin.check_ledger(_charge_id(run_id, out), out)
     with progress("Reading the geography"):
         batched = origin.batched()
     costs = estimate_costs(design, batched)
     if not earlier:
         check_disk(workspace.folder, costs.disk_bytes)
-    job = Job(out, workspace.folder / run_id, json.dumps(declared["pipeline"]), origin.seed)
+    job = Job(out, workspace.folder / run_id, json.dumps(declared["pipeline"]))
     with open_scheduler(processes_for(costs, workers), address, job.workspace) as scheduler:
         fingerprints = origin.read(job, batched, run_id)
         starts = list(map(list, batched.starts))
@@ -98,8 +98,8 @@ def _make(workspace: Workspace, origin: Origin, workers: int | None, address: st
         stages.prepare()
         origin.stage_facts(stages)
         stages.bound()
-        _commit_to(workspace, origin, journal, new=not earlier)
-        measured = origin.measure(stages)
+        measure = _commit_to(workspace, origin, stages, journal, new=not earlier)
+        measured = measure()
         workspace.remove_truth()
         with _doubting_work(workspace, bool(earlier)):
             events = stages.postprocess()
@@ -113,6 +113,7 @@ def _manifest_head(origin: Origin, declared: manifest.Manifest, events: Counter[
     return {
         "format_version": manifest.FORMAT_VERSION,
         "private": origin.private,
+        "privacy": origin.statement,
         **declared,
         **origin.provenance,
         "fallbacks": dict(sorted(events.items())),
@@ -154,8 +155,10 @@ def _resumed(workspace: Workspace, pipeline: dict[str, Any]) -> Journal | None:
     return journal
 
 
-def _commit_to(workspace: Workspace, origin: Origin, journal: Journal, new: bool) -> None:
-    """The last step before the first draw.
+def _commit_to(
+    workspace: Workspace, origin: Origin, stages: Stages, journal: Journal, new: bool
+) -> Callable[[], dict[Path, str]]:
+    """The last step before the first draw. Returns the stage that draws.
 
     The journal comes before the charge, so that a crash between them cannot be charged twice.
     """
@@ -163,12 +166,13 @@ def _commit_to(workspace: Workspace, origin: Origin, journal: Journal, new: bool
     if new:
         workspace.begin(journal)
     try:
-        origin.charge(_charge_id(journal.run_id, out), out)
+        measure = origin.charge(stages, _charge_id(journal.run_id, out))
     except UserError:
         if new:
             workspace.abandon()
         raise
     out.mkdir(mode=0o777 if origin.private else 0o700, exist_ok=True)
+    return measure
 
 
 def _charge_id(run_id: str, out: Path) -> str:

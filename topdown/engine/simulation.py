@@ -1,17 +1,19 @@
 """Seeded trial runs in memory, for experiments, tuning and audits. Their results are never private."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from topdown.common.arrays import Counts
+from topdown.common.arrays import Counts, Ints
+from topdown.engine.input_bounds import check_input_bounds
 from topdown.engine.memory import Measured, postprocess
 from topdown.geography.batches import Areas, Batch, BatchedGeography
 from topdown.geography.tree import Geography
 from topdown.pipeline.design import Design
 from topdown.pipeline.rules import Facts
-from topdown.privacy.measure import answer, measure
-from topdown.privacy.truth import check_input_bounds
+from topdown.privacy.measure import answer, measure, streams
 from topdown.release.reader import Release
 from topdown.release.ties import borrow
 
@@ -40,10 +42,7 @@ class Simulator:
 
     def measured(self, seed: int) -> Measured:
         """What a run with this seed would store."""
-        queries = self.design.budget.levels
-        return Measured(
-            lambda batch: measure(self._truth(batch), batch, queries[batch.depth], seed), self._facts
-        )
+        return Measured(partial(self._answers, seed), self._facts)
 
     def run(self, seed: int) -> Counts:
         """The tables of the smallest areas that a run with this seed would publish."""
@@ -52,11 +51,24 @@ class Simulator:
     def _truth(self, batch: Batch) -> Counts:
         return self.levels[batch.depth].between(batch.start, batch.stop)
 
+    def _answers(self, seed: int, batch: Batch) -> Ints:
+        queries, truth = self.design.budget.levels[batch.depth], [self._truth(batch)]
+        randomness = streams(seed, "measurements", batch.depth, batch.start, queries)
+        noisy = (measure(truth, len(batch), *each) for each in zip(queries, randomness, strict=True))
+        return _side_by_side(batch, noisy)
+
     def _facts(self, areas: Areas) -> Facts:
         batch, rules = areas.batch, self.design.rules
-        invariants = answer(self._truth(batch), len(batch), list(rules.invariants[batch.depth].values()))
+        margins = rules.invariants[batch.depth].values()
+        invariants = _side_by_side(
+            batch, (answer([self._truth(batch)], len(batch), each) for each in margins)
+        )
         if batch.children:
             return Facts(areas, invariants, invariants[:, :0])
         size = sum(each.size for each in rules.borrowed)
         borrowed = self.borrowed.between(batch.start, batch.stop).margin(len(batch), np.arange(size), size)
         return Facts(areas, invariants, borrowed)
+
+
+def _side_by_side(batch: Batch, answers: Iterable[Ints]) -> Ints:
+    return np.hstack([np.zeros((len(batch), 0), np.int64), *answers])

@@ -16,7 +16,7 @@ from topdown.common.schedule import Scheduler, downward_graph, flat_graph, upwar
 from topdown.engine import tasks
 from topdown.engine.job import Job
 from topdown.geography.batches import Batch, BatchedGeography
-from topdown.privacy.store import commit_once
+from topdown.privacy.store import commit_once, receipt_of
 from topdown.release import manifest
 from topdown.release.checks import check_release
 from topdown.release.manifest import list_files
@@ -34,7 +34,7 @@ class Stages:
     def prepare(self) -> None:
         """Lay out the scratch folders, and share the geography."""
         job = self.job
-        (job.workspace / "receipts").mkdir(exist_ok=True)
+        job.receipts.mkdir(exist_ok=True)
         for batches in self.batched.batches:
             kinds: list[Kind] = ["counts", *exact_kinds(job.design.rules, batches[0])]
             for kind in kinds:
@@ -65,7 +65,7 @@ class Stages:
 
     def drawn_parts(self) -> dict[tuple[Kind, Batch], Path]:
         """Where the measurements and medians go. Their folders are made."""
-        parts = {
+        parts: dict[tuple[Kind, Batch], Path] = {
             (kind, batch): self.job.published.path(kind, batch)
             for batch in self.batched.all
             for kind in drawn_kinds(self.job.design.budget, batch)
@@ -107,7 +107,10 @@ class Stages:
         return release
 
     def _copy(self, other: Release, kind: Kind, batch: Batch) -> str:
-        part, receipt = self.job.published.path(kind, batch), self.job.receipt(kind, batch)
+        part, receipt = (
+            self.job.published.path(kind, batch),
+            receipt_of(self.job.receipts, kind, batch.depth, batch.number),
+        )
         return commit_once(part, receipt, lambda: other.part(kind, batch).read_bytes())
 
 

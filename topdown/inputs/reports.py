@@ -28,7 +28,6 @@ from topdown.pipeline.model import Pipeline
 from topdown.pipeline.sources import Input
 from topdown.privacy.mechanisms import Response
 from topdown.privacy.randomness import Stream
-from topdown.privacy.responses import respond
 
 _BITS = 1 << 22  # Unpacked at once, which bounds the memory.
 Overrides = Mapping[str, Any] | None
@@ -57,7 +56,7 @@ def randomise(
         columns = [(Labels(axis), chunk.column(axis.name)) for axis in schema.attributes]
         positions = [labels.positions(column).take(column.codes) for labels, column in columns]
         for cell in np.ravel_multi_index(positions, schema.shape).tolist():
-            reports.append(form.write(respond(form.response, cell, stream)))
+            reports.append(form.write(form.response.respond(cell, stream)))
     return reports if isinstance(record, pd.DataFrame) else reports[0]
 
 
@@ -82,16 +81,16 @@ class _Form:
         response = allocate(pipeline).response
         if response is None:
             raise UserError(f"privacy.neighbours: reports need local, not {pipeline.privacy.neighbours}")
-        terms = json.dumps([response.mechanism, str(response.parameter), list(pipeline.attributes.items())])
+        terms = json.dumps([response.name, str(response.parameter), list(pipeline.attributes.items())])
         return _Form(response, f"r1-{hashlib.sha256(terms.encode()).hexdigest()[:8]}-")
 
     @property
     def _width(self) -> int:
         """Bytes. All reports are equally long, so the size of a message tells nothing."""
-        return -(-self.response.cells // 8) if self.response.mechanism == "rappor" else 4
+        return -(-self.response.cells // 8) if self.response.name == "rappor" else 4
 
     def write(self, named: Ints) -> str:
-        if self.response.mechanism != "rappor":
+        if self.response.name != "rappor":
             return self.prefix + int(named[0]).to_bytes(self._width).hex()
         bits = np.zeros(self.response.cells, bool)
         bits[named] = True
@@ -101,7 +100,7 @@ class _Form:
         """Rows of the column, and beside each a cell that it names."""
         packed, cells = self._bytes(column), self.response.cells
         beyond = f"names a cell beyond the schema's {cells:,}"
-        if self.response.mechanism != "rappor":
+        if self.response.name != "rappor":
             named = packed.view(">u4").ravel().astype(np.int64)
             column.refuse(named >= cells, beyond)
             yield np.arange(len(column.codes)), named[column.codes]

@@ -1,10 +1,9 @@
-"""From a budget and its split to the noise on every query, and back. All of it is exact."""
+"""From a budget and its split to the noise that is proposed for every query. All of it is exact."""
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
 
@@ -13,114 +12,52 @@ from topdown.common.errors import UserError
 from topdown.common.margins import Margin
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.privacy import LevelSplit, Privacy
-from topdown.privacy.accounting import epsilon_for, rho_for, round_up
-from topdown.privacy.mechanisms import Noise, Response
+from topdown.privacy.accounting import REPORTING_DELTA, epsilon_for, rho_for
+from topdown.privacy.mechanisms import Exact, Gaussian, Geometric, Median, RandomisedResponse, Rappor
+from topdown.privacy.proposal import Budget, Query
+from topdown.privacy.samplers import MAX_STD
+from topdown.privacy.sensitivity import Amount, Contribution
 
-REPORTING_DELTA = Fraction(1, 10**10)
-"""The δ at which a ρ is reported when the pipeline names none."""
-LARGEST_NOISE = 10**9
-"""The largest σ, or geometric scale."""
 RESPONDENTS, REPORTS = "respondents", "reports"
 """The local model's two queries, in the smallest areas: the exact total, and the randomised cells."""
-_LOCAL_DISCLOSURE = " Each respondent's area is disclosed, and so is every area's total."
-
-
-@dataclass(frozen=True, eq=False)
-class Query:
-    """A margin that is measured in every area of one level, with `share` of the whole budget."""
-
-    name: str
-    margin: Margin
-    share: Fraction
-    noise: Noise
-
-
-@dataclass(frozen=True, eq=False)
-class Budget:
-    """The guarantee, which is ρ-zCDP and (ε, δ)-DP at once, and each level's measured queries."""
-
-    rho: Fraction
-    epsilon: Fraction
-    delta: Fraction
-    levels: tuple[tuple[Query, ...], ...]
-    medians: tuple[Query | None, ...]
-    """For each level, the margin whose median is drawn there, if any."""
-
-    @property
-    def response(self) -> Response | None:
-        """How each record is randomised, if this is the local model."""
-        return next((q.noise for q in self.levels[-1] if isinstance(q.noise, Response)), None)
-
-    @property
-    def pure(self) -> bool:
-        return self.delta == 0
 
 
 def allocate(pipeline: Pipeline) -> Budget:
-    privacy = pipeline.privacy
-    rho, epsilon, delta = _guarantee(privacy)
-    medians = _medians(pipeline, rho if delta else epsilon, pure=not delta)
+    """The proposal for the kernel, which checks it for itself."""
+    privacy, nothing = pipeline.privacy, ((),) * len(pipeline.levels)
+    contribution = Contribution(privacy.neighbours, privacy.records_per_person)
+    budget = Budget(*_guarantee(privacy), contribution, _invariants(pipeline), nothing, nothing, nothing)
     if privacy.local:
-        return Budget(rho, epsilon, delta, (*[()] * (len(medians) - 1), _reports(pipeline, epsilon)), medians)
+        return replace(budget, levels=(*nothing[1:], _reports(pipeline, budget.epsilon)))
     margins = {name: pipeline.cells.margin(axes) for name, axes in pipeline.queries.items()}
-    levels = []
-    for level, shares in zip(pipeline.levels, _shares(pipeline), strict=True):
-        queries = []
-        for name, share in shares.items():
-            noise = _noise(privacy, share * (rho if delta else epsilon), pure=not delta)
-            if noise.parameter > (LARGEST_NOISE**2 if delta else LARGEST_NOISE):
-                raise UserError(
-                    f"privacy: {level} {name} gets so little of the budget that its noise would pass the "
-                    f"limit of {LARGEST_NOISE:,}; give it more, or a weight of 0"
-                )
-            queries.append(Query(name, margins[name], share, noise))
-        levels.append(tuple(queries))
-    return Budget(rho, epsilon, delta, tuple(levels), medians)
+    levels = tuple(
+        tuple(noisy_query(budget, level, name, margins[name], share) for name, share in shares.items())
+        for level, shares in zip(pipeline.levels, _shares(pipeline), strict=True)
+    )
+    return replace(budget, levels=levels, medians=_medians(pipeline, budget))
 
 
-def spent(privacy: Privacy, noises: Iterable[Noise]) -> Fraction:
-    """What some mechanisms cost together: their ε if the budget is pure, and otherwise their ρ."""
-    return sum((_cost(privacy, noise) for noise in noises), Fraction())
+def noisy_query(
+    budget: Budget, level: str, name: str, margin: Margin, share: Fraction, amount: Amount | None = None
+) -> Query:
+    """A query with the added noise that spends exactly its share."""
+    sensitivity, part = budget.contribution.sensitivity(margin, amount), share * budget.whole
+    noise = Geometric(sensitivity.l1 / part) if budget.pure else Gaussian(sensitivity.l2_squared / (2 * part))
+    if noise.parameter > (MAX_STD if budget.pure else MAX_STD**2):
+        raise UserError(
+            f"privacy: {level} {name} gets so little of the budget that its noise would pass the limit of "
+            f"{MAX_STD:,}; give it more, or {'a larger unit' if amount else 'a weight of 0'}"
+        )
+    return Query(name, margin, share, noise, amount)
 
 
 def variances(queries: Sequence[Query], answers: Ints) -> Floats:
     """The variance of a level's unbiased answers, `(areas, queries)`, from its stored ones.
 
-    That of debiased reports grows with the area's respondents, which are its first answer.
+    Where it depends on the area's total, that is the first answer.
     """
-    stated = np.tile([query.noise.variance for query in queries], (len(answers), 1))
-    return stated * answers[:, :1] if any(isinstance(query.noise, Response) for query in queries) else stated
-
-
-def describe(pipeline: Pipeline, budget: Budget) -> dict[str, Any]:
-    """The `privacy` entry of a manifest. Numbers are rounded up, and the fractions are exact."""
-    exact = {"rho": budget.rho, "epsilon": budget.epsilon, "delta": budget.delta}
-    privacy = pipeline.privacy
-    change = {
-        "replace": "replaced by others, in any area",
-        "add-remove": "added or removed",
-        "local": "replaced by others in the same areas, and so are that person's reports on their own",
-    }[privacy.neighbours]
-    invariants = {level: list(queries) for level, queries in pipeline.invariants.items() if queries}
-    return {
-        **{name: round_up(value) for name, value in exact.items()},
-        "exact": {name: str(value) for name, value in exact.items()},
-        "neighbours": privacy.neighbours,
-        "records_per_person": privacy.records_per_person,
-        "invariants": {pipeline.levels[-1]: [RESPONDENTS]} if privacy.local else invariants,
-        "guarantee": (
-            f"The measurements {'and the medians ' if pipeline.medians else ''}are "
-            f"{'pure epsilon-DP' if budget.pure else 'rho-zCDP, and so (epsilon, delta)-DP'}"
-            f" for inputs that differ by one person's records being {change}. The tables are computed from "
-            "them and from the exact disclosures. records_per_person is the publisher's assertion, and is "
-            "unchecked. The guarantee holds only where private is true."
-        ),
-        "exact_disclosures": (
-            "The invariants, the list of areas and the columns of geography.parquet are published exactly. "
-            "They are outside the guarantee, and so is the fact that the input met its min and max "
-            f"constraints.{_LOCAL_DISCLOSURE if privacy.local else ''}"
-        ),
-    }
+    totals = answers[:, :1].sum(axis=1)
+    return np.array([query.noise.variances(totals) for query in queries]).reshape(-1, len(answers)).T
 
 
 def _guarantee(privacy: Privacy) -> tuple[Fraction, Fraction, Fraction]:
@@ -148,64 +85,46 @@ def _shares(pipeline: Pipeline) -> list[dict[str, Fraction]]:
     return shares
 
 
+def _invariants(pipeline: Pipeline) -> dict[str, dict[str, Margin]]:
+    """The local model's totals of the smallest areas imply all that could be declared."""
+    margin = pipeline.cells.margin
+    if pipeline.privacy.local:
+        return {level: {} for level in pipeline.levels} | {pipeline.levels[-1]: {RESPONDENTS: margin([])}}
+    return {
+        level: {name: margin(pipeline.queries[name]) for name in pipeline.invariants.get(level, ())}
+        for level in pipeline.levels
+    }
+
+
 def _reports(pipeline: Pipeline, epsilon: Fraction) -> tuple[Query, Query]:
     """Each of a person's k records is randomised at ε / k."""
     privacy, schema = pipeline.privacy, pipeline.cells
-    response = Response(
-        privacy.mechanism or "randomised-response", epsilon / privacy.records_per_person, schema.size
-    )
-    if response.parameter * LARGEST_NOISE < 1 or response.spread > LARGEST_NOISE**2:
+    mechanism = Rappor if privacy.mechanism == Rappor.name else RandomisedResponse
+    response = mechanism(epsilon / privacy.records_per_person, schema.size)
+    if response.parameter * MAX_STD < 1 or response.spread > MAX_STD**2:
         raise UserError(
             f"privacy.epsilon: {epsilon} is so small that one report's noise would pass the limit of "
-            f"{LARGEST_NOISE:,}"
+            f"{MAX_STD:,}"
         )
     return (
-        Query(RESPONDENTS, schema.margin([]), Fraction(0), Noise("exact", Fraction(0))),
+        Query(RESPONDENTS, schema.margin([]), Fraction(0), Exact(Fraction(0))),
         Query(REPORTS, schema.margin(list(pipeline.attributes)), Fraction(1), response),
     )
 
 
-def _medians(pipeline: Pipeline, whole: Fraction, pure: bool) -> tuple[Query | None, ...]:
-    """The inverse of `_cost` for the exponential mechanism. A square root is rounded down."""
-    medians = pipeline.medians
-    if medians is None:
-        return (None,) * len(pipeline.levels)
-    share = medians.share / len(medians.levels)
-    width = share * whole if pure else _root_below(8 * share * whole)
-    noise = Noise("exponential", width / _sensitivity(pipeline.privacy, pure=True))
-    query = Query(medians.attribute, pipeline.cells.margin([medians.attribute]), share, noise)
-    return tuple(query if level in medians.levels else None for level in pipeline.levels)
+def _medians(pipeline: Pipeline, budget: Budget) -> tuple[tuple[Query, ...], ...]:
+    """The inverse of the exponential mechanism's cost. A square root is rounded down."""
+    levels: dict[str, tuple[Query, ...]] = dict.fromkeys(pipeline.levels, ())
+    for medians in filter(None, [pipeline.medians]):
+        share, margin = medians.share / len(medians.levels), pipeline.cells.margin([medians.attribute])
+        width = share * budget.whole if budget.pure else _root_below(8 * share * budget.whole)
+        noise = Median(width / budget.contribution.sensitivity(margin).l1, margin.shape[-1])
+        for level in medians.levels:
+            levels[level] += (Query(medians.attribute, margin, share, noise),)
+    return tuple(levels.values())
 
 
 def _root_below(square: Fraction) -> Fraction:
     """The square root, exact if it is a fraction, and otherwise less by under a part in 10^12."""
     scale = square.denominator * 10**12
     return Fraction(math.isqrt(int(square * scale**2)), scale)
-
-
-def _cost(privacy: Privacy, noise: Noise) -> Fraction:
-    match noise.mechanism:
-        case "discrete_gaussian" | "geometric":
-            return _sensitivity(privacy, noise.mechanism == "geometric") / noise.parameter
-        case "randomised-response" | "rappor":
-            return privacy.records_per_person * noise.parameter
-        case "exponential":
-            # The privacy loss lies in an interval this wide. docs/privacy.md derives both costs from that.
-            width = _sensitivity(privacy, pure=True) * noise.parameter
-            return width if privacy.rho is None and privacy.delta is None else width**2 / 8
-        case "exact" if privacy.local:
-            return Fraction(0)
-    raise ValueError(f"no budget covers the mechanism {noise.mechanism!r}")
-
-
-def _noise(privacy: Privacy, part: Fraction, pure: bool) -> Noise:
-    return Noise("geometric" if pure else "discrete_gaussian", _sensitivity(privacy, pure) / part)
-
-
-def _sensitivity(privacy: Privacy, pure: bool) -> Fraction:
-    """The L1 sensitivity of a margin over all of a level's areas, or half its squared L2 sensitivity.
-
-    A person's k records change one entry by at most k, or two entries where they are replaced.
-    """
-    entries, k = 2 if privacy.neighbours == "replace" else 1, privacy.records_per_person
-    return Fraction(entries * k) if pure else Fraction(entries * k**2, 2)

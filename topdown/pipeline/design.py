@@ -10,12 +10,13 @@ from topdown.common.errors import UserError
 from topdown.common.schema import Rule
 from topdown.geography.batches import BatchedGeography, plan_starts
 from topdown.geography.tree import Geography
-from topdown.pipeline.budget import Budget, Query, allocate
+from topdown.pipeline.budget import allocate
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.rules import Rules, show
 from topdown.postprocess.bounds import Rows, plan_rows
 from topdown.postprocess.estimate.symmetry import Symmetry, find_symmetry
 from topdown.postprocess.implications import Implication, find_twins
+from topdown.privacy.proposal import Budget, Query
 
 _CHAIN_CELLS = 8
 """A margin with fewer cells than this to an entry gains too little from being rounded with them."""

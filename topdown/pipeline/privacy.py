@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, PositiveInt, model_validator
 
 from topdown.pipeline.fields import KeyProblem, Location, Positive, Section, Weight
+from topdown.privacy.ledger import Terms
 
 
 class LevelSplit(Section):
@@ -73,6 +74,17 @@ class Privacy(Section):
                     key,
                 )
         return self
+
+    @property
+    def ledger_terms(self) -> Terms | None:
+        if self.ledger is None:
+            return None
+        path, limit = self.ledger.path, self.ledger.limit
+        return (
+            Terms(path, "rho", limit.rho)
+            if limit.rho
+            else Terms(path, "epsilon", limit.epsilon or Fraction())
+        )
 
     @property
     def local(self) -> bool:

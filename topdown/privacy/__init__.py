@@ -1,1 +1,4 @@
-"""The trusted code: all that sees confidential records, and all that draws noise."""
+"""The privacy kernel: the rest of topdown proposes, and this package checks, charges, draws and states.
+
+It takes plain data, and imports nothing of ours but `topdown.common`. docs/privacy.md is its guide.
+"""

@@ -12,6 +12,8 @@ from fractions import Fraction
 
 from topdown.privacy.enclosures import decay, log
 
+REPORTING_DELTA = Fraction(1, 10**10)
+"""The δ at which a ρ is reported when nobody names one."""
 _DIGITS = 30
 
 

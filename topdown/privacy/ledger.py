@@ -8,22 +8,20 @@ import json
 import logging
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from decimal import ROUND_CEILING, ROUND_FLOOR
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
-
-from pydantic import TypeAdapter, ValidationError
+from typing import Any, Literal, NamedTuple
 
 from topdown.common.errors import UserError
-from topdown.pipeline.fields import Positive
-from topdown.pipeline.privacy import LedgerSettings
 from topdown.privacy.accounting import figure
-from topdown.release.spending import DELTA, Charge, Entry, Statement, Unit
+from topdown.privacy.proposal import Budget
+
+Unit = Literal["rho", "epsilon"]
 
 _FORMAT_VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"TDLG")
@@ -52,76 +50,144 @@ _SCHEMA = (
 )
 
 
-def ledger(path: str | os.PathLike[str], *, delta: Fraction | float | str = DELTA) -> Statement:
-    """What a ledger has spent, on what, and what is left. Compositions are shown at `delta`."""
-    file, reported_at = Path(path), _delta(delta)
-    statement = _stored(file)
-    if statement is None:
-        raise UserError(f"{file}: there is no ledger here. The first run that names one creates it")
-    return replace(statement, delta=reported_at)
+class Terms(NamedTuple):
+    """Where a ledger is, and the limit that it has or is to be created with."""
+
+    path: Path
+    unit: Unit
+    limit: Fraction
 
 
-def check(settings: LedgerSettings, charge: Charge) -> None:
+class Run(NamedTuple):
+    id: str
+    """Random, and the same each time that the run resumes."""
+    release: str
+    """The name of the release's folder."""
+    unprotected: bool = False
+    """Whether the run is seeded although its input is not public."""
+
+
+@dataclass(frozen=True)
+class Charge:
+    """What one run spends on each person."""
+
+    run_id: str
+    release: str
+    rho: Fraction
+    epsilon: Fraction | None
+    """Given for pure DP only."""
+    neighbours: str
+    records_per_person: int = 1
+    unprotected: bool = False
+    invariants: Sequence[str] = ()
+    """Each as "level: query"."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "invariants", tuple(self.invariants))
+        if self.rho <= 0 or (self.epsilon is not None and self.epsilon <= 0):
+            raise ValueError(f"a charge must be positive, not rho {self.rho}, epsilon {self.epsilon}")
+
+    @staticmethod
+    def of(budget: Budget, run: Run) -> "Charge":
+        """Budgets for households and for persons do not add up, so the relation names its unit."""
+        unit, epsilon = budget.contribution, budget.epsilon if budget.pure else None
+        relation = unit.neighbours + ("" if unit.protect == "person" else f" {unit.protect}")
+        exact = [f"{level}: {query}" for level, queries in budget.invariants.items() for query in queries]
+        return Charge(
+            run.id,
+            run.release,
+            budget.rho,
+            epsilon,
+            relation,
+            unit.records_per_person,
+            run.unprotected,
+            exact,
+        )
+
+    def cost(self, unit: Unit) -> Fraction:
+        """What the run adds to a sum in this unit. Pure ε counts as ρ = ε²/2."""
+        if self.epsilon is not None:
+            return self.epsilon if unit == "epsilon" else self.epsilon**2 / 2
+        if unit == "epsilon":
+            raise ValueError("a zCDP run has no pure epsilon")
+        return self.rho
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A charge, and when it was made."""
+
+    time: datetime
+    charge: Charge
+
+
+@dataclass(frozen=True)
+class Account:
+    """A ledger's terms and entries. `limit`, `spent` and `left` are exact, and in `unit`."""
+
+    unit: Unit
+    limit: Fraction
+    neighbours: str
+    entries: tuple[Entry, ...] = ()
+
+    @property
+    def spent(self) -> Fraction:
+        return sum((entry.charge.cost(self.unit) for entry in self.entries), Fraction(0))
+
+    @property
+    def left(self) -> Fraction:
+        return self.limit - self.spent
+
+
+def check(terms: Terms, charge: Charge) -> None:
     """Refuse what `charge` would refuse now. This writes and reserves nothing."""
-    statement = _stored(settings.path) or _opening(settings, charge)
-    if _is_due(statement, settings, charge):
-        _check_writable(settings.path)
+    account = read(terms.path) or _opening(terms, charge)
+    if _is_due(account, terms, charge):
+        _check_writable(terms.path)
 
 
-def charge(settings: LedgerSettings, charge: Charge) -> None:
+def charge(terms: Terms, charge: Charge) -> None:
     """Record the charge, once for its `run_id`, or refuse it and change nothing."""
-    check(settings, charge)  # Connecting creates the file, which a refused first run must not do.
-    with _transaction(settings.path, write=True) as database:
-        stored = _read(database, settings.path)
-        statement = stored or _opening(settings, charge)
-        if not _is_due(statement, settings, charge):
+    check(terms, charge)  # Connecting creates the file, which a refused first run must not do.
+    with _transaction(terms.path, write=True) as database:
+        stored = _read(database, terms.path)
+        account = stored or _opening(terms, charge)
+        if not _is_due(account, terms, charge):
             return
         if stored is None:
-            _create(database, statement)
+            _create(database, account)
         _append(database, charge)
     if stored is None:
         logging.getLogger("topdown").warning(
             "Created the ledger %s, with a limit of %s %s and %s neighbours. It knows of no earlier release.",
-            settings.path,
-            statement.unit,
-            statement.limit,
-            statement.neighbours,
+            terms.path,
+            account.unit,
+            account.limit,
+            account.neighbours,
         )
 
 
-def _delta(given: Fraction | float | str) -> Fraction:
-    try:
-        delta: Fraction = TypeAdapter(Positive).validate_python(given)
-        if delta < 1:
-            return delta
-    except ValidationError:
-        pass
-    raise UserError(f"delta: must be a number between 0 and 1, such as 1e-10, not {str(given)!r}")
+def _opening(terms: Terms, charge: Charge) -> Account:
+    """The empty ledger that this run would create."""
+    return Account(terms.unit, terms.limit, charge.neighbours)
 
 
-def _opening(settings: LedgerSettings, charge: Charge) -> Statement:
-    """The empty ledger that this pipeline would create."""
-    limits: dict[Unit, Fraction | None] = {"rho": settings.limit.rho, "epsilon": settings.limit.epsilon}
-    [(unit, limit)] = [(unit, limit) for unit, limit in limits.items() if limit is not None]
-    return Statement(unit, limit, charge.neighbours)
-
-
-def _is_due(statement: Statement, settings: LedgerSettings, charge: Charge) -> bool:
+def _is_due(account: Account, terms: Terms, charge: Charge) -> bool:
     """Whether the charge has yet to be recorded. Raises if the ledger does not allow it."""
-    _check_terms(statement, _opening(settings, charge), settings.path)
-    for entry in statement.entries:
+    _check_terms(account, _opening(terms, charge), terms.path)
+    for entry in account.entries:
         if entry.charge.run_id == charge.run_id:
             if replace(entry.charge, release=charge.release) != charge:  # A folder may be renamed.
                 raise UserError(
-                    f"{settings.path}: this run was charged as {entry.charge.release!r} with another "
+                    f"{terms.path}: this run was charged as {entry.charge.release!r} with another "
                     "budget, other invariants or other seeding. Resume it unchanged, or use a new folder"
                 )
             return False
-    _check_affordable(statement, charge, settings.path)
+    _check_affordable(account, charge, terms.path)
     return True
 
 
-def _check_terms(stored: Statement, asked: Statement, path: Path) -> None:
+def _check_terms(stored: Account, asked: Account, path: Path) -> None:
     if (stored.unit, stored.limit) != (asked.unit, asked.limit):
         raise UserError(
             f"privacy.ledger.limit: is {asked.unit} {asked.limit}, but the ledger {path} was created "
@@ -134,18 +200,18 @@ def _check_terms(stored: Statement, asked: Statement, path: Path) -> None:
         )
 
 
-def _check_affordable(statement: Statement, charge: Charge, path: Path) -> None:
-    unit = statement.unit
+def _check_affordable(account: Account, charge: Charge, path: Path) -> None:
+    unit = account.unit
     if unit == "epsilon" and charge.epsilon is None:
         raise UserError(
             f"privacy.ledger.limit: the ledger {path} limits pure epsilon, and this run's Gaussian noise "
             "has none. Give privacy.epsilon without delta, or use a ledger whose limit is in rho"
         )
-    if charge.cost(unit) > statement.left:
+    if charge.cost(unit) > account.left:
         raise UserError(
             f"{path}: this run asks for {unit} {_exactly(charge.cost(unit), ROUND_CEILING)}, but only "
-            f"{_exactly(statement.left, ROUND_FLOOR)} is left of the ledger's limit of "
-            f"{_exactly(statement.limit, ROUND_FLOOR)}. Nothing was spent"
+            f"{_exactly(account.left, ROUND_FLOOR)} is left of the ledger's limit of "
+            f"{_exactly(account.limit, ROUND_FLOOR)}. Nothing was spent"
         )
 
 
@@ -176,6 +242,7 @@ def _transaction(path: Path, *, write: bool) -> Iterator[sqlite3.Connection]:
         with closing(sqlite3.connect(uri, _WAIT_SECONDS, isolation_level=None, uri=True)) as database:
             database.row_factory = sqlite3.Row
             database.execute("PRAGMA synchronous = EXTRA")  # A power cut must not undo a charge.
+            database.execute("PRAGMA fullfsync = ON")  # On macOS, nothing less reaches the disk.
             database.execute("BEGIN IMMEDIATE" if write else "BEGIN")
             yield database
             database.execute("COMMIT")
@@ -183,7 +250,8 @@ def _transaction(path: Path, *, write: bool) -> Iterator[sqlite3.Connection]:
         raise UserError(f"{path}: cannot be used as a ledger: {error}") from None
 
 
-def _stored(path: Path) -> Statement | None:
+def read(path: Path) -> Account | None:
+    """The ledger, if there is one."""
     try:
         path.stat()
     except FileNotFoundError:
@@ -194,7 +262,7 @@ def _stored(path: Path) -> Statement | None:
         return _read(database, path)
 
 
-def _read(database: sqlite3.Connection, path: Path) -> Statement | None:
+def _read(database: sqlite3.Connection, path: Path) -> Account | None:
     """The ledger, or None for an empty file, which is what a first run that has not committed leaves."""
     application, version, tables = database.execute(
         "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
@@ -209,12 +277,12 @@ def _read(database: sqlite3.Connection, path: Path) -> Statement | None:
     try:
         [(unit, limit, neighbours)] = database.execute("SELECT unit, amount, neighbours FROM terms")
         rows = database.execute("SELECT * FROM charges ORDER BY number").fetchall()
-        statement = Statement(unit, Fraction(limit), neighbours, tuple(_entry(r, neighbours) for r in rows))
-        if statement.left < 0:
+        account = Account(unit, Fraction(limit), neighbours, tuple(_entry(r, neighbours) for r in rows))
+        if account.left < 0:
             raise ValueError("its charges pass its limit")
     except (ValueError, TypeError, ZeroDivisionError) as error:
         raise UserError(f"{path}: the ledger is damaged: {error}") from None
-    return statement
+    return account
 
 
 def _entry(row: Any, neighbours: str) -> Entry:
@@ -231,7 +299,7 @@ def _entry(row: Any, neighbours: str) -> Entry:
     return Entry(datetime.fromisoformat(row["time"]), charge)
 
 
-def _create(database: sqlite3.Connection, terms: Statement) -> None:
+def _create(database: sqlite3.Connection, terms: Account) -> None:
     for command in _SCHEMA:
         database.execute(command)
     database.execute("INSERT INTO terms VALUES (?, ?, ?)", (terms.unit, str(terms.limit), terms.neighbours))

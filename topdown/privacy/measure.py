@@ -1,74 +1,70 @@
-"""The privacy boundary: true counts go in, and noisy answers or declared invariants come out."""
+"""The privacy boundary: true tables go in, and noisy answers come out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from topdown.common.arrays import Counts, Ints
+from topdown.common.arrays import Bools, Counts, Ints
 from topdown.common.margins import Margin
-from topdown.geography.batches import Areas, Batch
-from topdown.pipeline.budget import Query
-from topdown.privacy.choices import choose
-from topdown.privacy.mechanisms import Mechanism, Noise
+from topdown.privacy.mechanisms import Gaussian, Geometric, Refused
+from topdown.privacy.proposal import Draw, Query
 from topdown.privacy.randomness import Stream
-from topdown.privacy.responses import randomised_response, rappor
-from topdown.privacy.samplers import sample
+from topdown.privacy.sensitivity import Amount
 
 
-def answer(truth: Counts, areas: int, margins: Sequence[Margin]) -> Ints:
-    """The exact answers `(areas, entries)`, margin after margin."""
-    answers, offset = np.zeros((areas, sum(margin.size for margin in margins)), np.int64), 0
-    rows = truth.areas * answers.shape[1]
-    for margin in margins:
-        np.add.at(answers.ravel(), rows + offset + margin.index[truth.cells], truth.counts)
-        offset += margin.size
-    return answers
+class Rows(NamedTuple):
+    """Rows of the input and, by the amount's name, what each one of a row's records carries."""
+
+    counts: Counts
+    amounts: Mapping[str, Ints]
+
+    def weighted(self, amount: Amount) -> Counts:
+        """The table in which a record counts for its clipped amount, less the centre."""
+        centred = self.amounts[amount.name].astype(np.int64).clip(amount.low, amount.high) - amount.centre
+        return self.counts._replace(counts=self.counts.counts * centred)
 
 
-def measure(truth: Counts, batch: Batch, queries: Sequence[Query], seed: int | None) -> Ints:
-    """The answers `(areas, entries)` with fresh noise on every entry of every area, empty or not."""
-    answers, offset = answer(truth, len(batch), [query.margin for query in queries]), 0
-    for query in queries:
-        entries = answers[:, offset : offset + query.margin.size]
-        stream = Stream.open(seed, batch.depth, batch.start, query.name)
-        entries[:] = _MECHANISMS[query.noise.mechanism](query.noise, entries, stream)
-        offset += query.margin.size
-    return answers
+class Mask(NamedTuple):
+    """The entries of a query to draw: in area `i`, those where `patterns[kinds[i]]` is true.
 
-
-def measure_medians(truth: Counts, areas: Areas, query: Query, seed: int | None) -> Ints:
-    """A noisy median of every official area, empty or not, as a position on the query's axis: `(areas,)`."""
-    ids, official = areas.official
-    table = answer(truth.into(official), len(ids), [query.margin])
-    stream = Stream.open(seed, "medians", areas.batch.depth, areas.batch.start)
-    return _MECHANISMS[query.noise.mechanism](query.noise, table, stream)
-
-
-def median_scores(table: Ints) -> Ints:
-    """The records below each value or those above it, whichever are more. A median has the least.
-
-    Adding a record raises each score by 0 or 1.
+    It must follow from public facts. To leave an entry out can then only withhold something.
     """
-    up_to = table.cumsum(axis=1)
-    scores: Ints = np.maximum(up_to - table, up_to[:, -1:] - up_to)
-    return scores
+
+    patterns: Bools
+    kinds: Ints
 
 
-def _added(noise: Noise, table: Ints, stream: Stream) -> Ints:
-    table += sample(noise, table.size, stream).reshape(table.shape)
-    return table
+def answer(truth: Iterable[Counts], areas: int, margin: Margin, mask: Mask | None = None) -> Ints:
+    """The exact answers `(areas, entries)` of a table that comes in pieces. With a mask, those that it
+    keeps, area after area: `(kept,)`."""
+    if mask is None:
+        answers = np.zeros(areas * margin.size, np.int64)
+        for piece in truth:
+            np.add.at(
+                answers, piece.areas * np.int64(margin.size) + margin.entries(piece.cells), piece.counts
+            )
+        return answers.reshape(areas, margin.size)
+    ranks, sizes = mask.patterns.cumsum(axis=1) - 1, mask.patterns.sum(axis=1)[mask.kinds]
+    answers, starts = np.zeros(sizes.sum(), np.int64), sizes.cumsum() - sizes
+    for piece in truth:
+        places = mask.kinds[piece.areas], margin.entries(piece.cells)
+        kept = mask.patterns[places]
+        np.add.at(answers, (starts[piece.areas] + ranks[places])[kept], piece.counts[kept])
+    return answers
 
 
-def _median(noise: Noise, table: Ints, stream: Stream) -> Ints:
-    return choose(median_scores(table), noise.parameter, stream)
+def measure(
+    truth: Iterable[Counts], areas: int, query: Query, stream: Stream, mask: Mask | None = None
+) -> Ints:
+    """A query's answers with fresh noise in every area, empty or not. The shape is as for `answer`."""
+    if mask and not isinstance(query.noise, Gaussian | Geometric):
+        raise Refused(f"{query.noise.name} needs every entry of {query.name}")
+    return query.noise.draw(answer(truth, areas, query.margin, mask), stream)
 
 
-_MECHANISMS: dict[Mechanism, Callable[[Noise, Ints, Stream], Ints]] = {
-    "discrete_gaussian": _added,
-    "geometric": _added,
-    "randomised-response": randomised_response,
-    "rappor": rappor,
-    "exponential": _median,
-    "exact": lambda noise, table, stream: table,
-}
-"""Each takes a true margin `(areas, entries)` to what may be published of it, and may overwrite it."""
+def streams(seed: int | None, draw: Draw, depth: int, start: int, queries: Sequence[Query]) -> list[Stream]:
+    """The randomness for each query of the batch whose first area is `start`. Only a seed makes it repeat."""
+    if draw == "measurements":
+        return [Stream.open(seed, depth, start, query.name) for query in queries]
+    return [Stream.open(seed, draw, depth, start)] * len(queries)  # One stream, which each reads on from.

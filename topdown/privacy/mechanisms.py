@@ -1,79 +1,235 @@
-"""The public description of the noise on one query. Drawing it is `topdown.privacy`'s job."""
+"""The mechanisms. Each has a cost, a draw and a variance, and nothing else needs to tell them apart."""
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Literal
+from typing import ClassVar
+
+import numpy as np
 
 from topdown.common.arrays import Floats, Ints
+from topdown.privacy import responses, samplers
+from topdown.privacy.choices import choose
+from topdown.privacy.randomness import Stream
+from topdown.privacy.sensitivity import Sensitivity
 
-Mechanism = Literal["discrete_gaussian", "geometric", "randomised-response", "rappor", "exact", "exponential"]
+
+class Refused(RuntimeError):
+    """The kernel cannot vouch for a proposal. That is a bug of ours, and nothing is spent."""
 
 
 @dataclass(frozen=True)
-class Noise:
-    """A mechanism and its exact parameter. These add an integer k to each entry of a margin:
+class Mechanism(ABC):
+    """A way to publish a query's answers. Arrays are `(areas, entries)`, and `totals` is `(areas,)`."""
 
-    `discrete_gaussian`: P(k) ∝ exp(-k² / 2σ²), and `parameter` is σ².
-    `geometric`: P(k) ∝ exp(-|k| / t), and `parameter` is the scale t.
-    `exact`: k is 0. It is for the numbers of respondents, which the local model discloses.
-
-    `exponential` chooses a value with P ∝ exp(-x score), and `parameter` is x. It has no variance.
-    """
-
-    mechanism: Mechanism
     parameter: Fraction
+    name: ClassVar[str]
+
+    def cost(self, sensitivity: Sensitivity, pure: bool) -> Fraction:
+        """What one draw over a whole level spends: its ε if the budget is `pure`, and otherwise its ρ."""
+        return self._epsilon(sensitivity) if pure else self._rho(sensitivity)
+
+    @abstractmethod
+    def draw(self, truth: Ints, stream: Stream) -> Ints:
+        """What may be published of the true answers, which it may overwrite."""
 
     @property
     def variance(self) -> float:
-        """The true variance, which for a small σ² is below σ². It underflows to 0 at huge budgets."""
-        if self.mechanism == "exact":
-            return 0.0
+        """That of one unbiased answer. Where it grows with the area's total, that which one record adds."""
+        return 0.0
+
+    def variances(self, totals: Ints) -> Floats:
+        """The variance of each area's unbiased answers. Only the local model looks at the totals' values."""
+        return np.full(len(totals), self.variance)
+
+    def unbiased(self, answers: Ints, totals: Ints) -> Ints | Floats:
+        return answers
+
+    def is_possible(self, answers: Ints, totals: Ints) -> bool:
+        return True
+
+    @abstractmethod
+    def _epsilon(self, sensitivity: Sensitivity) -> Fraction: ...
+
+    def _rho(self, sensitivity: Sensitivity) -> Fraction:
+        return self._epsilon(sensitivity) ** 2 / 2
+
+
+class Gaussian(Mechanism):
+    """Adds k with P(k) ∝ exp(-k² / 2σ²) to each entry. `parameter` is σ²."""
+
+    name = "discrete_gaussian"
+
+    def draw(self, truth: Ints, stream: Stream) -> Ints:
+        truth += samplers.gaussian(self.parameter, truth.size, stream).reshape(truth.shape)
+        return truth
+
+    @property
+    def variance(self) -> float:
+        """For a small σ² it is below σ², and it underflows to 0 at huge budgets."""
         parameter = float(self.parameter)
-        if self.mechanism == "geometric":
-            return 2 * math.exp(-1 / parameter) / math.expm1(-1 / parameter) ** 2
         if parameter > 4:  # The difference from σ² is of order exp(-2π²σ²).
             return parameter
         masses = {k: math.exp(-k * k / (2 * parameter)) for k in range(-24, 25)}
         return math.fsum(k * k * mass for k, mass in masses.items()) / math.fsum(masses.values())
 
+    def _epsilon(self, sensitivity: Sensitivity) -> Fraction:
+        raise Refused("Gaussian noise has no pure epsilon")
+
+    def _rho(self, sensitivity: Sensitivity) -> Fraction:
+        return sensitivity.l2_squared / (2 * self.parameter)
+
+
+class Geometric(Mechanism):
+    """Adds k with P(k) ∝ exp(-|k| / t) to each entry. `parameter` is the scale t."""
+
+    name = "geometric"
+
+    def draw(self, truth: Ints, stream: Stream) -> Ints:
+        truth += samplers.geometric(self.parameter, truth.size, stream).reshape(truth.shape)
+        return truth
+
+    @property
+    def variance(self) -> float:
+        return 2 * math.exp(-1 / float(self.parameter)) / math.expm1(-1 / float(self.parameter)) ** 2
+
+    def _epsilon(self, sensitivity: Sensitivity) -> Fraction:
+        return sensitivity.l1 / self.parameter
+
+
+class Exact(Mechanism):
+    """Adds nothing. It is for answers on which all neighbours agree: the totals of the local model."""
+
+    name = "exact"
+
+    def draw(self, truth: Ints, stream: Stream) -> Ints:
+        return truth
+
+    def is_possible(self, answers: Ints, totals: Ints) -> bool:
+        return bool((answers.sum(axis=1) == totals).all())
+
+    def _epsilon(self, sensitivity: Sensitivity) -> Fraction:
+        if sensitivity.l1:
+            raise Refused("no budget covers an exact answer")
+        return Fraction(0)
+
 
 @dataclass(frozen=True)
-class Response(Noise):
-    """A local mechanism: each record makes a report that names some of the `cells`, at ε = `parameter`.
+class Median(Mechanism):
+    """The exponential mechanism. From each run of `values` entries, it picks a position with
+    P ∝ exp(-x score), where `parameter` is x."""
 
-    `randomised-response` names one cell, and the record's own is exp(ε) times as likely as each other.
-    `rappor` names the record's own cell and no other, and then flips each with odds exp(-ε / 2).
-    """
+    values: int
+    name = "exponential"
+
+    def draw(self, truth: Ints, stream: Stream) -> Ints:
+        scores = self.scores(truth.reshape(-1, self.values))
+        return choose(scores, self.parameter, stream).reshape(len(truth), -1)
+
+    @staticmethod
+    def scores(truth: Ints) -> Ints:
+        """The records below each value or those above it, whichever are more. A median has the least.
+
+        Adding a record raises each score by 0 or 1.
+        """
+        up_to = truth.cumsum(axis=1)
+        scores: Ints = np.maximum(up_to - truth, up_to[:, -1:] - up_to)
+        return scores
+
+    def _epsilon(self, sensitivity: Sensitivity) -> Fraction:
+        return sensitivity.l1 * self.parameter
+
+    def _rho(self, sensitivity: Sensitivity) -> Fraction:
+        """The privacy loss lies in an interval of width ε. docs/privacy.md derives the cost from that."""
+        return self._epsilon(sensitivity) ** 2 / 8
+
+
+@dataclass(frozen=True)
+class Response(Mechanism):
+    """The local model: each record makes a report that names some of the `cells`, at ε = `parameter`."""
 
     cells: int
 
     @property
+    def spread(self) -> float:
+        """Per record, the variance of independent errors that, given the total, are as large as these."""
+        return self.variance
+
+    def variances(self, totals: Ints) -> Floats:
+        return totals * self.variance
+
+    def unbiased(self, answers: Ints, totals: Ints) -> Floats:
+        stray, lift = self._chances
+        return (answers - stray * totals[:, None]) / lift
+
+    def is_possible(self, answers: Ints, totals: Ints) -> bool:
+        return bool((answers >= 0).all() and (answers <= totals[:, None]).all())
+
+    @abstractmethod
+    def respond(self, cell: int, stream: Stream) -> Ints:
+        """The cells that the report of one record names, in order."""
+
+    @property
+    @abstractmethod
+    def _chances(self) -> tuple[float, float]:
+        """The chance that a report names a given other cell, and how much likelier its own is."""
+
+    def _epsilon(self, sensitivity: Sensitivity) -> Fraction:
+        if not sensitivity.in_place:
+            raise Refused("randomised reports show each record's area, so they need local neighbours")
+        return self.parameter * sensitivity.l1 / 2  # Each changed record leaves one cell and enters another.
+
+
+class RandomisedResponse(Response):
+    """A report names one cell, and the record's own is exp(ε) times as likely as each other."""
+
+    name = "randomised-response"
+
+    def draw(self, truth: Ints, stream: Stream) -> Ints:
+        return responses.randomised_responses(truth, self.parameter, stream)
+
+    def respond(self, cell: int, stream: Stream) -> Ints:
+        return responses.randomised_response(cell, self.cells, self.parameter, stream)
+
+    @property
     def variance(self) -> float:
-        """What one respondent adds to the variance of a debiased count, on average over the cells."""
-        return self.spread * (1 if self.mechanism == "rappor" else 1 - 1 / self.cells)
+        return self.spread * (1 - 1 / self.cells)
 
     @property
     def spread(self) -> float:
-        """The variance of independent errors that, given the area's total, are as large as these."""
         stray, lift = self._chances
-        return stray * (1 - stray if self.mechanism == "rappor" else 1 + lift) / lift**2
+        return stray * (1 + lift) / lift**2
 
-    def debias(self, reports: Ints, respondents: Ints) -> Floats:
-        """Unbiased counts `(areas, cells)` from counts of reports, and of respondents `(areas,)`."""
-        stray, lift = self._chances
-        return (reports - stray * respondents[:, None]) / lift
-
-    def is_possible(self, reports: Ints, respondents: Ints) -> bool:
-        """Whether so many respondents can have made these counts of reports."""
-        within = (reports >= 0).all() and (reports <= respondents[:, None]).all()
-        return bool(within and (self.mechanism == "rappor" or (reports.sum(axis=1) == respondents).all()))
+    def is_possible(self, answers: Ints, totals: Ints) -> bool:
+        return super().is_possible(answers, totals) and bool((answers.sum(axis=1) == totals).all())
 
     @property
     def _chances(self) -> tuple[float, float]:
-        """The chance that a report names a given other cell, and how much likelier its own is."""
-        others, x = (
-            (1, self.parameter / 2) if self.mechanism == "rappor" else (self.cells - 1, self.parameter)
-        )
-        whole = 1 + others * math.exp(-x)
-        return math.exp(-x) / whole, -math.expm1(-x) / whole
+        return _chances(self.cells - 1, self.parameter)
+
+
+class Rappor(Response):
+    """A report names the record's own cell and no other, and then flips each with odds exp(-ε / 2)."""
+
+    name = "rappor"
+
+    def draw(self, truth: Ints, stream: Stream) -> Ints:
+        return responses.rappor_reports(truth, self.parameter, stream)
+
+    def respond(self, cell: int, stream: Stream) -> Ints:
+        return responses.rappor_report(cell, self.cells, self.parameter, stream)
+
+    @property
+    def variance(self) -> float:
+        stray, lift = self._chances
+        return stray * (1 - stray) / lift**2
+
+    @property
+    def _chances(self) -> tuple[float, float]:
+        return _chances(1, self.parameter / 2)
+
+
+def _chances(others: int, x: Fraction) -> tuple[float, float]:
+    whole = 1 + others * math.exp(-x)
+    return math.exp(-x) / whole, -math.expm1(-x) / whole

@@ -5,6 +5,7 @@ Differential Privacy" (2020).
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -13,11 +14,10 @@ import numpy as np
 from topdown.common.arrays import Ints
 from topdown.privacy.enclosures import Interval, decay, product
 from topdown.privacy.inversion import GUARD, Law, draw, narrowest
-from topdown.privacy.mechanisms import Noise
 from topdown.privacy.randomness import Stream
 
 MAX_STD = 10**9
-"""The largest σ, or geometric scale, that `sample` takes."""
+"""The largest σ, or geometric scale, that can be drawn."""
 
 _TABLE_SIGMA = 512  # Up to this σ, one table serves the whole law.
 _TABLE_SCALE = 64  # And up to this geometric scale.
@@ -25,21 +25,30 @@ _BASE = 128  # Wider geometric draws are put together from digits in this base.
 _BATCH = 1 << 16  # Wide draws made at once, which bounds the memory for their digits.
 
 
-def sample(noise: Noise, size: int, stream: Stream) -> Ints:
-    """`size` independent draws from exactly the law of `noise`.
+def gaussian(sigma2: Fraction, size: int, stream: Stream) -> Ints:
+    """`size` independent draws with exactly P(k) ∝ exp(-k² / 2σ²).
 
     The type may be as narrow as int8 and depends on the draws: widen it before any arithmetic.
     """
-    parameter, gaussian = noise.parameter, noise.mechanism == "discrete_gaussian"
-    if not gaussian and noise.mechanism != "geometric":
-        raise ValueError(f"{noise.mechanism} is not a law of added noise")
-    if not 0 < parameter <= (MAX_STD**2 if gaussian else MAX_STD):
-        raise ValueError(f"σ or the scale must be above 0 and at most {MAX_STD:,}: {noise}")
-    if gaussian and parameter <= _TABLE_SIGMA**2:
-        return draw(_TwoSided(1 / (2 * parameter), 1 / parameter), size, stream)
-    if not gaussian and parameter <= _TABLE_SCALE:
-        return draw(_TwoSided(1 / parameter), size, stream)
-    wide = _wide_gaussian if gaussian else _wide_geometric
+    if not 0 < sigma2 <= MAX_STD**2:
+        raise ValueError(f"σ must be above 0 and at most {MAX_STD:,}, but σ² is {sigma2}")
+    if sigma2 <= _TABLE_SIGMA**2:
+        return draw(_TwoSided(1 / (2 * sigma2), 1 / sigma2), size, stream)
+    return _in_batches(_wide_gaussian, sigma2, size, stream)
+
+
+def geometric(scale: Fraction, size: int, stream: Stream) -> Ints:
+    """The same with P(k) ∝ exp(-|k| / scale)."""
+    if not 0 < scale <= MAX_STD:
+        raise ValueError(f"the scale must be above 0 and at most {MAX_STD:,}, not {scale}")
+    if scale <= _TABLE_SCALE:
+        return draw(_TwoSided(1 / scale), size, stream)
+    return _in_batches(_wide_geometric, scale, size, stream)
+
+
+def _in_batches(
+    wide: Callable[[Fraction, int, Stream], Ints], parameter: Fraction, size: int, stream: Stream
+) -> Ints:
     values, done = np.empty(size, np.int64), 0
     while done < size:
         batch = wide(parameter, min(size - done, _BATCH), stream)

@@ -17,6 +17,10 @@ from topdown.common.errors import CheckError
 from topdown.common.files import create_exclusively, flush, hash_file, temporary_beside, write_durably
 
 
+def receipt_of(receipts: Path, kind: str, depth: int, number: int) -> Path:
+    return receipts / f"{kind}-{depth}-{number}"
+
+
 def commit_once(part: Path, receipt: Path, draw: Callable[[], bytes]) -> str:
     """Make sure that `part` holds its one draw, and return its hash."""
     ours = None

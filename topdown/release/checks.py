@@ -1,7 +1,6 @@
 """The checks on a release. They use plain sums, and none of the machinery that made the tables."""
 
 from collections.abc import Mapping
-from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +11,10 @@ from topdown.common.arrays import Counts, Floats
 from topdown.common.errors import CheckError
 from topdown.common.schedule import Scheduler, upward_graph
 from topdown.geography.batches import Areas, Batch
-from topdown.pipeline.budget import spent, variances
-from topdown.pipeline.rules import first_broken
-from topdown.privacy.mechanisms import Noise
-from topdown.release.manifest import NAME, declare, list_files
+from topdown.pipeline.budget import variances
+from topdown.pipeline.rules import first_broken, split_columns
+from topdown.release.claims import check_claims
+from topdown.release.manifest import NAME, list_files
 from topdown.release.parts import Parts, read_answers
 from topdown.release.reader import GEOGRAPHY, Release, drawn_kinds, exact_kinds
 
@@ -25,7 +24,7 @@ CHECKS = ("hashes", "budget arithmetic", "measurements", "integers", "sums", "in
 def check_release(release: Release, workers: int) -> None:
     """Raise a `CheckError` at the first fault."""
     try:
-        _check_budget(release)
+        check_claims(release)
         _check_listing(release)
         graph = upward_graph("verify", release.batched.all, _check_batch, release, pass_results=True)
         Scheduler(threads=workers).run(
@@ -35,28 +34,6 @@ def check_release(release: Release, workers: int) -> None:
         raise CheckError(f"{release.folder} is malformed: {type(error).__name__}: {error}") from error
 
 
-def _check_budget(release: Release) -> None:
-    """The stored noise parameters spend what is claimed, and both are what the pipeline asks for."""
-    manifest, budget = release.manifest, release.design.budget
-    stated = [*manifest["queries"], *manifest.get("medians", [])]
-    noises = [Noise(each["mechanism"], Fraction(each["parameter"])) for each in stated]
-    unit = "epsilon" if budget.pure else "rho"
-    total, claimed = spent(release.pipeline.privacy, noises), Fraction(manifest["privacy"]["exact"][unit])
-    if total > claimed:  # It may fall short, as a median's parameter is a square root rounded down.
-        raise CheckError(f"{NAME}: the noise parameters spend {unit} {total}, but {claimed} is claimed")
-    expected = declare(release.pipeline, budget)
-    for key in ("rho", "epsilon", "delta", "exact", "neighbours", "records_per_person", "invariants"):
-        if manifest["privacy"][key] != expected["privacy"][key]:
-            raise CheckError(f"{NAME}: privacy.{key} should be {expected['privacy'][key]}")
-    for found, wanted in zip(manifest["queries"], expected["queries"], strict=True):
-        if {**found, "variance": None} != {**wanted, "variance": None}:
-            raise CheckError(
-                f"{NAME}: the noise of {wanted['level']} {wanted['query']} is not the pipeline's"
-            )
-    if manifest.get("medians") != expected.get("medians"):
-        raise CheckError(f"{NAME}: the noise of the medians is not the pipeline's")
-
-
 def _check_listing(release: Release) -> None:
     """The folder, the manifest and the batches name the same files. Each is hashed as it is read."""
     parts, rules = Parts(Path(), release.pipeline.levels), release.design.rules
@@ -64,7 +41,7 @@ def _check_listing(release: Release) -> None:
         raise CheckError(f"{NAME}: the batches do not cover the areas")
     expected = {GEOGRAPHY}
     for batch in release.batched.all:
-        kinds = drawn_kinds(release.design.budget, batch) + exact_kinds(rules, batch)
+        kinds = (*drawn_kinds(release.design.budget, batch), *exact_kinds(rules, batch))
         expected |= {parts.path(kind, batch).as_posix() for kind in ("counts", *kinds)}
     found, listed = set(list_files(release.folder)) - {NAME}, set(release.manifest["files"])
     faults = {
@@ -102,8 +79,10 @@ def _check_draws(release: Release, areas: Areas) -> None:
     sizes = {query.name: query.margin.size for query in queries}
     _check_rows(path, areas, sizes, variances(queries, respondents))
     if budget.response and queries:
-        stated, reports = np.hsplit(read_answers(path, len(areas)), [1])
-        if (stated != respondents).any() or not budget.response.is_possible(reports, stated[:, 0]):
+        answers = split_columns(read_answers(path, len(areas)), list(sizes.values()))
+        if not all(
+            q.noise.is_possible(each, respondents[:, 0]) for q, each in zip(queries, answers, strict=True)
+        ):
             raise CheckError(f"{path}: the reports do not fit the numbers of respondents")
     release.medians(areas)
 

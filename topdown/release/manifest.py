@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from topdown.common.errors import CheckError, UserError
-from topdown.pipeline.budget import Budget, describe
 from topdown.pipeline.model import Pipeline
-from topdown.privacy.mechanisms import Noise
+from topdown.privacy.proposal import Budget, Draw, Query
 
 FORMAT_VERSION = 1
 NAME = "manifest.json"
@@ -60,27 +59,29 @@ def differences(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
 
 
 def declare(pipeline: Pipeline, budget: Budget) -> Manifest:
-    """The entries that follow from the pipeline."""
-    levels = pipeline.levels
-    medians = [
-        {"level": level, "attribute": query.name, **_terms(query.noise)}
-        for level, query in zip(levels, budget.medians, strict=True)
-        if query
-    ]
+    """The entries that follow from the pipeline alone."""
+
+    def listed(draw: Draw, key: str) -> list[dict[str, Any]]:
+        return [
+            {"level": level, key: query.name, "mechanism": query.noise.name, **_parameters(query, draw)}
+            for depth, level in enumerate(pipeline.levels)
+            for query in budget.queries(draw, depth)
+        ]
+
+    others = {"medians": listed("medians", "attribute"), "sums": listed("sums", "sum")}
     return {
-        "privacy": describe(pipeline, budget),
-        "queries": [
-            {"level": level, "query": query.name, **_terms(query.noise), "variance": query.noise.variance}
-            for level, queries in zip(levels, budget.levels, strict=True)
-            for query in queries
-        ],
-        **({"medians": medians} if medians else {}),
+        "queries": listed("measurements", "query"),
+        **{key: entries for key, entries in others.items() if entries},
         "pipeline": public_pipeline(pipeline),
     }
 
 
-def _terms(noise: Noise) -> dict[str, str]:
-    return {"mechanism": noise.mechanism, "parameter": str(noise.parameter)}
+def _parameters(query: Query, draw: Draw) -> dict[str, Any]:
+    return {
+        "parameter": str(query.noise.parameter),
+        **({"variance": query.noise.variance} if draw == "measurements" else {}),
+        **({"centre": query.amount.centre} if query.amount else {}),
+    }
 
 
 def versions() -> dict[str, str]:

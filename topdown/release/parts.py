@@ -13,11 +13,10 @@ from numpy.typing import NDArray
 
 from topdown.common.arrays import Counts, Ints
 from topdown.common.errors import CheckError
-from topdown.common.margins import Axis
 from topdown.common.schema import Schema
 from topdown.geography.batches import Batch
 
-Kind = Literal["counts", "measurements", "medians", "invariants", "ties"]
+Kind = Literal["counts", "measurements", "medians", "sums", "invariants", "ties"]
 _VALUES = pa.list_(pa.field("element", pa.int64(), nullable=False))
 
 
@@ -70,26 +69,6 @@ def read_answers(path: Path, areas: int) -> Ints:
     flat = [chunk.flatten().to_numpy() for chunk in chunks]
     values = flat[0] if len(flat) == 1 else np.concatenate([np.zeros(0, np.int64), *flat])
     return np.asarray(values.reshape(areas, -1))
-
-
-def encode_medians(ids: pa.Array, axis: Axis, positions: Ints) -> bytes:
-    """A file with a row per area: its id, and its median as a declared value of the axis."""
-    table = pa.table({"area": ids.cast(pa.string()), "median": pa.array(axis.values).take(positions)})
-    sink = pa.BufferOutputStream()
-    pq.write_table(table, sink, compression="zstd")
-    return bytes(sink.getvalue().to_pybytes())
-
-
-def read_medians(path: Path, ids: pa.Array, axis: Axis) -> Ints:
-    """The median of each of `ids`, as a position on the axis: `(areas,)`."""
-    with pq.ParquetFile(path) as file:
-        table = file.read(use_threads=False)
-    if table.column_names != ["area", "median"] or table["area"].to_pylist() != ids.to_pylist():
-        raise CheckError(f"{path} does not give each of its areas one median")
-    positions = pc.index_in(table["median"], pa.array(axis.values))
-    if positions.null_count:
-        raise CheckError(f"{path}: a median is not a value of {axis.name}")
-    return np.array(positions, np.int64)
 
 
 def write_counts(path: Path, ids: pa.Array, schema: Schema, counts: Counts) -> None:

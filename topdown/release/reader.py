@@ -13,13 +13,14 @@ from topdown.common.errors import CheckError, UserError
 from topdown.common.files import hash_file
 from topdown.geography.batches import Areas, Batch, BatchedGeography
 from topdown.geography.tree import Geography, from_table
-from topdown.pipeline.budget import Budget
 from topdown.pipeline.design import Design
 from topdown.pipeline.load import PathName
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.rules import Facts, Rules
+from topdown.privacy.proposal import DRAWS, Budget, Draw
 from topdown.release.manifest import NAME, Manifest, read_manifest, restore_pipeline
-from topdown.release.parts import Kind, Parts, read_answers, read_counts, read_medians
+from topdown.release.medians import read_medians
+from topdown.release.parts import Kind, Parts, read_answers, read_counts
 
 GEOGRAPHY = "geography.parquet"
 
@@ -92,20 +93,18 @@ class Release:
         """The noisy answers `(areas, entries)`, query after query."""
         return read_answers(self.part("measurements", batch), len(batch))
 
-    def medians(self, areas: Areas) -> Ints | None:
-        """The medians of `areas.official` as positions on their attribute, if that level has any."""
-        query = self.design.budget.medians[areas.batch.depth]
-        if query is None:
-            return None
-        return read_medians(self.part("medians", areas.batch), areas.official[0], query.margin.axes[0])
+    def medians(self, areas: Areas) -> list[Ints]:
+        """For each of the level's medians, its position on its attribute: `(official areas, groups)`."""
+        queries = self.design.budget.medians[areas.batch.depth]
+        return read_medians(self.part("medians", areas.batch), areas.official[0], queries) if queries else []
 
     def facts(self, areas: Areas) -> Facts:
         return load_facts(areas, self.design.rules, lambda kind: self.part(kind, areas.batch))
 
 
-def drawn_kinds(budget: Budget, batch: Batch) -> list[Kind]:
+def drawn_kinds(budget: Budget, batch: Batch) -> list[Draw]:
     """The kinds of part that hold a batch's random draws, each of which is committed once."""
-    return ["measurements", "medians"] if budget.medians[batch.depth] else ["measurements"]
+    return [draw for draw in DRAWS if draw == "measurements" or budget.queries(draw, batch.depth)]
 
 
 def exact_kinds(rules: Rules, batch: Batch) -> list[Kind]:

@@ -1,79 +1,24 @@
-"""What a ledger holds, and how that reads in a terminal. `topdown.ledgers` stores it."""
+"""`topdown ledger`: what a ledger holds, and how that reads in a terminal."""
 
-from collections.abc import Sequence
+import os
 from dataclasses import dataclass
-from datetime import datetime
 from decimal import ROUND_FLOOR
 from fractions import Fraction
-from typing import Literal
+from pathlib import Path
 
+from pydantic import TypeAdapter, ValidationError
+
+from topdown.common.errors import UserError
 from topdown.common.terminal import printable, table
+from topdown.pipeline.fields import Positive
 from topdown.privacy import accounting
-from topdown.privacy.accounting import figure
-
-Unit = Literal["rho", "epsilon"]
-
-DELTA = Fraction(1, 10**10)
-"""The δ at which compositions are shown unless another is asked for."""
+from topdown.privacy.accounting import REPORTING_DELTA, figure
+from topdown.privacy.ledger import Account, Charge, read
 
 
 @dataclass(frozen=True)
-class Charge:
-    """What one run spends on each person."""
-
-    run_id: str
-    """Random, and the same each time that the run resumes."""
-    release: str
-    """The name of the release's folder."""
-    rho: Fraction
-    epsilon: Fraction | None
-    """Given for pure DP only."""
-    neighbours: str
-    records_per_person: int = 1
-    unprotected: bool = False
-    """Whether the run was seeded although its input is not public."""
-    invariants: Sequence[str] = ()
-    """Each as "level: query"."""
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "invariants", tuple(self.invariants))
-        if self.rho <= 0 or (self.epsilon is not None and self.epsilon <= 0):
-            raise ValueError(f"a charge must be positive, not rho {self.rho}, epsilon {self.epsilon}")
-
-    def cost(self, unit: Unit) -> Fraction:
-        """What the run adds to a sum in this unit. Pure ε counts as ρ = ε²/2."""
-        if self.epsilon is not None:
-            return self.epsilon if unit == "epsilon" else self.epsilon**2 / 2
-        if unit == "epsilon":
-            raise ValueError("a zCDP run has no pure epsilon")
-        return self.rho
-
-
-@dataclass(frozen=True)
-class Entry:
-    """A charge, and when it was made."""
-
-    time: datetime
-    charge: Charge
-
-
-@dataclass(frozen=True)
-class Statement:
-    """A ledger's terms and entries. `limit`, `spent` and `left` are exact, and in `unit`."""
-
-    unit: Unit
-    limit: Fraction
-    neighbours: str
-    entries: tuple[Entry, ...] = ()
-    delta: Fraction = DELTA
-
-    @property
-    def spent(self) -> Fraction:
-        return sum((entry.charge.cost(self.unit) for entry in self.entries), Fraction(0))
-
-    @property
-    def left(self) -> Fraction:
-        return self.limit - self.spent
+class Statement(Account):
+    delta: Fraction = REPORTING_DELTA
 
     @property
     def compositions(self) -> dict[str, Fraction]:
@@ -94,6 +39,25 @@ class Statement:
             f"Left:  {self.unit} {figure(self.left, ROUND_FLOOR)}"
         )
         return "\n\n".join([balance, _entries(self), _compositions(self), *_disclosures(self)])
+
+
+def ledger(path: str | os.PathLike[str], *, delta: Fraction | float | str = REPORTING_DELTA) -> Statement:
+    """What a ledger has spent, on what, and what is left. Compositions are shown at `delta`."""
+    file, reported_at = Path(path), _delta(delta)
+    account = read(file)
+    if account is None:
+        raise UserError(f"{file}: there is no ledger here. The first run that names one creates it")
+    return Statement(**vars(account), delta=reported_at)
+
+
+def _delta(given: Fraction | float | str) -> Fraction:
+    try:
+        delta: Fraction = TypeAdapter(Positive).validate_python(given)
+        if delta < 1:
+            return delta
+    except ValidationError:
+        pass
+    raise UserError(f"delta: must be a number between 0 and 1, such as 1e-10, not {str(given)!r}")
 
 
 def _entries(statement: Statement) -> str:

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from topdown.common.arrays import Floats, Ints
 from topdown.lab.audits.probes import ORIGIN, SIBLING, TARGET
-from topdown.pipeline.budget import Query
 from topdown.pipeline.privacy import Privacy
+from topdown.privacy.proposal import Query
 
 
 def scores(privacy: Privacy, query: Query, first: Ints, second: Ints) -> dict[str, NDArray[Any]]:
@@ -45,7 +45,7 @@ def _likelihood(privacy: Privacy, query: Query, answers: Ints) -> Floats:
 def _sign(query: Query, answers: Ints, entry: int, records: int) -> Floats:
     """How strongly an area's answers suggest that a person's records count towards an entry."""
     parameter = float(query.noise.parameter)
-    match query.noise.mechanism:
+    match query.noise.name:
         case "discrete_gaussian":
             sign = answers[..., entry] * (records / parameter)
         case "geometric":

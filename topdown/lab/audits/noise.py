@@ -16,9 +16,9 @@ from topdown.common.schedule import progress
 from topdown.lab.audits import attacks
 from topdown.lab.audits.evidence import Implied, least_epsilon, least_rho, lower_bound
 from topdown.lab.audits.probes import Part, Probe, probed, values_per_trial
-from topdown.pipeline.budget import Budget
 from topdown.pipeline.load import PipelineSource, load_pipeline
 from topdown.privacy.accounting import figure
+from topdown.privacy.proposal import Budget
 
 CONFIDENCE = 0.99
 """That all the bounds of one audit hold together."""

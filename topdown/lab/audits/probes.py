@@ -20,16 +20,19 @@ from topdown.common.arrays import Counts, Ints
 from topdown.common.errors import CheckError
 from topdown.common.schedule import Scheduler
 from topdown.engine.job import Job
-from topdown.engine.measuring import add_up, draw_all, truth_of
+from topdown.engine.measuring import add_up, draw_all, partitions
 from topdown.engine.stages import Stages, stage_geography
 from topdown.geography.batches import Batch, BatchedGeography
 from topdown.geography.tree import from_table
-from topdown.pipeline.budget import Query
 from topdown.pipeline.design import Design
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.rules import split_columns
+from topdown.privacy.curator import Curator, store_input
+from topdown.privacy.ledger import Run
+from topdown.privacy.proposal import Query
 from topdown.release.manifest import public_pipeline, restore_pipeline
-from topdown.release.parts import read_answers, read_medians
+from topdown.release.medians import read_medians
+from topdown.release.parts import read_answers
 
 TARGET, SIBLING, ORIGIN = 0, 1, -1
 """Positions among a trial's areas of one level."""
@@ -72,25 +75,25 @@ class Probe:
     def parts(self) -> list[Part]:
         """In the order of `measure`."""
         budget, parts = self.design.budget, []
-        for level, queries, median in zip(
+        for level, queries, medians in zip(
             self.design.pipeline.levels, budget.levels, budget.medians, strict=True
         ):
             parts += [Part(level, query.name, query) for query in queries]
-            parts += [Part(level, f"median of {median.name}", median)] if median else []
+            parts += [Part(level, f"median of {query.name}", query) for query in medians]
         return parts
 
     def measure(self) -> list[Ints]:
         """Run the measuring stage with fresh keys. For each part: `(inputs, trials, areas, entries)`."""
         with TemporaryDirectory(prefix="topdown-audit-") as name:
             pipeline = json.dumps(public_pipeline(self.design.pipeline))
-            job = Job(Path(name) / "release", Path(name), pipeline, seed=None)
-            truth, stages = truth_of(job), Stages(job, self._batched, Scheduler())
-            truth.scratch.folder.mkdir()
-            truth.store([self._records()], salt="")
+            job, folder = Job(Path(name) / "release", Path(name), pipeline), Path(name) / "confidential"
+            stages, budget = Stages(job, self._batched, Scheduler()), self.design.budget
+            store_input(folder, budget, [self._records()], salt="")
+            curator = Curator.open(folder, budget, partitions(self._batched))
             stage_geography(job, self._batched)
             stages.prepare()
-            add_up(stages, "the audit's invented input")
-            draw_all(stages)
+            add_up(stages, curator, "the audit's invented input")
+            draw_all(stages, curator.charge(None, Run("audit", "audit"), job.receipts, seed=None))
             tables = []
             for depth, batches in enumerate(self._batched.batches):
                 for each in zip(*(self._read(job, batch) for batch in batches), strict=True):
@@ -104,9 +107,9 @@ class Probe:
         if answers.size != len(batch) * sum(sizes):
             raise CheckError("the measuring stage left out some area or cell, which shows that it is empty")
         tables = split_columns(answers.reshape(len(batch), -1), sizes)
-        if median := budget.medians[batch.depth]:
+        if medians := budget.medians[batch.depth]:
             ids = self._batched.areas(batch).ids
-            tables.append(read_medians(job.published.path("medians", batch), ids, median.margin.axes[0]))
+            tables += read_medians(job.published.path("medians", batch), ids, medians)
         return tables
 
     @cached_property

@@ -8,8 +8,8 @@ import numpy as np
 from topdown.common.arrays import Floats, Ints
 from topdown.geography.distance import off_spine_distances
 from topdown.geography.tree import Geography
-from topdown.pipeline.budget import Query
 from topdown.pipeline.design import Design
+from topdown.privacy.proposal import Query
 from topdown.publish.inference.variances import Variances
 
 
@@ -78,7 +78,7 @@ def _level_query(level: str, name: str, error: float | None, query: Query | None
         return LevelQuery(level, name, None, error, 0.0, None, None)
     noise = query.noise
     return LevelQuery(
-        level, name, noise.variance, error, float(query.share), noise.mechanism, str(noise.parameter)
+        level, name, noise.variance, error, float(query.share), noise.name, str(noise.parameter)
     )
 
 

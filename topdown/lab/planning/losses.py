@@ -1,13 +1,14 @@
 """The privacy loss of a budget's parts, and of other changes than the declared one. All are rounded up."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 from topdown.common.margins import Margin
-from topdown.pipeline.budget import Query, spent
 from topdown.pipeline.design import Design
 from topdown.privacy.accounting import epsilon_for, round_up
+from topdown.privacy.proposal import Query
+from topdown.privacy.sensitivity import Neighbours
 
 _DELTAS = [Fraction(1, 10**power) for power in (3, 5, 6, 8, 10, 12)]
 
@@ -40,10 +41,7 @@ class Losses:
 
 def find_losses(design: Design, groups: Sequence[int]) -> Losses:
     pipeline, budget = design.pipeline, design.budget
-    drawn = [
-        [*queries, *filter(None, [median])]
-        for queries, median in zip(budget.levels, budget.medians, strict=True)
-    ]
+    drawn = [list(budget.at(depth)) for depth in range(len(pipeline.levels))]
     every = [query for level in drawn for query in level]
     return Losses(
         _curve(design, every),
@@ -78,17 +76,17 @@ def _attribute(design: Design, queries: Sequence[Query], attribute: int) -> Loss
 def _neighbours(design: Design, queries: Sequence[Query]) -> dict[str, Loss | None]:
     if design.budget.response:
         return {"local": _loss(design, queries), "replace": None, "add-remove": None}
-    replaced, added = (_loss(design, queries, relation) for relation in ("replace", "add-remove"))
+    replaced, added = _loss(design, queries, "replace"), _loss(design, queries, "add-remove")
     if any(design.rules.invariants):
         return {"replace": replaced, "add-remove": None, "add-remove-without-invariants": added}
     return {"replace": replaced, "add-remove": added}
 
 
-def _loss(design: Design, queries: Iterable[Query], neighbours: str | None = None) -> Loss:
-    privacy = design.pipeline.privacy
-    if neighbours and not privacy.local:
-        privacy = privacy.model_copy(update={"neighbours": neighbours})
-    return _of(design, spent(privacy, (query.noise for query in queries)))
+def _loss(design: Design, queries: Iterable[Query], neighbours: Neighbours | None = None) -> Loss:
+    budget, unit = design.budget, design.budget.contribution
+    if neighbours and unit.neighbours != "local":
+        unit = replace(unit, neighbours=neighbours)
+    return _of(design, sum((budget.cost(query, unit) for query in queries), Fraction()))
 
 
 def _of(design: Design, cost: Fraction) -> Loss:
@@ -100,10 +98,10 @@ def _of(design: Design, cost: Fraction) -> Loss:
 
 def _curve(design: Design, queries: Sequence[Query]) -> list[dict[str, float]]:
     """A pure budget's queries are each ε²/2-zCDP, and the sum of those is often the tighter bound."""
-    budget, privacy = design.budget, design.pipeline.privacy
+    budget = design.budget
     rho = budget.rho
     if budget.pure:
-        rho = sum((spent(privacy, [query.noise]) ** 2 / 2 for query in queries), Fraction())
+        rho = sum((budget.cost(query) ** 2 / 2 for query in queries), Fraction())
     curve = []
     for delta in sorted({*_DELTAS, budget.delta}, reverse=True):
         bounds = [epsilon_for(rho, delta)] if delta else []

@@ -18,9 +18,10 @@ from topdown.lab.planning.losses import find_losses
 from topdown.lab.planning.refusals import check_ledger, check_rules
 from topdown.lab.planning.report import Level, Median, Needs, Plan
 from topdown.lab.planning.waste import find_waste
-from topdown.pipeline.budget import describe
 from topdown.pipeline.design import Design
 from topdown.pipeline.load import PipelineSource, load_pipeline
+from topdown.privacy.statement import state
+from topdown.release.ancestry import lineage
 from topdown.release.reader import Release
 
 GROUPS = (2, 4, 10)
@@ -61,7 +62,7 @@ def plan(
             "NOT PRIVATE: this pipeline takes counts from a seeded release, and so will be marked"
         )
     return Plan(
-        describe(design.pipeline, design.budget),
+        state(design.budget, lineage(earlier), charged=None),
         design.pipeline.cells.size,
         _levels(design, batched),
         queries,
@@ -103,9 +104,9 @@ def _levels(design: Design, batched: BatchedGeography) -> list[Level]:
 
 def _medians(design: Design) -> list[Median]:
     return [
-        Median(level, query.name, float(query.share), query.noise.mechanism, str(query.noise.parameter))
-        for level, query in zip(design.pipeline.levels, design.budget.medians, strict=True)
-        if query
+        Median(level, query.name, float(query.share), query.noise.name, str(query.noise.parameter))
+        for level, queries in zip(design.pipeline.levels, design.budget.medians, strict=True)
+        for query in queries
     ]
 
 

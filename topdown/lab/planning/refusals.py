@@ -9,7 +9,7 @@ import numpy as np
 from topdown.common.arrays import Ints
 from topdown.common.errors import UserError
 from topdown.common.schema import Bounds
-from topdown.engine.charging import charge
+from topdown.engine import charging
 from topdown.geography.batches import Areas, BatchedGeography
 from topdown.pipeline.design import Design
 from topdown.pipeline.rules import Facts
@@ -22,7 +22,7 @@ _AREAS = 4096
 
 def check_ledger(design: Design, earlier: list[Release]) -> None:
     private = all(release.private for release in earlier)
-    charge(design, secrets.token_hex(16), "this release", private, dry=True)
+    charging.check_ledger(design, secrets.token_hex(16), "this release", private)
 
 
 def check_rules(design: Design, batched: BatchedGeography, earlier: list[Release]) -> None:

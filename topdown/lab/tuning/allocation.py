@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from topdown.common.arrays import Floats
-from topdown.pipeline.budget import Budget
 from topdown.pipeline.design import Design
 from topdown.pipeline.model import Pipeline
 from topdown.privacy.accounting import epsilon_for
+from topdown.privacy.proposal import Budget
 
 Changes = dict[str, Any]
 """Dotted keys of a pipeline, and their new values."""

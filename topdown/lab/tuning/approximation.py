@@ -20,7 +20,6 @@ from topdown.lab.tuning.allocation import whole_budget
 from topdown.lab.tuning.contrasts import find_contrasts
 from topdown.pipeline.design import Design
 from topdown.postprocess.estimate.observed import LEAST_VARIANCE
-from topdown.privacy.mechanisms import Noise
 
 _LOG_PARTS = np.linspace(-40, 20, 601)
 _FAN_OUTS = (np.arange(12) + 0.5) / 12
@@ -96,7 +95,7 @@ def _log_precision(design: Design) -> PchipInterpolator:
     """Both kinds of noise have a parameter that is inversely proportional to the allocation."""
     query = next(query for level in design.budget.levels for query in level)
     sensitivity = query.noise.parameter * query.share * whole_budget(design.budget)
-    noises = (Noise(query.noise.mechanism, sensitivity / Fraction(part)) for part in np.exp(_LOG_PARTS))
+    noises = (type(query.noise)(sensitivity / Fraction(part)) for part in np.exp(_LOG_PARTS))
     variances = np.array([noise.variance for noise in noises])
     return PchipInterpolator(_LOG_PARTS, -np.log(np.hypot(variances, LEAST_VARIANCE)))
 

@@ -27,7 +27,7 @@ def median_grids(release: Release, tables: Mapping[str, Table]) -> list[Grid]:
         for rows in geographies:
             start = 0
             for batch in release.batched.batches[pipeline.levels.index(rows.name)]:
-                medians = values.take(release.medians(release.batched.areas(batch)))
+                medians = values.take(release.medians(release.batched.areas(batch))[0][:, 0])
                 yield [*rows.stubs(slice(start, start + len(medians)))[: len(stubs)], medians]
                 start += len(medians)
 

@@ -46,7 +46,7 @@ class Unbiased:
     ) -> "Unbiased":
         """`folder` holds the result for as long as it is used."""
         entries, response = Entries.of(design, [margin]), design.budget.response
-        uneven = response is not None and response.mechanism == "randomised-response"
+        uneven = response is not None and response.name == "randomised-response"
         check_disk(folder, 8 * len(groups) * ((1 + uneven) * margin.size + 2 * entries.count))
         result = Unbiased(
             _zeros(folder / "estimates", len(groups), margin.size),
@@ -108,7 +108,7 @@ def _excess(design: Design, pooled: Pooled, tables: Floats, sums: csr_array) -> 
     allowed = allowed_classes(design, pooled.areas)[pooled.examples][:, design.symmetry.classes]
     shares = allowed @ sums / np.maximum(allowed.sum(axis=1, keepdims=True), 1)
     surplus = tables - tables.sum(axis=1, keepdims=True) * shares
-    inverse_lift = response.debias(np.ones((1, 1), np.int64), np.zeros(1, np.int64))
+    inverse_lift = response.unbiased(np.ones((1, 1), np.int64), np.zeros(1, np.int64))
     return np.asarray((inverse_lift - 1) * (1 - 2 * shares) * surplus)
 
 

@@ -1,0 +1,140 @@
+"""What a run asks of the kernel, as plain data, and the checks that it must pass."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import pairwise
+from typing import Literal, get_args
+
+import numpy as np
+
+from topdown.common.arrays import Ints
+from topdown.common.margins import Margin
+from topdown.privacy.accounting import epsilon_for
+from topdown.privacy.mechanisms import Mechanism, Refused, Response
+from topdown.privacy.sensitivity import Amount, Contribution
+
+Draw = Literal["measurements", "medians", "sums"]
+DRAWS: tuple[Draw, ...] = get_args(Draw)
+
+
+@dataclass(frozen=True, eq=False)
+class Query:
+    """A margin of counts, or of an `amount`, in every area of one level, for `share` of the budget."""
+
+    name: str
+    margin: Margin
+    share: Fraction
+    noise: Mechanism
+    amount: Amount | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Budget:
+    """The guarantee, which is ρ-zCDP and (ε, δ)-DP at once, and level by level what it is spent on."""
+
+    rho: Fraction
+    epsilon: Fraction
+    delta: Fraction
+    contribution: Contribution
+    invariants: Mapping[str, Mapping[str, Margin]]
+    """For the name of every level, from the top, the margins that are published exactly."""
+    levels: tuple[tuple[Query, ...], ...]
+    medians: tuple[tuple[Query, ...], ...]
+    sums: tuple[tuple[Query, ...], ...]
+
+    @property
+    def pure(self) -> bool:
+        return self.delta == 0
+
+    @property
+    def whole(self) -> Fraction:
+        """What the shares are shares of."""
+        return self.epsilon if self.pure else self.rho
+
+    @property
+    def response(self) -> Response | None:
+        """How each record is randomised, if this is the local model."""
+        return next((q.noise for q in self.levels[-1] if isinstance(q.noise, Response)), None)
+
+    def queries(self, draw: Draw, depth: int) -> tuple[Query, ...]:
+        return {"measurements": self.levels, "medians": self.medians, "sums": self.sums}[draw][depth]
+
+    def at(self, depth: int) -> Iterator[Query]:
+        """All that is drawn at one level."""
+        return (query for draw in DRAWS for query in self.queries(draw, depth))
+
+    @property
+    def every_query(self) -> list[Query]:
+        return [query for depth in range(len(self.levels)) for query in self.at(depth)]
+
+    def cost(self, query: Query, contribution: Contribution | None = None) -> Fraction:
+        """What a query spends of `whole`, or would spend if the neighbours were others."""
+        sensitivity = (contribution or self.contribution).sensitivity(query.margin, query.amount)
+        return query.noise.cost(sensitivity, self.pure)
+
+
+@dataclass(frozen=True, eq=False)
+class Partition:
+    """One level: each area's parent in the level above, and the batches of areas that are drawn together."""
+
+    parents: Ints
+    batches: Sequence[range]
+
+
+def check_budget(budget: Budget) -> None:
+    """Refuse unless the noise that the queries ask for gives the guarantee that the budget declares."""
+    if not budget.pure and epsilon_for(budget.rho, budget.delta) > budget.epsilon:
+        raise Refused(f"rho {budget.rho} does not give epsilon {budget.epsilon} at delta {budget.delta}")
+    if budget.pure and budget.rho < budget.epsilon**2 / 2:
+        raise Refused(f"epsilon {budget.epsilon} does not give rho {budget.rho}")
+    _check_contribution(budget)
+    if (shares := sum(query.share for query in budget.every_query)) > 1:
+        raise Refused(f"the shares of the budget sum to {shares}, which is more than 1")
+    for query in budget.every_query:
+        _check_margin(query)
+        if query.noise.parameter < 0 or budget.cost(query) > query.share * budget.whole:
+            raise Refused(f"{query.name} has too little noise for its share of the budget, {query.share}")
+
+
+def check_areas(levels: Sequence[Partition]) -> None:
+    """Refuse unless each area is in exactly one batch, and has exactly one parent."""
+    for depth, level in enumerate(levels):
+        edges = [0, *(batch.stop for batch in level.batches)]
+        tiled = [range(start, stop) for start, stop in pairwise(edges) if start < stop]
+        if list(level.batches) != tiled or (edges[-1],) != level.parents.shape:
+            raise Refused(f"the batches of level {depth} overlap, or leave out an area")
+    for depth, (above, level) in enumerate(pairwise(levels), 1):
+        if (np.diff(level.parents) < 0).any() or not 0 <= level.parents[0] <= level.parents[-1] < len(
+            above.parents
+        ):
+            raise Refused(f"the areas of level {depth} do not each lie in one area of the level above")
+        if any(len(set(owners)) > 1 for owners in parent_batches(above, level).tolist()):
+            raise Refused(f"a batch of level {depth} lies under two batches of the level above")
+
+
+def parent_batches(above: Partition, level: Partition) -> Ints:
+    """For each batch, the batches above that hold the parents of its first and last areas: `(batches, 2)`."""
+    ends = level.parents[[[batch[0], batch[-1]] for batch in level.batches]]
+    return np.searchsorted([batch.start for batch in above.batches], ends, "right") - 1
+
+
+def _check_contribution(budget: Budget) -> None:
+    unit = budget.contribution
+    if min(unit.records_per_person, unit.cap) < 1 or (unit.protect, unit.record) == ("household", "person"):
+        raise Refused(f"nothing bounds what one {unit.protect} adds to the input")
+    if unit.neighbours == "local" and unit.record != "person":
+        raise Refused("in the local model, a record is one respondent's own")
+    if unit.neighbours == "add-remove" and any(budget.invariants.values()):
+        raise Refused("an invariant shows whether a person was added")
+
+
+def _check_margin(query: Query) -> None:
+    """Each value of an attribute must stand at exactly one place of an axis."""
+    for axis in query.margin.axes:
+        places = range(len(axis.values))
+        whole = len(axis.codes) == query.margin.attribute_sizes[axis.attribute]
+        if not (whole and all(isinstance(code, int) and code in places for code in axis.codes)):
+            raise Refused(f"{query.name} would not count each record exactly once, by {axis.name}")
+    if query.amount and query.amount.low >= query.amount.high:
+        raise Refused(f"the ends of {query.amount.name} are not in order")
