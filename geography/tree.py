@@ -77,6 +77,21 @@ class Geography:
                 return ids, positions[self.ancestors(depth)]
         return coded(self.table[name])
 
+    def names_of(self, name: str) -> pa.Array | None:
+        """The name of each of the areas that `areas_of` lists, or None if they have only their ids."""
+        if name_column(name) not in self.table.column_names:
+            return None
+        ids, positions = self.areas_of(name)
+        inside = np.flatnonzero(positions >= 0)
+        rows = np.empty(len(ids), np.int64)
+        rows[positions[inside]] = inside
+        return flat(self.table[name_column(name)].take(rows)).cast(pa.string()).fill_null("")
+
+
+def name_column(geography: str) -> str:
+    """The column that holds the names of a level's or an overlay's areas."""
+    return f"{geography}.name"
+
 
 def from_table(table: pa.Table, levels: Sequence[str], aligned: bool) -> Geography:
     """The tree that a table like `Geography.table` describes. Raises `TreeError` if it describes none."""

@@ -40,7 +40,11 @@ def load(tmp_path):
 
 def test_scalars_are_read_from_their_text(load, tmp_path):
     pipeline = load()
-    assert pipeline.attributes == {"owner": ("no", "yes"), "code": ("010", "020"), "age": tuple(range(10))}
+    assert {axis.name: axis.values for axis in pipeline.cells.attributes} == {
+        "owner": ("no", "yes"),
+        "code": ("010", "020"),
+        "age": tuple(range(10)),
+    }
     assert (pipeline.privacy.epsilon, pipeline.privacy.delta) == (Fraction(1, 10), Fraction(1, 10**10))
     assert pipeline.input.path == tmp_path / "people.csv"
 
@@ -67,7 +71,7 @@ def test_set_changes_and_removes_keys(load):
         ("from: 5", "from: 4", ["line 11", "4 of age is in two groups"]),
         ("  owner:", "  count:", ["line 7", "output column"]),
         ("[no, yes]", "[no, no]", ["line 7", "repeated"]),
-        ("0, to: 9}\nrec", "0, to: 999999}\nrec", ["4,000,000 cells", "limit is 1,000,000"]),
+        ("[010, 020]", "{from: 1, to: 60000}", ["line 14", "1,200,000 entries", "limit is 1,000,000"]),
         ("  delta: 1e-10", "  split: {block: 1}", ["line 17", "no weight for level 'all'"]),
         ("  total: []", "\ttotal: []", ["not valid YAML", "line 13"]),
     ],

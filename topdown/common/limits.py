@@ -1,7 +1,22 @@
-"""The sizes past which a job is refused. docs/performance.md explains them."""
+"""The sizes past which a job is refused. docs/pipeline.md lists them."""
 
-CELLS = 1_000_000
-"""Cells in the schema."""
+ATTRIBUTES = 30
+"""Attributes in the schema. A table with an axis for each must stay within NumPy's 32 for broadcasting."""
+
+CELLS = 10**15
+"""Cells in the schema, so that a cell's number is exact as an int64 and as a float."""
+
+ENTRIES = 1_000_000
+"""Entries of one query, and so values of one attribute."""
+
+SETTINGS = 4_000_000
+"""Values in a pipeline file, once its ranges are written out."""
+
+DIGITS = 120
+"""Digits above and below the bar of an exact number, so that its square is still a float."""
+
+LINE = 2**22
+"""Characters in one line of a text file, after unpacking."""
 
 AREAS = 20_000_000
 """Smallest areas."""

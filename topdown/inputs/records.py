@@ -66,10 +66,10 @@ def read_truth(pipeline: Pipeline, geography: Geography) -> Counts:
 
 
 def _cells(chunk: Chunk, layout: _Layout) -> Ints:
-    cells = np.zeros(len(chunk), np.int32)
+    cells = np.zeros(len(chunk), np.int64)
     for name, (labels, step) in layout.labels.items():
         column = chunk.column(name)
-        cells += (labels.positions(column) * step).take(column.codes)
+        cells += (labels.positions(column).astype(np.int64) * step).take(column.codes)
     return cells
 
 

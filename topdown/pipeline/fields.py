@@ -2,6 +2,8 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any
@@ -18,7 +20,7 @@ from pydantic import (
 )
 
 from topdown.common import limits
-from topdown.common.errors import unknown
+from topdown.common.errors import UserError, unknown
 from topdown.common.margins import Value
 
 
@@ -28,6 +30,24 @@ class KeyProblem(ValueError):
     def __init__(self, message: str, *keys: str | int) -> None:
         super().__init__(message)
         self.keys = keys
+
+
+@contextmanager
+def at(*keys: str | int) -> Iterator[None]:
+    """Report a fault in the block as one of the key that `keys` lead to."""
+    try:
+        yield
+    except UserError as error:
+        raise KeyProblem(str(error), *keys) from None
+    except KeyProblem as problem:
+        raise KeyProblem(str(problem), *keys, *problem.keys) from None
+
+
+def known(kind: str, names: Iterable[str], valid: Iterable[str], *keys: str | int) -> None:
+    """Raise a `KeyProblem` for the first of `names` that is not among the `valid` ones."""
+    for name in names:
+        if name not in valid:
+            raise KeyProblem(unknown(kind, name, valid), *keys, name)
 
 
 class Section(BaseModel):
@@ -40,20 +60,23 @@ class Section(BaseModel):
     def _known_keys(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        for key in given:
-            if key not in cls.model_fields:
-                raise KeyProblem(unknown("key", key, cls.model_fields), key)
+        known("key", given, [each.alias or name for name, each in cls.model_fields.items()])
         return {key: value for key, value in given.items() if value is not None}
 
 
 def _fraction(given: Any) -> Fraction:
     text = str(given).strip()
+    too_long = ValueError(f"{text!r:.80} is not a number of at most {limits.DIGITS} digits")
+    # Fraction would compute ten to the power of the exponent, however large.
+    if len(text) > 3 * limits.DIGITS or re.search(r"[eE][-+]?[0_]*[^\D0](_?\d){3}", text):
+        raise too_long
     try:
-        if re.search(r"[eE][-+]?0*[1-9][\d_]{2}", text):
-            raise ValueError  # Fraction would compute ten to that power.
-        return Fraction(text)
+        number = Fraction(text)
     except (ValueError, ZeroDivisionError):
         raise ValueError(f"{text!r} is not a number such as 4, 0.25, 1e-10 or 1/3") from None
+    if max(abs(number.numerator), number.denominator) >= 10**limits.DIGITS:
+        raise too_long
+    return number
 
 
 def _positive(number: Fraction) -> Fraction:
@@ -71,18 +94,28 @@ def _not_negative(number: Fraction) -> Fraction:
 def _range(given: dict[str, Any]) -> range:
     if set(given) != {"from", "to"} or not all(re.fullmatch(r"-?\d{1,18}", str(v)) for v in given.values()):
         raise ValueError(f"a range is two whole numbers, as in {{from: 0, to: 17}}, not {given}")
-    values = range(int(given["from"]), int(given["to"]) + 1)
-    if len(values) > limits.CELLS:
-        raise ValueError(f"has {len(values):,} values; the limit is {limits.CELLS:,} cells")
-    return values
+    return range(int(given["from"]), int(given["to"]) + 1)
 
 
-def typed_values(given: Any) -> tuple[Value, ...]:
-    """A list or a range of values: integers if all are written as plain integers, else labels."""
+def _values(given: Any, info: ValidationInfo) -> tuple[Value, ...]:
+    """A list, a range, or one value."""
     items = _range(given) if isinstance(given, dict) else given
     items = items if isinstance(items, list | tuple | range) else [items]
+    if len(items) > limits.ENTRIES:
+        raise ValueError(f"has {len(items):,} values; the limit is {limits.ENTRIES:,}")
+    context = info.context or {}
+    context["values"] = context.get("values", 0) + len(items)
+    if context["values"] > limits.SETTINGS:
+        raise ValueError(f"here the file's lists and ranges pass the limit of {limits.SETTINGS:,} values")
+    if isinstance(items, range) and items:
+        return tuple(items)
     if not items or any(item is None or item == "" or isinstance(item, list | dict) for item in items):
         raise ValueError(f"expected one or more values, or a range such as {{from: 0, to: 17}}, not {given}")
+    return typed_values(items)
+
+
+def typed_values(items: Iterable[Any]) -> tuple[Value, ...]:
+    """Integers if all are written as plain integers, and otherwise text."""
     texts = [str(item) for item in items]
     value, times = Counter(texts).most_common(1)[0]
     if times > 1:
@@ -99,9 +132,12 @@ def _source(given: Any, info: ValidationInfo) -> Path | pd.DataFrame:
 
 
 def _location(given: Any, info: ValidationInfo) -> Path:
-    if not isinstance(given, str | Path) or not str(given):
+    if not isinstance(given, str | Path) or not str(given) or "\0" in str(given):
         raise ValueError(f"expected a path, not {given!r}")
-    return Path((info.context or {}).get("folder", "")) / Path(given).expanduser()
+    try:
+        return Path((info.context or {}).get("folder", "")) / Path(given).expanduser()
+    except RuntimeError:
+        raise ValueError(f"{str(given)!r} begins with a home folder that does not exist") from None
 
 
 def _file_name(name: str) -> str:
@@ -113,7 +149,7 @@ def _file_name(name: str) -> str:
 Exact = Annotated[Fraction, PlainValidator(_fraction), PlainSerializer(str)]
 Positive = Annotated[Exact, AfterValidator(_positive)]
 Weight = Annotated[Exact, AfterValidator(_not_negative)]
-Values = Annotated[tuple[Value, ...], PlainValidator(typed_values), PlainSerializer(list)]
+Values = Annotated[tuple[Value, ...], PlainValidator(_values), PlainSerializer(list)]
 Where = dict[str, Values]
 FileName = Annotated[str, AfterValidator(_file_name)]
 Location = Annotated[Path, PlainValidator(_location), PlainSerializer(str)]

@@ -1,0 +1,201 @@
+"""The `attributes` and `recodes` sections: the values of a variable, and how a number finds its own."""
+
+import re
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
+from functools import cached_property
+from itertools import pairwise
+from typing import Annotated, Any, Self
+
+import numpy as np
+from pydantic import Field, model_serializer, model_validator
+
+from topdown.common import limits
+from topdown.common.arrays import Floats, Ints
+from topdown.common.errors import UserError
+from topdown.common.margins import Axis, Value
+from topdown.common.schema import Schema
+from topdown.pipeline.fields import KeyProblem, Section, Values, at, typed_values
+
+NOT_STATED = "not stated"
+"""The value that `""` stands for in a list of values."""
+
+Break = Annotated[Decimal, Field(max_digits=15)]
+"""Fifteen digits survive the comparison with a value that was read as a float."""
+
+
+class Attribute(Section):
+    """A list of values, a range of whole numbers, or bands of a number."""
+
+    listed: Values | None = Field(default=None, alias="values")
+    top_code: bool = False
+    """Whether a number above the last value is read as that value."""
+    breaks: Annotated[tuple[Break, ...], Field(min_length=1, max_length=limits.ENTRIES)] | None = None
+    """The lower end of each band. The last band has no upper end."""
+    not_stated: Annotated[str, Field(min_length=1)] | None = None
+    """The value that an empty cell is read as. It follows the others, unless it is one of them."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short_forms(cls, given: Any) -> Any:
+        if isinstance(given, list | tuple) and "" in given:
+            return {
+                "values": [NOT_STATED if each == "" else each for each in given],
+                "not_stated": NOT_STATED,
+            }
+        if not isinstance(given, dict):
+            return given if isinstance(given, cls) else {"values": given}
+        ends = {key: value for key, value in given.items() if key in ("from", "to")}
+        if ends and "values" in given:
+            raise KeyProblem("give values, or from and to, but not both", "values")
+        return {key: value for key, value in given.items() if key not in ends} | (
+            {"values": ends} if ends else {}
+        )
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        self._check_kind()
+        if self.breaks and any(low >= high for low, high in pairwise(self.breaks)):
+            raise KeyProblem("each break must be above the one before", "breaks")
+        if self.breaks and (self.top_code or self.listed not in (None, self.values)):
+            raise KeyProblem("the bands are the values, and the last has no upper end already", "breaks")
+        if self.top_code and not (np.diff(self.numbers, prepend=-np.inf) > 0).all():
+            raise KeyProblem("needs values that are numbers in rising order", "top_code")
+        if self.top_code and str(self.values[len(self.numbers) - 1]) == self.not_stated:
+            raise KeyProblem("cannot be the top-coded value too", "not_stated")
+        return self
+
+    def _check_kind(self) -> None:
+        if not (self.listed or self.breaks):
+            raise ValueError("give a list of values, a range such as {from: 0, to: 17}, or breaks")
+
+    @model_serializer
+    def _serialised(self) -> Any:
+        return self._stored()
+
+    def _stored(self) -> Any:
+        settings = {
+            "top_code": self.top_code,
+            "breaks": list(map(_plain, self.breaks or ())),
+            "not_stated": self.not_stated,
+        }
+        used = {key: value for key, value in settings.items() if value}
+        return {"values": list(self.values), **used} if used else list(self.values)
+
+    @cached_property
+    def values(self) -> tuple[Value, ...]:
+        values = _bands(self.breaks) if self.breaks else self.listed or ()
+        if self.not_stated is None or self.not_stated in map(str, values):
+            return values
+        return typed_values([*values, self.not_stated])
+
+    @property
+    def open_ended(self) -> bool:
+        """Whether the last of `numbers` stands for all that are larger too."""
+        return self.top_code or bool(self.breaks)
+
+    @property
+    def numbers(self) -> Floats:
+        """The least number that each value stands for, or NaN. A closing `not_stated` value is left out."""
+        if self.breaks:
+            return np.array(self.breaks, float)
+        stated = self.values[: len(self.values) - (str(self.values[-1]) == self.not_stated)]
+        return np.array([float(each) if _is_number(each) else np.nan for each in stated])
+
+    def positions(self, numbers: Floats | Ints) -> Ints:
+        """The position of each number's value or band, or -1 if it has none."""
+        own = self.numbers
+        order = np.argsort(own)
+        below = order[np.maximum(np.searchsorted(own[order], numbers, "right") - 1, 0)]
+        reaches = bool(self.breaks) | (self.top_code & (below == len(own) - 1))
+        return np.where((numbers == own[below]) | reaches & (numbers > own[below]), below, -1)
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """The values that need a label in any table: a top code of 85 stands for `85+`."""
+        top = self.values[len(self.numbers) - 1] if self.top_code else None
+        return {} if top is None else {str(top): f"{top}+"}
+
+
+class Recode(Attribute):
+    """Groups of an attribute's values: listed, or found from its numbers as an attribute's values are."""
+
+    of: str
+    groups: Annotated[dict[str, Values], Field(min_length=1)] | None = None
+
+    def _check_kind(self) -> None:
+        if self.not_stated or bool(self.groups) == self.open_ended or (self.groups and self.listed):
+            raise ValueError("give groups, or breaks, or from and to with top_code")
+
+    def _stored(self) -> Any:
+        if self.groups:
+            return {"of": self.of, "groups": {name: list(values) for name, values in self.groups.items()}}
+        return {"of": self.of, **super()._stored()}
+
+    def axis(self, name: str, of: Axis, attribute: Attribute) -> Axis:
+        values, codes = _grouped(self.groups, of) if self.groups else self._banded(of, attribute)
+        return Axis(name, typed_values(values), of.attribute, tuple(codes))
+
+    def _banded(self, of: Axis, attribute: Attribute) -> tuple[list[Value], list[int]]:
+        """A value that is no number, such as `not stated`, stays a group of its own."""
+        numbers = attribute.numbers
+        if attribute.breaks and not np.isin(self.numbers, numbers).all():
+            raise UserError(f"each break must be one of those of {of.name}, whose bands cannot be divided")
+        values, codes = list(self.values), self.positions(numbers).tolist()
+        codes += [-1] * (len(of.values) - len(codes))
+        for position, value in enumerate(of.values):
+            if str(value) == attribute.not_stated or np.isnan(numbers[position]):
+                codes[position] = len(values)
+                values.append(value)
+            elif codes[position] < 0:
+                raise UserError(f"the value {value!r} of {of.name} is in no group")
+        for code in sorted(set(range(len(values))) - set(codes)):
+            raise UserError(f"no value of {of.name} falls in {values[code]!r}")
+        return values, codes
+
+
+def build_schema(attributes: Mapping[str, Attribute], recodes: Mapping[str, Recode]) -> Schema:
+    """Raises a `KeyProblem` for a recode that does not fit its attribute."""
+    axes = tuple(
+        Axis(name, attribute.values, number, tuple(range(len(attribute.values))))
+        for number, (name, attribute) in enumerate(attributes.items())
+    )
+    recoded = []
+    for name, recode in recodes.items():
+        with at("recodes", name):
+            recoded.append(recode.axis(name, Schema(axes).axis(recode.of), attributes[recode.of]))
+    return Schema(axes, tuple(recoded))
+
+
+def _grouped(groups: Mapping[str, Sequence[Value]], of: Axis) -> tuple[list[Value], list[int]]:
+    """The groups' names, and the group of each of the attribute's values."""
+    positions = iter(of.positions(value for values in groups.values() for value in values))
+    codes = [-1] * len(of.values)
+    for code, values in enumerate(groups.values()):
+        for value, position in zip(values, positions, strict=False):
+            if codes[position] >= 0:
+                raise UserError(f"the value {value!r} of {of.name} is in two groups")
+            codes[position] = code
+    if -1 in codes:
+        raise UserError(f"the value {of.values[codes.index(-1)]!r} of {of.name} is in no group")
+    return list(groups), codes
+
+
+def _bands(breaks: Sequence[Decimal]) -> tuple[str, ...]:
+    """`0-17`, `18-64`, `65+`. Whole breaks name completed units, as ages do: 17.5 is in `0-17`."""
+    whole = all(each == int(each) for each in breaks)
+
+    def name(low: Decimal, high: Decimal) -> str:
+        if not whole:
+            return f"{_plain(low)} to under {_plain(high)}"
+        return _plain(low) if high == low + 1 else f"{int(low)}{' to ' if low < 0 else '-'}{int(high) - 1}"
+
+    return (*(name(low, high) for low, high in pairwise(breaks)), f"{_plain(breaks[-1])}+")
+
+
+def _plain(number: Decimal) -> str:
+    return f"{number.normalize():f}"
+
+
+def _is_number(value: Value) -> bool:
+    return isinstance(value, int) or bool(re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", value))
