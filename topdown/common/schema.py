@@ -1,7 +1,7 @@
 """The cells of an area's table, and the margins and sets that can be named on them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -22,19 +22,22 @@ class Bounds(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Rule:
-    """Bounds on disjoint sets: cell `c` is in set `sets[c]`, or in none if that is -1.
+    """Bounds on disjoint sets: cell `c` of the core is in set `sets[c]`, or in none if that is -1.
 
-    An `exact` rule fixes a margin, so it covers every cell.
+    An `exact` rule fixes a margin, so it covers every cell. Unless the core is the whole table, `locate`
+    gives the sets of any cells of the whole table.
     """
 
     name: str
     sets: Ints
     size: int
     exact: bool
+    locate: Callable[[Ints], Ints] | None = None
 
     def tally(self, counts: Counts, areas: int) -> Ints:
-        """What each area counts in each set: `(areas, sets)`."""
-        return counts.margin(areas, self.sets + 1, self.size + 1)[:, 1:]
+        """What each area of a whole table counts in each set: `(areas, sets)`."""
+        sets = self.locate(counts.cells) if self.locate else self.sets[counts.cells]
+        return counts._replace(cells=sets + 1).dense(areas, self.size + 1)[:, 1:]
 
 
 @dataclass(frozen=True)
@@ -98,3 +101,10 @@ class Schema:
 
     def _values(self, attribute: int, cells: Ints) -> Ints:
         return cells // np.int64(math.prod(self.shape[attribute + 1 :])) % self.shape[attribute]
+
+
+def common_classes(size: int, marks: Sequence[Ints]) -> Ints:
+    """Number `size` values by first appearance, so that those with the same marks have the same number."""
+    stacked = np.array([np.zeros(size, np.int64), *marks])
+    _, firsts, kinds = np.unique(stacked, axis=1, return_index=True, return_inverse=True)
+    return np.asarray(np.argsort(np.argsort(firsts))[kinds.ravel()])

@@ -37,6 +37,10 @@ class Constraint(Section):
     if_any: Where | None = None
     then_some: Where | None = None
 
+    @property
+    def is_structural_zero(self) -> bool:
+        return self.min is None and self.max == Bound(times=0)
+
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
         given = {key for key, value in self if value is not None}
@@ -52,3 +56,7 @@ class Tie(Section):
     by: tuple[str, ...]
     where: Where | None = None
     """The earlier release's cells that count, if this release covers only a part of its population."""
+    persons: str | None = None
+    """The earlier release's attribute that says how many of this one's records each of its own stands for."""
+    head: Where | None = None
+    """The cells of this release that hold exactly one of the records that an earlier record stands for."""

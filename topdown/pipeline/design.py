@@ -1,5 +1,6 @@
 """Everything that follows from the pipeline's public sections, worked out and checked once."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,10 +8,12 @@ import numpy as np
 from topdown.common import limits
 from topdown.common.arrays import Bools, Ints
 from topdown.common.errors import UserError
+from topdown.common.margins import Margin
 from topdown.common.schema import Rule
 from topdown.geography.batches import BatchedGeography, plan_starts
 from topdown.geography.tree import Geography
 from topdown.pipeline.budget import allocate
+from topdown.pipeline.core import Core
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.rules import Rules, show
 from topdown.postprocess.bounds import Rows, plan_rows
@@ -20,10 +23,19 @@ from topdown.privacy.proposal import Budget, Query
 
 _CHAIN_CELLS = 8
 """A margin with fewer cells than this to an entry gains too little from being rounded with them."""
+_DENSE_CELLS = 20_000
+"""Up to so many cells, least squares on the whole table takes a fraction of a second for a family."""
+_DENSE_DETAIL = 8
+"""A larger table is fitted whole only if some query has an entry for every so many cells. Otherwise nearly
+all of least squares' unknowns are undetermined, and it is slow to settle."""
+_DEALT_NUMBERS = 8192
+"""Dealing costs an area at least as much as so many numbers do, so its batches are cut that small."""
 
 
 @dataclass(frozen=True, eq=False)
 class Design:
+    """`symmetry` to `twins` speak of the cells of the `core`."""
+
     pipeline: Pipeline
     budget: Budget
     rules: Rules
@@ -33,26 +45,63 @@ class Design:
     """For each level, the nested margins that are rounded with the cells: `(margins, cells)`."""
     implications: tuple[Implication, ...]
     twins: list[Ints]
+    method_reason: str
+    """Why records are dealt, or why the whole table is fitted, as a clause."""
 
     @staticmethod
-    def of(pipeline: Pipeline) -> "Design":
-        """Raises a `UserError` for a pipeline whose rules cannot be guaranteed, or that passes a limit."""
-        schema, budget, rules = pipeline.cells, allocate(pipeline), Rules(pipeline)
-        margins = [schema.margin(axes) for axes in pipeline.queries.values()]
-        symmetry = find_symmetry(schema, margins, rules.emptiable)
+    def of(pipeline: Pipeline, dealt: bool | None = None) -> "Design":
+        """Raises a `UserError` for a pipeline whose rules cannot be guaranteed, or that passes a limit.
+
+        `dealt` overrules the choice of method, so that the two can be compared.
+        """
+        budget = allocate(pipeline)
+        if dealt is not None:
+            return Design._by(Rules(pipeline, dealt), budget, "it was asked for")
+        dealt, reason = _choose_method(pipeline, budget)
+        try:
+            return Design._by(Rules(pipeline, dealt), budget, reason)
+        except UserError as refusal:
+            if pipeline.privacy.local or pipeline.cells.size > limits.ENTRIES:
+                raise
+            with suppress(UserError):
+                reason = f"the other method cannot serve ({refusal})"
+                return Design._by(Rules(pipeline, not dealt), budget, reason)
+            raise
+
+    @staticmethod
+    def _by(rules: Rules, budget: Budget, reason: str) -> "Design":
+        pipeline, core = rules.pipeline, rules.core
+        _check_core(core)
+        margins = [core.restrict(pipeline.cells.margin(axes)) for axes in pipeline.queries.values()]
+        symmetry = find_symmetry(core.schema, margins, rules.emptiable)
         rows = plan_rows(rules.allowed, rules.levels)
-        chains = tuple(_chain(own.atoms, queries) for own, queries in zip(rows, budget.levels, strict=True))
+        chains = tuple(
+            _chain(core, own.atoms, queries) for own, queries in zip(rows, budget.levels, strict=True)
+        )
         implications = tuple(
             Implication(
                 f"the rule if_any {show(each.if_any)} then_some {show(each.then_some)}",
-                schema.select(each.if_any),
-                schema.select(each.then_some),
+                core.select(each.if_any),
+                core.select(each.then_some),
             )
             for each in pipeline.constraints
             if each.if_any is not None and each.then_some is not None
         )
         twins = _twins(implications, rules)
-        return Design(pipeline, budget, rules, symmetry, rows, chains, implications, twins)
+        return Design(pipeline, budget, rules, symmetry, rows, chains, implications, twins, reason)
+
+    @property
+    def dealt(self) -> bool:
+        """Whether only the core is fitted, and records are then dealt among the areas."""
+        return self.rules.dealt
+
+    @property
+    def core(self) -> Core:
+        return self.rules.core
+
+    def informed(self, depth: int) -> dict[str, Margin]:
+        """The queries that are measured at a level or below it, by name."""
+        return {query.name: query.margin for level in reversed(self.budget.levels[depth:]) for query in level}
 
     @property
     def columns(self) -> list[str]:
@@ -68,8 +117,9 @@ class Design:
         answers = sum(schema.margin(axes).size for axes in self.pipeline.queries.values())
         # Smallest areas share their operators, unless their weights depend on their totals.
         sharing = 1 if self.pipeline.privacy.local else 8
-        numbers = max(answers, schema.size, int(np.prod(self.symmetry.shape)) // sharing)
-        self._check_families(geography, numbers)
+        fitted = max(self.core.schema.size, int(np.prod(self.symmetry.shape)) // sharing)
+        self._check_families(geography, fitted, answers)
+        numbers = max(answers, fitted, _DEALT_NUMBERS * self.dealt)
         return BatchedGeography(geography, plan_starts(geography, numbers), self.columns)
 
     def _check_aligned(self) -> None:
@@ -95,9 +145,11 @@ class Design:
                     "tables; give it a positive weight, or remove the level"
                 )
 
-    def _check_families(self, geography: Geography, numbers: int) -> None:
+    def _check_families(self, geography: Geography, fitted: int, answers: int) -> None:
         blocks = int(np.prod(self.symmetry.shape))
         for depth, level in enumerate(geography.levels[1:], 1):
+            informed = sum(margin.size for margin in self.informed(depth).values())
+            numbers = max(fitted, informed if self.dealt else answers)
             most = limits.FAMILY // (numbers + blocks * (1 if depth == len(geography.levels) - 1 else 4))
             sizes = np.bincount(level.parents)
             if sizes.max() > most:
@@ -108,11 +160,41 @@ class Design:
                 )
 
 
-def _chain(atoms: Ints, queries: tuple[Query, ...]) -> Ints:
+def _choose_method(pipeline: Pipeline, budget: Budget) -> tuple[bool, str]:
+    """Whether to deal records, and why."""
+    cells = pipeline.cells.size
+    largest = max((query.margin.size for level in budget.levels for query in level), default=1)
+    if pipeline.privacy.local:
+        if cells > limits.ENTRIES:
+            raise UserError(
+                f"privacy.neighbours: local has each respondent report one of the schema's {cells:,} cells; "
+                f"the limit is {limits.ENTRIES:,}"
+            )
+        return False, "each respondent reports a cell of the whole table"
+    if cells <= _DENSE_CELLS:
+        return False, f"the whole table has only {cells:,} cells"
+    if cells > limits.ENTRIES:
+        return True, f"the whole table has {cells:,} cells, and at most {limits.ENTRIES:,} can be fitted"
+    if largest * _DENSE_DETAIL >= cells:
+        return False, f"a query of {largest:,} entries measures the table's {cells:,} cells in detail"
+    return True, f"the whole table has {cells:,} cells, but the largest query has only {largest:,} entries"
+
+
+def _check_core(core: Core) -> None:
+    if core.schema.size > limits.ENTRIES:
+        names = ", ".join(axis.name for axis in core.margin.axes)
+        raise UserError(
+            f"the invariants, ties, bounds and if_any rules cannot be guaranteed together: by {names} they "
+            f"tell apart {core.schema.size:,} cells, and the limit is {limits.ENTRIES:,}. Drop some of "
+            "them, or state them on coarser recodes"
+        )
+
+
+def _chain(core: Core, atoms: Ints, queries: tuple[Query, ...]) -> Ints:
     """The total, then the most precise queries that nest, each cut by the atoms of the bounds."""
     chain = [np.zeros(len(atoms), np.int64), atoms]
     for query in sorted(queries, key=lambda query: query.noise.parameter):
-        entries = _common(atoms, query.margin.index)
+        entries = _common(atoms, core.restrict(query.margin).index)
         nested = all(_common(entries, other).max() == max(entries.max(), other.max()) for other in chain)
         if nested and (entries.max() + 1) * _CHAIN_CELLS <= len(atoms):
             chain.append(entries)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -10,12 +10,14 @@ import numpy as np
 
 from topdown.common.arrays import Bools, Counts, Floats, Ints
 from topdown.common.margins import Margin
-from topdown.common.schema import Bounds, Rule
+from topdown.common.schema import Bounds, Rule, Schema
 from topdown.geography.batches import Areas
 from topdown.pipeline.budget import RESPONDENTS
-from topdown.pipeline.constraints import Bound, Constraint
+from topdown.pipeline.constraints import Bound, Constraint, Tie
+from topdown.pipeline.core import Core
 from topdown.pipeline.fields import Where
 from topdown.pipeline.model import Pipeline
+from topdown.postprocess.deal.zeros import Zero, Zeros
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,11 +39,16 @@ class Borrowed:
     by: tuple[str, ...]
     where: Where
     size: int
+    persons: str | None = None
+    head: Where | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Rules:
+    """Sets of cells are given in the core, which is the whole table unless records are `dealt`."""
+
     pipeline: Pipeline
+    dealt: bool = True
 
     @cached_property
     def invariants(self) -> tuple[dict[str, Margin], ...]:
@@ -58,34 +65,55 @@ class Rules:
         )
 
     @cached_property
+    def core(self) -> Core:
+        pipeline, schema = self.pipeline, self.pipeline.cells
+        if not self.dealt:
+            return Core.all_of(schema)
+        margins = [margin for level in self.invariants for margin in level.values()]
+        margins += [schema.margin(tie.by) for tie in pipeline.ties]
+        loose = [each for each in pipeline.constraints if not each.is_structural_zero]
+        sets = [where for each in loose for where in (each.where, each.if_any, each.then_some)]
+        sets += [tie.head for tie in pipeline.ties]
+        return Core.holding(schema, margins, [where for where in sets if where])
+
+    @cached_property
     def bounded(self) -> list[tuple[Rule, Constraint]]:
         """The constraints with a min or a max. They are numbered apart from the if_any rules, so that
         their names stay the same when only those change."""
         listed = [each for each in self.pipeline.constraints if each.if_any is None]
         return [
-            (
-                Rule(f"constraint {k} (where {show(each.where)})", self._cells(each) - np.int64(1), 1, False),
-                each,
-            )
+            (self._bound(f"constraint {k} (where {show(each.where)})", each.where or {}), each)
             for k, each in enumerate(listed, 1)
         ]
 
     @cached_property
+    def zeros(self) -> Zeros:
+        """The structural zeros."""
+        zeros = [
+            Zero(rule.name, self.pipeline.cells.chosen(each.where or {}))
+            for rule, each in self.bounded
+            if each.is_structural_zero
+        ]
+        return Zeros(tuple(zeros), self.core.classes)
+
+    @cached_property
     def allowed(self) -> Bools:
-        """`(cells,)`: false for structural zeros."""
-        zeros = [rule.sets == 0 for rule, each in self.bounded if _is_structural(each)]
+        """`(core cells,)`: false where structural zeros leave no room for a record."""
+        if self.dealt:
+            return self.zeros.allowed
+        zeros = [rule.sets == 0 for rule, each in self.bounded if each.is_structural_zero]
         return np.asarray(~np.any([np.zeros(self.pipeline.cells.size, bool), *zeros], axis=0))
 
     @cached_property
     def ties(self) -> list[Rule]:
-        margins = [self.pipeline.cells.margin(tie.by) for tie in self.pipeline.ties]
-        return [Rule(f"tie {k}", margin.index, margin.size, True) for k, margin in enumerate(margins, 1)]
+        return [self._tie(f"tie {k}", tie) for k, tie in enumerate(self.pipeline.ties, 1)]
 
     @cached_property
     def borrowed(self) -> list[Borrowed]:
         ties = zip(self.ties, self.pipeline.ties, strict=True)
         borrowed = [
-            Borrowed(rule.name, tie.release, tie.by, tie.where or {}, rule.size) for rule, tie in ties
+            Borrowed(rule.name, tie.release, tie.by, tie.where or {}, rule.size, tie.persons, tie.head)
+            for rule, tie in ties
         ]
         for rule, each in self.bounded:
             for side, bound in ("min", each.min), ("max", each.max):
@@ -100,15 +128,13 @@ class Rules:
         """Each level's rules but the structural zeros: smaller sets first, then the finest margins."""
         levels = []
         for level, invariants in zip(self.pipeline.levels, self.invariants, strict=True):
-            exact = [
-                Rule(_invariant(level, name), each.index, each.size, True)
-                for name, each in invariants.items()
-            ]
+            exact = [self._margin(_invariant(level, name), each) for name, each in invariants.items()]
             loose = []
             if level == self.pipeline.levels[-1]:
-                exact = self.ties + exact
-                loose = [rule for rule, each in self.bounded if not _is_structural(each)]
-            loose.sort(key=lambda rule: np.count_nonzero(self.allowed[rule.sets == 0]))
+                exact = [rule for rule in self.ties if rule.exact] + exact
+                loose = [rule for rule, each in self.bounded if not each.is_structural_zero]
+                loose += [rule for rule in self.ties if not rule.exact]
+            loose.sort(key=lambda rule: np.count_nonzero(self.allowed[rule.sets >= 0]) / rule.size)
             levels.append((*loose, *sorted(exact, key=lambda rule: -rule.size)))
         return tuple(levels)
 
@@ -135,8 +161,28 @@ class Rules:
         limited = [(rule, each.max) for rule, each in self.bounded if each.max and not each.max.release]
         return [rule.sets == 0 for rule, most in limited if most.column or not most.times]
 
-    def _cells(self, constraint: Constraint) -> Bools:
-        return self.pipeline.cells.select(constraint.where or {})
+    def _margin(self, name: str, margin: Margin) -> Rule:
+        return Rule(name, self.core.restrict(margin).index, margin.size, True, margin.entries)
+
+    def _bound(self, name: str, where: Where) -> Rule:
+        schema = self.pipeline.cells
+        locate = partial(_entries_within, schema, schema.margin([]), where) if self.dealt else None
+        return Rule(name, self.core.select(where) - np.int64(1), 1, False, locate)
+
+    def _tie(self, name: str, tie: Tie) -> Rule:
+        """With `head`, each entry of the margin has a set of heads. With `persons` too, a set of the other
+        members follows it."""
+        schema = self.pipeline.cells
+        margin = schema.margin(tie.by)
+        rule = self._margin(name, margin)
+        if tie.head is None:
+            return rule
+        is_head = self.core.select(tie.head)
+        if tie.persons is None:
+            sets = np.where(is_head, rule.sets, -1)
+            return Rule(name, sets, rule.size, False, partial(_entries_within, schema, margin, tie.head))
+        sets = 2 * rule.sets + ~is_head
+        return Rule(name, sets, 2 * rule.size, True, partial(_entries_by_role, schema, margin, tie.head))
 
 
 def first_broken(counts: Counts, rule: Rule, bounds: Bounds) -> int | None:
@@ -167,8 +213,12 @@ def _exactly(counts: Ints) -> Bounds:
     return Bounds(counts.astype(np.float64), counts.astype(np.float64))
 
 
-def _is_structural(constraint: Constraint) -> bool:
-    return constraint.min is None and constraint.max is not None and constraint.max == Bound(times=0)
+def _entries_within(schema: Schema, margin: Margin, where: Where, cells: Ints) -> Ints:
+    return np.where(schema.matches(where, cells), margin.entries(cells), -1)
+
+
+def _entries_by_role(schema: Schema, margin: Margin, head: Where, cells: Ints) -> Ints:
+    return 2 * margin.entries(cells) + ~schema.matches(head, cells)
 
 
 def _bounds(rule: Rule, constraint: Constraint, areas: Areas, borrowed: dict[str, Ints]) -> Bounds:

@@ -7,11 +7,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from topdown.common.arrays import Counts, Floats
+from topdown.common.arrays import Counts, Floats, Ints
 from topdown.common.errors import CheckError
 from topdown.common.schedule import Scheduler, upward_graph
 from topdown.geography.batches import Areas, Batch
 from topdown.pipeline.budget import variances
+from topdown.pipeline.fields import Where
 from topdown.pipeline.rules import first_broken, split_columns
 from topdown.release.claims import check_claims
 from topdown.release.manifest import NAME, list_files
@@ -89,11 +90,21 @@ def _check_draws(release: Release, areas: Areas) -> None:
 
 def _check_rules(release: Release, areas: Areas, counts: Counts) -> None:
     rules, depth = release.design.rules, areas.batch.depth
-    broken = {"a structural zero": next(iter(counts.areas[~rules.allowed[counts.cells]]), None)}
+
+    def having(where: Where | None) -> Ints:
+        return counts.areas[release.pipeline.cells.matches(where or {}, counts.cells)]
+
+    broken: dict[str, int | None] = {}
+    for rule, each in rules.bounded:
+        if each.is_structural_zero and not areas.batch.children:  # The sums then have none either.
+            broken[f"a structural zero, {rule.name}"] = next(iter(having(each.where)), None)
     for rule, bounds in zip(rules.levels[depth], rules.values(release.facts(areas)), strict=True):
         broken[rule.name] = first_broken(counts, rule, bounds)
-    for each in release.design.implications:
-        broken[each.name] = next(iter(np.flatnonzero(each.broken(counts, len(areas)))), None)
+    conditional = (each for each in release.pipeline.constraints if each.if_any is not None)
+    for named, each in zip(release.design.implications, conditional, strict=True):
+        has, lacks = np.zeros(len(areas), bool), np.ones(len(areas), bool)
+        has[having(each.if_any)], lacks[having(each.then_some)] = True, False
+        broken[named.name] = next(iter(np.flatnonzero(has & lacks)), None)
     for name, area in broken.items():
         if area is not None:
             raise CheckError(f"{release.pipeline.levels[depth]} {areas.ids[int(area)]} breaks {name}")
