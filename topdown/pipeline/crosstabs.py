@@ -15,7 +15,7 @@ from scipy.sparse import csr_array, hstack
 from scipy.sparse.linalg import lsqr
 
 from topdown.common.arrays import Bools, Floats, Ints
-from topdown.common.margins import Value
+from topdown.common.margins import Axis, Value
 from topdown.common.schema import Schema
 
 _MOST_CELLS = 250_000
@@ -58,6 +58,10 @@ class Crosstab:
     def size(self) -> int:
         return math.prod(self.sizes.values())
 
+    def along(self, attribute: int) -> "Crosstab":
+        """What it tells apart of one attribute."""
+        return Crosstab({attribute: self.groups[attribute]}, {attribute: self.sizes[attribute]})
+
     def covers(self, other: "Crosstab") -> bool:
         """Whether each entry of the other is a sum of entries of this one."""
         for attribute in {*self.groups, *other.groups}:
@@ -96,6 +100,13 @@ def finest(crosstabs: Sequence[Crosstab]) -> list[Crosstab]:
         if not any(old.covers(new) for old in kept):
             kept = [*(old for old in kept if not new.covers(old)), new]
     return kept
+
+
+def coarsest_axis(schema: Schema, wanted: Crosstab, attribute: int) -> Axis:
+    """Of an attribute and its recodes, the one of fewest values that tells apart what the table does."""
+    own = [axis for axis in schema.attributes + schema.recodes if axis.attribute == attribute]
+    serving = [axis for axis in own if Crosstab.of(schema, [axis.name]).covers(wanted.along(attribute))]
+    return min(serving, key=lambda axis: len(axis.values))
 
 
 def implied(wanted: Crosstab, known: Sequence[Crosstab], zeros: Sequence[Crosstab]) -> Bools:

@@ -8,6 +8,7 @@ only child, its parent's). The figure is determined if the first is at or below 
 Zeros that hold only in some areas are not counted, so a figure may be called undetermined that they settle.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,11 +21,13 @@ from topdown.common.margins import Value
 from topdown.common.schema import Schema
 from topdown.geography.tree import Geography
 from topdown.pipeline.constraints import Bound
-from topdown.pipeline.crosstabs import Crosstab, finest, implied
+from topdown.pipeline.crosstabs import Crosstab, coarsest_axis, finest, implied
 from topdown.pipeline.design import Design
 
 NOWHERE = -1
 """The depth of an entry that is determined at no level."""
+_FEW_TERMS = 4
+"""A query is as good as direct if a figure is the sum of no more of its entries."""
 
 Tied = Mapping[int, Sequence[tuple[int, Crosstab]]]
 """For a tie, by its position, the parts that its source determined, each with its lowest depth here.
@@ -158,25 +161,27 @@ class Support:
         """What the pipeline lacks, in the same form."""
         if self.complete:
             return ""
-        pipeline, level = self.determined.design.pipeline, self._levels[self.needed]
         if self._tie:
+            level = self._levels[self.needed]
             return f"Measure it at the level {level} in that release, or tie by fewer attributes"
-        for name, axes in sorted(pipeline.queries.items(), key=lambda query: len(query[1])):
-            if Crosstab.of(pipeline.cells, axes).covers(self.wanted):
-                return f"Give the query {name} a weight in privacy.split.{level}"
-        weight = f", with a weight in privacy.split.{level}" if pipeline.privacy.split else ""
-        return f"Add a query by [{', '.join(self._query_axes)}]{weight}"
+        return self._measurement(most_terms=math.inf)
 
     @property
-    def _query_axes(self) -> list[str]:
-        """For each attribute of the table, the coarsest declared axis that would serve."""
-        schema, axes = self.determined.design.pipeline.cells, []
-        for attribute, groups in self.wanted.groups.items():
-            part = Crosstab({attribute: groups}, {attribute: self.wanted.sizes[attribute]})
-            own = [axis for axis in schema.attributes + schema.recodes if axis.attribute == attribute]
-            serving = [axis for axis in own if Crosstab.of(schema, [axis.name]).covers(part)]
-            axes.append(min(serving, key=lambda axis: len(axis.values)).name)
-        return axes
+    def direct_measurement(self) -> str:
+        """What to change so that the table is measured itself, and not as sums of finer counts."""
+        return self._measurement(most_terms=_FEW_TERMS)
+
+    def _measurement(self, most_terms: float) -> str:
+        pipeline, level = self.determined.design.pipeline, self._levels[self.needed]
+        queries = {name: Crosstab.of(pipeline.cells, by) for name, by in pipeline.queries.items()}
+        terms = {name: each.terms(self.wanted) for name, each in queries.items() if each.covers(self.wanted)}
+        if terms and min(terms.values()) <= most_terms:
+            name = min(terms, key=terms.__getitem__)
+            measured = any(query.name == name for query in self.determined.design.budget.levels[self.needed])
+            return f"Give the query {name} {'more' if measured else 'a'} weight in privacy.split.{level}"
+        by = (coarsest_axis(pipeline.cells, self.wanted, attribute).name for attribute in self.wanted.groups)
+        weight = f", with a weight in privacy.split.{level}" if pipeline.privacy.split else ""
+        return f"Add a query by [{', '.join(by)}]{weight}"
 
     @property
     def _tie(self) -> int | None:

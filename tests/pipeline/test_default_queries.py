@@ -1,0 +1,125 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from least_squares import add_places
+from worlds import make_world, random_where
+
+from topdown import UserError, run
+from topdown.inputs.geography import read_geography
+from topdown.pipeline.design import Design
+from topdown.pipeline.determined import Determined
+from topdown.pipeline.load import load_pipeline
+from topdown.pipeline.table_warnings import table_warnings
+from topdown.release.manifest import public_pipeline, restore_pipeline
+
+AREAS = pd.DataFrame({"id": ["11", "12", "21", "22"], "place": ["p", "q", "q", "q"]})
+SETTINGS = {
+    "input": {"area": "id"},
+    "geography": {
+        "area": "id",
+        "levels": {"country": {}, "ward": {"prefix": 1}, "block": {"prefix": 2}},
+        "overlays": ["place"],
+    },
+    "attributes": {"age": {"from": 0, "to": 9}, "job": ["none", "some"], "sex": ["f", "m"]},
+    "tables": {
+        "T1": {"by": ["sex"]},
+        "T2": {"by": ["age", "sex"], "geographies": ["country"]},
+        "T3": {"by": ["job"], "where": {"age": {"from": 3, "to": 9}}, "geographies": ["country", "ward"]},
+    },
+    "privacy": {"rho": 1},
+}
+
+
+def loaded(overrides=None):
+    return load_pipeline(SETTINGS, overrides, geography=AREAS)
+
+
+def measured(overrides=None):
+    return [{q.name: str(q.share) for q in level} for level in Design.of(loaded(overrides)).budget.levels]
+
+
+def test_each_table_is_measured_down_to_its_lowest_geography():
+    """A change of this choice would stop an unfinished run from being resumed."""
+    pipeline = loaded()
+    assert pipeline.queries == {
+        "total": (),
+        "T1": ("sex",),
+        "T2": ("age", "sex"),
+        "T3_all": ("job", "age_in_T3"),
+    }
+    assert pipeline.cells.axis("age_in_T3").codes == (0,) * 3 + (1,) * 7
+    names = [["total", "T1", "T2", "T3_all"], ["total", "T1", "T3_all"], ["total", "T1"]]
+    assert measured() == [dict.fromkeys(level, "1/9") for level in names]
+
+
+def test_an_overlay_needs_the_smallest_areas_unless_it_is_aligned():
+    on_places = {"tables.T2.geographies": ["place"]}
+    assert "T2" in measured(on_places)[2]
+    assert ["T2" in level for level in measured(on_places | {"geography.align": ["place"]})] == [
+        True,
+        True,
+        False,
+    ]
+
+
+def test_nothing_is_spent_on_an_invariant_a_tie_or_a_repeat():
+    assert [
+        list(level) for level in measured({"invariants.ward": ["T1"], "tables.T3": {"by": ["sex", "age"]}})
+    ] == [
+        ["T3"],
+        ["T3"],
+        ["total", "T1", "T3"],
+    ]
+    assert list(measured({"ties": [{"release": "earlier", "by": ["age", "sex"]}]})[0]) == ["T3_all"]
+
+
+def test_weights_of_levels_and_of_queries_are_kept():
+    split = {"country": {"weight": 1, "queries": {"T2": 1}}, "ward": 0, "block": 3}
+    assert measured({"privacy.split": split}) == [{"T2": "1/4"}, {}, {"total": "3/8", "T1": "3/8"}]
+
+
+def test_the_release_stores_the_choice(tmp_path):
+    people = pd.DataFrame({"id": ["11", "22"], "age": 5, "job": "none", "sex": "f"})
+    targets = {"targets": [{"geography": "ward", "query": "T3", "error": 2}], "invariants.country": ["total"]}
+    run(SETTINGS, tmp_path / "out", overrides=targets, input=people, geography=AREAS, workers=1)
+    stored = json.loads((tmp_path / "out" / "manifest.json").read_text())["pipeline"]
+    assert stored["queries"]["T3_all"] == ["job", "age_in_T3"] and "age_in_T3" in stored["recodes"]
+    assert (
+        public_pipeline(restore_pipeline(stored | {"tables": {}, "targets": []}))["privacy"]
+        == stored["privacy"]
+    )
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_every_declared_table_is_determined_and_measured_directly(seed):
+    rng = np.random.default_rng(seed)
+    world = make_world(rng, shape=(5, 2, 3))
+    add_places(world, rng, align=seed % 2)
+    del world.settings["queries"]
+    world.settings["tables"] = {
+        f"T{k}": {
+            "by": [str(rng.choice(["a", "band"])), "b", "c"][rng.integers(3) : rng.integers(4)],
+            "where": random_where(world, rng) if k % 2 else {},
+            "geographies": rng.choice([*world.levels, "place"], 2, replace=False).tolist(),
+        }
+        for k in range(4)
+    }
+    pipeline = load_pipeline(world.settings, geography=world.areas)
+    assert table_warnings(Determined.of(Design.of(pipeline), read_geography(pipeline))) == []
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"tables": None}, "queries: is missing. Declare the `tables`"),
+        ({"invariants.country": ["T3"]}, "the table T3 has a where"),
+        ({"tables.total": {"by": ["sex"]}}, "give this table another name"),
+        ({"tables.T1.by": ["sx"]}, "did you mean 'sex'"),
+        ({"privacy.split": {"country": 1}}, "no weight for level 'ward'"),
+    ],
+)
+def test_refusals(overrides, message):
+    with pytest.raises(UserError, match=message):
+        loaded(overrides)

@@ -1,0 +1,160 @@
+"""The queries and the split of a pipeline that declares `tables` and no `queries`.
+
+Each table is measured as a query of its own, from the top down to its lowest geography, and the total at
+every level. All measurements get the same share, and so every measured figure gets the same noise. The
+choice becomes part of the pipeline, so a release stores it like one that was written out.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from topdown.common.schema import Schema
+from topdown.pipeline.attributes import Recode
+from topdown.pipeline.crosstabs import Crosstab, coarsest_axis
+from topdown.pipeline.fields import KeyProblem, at
+from topdown.pipeline.privacy import LevelSplit
+from topdown.pipeline.tables import Table
+from topdown.pipeline.targets import TOTAL
+
+if TYPE_CHECKING:
+    from topdown.pipeline.model import Pipeline
+
+_NOT_COUNTED = "(not counted)"
+
+
+@dataclass(frozen=True)
+class _Choice:
+    queries: dict[str, tuple[str, ...]]
+    depths: dict[str, int]
+    """The lowest level at which each query is needed."""
+    recodes: dict[str, dict[str, Any]]
+    """New ones, as a file would give them. They set the cells that a table counts apart from the rest."""
+
+
+def with_default_queries(pipeline: "Pipeline") -> "Pipeline":
+    """The pipeline as if the chosen queries, their recodes and their split were written in it."""
+    _check(pipeline)
+    choice = _choose_queries(pipeline)
+    recodes = pipeline.recodes | {name: Recode.model_validate(each) for name, each in choice.recodes.items()}
+    chosen = pipeline.model_copy(update={"queries": choice.queries, "recodes": recodes})
+    chosen.__dict__.pop("cells", None)  # The copy holds the cached schema too.
+    privacy = pipeline.privacy.model_copy(update={"split": _choose_split(chosen, choice)})
+    return chosen.model_copy(update={"privacy": privacy})
+
+
+def _choose_queries(pipeline: "Pipeline") -> _Choice:
+    """A query has its table's name. One for a table with a `where` counts more, and is named NAME_all."""
+    choice = _Choice({TOTAL: ()}, {TOTAL: len(pipeline.levels) - 1}, {})
+    for name, table in pipeline.tables.items():
+        query = _unused(f"{name}_all", [*pipeline.tables, *choice.queries]) if table.where else name
+        choice.queries[query] = _axes(pipeline.cells, name, table, choice.recodes)
+        lowest = max(_depth(pipeline, place) for place in table.geographies or pipeline.geographies)
+        choice.depths[query] = max(lowest, choice.depths.get(query, 0))
+    return choice
+
+
+def _choose_split(pipeline: "Pipeline", choice: _Choice) -> dict[str, LevelSplit] | None:
+    """For a pipeline that has the chosen queries. Whatever its own split says is kept."""
+    given = pipeline.privacy.split
+    if pipeline.privacy.local or (given is not None and given.keys() != set(pipeline.levels)):
+        return given  # The local model has no split, and a faulty one is refused later.
+    split = {}
+    for depth, level in enumerate(pipeline.levels):
+        names = _measured(pipeline, choice, depth)
+        own = given[level] if given else LevelSplit(weight=Fraction(len(names)))
+        weights = own.queries or dict.fromkeys(names or [TOTAL], Fraction(1))
+        split[level] = LevelSplit(weight=own.weight, queries=weights if own.weight else None)
+    return split
+
+
+def _check(pipeline: "Pipeline") -> None:
+    if not pipeline.tables and pipeline.attributes:
+        raise KeyProblem(
+            "is missing. Declare the `tables` to publish, which then decide what is measured, "
+            "or the `queries` to measure",
+            "queries",
+        )
+    pipeline.check_tables(pipeline.tables)
+    for number, tie in enumerate(pipeline.ties):
+        with at("ties", number, "by"):
+            pipeline.cells.margin(tie.by)
+    if (table := pipeline.tables.get(TOTAL)) and (table.by or table.where):
+        raise KeyProblem(
+            f"{TOTAL!r} names the count of all records; give this table another name", "tables", TOTAL
+        )
+    for level, names in pipeline.invariants.items():
+        for name in names:
+            if name in pipeline.tables and pipeline.tables[name].where:
+                raise KeyProblem(
+                    f"the table {name} has a where, and an invariant counts every record. Name a table "
+                    "without one, all of whose figures may be published exactly",
+                    "invariants",
+                    level,
+                )
+
+
+def _axes(schema: Schema, name: str, table: Table, recodes: dict[str, dict[str, Any]]) -> tuple[str, ...]:
+    """Axes on which each figure of the table is one entry. Those that the schema lacks join `recodes`."""
+    wanted, axes = Crosstab.of(schema, table.by, table.where), []
+    shown = {axis.attribute: axis for axis in schema.margin(table.by).axes}
+    for attribute, groups in wanted.groups.items():
+        own, axis = wanted.along(attribute), shown.get(attribute)
+        if axis is None or not Crosstab.of(schema, [axis.name]).covers(own):
+            axis = coarsest_axis(schema, wanted, attribute)
+        if Crosstab.of(schema, [axis.name]).terms(own) == 1:
+            axes.append(axis.name)
+        elif groups.any():  # Otherwise the where lists every value.
+            of = schema.attributes[attribute]
+            labels = shown[attribute].values if attribute in shown else ("counted",)
+            members = {
+                _NOT_COUNTED if group < 0 else str(labels[group]): [
+                    of.values[v] for v in np.flatnonzero(groups == group)
+                ]
+                for group in dict.fromkeys(groups.tolist())
+            }
+            axes.append(_recode(schema, f"{of.name}_in_{name}", {"of": of.name, "groups": members}, recodes))
+    return tuple(axes)
+
+
+def _recode(schema: Schema, name: str, recode: dict[str, Any], recodes: dict[str, dict[str, Any]]) -> str:
+    """The name of that recode, which tables with the same `where` share."""
+    taken = [*recodes, *(axis.name for axis in schema.attributes + schema.recodes)]
+    name = next((old for old, each in recodes.items() if each == recode), _unused(name, taken))
+    recodes[name] = recode
+    return name
+
+
+def _depth(pipeline: "Pipeline", place: str) -> int:
+    """The level of whose areas those of a level or an overlay are unions, whatever the geography holds."""
+    if place in pipeline.levels:
+        return pipeline.levels.index(place)
+    return len(pipeline.levels) - (2 if place in pipeline.geography.align else 1)
+
+
+def _measured(pipeline: "Pipeline", choice: _Choice, depth: int) -> list[str]:
+    """The queries that a level needs, without repeats and without what invariants or ties give."""
+    exact = [name for level in pipeline.levels[depth:] for name in pipeline.invariants.get(level, ())]
+    given = [
+        *(choice.queries[name] for name in exact if name in choice.queries),
+        *(t.by for t in pipeline.ties),
+    ]
+    known = [Crosstab.of(pipeline.cells, by) for by in given]
+    measured: dict[str, Crosstab] = {}
+    # Of equal queries, the one that goes lowest stands for all, so that it has one name at every level.
+    for name in sorted(choice.queries, key=lambda name: -choice.depths[name]):
+        query = Crosstab.of(pipeline.cells, choice.queries[name])
+        repeated = any(query.covers(other) and other.covers(query) for other in measured.values())
+        if choice.depths[name] >= depth and not repeated and not any(each.covers(query) for each in known):
+            measured[name] = query
+    # The smallest areas must have some measurement.
+    return list(measured) or [TOTAL] * (depth == len(pipeline.levels) - 1)
+
+
+def _unused(name: str, taken: Collection[str]) -> str:
+    while name in taken:
+        name += "_"
+    return name

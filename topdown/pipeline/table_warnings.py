@@ -1,0 +1,94 @@
+"""Warnings, before any budget is spent, of declared tables that a release would not support."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from topdown.pipeline.crosstabs import Crosstab
+from topdown.pipeline.determined import Determined, Support
+
+_CLIPPED_MEAN = 1 / math.sqrt(2 * math.pi)
+"""The mean of a standard normal variable whose negative values are set to zero."""
+_MANY_TERMS = 25
+"""From so many terms on, the bias of a sum of clipped zeros is twice its standard error."""
+_NOTABLE_BIAS = 20
+"""In records. A smaller bias is like the noise that a reader expects."""
+
+
+class _Sum(NamedTuple):
+    """A table's figure as the sum of `terms` entries of a query, and its bias if those are all empty."""
+
+    bias: float
+    terms: float
+    query: str
+
+
+def table_warnings(determined: Determined) -> list[str]:
+    """Sentences with no last full stop, on tables that are not determined or that clipping will swamp."""
+    pipeline, warnings = determined.design.pipeline, []
+    for name, table in pipeline.tables.items():
+        places = [each for each in pipeline.geographies if each in (table.geographies or [each])]
+        supports = {place: determined.support(table.by, table.where, place) for place in places}
+        warnings += _undetermined(name, {place: s for place, s in supports.items() if not s.complete})
+        warnings += _swamped(name, {place: s for place, s in supports.items() if s.complete})
+    return warnings
+
+
+def _undetermined(name: str, supports: dict[str, Support]) -> Iterator[str]:
+    if supports:
+        lowest = max(supports.values(), key=lambda support: support.needed)
+        yield (
+            f"The table {name} is not determined for {', '.join(supports)}, so exports will leave figures "
+            f"of it empty. {lowest.reason}. {lowest.remedy}"
+        )
+
+
+def _swamped(name: str, supports: dict[str, Support]) -> Iterator[str]:
+    sums = {place: found for place, support in supports.items() if (found := _least_biased(support))}
+    bad = {
+        place: each
+        for place, each in sums.items()
+        if each.terms >= _MANY_TERMS and each.bias >= _NOTABLE_BIAS
+    }
+    if bad:
+        place = max(bad, key=lambda place: bad[place].bias)
+        worst, lowest = bad[place], max((supports[each] for each in bad), key=lambda support: support.needed)
+        yield (
+            f"Small figures of the table {name} may be far too large for {', '.join(bad)}, and large ones "
+            f"too small. Each is best measured as a sum of {worst.terms:,.0f} counts of the query "
+            f"{worst.query}. No count is published below zero, so empty ones can add about "
+            f"{worst.bias:,.0f} to a figure for {place}. {lowest.direct_measurement}"
+        )
+
+
+def _least_biased(support: Support) -> _Sum | None:
+    """None if the table is the total, which is never rare, is known exactly, or is no one query's margin."""
+    design, wanted = support.determined.design, support.wanted
+    pipeline, depth = design.pipeline, max(support.needed, 0)
+    exact = [tie.by for tie in pipeline.ties]
+    exact += [
+        pipeline.queries[name]
+        for level in pipeline.levels[depth:]
+        for name in pipeline.invariants.get(level, ())
+    ]
+    if pipeline.privacy.local or any(Crosstab.of(pipeline.cells, by).covers(wanted) for by in [(), *exact]):
+        return None
+    sums = []
+    for name, by in pipeline.queries.items():
+        query, variance = Crosstab.of(pipeline.cells, by), _variance(support.determined, name, depth)
+        if variance < math.inf and query.covers(wanted):
+            terms = query.terms(wanted)
+            sums.append(_Sum(_CLIPPED_MEAN * math.sqrt(variance) * terms, terms, name))
+    return min(sums, default=None)
+
+
+def _variance(determined: Determined, name: str, depth: int) -> float:
+    """Of a query's entry in an average area, from its own measurement and those of its descendants."""
+    levels = zip(determined.geography.levels, determined.design.budget.levels, strict=True)
+    precision = sum(
+        len(determined.geography.levels[depth]) / len(level) / max(query.noise.variance, 1e-12)
+        for level, queries in list(levels)[depth:]
+        for query in queries
+        if query.name == name
+    )
+    return 1 / precision if precision else math.inf
