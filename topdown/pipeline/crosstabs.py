@@ -15,7 +15,7 @@ from scipy.sparse import csr_array, hstack
 from scipy.sparse.linalg import lsqr
 
 from topdown.common.arrays import Bools, Floats, Ints
-from topdown.common.margins import Axis, Value
+from topdown.common.margins import Axis, Margin, Value
 from topdown.common.schema import Schema
 
 _MOST_CELLS = 250_000
@@ -40,9 +40,12 @@ class Crosstab:
     def of(
         schema: Schema, by: Sequence[str] = (), where: Mapping[str, Sequence[Value]] | None = None
     ) -> "Crosstab":
-        axes = schema.margin(by).axes
-        groups = {axis.attribute: np.array(axis.codes) for axis in axes}
-        return Crosstab(groups, {axis.attribute: len(axis.values) for axis in axes}).within(schema, where)
+        return Crosstab.of_margin(schema.margin(by)).within(schema, where)
+
+    @staticmethod
+    def of_margin(margin: Margin) -> "Crosstab":
+        groups = {axis.attribute: np.array(axis.codes) for axis in margin.axes}
+        return Crosstab(groups, {axis.attribute: len(axis.values) for axis in margin.axes})
 
     def within(self, schema: Schema, where: Mapping[str, Sequence[Value]] | None) -> "Crosstab":
         """The same entries, counting only the cells `where`."""

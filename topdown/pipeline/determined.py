@@ -20,7 +20,6 @@ from topdown.common.arrays import Bools, Ints
 from topdown.common.margins import Value
 from topdown.common.schema import Schema
 from topdown.geography.tree import Geography
-from topdown.pipeline.constraints import Bound
 from topdown.pipeline.crosstabs import Crosstab, coarsest_axis, finest, implied
 from topdown.pipeline.design import Design
 
@@ -48,16 +47,15 @@ class Determined:
     def of(design: Design, geography: Geography, tied: Tied | None = None) -> "Determined":
         pipeline, schema = design.pipeline, design.pipeline.cells
         levels = [
-            [Crosstab.of(schema, [axis.name for axis in margin.axes]) for margin in margins]
-            for queries, exact in zip(design.budget.levels, design.rules.invariants, strict=True)
-            for margins in [[*(query.margin for query in queries), *exact.values()]]
+            [Crosstab.of_margin(margin) for margin in (*(query.margin for query in queries), *exact.values())]
+            for queries, exact in zip(design.budget.levels, design.budget.invariants.values(), strict=True)
         ]
         for number, tie in enumerate(pipeline.ties):
             for depth, part in (tied or {}).get(number, [(-1, Crosstab.of(schema, tie.by))]):
-                levels[depth].append(part)
+                levels[depth] += [part, part.within(schema, tie.head)]
         zeros = []
         for rule in pipeline.constraints:
-            if rule.max == Bound(times=0):
+            if rule.is_structural_zero:
                 zeros.append(Crosstab.of(schema, (), rule.where))
             elif rule.max and rule.max == rule.min and not rule.max.release:
                 levels[-1].append(Crosstab.of(schema, (), rule.where))
