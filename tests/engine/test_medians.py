@@ -9,6 +9,7 @@ import pytest
 from worlds import make_world
 
 import topdown
+from topdown import UserError
 from topdown.common.files import hash_file
 from topdown.engine.stages import Stages
 
@@ -62,11 +63,37 @@ def test_medians_take_their_share_of_the_budget_and_the_ledger_is_charged_the_wh
     assert topdown.ledger(tmp_path / "l.db").spent == Fraction(1, 3)
 
 
-def test_a_simulation_draws_the_medians_of_the_run_with_its_seed(world, tmp_path):
-    world.settings["medians"]["attribute"] = "band"
-    release(world, tmp_path / "out", seed=5)
-    for level, positions in world.simulator().medians(5).items():
-        assert list(medians(tmp_path / "out", level)) == [["low", "high"][k] for k in positions]
+def test_several_medians_and_those_within_groups_are_the_true_ones_at_a_huge_budget(world, tmp_path):
+    world.truth += 1
+    world.settings["privacy"]["rho"] = 10**6
+    world.settings["medians"] = [
+        {"attribute": "a", "by": ["b"], "levels": ["level0", "level1"], "share": "1/4"},
+        {"attribute": "band", "levels": ["level1"], "share": "1/4"},
+    ]
+    assert release(world, tmp_path / "out").medians == ("level0", "level1")
+    table = pd.read_parquet(tmp_path / "out" / "medians" / "level1.parquet")
+    assert list(table.columns) == ["area", "of", "b", "median"]
+    assert set(table.query("of == 'band'")["median"]) <= {"low", "high"}
+    counts = world.sums(world.truth, "level1")
+    counts = counts.reshape(*counts.shape[:3], -1).sum(axis=3).transpose(0, 2, 1).reshape(-1, counts.shape[1])
+    drawn = table.query("of == 'a'").sort_values(["area", "b"])["median"].astype(int)
+    for row, median in zip(counts, drawn, strict=True):
+        assert max(row[:median].sum(), row[median + 1 :].sum()) <= row.sum() / 2
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [
+        ({"attribute": "b", "share": "3/4"}, "shares sum to 1"),
+        ({"attribute": "a"}, "asked for twice"),
+        ({"attribute": "a", "by": ["band"]}, "medians.1.by: .*one attribute twice"),
+    ],
+)
+def test_a_list_of_medians_that_cannot_be_drawn_is_refused(world, tmp_path, second, message):
+    first = {"attribute": "a", "levels": ["level1"], "share": "1/4"}
+    world.settings["medians"] = [first, first | second]
+    with pytest.raises(UserError, match=message):
+        release(world, tmp_path / "out")
 
 
 def test_medians_are_not_drawn_again_by_a_resume_or_by_reprocessing(world, tmp_path, monkeypatch):

@@ -14,13 +14,14 @@ from pydantic import ValidationError
 
 from topdown.common.errors import UserError
 from topdown.pipeline.privacy import LedgerSettings, Privacy
-from topdown.privacy.ledger import Charge, charge, check, ledger
+from topdown.privacy.ledger import Charge, charge, check
+from topdown.release.spending import ledger
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "ledger-1.db"
 
 
 def terms(path, **limit):
-    return LedgerSettings(path=path, limit=limit or {"rho": 5})
+    return Privacy(rho=1, ledger=LedgerSettings(path=path, limit=limit or {"rho": 5})).ledger_terms
 
 
 def gaussian(run_id, rho, **changes):

@@ -13,11 +13,10 @@ from scipy import stats
 from scipy.special import softmax
 
 from topdown.privacy.choices import failures
-from topdown.privacy.measure import _MECHANISMS
-from topdown.privacy.mechanisms import Noise, Response
+from topdown.privacy.mechanisms import Median, RandomisedResponse, Rappor
 from topdown.privacy.randomness import Stream
-from topdown.privacy.responses import respond
 
+RESPONSES = {each.name: each for each in (RandomisedResponse, Rappor)}
 mechanisms = pytest.mark.parametrize("mechanism", ["randomised-response", "rappor"])
 
 
@@ -52,15 +51,15 @@ def assert_fits_only(rows, law_at):
 
 @mechanisms
 def test_one_report_has_its_law(mechanism):
-    noise, stream = Response(mechanism, Fraction(2), 3), Stream.open(1)
-    reports = [np.bincount(respond(noise, 1, stream), minlength=3).tolist() for _ in range(12_000)]
+    noise, stream = RESPONSES[mechanism](Fraction(2), 3), Stream.open(1)
+    reports = [np.bincount(noise.respond(1, stream), minlength=3).tolist() for _ in range(12_000)]
     assert_fits_only(reports, lambda factor: report_law(mechanism, 2 * factor, 1))
 
 
 @mechanisms
 def test_counts_of_reports_have_the_law_of_a_sum_of_single_reports(mechanism):
     table = np.tile([3, 0, 1], (40_000, 1))
-    counts = _MECHANISMS[mechanism](Response(mechanism, Fraction(1), 3), table, Stream.open(2))
+    counts = RESPONSES[mechanism](Fraction(1), 3).draw(table, Stream.open(2))
     assert_fits_only(
         counts.tolist(), lambda factor: sum_law([report_law(mechanism, factor, c) for c in (0, 0, 0, 2)])
     )
@@ -68,9 +67,9 @@ def test_counts_of_reports_have_the_law_of_a_sum_of_single_reports(mechanism):
 
 @mechanisms
 def test_a_schema_of_one_cell_can_be_randomised(mechanism):
-    noise = Response(mechanism, Fraction(200), 1)
-    assert respond(noise, 0, Stream.open(0)).tolist() == [0]
-    assert _MECHANISMS[mechanism](noise, np.array([[5], [0]]), Stream.open(0)).tolist() == [[5], [0]]
+    noise = RESPONSES[mechanism](Fraction(200), 1)
+    assert noise.respond(0, Stream.open(0)).tolist() == [0]
+    assert noise.draw(np.array([[5], [0]]), Stream.open(0)).tolist() == [[5], [0]]
 
 
 @pytest.mark.parametrize("trials", [7, 1023, 5000])
@@ -99,16 +98,10 @@ def test_failures_change_exactly_at_each_step_of_their_distribution_function():
 def test_a_median_has_its_law(row):
     ages = np.repeat(np.arange(len(row)), row)
     scores = np.array([max((ages < age).sum(), (ages > age).sum()) for age in range(len(row))])
-    drawn = _MECHANISMS["exponential"](
-        Noise("exponential", Fraction(2, 3)), np.tile(row, (60_000, 1)), Stream.open(4)
-    )
-    assert_fits_only(
-        drawn[:, None].tolist(), lambda f: {(k,): p for k, p in enumerate(softmax(-2 / 3 * f * scores))}
-    )
+    drawn = Median(Fraction(2, 3), len(row)).draw(np.tile(row, (60_000, 1)), Stream.open(4))
+    assert_fits_only(drawn.tolist(), lambda f: {(k,): p for k, p in enumerate(softmax(-2 / 3 * f * scores))})
 
 
 def test_the_median_of_an_empty_area_is_uniform():
-    drawn = _MECHANISMS["exponential"](
-        Noise("exponential", Fraction(9)), np.zeros((9000, 5), int), Stream.open(5)
-    )
-    assert fit(drawn, [0.2] * 5) > 1e-3
+    drawn = Median(Fraction(9), 5).draw(np.zeros((9000, 5), int), Stream.open(5))
+    assert fit(drawn.ravel(), [0.2] * 5) > 1e-3

@@ -12,19 +12,25 @@ from sampling import PRECISION, Scripted, fit, real
 from scipy import stats
 
 from topdown.privacy import samplers
-from topdown.privacy.mechanisms import Noise
+from topdown.privacy.mechanisms import Gaussian, Geometric
 from topdown.privacy.randomness import Stream
-from topdown.privacy.samplers import MAX_STD, sample
+from topdown.privacy.samplers import MAX_STD
 
 AWKWARD = Fraction(10**40 + 7, 10**40 + 3)
 
 
 def gaussian(sigma):
-    return Noise("discrete_gaussian", Fraction(sigma) ** 2)
+    return Gaussian(Fraction(sigma) ** 2)
 
 
 def geometric(scale):
-    return Noise("geometric", Fraction(scale))
+    return Geometric(Fraction(scale))
+
+
+def sample(noise, size, stream):
+    return (samplers.gaussian if isinstance(noise, Gaussian) else samplers.geometric)(
+        noise.parameter, size, stream
+    )
 
 
 def p_value(values, noise):

@@ -1,6 +1,6 @@
 """Over all neighbouring inputs of a tiny country, the worst privacy loss is the budget: no more, no less.
 
-The losses come from the laws' definitions and the manifest's parameters, and not from `topdown.budget`.
+The losses come from the laws' definitions and the manifest's parameters, and not from the kernel.
 """
 
 import itertools
@@ -16,7 +16,8 @@ from topdown.common.arrays import Counts
 from topdown.inputs.geography import read_geography
 from topdown.pipeline.design import Design
 from topdown.pipeline.load import load_pipeline
-from topdown.privacy.measure import answer, median_scores
+from topdown.privacy.measure import answer
+from topdown.privacy.mechanisms import Median
 from topdown.release.manifest import declare
 
 AREAS = pd.DataFrame({"id": ["a1", "a2", "b1"]})
@@ -45,7 +46,7 @@ class Country:
         areas, cells = np.divmod(np.array(places, int), CELLS)
         ids, positions = self.geography.areas_of(level)
         truth = Counts(areas, cells, np.ones(len(areas), int)).into(positions)
-        return answer(truth, len(ids), [self.pipeline.cells.margin(axes)])
+        return answer([truth], len(ids), self.pipeline.cells.margin(axes))
 
     def neighbours(self):
         """A person holds from one record up to the limit, anywhere."""
@@ -98,7 +99,7 @@ def test_medians_spend_at_most_their_share_and_over_half_of_it(unit, neighbours,
     def laws(places):
         """The logarithms of each area's probabilities: `(areas of both levels, ages)`."""
         scores = [
-            median_scores(country.table(places, each["level"], ["age"])) * float(Fraction(each["parameter"]))
+            Median.scores(country.table(places, each["level"], ["age"])) * float(Fraction(each["parameter"]))
             for each in country.manifest["medians"]
         ]
         return log_softmax(-np.concatenate(scores), axis=1)

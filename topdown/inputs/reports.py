@@ -81,7 +81,8 @@ class _Form:
         response = allocate(pipeline).response
         if response is None:
             raise UserError(f"privacy.neighbours: reports need local, not {pipeline.privacy.neighbours}")
-        terms = json.dumps([response.name, str(response.parameter), list(pipeline.attributes.items())])
+        attributes = [(axis.name, axis.values) for axis in pipeline.cells.attributes]
+        terms = json.dumps([response.name, str(response.parameter), attributes])
         return _Form(response, f"r1-{hashlib.sha256(terms.encode()).hexdigest()[:8]}-")
 
     @property

@@ -1,6 +1,5 @@
 """From a budget and its split to the noise that is proposed for every query. All of it is exact."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
@@ -10,10 +9,11 @@ import numpy as np
 from topdown.common.arrays import Floats, Ints
 from topdown.common.errors import UserError
 from topdown.common.margins import Margin
+from topdown.pipeline.medians import median_queries, share_of
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.privacy import LevelSplit, Privacy
 from topdown.privacy.accounting import REPORTING_DELTA, epsilon_for, rho_for
-from topdown.privacy.mechanisms import Exact, Gaussian, Geometric, Median, RandomisedResponse, Rappor
+from topdown.privacy.mechanisms import Exact, Gaussian, Geometric, RandomisedResponse, Rappor
 from topdown.privacy.proposal import Budget, Query
 from topdown.privacy.samplers import MAX_STD
 from topdown.privacy.sensitivity import Amount, Contribution
@@ -34,7 +34,8 @@ def allocate(pipeline: Pipeline) -> Budget:
         tuple(noisy_query(budget, level, name, margins[name], share) for name, share in shares.items())
         for level, shares in zip(pipeline.levels, _shares(pipeline), strict=True)
     )
-    return replace(budget, levels=levels, medians=_medians(pipeline, budget))
+    medians = median_queries(pipeline.medians or (), pipeline.cells, budget)
+    return replace(budget, levels=levels, medians=medians)
 
 
 def noisy_query(
@@ -74,8 +75,7 @@ def _shares(pipeline: Pipeline) -> list[dict[str, Fraction]]:
     """For each level, the share of each measured query. With the medians' share, they sum to 1."""
     split = pipeline.privacy.split or dict.fromkeys(pipeline.levels, LevelSplit(weight=Fraction(1)))
     whole = sum(level.weight for level in split.values())
-    if pipeline.medians:
-        whole /= 1 - pipeline.medians.share
+    whole /= 1 - share_of(pipeline.medians)
     shares = []
     for level in (split[name] for name in pipeline.levels):
         weights = level.queries or dict.fromkeys(pipeline.queries, Fraction(1))
@@ -110,21 +110,3 @@ def _reports(pipeline: Pipeline, epsilon: Fraction) -> tuple[Query, Query]:
         Query(RESPONDENTS, schema.margin([]), Fraction(0), Exact(Fraction(0))),
         Query(REPORTS, schema.margin(list(pipeline.attributes)), Fraction(1), response),
     )
-
-
-def _medians(pipeline: Pipeline, budget: Budget) -> tuple[tuple[Query, ...], ...]:
-    """The inverse of the exponential mechanism's cost. A square root is rounded down."""
-    levels: dict[str, tuple[Query, ...]] = dict.fromkeys(pipeline.levels, ())
-    for medians in filter(None, [pipeline.medians]):
-        share, margin = medians.share / len(medians.levels), pipeline.cells.margin([medians.attribute])
-        width = share * budget.whole if budget.pure else _root_below(8 * share * budget.whole)
-        noise = Median(width / budget.contribution.sensitivity(margin).l1, margin.shape[-1])
-        for level in medians.levels:
-            levels[level] += (Query(medians.attribute, margin, share, noise),)
-    return tuple(levels.values())
-
-
-def _root_below(square: Fraction) -> Fraction:
-    """The square root, exact if it is a fraction, and otherwise less by under a part in 10^12."""
-    scale = square.denominator * 10**12
-    return Fraction(math.isqrt(int(square * scale**2)), scale)

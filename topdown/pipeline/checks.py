@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from topdown.common import limits
 from topdown.pipeline.fields import KeyProblem, at, known
+from topdown.pipeline.medians import check_medians
 
 if TYPE_CHECKING:
     from topdown.pipeline.model import Pipeline
@@ -20,7 +21,7 @@ def check_sections(pipeline: "Pipeline") -> None:
     _check_split(pipeline)
     _check_rules(pipeline)
     _check_local(pipeline)
-    _check_medians(pipeline)
+    check_medians(pipeline.medians or (), pipeline.cells, pipeline.levels)
     _check_products(pipeline)
 
 
@@ -103,13 +104,6 @@ def _check_local(pipeline: "Pipeline") -> None:
                     "invariants",
                     level,
                 )
-
-
-def _check_medians(pipeline: "Pipeline") -> None:
-    if pipeline.medians:
-        known("level", pipeline.medians.levels, pipeline.levels, "medians", "levels")
-        with at("medians", "attribute"):
-            pipeline.cells.axis(pipeline.medians.attribute)
 
 
 def _check_products(pipeline: "Pipeline") -> None:

@@ -12,8 +12,9 @@ from topdown.pipeline.attributes import Attribute, Recode, build_schema
 from topdown.pipeline.checks import check_sections
 from topdown.pipeline.constraints import Constraint, Tie
 from topdown.pipeline.fields import KeyProblem, Section, at
+from topdown.pipeline.medians import MediansSection
 from topdown.pipeline.postprocess import Postprocess
-from topdown.pipeline.privacy import Medians, Privacy
+from topdown.pipeline.privacy import Privacy
 from topdown.pipeline.sources import GeographySource, Input
 from topdown.pipeline.tables import Table, Text
 from topdown.pipeline.targets import Target
@@ -29,7 +30,7 @@ class Pipeline(Section):
     """For an attribute or a recode, the words that stand for its values in what is exported."""
     queries: dict[str, tuple[str, ...]] = Field(min_length=1)
     privacy: Privacy
-    medians: Medians | None = None
+    medians: MediansSection | None = None
     invariants: dict[str, tuple[str, ...]] = Field(default_factory=dict)
     constraints: tuple[Constraint, ...] = ()
     ties: tuple[Tie, ...] = ()

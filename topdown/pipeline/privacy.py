@@ -1,9 +1,9 @@
-"""The `privacy` and `medians` sections."""
+"""The `privacy` section."""
 
 from fractions import Fraction
 from typing import Any, Literal, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import PositiveInt, model_validator
 
 from topdown.pipeline.fields import KeyProblem, Location, Positive, Section, Weight
 from topdown.privacy.ledger import Terms
@@ -49,6 +49,8 @@ class Privacy(Section):
     mechanism: Literal["randomised-response", "rappor"] | None = None
     """How each record is randomised in the local model. The first is the default."""
     records_per_person: PositiveInt = 1
+    protect: Literal["person", "household"] | None = None
+    """The unit that is hidden where persons are joined to households. The first is the default."""
     split: dict[str, LevelSplit] | None = None
     ledger: LedgerSettings | None = None
 
@@ -89,22 +91,3 @@ class Privacy(Section):
     @property
     def local(self) -> bool:
         return self.neighbours == "local"
-
-
-class Medians(Section):
-    """The median of an attribute or a recode in every area of `levels`, which share `share` equally."""
-
-    attribute: str
-    levels: tuple[str, ...] = Field(min_length=1)
-    share: Positive
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if self.share >= 1:
-            raise KeyProblem(
-                f"must be below 1, so that the tables get some budget, not {self.share}", "share"
-            )
-        for level in self.levels:
-            if self.levels.count(level) > 1:
-                raise KeyProblem(f"the level {level!r} is repeated", "levels")
-        return self

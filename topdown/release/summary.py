@@ -1,20 +1,29 @@
 """What `run` and `verify` report."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from topdown.privacy.accounting import figure
+from topdown.common.terminal import printable
+from topdown.privacy.statement import Statement, budget_text, invariants
+from topdown.release.ancestry import statement_of
 from topdown.release.reader import Release
 
 SEEDED = (
     "NOT PRIVATE: this release was made with a seed, or from one that was. Whoever guesses the seed can "
     "subtract the noise, so it is as confidential as its input."
 )
+_LEDGER = {
+    True: "charged when the noise was drawn",
+    False: "none was charged, so nothing adds this budget to that of other releases",
+    None: "this release does not record whether one was charged",
+}
 
 
 @dataclass(frozen=True)
 class Summary:
-    """A release that passed `checks`. It is `rho`-zCDP and (`epsilon`, `delta`)-DP if it is `private`."""
+    """A release that passed `checks`. If it is `private`, what it drew is `rho`-zCDP and
+    (`epsilon`, `delta`)-DP."""
 
     folder: Path
     private: bool
@@ -27,38 +36,69 @@ class Summary:
     checks: tuple[str, ...]
     medians: tuple[str, ...] = ()
     """The levels that have medians."""
+    sums: tuple[str, ...] = ()
+    """The levels at which sums were measured."""
+    statement: Statement = field(default_factory=dict, repr=False)
+    """The manifest's privacy statement. Its `combined` is the loss of a tied release with its sources."""
 
     def __str__(self) -> str:
-        rho, epsilon, delta = map(figure, (self.rho, self.epsilon, self.delta))
-        budget = f"rho {rho}, epsilon {epsilon} at delta {delta}" if self.delta else f"pure epsilon {epsilon}"
         lines = [
-            f"Release     {self.folder}" + ("" if self.private else "  (NOT PRIVATE: seeded)"),
-            f"Budget      {budget}; neighbours: {self.neighbours}",
-            "Disclosed   each respondent's area, and so every area's total" * (self.neighbours == "local"),
-            f"Invariants  {', '.join(self.invariants)} (exact, outside the guarantee)"
-            if self.invariants
-            else "",
-            f"Tables      {self.folder / 'counts'}: {_files(self.levels)}",
-            f"Medians     {self.folder / 'medians'}: {_files(self.medians)}" if self.medians else "",
-            f"Checks      passed: {', '.join(self.checks)}",
+            ("Release", f"{self.folder}" + ("" if self.private else "  (NOT PRIVATE: seeded)")),
+            *_privacy(self.statement),
+            ("Tables", f"{self.folder / 'counts'}: {_files(self.levels)}"),
+            *[("Medians", f"{self.folder / 'medians'}: {_files(self.medians)}")] * bool(self.medians),
+            *[("Sums", f"{self.folder / 'sums'}: {_files(self.sums)}")] * bool(self.sums),
+            ("Checks", f"passed: {', '.join(self.checks)}"),
         ]
-        return "\n".join(filter(None, lines))
+        return "\n".join(f"{title:<12}{printable(text)}" for title, text in lines)
 
 
 def summarise(release: Release, checks: tuple[str, ...]) -> Summary:
-    privacy = release.manifest["privacy"]
+    statement = statement_of(release)
+    medians, sums = (
+        tuple(dict.fromkeys(each["level"] for each in release.manifest.get(key, [])))
+        for key in ("medians", "sums")
+    )
     return Summary(
         release.folder,
         release.private,
-        privacy["rho"],
-        privacy["epsilon"],
-        privacy["delta"],
-        privacy["neighbours"],
-        tuple(f"{level} {query}" for level, queries in privacy["invariants"].items() for query in queries),
+        statement["rho"],
+        statement["epsilon"],
+        statement["delta"],
+        statement["neighbours"],
+        tuple(invariants(statement)),
         tuple(release.pipeline.levels),
         checks,
-        tuple(each["level"] for each in release.manifest.get("medians", [])),
+        medians,
+        sums,
+        statement,
     )
+
+
+def _privacy(statement: Statement) -> Iterator[tuple[str, str]]:
+    """The statement in short. It leaves out nothing that weakens the guarantee."""
+    yield "Budget", f"{budget_text(statement)}; {_relation(statement)}"
+    for each in statement["ancestors"]:
+        terms = _relation(each) if "costs" in each else "its invariants and its own sources are NOT RECORDED"
+        yield "Rests on", f"{each['name']}: {budget_text(each)}; {terms}"
+    if combined := statement.get("combined"):
+        yield "Combined", f"{'' if combined['complete'] else 'at least '}{budget_text(combined)}"
+    if "void" in statement:
+        yield "WARNING", statement["void"]
+    if any(each.get("neighbours") == "local" for each in (statement, *statement["ancestors"])):
+        yield "Disclosed", "each respondent's area, and so every area's total"
+    if exact := invariants(statement):
+        yield "Invariants", f"{', '.join(exact)} (exact, outside the guarantee)"
+    yield "Ledger", _LEDGER[statement["ledger_charged"]]
+
+
+def _relation(terms: Statement) -> str:
+    parts = [f"neighbours: {terms['neighbours']}"]
+    if terms["protect"] != "person":
+        parts.append(f"hides a whole {terms['protect']}")
+    if terms["records_per_person"] > 1:
+        parts.append(f"up to {terms['records_per_person']} records per {terms['protect']}")
+    return "; ".join(parts)
 
 
 def _files(levels: tuple[str, ...]) -> str:

@@ -11,9 +11,8 @@ from topdown import UserError
 from topdown.cli.entry import main
 from topdown.engine import job, measuring
 from topdown.lab.audits.noise import audit_noise
-from topdown.pipeline import budget
-from topdown.privacy import measure, randomness
-from topdown.privacy.samplers import sample
+from topdown.privacy import mechanisms, randomness, samplers
+from topdown.privacy.sensitivity import Contribution, Sensitivity
 
 MEDIANS = {"attribute": "age", "levels": ["block"], "share": "1/2"}
 MODELS = {
@@ -61,9 +60,12 @@ def plant(monkeypatch):
 
     def plant(fault):
         def faulty(noise, table, stream):
-            return fault(table, sample(noise, table.size, stream).reshape(table.shape).astype(np.int64))
+            return fault(
+                table,
+                samplers.gaussian(noise.parameter, table.size, stream).reshape(table.shape).astype(np.int64),
+            )
 
-        monkeypatch.setitem(measure._MECHANISMS, "discrete_gaussian", faulty)
+        monkeypatch.setattr(mechanisms.Gaussian, "draw", faulty)
 
     return plant
 
@@ -79,21 +81,20 @@ def test_the_real_stage_passes_with_bounds_that_are_not_trivial(model):
 
 @pytest.mark.parametrize("model", MODELS)
 def test_half_the_noise_is_caught(model, monkeypatch):
-    factors = (
-        {"discrete_gaussian": (1, 4), "geometric": (1, 2)} if model != "medians" else {"exponential": (4, 1)}
-    )
-    factors |= {"randomised-response": (2, 1), "rappor": (2, 1)}
+    factors = {"Gaussian": (1, 4), "Geometric": (1, 2)} if model != "medians" else {"Median": (4, 1)}
+    factors |= {"RandomisedResponse": (2, 1), "Rappor": (2, 1)}
 
     def weakened(draw, times, over):
         return lambda noise, *rest: draw(replace(noise, parameter=noise.parameter * times / over), *rest)
 
     for name, factor in factors.items():
-        monkeypatch.setitem(measure._MECHANISMS, name, weakened(measure._MECHANISMS[name], *factor))
+        mechanism = getattr(mechanisms, name)
+        monkeypatch.setattr(mechanism, "draw", weakened(mechanism.draw, *factor))
     assert "likelihood ratio" in culprits(audit(model))
 
 
 def test_a_sensitivity_that_forgets_the_records_per_person_is_caught(monkeypatch):
-    monkeypatch.setattr(budget, "_sensitivity", lambda privacy, pure: budget.Fraction(1, 2))
+    monkeypatch.setattr(Contribution, "sensitivity", lambda *query: Sensitivity(1, 1))
     job._design.cache_clear()
     try:
         assert culprits(audit("add-remove"))

@@ -8,6 +8,7 @@ import numpy as np
 
 from topdown.common.arrays import Floats
 from topdown.pipeline.design import Design
+from topdown.pipeline.medians import share_of
 from topdown.pipeline.model import Pipeline
 from topdown.privacy.accounting import epsilon_for
 from topdown.privacy.proposal import Budget
@@ -47,7 +48,7 @@ def split_for(pipeline: Pipeline, allocation: Floats) -> Changes:
 def budget_for(pipeline: Pipeline, allocation: Floats) -> Changes:
     """A budget of four digits, in the pipeline's own terms, that covers the allocation and the medians."""
     privacy = pipeline.privacy
-    whole = Fraction(allocation.sum()) / (1 - (pipeline.medians.share if pipeline.medians else 0))
+    whole = Fraction(allocation.sum()) / (1 - share_of(pipeline.medians))
     if privacy.rho is None and privacy.delta is not None:
         whole = epsilon_for(whole, privacy.delta) or whole  # A large δ covers a small ρ at any ε.
     key = "privacy.epsilon" if privacy.rho is None else "privacy.rho"

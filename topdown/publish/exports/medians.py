@@ -17,10 +17,12 @@ def median_grids(release: Release, tables: Mapping[str, Table]) -> list[Grid]:
     pipeline = release.pipeline
     if pipeline.medians is None:
         return []
-    axis = pipeline.cells.axis(pipeline.medians.attribute)
+    axis = pipeline.cells.axis(pipeline.medians[0].attribute)
     labels = next((table.labels[axis.name] for table in tables.values() if axis.name in table.labels), None)
     values = pa.array([labels.get(str(each), str(each)) for each in axis.values] if labels else axis.values)
-    geographies = [Rows.of(release, level) for level in pipeline.levels if level in pipeline.medians.levels]
+    geographies = [
+        Rows.of(release, level) for level in pipeline.levels if level in pipeline.medians[0].levels
+    ]
     stubs = stubs_of(pipeline, geographies)
 
     def blocks() -> Iterator[list[pa.Array]]:

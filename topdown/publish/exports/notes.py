@@ -107,7 +107,8 @@ def _making(release: Release) -> Iterator[str]:
     )
     if pipeline.medians:
         yield (
-            f"The medians of {pipeline.medians.attribute} were drawn at random, favouring values near the "
+            f"The medians of {listed(each.name for each in pipeline.medians)} were drawn at random, "
+            "favouring values near the "
             "true median. They do not come from the published counts and may disagree with them. In an area "
             "with few or no people they mean little."
         )

@@ -1,0 +1,167 @@
+"""The kernel is small, stands alone, and refuses every wrong proposal before anything is spent."""
+
+import re
+import subprocess
+import sys
+from dataclasses import replace
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from topdown.common.arrays import Counts
+from topdown.common.errors import UserError
+from topdown.common.margins import Axis, Margin
+from topdown.privacy import ledger, truth
+from topdown.privacy.curator import Curator, store_input
+from topdown.privacy.measure import Mask, Rows
+from topdown.privacy.mechanisms import Exact, Gaussian, Geometric, RandomisedResponse, Refused
+from topdown.privacy.proposal import Budget, Partition, Query
+from topdown.privacy.sensitivity import Amount, Contribution
+
+ROOT = Path(__file__).resolve().parents[2]
+AGE = Axis("age", (0, 1, 2), 0, (0, 1, 2))
+BY_AGE, TOTAL = Margin((AGE,), (3,)), Margin((), (3,))
+HALF = Fraction(1, 2)
+RECORDS = Counts(np.array([0, 3, 1, 0]), np.array([2, 0, 1, 2]), np.array([1, 4, 2, 5]))
+LEVELS = [
+    Partition(np.array([0, 0]), [range(2)]),
+    Partition(np.array([0, 0, 1, 1]), [range(2), range(2, 4)]),
+]
+
+
+def proposal(epsilon=2, **changes):
+    """Two levels that each spend half of a pure ε, to the last digit."""
+    query = replace(Query("age", BY_AGE, HALF, Geometric(Fraction(4, epsilon))), **changes)
+    return Budget(
+        Fraction(epsilon**2, 2),
+        Fraction(epsilon),
+        Fraction(0),
+        Contribution(),
+        {"town": {"total": TOTAL}, "ward": {}},
+        ((query,), (query,)),
+        ((), ()),
+        ((), ()),
+    )
+
+
+def curate(folder, budget, levels=LEVELS, records=RECORDS):
+    store_input(folder / "confidential", budget, [records], "salt")
+    return Curator.open(folder / "confidential", budget, levels)
+
+
+def drawn(folder, curator, kind, depth, number, **options):
+    for batch in (1, 0), (1, 1), (0, 0):
+        curator.tally(*batch)
+    seen, measurer = [], curator.charge(None, ledger.Run("id", "name"), folder, None)
+    measurer.commit(kind, depth, number, folder / "part", lambda noisy: seen.extend(noisy) or b"", **options)
+    return [each.tolist() for each in seen]
+
+
+@pytest.fixture(scope="module")
+def kernel_files():
+    """The files of ours that a fresh interpreter loads, to import every module of the kernel."""
+    names = ", ".join(f"topdown.privacy.{path.stem}" for path in (ROOT / "topdown/privacy").glob("[a-z]*.py"))
+    listing = "[print(m.__file__) for n, m in sys.modules.items() if n.split('.')[0] == 'topdown']"
+    printed = subprocess.check_output([sys.executable, "-c", f"import sys, {names}; {listing}"], text=True)
+    return [Path(line) for line in printed.splitlines()]
+
+
+def test_the_kernel_with_all_that_it_imports_has_at_most_2500_lines(kernel_files):
+    assert {path.parent.name for path in kernel_files} == {"topdown", "privacy", "common"}
+    assert sum(len(path.read_text(encoding="utf-8").splitlines()) for path in kernel_files) <= 2500
+
+
+def test_no_import_of_the_kernel_hides_in_a_function(kernel_files):
+    for path in kernel_files:
+        if path.parent.name != "topdown":
+            assert not re.search(r"^ +(from \S+ )?import |import_module", path.read_text("utf-8"), re.M)
+
+
+def test_the_manual_lists_exactly_the_kernels_files(kernel_files):
+    section = (ROOT / "docs/privacy.md").read_text(encoding="utf-8").split("## The kernel")[1].split("\n#")[0]
+    listed = set(re.findall(r"`(\w+/\w+\.py)`", "".join(re.findall(r"^\|.*", section, re.M))))
+    assert listed == {f"{path.parent.name}/{path.name}" for path in kernel_files if path.stem != "__init__"}
+
+
+@pytest.mark.parametrize(
+    ("budget", "message"),
+    [
+        (proposal(share=Fraction(2, 3)), "shares of the budget sum to 4/3"),
+        (proposal(noise=Geometric(2 - Fraction(1, 10**30))), "too little noise"),
+        (proposal(noise=Geometric(Fraction(-2))), "too little noise"),
+        (replace(proposal(), contribution=Contribution(records_per_person=2)), "too little noise"),
+        (replace(proposal(), contribution=Contribution(record="household")), "too little noise"),
+        (proposal(amount=Amount("income", 0, 100)), "too little noise"),
+        (proposal(margin=Margin((replace(AGE, codes=(0, (0, 1), 2)),), (3,))), "exactly once"),
+        (proposal(margin=Margin((replace(AGE, codes=(0, 1, 3)),), (3,))), "exactly once"),
+        (proposal(margin=Margin((replace(AGE, codes=(0, 1, 2, 1)),), (3,))), "exactly once"),
+        (proposal(noise=Gaussian(Fraction(10**6))), "no pure epsilon"),
+        (proposal(noise=Exact(Fraction(0))), "no budget covers"),
+        (proposal(noise=RandomisedResponse(Fraction(1, 100), 3)), "local neighbours"),
+        (replace(proposal(), rho=Fraction(1)), "does not give rho"),
+        (replace(proposal(), delta=Fraction(1, 10**6)), "does not give epsilon"),
+        (replace(proposal(), contribution=Contribution("add-remove")), "an invariant shows"),
+        (replace(proposal(), contribution=Contribution(protect="household")), "nothing bounds"),
+    ],
+)
+def test_a_wrong_budget_is_refused(tmp_path, budget, message):
+    with pytest.raises(Refused, match=message):
+        store_input(tmp_path / "confidential", proposal(), [RECORDS], "salt")
+        Curator.open(tmp_path / "confidential", budget, LEVELS)
+
+
+@pytest.mark.parametrize(
+    ("parents", "batches", "message"),
+    [
+        ([0, 0, 1, 1], [range(3), range(2, 4)], "overlap"),
+        ([0, 0, 1, 1], [range(4), range(4)], "overlap"),
+        ([0, 0, 1, 1], [range(2), range(3, 4)], "leave out"),
+        ([[0, 1], [0, 0], [1, 1], [1, 1]], [range(4)], "overlap"),
+        ([0, 0, 1, 2], [range(4)], "one area of the level above"),
+        ([0, 1, 0, 1], [range(4)], "one area of the level above"),
+    ],
+)
+def test_areas_that_are_not_a_partition_are_refused(tmp_path, parents, batches, message):
+    with pytest.raises(Refused, match=message):
+        curate(tmp_path, proposal(), [LEVELS[0], Partition(np.array(parents), batches)])
+
+
+def test_a_right_proposal_gives_its_invariants_and_draws_each_batch_once(tmp_path):
+    curator = curate(tmp_path, proposal(10**6))
+    assert drawn(tmp_path, curator, "measurements", 0, 0) == [[[0, 2, 6], [4, 0, 0]]]
+    assert curator.tally(0, 0)[0].tolist() == [[8], [4]]
+    assert drawn(tmp_path, curator, "measurements", 0, 0) == []
+
+
+def test_nothing_can_be_drawn_past_the_ledgers_limit(tmp_path):
+    curator, terms = curate(tmp_path, proposal()), ledger.Terms(tmp_path / "ledger", "epsilon", Fraction(3))
+    curator.charge(terms, ledger.Run("first", "a"), tmp_path, None)
+    with pytest.raises(UserError, match="only 1 is left"):
+        curator.charge(terms, ledger.Run("second", "b"), tmp_path, None)
+
+
+def test_a_mask_withholds_entries_and_moves_no_count(tmp_path):
+    mask = Mask(np.array([[True, False, True], [False, False, True]]), np.array([1, 0]))
+    assert drawn(tmp_path, curate(tmp_path, proposal(10**6)), "measurements", 0, 0, masks=[mask]) == [
+        [6, 4, 0]
+    ]
+
+
+def test_the_kernel_clips_and_centres_amounts_whatever_the_reader_gives(tmp_path):
+    query = Query("pay", TOTAL, HALF, Geometric(Fraction(1, 1000)), Amount("pay", 10, 30))
+    budget = replace(proposal(10**6), levels=((), ()), sums=((query,), ()))
+    rows = Rows(RECORDS, {"pay": np.array([10**15, 21, -5, 20])})
+    assert drawn(tmp_path, curate(tmp_path, budget, records=rows), "sums", 0, 0) == [[[10 - 2 * 10], [4]]]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_table_in_many_runs_adds_up_to_the_same_answers(tmp_path, monkeypatch, seed):
+    monkeypatch.setattr(truth, "_RUN_ENTRIES", 2)
+    rng, budget = np.random.default_rng(seed), proposal(10**6)
+    chunks = [Counts(*rng.integers([[0], [0], [1]], [[4], [3], [9]], (3, 5))) for _ in range(6)]
+    store_input(tmp_path / "confidential", budget, chunks, "salt")
+    curator = Curator.open(tmp_path / "confidential", budget, LEVELS)
+    expected = Counts.join(chunks).into(LEVELS[1].parents).dense(2, 3)
+    assert drawn(tmp_path, curator, "measurements", 0, 0) == [expected.tolist()]
