@@ -8,7 +8,7 @@ from scipy.sparse import csr_array
 
 from topdown.common.arrays import Ints
 from topdown.geography.tree import Geography
-from topdown.publish.inference.kinds import tally
+from topdown.postprocess.groups import tally
 
 
 @dataclass(frozen=True, eq=False)

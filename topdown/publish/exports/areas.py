@@ -78,6 +78,3 @@ def population(release: Release) -> int:
 def open_tables(release: Release, within: Path) -> Iterator[AreaTables]:
     with TemporaryDirectory(dir=within) as folder:
         yield AreaTables(release, Scratch(Path(folder)))
-
-
-Sums, open_sums = AreaTables, open_tables

@@ -1,5 +1,7 @@
 """Which directions of an area's table are known exactly, which are measured, and which are neither.
 
+With an invariant total and a query by sex, the total is known exactly, women less men is measured, and
+nothing tells the young from the old.
 That depends on which queries are measured and not on how well, so no rank is ever decided from weights.
 """
 
@@ -11,13 +13,13 @@ import numpy as np
 from topdown.common.arrays import Floats, Ints
 from topdown.common.margins import Margin
 from topdown.postprocess.estimate.symmetry import Symmetry, span
-from topdown.postprocess.fit.evidence import distinct_rows
-from topdown.publish.inference.kinds import Tree, alike, combine
+from topdown.postprocess.groups import combine, distinct_rows
+from topdown.publish.inference.strata import Tree, stratify
 
 
 @dataclass(frozen=True, eq=False)
 class Directions:
-    """Projectors `(cases, parts, classes, classes)` for one level, where kind `k` is case `of[k]`."""
+    """Projectors `(cases, parts, classes, classes)` for one level, where stratum `k` is case `of[k]`."""
 
     of: Ints
     informed_below: Floats
@@ -38,12 +40,12 @@ def find_directions(tree: Tree, measured: Sequence[Sequence[Margin]]) -> list[Di
     free = unknown = symmetry.diagonal(tree.patterns)
     cases = np.arange(len(free))
     levels: list[Directions] = []
-    for kinds, margins, exact in zip(
+    for strata, margins, exact in zip(
         tree.levels[::-1], measured[::-1], tree.design.rules.invariants[::-1], strict=True
     ):
-        parents, children = kinds.children.nonzero()
+        parents, children = strata.children.nonzero()
         parents, children = np.divmod(np.unique(parents * np.int64(len(free)) + cases[children]), len(free))
-        sets = alike(parents, children, len(kinds), len(free))
+        sets = stratify(parents, children, len(strata), len(free))
         free, unknown = span(combine(sets.children, free)), _span(combine(sets.children, unknown))
         examples, cases = distinct_rows(_rounded(free, unknown))
         free, unknown_below, cases = free[examples], unknown[examples], cases[sets.of]

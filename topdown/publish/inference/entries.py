@@ -10,31 +10,32 @@ from topdown.common.arrays import Floats, Ints
 from topdown.common.margins import Margin
 from topdown.pipeline.design import Design
 from topdown.postprocess.estimate.symmetry import Symmetry
-from topdown.publish.inference.kinds import distinct
+from topdown.publish.inference.strata import distinct
 
 
 @dataclass(frozen=True, eq=False)
 class Entries:
-    """Entry `e` of margin `m` is of sort `sorts[m][e]`, and entries of one sort have one variance.
+    """Entries that the symmetry exchanges, such as two races that no rule names, have one variance.
 
-    That is the sum over parts `t` of `weights[t]`, `(sorts, classes²)`, times the operator's block.
-    A margin need not be one that the symmetry was built for.
+    It is worked out for one of them: `representatives[m][e]` stands for entry `e` of margin `m`.
+    Its variance is the sum over parts `t` of `weights[t]`, `(representatives, classes²)`, times the
+    operator's block. A margin need not be one that the symmetry was built for.
     """
 
-    sorts: tuple[Ints, ...]
+    representatives: tuple[Ints, ...]
     weights: tuple[csr_array, ...]
 
     @staticmethod
     def of(design: Design, margins: Sequence[Margin]) -> "Entries":
-        symmetry, sorts = design.symmetry, []
+        symmetry, representatives = design.symmetry, []
         rows: list[csr_array] = []
         for margin in margins:
-            examples, own = distinct(_sorts(design, margin))
-            sorts.append(own + len(rows))
+            examples, own = distinct(_variance_labels(design, margin))
+            representatives.append(own + len(rows))
             rows += [_weights(symmetry, np.flatnonzero(margin.index == entry)) for entry in examples]
         weights = vstack(rows, format="csr")
         parts = len(symmetry.parts)
-        return Entries(tuple(sorts), tuple(weights[t::parts] for t in range(parts)))
+        return Entries(tuple(representatives), tuple(weights[t::parts] for t in range(parts)))
 
     @property
     def count(self) -> int:
@@ -46,7 +47,7 @@ class Entries:
         return np.flatnonzero([weights.nnz for weights in self.weights])
 
     def read(self, covariances: Floats, parts: Ints) -> Floats:
-        """These parts' share of the variances: `(areas, 2 layers, sorts)`."""
+        """These parts' share of the variances: `(areas, 2 layers, representatives)`."""
         areas, _, layers, size, _ = covariances.shape
         shares = np.zeros((self.count, areas * layers))
         for position, t in enumerate(parts):
@@ -56,7 +57,7 @@ class Entries:
         return read
 
 
-def _sorts(design: Design, margin: Margin) -> Ints:
+def _variance_labels(design: Design, margin: Margin) -> Ints:
     """A label for each entry. Values of an axis are alike if they hold as many cells of each class."""
     symmetry, labels = design.symmetry, np.zeros(1, np.int64)
     for axis in margin.axes:

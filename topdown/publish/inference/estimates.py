@@ -10,19 +10,15 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.sparse import csr_array
 
-from topdown.common.arrays import Bools, Floats, Ints
+from topdown.common.arrays import Floats, Ints
 from topdown.common.scratch import Scratch
 from topdown.engine.memory import Measured
-from topdown.engine.observing import allowed_classes, observe, observe_invariants
+from topdown.engine.observing import observe, observe_invariants, smallest
 from topdown.geography.batches import Areas, Batch, BatchedGeography
 from topdown.pipeline.design import Design
 from topdown.postprocess.estimate.observed import Observed
 from topdown.postprocess.estimate.symmetry import Symmetry, inverse_on, span
-from topdown.postprocess.estimate.upward import Estimate, merge
-from topdown.postprocess.fit.evidence import distinct_rows
-from topdown.publish.inference.kinds import combine, distinct, tally
-
-_SLICE_NUMBERS = 200_000
+from topdown.postprocess.estimate.upward import Estimate, Smallest, merge
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +61,7 @@ class Estimator:
                 self.scratch.save(batch.key, own)
             summed = own.into(areas.families, areas.family_count)
         else:
-            summed = _Smallest.of(self.design, areas, *self._observed(areas)).by_family()
+            summed = self._smallest(areas).into(areas.families, areas.family_count)
         self.advance()
         return summed
 
@@ -90,12 +86,17 @@ class Estimator:
         rows, groups = self.holders[areas.batch.start : areas.batch.stop].nonzero()
         if len(rows):
             symmetry = self.design.symmetry
-            smallest = _Smallest.of(self.design, areas, *self._observed(areas))
-            pulls = _pulls(symmetry, smallest.by_family(), parents)
-            for pairs, own in smallest.pools(rows, groups):
+            known = self._smallest(areas)
+            pulls = _pulls(symmetry, known.into(areas.families, areas.family_count), parents)
+            # Only siblings share a correction, so only they are pooled.
+            for pairs, own in known.pools(rows, groups * np.int64(areas.family_count) + areas.families[rows]):
                 tables = _corrected(symmetry, own, pulls, areas.families[rows[pairs]])
                 yield Pooled(areas, rows[pairs], groups[pairs], tables)
         self.advance()
+
+    def _smallest(self, areas: Areas) -> Smallest:
+        own = observe(self.design, areas, self.measured.answers(areas.batch))
+        return smallest(self.design, self.measured.facts(areas), own)
 
     def _children(self, batch: Batch) -> list[Batch]:
         return [self.batched.batches[batch.depth + 1][number] for number in batch.children]
@@ -103,51 +104,6 @@ class Estimator:
     def _observed(self, areas: Areas) -> tuple[Observed, Observed]:
         own = observe(self.design, areas, self.measured.answers(areas.batch))
         return own, observe_invariants(self.design, self.measured.facts(areas))
-
-
-@dataclass(frozen=True, eq=False)
-class _Smallest:
-    """A batch of smallest areas. Siblings with the same zeros and weights are of one of the `kinds`.
-
-    An estimate is linear in the answers, so the sum of such siblings is estimated from their sums.
-    """
-
-    symmetry: Symmetry
-    areas: Areas
-    own: Observed
-    exact: Observed
-    allowed: Bools
-    kinds: Ints
-
-    @staticmethod
-    def of(design: Design, areas: Areas, own: Observed, exact: Observed) -> "_Smallest":
-        allowed = allowed_classes(design, areas)
-        kinds = distinct_rows(np.column_stack([areas.families, allowed, own.weights]))[1]
-        return _Smallest(design.symmetry, areas, own, exact, allowed, kinds)
-
-    def pools(self, rows: Ints, groups: Ints) -> Iterator[tuple[Ints, Estimate]]:
-        """The sums of alike areas `rows` that are in the same `groups`, and the first pair of each."""
-        examples, pools = distinct(groups * np.int64(len(self.areas)) + self.kinds[rows])
-        members = tally(pools, rows, len(examples), len(self.areas))
-        size = 1 + _SLICE_NUMBERS // (len(self.symmetry.classes) + int(np.prod(self.symmetry.shape)))
-        for start in range(0, len(examples), size):
-            pairs, some = examples[start : start + size], members[start : start + size]
-            first, copies = rows[pairs], some.sum(axis=1)[:, None, None, None]
-            own, exact = (
-                Observed(each.margins, combine(some, each.values), each.weights[first])
-                for each in (self.own, self.exact)
-            )
-            one = merge(self.symmetry, Estimate.blank(self.symmetry, self.allowed[first]), own, exact)[0]
-            yield pairs, Estimate(one.mean, *(copies * operators for operators in one[1:]))
-
-    def by_family(self) -> Estimate:
-        families, count = self.areas.families, self.areas.family_count
-        sums = Estimate(*map(np.array, Estimate.blank(self.symmetry, self.allowed[:count] & False)))
-        for rows, own in self.pools(np.arange(len(families)), families):
-            first, last = families[rows[[0, -1]]]
-            for total, part in zip(sums, own.into(families[rows] - first, last - first + 1), strict=True):
-                total[first : last + 1] += part
-        return sums
 
 
 def _pulls(symmetry: Symmetry, sums: Estimate, parents: Floats | None) -> list[Floats]:

@@ -17,11 +17,12 @@ from topdown.engine.memory import Measured, thread_pools
 from topdown.engine.observing import allowed_classes
 from topdown.geography.batches import BatchedGeography
 from topdown.pipeline.design import Design
-from topdown.postprocess.estimate.observed import LEAST_VARIANCE, sum_rows
+from topdown.postprocess.estimate.observed import LEAST_VARIANCE
+from topdown.postprocess.groups import sum_rows, tally
 from topdown.publish.groups import Groups
 from topdown.publish.inference.entries import Entries
 from topdown.publish.inference.estimates import Estimator, Pooled
-from topdown.publish.inference.kinds import Tree, tally
+from topdown.publish.inference.strata import Tree
 from topdown.publish.inference.variances import add_variances, settled
 
 
@@ -31,7 +32,7 @@ class Unbiased:
 
     estimates: Floats
     variances: Floats
-    sorts: Ints
+    representatives: Ints
     excess: Floats | None
     """What randomised response adds to each variance, given where the respondents are."""
 
@@ -51,7 +52,7 @@ class Unbiased:
         result = Unbiased(
             _zeros(folder / "estimates", len(groups), margin.size),
             _zeros(folder / "variances", len(groups), 2, entries.count),
-            entries.sorts[0],
+            entries.representatives[0],
             _zeros(folder / "excess", len(groups), margin.size) if uneven else None,
         )
         with thread_pools().limit(limits=1):
@@ -66,7 +67,10 @@ class Unbiased:
 
     def read(self, rows: slice) -> tuple[Floats, Floats]:
         """The estimates and standard errors, `(groups, entries)`. NaN is what nothing determines."""
-        estimates, variances = np.array(self.estimates[rows]), settled(self.variances[rows])[:, self.sorts]
+        estimates, variances = (
+            np.array(self.estimates[rows]),
+            settled(self.variances[rows])[:, self.representatives],
+        )
         exact = variances == 0
         estimates[exact] = np.rint(estimates[exact]) + 0.0  # Counts are whole, and 0 has no sign.
         if self.excess is not None:

@@ -15,11 +15,11 @@ from topdown.geography.tree import Geography
 from topdown.pipeline.design import Design
 from topdown.postprocess.estimate.observed import LEAST_VARIANCE
 from topdown.publish.groups import Groups
-from topdown.publish.inference.covariances import Tier, downward, upward
+from topdown.publish.inference.covariances import LevelCovariances, downward, upward
 from topdown.publish.inference.directions import Directions, find_directions, grams
 from topdown.publish.inference.entries import Entries
-from topdown.publish.inference.kinds import Tree
-from topdown.publish.inference.portions import Portions
+from topdown.publish.inference.intersections import Intersections
+from topdown.publish.inference.strata import Tree
 
 _NUMBERS = 4_000_000
 """As many parts are worked on together as keep an array within this many numbers."""
@@ -43,8 +43,8 @@ class Variances:
         self._names, levels = list(names), design.pipeline.levels
         cut = levels[-2] if geography.aligned else None
         self._depths = {name: levels.index(name) for name in names if name in levels and name != cut}
-        self._portions = {
-            name: Portions.of(self._model.tree, Groups.named(geography, name).members)
+        self._intersections = {
+            name: Intersections.of(self._model.tree, Groups.named(geography, name).members)
             for name in names
             if name not in self._depths
         }
@@ -53,22 +53,27 @@ class Variances:
         """For each name and margin, the variance of each entry, on average over the areas: `(entries,)`."""
         tree, entries = self._model.tree, self._entries
         sums = {name: np.zeros((1, 2, entries.count)) for name in self._names}
-        for parts, tiers in self._model.tiers(entries.parts, noise):
-            levels = downward(tree, tiers[: self._deepest + 1])
+        for parts, covariances in self._model.covariances(entries.parts, noise):
+            levels = downward(tree, covariances[: self._deepest + 1])
             for name in self._names:
                 total = (
-                    levels[self._depths[name]] if name in self._depths else self._portions[name].total(tiers)
+                    levels[self._depths[name]]
+                    if name in self._depths
+                    else self._intersections[name].total(covariances)
                 )
                 sums[name] += entries.read(total[None], parts)
-            del tiers
+            del covariances
         means = {name: settled(each, max(self.count(name), 1))[0] for name, each in sums.items()}
-        return {name: [each[sorts] for sorts in entries.sorts] for name, each in means.items()}
+        return {
+            name: [each[representatives] for representatives in entries.representatives]
+            for name, each in means.items()
+        }
 
     def count(self, name: str) -> int:
         """The number of official areas in a level or an overlay."""
         if name in self._depths:
             return len(self._model.tree.geography.levels[self._depths[name]])
-        return int(self._portions[name].groups.whole.shape[0])
+        return int(self._intersections[name].groups.whole.shape[0])
 
     @property
     def _deepest(self) -> int:
@@ -85,7 +90,9 @@ class Model:
         self._grams = grams(tree.design.symmetry, self._margins)
         self._directions = cache(self._find_directions)
 
-    def tiers(self, parts: Ints, noise: Floats | None = None) -> Iterator[tuple[Ints, list[Tier]]]:
+    def covariances(
+        self, parts: Ints, noise: Floats | None = None
+    ) -> Iterator[tuple[Ints, list[LevelCovariances]]]:
         """The upward pass for the given parts, a few at a time."""
         noise = noise_variances(self.tree.design) if noise is None else noise
         directions = self._directions(tuple(map(tuple, np.isfinite(noise).tolist())))
@@ -109,18 +116,18 @@ def noise_variances(design: Design) -> Floats:
 
 
 def add_variances(tree: Tree, entries: Entries, groups: Groups, sums: Floats) -> None:
-    """Add each group's variances to `sums`, `(groups, 2 layers, sorts)`, which `settled` then reads."""
-    for parts, tiers in Model(tree).tiers(entries.parts):
+    """Add each group's variances to `sums`, `(groups, 2 layers, representatives)`, for `settled`."""
+    for parts, covariances in Model(tree).covariances(entries.parts):
         read = partial(entries.read, parts=parts)
-        wholes = [read(tier.own) for tier in tiers]
+        wholes = [read(level.own) for level in covariances]
         for start in range(0, len(groups), _GROUPS):
-            portions = Portions.of(tree, groups.members[start : start + _GROUPS])
-            sums[start : start + _GROUPS] += portions.each(tiers, wholes, read)
-        del tiers
+            own = Intersections.of(tree, groups.members[start : start + _GROUPS])
+            sums[start : start + _GROUPS] += own.each(covariances, wholes, read)
+        del covariances
 
 
 def settled(sums: Floats, count: int = 1) -> Floats:
-    """Mean variances `(areas, sorts)` from the two layers' sums over `count` areas each."""
+    """Mean variances `(areas, representatives)` from the two layers' sums over `count` areas each."""
     variances = sums[:, 0] / count
     variances[variances < _ROUNDING_ERROR] = 0
     variances[sums[:, 1] > 1e-5 + _ROUNDING_ERROR * count] = np.inf
