@@ -165,4 +165,5 @@ def _execute(arguments, fault, output):
         os.dup2(output.fileno(), descriptor)
     if fault:
         fault()
-    sys.exit(main(arguments))
+    sys.argv = ["topdown", *arguments]
+    sys.exit(main())

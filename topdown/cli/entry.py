@@ -5,58 +5,48 @@ import atexit
 import errno
 import gc
 import logging
-import signal
 import sys
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from importlib import import_module
-from importlib.metadata import version
 
 from topdown.cli.commands import EXAMPLES, PURPOSES
+from topdown.common import stopping
 from topdown.common.errors import CheckError, UserError
+from topdown.common.version import VERSION
+from topdown.engine import forking
+
+_INTERRUPTED = "topdown: interrupted; run the same command again to finish"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns 0 when done, 1 if a check failed, and 2 if the user's files or options are wrong."""
-    args = _parse(sys.argv[1:] if arguments is None else list(arguments))
     atexit.register(gc.freeze)  # The last collection would take half a second to walk through the libraries.
+    if arguments is None:
+        forking.claim_fork_server()
     log, handler = logging.getLogger("topdown"), logging.StreamHandler()
     level = log.level
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:
-        with _stopping_in_order():
+        with stopping.stopping_promptly(_INTERRUPTED, whole_program=arguments is None):
+            args = _parse(sys.argv[1:] if arguments is None else list(arguments))
             args.execute(args)
     except UserError as error:
         return _fail(str(error), 2)
     except CheckError as error:
         return _fail(f"check failed: {error}", 1)
+    except MemoryError:
+        return _fail("out of memory. Run the same command again, with fewer workers or more memory", 1)
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             return _fail(f"the disk is full ({error}). Make room, and run the same command again", 1)
         return _fail(str(error), 2 if error.filename else 1)
     except KeyboardInterrupt:
-        return _fail("interrupted; run the same command again to finish", 130)
+        return stopping.STATUS
     finally:
         log.removeHandler(handler)
         log.setLevel(level)
     return 0
-
-
-@contextmanager
-def _stopping_in_order() -> Iterator[None]:
-    """Treat `kill` and a closed terminal as Ctrl-C, so that confidential scratch files are removed."""
-    stops = [each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) == signal.SIG_DFL]
-    if threading.current_thread() is not threading.main_thread():  # Only that one may set handlers.
-        stops = []
-    for each in stops:
-        signal.signal(each, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        for each in stops:
-            signal.signal(each, signal.SIG_DFL)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -67,7 +57,7 @@ class _Parser(argparse.ArgumentParser):
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
     parser = _Parser("topdown", description="Differentially private small-area tables.")
-    parser.add_argument("--version", action="version", version=version("topdown-dp"))
+    parser.add_argument("--version", action="version", version=VERSION)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, purpose in PURPOSES.items():
         command = commands.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.")

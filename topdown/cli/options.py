@@ -3,8 +3,6 @@
 import argparse
 from typing import Any
 
-from topdown.pipeline.document import parse_overrides
-
 
 def add_pipeline(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("pipeline", metavar="PIPELINE", help="the pipeline file")
@@ -22,4 +20,6 @@ def add_workers(parser: argparse.ArgumentParser) -> None:
 
 
 def overrides(args: argparse.Namespace) -> dict[str, Any]:
+    from topdown.pipeline.document import parse_overrides  # It loads pandas, which `run` puts off.
+
     return parse_overrides(args.set)

@@ -2,8 +2,9 @@
 
 import argparse
 
+import topdown
 from topdown.cli import options
-from topdown.engine.run import run
+from topdown.engine.forking import prepare_workers
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +19,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> None:
-    summary = run(
+    if args.scheduler is None and (args.workers or 0) > 1:
+        prepare_workers()  # They load their libraries while this process loads its own.
+    summary = topdown.run(
         args.pipeline,
         args.out,
         overrides=options.overrides(args),

@@ -33,6 +33,14 @@ def run_graph(client: Any, graph: dict[str, Any], keys: list[str], advance: Call
         return client.gather(futures)
 
 
+def start_everywhere(client: Any, task: Callable[..., None], *arguments: object) -> None:
+    from distributed import fire_and_forget
+
+    for worker in client.nthreads():
+        future = client.submit(task, *arguments, workers=[worker], allow_other_workers=True, pure=False)
+        fire_and_forget(future)
+
+
 def run_calls(
     client: Any,
     task: Callable[..., Result],

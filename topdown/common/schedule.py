@@ -1,9 +1,10 @@
-"""Dask graphs over batches, and the schedulers that run them."""
+"""Dask graphs over batches, the schedulers that run them, and signs of life from a long stage."""
 
 from __future__ import annotations
 
 import logging
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -26,6 +27,13 @@ if TYPE_CHECKING:
 Graph = dict[str, Any]
 Key = TypeVar("Key")
 Result = TypeVar("Result")
+
+_QUIET_SECONDS = 1
+"""A stage that is over sooner is not shown."""
+_BAR_SECONDS = 0.25
+_LINE_SECONDS = 5, 30
+"""Lines start at the first interval, and thin out to the second."""
+_log = logging.getLogger("topdown")
 
 
 def worker_count(asked: int | None) -> int:
@@ -95,6 +103,11 @@ class Scheduler:
                 yield result
                 advance()
 
+    def warm_up(self, task: Callable[..., None], *arguments: object) -> None:
+        """Have each worker of a cluster call this, while we go on. Nothing may depend on it."""
+        if self.client:
+            remote.start_everywhere(self.client, task, *arguments)
+
     def run_light(
         self, title: str, stage: str, batches: Sequence[Batch], task: Callable[..., Any], shared: object
     ) -> dict[Batch, Any]:
@@ -120,20 +133,40 @@ class Scheduler:
 
 @contextmanager
 def progress(title: str, total: int | None = None, unit: str = "batch") -> Iterator[Callable[[], object]]:
-    """Show a stage that lasts, as a bar on a terminal and as a line now and then in a log."""
-    log, start = logging.getLogger("topdown"), time.monotonic()
-    with tqdm(
-        desc=title,
-        total=total,
-        delay=1,
-        leave=False,
-        unit=unit,
-        mininterval=0.2 if sys.stderr.isatty() else 20,
-        disable=not log.isEnabledFor(logging.INFO),
-    ) as bar:
-        yield bar.update
+    """Show a stage of `total` steps. Call what it gives after each step.
+
+    A thread does the showing, so the clock runs on however long one step takes.
+    """
+    steps: list[None] = []
+    start, over = time.monotonic(), threading.Event()
+    show = _show_bar if sys.stderr.isatty() else _show_lines
+    thread = threading.Thread(target=show, args=(title, total, unit, steps, over), daemon=True)
+    if shown := _log.isEnabledFor(logging.INFO):
+        thread.start()
+    try:
+        yield lambda: steps.append(None)
+    finally:
+        over.set()
+        if shown:
+            thread.join()
     seconds = time.monotonic() - start
-    log.log(logging.INFO if seconds >= 1 else logging.DEBUG, "%s took %.1f s", title, seconds)
+    _log.log(logging.INFO if seconds >= _QUIET_SECONDS else logging.DEBUG, "%s took %.1f s", title, seconds)
+
+
+def _show_bar(title: str, total: int | None, unit: str, steps: list[None], over: threading.Event) -> None:
+    layout = None if total else "{desc} [{elapsed}]"
+    with tqdm(
+        desc=title, total=total, unit=unit, bar_format=layout, delay=_QUIET_SECONDS, miniters=0, leave=False
+    ) as bar:
+        while not over.wait(_BAR_SECONDS):
+            bar.update(len(steps) - bar.n)
+
+
+def _show_lines(title: str, total: int | None, unit: str, steps: list[None], over: threading.Event) -> None:
+    start, (shortest, longest) = time.monotonic(), _LINE_SECONDS
+    while not over.wait(min(max(time.monotonic() - start, shortest), longest)):
+        place = f"{unit} {min(len(steps) + 1, total):,} of {total:,}" if total else "still at work"
+        _log.info("%s: %s after %.0f s", title, place, time.monotonic() - start)
 
 
 def _graph(

@@ -1,15 +1,13 @@
 """Where a run's tasks execute: in this process, on a local cluster on loopback, or on a given cluster."""
 
-import gc
 import logging
 import os
 import signal
 import sys
 import types
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
-from multiprocessing import resource_tracker
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -18,16 +16,12 @@ import dask
 
 from topdown.common.errors import UserError
 from topdown.common.schedule import Scheduler, worker_count
+from topdown.engine import forking
 from topdown.engine.costs import Costs
 from topdown.release.manifest import versions
 
 _SETTINGS = {
-    # Dask's default returns freed memory to the system at once, and every array then pays for new pages.
-    "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": 2**29,
-    "distributed.nanny.pre-spawn-environ.MALLOC_MMAP_MAX_": 0,
-    "distributed.nanny.pre-spawn-environ.MALLOC_ARENA_MAX": 1,
-    "distributed.nanny.pre-spawn-environ.ARROW_DEFAULT_MEMORY_POOL": "system",
-    "distributed.worker.multiprocessing-method": "spawn",
+    **{f"distributed.nanny.pre-spawn-environ.{name}": value for name, value in forking.ENVIRONMENT.items()},
     "distributed.worker.profile.enabled": False,
     "distributed.scheduler.http.routes": [],
     "distributed.worker.http.routes": [],
@@ -65,13 +59,15 @@ def open_scheduler(
 
 @contextmanager
 def _local_client(workers: int, folder: Path | None) -> Iterator[Any]:
-    from distributed import Client, LocalCluster, fire_and_forget  # Slow to import; small jobs do without.
+    forking.prepare_workers()
+    from distributed import Client, LocalCluster  # Slow to import; small jobs do without.
 
     with ExitStack() as stack:
         temporary = stack.enter_context(TemporaryDirectory(prefix="dask-", dir=folder))
-        stack.enter_context(dask.config.set({**_SETTINGS, "temporary-directory": temporary}))
+        own = {"temporary-directory": temporary, "distributed.worker.multiprocessing-method": forking.method}
+        stack.enter_context(dask.config.set(_SETTINGS | own))
         stack.enter_context(_ready_to_spawn())
-        with _interrupts_held():
+        with forking.interrupts_held():
             cluster = LocalCluster(
                 n_workers=workers,
                 threads_per_worker=1,
@@ -84,10 +80,8 @@ def _local_client(workers: int, folder: Path | None) -> Iterator[Any]:
             )
             stack.enter_context(cluster)
             client = stack.enter_context(Client(cluster, set_as_default=False))
-        for worker in client.nthreads():  # They load their code while this process reads the input.
-            fire_and_forget(
-                client.submit(_load_tasks, workers=[worker], allow_other_workers=True, pure=False)
-            )
+        stack.callback(_kill_workers, cluster)
+        Scheduler(client).warm_up(_preload)  # Spawned workers load their code while we read the input.
         yield client
 
 
@@ -134,9 +128,17 @@ def _check_storage(client: Any, folder: Path) -> None:
             )
 
 
-def _load_tasks() -> None:
-    import_module("topdown.engine.measuring")
-    gc.freeze()  # Otherwise every full collection, and the exit, walks through all the libraries.
+def _preload() -> None:
+    import_module(forking.PRELOAD)
+
+
+def _kill_workers(cluster: Any) -> None:
+    """Dask would wait for running tasks. A worker holds nothing that is not on disk or can be made again."""
+    for nanny in cluster.workers.values():
+        nanny.close_gracefully()  # So that it starts no other worker.
+        with suppress(ProcessLookupError):
+            if pid := nanny.pid:
+                os.kill(pid, signal.SIGKILL)
 
 
 @contextmanager
@@ -153,14 +155,3 @@ def _ready_to_spawn() -> Iterator[None]:
         sys.modules["__main__"] = script
         for name in dask.config.get("distributed.nanny.pre-spawn-environ").keys() - environment:
             os.environ.pop(name, None)
-
-
-@contextmanager
-def _interrupts_held() -> Iterator[None]:
-    """Threads and processes started here never see Ctrl-C, so this thread alone stops them, in order."""
-    resource_tracker.ensure_running()  # Starting it later would let the signal through again.
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
