@@ -7,12 +7,14 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from topdown.common.arrays import Ints
 from topdown.common.files import replacing
 from topdown.common.scratch import Scratch
 from topdown.geography.batches import Areas, Batch, BatchedGeography
 from topdown.pipeline.design import Design
 from topdown.pipeline.rules import Facts
-from topdown.release.manifest import restore_pipeline
+from topdown.release.manifest import FORMAT_VERSION, restore_pipeline
+from topdown.release.measurements import Layout, read_measurements
 from topdown.release.parts import Parts
 from topdown.release.reader import load_facts
 
@@ -25,10 +27,18 @@ class Job:
     workspace: Path
     pipeline: str = field(repr=False)
     """The public pipeline, as JSON."""
+    format_version: int = FORMAT_VERSION
+    """Of the release. A run ends in the version in which it began, or that of the measurements it uses."""
+    threads: int = 1
+    """How many threads may share the work of one large parent."""
 
     @property
     def design(self) -> Design:
         return _design(self.pipeline)
+
+    def load(self) -> None:
+        """Work out the design now, ahead of the first task."""
+        _design(self.pipeline)
 
     @property
     def work(self) -> Scratch:
@@ -63,6 +73,13 @@ class Job:
     def areas(self, batch: Batch) -> Areas:
         with pa.OSFile(str(self.work.folder / f"areas-{batch.depth}")) as file:
             return Areas(batch, pa.ipc.open_file(file).get_batch(batch.number))
+
+    def layout(self, areas: Areas) -> Layout:
+        return Layout(self.design, areas, self.format_version)
+
+    def measurements(self, batch: Batch) -> Ints:
+        """As `Release.measurements`, but in 32 bits where that is enough."""
+        return read_measurements(self.published.path("measurements", batch), len(batch), narrow=True)
 
     def facts(self, batch: Batch) -> Facts:
         return load_facts(self.areas(batch), self.design.rules, lambda kind: self.staged.path(kind, batch))

@@ -23,7 +23,12 @@ def replay_distances(release: Release, workers: int | None) -> dict[str, int]:
     batched, costs = release.batched, estimate_costs(release.design, release.batched)
     with TemporaryDirectory(prefix="topdown-replay-") as folder:
         check_disk(Path(folder), costs.scratch_bytes)
-        job = Job(release.folder.resolve(), Path(folder), json.dumps(release.manifest["pipeline"]))
+        job = Job(
+            release.folder.resolve(),
+            Path(folder),
+            json.dumps(release.manifest["pipeline"]),
+            release.format_version,
+        )
         with open_scheduler(processes_for(costs, workers), folder=Path(folder)) as scheduler:
             stages = Stages(job, batched, scheduler)
             stages.prepare()

@@ -8,14 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from topdown.common.errors import CheckError, UserError
+from topdown.common.version import VERSION
 from topdown.pipeline.model import Pipeline
 from topdown.privacy.proposal import Budget, Draw, Query
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 NAME = "manifest.json"
 Manifest = dict[str, Any]
 
-_PACKAGES = ("topdown-dp", "numpy", "scipy", "pyarrow", "numba", "highspy", "cvxpy", "clarabel", "dask")
+_PACKAGES = ("numpy", "scipy", "pyarrow", "numba", "highspy", "cvxpy", "clarabel", "dask")
 
 
 def public_pipeline(pipeline: Pipeline) -> dict[str, Any]:
@@ -87,6 +88,7 @@ def _parameters(query: Query, draw: Draw) -> dict[str, Any]:
 def versions() -> dict[str, str]:
     """What the tables may depend on. Linear algebra libraries round differently on other processors."""
     return {
+        "topdown-dp": VERSION,
         **{package: version(package) for package in _PACKAGES},
         "python": platform.python_version(),
         "platform": f"{platform.system()} {platform.machine()}",

@@ -40,24 +40,34 @@ def encode_answers(
     """
     area, query = np.indices((len(ids), len(sizes)), np.int32).reshape(2, -1)
     lengths = np.array(list(sizes.values()), np.int32)[query]
-    offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
     columns = {
         "area": ids.cast(pa.string()).take(area),
         "query": pa.array(list(sizes), pa.string()).take(query),
-        "values": pa.ListArray.from_arrays(offsets, answers.astype(np.int64, copy=False).ravel(), _VALUES),
+        "values": lists_of(answers.ravel(), lengths),
     }
     if variances is not None:
         columns["variance"] = np.broadcast_to(variances, (len(ids), len(sizes))).astype(np.float64).ravel()
-    sink = pa.BufferOutputStream()
+    return encode_rows(columns, noisy=variances is not None)
+
+
+def lists_of(values: Ints, lengths: Ints) -> pa.ListArray:
+    offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
+    return pa.ListArray.from_arrays(offsets, values.astype(np.int64, copy=False), _VALUES)
+
+
+def encode_rows(columns: Mapping[str, Any], noisy: bool) -> bytes:
+    """A file whose column `values` has lists of integers. If they are `noisy`, they do not compress."""
+    labels, sink = [name for name in columns if name != "values"], pa.BufferOutputStream()
     pq.write_table(
         pa.table(columns),
         sink,
         # Bit-packed differences hold noise in about 5 bits a value, and are the quickest to write.
-        use_dictionary=["area", "query", "variance"],
+        use_dictionary=labels,
         column_encoding={"values.list.element": "DELTA_BINARY_PACKED"},
-        compression="zstd" if variances is None else {"area": "zstd", "query": "zstd", "variance": "zstd"},
+        compression=dict.fromkeys(labels, "zstd") if noisy else "zstd",
         write_statistics=["area"],
         write_batch_size=65536,
+        store_schema=False,
     )
     return bytes(sink.getvalue().to_pybytes())
 

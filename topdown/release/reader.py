@@ -19,6 +19,7 @@ from topdown.pipeline.model import Pipeline
 from topdown.pipeline.rules import Facts, Rules
 from topdown.privacy.proposal import DRAWS, Budget, Draw
 from topdown.release.manifest import NAME, Manifest, read_manifest, restore_pipeline
+from topdown.release.measurements import read_measurements
 from topdown.release.medians import read_medians
 from topdown.release.parts import Kind, Parts, read_answers, read_counts
 
@@ -43,6 +44,10 @@ class Release:
     @property
     def private(self) -> bool:
         return self.manifest["private"] is True
+
+    @property
+    def format_version(self) -> int:
+        return int(self.manifest["format_version"])
 
     @property
     def identity(self) -> str:
@@ -90,8 +95,8 @@ class Release:
             yield counts._replace(areas=counts.areas + batch.start)
 
     def measurements(self, batch: Batch) -> Ints:
-        """The noisy answers `(areas, entries)`, query after query."""
-        return read_answers(self.part("measurements", batch), len(batch))
+        """The noisy answers `(areas, entries)`, query after query, with 0 where nothing was drawn."""
+        return read_measurements(self.part("measurements", batch), len(batch))
 
     def medians(self, areas: Areas) -> list[Ints]:
         """For each of the level's medians, its position on its attribute: `(official areas, groups)`."""
