@@ -137,5 +137,5 @@ def test_on_other_versions_a_replay_reports_the_distance_and_does_not_pass(study
 
 def test_a_replay_recomputes_the_budget_from_the_noise(study):
     edit_manifest(study.out, lambda manifest: manifest["queries"][0].update(parameter="1"))
-    with pytest.raises(CheckError, match="the noise parameters spend rho 19/16, but 1/4 is claimed"):
+    with pytest.raises(CheckError, match="the noise of state total is not the pipeline's"):
         topdown.verify(study.out, replay=True)

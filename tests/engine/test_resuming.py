@@ -40,7 +40,6 @@ def test_a_changed_pipeline_input_geography_seed_or_ledger_is_refused_until_rest
     areas = pd.DataFrame({"id": [*people["id"].unique(), "299990"]})
     changes = {
         r"pipeline has changed \(in privacy\)": {"overrides": {"privacy.rho": "1/9"}},
-        r"pipeline has changed \(in postprocess\)": {"overrides": {"postprocess.estimator": "classic"}},
         "input has changed": {"input": moved},
         "geography has changed": {"geography": areas},
         "seed has changed|other seeding": {"seed": 1},

@@ -9,17 +9,15 @@ from typing import TypeVar
 
 import numpy as np
 
-from topdown.common.arrays import Ints
 from topdown.common.errors import CheckError
 from topdown.common.files import replacing
 from topdown.common.schedule import flat_graph
 from topdown.engine.input_bounds import check_input_bounds, meets_input_bounds
 from topdown.engine.job import Job
 from topdown.engine.stages import Stages
-from topdown.geography.batches import Areas, Batch, BatchedGeography
-from topdown.pipeline.budget import variances
+from topdown.geography.batches import Batch, BatchedGeography
 from topdown.privacy.curator import Curator, Measurer
-from topdown.privacy.proposal import Draw, Partition, Query
+from topdown.privacy.proposal import Draw, Partition
 from topdown.release.medians import encode_medians
 from topdown.release.parts import encode_answers
 from topdown.release.reader import drawn_kinds
@@ -76,18 +74,13 @@ def measure(shared: tuple[Job, Measurer], batch: Batch) -> dict[Draw, str]:
         queries, part = budget.queries(draw, batch.depth), job.published.path(draw, batch)
         if draw == "medians":  # They are of official areas, as those of pieces could not be put together.
             ids, groups = areas.official
-            encode = partial(encode_medians, ids, queries)
+            encode, masks = partial(encode_medians, ids, queries), None
         else:
-            encode, groups = partial(_encode_answers, areas, queries), None
-        commit = partial(measurer.commit, draw, batch.depth, batch.number, part, encode, groups=groups)
+            layout, groups = job.layout(areas), None
+            encode, masks = layout.encode, layout.masks
+        commit = partial(measurer.commit, draw, batch.depth, batch.number, part, encode, masks, groups)
         hashes[draw] = _censored(commit)
     return hashes
-
-
-def _encode_answers(areas: Areas, queries: tuple[Query, ...], noisy: list[Ints]) -> bytes:
-    answers = np.hstack([np.zeros((len(areas), 0), np.int64), *noisy])
-    sizes = {query.name: query.margin.size for query in queries}
-    return encode_answers(areas.ids, sizes, answers, variances(queries, answers))
 
 
 def _censored(work: Callable[[], _Result]) -> _Result:

@@ -9,6 +9,7 @@ from topdown.engine.origins import Origin
 from topdown.engine.workspace import Journal, Workspace
 from topdown.pipeline.model import Pipeline
 from topdown.release import manifest
+from topdown.release.clutter import is_clutter
 from topdown.release.reader import Release
 
 
@@ -31,12 +32,12 @@ def refuse_unjournalled(workspace: Workspace) -> None:
         )
     if out.exists() and not os.access(out, os.R_OK | os.W_OK | os.X_OK):
         raise UserError(f"no permission to write in {out}")
-    if out.exists() and any(out.iterdir()):
+    if out.exists() and not all(map(is_clutter, out.iterdir())):
         raise UserError(f"{out} is not empty, and is never overwritten; choose another folder")
 
 
-def refuse_other_pipeline(workspace: Workspace, journal: Journal, pipeline: dict[str, Any]) -> None:
-    if changed := manifest.differences(journal.pipeline, pipeline):
+def refuse_other_pipeline(workspace: Workspace, before: dict[str, Any], now: dict[str, Any]) -> None:
+    if changed := manifest.differences(before, now):
         raise _changed(workspace, "pipeline", f" (in {', '.join(changed)})")
 
 
@@ -67,8 +68,9 @@ def refuse_other_release(release: Release, origin: Origin) -> None:
 
 
 def _changed(workspace: Workspace, name: str, where: str = "") -> UserError:
+    other_way = " If all is measured, you can also finish with --set input=null." if name == "input" else ""
     return UserError(
         f"the {name} has changed{where} since the run in {workspace.out} began, so it cannot be resumed. "
-        f"Restore the {name}. Or start anew at the price of a new budget: choose another folder, or delete "
-        f"both that one and {workspace.folder}"
+        f"Restore the {name}.{other_way} Or start anew at the price of a new budget: choose another folder, "
+        f"or delete both that one and {workspace.folder}"
     )

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +17,8 @@ from topdown.engine.cluster import open_scheduler, processes_for
 from topdown.engine.costs import check_disk, estimate_costs
 from topdown.engine.job import Job
 from topdown.engine.origins import FromInput, FromRelease, Origin
+from topdown.engine.resuming import FromUnfinished, resumed
+from topdown.engine.reviewing import review_tables
 from topdown.engine.stages import Stages, stage_geography
 from topdown.engine.workspace import Journal, Workspace, open_workspace
 from topdown.geography.batches import BatchedGeography
@@ -49,18 +50,16 @@ def run(
     take the place of those sections' files. `scheduler` is the address of a Dask cluster; otherwise
     `workers` local processes do the work. A `seed` makes the release repeatable and **not private**.
     `measurements` names a release whose measurements are post-processed again, at no cost in budget.
+    An interrupted run that has measured everything may be finished with other `postprocess` settings and
+    `if_any` rules, and without its input.
     """
     design, folder = Design.of(load_pipeline(pipeline, overrides, input, geography)), Path(out).resolve()
     if measurements is not None and seed is not None:
         raise UserError("a seed cannot go with another release's measurements, which are drawn already")
-    origin = (
-        FromInput.of(design, seed)
-        if measurements is None
-        else FromRelease.of(design, Release.open(measurements))
-    )
     threads = worker_count(workers)
     refusals.refuse_nested(folder, design.pipeline)
     with open_workspace(folder) as workspace:
+        origin = _origin(design, workspace, seed, measurements)
         if workspace.finished:
             release = _already_made(workspace, origin, threads)
         else:
@@ -72,10 +71,21 @@ def run(
     return summarise(release, CHECKS)
 
 
+def _origin(design: Design, workspace: Workspace, seed: int | None, other: PathName | None) -> Origin:
+    if other is None:
+        return FromUnfinished.find(design, workspace) or FromInput.of(design, seed)
+    source = Workspace(Path(other).resolve())
+    if source.begun and not source.finished:
+        raise UserError(
+            f"{other} is not a finished release. If all is measured, finish it with the settings that you "
+            f"want, at no cost in budget: give --out {other}, and no --measurements"
+        )
+    return FromRelease.of(design, Release.open(other))
+
+
 def _make(workspace: Workspace, origin: Origin, workers: int | None, address: str | None) -> Release:
     design, out = origin.design, workspace.out
-    declared = manifest.declare(design.pipeline, design.budget)
-    earlier = _resumed(workspace, declared["pipeline"])
+    earlier = resumed(workspace, design)
     run_id = earlier.run_id if earlier else workspace.new_run()
     origin.check_ledger(_charge_id(run_id, out), out)
     with progress("Reading the geography"):
@@ -83,76 +93,84 @@ def _make(workspace: Workspace, origin: Origin, workers: int | None, address: st
     costs = estimate_costs(design, batched)
     if not earlier:
         check_disk(workspace.folder, costs.disk_bytes)
-    job = Job(out, workspace.folder / run_id, json.dumps(declared["pipeline"]))
+    version = earlier.format_version if earlier else _format_version(origin)
+    pipeline, threads = json.dumps(manifest.public_pipeline(design.pipeline)), worker_count(workers)
+    job = Job(out, workspace.folder / run_id, pipeline, version, threads=1 if address else threads)
     with open_scheduler(processes_for(costs, workers), address, job.workspace) as scheduler:
-        fingerprints = origin.read(job, batched, run_id)
-        starts = list(map(list, batched.starts))
-        journal = earlier or Journal(
-            run_id, str(out), declared["pipeline"], starts, fingerprints, manifest.versions()
-        )
-        refusals.refuse_other_sources(workspace, journal, fingerprints)
-        if journal.batches != starts:
+        scheduler.warm_up(Job.load, job)
+        journal = _read(workspace, origin, job, batched, earlier)
+        if journal.batches != list(map(list, batched.starts)):
             batched = BatchedGeography(batched.geography, journal.batches, design.columns)
         stages = Stages(job, batched, scheduler)
-        stage_geography(job, batched)
-        stages.prepare()
-        origin.stage_facts(stages)
-        stages.bound()
-        measure = _commit_to(workspace, origin, stages, journal, new=not earlier)
-        measured = measure()
-        workspace.remove_truth()
+        measured = _measure(workspace, origin, stages, journal, new=not earlier)
         with _doubting_work(workspace, bool(earlier)):
             events = stages.postprocess()
-    with _doubting_work(workspace, bool(earlier)):
-        return stages.finish(_manifest_head(origin, declared, events), measured, worker_count(workers))
-
-
-def _manifest_head(origin: Origin, declared: manifest.Manifest, events: Counter[str]) -> manifest.Manifest:
     if events:
         _log.warning("Some parents needed a fallback, as the manifest records: %s", dict(events))
-    return {
-        "format_version": manifest.FORMAT_VERSION,
+    made = {"fallbacks": dict(sorted(events.items())), "versions": manifest.versions()}
+    with _doubting_work(workspace, bool(earlier)):
+        return stages.finish(measured | made, threads)
+
+
+def _format_version(origin: Origin) -> int:
+    return origin.measurements.format_version if isinstance(origin, FromRelease) else manifest.FORMAT_VERSION
+
+
+def _read(
+    workspace: Workspace, origin: Origin, job: Job, batched: BatchedGeography, earlier: Journal | None
+) -> Journal:
+    """Read the input, which a resumed run must find unchanged. A new journal is not written yet."""
+    run_id, pipeline, versions = job.workspace.name, json.loads(job.pipeline), manifest.versions()
+    fingerprints, starts = origin.read(job, batched, run_id), list(map(list, batched.starts))
+    journal = earlier or Journal(
+        job.format_version, run_id, str(job.out), pipeline, starts, fingerprints, versions
+    )
+    refusals.refuse_other_sources(workspace, journal, fingerprints)
+    workspace.keep_work_of(journal, [pipeline, versions])  # The manifest names one of each for all tables.
+    return journal
+
+
+def _measure(
+    workspace: Workspace, origin: Origin, stages: Stages, journal: Journal, new: bool
+) -> manifest.Manifest:
+    """Refuse what can be refused, charge and draw. Returns the manifest of all but the tables."""
+    design, batched = origin.design, stages.batched
+    with progress("Preparing the batches"):
+        stage_geography(stages.job, batched)
+        stages.prepare()
+    origin.stage_facts(stages)
+    stages.bound()
+    with progress("Reviewing the tables"):
+        reviewed = review_tables(origin, batched.geography)
+    drawn = _commit_to(workspace, origin, stages, journal, new)()
+    workspace.remove_truth()
+    measured = {
+        "format_version": journal.format_version,
         "private": origin.private,
         "privacy": origin.statement,
-        **declared,
+        **manifest.declare(design.pipeline, design.budget),
+        **reviewed,
         **origin.provenance,
-        "fallbacks": dict(sorted(events.items())),
-        "versions": manifest.versions(),
+        "batches": journal.batches,
+        "files": stages.commit_facts(drawn),
     }
+    workspace.record_measured(journal, measured)
+    return measured
 
 
 @contextmanager
-def _doubting_work(workspace: Workspace, resumed: bool) -> Iterator[None]:
+def _doubting_work(workspace: Workspace, kept: bool) -> Iterator[None]:
     """Results of post-processing are not flushed to disk, so a power cut may have damaged those kept."""
     try:
         yield
     except (CheckError, ValueError) as error:
-        if not resumed:
+        if not kept:
             raise
         workspace.forget_work()
         raise CheckError(
             f"{error}\nThe tables kept from before may be damaged, and are now discarded. The measurements "
             "are kept: run the same command again"
         ) from error
-
-
-def _resumed(workspace: Workspace, pipeline: dict[str, Any]) -> Journal | None:
-    """The journal of this pipeline's unfinished run, if there is one. Any other work is left alone."""
-    journal = workspace.journal()
-    if not journal:
-        refusals.refuse_unjournalled(workspace)
-        return None
-    refusals.refuse_other_pipeline(workspace, journal, pipeline)
-    _log.info("Resuming the run in %s", workspace.out)
-    if journal.out != str(workspace.out):
-        _log.warning(
-            "This run began in %s. If it is also finished there, the two spend the budget twice, so a "
-            "ledger charges each.",
-            journal.out,
-        )
-    if journal.versions != manifest.versions():  # The manifest names one set of versions for all tables.
-        workspace.forget_work()
-    return journal
 
 
 def _commit_to(
@@ -163,6 +181,8 @@ def _commit_to(
     The journal comes before the charge, so that a crash between them cannot be charged twice.
     """
     out = workspace.out
+    if out.exists() and not origin.private:
+        out.chmod(0o700)
     if new:
         workspace.begin(journal)
     try:

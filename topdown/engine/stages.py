@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from topdown.common.errors import UserError
 from topdown.common.files import create_exclusively, flush, hash_file, replacing
-from topdown.common.schedule import Scheduler, downward_graph, flat_graph, upward_graph
+from topdown.common.schedule import Scheduler, downward_graph, flat_graph, progress, upward_graph
 from topdown.engine import tasks
 from topdown.engine.job import Job
 from topdown.geography.batches import Batch, BatchedGeography
@@ -76,7 +76,12 @@ class Stages:
 
     def adopt_draws(self, other: Release) -> dict[Path, str]:
         """Commit copies of another release's measurements and medians, and return their hashes."""
-        return {part: self._copy(other, *key) for key, part in self.drawn_parts().items()}
+        parts, hashes = self.drawn_parts(), {}
+        with progress("Taking the measurements", len(parts), "file") as advance:
+            for (kind, batch), part in parts.items():
+                hashes[part] = self._copy(other, kind, batch)
+                advance()
+        return hashes
 
     def postprocess(self) -> Counter[str]:
         """Make and stage the tables. Returns the count of unusual events."""
@@ -88,17 +93,28 @@ class Stages:
         self.scheduler.run_light("Writing tables", "publish", batches, tasks.publish, self.job)
         return sum(events.values(), Counter[str]())
 
-    def finish(self, head: manifest.Manifest, measured: dict[Path, str], workers: int) -> Release:
-        """Copy the staged files in, verify the release, and only then write its manifest."""
-        out = self.job.out
-        hashes = {path.relative_to(out).as_posix(): digest for path, digest in measured.items()}
-        hashes |= _copy_durably(self.job.staged.folder, out)
-        for leftover in [*out.glob(f".{manifest.NAME}.*"), *out.glob("*/*.parquet/.part-*")]:
-            leftover.unlink(missing_ok=True)
-        content = {**head, "batches": self.batched.starts, "files": dict(sorted(hashes.items()))}
+    def commit_facts(self, drawn: dict[Path, str]) -> dict[str, str]:
+        """Put the geography and the exact answers beside what is drawn, and return the hashes of all."""
+        out, rules = self.job.out, self.job.design.rules
+        facts = [self.job.published.path(kind, b) for b in self.batched.all for kind in exact_kinds(rules, b)]
+        names = [GEOGRAPHY, *(path.relative_to(out).as_posix() for path in facts)]
+        hashes = {path.relative_to(out).as_posix(): digest for path, digest in drawn.items()}
+        return hashes | self._copy_in("Storing the public facts", names)
+
+    def finish(self, measured: manifest.Manifest, workers: int) -> Release:
+        """Copy the tables in, verify the release, and only then write its manifest."""
+        out, hashes = self.job.out, measured["files"]
+        staged = [name for name in list_files(self.job.staged.folder) if not Path(name).name.startswith(".")]
+        hashes = hashes | self._copy_in("Storing the tables", [name for name in staged if name not in hashes])
+        for pattern in f".{manifest.NAME}.*", f".{GEOGRAPHY}.*", "*/*.parquet/.part-*":
+            for leftover in out.glob(pattern):
+                leftover.unlink(missing_ok=True)
+        content = {key: value for key, value in measured.items() if key != "files"}
+        content["files"] = dict(sorted(hashes.items()))
         text = json.dumps(content, indent=1, ensure_ascii=False) + "\n"
         release = Release(out, json.loads(text))
-        release.batched = self.batched  # Reading a nation's geography again would double its memory.
+        # Reading a nation's geography again would double its memory.
+        release.batched, release.design = self.batched, self.job.design
         release.checked(out / GEOGRAPHY)
         check_release(release, workers)
         for path in out.rglob("*"):  # Their times would show how long each batch took to measure.
@@ -106,11 +122,23 @@ class Stages:
         create_exclusively(out / manifest.NAME, text.encode(), mode=out.stat().st_mode & 0o666)
         return release
 
+    def _copy_in(self, title: str, names: Sequence[str]) -> dict[str, str]:
+        """Copy staged files to the release, and return their hashes. No power cut may then lose them."""
+        out = self.job.out
+        with progress(title, len(names), "file") as advance:
+            for name in names:
+                (out / name).parent.mkdir(parents=True, exist_ok=True)
+                with replacing(out / name) as temporary:
+                    shutil.copyfile(self.job.staged.folder / name, temporary)
+                    flush(temporary)
+                advance()
+            for folder in {folder for name in names for folder in Path(name).parents}:
+                flush(out / folder)
+            return {name: hash_file(out / name) for name in names}
+
     def _copy(self, other: Release, kind: Kind, batch: Batch) -> str:
-        part, receipt = (
-            self.job.published.path(kind, batch),
-            receipt_of(self.job.receipts, kind, batch.depth, batch.number),
-        )
+        part = self.job.published.path(kind, batch)
+        receipt = receipt_of(self.job.receipts, kind, batch.depth, batch.number)
         return commit_once(part, receipt, lambda: other.part(kind, batch).read_bytes())
 
 
@@ -119,14 +147,3 @@ def stage_geography(job: Job, batched: BatchedGeography) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as temporary:
         pq.write_table(table, temporary, compression="zstd", store_schema=False)
-
-
-def _copy_durably(staged: Path, out: Path) -> dict[str, str]:
-    """Copy the finished files, and return their hashes. No power cut may keep the manifest but lose these."""
-    names = [name for name in list_files(staged) if not Path(name).name.startswith(".")]
-    for name in names:
-        (out / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(staged / name, out / name)
-    for path in {path for name in names for path in (Path(name), *Path(name).parents)}:
-        flush(out / path)
-    return {name: hash_file(out / name) for name in names}

@@ -5,6 +5,7 @@
     journal.json
     RUN_ID/             a task left over from another run knows another name, and so can write nothing
         receipts/       which parts are drawn
+        measured.json   the start of the manifest, once all is measured
         work/           results of post-processing, which can be made again
         confidential*/  true counts
 """
@@ -23,17 +24,20 @@ from typing import Any
 from topdown.common.errors import CheckError, UserError
 from topdown.common.files import create_exclusively
 from topdown.common.locks import lock
+from topdown.common.stopping import if_forced_out
 from topdown.release import manifest
 
 _JOURNAL = "journal.json"
 _LOCK = "lock"
-_FORMAT_VERSION = 1
+_MEASURED = "measured.json"
 
 
 @dataclass(frozen=True)
 class Journal:
     """What was fixed before the first draw. `fingerprints` name all that a resumed run may not change."""
 
+    format_version: int
+    """Both of the journal and of its release."""
     run_id: str
     out: str
     pipeline: dict[str, Any]
@@ -65,12 +69,12 @@ class Workspace:
             return None
         try:
             content = json.loads(path.read_text(encoding="utf-8"))
-            journal = Journal(**content) if content.pop("format_version") == _FORMAT_VERSION else None
+            journal = Journal(**content) if content["format_version"] <= manifest.FORMAT_VERSION else None
         except (ValueError, KeyError, TypeError, AttributeError):
             raise CheckError(f"{path} is damaged, so the run cannot be resumed") from None
         if journal is None:
             raise UserError(f"{path} is of another version of topdown; finish the run with that one")
-        if not (receipts := self.folder / journal.run_id / "receipts").is_dir():
+        if not (receipts := self.receipts(journal)).is_dir():
             raise CheckError(f"{receipts} is missing, so what was drawn is unknown and nothing is resumed")
         return journal
 
@@ -82,12 +86,33 @@ class Workspace:
         return run_id
 
     def begin(self, journal: Journal) -> None:
-        content = {"format_version": _FORMAT_VERSION, **asdict(journal)}
-        create_exclusively(self.folder / _JOURNAL, json.dumps(content).encode())
+        create_exclusively(self.folder / _JOURNAL, json.dumps(asdict(journal)).encode())
+
+    def receipts(self, journal: Journal) -> Path:
+        return self.folder / journal.run_id / "receipts"
+
+    def record_measured(self, journal: Journal, measured: manifest.Manifest) -> None:
+        with suppress(FileExistsError):
+            create_exclusively(self.folder / journal.run_id / _MEASURED, json.dumps(measured).encode())
+
+    def measured(self, journal: Journal) -> manifest.Manifest | None:
+        path = self.folder / journal.run_id / _MEASURED
+        try:
+            return dict(json.loads(path.read_bytes())) if path.exists() else None
+        except (ValueError, TypeError):
+            raise CheckError(f"{path} is damaged. Delete it, and finish the run with its input") from None
 
     def abandon(self) -> None:
         """Forget a run that has drawn nothing."""
         (self.folder / _JOURNAL).unlink()
+
+    def keep_work_of(self, journal: Journal, maker: object) -> None:
+        """Forget the results of post-processing, unless they were made by the same settings and versions."""
+        stamp, text = self.folder / journal.run_id / "work" / "maker.json", json.dumps(maker).encode()
+        if not stamp.exists() or stamp.read_bytes() != text:
+            self.forget_work()
+            stamp.parent.mkdir(exist_ok=True)
+            stamp.write_bytes(text)
 
     def forget_work(self) -> None:
         self._remove(self.folder.glob("*/work"))
@@ -130,7 +155,10 @@ def open_workspace(out: Path) -> Iterator[Workspace]:
     if out.exists() and not out.is_dir():
         raise UserError(f"{out} is a file, not a folder")
     _make_private(workspace.folder)
-    with lock(workspace.folder / _LOCK, f"another run is working on {out}"):
+    with (
+        lock(workspace.folder / _LOCK, f"another run is working on {out}"),
+        if_forced_out(workspace.remove_truth),
+    ):
         try:
             workspace.tidy()
             yield workspace

@@ -1,0 +1,96 @@
+"""Taking up an unfinished run. Once all is measured, it can do without the input, and change its settings."""
+
+import logging
+from dataclasses import dataclass
+from glob import glob
+from pathlib import Path
+from typing import Any
+
+from topdown.common.errors import UserError
+from topdown.engine import refusals
+from topdown.engine.job import Job
+from topdown.engine.origins import FromRelease
+from topdown.engine.workspace import Journal, Workspace
+from topdown.geography.batches import BatchedGeography
+from topdown.pipeline.design import Design
+from topdown.pipeline.model import Pipeline
+from topdown.privacy.proposal import DRAWS
+from topdown.privacy.store import receipt_of
+from topdown.release import manifest
+from topdown.release.reader import Release
+
+_PROVENANCE = ("ties", "measurements_from", "draw")
+_log = logging.getLogger("topdown")
+
+
+@dataclass(frozen=True, eq=False)
+class FromUnfinished(FromRelease):
+    """A run goes on from what it has measured. That is a release in all but its tables."""
+
+    journal: Journal
+
+    @staticmethod
+    def find(design: Design, workspace: Workspace) -> "FromUnfinished | None":
+        """Only where the input is gone. While it is there, it is read, so that a change to it is noticed."""
+        if workspace.finished or _has_input(design.pipeline) or not (journal := workspace.journal()):
+            return None
+        measured = workspace.measured(journal)
+        if measured is None:
+            return None
+        return FromUnfinished(design, Release(workspace.out, measured), measured["privacy"], journal)
+
+    @property
+    def provenance(self) -> dict[str, Any]:
+        return {key: value for key, value in self.measurements.manifest.items() if key in _PROVENANCE}
+
+    def read(self, job: Job, batched: BatchedGeography, run_id: str) -> dict[str, str]:
+        _log.warning("There is no input, and none is needed: the run is finished from its own measurements.")
+        return self.journal.fingerprints
+
+
+def resumed(workspace: Workspace, design: Design) -> Journal | None:
+    """The journal of this pipeline's unfinished run, if there is one. Any other work is left alone."""
+    journal = workspace.journal()
+    if not journal:
+        refusals.refuse_unjournalled(workspace)
+        return None
+    pipeline = manifest.public_pipeline(design.pipeline)
+    refusals.refuse_other_pipeline(workspace, *map(_without_settings, (journal.pipeline, pipeline)))
+    changed = ", ".join(manifest.differences(journal.pipeline, pipeline))
+    if changed and not _all_drawn(workspace.receipts(journal), journal, design):
+        raise UserError(
+            f"the pipeline has changed (in {changed}), and the run in {workspace.out} has not measured "
+            "everything yet. Run it as it began. Once it is measuring no more, you may stop it and change "
+            "postprocess and the if_any rules, at no cost in budget"
+        )
+    _log.info("Resuming the run in %s%s", workspace.out, f", with other {changed}" if changed else "")
+    if journal.out != str(workspace.out):
+        _log.warning(
+            "This run began in %s. If it is also finished there, the two spend the budget twice, so a "
+            "ledger charges each that reads the input.",
+            journal.out,
+        )
+    return journal
+
+
+def _without_settings(pipeline: dict[str, Any]) -> dict[str, Any]:
+    """A public pipeline less what only post-processing uses."""
+    constraints = [each for each in pipeline["constraints"] if "if_any" not in each]
+    return pipeline | {"postprocess": None, "constraints": constraints}
+
+
+def _all_drawn(receipts: Path, journal: Journal, design: Design) -> bool:
+    return all(
+        receipt_of(receipts, draw, depth, number).exists()
+        for depth, starts in enumerate(journal.batches)
+        for draw in DRAWS
+        if design.budget.queries(draw, depth)
+        for number in range(len(starts))
+    )
+
+
+def _has_input(pipeline: Pipeline) -> bool:
+    path = pipeline.input.path if pipeline.input else None
+    if not isinstance(path, Path):
+        return path is not None
+    return path.exists() or bool(glob(str(path), recursive=True))  # noqa: PTH207
