@@ -129,7 +129,7 @@ def test_verify_rejects_medians_that_overspend_or_are_malformed(world, tmp_path)
         with pytest.raises(topdown.CheckError, match=match):
             topdown.verify(out, workers=1)
 
-    rejected("the noise parameters spend", parameter="5")
+    rejected("medians is not the pipeline's", parameter="5")
     rejected("medians is not the pipeline's", parameter="1/1000")
     rejected("one median", table[1:])
     rejected("not a value of a", table.assign(median=9))

@@ -1,7 +1,5 @@
 """The earlier releases that a release rests on, however long the chain of ties."""
 
-import hashlib
-import json
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -29,14 +27,10 @@ def lineage(sources: Iterable[Release]) -> list[Statement]:
 
 
 def _entry(release: Release) -> Statement:
-    drawn = {
-        name: digest for name, digest in release.manifest["files"].items() if name.startswith("measurements/")
-    }
-    noise = hashlib.sha256(json.dumps([drawn, release.manifest["queries"]], sort_keys=True).encode())
-    names = {"name": release.folder.resolve().name, "manifest_sha256": release.identity}
-    return (
-        names | {"draw": release.manifest.get("draw", noise.hexdigest())} | own_terms(release.design.budget)
-    )
+    """`draw` names the noise, which a release that was processed again shares with its source."""
+    draw = release.manifest.get("measurements_from", release.identity)
+    names = {"name": release.folder.resolve().name, "manifest_sha256": release.identity, "draw": draw}
+    return names | own_terms(release.design.budget)
 
 
 def _ancestors_of(release: Release) -> list[Statement]:
