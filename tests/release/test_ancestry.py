@@ -95,7 +95,7 @@ def test_a_source_is_counted_at_its_cost_for_this_releases_neighbours(release, f
     assert combined(release("second", second, "first"), unit) == total
 
 
-def test_noise_that_is_reached_by_two_routes_counts_once(release):
+def test_an_ancestor_that_is_reached_by_two_routes_counts_once(release):
     release("first", {"rho": 4})
     release("second", {"rho": 2}, "first")
     assert combined(release("third", {"rho": 1}, "first", "second")) == 7

@@ -22,14 +22,12 @@ def statement_of(release: Release) -> Statement:
 
 
 def lineage(sources: Iterable[Release]) -> list[Statement]:
-    """The ancestors of a release that borrows from these. Noise that several share is listed once."""
+    """The ancestors of a release that borrows from these. One that several share is listed once."""
     return _distinct(each for source in sources for each in (_entry(source), *_ancestors_of(source)))
 
 
 def _entry(release: Release) -> Statement:
-    """`draw` names the noise, which a release that was processed again shares with its source."""
-    draw = release.manifest.get("measurements_from", release.identity)
-    names = {"name": release.folder.resolve().name, "manifest_sha256": release.identity, "draw": draw}
+    names = {"name": release.folder.resolve().name, "manifest_sha256": release.identity}
     return names | own_terms(release.design.budget)
 
 
@@ -46,9 +44,9 @@ def _traced(release: Release, name: str, tie: Statement) -> list[Statement]:
         source = Release.open(release.folder.resolve().parent / name)
         if source.identity == tie["manifest_sha256"]:
             return lineage([source])
-    identity = tie["manifest_sha256"]
-    return [{"name": name, "manifest_sha256": identity, "draw": identity, "exact": tie["privacy"]}]
+    return [{"name": name, "manifest_sha256": tie["manifest_sha256"], "exact": tie["privacy"]}]
 
 
 def _distinct(ancestors: Iterable[Statement]) -> list[Statement]:
-    return list({each["draw"]: each for each in ancestors}.values())
+    """Two small releases can draw the same noise by chance, so the hash alone does not show one release."""
+    return list({(each["name"], each["manifest_sha256"]): each for each in ancestors}.values())
