@@ -21,14 +21,13 @@ def observe(design: Design, areas: Areas, answers: Ints) -> Observed:
             response.unbiased(reports, respondents),
             [respondents.astype(float) * response.spread],
         )
-    return Observed.of(
-        [query.margin for query in queries], answers, [query.noise.variance for query in queries]
-    )
+    variances = [query.noise.variance for query in queries]
+    return design.core.project(Observed.of([query.margin for query in queries], answers, variances))
 
 
 def observe_invariants(design: Design, facts: Facts) -> Observed:
     margins = list(design.rules.invariants[facts.areas.batch.depth].values())
-    return Observed.of(margins, facts.invariants, [1.0] * len(margins))
+    return design.core.project(Observed.of(margins, facts.invariants, [1.0] * len(margins)))
 
 
 def smallest(design: Design, facts: Facts, own: Observed) -> Smallest:
