@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from typing import Annotated
 
+import numpy as np
 from pydantic import Field
 
 from topdown.common.errors import UserError, unknown
@@ -34,7 +35,7 @@ class Table(Section):
         """Raise a `UserError` for a name that the pipeline does not define, or a table that is too wide."""
         if (width := self.width(schema)) > MOST_COLUMNS:
             raise UserError(f"the table has {width:,} columns; the limit is {MOST_COLUMNS:,}. Divide it")
-        if not schema.select(self.where).any():
+        if not all(values.any() for values in schema.chosen(self.where).values()):
             raise UserError("no cell meets all the conditions in where")
         for name, times in Counter(self.geographies or ()).items():
             if name not in geographies:
@@ -49,14 +50,13 @@ class Table(Section):
             if times > 1:
                 raise UserError(f"two values of {name} would be labelled {label!r}")
 
-    def shown(self, schema: Schema) -> list[list[int]]:
-        """For each axis of `by`, the positions of the values that `where` leaves."""
-        counted = schema.select(self.where)
-        return [sorted(set(schema.codes(axis)[counted].tolist())) for axis in schema.margin(self.by).axes]
-
     def width(self, schema: Schema) -> int:
         """The number of columns of counts."""
-        sizes = [len(positions) for positions in self.shown(schema)]
+        chosen = schema.chosen(self.where)
+        sizes = [
+            len(np.unique(np.array(axis.codes)[chosen.get(axis.attribute, ...)]))
+            for axis in schema.margin(self.by).axes
+        ]
         return sum(math.prod(sizes[:depth]) for depth in self.depths)
 
     @property

@@ -15,6 +15,7 @@ from topdown.common.margins import Axis, Value
 from topdown.common.schema import Schema
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.tables import MOST_COLUMNS, Table
+from topdown.publish.breakdown import Breakdown
 from topdown.publish.exports.areas import IN_NONE, AreaTables, Rows
 from topdown.publish.exports.destination import distinct
 from topdown.publish.exports.files import MARK
@@ -121,7 +122,10 @@ class _Layout:
 
     @staticmethod
     def of(table: Table, schema: Schema) -> "_Layout":
-        shown, entries = table.shown(schema), np.zeros(schema.size, np.int64)
+        shown, entries = (
+            [each.tolist() for each in Breakdown(schema, table.by, table.where).shown],
+            np.zeros(schema.size, np.int64),
+        )
         for name, positions in zip(table.by, shown, strict=True):
             entries = entries * len(positions) + np.searchsorted(positions, schema.codes(schema.axis(name)))
         sizes = [math.prod(map(len, shown[:depth])) for depth in table.depths]
@@ -137,7 +141,7 @@ class _Layout:
 
 def _keys(table: Table, schema: Schema) -> list[tuple[int, ...]]:
     """The positions that each column fixes, margin by margin. Sorted, each total precedes its parts."""
-    shown = table.shown(schema)
+    shown = [each.tolist() for each in Breakdown(schema, table.by, table.where).shown]
     return [key for depth in table.depths for key in product(*shown[:depth])]
 
 

@@ -1,6 +1,7 @@
 """A margin's unbiased estimates and their standard errors, for any number of groups."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,11 +20,13 @@ from topdown.geography.batches import BatchedGeography
 from topdown.pipeline.design import Design
 from topdown.postprocess.estimate.observed import LEAST_VARIANCE
 from topdown.postprocess.groups import sum_rows, tally
+from topdown.privacy.mechanisms import RandomisedResponse
 from topdown.publish.groups import Groups
+from topdown.publish.inference.direct import Direct
 from topdown.publish.inference.entries import Entries
 from topdown.publish.inference.estimates import Estimator, Pooled
 from topdown.publish.inference.strata import Tree
-from topdown.publish.inference.variances import add_variances, settled
+from topdown.publish.inference.variances import add_variances, noise_variances, settled
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,24 +49,17 @@ class Unbiased:
         folder: Path,
     ) -> "Unbiased":
         """`folder` holds the result for as long as it is used."""
-        entries, response = Entries.of(design, [margin]), design.budget.response
-        uneven = response is not None and response.name == "randomised-response"
-        check_disk(folder, 8 * len(groups) * ((1 + uneven) * margin.size + 2 * entries.count))
-        result = Unbiased(
-            _zeros(folder / "estimates", len(groups), margin.size),
-            _zeros(folder / "variances", len(groups), 2, entries.count),
-            entries.representatives[0],
-            _zeros(folder / "excess", len(groups), margin.size) if uneven else None,
-        )
-        with thread_pools().limit(limits=1):
+        with thread_pools().limit(limits=1), TemporaryDirectory(dir=folder) as scratch:
             with progress("Working out the variances"):
-                tree = Tree.of(
-                    design, batched.geography, _respondents(batched, measured) if response else None
-                )
-                add_variances(tree, entries, groups, result.variances)
-            with TemporaryDirectory(dir=folder) as scratch:
-                result._estimate(design, batched, measured, groups, margin, Scratch(Path(scratch)))
-        return result
+                variances, representatives = _variances(design, batched, measured, groups, margin, folder)
+            uneven = isinstance(design.budget.response, RandomisedResponse)
+            check_disk(folder, 8 * len(groups) * (1 + uneven) * margin.size)
+            estimates = _zeros(folder / "estimates", len(groups), margin.size)
+            excess = _zeros(folder / "excess", len(groups), margin.size) if uneven else None
+            with progress("Estimating") as advance:
+                estimating = _Estimating(design, batched, measured, Scratch(Path(scratch)), advance)
+                estimating.add(groups, margin, estimates, excess)
+        return Unbiased(estimates, variances, representatives, excess)
 
     def read(self, rows: slice) -> tuple[Floats, Floats]:
         """The estimates and standard errors, `(groups, entries)`. NaN is what nothing determines."""
@@ -78,27 +74,65 @@ class Unbiased:
         estimates[np.isinf(variances)] = variances[np.isinf(variances)] = np.nan
         return estimates, np.sqrt(variances)
 
-    def _estimate(
-        self,
-        design: Design,
-        batched: BatchedGeography,
-        measured: Measured,
-        groups: Groups,
-        margin: Margin,
-        scratch: Scratch,
-    ) -> None:
-        lowest = len(batched.batches) - 1
-        depth, holders = (
-            groups.coarsest(batched.geography) if self.excess is None else (lowest, groups.members.T.tocsr())
-        )
+
+def smallest_totals(
+    design: Design, batched: BatchedGeography, measured: Measured, scratch: Scratch
+) -> Floats:
+    """The unbiased estimate of each smallest area's total."""
+    groups = Groups.named(batched.geography, design.pipeline.levels[-1])
+    totals = np.zeros((len(groups), 1))
+    with thread_pools().limit(limits=1):
+        _Estimating(design, batched, measured, scratch).add(groups, design.pipeline.cells.margin([]), totals)
+    return totals[:, 0]
+
+
+@dataclass(frozen=True, eq=False)
+class _Estimating:
+    design: Design
+    batched: BatchedGeography
+    measured: Measured
+    scratch: Scratch
+    advance: Callable[[], object] = lambda: None
+
+    def add(self, groups: Groups, margin: Margin, estimates: Floats, excess: Floats | None = None) -> None:
+        """Add the groups' estimates, and their excess variance, to arrays `(groups, entries)`."""
+        design, batched, geography = self.design, self.batched, self.batched.geography
+        if design.dealt:
+            terms = Direct.of(design, geography, margin).estimates(
+                batched, self.measured, groups.members, noise_variances(design), self.scratch, self.advance
+            )
+            for rows, tables in terms:
+                _add(estimates, rows, tables)
+            return
+        lowest = len(batched.batches) - 1, groups.members.T.tocsr()
+        depth, holders = groups.coarsest(geography) if excess is None else lowest
         sums = tally(np.arange(len(margin.index)), margin.index, len(margin.index), margin.size)
-        steps = len(batched.all) * bool(lowest) + len(batched.batches[-1]) * (depth == lowest)
-        with progress("Estimating", steps) as advance:
-            for pooled in Estimator(design, batched, measured, depth, holders, scratch, advance):
-                tables = pooled.tables @ sums
-                _add(self.estimates, pooled.groups, tables)
-                if self.excess is not None:
-                    _add(self.excess, pooled.groups, _excess(design, pooled, tables, sums))
+        for pooled in Estimator(design, batched, self.measured, depth, holders, self.scratch, self.advance):
+            tables = pooled.tables @ sums
+            _add(estimates, pooled.groups, tables)
+            if excess is not None:
+                _add(excess, pooled.groups, _excess(design, pooled, tables, sums))
+
+
+def _variances(
+    design: Design,
+    batched: BatchedGeography,
+    measured: Measured,
+    groups: Groups,
+    margin: Margin,
+    folder: Path,
+) -> tuple[Floats, Ints]:
+    """`(groups, 2 layers, representatives)`, and the representative of each entry."""
+    if design.dealt:
+        direct = Direct.of(design, batched.geography, margin)
+        own = direct.variances(groups.members, noise_variances(design))
+        return np.stack([np.nan_to_num(own, posinf=0), np.isinf(own)], axis=1), direct.representatives
+    entries = Entries.of(design, [margin])
+    check_disk(folder, 16 * len(groups) * entries.count)
+    variances = _zeros(folder / "variances", len(groups), 2, entries.count)
+    respondents = _respondents(batched, measured) if design.budget.response else None
+    add_variances(Tree.of(design, batched.geography, respondents), entries, groups, variances)
+    return variances, entries.representatives[0]
 
 
 def _excess(design: Design, pooled: Pooled, tables: Floats, sums: csr_array) -> Floats:

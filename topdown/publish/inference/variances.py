@@ -1,7 +1,7 @@
 """The exact variance of the best linear unbiased estimate, from public facts alone.
 
 The estimate uses every measurement, the invariants and the known zeros. Where they do not determine a
-quantity, its variance is infinite.
+quantity, its variance is infinite. Where records are dealt, it is the variance of the `direct` estimate.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,6 +16,7 @@ from topdown.pipeline.design import Design
 from topdown.postprocess.estimate.observed import LEAST_VARIANCE
 from topdown.publish.groups import Groups
 from topdown.publish.inference.covariances import LevelCovariances, downward, upward
+from topdown.publish.inference.direct import Direct
 from topdown.publish.inference.directions import Directions, find_directions, grams
 from topdown.publish.inference.entries import Entries
 from topdown.publish.inference.intersections import Intersections
@@ -38,46 +39,70 @@ class Variances:
     def __init__(
         self, design: Design, geography: Geography, names: Sequence[str], margins: Sequence[Margin]
     ) -> None:
+        self._design, self._geography = design, geography
+        self._method = (_Separately if design.dealt else _Jointly)(design, geography, names, margins)
+
+    def mean(self, noise: Floats | None = None) -> dict[str, list[Floats]]:
+        """For each name and margin, the variance of each entry, on average over the areas: `(entries,)`."""
+        return self._method.mean(noise_variances(self._design) if noise is None else noise)
+
+    def count(self, name: str) -> int:
+        """The number of official areas in a level or an overlay."""
+        return self._method.counts[name]
+
+
+class _Separately:
+    """Each margin from the queries that contain it."""
+
+    def __init__(
+        self, design: Design, geography: Geography, names: Sequence[str], margins: Sequence[Margin]
+    ) -> None:
+        self._margins = [Direct.of(design, geography, margin) for margin in margins]
+        self._members = {name: Groups.named(geography, name).members for name in names}
+        self.counts = {name: members.shape[0] for name, members in self._members.items()}
+
+    def mean(self, noise: Floats) -> dict[str, list[Floats]]:
+        return {
+            name: [
+                each.variances(members, noise).sum(axis=0)[each.representatives] / max(self.counts[name], 1)
+                for each in self._margins
+            ]
+            for name, members in self._members.items()
+        }
+
+
+class _Jointly:
+    """Least squares on the whole table."""
+
+    def __init__(
+        self, design: Design, geography: Geography, names: Sequence[str], margins: Sequence[Margin]
+    ) -> None:
         self._model = Model(Tree.of(design, geography))
         self._entries = Entries.of(design, margins)
         self._names, levels = list(names), design.pipeline.levels
         cut = levels[-2] if geography.aligned else None
         self._depths = {name: levels.index(name) for name in names if name in levels and name != cut}
+        groups = {name: Groups.named(geography, name) for name in names if name not in self._depths}
         self._intersections = {
-            name: Intersections.of(self._model.tree, Groups.named(geography, name).members)
+            name: Intersections.of(self._model.tree, own.members) for name, own in groups.items()
+        }
+        self.counts = {
+            name: len(groups[name] if name in groups else geography.levels[self._depths[name]])
             for name in names
-            if name not in self._depths
         }
 
-    def mean(self, noise: Floats | None = None) -> dict[str, list[Floats]]:
-        """For each name and margin, the variance of each entry, on average over the areas: `(entries,)`."""
-        tree, entries = self._model.tree, self._entries
+    def mean(self, noise: Floats) -> dict[str, list[Floats]]:
+        tree, entries, deepest = self._model.tree, self._entries, max(self._depths.values(), default=-1)
         sums = {name: np.zeros((1, 2, entries.count)) for name in self._names}
         for parts, covariances in self._model.covariances(entries.parts, noise):
-            levels = downward(tree, covariances[: self._deepest + 1])
-            for name in self._names:
-                total = (
-                    levels[self._depths[name]]
-                    if name in self._depths
-                    else self._intersections[name].total(covariances)
-                )
+            levels = downward(tree, covariances[: deepest + 1])
+            totals = {name: levels[depth] for name, depth in self._depths.items()}
+            totals |= {name: each.total(covariances) for name, each in self._intersections.items()}
+            for name, total in totals.items():
                 sums[name] += entries.read(total[None], parts)
             del covariances
-        means = {name: settled(each, max(self.count(name), 1))[0] for name, each in sums.items()}
-        return {
-            name: [each[representatives] for representatives in entries.representatives]
-            for name, each in means.items()
-        }
-
-    def count(self, name: str) -> int:
-        """The number of official areas in a level or an overlay."""
-        if name in self._depths:
-            return len(self._model.tree.geography.levels[self._depths[name]])
-        return int(self._intersections[name].groups.whole.shape[0])
-
-    @property
-    def _deepest(self) -> int:
-        return max(self._depths.values(), default=-1)
+        means = {name: settled(each, max(self.counts[name], 1))[0] for name, each in sums.items()}
+        return {name: [each[own] for own in entries.representatives] for name, each in means.items()}
 
 
 class Model:

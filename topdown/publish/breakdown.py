@@ -1,0 +1,98 @@
+"""The entries of a table: the values of `by`, among the cells that `where` leaves."""
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from topdown.common.arrays import Bools, Ints
+from topdown.common.errors import UserError
+from topdown.common.margins import Axis, Margin
+from topdown.common.schema import Schema
+from topdown.pipeline.fields import Where
+
+
+@dataclass(frozen=True, eq=False)
+class Breakdown:
+    """A value that `where` excludes has no entry: by age, where adults, starts at 18."""
+
+    schema: Schema
+    by: tuple[str, ...] = ()
+    where: Where = field(default_factory=dict)
+
+    @cached_property
+    def axes(self) -> tuple[Axis, ...]:
+        return self.schema.margin(self.by).axes
+
+    @cached_property
+    def shown(self) -> list[Ints]:
+        """For each axis, the positions of the values that have entries."""
+        chosen = self.schema.chosen(self.where)
+        if not all(values.any() for values in chosen.values()):
+            raise UserError("no cell meets all the conditions in where")
+        return [np.unique(np.array(axis.codes)[chosen.get(axis.attribute, ...)]) for axis in self.axes]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(len, self.shown))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def entries(self, cells: Ints) -> Ints:
+        """The entry that each cell counts towards, or -1."""
+        entries = np.zeros(len(cells), np.int64)
+        for axis, shown in zip(self.axes, self.shown, strict=True):
+            entries = entries * len(shown) + np.searchsorted(shown, self.schema.positions(axis, cells))
+        return np.where(self.schema.matches(self.where, cells), entries, -1)
+
+    def positions(self, entries: Ints) -> list[Ints]:
+        """For each axis, the position on it of each of these entries."""
+        numbers = np.unravel_index(entries, self.shape) if self.axes else ()
+        return [shown[own] for shown, own in zip(self.shown, numbers, strict=True)]
+
+    def in_margin(self, entries: Ints) -> Ints:
+        """Where these entries stand in the whole margin `by`."""
+        places = np.zeros(len(entries), np.int64)
+        for axis, positions in zip(self.axes, self.positions(entries), strict=True):
+            places = places * len(axis.values) + positions
+        return places
+
+    def leading(self, axes: int) -> "Breakdown":
+        """The subtotals that fix only the first so many axes."""
+        return Breakdown(self.schema, self.by[:axes], self.where)
+
+    def as_margin(self) -> tuple[Margin, Ints]:
+        """A margin of all cells that holds the entries, and their places in it.
+
+        Each attribute that `where` restricts gets one more value, for all that is left out.
+        """
+        chosen = self.schema.chosen(self.where)
+        summed = [each for each in chosen if all(axis.attribute != each for axis in self.axes)]
+        whole = [Axis("", (0,), each, (0,) * self.schema.shape[each]) for each in summed]
+        shown = [*self.shown, *(np.zeros(1, np.int64) for _ in summed)]
+        axes = tuple(
+            _restricted(axis, positions, chosen.get(axis.attribute))
+            for axis, positions in zip([*self.axes, *whole], shown, strict=True)
+        )
+        margin = Margin(axes, self.schema.shape)
+        kept = tuple(slice(len(positions)) for positions in shown)
+        return margin, np.arange(margin.size).reshape(margin.shape)[kept].ravel()
+
+
+def example_cells(margin: Margin) -> Ints:
+    """One cell of each entry: `(entries,)`."""
+    cells = np.zeros(1, np.int64)
+    for axis in margin.axes:
+        stride = math.prod(margin.attribute_sizes[axis.attribute + 1 :])
+        cells = (cells[:, None] + np.unique(axis.codes, return_index=True)[1] * stride).ravel()
+    return cells
+
+
+def _restricted(axis: Axis, shown: Ints, chosen: Bools | None) -> Axis:
+    if chosen is None or chosen.all():
+        return axis
+    codes = np.where(chosen, np.searchsorted(shown, axis.codes), len(shown))
+    return Axis(axis.name, tuple(range(len(shown) + 1)), axis.attribute, tuple(codes.tolist()))
