@@ -57,6 +57,18 @@ class Zeros:
             values[:, a] = _draw_within(self._atoms[a], shares[a], known[a], rng)
         return values
 
+    def keep(self, old: Ints, new: Ints) -> Ints:
+        """The `new` records, `(records, attributes)`, with each value of the `old` that changes no core
+        cell and leads into no zero."""
+        for a, classes in enumerate(self.classes):
+            trial = new.copy()
+            trial[:, a] = old[:, a]
+            valid = classes[old[:, a]] == classes[new[:, a]]
+            for rule in self.rules:
+                valid &= ~np.all([chosen[trial[:, b]] for b, chosen in rule.chosen.items()], axis=0)
+            new = np.where(valid[:, None], trial, new)
+        return new
+
     @cached_property
     def _core_shape(self) -> tuple[int, ...]:
         return tuple(int(each.max()) + 1 for each in self.classes)

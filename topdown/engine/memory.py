@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
@@ -11,11 +11,10 @@ from topdown.common.arrays import Counts, Ints
 from topdown.common.errors import UserError
 from topdown.common.schema import Bounds
 from topdown.engine import steps
-from topdown.engine.observing import observe
+from topdown.engine.passes import Arrays, downward, upward
 from topdown.geography.batches import Areas, Batch, BatchedGeography
 from topdown.pipeline.design import Design
 from topdown.pipeline.rules import Facts
-from topdown.postprocess.estimate.upward import Estimate
 
 thread_pools = cache(ThreadpoolController)
 
@@ -34,30 +33,26 @@ def postprocess(design: Design, batched: BatchedGeography, measured: Measured) -
         kept = _upward(design, batched, measured)
         tables: dict[str, Counts] = {}
         for batch in batched.all:
-            areas, (bounds, merged) = batched.areas(batch), kept.pop(batch.key)
-            known = merged or observe(design, areas, measured.answers(batch))
-            tables[batch.key] = steps.split(design, areas, known, bounds, tables.get(batch.parent_key))[0]
+            areas, (bounds, own) = batched.areas(batch), kept.pop(batch.key)
+            answers, above = partial(measured.answers, batch), tables.get(batch.parent_key)
+            tables[batch.key] = downward(design, areas, answers, own, bounds, above)[0]
     parts = [(batch.start, tables[batch.key]) for batch in batched.batches[-1]]
     return Counts.join([counts._replace(areas=counts.areas + np.int64(start)) for start, counts in parts])
 
 
 def _upward(
     design: Design, batched: BatchedGeography, measured: Measured
-) -> dict[str, tuple[Bounds, steps.Merged | None]]:
-    kept: dict[str, tuple[Bounds, steps.Merged | None]] = {}
+) -> dict[str, tuple[Bounds, Arrays]]:
+    kept: dict[str, tuple[Bounds, Arrays]] = {}
 
-    def visit(batch: Batch) -> tuple[Bounds, Estimate]:
+    def visit(batch: Batch) -> tuple[Bounds, Arrays]:
         children = [visit(batched.batches[batch.depth + 1][number]) for number in batch.children]
         facts = measured.facts(batched.areas(batch))
         bounds, fault = steps.bound(design, facts, [child[0] for child in children])
         if fault:
             raise UserError(fault)
-        own, merged = observe(design, facts.areas, measured.answers(batch)), None
-        if children:
-            sums, merged = steps.estimate_upper(design, facts, own, [child[1] for child in children])
-        else:
-            sums = steps.estimate_smallest(design, facts, own)
-        kept[batch.key] = bounds, merged
+        sums, own = upward(design, facts, measured.answers(batch), [child[1] for child in children])
+        kept[batch.key] = bounds, own
         return steps.sum_bounds(facts.areas, bounds), sums
 
     for batch in batched.batches[0]:

@@ -1,6 +1,6 @@
 """Seeded trial runs in memory, for experiments, tuning and audits. Their results are never private."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,6 +14,7 @@ from topdown.geography.tree import Geography
 from topdown.pipeline.design import Design
 from topdown.pipeline.rules import Facts
 from topdown.privacy.measure import answer, measure, streams
+from topdown.release.measurements import Layout
 from topdown.release.reader import Release
 from topdown.release.ties import borrow
 
@@ -27,15 +28,21 @@ class Simulator:
     borrowed: Counts
 
     @staticmethod
-    def of(design: Design, geography: Geography, truth: Counts) -> "Simulator":
-        """Raises a `UserError` where a run would, for the design or for input that breaks a constraint."""
+    def of(
+        design: Design, geography: Geography, truth: Counts, sources: Sequence[Release] | None = None
+    ) -> "Simulator":
+        """Raises a `UserError` where a run would, for the design or for input that breaks a constraint.
+
+        `sources` stand in for the earlier releases behind the borrowed counts.
+        """
         batched, rules = design.batched(geography), design.rules
         for batch in batched.batches[-1]:
             check_input_bounds(truth.between(batch.start, batch.stop), batched.areas(batch), rules, "input")
         levels = [truth]
         for level in reversed(geography.levels[1:]):
             levels.insert(0, levels[0].into(level.parents))
-        sources = [Release.open(each.release) for each in rules.borrowed]
+        if sources is None:
+            sources = [Release.open(each.release) for each in rules.borrowed]
         return Simulator(
             design, batched, tuple(levels), Counts.join(list(borrow(rules, geography, sources))).summed()
         )
@@ -52,10 +59,10 @@ class Simulator:
         return self.levels[batch.depth].between(batch.start, batch.stop)
 
     def _answers(self, seed: int, batch: Batch) -> Ints:
-        queries, truth = self.design.budget.levels[batch.depth], [self._truth(batch)]
-        randomness = streams(seed, "measurements", batch.depth, batch.start, queries)
-        noisy = (measure(truth, len(batch), *each) for each in zip(queries, randomness, strict=True))
-        return _side_by_side(batch, noisy)
+        layout, truth = Layout(self.design, self.batched.areas(batch)), [self._truth(batch)]
+        randomness = streams(seed, "measurements", batch.depth, batch.start, layout.queries)
+        draws = zip(layout.queries, randomness, layout.masks, strict=True)
+        return layout.dense([measure(truth, len(batch), *each) for each in draws])
 
     def _facts(self, areas: Areas) -> Facts:
         batch, rules = areas.batch, self.design.rules

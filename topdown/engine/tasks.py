@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from functools import partial
 
 import numpy as np
 
@@ -11,11 +12,9 @@ from topdown.common.schema import Bounds
 from topdown.engine import steps
 from topdown.engine.job import Job
 from topdown.engine.memory import thread_pools
-from topdown.engine.observing import observe
-from topdown.geography.batches import Areas, Batch
-from topdown.postprocess.estimate.observed import Observed
-from topdown.postprocess.estimate.upward import Estimate
-from topdown.release.parts import encode_answers, read_answers, write_counts
+from topdown.engine.passes import downward, upward
+from topdown.geography.batches import Batch
+from topdown.release.parts import encode_answers, write_counts
 
 
 def stage_borrowed(job: Job, batch: Batch) -> None:
@@ -40,15 +39,11 @@ def bound(job: Job, batch: Batch) -> str | None:
 def estimate(job: Job, batch: Batch) -> None:
     if job.work.has(f"estimates-{batch.key}"):
         return
-    facts = job.facts(batch)
-    own = _observed(job, facts.areas)
+    children = [job.work.load(f"estimates-{key}") for key in batch.child_keys]
     with thread_pools().limit(limits=1):
-        if batch.children:
-            children = [Estimate(*job.work.load(f"estimates-{key}")) for key in batch.child_keys]
-            sums, merged = steps.estimate_upper(job.design, facts, own, children)
-            job.work.save(f"merged-{batch.key}", merged)
-        else:
-            sums = steps.estimate_smallest(job.design, facts, own)
+        sums, kept = upward(job.design, job.facts(batch), job.measurements(batch), children)
+    if kept:
+        job.work.save(f"merged-{batch.key}", kept)
     job.work.save(f"estimates-{batch.key}", sums)
 
 
@@ -57,12 +52,12 @@ def split(job: Job, batch: Batch) -> Counter[str]:
     record = job.work.folder / f"events-{batch.key}"
     if not record.exists():
         areas, bounds = job.areas(batch), Bounds(*job.work.load(f"bounds-{batch.key}"))
-        known = (
-            steps.Merged(*job.work.load(f"merged-{batch.key}")) if batch.children else _observed(job, areas)
-        )
+        kept = job.work.load(f"merged-{batch.key}") if batch.children else ()
         above = job.work.load_counts(f"tables-{batch.parent_key}") if batch.depth else None
         with thread_pools().limit(limits=1):
-            counts, events = steps.split(job.design, areas, known, bounds, above)
+            counts, events = downward(
+                job.design, areas, partial(job.measurements, batch), kept, bounds, above
+            )
         job.work.save(f"tables-{batch.key}", counts)
         with replacing(record) as path:
             path.write_text(json.dumps(events))
@@ -80,8 +75,3 @@ def publish(job: Job, batch: Batch) -> None:
         ids, official = areas.official
         with replacing(part) as path:
             write_counts(path, ids, job.design.pipeline.cells, counts.into(official))
-
-
-def _observed(job: Job, areas: Areas) -> Observed:
-    answers = read_answers(job.published.path("measurements", areas.batch), len(areas))
-    return observe(job.design, areas, answers)

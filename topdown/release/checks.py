@@ -1,13 +1,11 @@
 """The checks on a release. They use plain sums, and none of the machinery that made the tables."""
 
-from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from topdown.common.arrays import Counts, Floats, Ints
+from topdown.common.arrays import Counts, Ints
 from topdown.common.errors import CheckError
 from topdown.common.schedule import Scheduler, upward_graph
 from topdown.geography.batches import Areas, Batch
@@ -15,8 +13,10 @@ from topdown.pipeline.budget import variances
 from topdown.pipeline.fields import Where
 from topdown.pipeline.rules import first_broken, split_columns
 from topdown.release.claims import check_claims
+from topdown.release.clutter import pass_over_clutter
 from topdown.release.manifest import NAME, list_files
-from topdown.release.parts import Parts, read_answers
+from topdown.release.measurements import Layout
+from topdown.release.parts import Parts
 from topdown.release.reader import GEOGRAPHY, Release, drawn_kinds, exact_kinds
 
 CHECKS = ("hashes", "budget arithmetic", "measurements", "integers", "sums", "invariants", "constraints")
@@ -44,7 +44,8 @@ def _check_listing(release: Release) -> None:
     for batch in release.batched.all:
         kinds = (*drawn_kinds(release.design.budget, batch), *exact_kinds(rules, batch))
         expected |= {parts.path(kind, batch).as_posix() for kind in ("counts", *kinds)}
-    found, listed = set(list_files(release.folder)) - {NAME}, set(release.manifest["files"])
+    found = pass_over_clutter(release.folder, list_files(release.folder)) - {NAME}
+    listed = set(release.manifest["files"])
     faults = {
         "is not listed in the manifest": found - listed,
         "is missing": (listed | expected) - found,
@@ -77,10 +78,9 @@ def _check_draws(release: Release, areas: Areas) -> None:
     budget, batch = release.design.budget, areas.batch
     queries, path = budget.levels[batch.depth], release.part("measurements", batch)
     respondents = release.facts(areas).invariants if budget.response else np.zeros((len(areas), 0), np.int64)
-    sizes = {query.name: query.margin.size for query in queries}
-    _check_rows(path, areas, sizes, variances(queries, respondents))
+    Layout(release.design, areas, release.format_version).check(path, variances(queries, respondents))
     if budget.response and queries:
-        answers = split_columns(read_answers(path, len(areas)), list(sizes.values()))
+        answers = split_columns(release.measurements(batch), [query.margin.size for query in queries])
         if not all(
             q.noise.is_possible(each, respondents[:, 0]) for q, each in zip(queries, answers, strict=True)
         ):
@@ -108,21 +108,3 @@ def _check_rules(release: Release, areas: Areas, counts: Counts) -> None:
     for name, area in broken.items():
         if area is not None:
             raise CheckError(f"{release.pipeline.levels[depth]} {areas.ids[int(area)]} breaks {name}")
-
-
-def _check_rows(path: Path, areas: Areas, sizes: Mapping[str, int], declared: Floats) -> None:
-    """There is a row for every area and query, with the declared variance, and as many values as cells."""
-    with pq.ParquetFile(path) as file:
-        table = file.read(["area", "query", "variance"], use_threads=False)
-        groups = (file.metadata.row_group(k) for k in range(file.num_row_groups))
-        values = sum(group.column(2).num_values for group in groups)
-    area, query = np.indices((len(areas), len(sizes))).reshape(2, -1)
-    complete = (
-        table["area"].combine_chunks().equals(areas.ids.cast(pa.string()).take(area))
-        and table["query"].combine_chunks().equals(pa.array(list(sizes), pa.string()).take(query))
-        and values == len(areas) * sum(sizes.values())
-    )
-    if not complete:
-        raise CheckError(f"{path} does not measure each of its areas, queries and cells once")
-    if not np.allclose(table["variance"], declared.ravel(), rtol=1e-9, atol=1e-300):
-        raise CheckError(f"{path}: a variance is not that of the manifest's noise")

@@ -1,0 +1,96 @@
+"""The ways in which two records of different areas can exchange values and leave their parent as it is.
+
+A *swap* exchanges the two records whole. A *trade* exchanges only some attributes, between records that
+agree on all that those are tabulated with. If disability is measured only by age and sex, two women of 70
+can trade it: each area's table of disability changes, and no table of their parent does.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from topdown.common.arrays import Bools, Ints
+from topdown.common.margins import Axis, Margin
+from topdown.common.schema import common_classes
+from topdown.postprocess.deal.zeros import Zeros
+
+
+class Moves(NamedTuple):
+    """Move 0 is the swap of any two records that the exact rules count alike."""
+
+    keys: Ints
+    """`(moves, values)`: two records may make a move if the sums of their values' keys are equal."""
+    keyed: Bools
+    """`(moves, attributes)`: where the keys are not all zero."""
+    exchanged: Bools
+    """`(moves, attributes + queries)`: the values and the entries that change places."""
+
+
+def plan_moves(
+    queries: Sequence[Margin], kept: Sequence[Margin], fixed: Sequence[Axis], zeros: Zeros
+) -> Moves:
+    """The moves that can improve the areas' `queries`, and change none of the parent's `kept` margins,
+    nor any area's counts by the `fixed` axes."""
+    sizes = [len(classes) for classes in zeros.classes]
+    moves: dict[bytes, tuple[Ints, Bools, Bools]] = {}
+    for attributes, agreed in _candidates(queries, zeros):
+        inside = _classes(sizes, [axis for axis in (*fixed, *agreed) if axis.attribute in attributes])
+        altered = [_alters(margin, attributes, inside) for margin in queries]
+        outside = [
+            axis
+            for margin in kept
+            if _alters(margin, attributes, inside)
+            for axis in margin.axes
+            if axis.attribute not in attributes
+        ]
+        classes = [
+            own if a in attributes else other
+            for a, (own, other) in enumerate(zip(inside, _classes(sizes, outside), strict=True))
+        ]
+        if any(altered):
+            counts = np.array([each.max() + 1 for each in classes])
+            strides = np.cumprod([1, *counts[:-1]])
+            keys = np.concatenate([each * stride for each, stride in zip(classes, strides, strict=True)])
+            exchanged = np.array([a in attributes for a in range(len(sizes))] + altered)
+            moves.setdefault(
+                keys.tobytes() + exchanged[len(sizes) :].tobytes(), (keys, counts > 1, exchanged)
+            )
+    keys, keyed, exchanged = ([move[k] for move in moves.values()] for k in range(3))
+    return Moves(np.array(keys), np.array(keyed), np.array(exchanged))
+
+
+def _candidates(queries: Sequence[Margin], zeros: Zeros) -> Iterator[tuple[set[int], Sequence[Axis]]]:
+    """Attributes to exchange, and axes of theirs on which the two records are to agree."""
+    everything = set(range(len(zeros.classes)))
+    axes = sorted(
+        dict.fromkeys(axis for margin in queries for axis in margin.axes), key=lambda x: len(x.values)
+    )
+    yield everything, ()
+    for a in sorted({axis.attribute for axis in axes}):
+        own = [axis for axis in axes if axis.attribute == a]
+        for coarser in range(len(own)):  # Single years can be traded within an age band, and so on.
+            yield {a}, own[:coarser]
+        yield everything, [axis for axis in axes if axis.attribute != a]
+    for margin in queries:
+        yield {axis.attribute for axis in margin.axes}, ()
+    for rule in zeros.rules:
+        yield set(rule.chosen), ()
+
+
+def _classes(sizes: Sequence[int], axes: Sequence[Axis]) -> list[Ints]:
+    """For each attribute, the classes of values that these axes tell apart."""
+    return [
+        common_classes(size, [np.array(axis.codes) for axis in set(axes) if axis.attribute == a])
+        for a, size in enumerate(sizes)
+    ]
+
+
+def _alters(margin: Margin, attributes: set[int], agreed: Sequence[Ints]) -> bool:
+    """Whether exchanging these attributes within their agreed classes can change a record's entry."""
+    return any(
+        common_classes(len(axis.codes), [agreed[axis.attribute], np.array(axis.codes)]).max()
+        > agreed[axis.attribute].max()
+        for axis in margin.axes
+        if axis.attribute in attributes
+    )

@@ -1,0 +1,138 @@
+"""Records as the compiled loops hold them, and the tests that a changed record must pass.
+
+A record is a row of int32: its value of each attribute, its entry of each query, its core cell, its area.
+Values are numbered through all attributes, and entries through all queries, so that each is one look-up.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from topdown.common.arrays import Bools, Counts, Floats, Ints
+from topdown.common.margins import Margin
+from topdown.postprocess.compiled import compiled
+from topdown.postprocess.deal.chance import Bits
+from topdown.postprocess.deal.zeros import Zeros
+
+CORE, AREA = -2, -1
+"""Where a record holds its core cell and its area."""
+
+
+class Coding(NamedTuple):
+    """How one level's records are numbered."""
+
+    firsts: Ints
+    """`(attributes + 1,)`: the number of each attribute's first value."""
+    terms: Ints
+    """`(values, queries + 1)`: a record's entries, and last its core cell, are the sums of its values'."""
+    zeros: Bits
+    """`(values, words)`: a bit for each structural zero, which is set unless the value rules it out."""
+    named: Bools
+    """`(zeros, attributes)`: the attributes that each structural zero speaks of."""
+
+
+class Fit(NamedTuple):
+    """How far the areas are from their estimates. The error is ½ Σ weight × excess²."""
+
+    excess: Floats
+    """`(areas, entries)`: the count less its estimate."""
+    weights: Floats
+    """`(areas, queries)`."""
+
+
+class Room(NamedTuple):
+    """How far the areas are from their bounds. Core cell `c` counts towards the rows
+    `rows[starts[k] : starts[k + 1]]`, where `k` is `kinds[c]`."""
+
+    kinds: Ints
+    starts: Ints
+    rows: Ints
+    spare: Floats
+    """`(areas, rows, 2)`: how many records may leave, and how many may come."""
+
+
+def code(queries: Sequence[Margin], core: Margin, zeros: Zeros) -> Coding:
+    firsts = np.cumsum([0, *core.attribute_sizes])
+    terms = np.column_stack([terms_of(margin) for margin in (*queries, core)])
+    terms[: firsts[1], :-1] += np.cumsum([0, *(margin.size for margin in queries)])[:-1]
+    named = np.zeros((len(zeros.rules), len(firsts) - 1), bool)
+    bits = np.zeros((firsts[-1], -(-len(named) // 64)), np.uint64)
+    for k, rule in enumerate(zeros.rules):
+        named[k, list(rule.chosen)] = True
+        sides = [rule.chosen.get(a, np.ones(size, bool)) for a, size in enumerate(core.attribute_sizes)]
+        bits[np.concatenate(sides), k // 64] |= np.uint64(1 << k % 64)
+    return Coding(firsts, terms.astype(np.int32), bits, named)
+
+
+def terms_of(margin: Margin) -> Ints:
+    """What each value adds to a record's entry of the margin: `(values,)`."""
+    terms, stride = [np.zeros(size, np.int64) for size in margin.attribute_sizes], margin.size
+    for axis in margin.axes:
+        stride //= len(axis.values)
+        terms[axis.attribute] = np.array(axis.codes) * stride
+    return np.concatenate(terms)
+
+
+@compiled
+def to_records(coding: Coding, areas: Ints, cells: Ints) -> Ints:
+    firsts, terms = coding.firsts, coding.terms
+    attributes = len(firsts) - 1
+    records = np.zeros((len(cells), attributes + terms.shape[1] + 1), np.int32)
+    for r in range(len(cells)):
+        rest, records[r, AREA] = cells[r], areas[r]
+        for a in range(attributes - 1, -1, -1):
+            rest, value = divmod(rest, firsts[a + 1] - firsts[a])
+            records[r, a] = firsts[a] + value
+            for q in range(terms.shape[1]):
+                records[r, attributes + q] += terms[records[r, a], q]
+    return records
+
+
+def to_counts(coding: Coding, records: Ints, size: int) -> Counts:
+    """The table of these records, where each stands for `size` alike. It is not yet summed."""
+    cells = np.zeros(len(records), np.int64)
+    for a, values in enumerate(np.diff(coding.firsts)):
+        cells = cells * values + (records[:, a] - coding.firsts[a])
+    return Counts(records[:, AREA].astype(np.int64), cells, np.full(len(cells), size))
+
+
+@compiled
+def add_up(coding: Coding, records: Ints, counts: Ints, into: Floats) -> None:
+    """Add `counts[r]` of each record `r` to the answers `(areas, entries)`."""
+    first = len(coding.firsts) - 1
+    for r in range(len(records)):
+        for field in range(first, records.shape[1] + CORE):
+            into[records[r, AREA], records[r, field]] += counts[r]
+
+
+@compiled
+def broken_zero(zeros: Bits, attributes: int, records: Ints, r: int) -> int:
+    """The number of a structural zero that record `r` lies in, or -1."""
+    for word in range(zeros.shape[1]):
+        bits = zeros[records[r, 0], word]
+        for a in range(1, attributes):
+            bits &= zeros[records[r, a], word]
+        if bits:
+            number = 64 * word
+            while not bits & np.uint64(1):
+                bits, number = bits >> np.uint64(1), number + 1
+            return number
+    return -1
+
+
+@compiled
+def shift(room: Room, area: int, source: int, target: int) -> bool:
+    """Count a record of an area in another core cell, and say whether the area is within its bounds."""
+    old, new = room.kinds[source], room.kinds[target]
+    if old == new:
+        return True
+    for kind, step in (old, -1), (new, 1):
+        for k in range(room.starts[kind], room.starts[kind + 1]):
+            room.spare[area, room.rows[k], 0] += step
+            room.spare[area, room.rows[k], 1] -= step
+    for kind, side in (old, 0), (new, 1):
+        for k in range(room.starts[kind], room.starts[kind + 1]):
+            if room.spare[area, room.rows[k], side] < 0:
+                return False
+    return True
