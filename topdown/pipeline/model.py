@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 from pydantic import Field, field_validator, model_validator
 
@@ -11,6 +11,7 @@ from topdown.common.schema import Schema
 from topdown.pipeline.attributes import Attribute, Recode, build_schema
 from topdown.pipeline.checks import check_sections
 from topdown.pipeline.constraints import Constraint, Tie
+from topdown.pipeline.default_queries import with_default_queries
 from topdown.pipeline.fields import KeyProblem, Section, at
 from topdown.pipeline.medians import MediansSection
 from topdown.pipeline.postprocess import Postprocess
@@ -28,7 +29,8 @@ class Pipeline(Section):
     recodes: dict[str, Recode] = Field(default_factory=dict)
     labels: dict[str, dict[str, Text]] | None = None
     """For an attribute or a recode, the words that stand for its values in what is exported."""
-    queries: dict[str, tuple[str, ...]] = Field(min_length=1)
+    queries: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+    """If there are none, validation chooses those that the tables need."""
     privacy: Privacy
     medians: MediansSection | None = None
     invariants: dict[str, tuple[str, ...]] = Field(default_factory=dict)
@@ -46,9 +48,10 @@ class Pipeline(Section):
         return given
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        check_sections(self)
-        return self
+    def _consistent(self) -> "Pipeline":
+        pipeline = self if self.queries else with_default_queries(self)
+        check_sections(pipeline)
+        return pipeline
 
     @cached_property
     def cells(self) -> Schema:
