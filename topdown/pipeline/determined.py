@@ -138,6 +138,13 @@ class Support:
         """The depth of the level at which the table would have to be known."""
         return int(self._area_depths.max(initial=NOWHERE))
 
+    @property
+    def exact(self) -> bool:
+        """Whether an invariant or a tie gives the table, so that measuring it would change nothing."""
+        invariants = list(self.determined.design.budget.invariants.values())[max(self.needed, 0) :]
+        given = (Crosstab.of_margin(margin) for level in invariants for margin in level.values())
+        return self.needed == NOWHERE or bool(self._tie) or any(each.covers(self.wanted) for each in given)
+
     def figures(self, rows: slice | Ints = slice(None)) -> Bools:
         """`(areas, entries)`, true where the figure is determined. It may be a read-only view."""
         depths = self._area_depths[rows, None]

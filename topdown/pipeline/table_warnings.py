@@ -63,19 +63,12 @@ def _swamped(name: str, supports: dict[str, Support]) -> Iterator[str]:
 
 def _least_biased(support: Support) -> _Sum | None:
     """None if the table is the total, which is never rare, is known exactly, or is no one query's margin."""
-    design, wanted = support.determined.design, support.wanted
-    pipeline, depth = design.pipeline, max(support.needed, 0)
-    exact = [tie.by for tie in pipeline.ties]
-    exact += [
-        pipeline.queries[name]
-        for level in pipeline.levels[depth:]
-        for name in pipeline.invariants.get(level, ())
-    ]
-    if pipeline.privacy.local or any(Crosstab.of(pipeline.cells, by).covers(wanted) for by in [(), *exact]):
+    pipeline, wanted = support.determined.design.pipeline, support.wanted
+    if pipeline.privacy.local or support.exact or Crosstab.of(pipeline.cells).covers(wanted):
         return None
     sums = []
     for name, by in pipeline.queries.items():
-        query, variance = Crosstab.of(pipeline.cells, by), _variance(support.determined, name, depth)
+        query, variance = Crosstab.of(pipeline.cells, by), _variance(support.determined, name, support.needed)
         if variance < math.inf and query.covers(wanted):
             terms = query.terms(wanted)
             sums.append(_Sum(_CLIPPED_MEAN * math.sqrt(variance) * terms, terms, name))

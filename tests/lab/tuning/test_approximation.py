@@ -8,6 +8,7 @@ from topdown.lab.tuning.allocation import allocation_of
 from topdown.lab.tuning.approximation import Approximation
 from topdown.lab.tuning.contrasts import find_contrasts
 from topdown.lab.tuning.evaluators import ClosedForm
+from topdown.lab.tuning.goals import Goals
 from topdown.pipeline.design import Design
 from topdown.pipeline.load import load_pipeline
 
@@ -34,9 +35,9 @@ def test_is_exact_on_an_even_tree_for_levels_and_overlays(privacy):
         "targets": targets,
     }
     design = Design.of(load_pipeline(world.settings, changes, geography=areas))
-    geography = read_geography(design.pipeline)
-    approximation = Approximation.of(design, geography)
-    exact = ClosedForm(design, geography)(design, 1).errors
+    goals = Goals.of(design.pipeline, read_geography(design.pipeline), design.pipeline.targets)
+    approximation = Approximation.of(design, goals)
+    exact = ClosedForm(design)(design, goals, 1).errors
     assert approximation.errors(approximation.variances(allocation_of(design))) == pytest.approx(
         exact, rel=1e-3, abs=1e-6
     )
@@ -54,8 +55,3 @@ def contrasts_of(queries):
 def test_a_query_sees_as_many_contrasts_as_it_has_entries_even_if_recodes_cross():
     contrasts = contrasts_of([[], ["half"], ["parity", "b"], ["a", "c"], ["a", "b", "c"]])
     assert (contrasts.seen @ contrasts.sizes).tolist() == [1, 2, 4, 12, 24]
-
-
-def test_the_finest_queries_are_those_that_no_other_determines():
-    contrasts = contrasts_of([[], ["half"], ["parity", "b"], ["half", "c"], ["c", "half"]])
-    assert contrasts.finest.tolist() == [False, False, True, True, False]

@@ -13,8 +13,11 @@ from topdown.inputs.records import read_truth
 from topdown.lab.evaluation.metrics import mean_error
 from topdown.lab.tuning import evaluators
 from topdown.lab.tuning.approximation import Approximation
+from topdown.lab.tuning.floors import RESERVE
+from topdown.lab.tuning.goals import Goals
 from topdown.lab.tuning.optimize import optimize
-from topdown.lab.tuning.solving import RESERVE, without_negligible
+from topdown.lab.tuning.solving import Problem, without_negligible
+from topdown.lab.tuning.surrogate import Surrogate
 from topdown.pipeline.design import Design
 from topdown.pipeline.load import load_pipeline
 
@@ -95,11 +98,12 @@ def test_no_random_or_nearby_split_is_better_on_an_uneven_tree(seed, budget):
     }
     optimum = optimize(world.settings, geography=world.areas)
     pipeline = load_pipeline(optimum.pipeline, geography=world.areas)
-    evaluator = evaluators.ClosedForm(Design.of(pipeline), read_geography(pipeline))
+    evaluator = evaluators.ClosedForm(Design.of(pipeline))
+    goals = Goals.of(pipeline, read_geography(pipeline), pipeline.targets)
 
     def worst(split):
         design = Design.of(load_pipeline(world.settings, {"privacy.split": split}, geography=world.areas))
-        return (evaluator(design, 1).errors / optimum.errors["target"]).max()
+        return (evaluator(design, goals, 1).errors / optimum.errors["target"]).max()
 
     def nearby(level):
         if level == "0":
@@ -221,8 +225,9 @@ def test_starts_from_a_split_that_does_not_measure_a_target(public):
 
 def test_a_tiny_amount_is_dropped_unless_a_target_depends_on_it():
     pipeline = load_pipeline(settings(("tract", "total", 9)), geography=AREAS)
-    approximation = Approximation.of(Design.of(pipeline), read_geography(pipeline))
-    kept = without_negligible(approximation, np.array([[1e-3, 1e-6], [1e-7, 1]]))
+    goals = Goals.of(pipeline, read_geography(pipeline), pipeline.targets)
+    surrogate = Surrogate.of(Approximation.of(Design.of(pipeline), goals), goals.limits, [])
+    kept = without_negligible(Problem(surrogate, np.zeros((2, 2)), None), np.array([[1e-3, 1e-6], [1e-7, 1]]))
     assert kept.tolist() == [[1e-3, 0], [0, 1]]
 
 

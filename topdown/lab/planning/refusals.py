@@ -13,7 +13,7 @@ from topdown.engine import charging
 from topdown.geography.batches import Areas, BatchedGeography
 from topdown.pipeline.design import Design
 from topdown.pipeline.rules import Facts
-from topdown.publish.inference.kinds import alike_bounds
+from topdown.publish.inference.strata import alike_bounds
 from topdown.release.reader import Release
 from topdown.release.ties import borrowed_answers
 

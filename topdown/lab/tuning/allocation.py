@@ -8,25 +8,18 @@ import numpy as np
 
 from topdown.common.arrays import Floats
 from topdown.pipeline.design import Design
-from topdown.pipeline.medians import share_of
 from topdown.pipeline.model import Pipeline
 from topdown.privacy.accounting import epsilon_for
-from topdown.privacy.proposal import Budget
 
 Changes = dict[str, Any]
 """Dotted keys of a pipeline, and their new values."""
 
 
-def whole_budget(budget: Budget) -> Fraction:
-    """What the shares are shares of."""
-    return budget.epsilon if budget.pure else budget.rho
-
-
 def allocation_of(design: Design) -> Floats:
-    """`(levels, queries)`: the ρ, or the pure ε, of each measurement. Medians are not part of it."""
+    """`(levels, queries)`: the ρ, or the pure ε, of each measurement. Medians and sums are not part of it."""
     shares = [{query.name: query.share for query in level} for level in design.budget.levels]
     table = [[level.get(name, 0) for name in design.pipeline.queries] for level in shares]
-    return np.asarray(np.array(table) * whole_budget(design.budget), float)
+    return np.asarray(np.array(table) * design.budget.whole, float)
 
 
 def split_for(pipeline: Pipeline, allocation: Floats) -> Changes:
@@ -45,10 +38,10 @@ def split_for(pipeline: Pipeline, allocation: Floats) -> Changes:
     return {"privacy.split": split}
 
 
-def budget_for(pipeline: Pipeline, allocation: Floats) -> Changes:
-    """A budget of four digits, in the pipeline's own terms, that covers the allocation and the medians."""
-    privacy = pipeline.privacy
-    whole = Fraction(allocation.sum()) / (1 - share_of(pipeline.medians))
+def budget_for(design: Design, allocation: Floats) -> Changes:
+    """A budget of four digits, in the pipeline's own terms, that covers the allocation, medians and sums."""
+    privacy = design.pipeline.privacy
+    whole = Fraction(allocation.sum()) / sum(query.share for own in design.budget.levels for query in own)
     if privacy.rho is None and privacy.delta is not None:
         whole = epsilon_for(whole, privacy.delta) or whole  # A large δ covers a small ρ at any ε.
     key = "privacy.epsilon" if privacy.rho is None else "privacy.rho"

@@ -1,7 +1,7 @@
-"""A closed form for the targets' errors that takes microseconds, however many areas there are.
+"""A closed form for the goals' errors that takes microseconds, however many areas there are.
 
 It is the unbiased estimate's variance on a tree in which an area's children are all alike, with one
-number for each direction. It ignores known zeros and non-negativity. So it only steers the search:
+number for each contrast. It ignores known zeros and non-negativity. So it only steers the search:
 every figure that is reported comes from an evaluator.
 
 An *allocation* is an array `(..., levels, queries)` of each measurement's ρ, or its ε if the budget is pure.
@@ -14,70 +14,85 @@ import numpy as np
 from scipy.interpolate import PchipInterpolator
 from scipy.sparse import csr_array
 
-from topdown.common.arrays import Bools, Floats
+from topdown.common.arrays import Bools, Floats, Ints
+from topdown.common.margins import Margin
 from topdown.geography.tree import Geography
-from topdown.lab.tuning.allocation import whole_budget
 from topdown.lab.tuning.contrasts import find_contrasts
+from topdown.lab.tuning.floors import most_direct, query_tables
+from topdown.lab.tuning.goals import Goal, Goals
+from topdown.pipeline.crosstabs import Crosstab, coarsest_axis
 from topdown.pipeline.design import Design
+from topdown.pipeline.determined import members_of
 from topdown.postprocess.estimate.observed import LEAST_VARIANCE
+from topdown.privacy.mechanisms import Gaussian, Geometric
 
 _LOG_PARTS = np.linspace(-40, 20, 601)
 _FAN_OUTS = (np.arange(12) + 0.5) / 12
 """The quantiles that stand for a level's numbers of children."""
 _UNMEASURED = 1e-24
 """The precision of what nothing measures. It keeps the arithmetic finite."""
+_TYPICAL_TOTAL = 1000
+"""What a percentage is taken of, with no `min_total`. The surrogate's first trial corrects it."""
 
 
 @dataclass(frozen=True, eq=False)
 class Approximation:
+    """Its *margins* are the queries, and then any others that goals are about."""
+
     log_precision: PchipInterpolator
-    """Of one noisy value, from the log of its allocation."""
+    """Of one noisy value, from the log of its allocation per unit of sensitivity."""
+    sensitivities: Floats
+    """`(queries,)`"""
     gains: Floats
-    """`(queries, contrasts)`: the precision that a query gives a direction, per unit of its own."""
+    """`(queries, contrasts)`: the precision that a query gives a contrast, per unit of its own."""
     loads: Floats
-    """`(queries, contrasts)`: what a direction's variance adds to that of one entry of a query."""
+    """`(margins, contrasts)`: what a contrast's variance adds to that of one entry of a margin."""
     free: Bools
-    """`(levels, contrasts)`: false where an invariant fixes the direction."""
+    """`(levels, contrasts)`: false where an invariant fixes the contrast."""
     fan_outs: list[Floats]
+    margins: Ints
+    """`(goals,)`: the margin of each."""
     exposures: Floats
-    """`(targets, levels, queries)`: a target's squared error, per unit of each of `variances`."""
-    finest: Bools
+    """`(goals, levels)`: a goal's squared error, per unit of its margin's variance at each level."""
+    direct: Bools
+    """`(goals, queries)`: the queries to start from."""
 
     @staticmethod
-    def of(design: Design, geography: Geography) -> "Approximation":
-        pipeline, names = design.pipeline, list(design.pipeline.queries)
-        margins = [pipeline.cells.margin(axes) for axes in pipeline.queries.values()]
-        contrasts = find_contrasts(pipeline.cells, margins)
-        entries = np.array([margin.size for margin in margins])
-        gains = contrasts.seen * (pipeline.cells.size / entries)[:, None]
-        exact = np.array([[name in level for name in names] for level in design.rules.invariants])
-        exposures = np.zeros((len(pipeline.targets), *exact.shape))
-        by_level = {name: _exposure(geography, name) for name in {t.geography for t in pipeline.targets}}
-        for own, target in zip(exposures, pipeline.targets, strict=True):
-            query = names.index(target.query)
-            # The mean absolute value of a normal variable is √(2/π) σ.
-            own[:, query] = by_level[target.geography] * 2 / np.pi * entries[query] ** 2
+    def of(design: Design, goals: Goals) -> "Approximation":
+        pipeline, schema, geography = design.pipeline, design.pipeline.cells, goals.geography
+        queries, own = list(pipeline.queries.values()), [_axes(goal) for goal in goals.each]
+        axes = [*queries, *(by for by in dict.fromkeys(own) if set(by) not in map(set, queries))]
+        margins = [schema.margin(by) for by in axes]
+        contrasts = find_contrasts(schema, margins)
+        entries = np.array([margin.size for margin in margins], float)
+        gains = contrasts.seen * (schema.size / entries)[:, None]
+        exact = np.array([[name in level for name in pipeline.queries] for level in design.rules.invariants])
+        exposures = {place: _exposure(geography, place) for place in {goal.place for goal in goals.each}}
+        tables = query_tables(design)
+        direct = [most_direct(tables, goal.table) for goal in goals.each]
         return Approximation(
-            _log_precision(design),
-            gains,
+            _log_precision(design.budget.pure),
+            np.array([_sensitivity(design, margin) for margin in margins[: len(queries)]]),
+            gains[: len(queries)],
             gains * contrasts.sizes / entries[:, None],
-            ~(exact @ contrasts.seen),
+            ~(exact @ contrasts.seen[: len(queries)]),
             [np.quantile(np.bincount(level.parents), _FAN_OUTS) for level in geography.levels[1:]],
-            exposures,
-            contrasts.finest,
+            np.array([list(map(set, axes)).index(set(by)) for by in own]),
+            np.array([exposures[goal.place] * _squared_error(goal) for goal in goals.each]),
+            np.array([[k in (number, None) for number in range(len(queries))] for k in direct]),
         )
 
-    def determines(self, allocation: Floats) -> bool:
-        """Whether every query of the smallest areas has an unbiased estimate."""
-        return bool(((allocation[-1] @ self.gains > 0) | ~self.free[-1]).all())
+    def measures(self, allocation: Floats) -> Bools:
+        """`(goals,)`: whether the goal's figures have unbiased estimates."""
+        known = np.logical_or.accumulate(((allocation @ self.gains > 0) | ~self.free)[::-1])[::-1]
+        unknown = ~known @ (self.loads[self.margins] > 0).T
+        return np.asarray(~(unknown.T & (self.exposures > 0)).any(axis=1))
 
     def variances(self, allocation: Floats) -> Floats:
-        """`(..., levels, queries)`: of one entry's estimate from an area's own subtree, on average."""
-        measured = allocation > 0
-        weights = np.zeros(allocation.shape)
-        weights[measured] = np.exp(
-            self.log_precision(np.log(allocation[measured]).clip(*_LOG_PARTS[[0, -1]]))
-        )
+        """`(..., levels, margins)`: of one entry's estimate from an area's own subtree, on average."""
+        measured, weights = allocation > 0, np.zeros(allocation.shape)
+        parts = np.log((allocation / self.sensitivities)[measured]).clip(*_LOG_PARTS[[0, -1]])
+        weights[measured] = np.exp(self.log_precision(parts))
         precisions = weights @ self.gains + _UNMEASURED
         variances = self.free / precisions
         for depth in reversed(range(len(self.fan_outs))):
@@ -87,15 +102,29 @@ class Approximation:
         return np.asarray(variances @ self.loads.T)
 
     def errors(self, variances: Floats) -> Floats:
-        """`(..., targets)`: the mean L1 errors, from the result of `variances`."""
-        return np.asarray(np.sqrt(np.einsum("...lq,tlq->...t", variances, self.exposures)))
+        """`(..., goals)`, from the result of `variances`."""
+        return np.asarray(np.sqrt(np.einsum("...lg,gl->...g", variances[..., self.margins], self.exposures)))
 
 
-def _log_precision(design: Design) -> PchipInterpolator:
-    """Both kinds of noise have a parameter that is inversely proportional to the allocation."""
-    query = next(query for level in design.budget.levels for query in level)
-    sensitivity = query.noise.parameter * query.share * whole_budget(design.budget)
-    noises = (type(query.noise)(sensitivity / Fraction(part)) for part in np.exp(_LOG_PARTS))
+def _axes(goal: Goal) -> tuple[str, ...]:
+    """The coarsest declared axes on which the goal's figures are sums of entries."""
+    return tuple(coarsest_axis(goal.schema, goal.table, attribute).name for attribute in goal.table.groups)
+
+
+def _squared_error(goal: Goal) -> float:
+    """Per unit of the variance of one entry on those axes."""
+    unit = 100 / (goal.target.min_total or _TYPICAL_TOTAL) if goal.percent else 1
+    return Crosstab.of(goal.schema, _axes(goal)).terms(goal.table) * (unit * goal.deviations) ** 2
+
+
+def _sensitivity(design: Design, margin: Margin) -> float:
+    """The noise's parameter is this over the allocation."""
+    sensitivity = design.budget.contribution.sensitivity(margin)
+    return sensitivity.l1 if design.budget.pure else sensitivity.l2_squared / 2
+
+
+def _log_precision(pure: bool) -> PchipInterpolator:
+    noises = ((Geometric if pure else Gaussian)(1 / Fraction(part)) for part in np.exp(_LOG_PARTS))
     variances = np.array([noise.variance for noise in noises])
     return PchipInterpolator(_LOG_PARTS, -np.log(np.hypot(variances, LEAST_VARIANCE)))
 
@@ -107,8 +136,7 @@ def _exposure(geography: Geography, name: str) -> Floats:
     error evenly over alike children, so a level adds only the spread of those fractions among siblings.
     """
     ids, positions = geography.areas_of(name)
-    members = np.flatnonzero(positions >= 0)
-    fractions = csr_array((np.ones(len(members)), (positions[members], members)), (len(ids), len(positions)))
+    fractions = members_of(positions, len(ids))
     exposures = []
     for level in reversed(geography.levels[1:]):
         siblings, squares = np.bincount(level.parents), np.sum(fractions.data**2)

@@ -21,12 +21,6 @@ class Contrasts:
     seen: Bools
     sizes: Floats
 
-    @property
-    def finest(self) -> Bools:
-        """`(queries,)`: the queries that no other one determines. Of equal ones, the first."""
-        covers = (self.seen[:, None] >= self.seen).all(axis=2)
-        return np.asarray(~(covers & (~covers.T | np.triu(covers, 1))).any(axis=0))
-
 
 def find_contrasts(schema: Schema, margins: Sequence[Margin]) -> Contrasts:
     seen, sizes = np.ones((len(margins), 1), bool), np.ones(1)

@@ -1,29 +1,35 @@
-"""Two ways to find the targets' errors under a design: from public facts, and by simulated runs."""
+"""Two ways to find the goals' errors under a design: from public facts, and by simulated runs."""
 
 import math
 from dataclasses import replace
+from functools import cache
 from itertools import count
 from typing import NamedTuple, Protocol
 
 import numpy as np
+from scipy.optimize import brentq
+from scipy.special import erf
 
 from topdown.common.arrays import Floats
+from topdown.common.errors import UserError
 from topdown.engine.costs import estimate_costs
 from topdown.engine.simulation import Simulator
 from topdown.geography.tree import Geography
 from topdown.inputs.records import read_truth
-from topdown.lab.evaluation.comparison import Comparison
+from topdown.lab.evaluation.publication import Records
+from topdown.lab.evaluation.targets import score_target
+from topdown.lab.tuning.goals import Goal, Goals
 from topdown.pipeline.design import Design
 from topdown.publish.inference.variances import Variances, noise_variances
 
 FIRST_SEED = 10**9
 """Every simulated run takes a new seed from here on, so the seeds that people type stay unused."""
 _ROUND_SECONDS, _ROUND_AREAS, _ROUND_RUNS = 2, 1000, 16
-"""A round repeats a run until each target has this many areas, unless that takes more time or more runs."""
+"""A round repeats a run until each goal has this many areas, unless that takes more time or more runs."""
 
 
 class Evaluation(NamedTuple):
-    """Each target's mean L1 error per area and its Monte Carlo standard error, `(targets,)`."""
+    """Each goal's error and its Monte Carlo standard error, `(goals,)`."""
 
     errors: Floats
     std_errors: Floats
@@ -34,7 +40,7 @@ class Evaluator(Protocol):
     @property
     def noisy(self) -> bool: ...
 
-    def __call__(self, design: Design, rounds: int) -> Evaluation: ...
+    def __call__(self, design: Design, goals: Goals, rounds: int) -> Evaluation: ...
 
 
 class ClosedForm:
@@ -42,18 +48,35 @@ class ClosedForm:
 
     noisy = False
 
-    def __init__(self, design: Design, geography: Geography) -> None:
-        pipeline = design.pipeline
-        self._queries = list(dict.fromkeys(target.query for target in pipeline.targets))
-        names = list(dict.fromkeys(target.geography for target in pipeline.targets))
-        margins = [pipeline.cells.margin(pipeline.queries[name]) for name in self._queries]
-        self._variances = Variances(design, geography, names, margins)
+    def __init__(self, design: Design) -> None:
+        self._design = design
+        self._variances = cache(self._prepare)
 
-    def __call__(self, design: Design, rounds: int) -> Evaluation:
-        means = self._variances.mean(noise_variances(design))
-        variances = [means[t.geography][self._queries.index(t.query)] for t in design.pipeline.targets]
-        errors = np.array([np.sqrt(2 / np.pi * each).sum() for each in variances])
+    def __call__(self, design: Design, goals: Goals, rounds: int) -> Evaluation:
+        variances, positions = self._variances(goals)
+        means = variances.mean(noise_variances(design))
+        pairs = zip(goals.each, positions, strict=True)
+        errors = np.array([_normal_error(goal, means[goal.place][k][goal.counted]) for goal, k in pairs])
         return Evaluation(errors, np.zeros(len(errors)))
+
+    def _prepare(self, goals: Goals) -> tuple[Variances, list[int]]:
+        """The variances of the distinct margins, and the position among them of each goal's."""
+        margins = {goal.margin.axes: goal.margin for goal in goals.each}
+        places = list(dict.fromkeys(goal.place for goal in goals.each))
+        variances = Variances(self._design, goals.geography, places, list(margins.values()))
+        return variances, [list(margins).index(goal.margin.axes) for goal in goals.each]
+
+
+def _normal_error(goal: Goal, variances: Floats) -> float:
+    """From the entries' variances. Areas' sizes are not public, so each has the least that counts."""
+    if goal.target.within is None:
+        return float(np.sqrt(2 / np.pi * variances).sum())
+    spreads = np.sqrt(2 * variances[variances > 0])
+    if not len(spreads) or np.isinf(spreads).any():
+        return math.inf if len(spreads) else 0.0
+    # Normal entries are all within a tolerance at least as often as independent ones (Šidák).
+    tolerance = brentq(lambda t: erf(t / spreads).prod() - goal.share, 0, 10 * spreads.max())
+    return float(100 * (tolerance + 0.5) / (goal.target.min_total or 1) if goal.percent else tolerance)
 
 
 class Simulation:
@@ -62,41 +85,54 @@ class Simulation:
     noisy = True
 
     def __init__(self, design: Design, geography: Geography) -> None:
-        pipeline = design.pipeline
-        self._simulator = Simulator.of(design, geography, read_truth(pipeline, geography))
-        self._entries = [pipeline.cells.margin(pipeline.queries[t.query]).size for t in pipeline.targets]
+        self._simulator = Simulator.of(design, geography, read_truth(design.pipeline, geography))
         self._seeds = count(FIRST_SEED)
-        fewest = min(len(geography.areas_of(name)[0]) for name in {t.geography for t in pipeline.targets})
         # An estimate and not a clock, so that a search repeats exactly.
-        affordable = _ROUND_SECONDS / estimate_costs(design, self._simulator.batched).core_seconds
-        self._runs = math.ceil(min(_ROUND_AREAS / fewest, affordable, _ROUND_RUNS))
+        self._affordable = _ROUND_SECONDS / estimate_costs(design, self._simulator.batched).core_seconds
 
-    def __call__(self, design: Design, rounds: int) -> Evaluation:
+    def __call__(self, design: Design, goals: Goals, rounds: int) -> Evaluation:
+        fewest = min(goal.areas for goal in goals.each)
+        runs = rounds * math.ceil(min(_ROUND_AREAS / fewest, self._affordable, _ROUND_RUNS))
         simulator = replace(self._simulator, design=design)
-        seeds = tuple(next(self._seeds) for _ in range(rounds * self._runs))
-        by_target = zip(*(_errors(simulator, seed) for seed in seeds), strict=True)
-        errors, std_errors = np.array(list(map(_mean, map(np.array, by_target), self._entries))).T
+        seeds = tuple(next(self._seeds) for _ in range(runs))
+        by_goal = zip(*(_area_errors(simulator, goals, seed) for seed in seeds), strict=True)
+        errors, std_errors = np.array(list(map(_summary, goals.each, map(np.array, by_goal)))).T
         return Evaluation(errors, std_errors, seeds)
 
 
-def _errors(simulator: Simulator, seed: int) -> list[Floats]:
-    """For each target, the L1 error of each area in one run."""
+def _area_errors(simulator: Simulator, goals: Goals, seed: int) -> list[Floats]:
+    """For each goal, the error of each area that it covers, in one run."""
     pipeline, geography = simulator.design.pipeline, simulator.batched.geography
-    smallest = Comparison.of(geography, pipeline.cells.size, simulator.levels[-1], simulator.run(seed))
-    tables = {name: smallest.within(geography, name) for name in {t.geography for t in pipeline.targets}}
-    return [
-        tables[target.geography].by(pipeline.cells.margin(pipeline.queries[target.query])).absolute * 1.0
-        for target in pipeline.targets
-    ]
+    records = Records.of(pipeline.cells, geography, simulator.levels[-1], simulator.run(seed))
+    return [score_target(goal.target, pipeline, records).errors for goal in goals.each]
+
+
+def _summary(goal: Goal, errors: Floats) -> tuple[float, float]:
+    """A goal's error and its standard error, from `(runs, areas)`, as if the areas were independent."""
+    if not errors.size:
+        raise UserError(f"targets: no area of the input is large enough for: {goal.target}")
+    if goal.target.within is None:
+        return _mean(errors, goal.entries)
+    return _quantile(np.sort(errors, axis=None), replace(goal, areas=errors.shape[1]))
 
 
 def _mean(errors: Floats, entries: int) -> tuple[float, float]:
-    """The mean of `(runs, areas)` and its standard error, as if the areas were independent.
-
-    One run cannot tell chance from the differences between areas, and counts both. The spread of a few
-    values says little, so it is pooled with a generous guess at one more.
-    """
+    """One run cannot tell chance from the differences between areas, and counts both. The spread of a few
+    values says little, so it is pooled with a generous guess at one more."""
     mean, (runs, areas) = float(errors.mean()), errors.shape
     centres, freedom = (errors.mean(axis=0), (runs - 1) * areas) if runs > 1 else (mean, areas - 1)
     variance = (np.sum((errors - centres) ** 2) + max(mean**2 / entries, mean, 1)) / (freedom + 1)
     return mean, math.sqrt(variance / errors.size)
+
+
+def _quantile(errors: Floats, goal: Goal) -> tuple[float, float]:
+    """Of sorted errors. The standard error is the step that two binomial deviations of the rank make."""
+    if goal.margin_for_rounding:  # Equal whole errors are spread evenly over what rounds to them.
+        first, after = np.searchsorted(errors, errors, "left"), np.searchsorted(errors, errors, "right")
+        low = np.maximum(errors - 0.5, 0)
+        errors = low + (errors + 0.5 - low) * (np.arange(len(errors)) - first + 0.5) / (after - first)
+    rank = math.ceil(goal.share * len(errors)) - 1
+    deviation = max(math.sqrt(goal.share * (1 - goal.share) * len(errors)), 1)
+    below, above = max(round(rank - 2 * deviation), 0), min(round(rank + 2 * deviation), len(errors) - 1)
+    step = (errors[above] - errors[below]) / (above - below) if above > below else errors[rank]
+    return float(errors[rank]), float(step * deviation)

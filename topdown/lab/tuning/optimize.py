@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +10,23 @@ import numpy as np
 import pandas as pd
 
 from topdown.common.errors import UserError
+from topdown.common.terminal import printable
 from topdown.engine.memory import thread_pools
 from topdown.geography.tree import Geography
 from topdown.inputs.geography import read_geography
 from topdown.lab.tuning import writing
 from topdown.lab.tuning.approximation import Approximation
 from topdown.lab.tuning.evaluators import ClosedForm, Evaluator, Simulation
-from topdown.lab.tuning.outcome import Optimum, summarise
-from topdown.lab.tuning.search import Search
+from topdown.lab.tuning.floors import find_floors
+from topdown.lab.tuning.goals import Goals, published_tables
+from topdown.lab.tuning.outcome import Optimum, other_tables, summarise
+from topdown.lab.tuning.search import Search, rounds_for
 from topdown.pipeline.design import Design
+from topdown.pipeline.determined import Determined
 from topdown.pipeline.load import PathName, PipelineSource, open_document
 from topdown.pipeline.model import Pipeline
+from topdown.pipeline.table_warnings import table_warnings
+from topdown.pipeline.targets import Target
 from topdown.privacy.accounting import figure
 
 TRIALS, MOST_TRIALS = 20, 200
@@ -39,6 +46,7 @@ def optimize(
 ) -> Optimum:
     """Find the split with the least worst ratio of error to target, and write that pipeline to `out`.
 
+    With no targets, the present errors of the declared tables stand for them.
     With `smallest_budget`, find the least budget that meets every target, and its split. The input is read
     only if `input.public` is true and `trials`, the number of splits to simulate, is not 0. Otherwise the
     errors are those of the unbiased estimate. `out` replaces a file that this function did not write only
@@ -53,23 +61,28 @@ def optimize(
         writing.check_out(file, None if isinstance(pipeline, Mapping) else Path(pipeline), overwrite)
     areas = read_geography(design.pipeline)
     design.batched(areas)
-    approximation = Approximation.of(design, areas)
-    _check_targets(design, areas, approximation, document.name)
     with thread_pools().limit(limits=1):
-        search = Search(document, design, approximation, _evaluator(design, areas, trials), smallest_budget)
+        evaluator = _evaluator(design, areas, trials)
+        targets = design.pipeline.targets or _present_errors(design, areas, evaluator, trials or TRIALS)
+        goals = Goals.of(design.pipeline, areas, targets)
+        approximation = Approximation.of(design, goals)
+        _check_goals(design, goals, approximation, evaluator, document.name)
+        floors = find_floors(design, areas)
+        search = Search(document, design, goals, approximation, floors, evaluator, smallest_budget)
         before, after = search.run(trials or TRIALS)
+        others = other_tables(before.design, after.design, areas, targets, evaluator)
     tuned = source.changed(after.changes)
     if file:
         writing.write(file, writing.settings(tuned, file.parent))
-    optimum = summarise(before, after, writing.settings(tuned, None), file)
-    _advise(optimum, after.design, smallest_budget)
+    optimum = summarise(goals, before, after, others, writing.settings(tuned, None), file)
+    _advise(optimum, after.design, areas, smallest_budget)
     return optimum
 
 
 def _evaluator(design: Design, geography: Geography, trials: int) -> Evaluator:
     """A split that was tuned on confidential input would itself disclose something about it."""
     source = design.pipeline.input
-    return (Simulation if trials and source and source.public else ClosedForm)(design, geography)
+    return Simulation(design, geography) if trials and source and source.public else ClosedForm(design)
 
 
 def _check_request(pipeline: Pipeline, name: str, trials: int) -> None:
@@ -78,25 +91,56 @@ def _check_request(pipeline: Pipeline, name: str, trials: int) -> None:
             f"{name}: privacy.neighbours: local spends the whole budget on each respondent's report, so "
             "there is no split to optimize. Compare values of epsilon with `topdown experiment`"
         )
-    if not pipeline.targets:
+    if not pipeline.targets and not pipeline.tables:
         raise UserError(
             f"{name}: targets: optimize needs at least one, such as\n  targets:\n"
             f"    - {{geography: {pipeline.levels[-1]}, query: {next(iter(pipeline.queries))}, error: 2}}\n"
-            "where error is the mean L1 error of the query per area"
+            "where error is the mean L1 error of the query per area. Or declare tables, to improve them all"
         )
     if not 0 <= trials <= MOST_TRIALS:
         raise UserError(f"--trials must be from 0 to {MOST_TRIALS}, not {trials}")
 
 
-def _check_targets(design: Design, geography: Geography, approximation: Approximation, name: str) -> None:
-    for number, target in enumerate(design.pipeline.targets):
-        if not len(geography.areas_of(target.geography)[0]):
-            raise UserError(f"{name}: targets.{number}: the overlay {target.geography!r} has no areas")
-    if not approximation.errors(approximation.variances(np.ones(approximation.exposures.shape[1:]))).any():
+def _present_errors(design: Design, geography: Geography, evaluator: Evaluator, trials: int) -> list[Target]:
+    """A target for each declared table and geography that has an error now: to do no worse."""
+    tables = published_tables(design, geography)
+    errors = evaluator(design, Goals.of(design.pipeline, geography, tables), rounds_for(trials)).errors
+    targets = [
+        table.model_copy(update={"error": Fraction(error)})
+        for table, error in zip(tables, errors.tolist(), strict=True)
+        if 0 < error < np.inf
+    ]
+    if not targets:
+        raise UserError("tables: each is either exact or not measured, so there is no error to lower")
+    return targets
+
+
+def _check_goals(
+    design: Design, goals: Goals, approximation: Approximation, evaluator: Evaluator, name: str
+) -> None:
+    pipeline = design.pipeline
+    everything = np.ones((len(pipeline.levels), len(pipeline.queries)))
+    for number, (goal, measured) in enumerate(
+        zip(goals.each, approximation.measures(everything), strict=True)
+    ):
+        if not measured:
+            by, where = goal.target.subject(pipeline.queries, pipeline.tables)
+            raise UserError(
+                f"{name}: targets.{number}: no query measures {goal.target.name} by "
+                f"[{', '.join(dict.fromkeys([*by, *where]))}], so no split can serve it; add one"
+            )
+        if goal.percent and not goal.target.min_total and not evaluator.noisy:
+            raise UserError(
+                f"{name}: targets.{number}: a percentage needs the sizes of the areas, which are not public. "
+                "Give a min_total, or use stand-in data with input.public: true"
+            )
+    if not approximation.errors(approximation.variances(everything)).any():
         raise UserError(f"{name}: targets: the invariants make every one exact, so any budget meets them")
 
 
-def _advise(optimum: Optimum, design: Design, smallest_budget: bool) -> None:
+def _advise(optimum: Optimum, design: Design, geography: Geography, smallest_budget: bool) -> None:
+    for warning in table_warnings(Determined.of(design, geography)):
+        _log.warning("%s.", printable(warning))
     if not optimum.met and not smallest_budget:
         _log.warning("Some targets are missed. --smallest-budget finds the budget that meets them all.")
     if ledger := design.pipeline.privacy.ledger:

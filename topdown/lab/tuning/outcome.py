@@ -1,20 +1,30 @@
 """What `optimize` reports."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from topdown.common.display import Displayed
 from topdown.common.terminal import table
+from topdown.geography.tree import Geography
 from topdown.lab.tuning.allocation import allocation_of
+from topdown.lab.tuning.evaluators import Evaluator
+from topdown.lab.tuning.goals import Goals, published_tables
 from topdown.lab.tuning.search import Candidate
 from topdown.pipeline.design import Design
+from topdown.pipeline.targets import Target
 from topdown.privacy.accounting import figure, round_up
 
+_WORSE = 1.5
+"""A table with no target is named if its error grows by this factor, which one run's chance seldom does."""
 
-@dataclass(frozen=True, eq=False)
-class Optimum:
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Optimum(Displayed):
     """A tuned pipeline, and what it achieves."""
 
     pipeline: dict[str, Any]
@@ -25,22 +35,32 @@ class Optimum:
     split: pd.DataFrame
     """`level`, `query`, and its share of the tables' budget `before` and `after`."""
     errors: pd.DataFrame
-    """`geography`, `query`, `target`, the errors `before` and `after`, and the latter's `std_error`."""
+    """`geography`, `query`, `target`, the errors `before` and `after`, the latter's `std_error`, its `ratio`
+    to the target, and the target in `words`. Under `within`, an error is the tolerance reached."""
     seeds: tuple[int, ...]
     """Those of the simulated runs behind `after`. There are none if the errors are in closed form."""
+    others: pd.DataFrame
+    """`table`, `geography`, and the mean L1 errors `before` and `after`, of what has no target."""
+    notes: tuple[str, ...]
+    """What the errors are, and what they leave out."""
 
     @property
     def worst_ratio(self) -> float:
         """The largest ratio of an error to its target."""
-        return float((self.errors["after"] / self.errors["target"]).max())
+        return float(self.errors["ratio"].max())
 
     @property
     def met(self) -> bool:
         return self.worst_ratio <= 1
 
     def __str__(self) -> str:
-        parts = [self._budget_lines(), self._split_table(), self._error_table(), self._conclusion()]
-        return "\n\n".join([*parts, *([f"Wrote {self.file}"] if self.file else [])])
+        parts = [self._budget_lines(), self._split_table(), self._error_table(), self._worse_table()]
+        parts += ["\n".join([*self.notes, self._conclusion()]), f"Wrote {self.file}" if self.file else ""]
+        return "\n\n".join(filter(None, parts))
+
+    def _brief(self) -> tuple[str, pd.DataFrame]:
+        shown = self.errors[["words", "before", "after", "ratio"]].rename(columns={"words": "target"})
+        return f"{self._budget_lines()}\n{self._conclusion()}", shown
 
     def _budget_lines(self) -> str:
         lines = [
@@ -53,64 +73,127 @@ class Optimum:
             return f"Budget  {lines[0]}"
         unit = "rho" if self.budgets["delta"].any() else "epsilon"
         before, after = self.budgets[unit]
-        return f"Budget before  {lines[0]}\nBudget after   {lines[1]}  ({after / before:.1%} of the {unit})"
+        percent = figure(100 * after / before, digits=3)
+        return f"Budget before  {lines[0]}\nBudget after   {lines[1]}  ({percent}% of the {unit})"
 
     def _split_table(self) -> str:
         rows = []
         for level, shares in self.split.groupby("level", sort=False):
-            measured = shares[shares["after"] > 0]
-            queries = [
-                f"{query} {_percent(share)}" for query, share in measured[["query", "after"]].to_numpy()
-            ]
+            measured = shares.loc[shares["after"] > 0, ["query", "after"]].to_numpy()
+            queries = ", ".join(f"{query} {_percent(share)}" for query, share in measured)
             totals = [_percent(shares[side].sum()) for side in ("before", "after")]
-            rows.append([level, *totals, ", ".join(queries) or "not measured"])
+            rows.append([level, *totals, queries or "not measured"])
         return table(rows, ["level", "before", "after", "queries after"])
 
     def _error_table(self) -> str:
         rows = []
-        for geography, query, target, before, after, std_error in self.errors.to_numpy():
-            figures = [f"{target:.6g}", _number(before), _number(after), f"{after / target:.2f}"]
-            figures[2] += f" ± {_number(std_error, 2)}" * bool(self.seeds)
-            rows.append([geography, query, *figures, "missed" * (after > target)])
-        headers = ["geography", "query", "target", "before", "after", "ratio", ""]
-        return table(rows, headers, right_from=2)
+        for row in self.errors.to_dict("records"):
+            after = _number(row["after"]) + f" ± {_number(row['std_error'], 2)}" * bool(self.seeds)
+            verdict = [f"{row['ratio']:.2f}", "missed" * (row["ratio"] > 1)]
+            rows.append([row["words"], _number(row["before"]), after, *verdict])
+        return table(rows, ["target", "before", "after", "ratio", ""], right_from=1)
+
+    @property
+    def _worse(self) -> pd.DataFrame:
+        """Each table with no target whose error grows much, in the geography where it grows most."""
+        growth = self.others["after"] / np.maximum(self.others["before"], 1)
+        order = growth[growth > _WORSE].sort_values(ascending=False, kind="stable").index
+        return self.others.loc[order].drop_duplicates("table")
+
+    def _worse_table(self) -> str:
+        rows = [[name, place, *map(_number, errors)] for name, place, *errors in self._worse.to_numpy()]
+        title = "These have no target, and get worse (mean L1 error per area, where it grows most)"
+        return f"{title}\n{table(rows, list(self.others.columns), right_from=2)}" if rows else ""
 
     def _conclusion(self) -> str:
-        basis = (
-            f"Errors are those of the published tables, in {len(self.seeds)} runs on new seeds."
-            if self.seeds
-            else "Errors are those of the unbiased estimate, from public facts. No input was read.\n"
-            "Sparse tables are published with smaller errors. To tune for those, use stand-in data\n"
-            "with `input.public: true`."
-        )
+        worse = ", ".join(self._worse["table"])
+        caveat = f"\nWhat has no target gets worse: {worse}. Give a target to all that matters." * bool(worse)
         if self.met:
-            return f"{basis}\nEvery target is met."
+            return f"Every target is met.{caveat}"
         return (
-            f"{basis}\nThe targets cannot all be met at this budget. The nearest that can are the errors\n"
-            f"under 'after', at most {self.worst_ratio:.3g} times the targets."
+            "The targets cannot all be met at this budget. The nearest that can are the errors\n"
+            f"under 'after', at most {self.worst_ratio:.3g} times the targets.{caveat}"
         )
 
 
-def summarise(before: Candidate, after: Candidate, content: dict[str, Any], file: Path | None) -> Optimum:
-    pipeline, sides = after.design.pipeline, {"before": before, "after": after}
-    budgets = [
-        [round_up(getattr(each.design.budget, name)) for name in ("rho", "epsilon", "delta")]
-        for each in (before, after)
+def other_tables(
+    before: Design, after: Design, geography: Geography, targets: Sequence[Target], evaluator: Evaluator
+) -> pd.DataFrame:
+    """The errors of what is published and has no target that covers all of it."""
+    whole = [each for each in targets if not (each.where or each.areas or each.min_total)]
+    covered = {(each.name, each.geography) for each in whole}
+    tables = [
+        each for each in published_tables(before, geography) if (each.name, each.geography) not in covered
     ]
+    frame = pd.DataFrame([(each.name, each.geography) for each in tables], columns=["table", "geography"])
+    goals = Goals.of(before.pipeline, geography, tables)
+    old = evaluator(before, goals, 1).errors if tables else np.zeros(0)
+    return frame.assign(
+        before=old, after=evaluator(after, goals, 1).errors if tables and after is not before else old
+    )
+
+
+def summarise(
+    goals: Goals,
+    before: Candidate,
+    after: Candidate,
+    others: pd.DataFrame,
+    content: dict[str, Any],
+    file: Path | None,
+) -> Optimum:
+    pipeline, sides = after.design.pipeline, {"before": before, "after": after}
+    units = ["rho", "epsilon", "delta"]
+    budgets = [[round_up(getattr(each.design.budget, unit)) for unit in units] for each in sides.values()]
     split = pd.MultiIndex.from_product([pipeline.levels, list(pipeline.queries)], names=["level", "query"])
-    targets = [(target.geography, target.query, float(target.error)) for target in pipeline.targets]
     return Optimum(
         content,
         file,
-        pd.DataFrame(budgets, list(sides), ["rho", "epsilon", "delta"], float),
+        pd.DataFrame(budgets, list(sides), units),
         split.to_frame(index=False).assign(**{side: _shares(each.design) for side, each in sides.items()}),
-        pd.DataFrame(targets, columns=["geography", "query", "target"]).assign(
-            before=before.evaluation.errors,
-            after=after.evaluation.errors,
-            std_error=after.evaluation.std_errors,
-        ),
+        _errors(goals, before, after),
         after.evaluation.seeds,
+        others,
+        tuple(_notes(goals, after)),
     )
+
+
+def _errors(goals: Goals, before: Candidate, after: Candidate) -> pd.DataFrame:
+    targets, whole = (
+        [goal.target for goal in goals.each],
+        [goal.margin_for_rounding > 0 for goal in goals.each],
+    )
+    old, new = (
+        np.where(whole, each.evaluation.errors.round(), each.evaluation.errors) for each in (before, after)
+    )
+    rows = [(target.geography, target.name, float(target.limit)) for target in targets]
+    return pd.DataFrame(rows, columns=["geography", "query", "target"]).assign(
+        before=old,
+        after=new,
+        std_error=after.evaluation.std_errors,
+        ratio=after.ratios,
+        words=list(map(str, targets)),
+    )
+
+
+def _notes(goals: Goals, after: Candidate) -> Iterator[str]:
+    design, seeds = after.design, after.evaluation.seeds
+    tolerances = [goal for goal in goals.each if goal.target.within is not None]
+    if not design.pipeline.targets:
+        yield "There are no targets, so each declared table's present error stands for one."
+    if tolerances:
+        yield "For a target with `within`, the error is the tolerance that its share of the areas reaches."
+    if any((goal.target.share or 1) == 1 for goal in tolerances):
+        yield "A target for every area is taken as met if it holds in 9 releases of 10."
+    if seeds:
+        yield f"Errors are those of the published tables, in {len(seeds)} runs on new seeds."
+        return
+    yield "Errors are those of the unbiased estimate, from public facts. No input was read."
+    if any(goal.percent for goal in tolerances):
+        yield "Percentages are for areas of exactly min_total. Larger ones do better."
+    if design.dealt:
+        yield "Dealing adds an error of its own, which these leave out and no budget removes."
+    yield "Sparse tables are published with smaller errors. To tune for those, use stand-in data"
+    yield "with `input.public: true`."
 
 
 def _shares(design: Design) -> list[float]:
@@ -123,4 +206,6 @@ def _percent(share: float) -> str:
 
 
 def _number(error: float, digits: int = 4) -> str:
+    if error == np.inf:
+        return "unknown"
     return f"{error:.{digits}g}" if error < 10 ** (digits - 1) else f"{error:,.0f}"

@@ -11,6 +11,7 @@ from topdown.common.arrays import Floats
 from topdown.lab.tuning.allocation import Changes, allocation_of, budget_for, split_for
 from topdown.lab.tuning.approximation import Approximation
 from topdown.lab.tuning.evaluators import Evaluation, Evaluator
+from topdown.lab.tuning.goals import Goals
 from topdown.lab.tuning.solving import Problem, first_allocation, rearrange, rebalance, without_negligible
 from topdown.lab.tuning.surrogate import Surrogate, Trial, score_noise
 from topdown.pipeline.design import Design
@@ -21,7 +22,9 @@ from topdown.privacy.accounting import figure
 _SCATTER = 0.35, 0.15
 """How far the first and the last simulated trial stray from the best guess, in the logs of the amounts."""
 _SETTLED = 1e-3
+"""Exact trials stop once they move less than this share of the budget, the precision of written weights."""
 _REARRANGE_EVERY = 5
+"""Which measurements to make is costly to decide, and one noisy trial says little about it."""
 _CONFIRMATIONS = 4
 _log = logging.getLogger("topdown")
 
@@ -30,18 +33,21 @@ class Candidate(NamedTuple):
     changes: Changes
     design: Design
     evaluation: Evaluation
+    ratios: Floats
+    """Of each goal's error to its limit."""
 
     @property
     def worst(self) -> float:
-        """The largest ratio of an error to its target."""
-        return float(np.max(self.evaluation.errors / _limits(self.design)))
+        return float(self.ratios.max())
 
 
 @dataclass(eq=False)
 class Search:
     document: Document
     design: Design
+    goals: Goals
     approximation: Approximation
+    floors: Floats
     evaluator: Evaluator
     smallest: bool
     """Whether the budget is sought too."""
@@ -49,7 +55,7 @@ class Search:
 
     def run(self, trials: int) -> tuple[Candidate, Candidate]:
         """The pipeline as it is and the best one found, each evaluated on seeds that did not choose it."""
-        rounds = max(2, trials // 4)
+        rounds = rounds_for(trials)
         before = self._evaluated({}, rounds)
         _log.info("As it is: the worst error is %.3g times its target", before.worst)
         after = self._confirm(self._explore(trials), rounds)
@@ -62,8 +68,8 @@ class Search:
         """Simulated trials are scattered, because the surrogate learns its slopes from their differences."""
         scatter, random = np.linspace(*_SCATTER, trials) * self.evaluator.noisy, np.random.default_rng(0)
         # The approximation gives a fair split, but for sparse tables a budget up to ten times too large.
-        first = Surrogate.of(self.approximation, _limits(self.design), self._trials if self.smallest else [])
-        best = first_allocation(Problem(first, self._budget), self._own_total)
+        first = Surrogate.of(self.approximation, self.goals.limits, self._trials if self.smallest else [])
+        best = first_allocation(Problem(first, self.floors, self._budget), self._own_total)
         for number, spread in enumerate(scatter, 1):
             tried = best * np.exp(spread * random.standard_normal(best.shape))
             trial = self._evaluated(self._changes(tried), 1)
@@ -76,14 +82,14 @@ class Search:
 
     def _confirm(self, best: Floats, rounds: int) -> Candidate:
         """A smallest budget has a margin for chance. If a target is missed even so, the search goes on."""
-        last, limits = self._trials[-1], _limits(self.design)
+        last, limits = self._trials[-1], self.goals.limits
         noise = score_noise(np.maximum(last.errors, limits), last.std_errors, limits) / np.sqrt(rounds)
         for attempt in range(_CONFIRMATIONS):
             problem = self._problem
             if self.smallest:
                 caution = (2 + attempt) * (1 if self.evaluator.noisy else 0.25)
                 problem = replace(problem, caution=caution, noise=noise)
-            best = without_negligible(self.approximation, rearrange(problem, best, add=False))
+            best = without_negligible(problem, rearrange(problem, best, add=False))
             after = self._evaluated(self._changes(best), rounds)
             _log.info("Check: %s", _progress(after))
             if after.worst <= 1 or not self.smallest:
@@ -92,20 +98,20 @@ class Search:
 
     def _evaluated(self, changes: Changes, rounds: int) -> Candidate:
         design = Design.of(self.document.changed(changes).validate(Pipeline))
-        allocation, evaluation = allocation_of(design), self.evaluator(design, rounds)
-        if self.approximation.determines(allocation):
+        allocation, evaluation = allocation_of(design), self.evaluator(design, self.goals, rounds)
+        if self.approximation.measures(allocation).all() and np.isfinite(evaluation.errors).all():
             self._trials.append(Trial(allocation, evaluation.errors, evaluation.std_errors))
-        return Candidate(changes, design, evaluation)
+        return Candidate(changes, design, evaluation, evaluation.errors / self.goals.limits)
 
     def _changes(self, allocation: Floats) -> Changes:
-        pipeline = self.design.pipeline
-        return split_for(pipeline, allocation) | (budget_for(pipeline, allocation) if self.smallest else {})
+        budget = budget_for(self.design, allocation) if self.smallest else {}
+        return split_for(self.design.pipeline, allocation) | budget
 
     @property
     def _problem(self) -> Problem:
         """A little caution keeps the search from chasing what noise has put into the surrogate."""
-        surrogate = Surrogate.of(self.approximation, _limits(self.design), self._trials)
-        return Problem(surrogate, self._budget, caution=0.5 * self.evaluator.noisy)
+        surrogate = Surrogate.of(self.approximation, self.goals.limits, self._trials)
+        return Problem(surrogate, self.floors, self._budget, caution=0.5 * self.evaluator.noisy)
 
     @property
     def _own_total(self) -> float:
@@ -116,11 +122,12 @@ class Search:
         return None if self.smallest else self._own_total
 
 
-def _limits(design: Design) -> Floats:
-    return np.array([target.error for target in design.pipeline.targets], float)
+def rounds_for(trials: int) -> int:
+    """The rounds behind a reported error, so that before and after together cost half of the trials."""
+    return max(2, trials // 4)
 
 
 def _progress(candidate: Candidate) -> str:
     budget = candidate.design.budget
-    name, amount = ("epsilon", budget.epsilon) if budget.pure else ("rho", budget.rho)
-    return f"at {name} {figure(amount, digits=4)}, the worst error is {candidate.worst:.3g} times its target"
+    amount = f"{'epsilon' if budget.pure else 'rho'} {figure(budget.whole, digits=4)}"
+    return f"at {amount}, the worst error is {candidate.worst:.3g} times its target"

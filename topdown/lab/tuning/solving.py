@@ -5,7 +5,6 @@ measurements. Which ones to make is not a convex choice: geometric noise, and an
 rewards a few large amounts over many small ones. So that set is changed one measurement at a time.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -13,15 +12,13 @@ import numpy as np
 from scipy.optimize import Bounds, minimize
 
 from topdown.common.arrays import Bools, Floats
-from topdown.lab.tuning.approximation import Approximation
 from topdown.lab.tuning.surrogate import Surrogate
 
-RESERVE = 0.01
-"""The share that the lowest level's finest queries keep, so that no table is published unmeasured."""
 BUDGETS = 1e-6, 1e6
 """The range in which the smallest budget is sought."""
 _LEAST_SHARE = 1e-6
 _NEGLIGIBLE_SHARE = 3e-3
+"""Below it, the final allocation loses an amount that changes no error."""
 _WORTH = 2e-3
 """A measurement stays only if it lowers the cost by this much."""
 _TIE_BREAK = 0.003
@@ -29,6 +26,10 @@ _TIE_BREAK = 0.003
 _MISSING = 50.0
 """The price of a missed target, where the budget is what costs."""
 _STEP = 1e-5
+_SWITCHES = 10
+"""The most drops, and the most additions, that one pass tries. Each costs a run of SLSQP."""
+_BINDING = 20
+"""A goal whose score is 0.1 below the worst counts e² times less in ranking the additions."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +41,8 @@ class Problem:
     """
 
     surrogate: Surrogate
+    floors: Floats
+    """`(levels, queries)`: the least share of each measurement."""
     budget: float | None
     caution: float = 0.0
     noise: Floats | float = 0.0
@@ -54,21 +57,14 @@ class Problem:
             return float(np.log(allocation.sum()) + _MISSING * max(scores.max(), 0))
         return float(scores.max() + _TIE_BREAK * scores.mean())
 
-    @property
-    def reserved(self) -> Floats:
-        """`(levels, queries)`: the least share of each measurement."""
-        approximation = self.surrogate.approximation
-        shares = np.zeros(approximation.exposures.shape[1:])
-        shares[-1] = RESERVE * approximation.finest / approximation.finest.sum()
-        return shares
-
 
 def first_allocation(problem: Problem, total: float) -> Floats:
-    """From two starts: the targets' queries at all levels, and only where each target is most exposed."""
-    exposures = problem.surrogate.approximation.exposures
-    everywhere = np.broadcast_to(exposures.any(axis=(0, 1)), exposures.shape[1:])
-    direct = ((exposures == exposures.max(axis=(1, 2), keepdims=True)) & (exposures > 0)).any(axis=0)
-    starts = (chosen + problem.reserved for chosen in (everywhere, direct))
+    """From two starts: each goal's query at every level that bears on it, and only where it weighs most."""
+    exposures, direct = problem.surrogate.approximation.exposures, problem.surrogate.approximation.direct
+    bearing = np.logical_or.accumulate(exposures[:, ::-1] > 0, axis=1)[:, ::-1]
+    lowest = bearing & ~np.c_[bearing[:, 1:], np.zeros(len(bearing), bool)]
+    heaviest = (exposures == exposures.max(axis=1, keepdims=True)) & bearing
+    starts = (levels.T @ direct + problem.floors for levels in (bearing, heaviest | lowest))
     return min((rearrange(problem, total * start / start.sum()) for start in starts), key=problem.cost)
 
 
@@ -80,24 +76,24 @@ def rearrange(problem: Problem, start: Floats, add: bool = True) -> Floats:
 
     best, improved = rebalance(problem, start), True
     while improved:
-        improved = False
-        for switch in _switches(problem, best):
-            if add or best[switch]:
-                other = rebalance(problem, _switched(best, switch))
+        improved, best = False, without_negligible(problem, best)
+        for switch in _drops(problem, best) + (_additions(problem, best) if add else []):
+            other = _switched(best, switch)
+            if problem.surrogate.approximation.measures(other).all():
+                other = rebalance(problem, other)
                 if price(other) < price(best) - _WORTH / 10:
                     best, improved = other, True
     return best
 
 
-def without_negligible(approximation: Approximation, allocation: Floats) -> Floats:
+def without_negligible(problem: Problem, allocation: Floats) -> Floats:
     """Drop the tiny amounts that change no approximate error. Caution keeps them, since trials had them."""
+    approximation = problem.surrogate.approximation
     errors = approximation.errors(approximation.variances(allocation))
-    for small in np.argwhere((allocation > 0) & (allocation < _NEGLIGIBLE_SHARE * allocation.sum())):
+    tiny = (allocation > 0) & (allocation < _NEGLIGIBLE_SHARE * allocation.sum()) & (problem.floors == 0)
+    for small in np.argwhere(tiny):
         other = _switched(allocation, tuple(small))
-        if (
-            approximation.determines(other)
-            and (approximation.errors(approximation.variances(other)) <= errors * (1 + _WORTH)).all()
-        ):
+        if (approximation.errors(approximation.variances(other)) <= errors * (1 + _WORTH)).all():
             allocation = other
     return allocation
 
@@ -108,7 +104,7 @@ def rebalance(problem: Problem, start: Floats) -> Floats:
     The variables are the logs of their shares, the log of the total, and a ceiling on the scores.
     """
     made = start > 0
-    count, least = int(made.sum()), np.maximum(problem.reserved[made], _LEAST_SHARE)
+    count, least = int(made.sum()), np.maximum(problem.floors[made], _LEAST_SHARE)
     totals = np.log(BUDGETS if problem.budget is None else [problem.budget] * 2)
     low, high = np.r_[np.log(least), totals[0]], np.r_[np.zeros(count), totals[1]]
     point = np.log(np.r_[start[made] / start.sum(), start.sum()]).clip(low, high)
@@ -156,11 +152,18 @@ def _allocations(logs: Floats, made: Bools) -> Floats:
     return allocations
 
 
-def _switches(problem: Problem, allocation: Floats) -> Iterator[tuple[int, ...]]:
-    """The measurements that may be dropped, smallest first, and then those that may be added."""
-    optional = np.argwhere(problem.reserved == 0)
-    amounts = allocation[*optional.T]
-    return map(tuple, optional[np.argsort(np.where(amounts > 0, amounts, np.inf), kind="stable")])
+def _drops(problem: Problem, allocation: Floats) -> list[tuple[int, ...]]:
+    """The smallest measurements that have no floor."""
+    optional = np.argwhere((problem.floors == 0) & (allocation > 0))
+    return list(map(tuple, optional[np.argsort(allocation[*optional.T], kind="stable")[:_SWITCHES]]))
+
+
+def _additions(problem: Problem, allocation: Floats) -> list[tuple[int, ...]]:
+    """The measurements not made that would do most for the worst goals, if they were free."""
+    absent = list(map(tuple, np.argwhere(allocation == 0)))
+    scores = problem.scores(np.array([allocation, *(_switched(allocation, each) for each in absent)]))
+    gains = (scores[0] - scores[1:]) @ np.exp(_BINDING * (scores[0] - scores[0].max()))
+    return [absent[k] for k in np.argsort(-gains, kind="stable")[:_SWITCHES] if gains[k] > _WORTH]
 
 
 def _switched(allocation: Floats, switch: tuple[int, ...]) -> Floats:

@@ -1,6 +1,6 @@
 """The approximate errors, corrected by the trials so far.
 
-A target's *score* is the log of its error over its limit, so a score of zero just meets it. A *residual*
+A goal's *score* is the log of its error over its limit, so a score of zero just meets it. A *residual*
 is a measured score less the approximate one. Residuals are modelled as a Gaussian process over the logs of
 the approximate standard errors. That pools the noise of many trials, and far from all of them it leaves
 the approximation's shape.
@@ -18,6 +18,8 @@ from topdown.lab.tuning.approximation import Approximation
 
 _FLOOR = 0.01
 """Added to ratios and to variances, so that an error of zero has a logarithm."""
+_CEILING = 1e9
+"""A larger variance is as good as no measurement, and is no farther from a small one."""
 _OFFSET = 2.0
 """The prior deviation of a constant residual. Sparse tables are published with a tenth of the error."""
 _KERNELS = (0.8, 3.0), (0.04, 0.7)
@@ -27,7 +29,7 @@ _JITTER = 0.002
 
 
 class Trial(NamedTuple):
-    """An allocation, and each target's measured error with its Monte Carlo standard error: `(targets,)`."""
+    """An allocation, and each goal's measured error with its Monte Carlo standard error: `(goals,)`."""
 
     allocation: Floats
     errors: Floats
@@ -38,18 +40,19 @@ class Trial(NamedTuple):
 class Surrogate:
     approximation: Approximation
     limits: Floats
-    """`(targets,)`"""
+    """`(goals,)`"""
     features: Floats
     """`(trials, features)`"""
     residuals: Floats
-    """`(targets, trials)`"""
+    """`(goals, trials)`"""
     inverses: Floats
-    """`(targets, trials, trials)`: of the covariance of the residuals."""
+    """`(goals, trials, trials)`: of the covariance of the residuals."""
 
     @staticmethod
     def of(approximation: Approximation, limits: Floats, trials: Sequence[Trial]) -> "Surrogate":
         if not trials:
-            features, residuals = np.zeros((0, approximation.exposures[0].size)), np.zeros((len(limits), 0))
+            size = len(approximation.free) * len(approximation.loads)
+            features, residuals = np.zeros((0, size)), np.zeros((len(limits), 0))
             return Surrogate(approximation, limits, features, residuals, np.zeros((len(limits), 0, 0)))
         allocations, errors, std_errors = map(np.array, zip(*trials, strict=True))
         variances = approximation.variances(allocations)
@@ -60,7 +63,7 @@ class Surrogate:
         return Surrogate(approximation, limits, features, residuals.T, inverses)
 
     def scores(self, allocations: Floats) -> tuple[Floats, Floats]:
-        """The means and variances `(allocations, targets)`, from `(allocations, levels, queries)`."""
+        """The means and variances `(allocations, goals)`, from `(allocations, levels, queries)`."""
         variances = self.approximation.variances(allocations)
         near = _covariance(_features(variances), self.features)
         weights = near @ self.inverses
@@ -82,9 +85,8 @@ def _scores(errors: Floats, limits: Floats) -> Floats:
 
 def _features(variances: Floats) -> Floats:
     """Doubling all of a level's standard errors is a step of ln 2, for any number of queries."""
-    return np.asarray(
-        np.log(variances + _FLOOR).reshape(len(variances), -1) / (2 * variances.shape[-1] ** 0.5)
-    )
+    logs = np.log(np.minimum(variances, _CEILING) + _FLOOR)
+    return np.asarray(logs.reshape(len(variances), -1) / (2 * variances.shape[-1] ** 0.5))
 
 
 def _covariance(first: Floats, second: Floats) -> Floats:
