@@ -4,8 +4,7 @@ from user_files import AREAS, Country, frame
 
 from topdown.common import limits
 from topdown.common.errors import UserError
-from topdown.inputs.areas import read_areas
-from topdown.pipeline.sources import GeographySource, TableSource
+from topdown.pipeline.sources import GeographySource
 
 BOUND = [{"where": {"sex": "male"}, "max": {"column": "homes"}}]
 DISTRICTS = "BLOCKID|DISTRICT\n11001|B\n01001|A\n02001|A\n"
@@ -145,10 +144,3 @@ def test_the_section_is_stored_without_paths_and_validates_again(country):
     stored = section.model_dump(mode="json", exclude_none=True)
     assert str(country.folder) not in str(stored)
     assert GeographySource.model_validate(stored).lookups[0].columns == {"seat": "DISTRICT"}
-
-
-def test_a_users_list_of_areas_is_matched_to_the_geography(country):
-    source = TableSource(path=country.save("mine.csv", "Area;Zone\n11001; x\n1002;y\n11001;y\n"), area="area")
-    rows = read_areas(source, ["zone"], country.geography(), "areas")
-    assert rows.areas.tolist() == [3, 1, 3]
-    assert rows.columns["zone"].texts().to_pylist() == ["x", "y", "y"]

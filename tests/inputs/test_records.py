@@ -51,7 +51,7 @@ def test_an_empty_input_is_valid(country, empty):
     [
         ("01009,male,7,1", "id '01009' is not one of the geography's smallest areas"),
         (",male,7,1", "id is missing"),
-        ("TOTAL,,,1255", "id 'TOTAL' is a total"),
+        ("TOTAL,,,1255", "id 'TOTAL' is not one of .* If the row is a total"),
         ("1.1E+04,male,7,1", "id '1.1E.04' has lost digits"),
         ("01001,mael,7,1", "unknown value of sex 'mael'; did you mean 'male'"),
         ("01001,male,10,0", "unknown value of age '10'"),

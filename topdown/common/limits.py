@@ -32,3 +32,6 @@ NESTED_SETS = 12
 
 POPULATION = 2**40
 """Records in all, so that floating-point least squares stays far finer than one record."""
+
+UNPACKED = 2**30
+"""Bytes of a table inside a zip, if its format needs all of it in memory."""

@@ -1,23 +1,28 @@
 """From the `geography` section and its files to the checked tree."""
 
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Mapping
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from topdown.common.arrays import Ints
-from topdown.common.errors import UserError, unknown
+from topdown.common.errors import UserError
 from topdown.geography.align import cut
-from topdown.geography.ids import Positions, as_column, coded
-from topdown.geography.tree import PIECE, Geography, from_table
-from topdown.inputs.areas import read_whole
-from topdown.inputs.columns import Column, amounts, whole_numbers
-from topdown.inputs.ids import AreaIndex, fitted, larger_ids, smallest_ids
-from topdown.inputs.tables import table_name
+from topdown.geography.ids import Positions, as_column
+from topdown.geography.tree import PIECE, Geography, from_table, name_column
+from topdown.inputs.columns import Column
+from topdown.inputs.geography_columns import GeographyColumns
+from topdown.inputs.numbers import coordinates, sizes, whole_numbers
+from topdown.inputs.smallest import first_conflict
+from topdown.inputs.subtotals import check_own_ancestors
+from topdown.inputs.tables import same_table
+from topdown.inputs.text import SPREADSHEET_ERROR, flags, matches
 from topdown.pipeline.model import Pipeline
-from topdown.pipeline.sources import GeographySource, LevelSource, Lookup
+from topdown.pipeline.sources import GeographySource
 
+_log = logging.getLogger(__name__)
 _Areas = tuple[pa.Array, Positions]
 """The ids of a level or an overlay, and each row's position among them."""
 
@@ -28,126 +33,118 @@ def read_geography(pipeline: Pipeline) -> Geography:
     for name in bounds:
         if name in (*pipeline.geographies, PIECE):
             raise UserError(f"constraints: the column {name!r} holds ids of areas, so it cannot be a bound")
-    ids, columns = _read_columns(source, bounds)
-    overlays = {name: _overlay(columns[name]) for name in source.overlays}
-    upper = _upper_levels(source, ids, columns)
-    if source.align:
-        upper[PIECE] = cut(*upper[pipeline.levels[-2]], (overlays[name][1] for name in source.align))
-    order = _tree_order(ids.codes, list(upper.values())[-1][1] if upper else None)
-    table = {name: as_column(names, rows[order]) for name, (names, rows) in (upper | overlays).items()}
-    table[pipeline.levels[-1]] = ids.values.take(ids.codes[order])
     numeric = list(dict.fromkeys([*filter(None, [source.size]), *bounds]))
-    columns = {name: columns[name] for name in numeric}
-    del ids, upper, overlays  # A nation's columns are large: hold each for no longer than it is needed.
-    for name in numeric:
-        table[name] = (whole_numbers if name in bounds else amounts)(columns.pop(name))[order]
-    names = [*pipeline.levels, *[PIECE] * bool(source.align), *source.overlays, *numeric]
-    geography = from_table(pa.table(table).select(names), pipeline.levels, bool(source.align))
+    columns = GeographyColumns(source, numeric)
+    _warn_if_confidential(pipeline)
+    table, order = _id_table(source, columns)
+    read = {name: columns.read[name] for name in [*numeric, *(source.coordinates or ())]}
+    del columns  # A nation's columns are large: hold each for no longer than it is needed.
+    for name in list(read):
+        parse = whole_numbers if name in bounds else sizes if name in numeric else coordinates
+        table[name] = parse(read.pop(name))[order]
+    geography = from_table(pa.table(table), pipeline.levels, bool(source.align))
     pa.default_memory_pool().release_unused()
     return geography
 
 
-def _read_columns(source: GeographySource, bounds: Sequence[str]) -> tuple[Column, dict[str, Column]]:
-    """The smallest areas' ids, and every other column that the pipeline names, in the same rows."""
-    *upper, lowest = source.levels.values()
-    own = None if lowest.column == source.area else lowest.column
-    named = [*(level.column for level in upper), own, *source.overlays, source.size, *bounds]
-    wanted = list(dict.fromkeys(filter(None, named)))
-    looked_up = [name for lookup in source.lookups for name in lookup.columns]
-    for name in looked_up:
-        if name not in wanted:
-            raise UserError(
-                f"geography.lookups: {unknown('level column, overlay, size or bound', name, wanted)}"
-            )
-    ids, columns = read_whole(source, [name for name in wanted if name not in looked_up], "geography")
-    ids = _smallest_areas(source, ids)
-    for number, lookup in enumerate(source.lookups):
-        columns |= _look_up(lookup, f"geography.lookups.{number}", ids)
-    if own and (wrong := AreaIndex(ids.values).positions(columns[own], wider=True) != ids.codes).any():
-        row = int(wrong.argmax())
-        cause = f"is not the row's area, {ids.text(row)!r}: the lowest level must be the areas themselves"
-        raise columns[own].error(row, cause)
-    return ids, columns
+def _warn_if_confidential(pipeline: Pipeline) -> None:
+    source = pipeline.input
+    tables = [pipeline.geography, *pipeline.geography.lookups]
+    if source and not source.public and any(same_table(source, table) for table in tables):
+        _log.warning(
+            "The geography is read from the input's own file. Its areas and columns are published exactly, "
+            "with no protection: a list drawn from the records discloses which areas are inhabited. Take it "
+            "from public facts, with the empty areas too."
+        )
 
 
-def _smallest_areas(source: GeographySource, ids: Column) -> Column:
-    *upper, lowest = source.levels.values()
-    ids = fitted(smallest_ids(ids), [level.prefix for level in upper if level.prefix], lowest.prefix)
-    if len(ids.values) < len(ids.codes):
-        row, earlier = _first_conflict(ids.codes, np.arange(len(ids.codes)))
-        raise ids.error(row, f"is repeated from {ids.place(earlier)}")
-    return ids
+def _id_table(source: GeographySource, columns: GeographyColumns) -> tuple[dict[str, pa.Array], Positions]:
+    """The columns of ids and names in tree order, and the file's row behind each of their rows."""
+    ids, levels = columns.ids, list(source.levels)
+    upper = _upper_levels(source, columns)
+    overlays = {name: _overlay(source, name, columns, upper) for name in source.overlays}
+    areas = {**upper, levels[-1]: (ids.values, ids.codes.astype(np.int32, copy=False))}
+    if source.align:
+        areas[PIECE] = cut(*upper[levels[-2]], (overlays[name][1] for name in source.align))
+    order = _tree_order(ids.codes, areas.get(PIECE, upper[levels[-2]])[1] if upper else None)
+    areas |= overlays
+    table = {name: as_column(own, rows[order]) for name, (own, rows) in areas.items() if name != levels[-1]}
+    table[levels[-1]] = ids.values.take(ids.codes[order])
+    table = {name: table[name] for name in areas}
+    for name, heading in (source.names or {}).items():
+        names, rows = _names(columns.read[heading], name, *areas[name])
+        table[name_column(name)] = as_column(names, rows[order])
+    return table, order
 
 
-def _first_conflict(keys: Ints, values: Ints) -> tuple[int, int]:
-    """The first row whose value differs from that of the first row with its key, and that row."""
-    _, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)
-    row = int(np.argmax(values != values[firsts[inverse]]))
-    return row, int(firsts[inverse[row]])
-
-
-def _look_up(lookup: Lookup, key: str, ids: Column) -> dict[str, Column]:
-    """A lookup's columns in the geography's rows. They are empty for an area that it does not list."""
-    listed, columns = read_whole(lookup, list(lookup.columns.values()), key)
-    file = table_name(lookup.path, key)
-    areas = AreaIndex(ids.values).positions(listed, wider=True)
-    if (areas < 0).all() or ((areas < 0).any() and not lookup.wider):
-        hint = "nor is any other" if (areas < 0).all() else f"set {key}.wider to true to skip such rows"
-        raise listed.error(int(areas.argmin()), f"is not one of the geography's smallest areas; {hint}")
-    known = np.flatnonzero(areas >= 0)
-    row_of_area = np.full(len(ids.values), -1, np.int32)
-    row_of_area[areas[known]] = known
-    rows = row_of_area[ids.codes]
-
-    def place(row: int) -> str:
-        return listed.place(int(rows[row])) if rows[row] >= 0 else f"{file}: no row for {ids.text(row)!r}"
-
-    found = {}
-    for name, heading in lookup.columns.items():
-        column = columns[heading].distinct()
-        if (column.codes[known] != column.codes[row_of_area[areas[known]]]).any():
-            row, earlier = map(int, known[list(_first_conflict(areas[known], column.codes[known]))])
-            raise listed.error(row, f"is repeated from {listed.place(earlier)} with another {heading}")
-        values = pa.concat_arrays([column.values, pa.array([""])])
-        used, codes = np.unique(np.append(column.codes, len(column.values))[rows], return_inverse=True)
-        found[name] = Column(heading, values.take(used), codes.astype(np.int32), place)
-    return found
-
-
-def _overlay(column: Column) -> _Areas:
-    column = larger_ids(column)
-    blank = int(column.values[0].as_py() == "")  # It sorts first.
-    return column.values[blank:], (column.codes - blank).astype(np.int32)
-
-
-def _level(name: str, level: LevelSource, ids: Column, columns: Mapping[str, Column]) -> Column:
-    if level.column:
-        columns[level.column].require()
-        column = larger_ids(columns[level.column])
-        return Column(name, column.values, column.codes, column.place)
-    if level.prefix:
-        values, codes = coded(pc.utf8_slice_codeunits(ids.values, 0, level.prefix))
-        return Column(name, values, codes[ids.codes], ids.place)
-    return Column(name, pa.array([name]), np.zeros(len(ids.codes), np.int32), ids.place)
-
-
-def _upper_levels(source: GeographySource, ids: Column, columns: Mapping[str, Column]) -> dict[str, _Areas]:
+def _upper_levels(source: GeographySource, columns: GeographyColumns) -> dict[str, _Areas]:
     """The levels above the lowest, each with its ids in tree order."""
     levels: dict[str, _Areas] = {}
-    above, parent_rows = ids, np.zeros(len(ids.codes), np.int32)
+    above, parent_rows = columns.ids, np.zeros(len(columns.ids.codes), np.int32)
     for name, level in list(source.levels.items())[:-1]:
-        column = _level(name, level, ids, columns)
+        column = columns.level(name)
         parents = np.empty(len(column.values), np.int32)
         parents[column.codes] = parent_rows
         if (parents[column.codes] != parent_rows).any():
-            row, earlier = _first_conflict(column.codes, parent_rows)
+            row, earlier = first_conflict(column.codes, parent_rows)
             here = f"{above.name} {above.text(row)!r} here"
             there = f"{above.text(earlier)!r} at {above.place(earlier)}"
-            raise column.error(row, f"has two parents: {here}, and {there}. Levels must nest")
+            hint = f". {_in_parts(source, above.name, level.column)}" if level.column else ""
+            raise column.error(row, f"has two parents: {here}, and {there}. Levels must nest{hint}")
+        if not source.all_areas:
+            check_own_ancestors(columns.ids, column, level)
         order = np.argsort(parents, kind="stable")
         above, parent_rows = column, _inverse(order)[column.codes]
         levels[name] = column.values.take(order), parent_rows
     return levels
+
+
+def _overlay(
+    source: GeographySource, name: str, columns: GeographyColumns, upper: Mapping[str, _Areas]
+) -> _Areas:
+    column = columns.overlay(name)
+    blank = int(column.values[0].as_py() == "")  # It sorts first.
+    ids, rows = column.values[blank:], (column.codes - blank).astype(np.int32)
+    if name not in (source.columns or {}) and (level := _restarting_level(ids, rows, upper)):
+        _log.warning(
+            "geography.overlays: %s has the same code in several areas of %s, and they are taken for one. "
+            "%s; if they do not, to {%s: %s}.",
+            *(name, level, _in_parts(source, level, name), name, name),
+        )
+    return ids, rows
+
+
+def _restarting_level(ids: pa.Array, rows: Positions, upper: Mapping[str, _Areas]) -> str | None:
+    """The highest level in most of whose areas the overlay's codes begin with the same number."""
+    if not len(ids) or not matches(ids, "^[0-9]{1,9}$").all():
+        return None
+    lowest = np.flatnonzero(rows == np.argmin(ids.cast(pa.int64())))
+    for name, (own, parents) in upper.items():
+        starts = len(np.unique(parents[lowest]))
+        if starts > 1 and 2 * starts > np.count_nonzero(np.bincount(parents[rows >= 0], minlength=len(own))):
+            return name
+    return None
+
+
+def _in_parts(source: GeographySource, parent: str, column: str) -> str:
+    parts = f"[{source.levels[parent].column or parent}, {column}]"
+    return f"If the codes restart in each {parent}, set geography.columns to {{{column}: {parts}}}"
+
+
+def _names(column: Column, geography: str, ids: pa.Array, areas: Positions) -> _Areas:
+    """The distinct names, and each row's position among them. One row of an area is enough to name it."""
+    column = column.distinct()
+    column.refuse(matches(column.values, SPREADSHEET_ERROR), "is a spreadsheet's error")
+    named = np.flatnonzero((areas >= 0) & flags(pc.not_equal(column.values, ""))[column.codes])
+    name_of_area = np.full(len(ids) + 1, -1, np.int32)  # The last is for the rows that lie in none.
+    name_of_area[areas[named]] = column.codes[named]
+    if (name_of_area[areas[named]] != column.codes[named]).any():
+        row, earlier = map(int, named[list(first_conflict(areas[named], column.codes[named]))])
+        there = f"{column.text(earlier)!r} at {column.place(earlier)}"
+        raise column.error(
+            row, f"is a second name for {geography} {ids[areas[row]].as_py()!r}, after {there}"
+        )
+    return column.values, name_of_area[areas]
 
 
 def _inverse(permutation: Ints) -> Positions:

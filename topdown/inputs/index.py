@@ -46,7 +46,7 @@ class TextIndex:
     def _slots(self, texts: pa.Array) -> Ints:
         slots = np.empty(len(texts), np.int64)
         for start in range(0, len(texts), _BATCH):
-            slots[start : start + _BATCH] = _hashes(texts[start : start + _BATCH]) >> np.uint64(
+            slots[start : start + _BATCH] = hashes(texts[start : start + _BATCH]) >> np.uint64(
                 64 - self._bits
             )
         return slots
@@ -55,8 +55,8 @@ class TextIndex:
         return (slots + 1) & (len(self._table) - 1)
 
 
-def _hashes(texts: pa.Array) -> NDArray[np.uint64]:
-    """Mixes in eight bytes of every text at a time, straight from the buffers of a string array."""
+def hashes(texts: pa.Array) -> NDArray[np.uint64]:
+    """A hash of each text. It mixes in eight bytes of every text at a time, from the array's buffers."""
     _, offsets, data = texts.buffers()
     bounds = np.frombuffer(offsets, np.int32)[texts.offset :][: len(texts) + 1]
     padded = np.concatenate(
@@ -64,13 +64,13 @@ def _hashes(texts: pa.Array) -> NDArray[np.uint64]:
     )
     words = np.ndarray(len(padded) - 7, "<u8", padded, strides=(1,))
     starts, left = bounds[:-1] - bounds[0], np.diff(bounds)
-    hashes = left.astype(np.uint64)
+    mixes = left.astype(np.uint64)
     rows: slice | Ints = slice(None)
     while len(left):
-        mixed = (hashes[rows] * _ODD ^ words[starts] & _MASKS[np.minimum(left, 8)]) * _ODD
-        hashes[rows] = mixed ^ mixed >> np.uint64(32)
+        mixed = (mixes[rows] * _ODD ^ words[starts] & _MASKS[np.minimum(left, 8)]) * _ODD
+        mixes[rows] = mixed ^ mixed >> np.uint64(32)
         starts, left = starts + 8, left - 8
         if not (more := left > 0).all():
             rows = np.flatnonzero(more) if isinstance(rows, slice) else rows[more]
             starts, left = starts[more], left[more]
-    return hashes * _ODD
+    return mixes * _ODD

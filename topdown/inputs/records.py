@@ -3,34 +3,23 @@
 Messages name files, lines and values, so this runs in the user's own process and never on a worker.
 """
 
-import math
-from collections import Counter
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 
 import numpy as np
-import pyarrow as pa
 
 from topdown.common import limits
 from topdown.common.arrays import Counts, Ints
-from topdown.common.errors import UserError, unknown
-from topdown.common.schema import Schema
+from topdown.common.errors import UserError
 from topdown.geography.tree import Geography
-from topdown.inputs.columns import Column, Labels, whole_numbers
-from topdown.inputs.header import Request
+from topdown.inputs.cells import CellReader
+from topdown.inputs.doubts import Doubts
 from topdown.inputs.ids import AreaIndex, area_column
-from topdown.inputs.tables import Chunk, read_chunks
+from topdown.inputs.layout import Layout
+from topdown.inputs.numbers import whole_numbers
+from topdown.inputs.subtotals import MOST_AREAS, Subtotals
+from topdown.inputs.tables import Chunk, read_table, same_table, table_name
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.sources import Input
-
-
-@dataclass(frozen=True)
-class _Layout:
-    """A row's count in column `c` goes to cell `counts[c]`, plus a step for each position of each label."""
-
-    labels: Mapping[str, tuple[Labels, int]]
-    counts: Mapping[str | None, int]
-    """`None` stands for a column of ones: each row is a record."""
 
 
 def read_records(pipeline: Pipeline, geography: Geography) -> Iterator[Counts]:
@@ -43,21 +32,9 @@ def read_records(pipeline: Pipeline, geography: Geography) -> Iterator[Counts]:
         raise UserError("input: this section is required to read the confidential records")
     if source.reports:
         raise UserError("input.reports: this needs true records, and the input holds randomised reports")
-    layout = _layout(source, pipeline.cells)
-    columns = [*source.area_columns, *layout.labels, *filter(None, layout.counts)]
-    request = Request(columns, "input", source.encoding, source.sheet, source.ignore if source.wide else None)
-    index = AreaIndex(geography.levels[-1].ids)
-    room = limits.POPULATION
-    for chunk in read_chunks(source.path, request):
-        areas = index.positions(area_column(chunk, source.area))
-        cells = _cells(chunk, layout)
-        parts = []
-        for name, offset in layout.counts.items():
-            counts = np.ones(len(chunk), np.int64) if name is None else whole_numbers(chunk.column(name))
-            room = _room_left(room, counts, chunk)
-            kept = slice(None) if counts.all() else np.flatnonzero(counts)
-            parts.append(Counts(areas[kept], cells[kept] + offset, counts[kept]))
-        yield parts[0] if len(parts) == 1 else Counts.join(parts)
+    for _, rows in read_rows(pipeline, source, geography):
+        kept = slice(None) if rows.counts.all() else np.flatnonzero(rows.counts)
+        yield Counts(*(field[kept] for field in rows))
 
 
 def read_truth(pipeline: Pipeline, geography: Geography) -> Counts:
@@ -65,12 +42,40 @@ def read_truth(pipeline: Pipeline, geography: Geography) -> Counts:
     return Counts.join([chunk.summed() for chunk in read_records(pipeline, geography)]).summed()
 
 
-def _cells(chunk: Chunk, layout: _Layout) -> Ints:
-    cells = np.zeros(len(chunk), np.int64)
-    for name, (labels, step) in layout.labels.items():
-        column = chunk.column(name)
-        cells += (labels.positions(column).astype(np.int64) * step).take(column.codes)
-    return cells
+def read_rows(
+    pipeline: Pipeline, source: Input, geography: Geography, amounts: Sequence[str] = ()
+) -> Iterator[tuple[Chunk, Counts]]:
+    """Each chunk, which has the columns `amounts` too, and an entry for each of its rows.
+
+    A wide table has an entry for each row of its first column of counts, then of its second, and so on.
+    """
+    layout = Layout.of(pipeline, source)
+    numbers = [*layout.counts, *amounts]
+    columns = list(dict.fromkeys([*source.area_columns, *layout.headings.values(), *numbers]))
+    index, reader = AreaIndex(geography.levels[-1].ids), CellReader(pipeline, layout.headings)
+    doubts, subtotals, room = Doubts(source), _subtotals(pipeline, layout, geography), limits.POPULATION
+    for chunk in read_table(source, columns, "input", numbers=numbers):
+        areas, cells = index.positions(area_column(chunk, source.area)), reader.cells(chunk)
+        parts = [
+            Counts(areas, cells + offset if offset else cells, whole_numbers(chunk.column(heading)))
+            for heading, offset in layout.counts.items()
+        ] or [Counts(areas, cells, np.ones(len(chunk), np.int64))]
+        for part in parts:
+            room = _room_left(room, part.counts, chunk)
+        rows = parts[0] if len(parts) == 1 else Counts.join(parts)
+        doubts.add(chunk, parts[0])
+        if subtotals:
+            subtotals.add(rows)
+        yield chunk, rows
+    doubts.warn(len(geography.table) * pipeline.cells.size)
+    if subtotals:
+        one_file = same_table(source, pipeline.geography)
+        subtotals.check(table_name(source.path, "input"), one_file, pipeline.cells.size)
+
+
+def _subtotals(pipeline: Pipeline, layout: Layout, geography: Geography) -> Subtotals | None:
+    searched = layout.counts and not pipeline.geography.all_areas and len(geography.table) <= MOST_AREAS
+    return Subtotals(geography) if searched else None
 
 
 def _room_left(room: int, counts: Ints, chunk: Chunk) -> int:
@@ -80,44 +85,3 @@ def _room_left(room: int, counts: Ints, chunk: Chunk) -> int:
         row = int(np.argmax(np.cumsum(counts) > room))
         raise UserError(f"{chunk.place(row)}: here the counts pass the limit of {limits.POPULATION:,} in all")
     return room - total
-
-
-def _layout(source: Input, schema: Schema) -> _Layout:
-    axes = {
-        axis.name: (Labels(axis), math.prod(schema.shape[axis.attribute + 1 :])) for axis in schema.attributes
-    }
-    wide = _wide_columns(source, schema)
-    across = next(iter(wide.values()), {}).keys()
-    counts: dict[str | None, int] = {} if wide else {source.count: 0}
-    for heading, values in wide.items():
-        if values.keys() != across:
-            raise UserError(
-                f"input.wide.{heading}: every column must give the same attributes: {list(across)}"
-            )
-        counts[heading] = sum(_offset(axes, name, value, heading) for name, value in values.items())
-    down = [name for name in axes if name not in across]
-    headings = [source.columns.get(name, name) for name in down]
-    read = [*source.area_columns, *headings, *filter(None, counts)]
-    for heading, times in Counter(read).items():
-        if times > 1 and not (times == 2 and heading in source.area_columns and heading in headings):
-            raise UserError(f"input: the column {heading!r} is given two meanings")
-    return _Layout({heading: axes[name] for name, heading in zip(down, headings, strict=True)}, counts)
-
-
-def _wide_columns(source: Input, schema: Schema) -> Mapping[str, Mapping[str, str]]:
-    """The heading of each column of counts in a wide table, and the values that it stands for."""
-    if not isinstance(source.wide, str):
-        return source.wide or {}
-    values = {axis.name: axis.values for axis in schema.attributes}
-    if source.wide not in values:
-        raise UserError(f"input.wide: {unknown('attribute', source.wide, values)}")
-    return {str(value): {source.wide: str(value)} for value in values[source.wide]}
-
-
-def _offset(axes: Mapping[str, tuple[Labels, int]], name: str, value: str, heading: str) -> int:
-    if name not in axes:
-        raise UserError(f"input.wide.{heading}: {unknown('attribute', name, axes)}")
-    labels, step = axes[name]
-    return (
-        int(labels.positions(Column.of(name, pa.array([value]), lambda _: f"input.wide.{heading}"))[0]) * step
-    )

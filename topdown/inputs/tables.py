@@ -1,132 +1,188 @@
-"""A user's table, in whatever files and format, as chunks of rows."""
+"""A user's table, in whatever files and format, as chunks of the rows that count."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any, Protocol
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from topdown.common.errors import UserError
+from topdown.common.arrays import Bools
+from topdown.common.errors import UserError, unknown
+from topdown.inputs import typed, workbook
 from topdown.inputs.columns import Column, Place
 from topdown.inputs.delimited import DelimitedFile
-from topdown.inputs.header import Request
-from topdown.inputs.typed import Frame, ParquetFile
-from topdown.inputs.workbook import Worksheet
+from topdown.inputs.files import File, list_files, reading
+from topdown.inputs.lines import FixedWidthFile
+from topdown.inputs.request import Request
+from topdown.inputs.text import SPREADSHEET_ERROR, among, filled, flags, matches
+from topdown.pipeline.reading import EVERY_COLUMN, Choice, Skip, TableFile
 
-_PARQUET = {".parquet", ".parq", ".pq"}
-_WORKBOOKS = {".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"}
-_MARKERS = (".", "~$", "_SUCCESS", "_metadata", "_common_metadata", "_temporary")
-"""How the names of the files begin that programs leave beside data."""
+_log = logging.getLogger(__name__)
+
+
+class Table(Protocol):
+    """One file or DataFrame. `found` is the position among the `headings` of each column that is read."""
+
+    @property
+    def headings(self) -> Sequence[str]: ...
+    @property
+    def found(self) -> Mapping[str, int]: ...
+    def place(self, row: int) -> str: ...
+    def batches(self) -> Iterator[dict[int, pa.Array]]:
+        """Neighbouring rows, by the position of the column: those that are read or, of text, all."""
 
 
 @dataclass(frozen=True, eq=False)
 class Chunk:
-    """One or more neighbouring rows of a table."""
+    """One or more rows of a table."""
 
     arrays: dict[str, pa.Array]
     place: Place
+    request: Request = field(default_factory=Request)
+    unread: Sequence[str] = ()
+    """The headings of the other columns, but for those that have been empty so far."""
+    labels: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(next(iter(self.arrays.values())))
 
     def column(self, name: str, runs: bool = False) -> Column:
-        return Column.of(name, self.arrays[name], self.place, runs)
+        column = replace(Column.of(name, self.arrays[name], self.place, runs), request=self.request)
+        return column.labelled(self.labels[name]) if name in self.labels else column
+
+    def only(self, kept: Bools) -> "Chunk":
+        rows, place = np.flatnonzero(kept), self.place
+        arrays = {name: array.take(rows) for name, array in self.arrays.items()}
+        return replace(self, arrays=arrays, place=lambda row: place(int(rows[row])))
 
 
 def table_name(source: Path | pd.DataFrame | None, key: str) -> str:
     return str(source) if isinstance(source, Path) else f"the {key} DataFrame"
 
 
-def read_chunks(source: Path | pd.DataFrame | None, request: Request) -> Iterator[Chunk]:
-    """The requested columns of a file, a folder, a glob or a DataFrame, in bounded memory."""
-    if source is None:
+def same_table(one: TableFile, other: TableFile) -> bool:
+    """Whether the two are read from the same rows."""
+    if not (isinstance(one.path, Path) and isinstance(other.path, Path)):
+        return one.path is not None and one.path is other.path
+    if one.sheet and other.sheet and one.sheet != other.sheet:
+        return False
+    return one.path == other.path or (
+        one.path.exists() and other.path.exists() and one.path.samefile(other.path)
+    )
+
+
+def read_table(
+    file: TableFile,
+    columns: Sequence[str],
+    key: str,
+    *,
+    optional: Sequence[str] = (),
+    numbers: Sequence[str] = (),
+    spellings: Mapping[str, str] | None = None,
+) -> Iterator[Chunk]:
+    """These columns of a file, a folder, a glob or a DataFrame. `Request` explains the arguments."""
+    request = Request(file, columns, key, optional, numbers, spellings or {})
+    for setting, marks in ("none", file.none), ("not_stated", file.not_stated):
+        for name in marks.keys() - {EVERY_COLUMN, *columns}:
+            raise UserError(f"{key}.{setting}: {unknown('column', name, columns)}")
+    chunks = (chunk for part in _parts(request) for chunk in _chunks(part, request))
+    return _chosen(chunks, request) if file.where else chunks
+
+
+def read_headings(file: TableFile, columns: Sequence[str], key: str) -> list[str]:
+    """The header of the table's first file, which is found by the `columns` that it must have."""
+    request = Request(file, columns, key)
+    part = _parts(request)[0]
+    with reading(table_name(part, key)):
+        return list(_open(part, request).headings)
+
+
+def matching(chunk: Chunk, where: Mapping[str, Choice]) -> Bools:
+    """Whether each row meets the choice for every named column."""
+    chosen = np.ones(len(chunk), bool)
+    for name, choice in where.items():
+        column = chunk.column(name)
+        listed = column.marked({name: choice.texts})
+        column.refuse(matches(column.values, SPREADSHEET_ERROR) & ~listed, "is a spreadsheet's error")
+        chosen &= (listed != choice.negated)[column.codes]
+    return chosen
+
+
+def _parts(request: Request) -> Sequence[Path | pd.DataFrame]:
+    path = request.file.path
+    if path is None:
         raise UserError(f"{request.key}.path: this key is required")
-    rows = 0
-    for part in _files(source) if isinstance(source, Path) else [source]:
-        with _reading(table_name(part, request.key)):
-            table, start = _open(part, request), 0
-            if isinstance(table, ParquetFile | Frame):
-                _check_size(source, request, rows + table.size)
-                batches = table.columns()
-            else:
-                batches = _text_columns(table, request)
-            for arrays in batches:
-                chunk = Chunk(arrays, _shifted(table.place, start))
-                start += len(chunk)
-                _check_size(source, request, rows + start)
-                if len(chunk):
-                    yield chunk
-            rows += start
+    return list_files(path) if isinstance(path, Path) else [path]
 
 
-def _open(part: Path | pd.DataFrame, request: Request) -> Frame | ParquetFile | Worksheet | DelimitedFile:
+def _open(part: Path | pd.DataFrame, request: Request) -> Table:
     if isinstance(part, pd.DataFrame):
-        return Frame(part, request)
-    if part.suffix.lower() in _PARQUET:
-        return ParquetFile(part, request)
-    return Worksheet(part, request) if part.suffix.lower() in _WORKBOOKS else DelimitedFile(part, request)
+        return typed.Frame(part, request, table_name(part, request.key))
+    file = File.of(part)
+    if file.suffix in workbook.SUFFIXES:
+        return workbook.Worksheet(file, request)
+    if file.suffix not in {*typed.PARQUET, *typed.PACKAGES}:
+        return (FixedWidthFile if request.file.positions else DelimitedFile)(file, request)
+    if request.file.skip != Skip():
+        raise UserError(f"{file}: {request.key}.skip is for text and workbooks. Choose rows with where")
+    return (typed.ParquetFile if file.suffix in typed.PARQUET else typed.PackageFile)(file, request)
 
 
-def _text_columns(table: Worksheet | DelimitedFile, request: Request) -> Iterator[dict[str, pa.Array]]:
-    unread = sorted(set(range(len(table.headings))) - set(table.found.values()))
-    start = 0
-    for batch in table.batches():
-        for position in unread if request.others is not None else ():
-            heading = table.headings[position]
-            row = pc.index(pc.not_equal(pc.utf8_trim_whitespace(batch[position]), ""), True).as_py()
-            if row >= 0 and not request.ignores(heading):
-                raise request.unread(heading, table.place(start + row))
-        start += len(batch)
-        yield {name: batch[position] for name, position in table.found.items()}
+def _chunks(part: Path | pd.DataFrame, request: Request) -> Iterator[Chunk]:
+    with reading(table_name(part, request.key)):
+        table, start = _open(part, request), 0
+        labels = table.labels if isinstance(table, typed.PackageFile) else {}
+        # pandas stores an index without a name as such a column.
+        empty = {at for at, name in enumerate(table.headings) if not name.startswith("__index_level_")}
+        others = sorted(empty - set(table.found.values()))
+        for batch in table.batches():
+            empty = {at for at in empty & set(others) if at in batch and not filled(batch[at]).any()}
+            arrays = {name: batch[position] for name, position in table.found.items()}
+            unread = [table.headings[at] for at in others if at not in empty]
+            chunk = Chunk(arrays, _shifted(table.place, start), request, unread, labels)
+            start += len(chunk)
+            if len(chunk):
+                yield chunk
 
 
 def _shifted(place: Place, start: int) -> Place:
     return lambda row: place(start + row)
 
 
-def _check_size(source: Path | pd.DataFrame, request: Request, rows: int) -> None:
-    if request.most_rows is not None and rows > request.most_rows:
-        raise UserError(f"{table_name(source, request.key)}: over the limit of {request.most_rows:,} areas")
+def _chosen(chunks: Iterator[Chunk], request: Request) -> Iterator[Chunk]:
+    """The rows that `where` chooses. A slip in it would lose rows, so say what it does not find."""
+    where, key = request.file.where, f"{request.key}.where"
+    unseen = {name: pa.array(choice.texts) for name, choice in where.items() if choice.listed}
+    blanks = {name for name, choice in where.items() if not (choice.blank or choice.negated)}
+    read = kept = 0
+    for chunk in chunks:
+        for name in where:
+            column = chunk.column(name)
+            if len(unseen.get(name, ())):
+                seen = [*column.values.to_pylist(), *(column.unlabelled or column.values[:0]).to_pylist()]
+                unseen[name] = unseen[name].filter(~among(unseen[name], seen))
+            if name in blanks and (row := column.first(flags(pc.equal(column.values, "")))) is not None:
+                _log.warning(
+                    "%s: %s is empty, so %s leaves out this row and its like", chunk.place(row), name, key
+                )
+                blanks.remove(name)
+        chosen = chunk.only(matching(chunk, where))
+        read, kept = read + len(chunk), kept + len(chosen)
+        if len(chosen):
+            yield chosen
+    table = table_name(request.file.path, request.key)
+    if read and not kept:
+        raise UserError(f"{table}: no row meets {key}")
+    for name, values in unseen.items():
+        if read and len(values):
+            _log.warning("%s.%s: no row of %s has %.200s", key, name, table, values.to_pylist())
 
 
-@contextmanager
-def _reading(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, pa.ArrowInvalid) as error:
-        raise UserError(f"{name}: cannot be read: {getattr(error, 'strerror', None) or error}") from None
-
-
-def _files(path: Path) -> list[Path]:
-    with _reading(str(path)):
-        if path.is_file():
-            return [path]
-        # The pattern starts below the last folder that exists, whose own name may hold brackets.
-        base = next(folder for folder in (path, *path.parents) if folder.exists())
-        found = [path] if base == path else _glob(base, path)
-        files = sorted({file for match in found for file in _under(match)})
-    if not files:
-        raise UserError(f"{path}: {'holds no files' if path.exists() else 'no such file'}")
-    return files
-
-
-def _glob(base: Path, pattern: Path) -> list[Path]:
-    try:
-        found = list(base.glob(str(pattern.relative_to(base))))
-    except ValueError as error:
-        raise UserError(f"{pattern}: {error}") from None
-    return [path for path in found if all(map(_is_data, path.relative_to(base).parts))]
-
-
-def _is_data(name: str) -> bool:
-    return not name.startswith(_MARKERS)
-
-
-def _under(path: Path) -> list[Path]:
-    """Unlike `rglob`, this fails on a folder that cannot be listed, and follows links."""
-    if not path.is_dir():
-        return [path]
-    return [file for child in path.iterdir() if _is_data(child.name) for file in _under(child)]
+def read_chunks(path: Any, old: Any) -> Iterator[Chunk]:  # LEGACY
+    file = TableFile(path=path, encoding=old.encoding, sheet=old.sheet)
+    return read_table(file, old.columns, old.key, optional=getattr(old, "optional", ()))

@@ -1,7 +1,6 @@
-"""Tables whose columns have types: Parquet files and DataFrames. Only the wanted columns are read."""
+"""Tables whose columns have types: Parquet, statistical packages' files and DataFrames."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
@@ -9,81 +8,146 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from topdown.common.errors import UserError
 from topdown.geography.ids import flat
-from topdown.inputs.columns import float_text
-from topdown.inputs.header import Request
+from topdown.inputs.files import File
+from topdown.inputs.request import Request
+from topdown.inputs.text import cell_text, fold
+
+PARQUET = {".parquet", ".parq", ".pq"}
+PACKAGES = {
+    ".dta": ("Stata", "read_dta"),
+    ".sav": ("SPSS", "read_sav"),
+    ".zsav": ("SPSS", "read_sav"),
+    ".sas7bdat": ("SAS", "read_sas7bdat"),
+    ".xpt": ("SAS transport", "read_xport"),
+}
+"""The program that writes each suffix, and pyreadstat's function for it."""
 
 _BATCH_ROWS = 1 << 19
 _BATCH_VALUES = 1 << 23
 
 
 def _batch_rows(request: Request) -> int:
-    return max(1, min(_BATCH_ROWS, _BATCH_VALUES // len(request.columns)))
-
-
-def _locate(request: Request, headings: list[str], place: str) -> dict[str, int]:
-    found = request.locate(headings, place)
-    for position in sorted(set(range(len(headings))) - set(found.values())):
-        heading = headings[position]
-        if not request.ignores(heading) and not heading.startswith("__index_level_"):  # pandas adds these.
-            raise request.unread(heading, place)
-    return found
+    return max(1, min(_BATCH_ROWS, _BATCH_VALUES // len(request.wanted)))
 
 
 class ParquetFile:
     """Folders named `column=value` on its path supply columns that the file itself lacks."""
 
-    def __init__(self, path: Path, request: Request) -> None:
-        self._path, self._request = path, request
-        with pq.ParquetFile(path) as file:
-            self.size, names = int(file.metadata.num_rows), file.schema_arrow.names
-        pairs = (unquote(folder).partition("=") for folder in path.parent.parts if "=" in folder)
+    def __init__(self, file: File, request: Request) -> None:
+        self._file, self._request, self._source = file, request, file.seekable()
+        with pq.ParquetFile(self._source) as parquet:
+            self._stored = parquet.schema_arrow.names
+        pairs = (unquote(folder).partition("=") for folder in file.path.parent.parts if "=" in folder)
         self._constants = {
             key: "" if value == "__HIVE_DEFAULT_PARTITION__" else value
             for key, _, value in pairs
-            if key not in names and key in request.columns
+            if fold([key])[0] not in fold(self._stored)
         }
-        headings = [*names, *self._constants]
-        self._headings = {name: headings[at] for name, at in _locate(request, headings, str(path)).items()}
+        self.headings = [*self._stored, *self._constants]
+        self.found = request.locate(self.headings, str(file))
 
     def place(self, row: int) -> str:
-        return f"{self._path}, row {row + 1}"
+        return f"{self._file}, row {row + 1}"
 
-    def columns(self) -> Iterator[dict[str, pa.Array]]:
-        stored = sorted(set(self._headings.values()) - set(self._constants))
+    def batches(self) -> Iterator[dict[int, pa.Array]]:
+        wanted = {position: self.headings[position] for position in self.found.values()}
+        stored = sorted(set(wanted.values()) - set(self._constants))
         # Buffered reads, and none ahead, keep a huge row group out of memory.
-        with pq.ParquetFile(self._path, buffer_size=1 << 20, pre_buffer=False) as file:
-            for batch in file.iter_batches(_batch_rows(self._request), columns=stored, use_threads=False):
-                yield {
-                    name: batch[heading]
-                    if heading in stored
-                    else pa.repeat(self._constants[heading], len(batch))
-                    for name, heading in self._headings.items()
-                }
+        with pq.ParquetFile(self._source, buffer_size=1 << 20, pre_buffer=False) as parquet:
+            for batch in parquet.iter_batches(_batch_rows(self._request), columns=stored, use_threads=False):
+                yield {position: self._column(batch, heading) for position, heading in wanted.items()}
+
+    def _column(self, batch: pa.RecordBatch, heading: str) -> pa.Array:
+        if heading in self._constants:
+            return pa.repeat(self._constants[heading], len(batch))
+        field = batch.schema.field(heading)
+        if isinstance(field.type, pa.BaseExtensionType) or b"ARROW:extension:name" in (field.metadata or {}):
+            return _array(_as_pandas_wrote(batch, heading))
+        return batch[heading].cast(pa.string()) if pa.types.is_string_view(field.type) else batch[heading]
 
 
 class Frame:
     """A DataFrame. The named levels of its index count as columns."""
 
-    def __init__(self, frame: pd.DataFrame, request: Request) -> None:
+    def __init__(self, frame: pd.DataFrame, request: Request, name: str) -> None:
         levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
-        self._frame, self._request = frame.reset_index(levels) if levels else frame, request
-        self._name, self.size = f"the {request.key} DataFrame", len(frame)
-        self._found = _locate(request, list(map(str, self._frame.columns)), self._name)
+        self._frame, self._request, self._name = frame.reset_index(levels) if levels else frame, request, name
+        self.headings = list(map(_heading, self._frame.columns))
+        self.found = request.locate(self.headings, name)
 
     def place(self, row: int) -> str:
         return f"{self._name}, iloc[{row}]"
 
-    def columns(self) -> Iterator[dict[str, pa.Array]]:
-        step = _batch_rows(self._request)
-        for start in range(0, self.size, step):
-            rows = self._frame.iloc[start : start + step]
-            yield {name: _array(rows.iloc[:, position]) for name, position in self._found.items()}
+    def batches(self) -> Iterator[dict[int, pa.Array]]:
+        return _frame_batches(self._frame, {at: at for at in self.found.values()}, self._request)
+
+
+class PackageFile:
+    """A file of Stata, SPSS or SAS. The wanted columns are held in memory, as codes with their labels."""
+
+    def __init__(self, file: File, request: Request) -> None:
+        self._file, self._request = file, request
+        about = self._read(metadataonly=True)[1]
+        self.headings = list(about.column_names)
+        self.found = request.locate(self.headings, str(file))
+        self.labels = {
+            name: {cell_text(code): str(label) for code, label in labels.items()}
+            for name, at in self.found.items()
+            if (labels := about.variable_value_labels.get(self.headings[at]))
+        }
+
+    def place(self, row: int) -> str:
+        return f"{self._file}, row {row + 1}"
+
+    def batches(self) -> Iterator[dict[int, pa.Array]]:
+        positions = sorted(set(self.found.values()))
+        frame = self._read(usecols=[self.headings[at] for at in positions])[0]
+        return _frame_batches(frame, {at: own for own, at in enumerate(positions)}, self._request)
+
+    def _read(self, **options: Any) -> Any:
+        import pyreadstat  # Most runs never need it.
+
+        program, function = PACKAGES[self._file.suffix]
+        try:
+            read = getattr(pyreadstat, function)
+            return read(self._file.seekable(), encoding=self._request.file.encoding, **options)
+        except (pyreadstat.PyreadstatError, pyreadstat.ReadstatError, UnicodeError) as error:
+            raise UserError(f"{self._file}: cannot be read as a {program} file: {error}") from None
+
+
+def _frame_batches(
+    frame: pd.DataFrame, own: dict[int, int], request: Request
+) -> Iterator[dict[int, pa.Array]]:
+    """`own` maps the position of each wanted column in the table to its position in the frame."""
+    step = _batch_rows(request)
+    for start in range(0, len(frame), step):
+        yield {position: _array(frame.iloc[start : start + step, at]) for position, at in own.items()}
+
+
+def _heading(label: object) -> str:
+    """A header of several rows is a tuple."""
+    return " ".join(filter(None, map(cell_text, label))) if isinstance(label, tuple) else cell_text(label)
+
+
+def _as_pandas_wrote(batch: pa.RecordBatch, heading: str) -> "pd.Series[Any]":
+    """Intervals and periods. Arrow knows their types only once pandas has registered them."""
+    import pandas.core.arrays.arrow.extension_types  # noqa: F401
+
+    stored = pa.record_batch([batch[heading]], schema=pa.schema([batch.schema.field(heading)]))
+    typed = pa.ipc.read_record_batch(stored.serialize(), pa.ipc.read_schema(stored.schema.serialize()))
+    series: pd.Series[Any] = typed.to_pandas()[heading]
+    return series
 
 
 def _array(series: "pd.Series[Any]") -> pa.Array:
     try:
-        return flat(pa.array(series, from_pandas=True))
+        array = flat(pa.array(series, from_pandas=True))
+        kind = array.type.value_type if pa.types.is_dictionary(array.type) else array.type
+        if not isinstance(kind, pa.BaseExtensionType):
+            return array.cast(pa.string()) if pa.types.is_string_view(kind) else array
     except (pa.ArrowException, OverflowError):  # Python objects of several types.
-        texts = [float_text(value) if isinstance(value, float) else str(value) for value in series]
-        return pa.array(texts, pa.string(), mask=series.isna().to_numpy())
+        pass
+    codes, values = pd.factorize(series)
+    return pa.array([*map(cell_text, values), ""], pa.string()).take(codes % (len(values) + 1))

@@ -1,67 +1,105 @@
 """One sheet of a spreadsheet."""
 
+import logging
 from collections.abc import Iterator
-from pathlib import Path
 
 import pyarrow as pa
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook
 
 from topdown.common.errors import UserError, unknown
-from topdown.inputs.columns import float_text
-from topdown.inputs.header import TITLE_ROWS, Request, check_title
+from topdown.inputs.files import File
+from topdown.inputs.formulas import NO_VALUE, hidden_cells
+from topdown.inputs.request import Request
+from topdown.inputs.rows import Header, Row, columns_of, note_hint, warn_of_data
+from topdown.inputs.text import cell_text
+
+SUFFIXES = {".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"}
+_OPEN_XML = {".xlsx", ".xlsm"}
+_log = logging.getLogger(__name__)
 
 
 class Worksheet:
     """The sheet that the request names, or else the only one with the wanted columns."""
 
-    def __init__(self, path: Path, request: Request) -> None:
-        sheets = _filled_sheets(path, request.sheet)
-        best = {name: request.best_row(list(rows.values())[:TITLE_ROWS]) for name, rows in sheets.items()}
-        name = max(best, key=lambda name: best[name][0])
-        self._name = f"{path}, sheet {name!r}"
-        lines, rows, header = list(sheets[name]), list(sheets[name].values()), best[name][1]
-        self.headings = rows[header]
-        self.found = request.locate(self.headings, self._at(lines[header]))
-        rivals = [other for other in best if best[other][0] == best[name][0]]
-        if len(rivals) > 1:
+    def __init__(self, file: File, request: Request) -> None:
+        sheets = _sheets(file, request.file.sheet)
+        grids = {name: _grid(sheet) for name, sheet in sheets.items()}
+        headers = {name: each for name in grids if (each := Header.find(_rows(grids[name]), request))}
+        if not headers:
+            raise UserError(f"{file}: the sheet is empty; it needs at least a header")
+        name = max(headers, key=lambda name: headers[name].named)
+        header, grid = headers[name], grids[name]
+        self._name, self._request = f"{file}, sheet {name!r}, row", request
+        self.headings, self.found = header.headings, header.locate(request, self._name)
+        if len(rivals := [other for other in headers if headers[other].named == header.named]) > 1:
             raise UserError(
-                f"{path}: the sheets {rivals} all have the columns; choose with {request.key}.sheet"
+                f"{file}: the sheets {rivals} all have the columns; choose with {request.key}.sheet"
             )
-        for line, row in zip(lines, rows[:header], strict=False):
-            check_title(row, self.found, self._at(line))
-        self._lines, self._rows = lines[header + 1 :], rows[header + 1 :]
+        if file.suffix in _OPEN_XML:
+            self._add(grid, hidden_cells(file, name))
+        skipped: list[Row] = []
+        self._rows = list(header.body(_rows(grid), request, skipped))
+        warn_of_data(skipped, self.found, request, self._name)
+        for first, last in sheets[name].merged_cell_ranges or ():
+            self._spread(grid, range(first[0], last[0] + 1), range(first[1], last[1] + 1))
+        self._check_values(errors_shown=file.suffix in _OPEN_XML)
 
     def place(self, row: int) -> str:
-        return self._at(self._lines[row])
+        own = self._rows[row]
+        return f"{self._name} {own.line}{note_hint(own, len(self.headings), self._request)}"
 
-    def batches(self) -> Iterator[pa.RecordBatch]:
-        """Every column, as text."""
-        if self._rows:
-            columns = [pa.array(column, pa.string()) for column in zip(*self._rows, strict=True)]
-            yield pa.record_batch(columns, names=self.headings)
+    def batches(self) -> Iterator[dict[int, pa.Array]]:
+        yield columns_of(self._rows, len(self.headings))
 
-    def _at(self, line: int) -> str:
-        return f"{self._name}, row {line}"
+    def _add(self, grid: list[list[str]], cells: dict[tuple[int, int], str]) -> None:
+        for (row, column), text in cells.items():
+            grid.extend([""] * len(self.headings) for _ in range(row + 1 - len(grid)))
+            if column < len(self.headings):
+                grid[row][column] = text
+
+    def _spread(self, grid: list[list[str]], rows: range, columns: range) -> None:
+        """A cell that is merged down one column stands for each of its rows, unless it is added up."""
+        if not self._rows or not self._rows[0].line <= rows.start + 1 <= self._rows[-1].line:
+            return
+        for name in (name for name, column in self.found.items() if column in columns):
+            value = grid[rows.start][columns.start]
+            if self.found[name] > columns.start or (len(rows) > 1 and name in self._request.numbers):
+                raise UserError(
+                    f"{self._name} {rows.start + 1}: the cell of {name} is merged with others, so its value "
+                    f"is not known. Unmerge it, or leave out a note with {self._request.key}.skip"
+                )
+            for cells in grid[rows.start : rows.stop]:
+                cells[columns.start] = value
+
+    def _check_values(self, errors_shown: bool) -> None:
+        for name, column in self.found.items():
+            texts = [row.cells[column] for row in self._rows]
+            if NO_VALUE in texts:
+                raise UserError(
+                    f"{self._name} {self._rows[texts.index(NO_VALUE)].line}: {name} is a formula with no "
+                    "stored value. Open the workbook in a spreadsheet program, recalculate it and save it"
+                )
+            if not errors_shown and "" in texts:
+                _log.warning(
+                    "%s %d: %s is read as empty. In this format, so is an error such as #N/A, and a merged "
+                    "cell may be. Save the workbook as .xlsx to have them told apart.",
+                    *(self._name, self._rows[texts.index("")].line, name),
+                )
 
 
-def _filled_sheets(path: Path, only: str | None) -> dict[str, dict[int, list[str]]]:
+def _sheets(file: File, only: str | None) -> dict[str, CalamineSheet]:
     try:
-        with CalamineWorkbook.from_path(path) as book:
+        with CalamineWorkbook.from_object(file.seekable()) as book:
             if only is not None and only not in book.sheet_names:
-                raise UserError(f"{path}: {unknown('sheet', only, book.sheet_names)}")
-            names = book.sheet_names if only is None else [only]
-            sheets = {name: rows for name in names if (rows := _filled_rows(book.get_sheet_by_name(name)))}
+                raise UserError(f"{file}: {unknown('sheet', only, book.sheet_names)}")
+            return {name: book.get_sheet_by_name(name) for name in ([only] if only else book.sheet_names)}
     except CalamineError as error:
-        raise UserError(f"{path}: not a readable workbook: {error}") from None
-    if not sheets:
-        raise UserError(f"{path}: the sheet is empty; it needs at least a header")
-    return sheets
+        raise UserError(f"{file}: not a readable workbook: {error}") from None
 
 
-def _filled_rows(sheet: CalamineSheet) -> dict[int, list[str]]:
-    """The rows that are not blank, by the number that a spreadsheet shows beside them."""
-    rows = (
-        [float_text(cell) if isinstance(cell, float) else str(cell) for cell in row]
-        for row in sheet.to_python(skip_empty_area=False)
-    )
-    return {number: row for number, row in enumerate(rows, 1) if "".join(row).strip()}
+def _grid(sheet: CalamineSheet) -> list[list[str]]:
+    return [list(map(cell_text, row)) for row in sheet.to_python(skip_empty_area=False)]
+
+
+def _rows(grid: list[list[str]]) -> Iterator[Row]:
+    return (Row(number, number, row) for number, row in enumerate(grid, 1) if "".join(row).strip())

@@ -87,6 +87,8 @@ def _check_rules(pipeline: "Pipeline") -> None:
     for number, tie in enumerate(pipeline.ties):
         with at("ties", number, "by"):
             pipeline.cells.margin(tie.by)
+        with at("ties", number, "head"):
+            pipeline.cells.chosen(tie.head or {})
 
 
 def _check_local(pipeline: "Pipeline") -> None:

@@ -1,47 +1,41 @@
 """The `input` and `geography` sections: where the files are, and what their columns mean."""
 
+from collections.abc import Iterable
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from topdown.common.errors import unknown
-from topdown.geography.tree import PIECE
-from topdown.pipeline.fields import FileName, KeyProblem, Section, Source
-
-
-def _encoding(name: str) -> str:
-    try:
-        "a".encode(name)
-    except (LookupError, ValueError):
-        raise ValueError(f"{name!r} is not an encoding such as utf-8, utf-16, cp1252 or latin-1") from None
-    return name
-
+from topdown.geography.tree import PIECE, name_column
+from topdown.pipeline.fields import FileName, KeyProblem, Section, known
+from topdown.pipeline.reading import Marks, TableFile
 
 Width = Annotated[int, Field(gt=0, le=100)]
-Area = str | Annotated[dict[str, Width], Field(min_length=1)]
-"""The column of ids, or the columns of their parts with the width of each."""
+Ids = str | Annotated[dict[str, Width], Field(min_length=1)] | Annotated[tuple[str, ...], Field(min_length=1)]
+"""A column of ids, or the columns of their parts: with the width of each, or to be joined by hyphens."""
 
 
-class TableSource(Section):
+def id_columns(ids: Ids) -> list[str]:
+    return [ids] if isinstance(ids, str) else list(ids)
+
+
+class TableSource(TableFile):
     """A table with a column of smallest areas."""
 
-    path: Source | None = None
-    area: Area
-    encoding: Annotated[str, AfterValidator(_encoding)] | None = None
-    sheet: str | None = None
+    area: Ids
 
     @property
     def area_columns(self) -> list[str]:
-        return [self.area] if isinstance(self.area, str) else list(self.area)
+        return id_columns(self.area)
 
 
 class Input(TableSource):
     count: str | None = None
     columns: dict[str, str] = Field(default_factory=dict)
-    wide: str | Annotated[dict[str, dict[str, str]], Field(min_length=1)] | None = None
-    """The attribute whose values head columns of counts, or each such column and the values it counts."""
-    ignore: tuple[str, ...] = ()
-    """The columns of a wide table that are not to be read."""
+    wide: Annotated[str | tuple[str, ...] | dict[str, dict[str, str]], Field(min_length=1)] | None = None
+    """The attributes whose values head columns of counts, or each such column and the values it counts."""
+    ignore: Marks = ()
+    """The columns that are meant to be left unread. `*` stands for all of them."""
     reports: str | None = None
     """The column of reports that respondents randomised themselves, in place of their attributes."""
     public: bool = False
@@ -81,11 +75,22 @@ class GeographySource(TableSource):
     align: tuple[str, ...] = ()
     size: str | None = None
     lookups: tuple[Lookup, ...] = ()
+    columns: dict[str, Ids] | None = None
+    """The levels' columns and the overlays that have another heading, or are put together from parts."""
+    names: dict[str, str] | None = None
+    """For a level or an overlay, the column of its areas' names."""
+    coordinates: tuple[str, str] | None = None
+    """The columns of each smallest area's x and y, for maps."""
+    all_areas: bool = Field(default=False, exclude=True)
+    """Whether every row is an area, even one that looks like a total or a note."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         self._check_levels()
         self._check_names()
+        known("level or overlay", self.names or (), [*self.levels, *self.overlays], "names")
+        columns = [*filter(None, (level.column for level in self.levels.values())), *self.overlays]
+        known("level column or overlay", self.columns or (), columns, "columns")
         for name in self.align:
             if name not in self.overlays:
                 raise KeyProblem(unknown("overlay", name, self.overlays), "align")
@@ -107,7 +112,13 @@ class GeographySource(TableSource):
     def _check_names(self) -> None:
         """Names become columns and files, and some file systems ignore case."""
         taken = {PIECE: "kept for the pieces that align makes"}
-        named = {"levels": self.levels, "overlays": self.overlays, "size": [self.size] if self.size else []}
+        named: dict[str, Iterable[str]] = {
+            "levels": self.levels,
+            "overlays": self.overlays,
+            "size": [self.size] if self.size else [],
+            "names": map(name_column, self.names or ()),
+            "coordinates": self.coordinates or (),
+        }
         for key, names in named.items():
             for name in names:
                 if name.casefold() in taken:

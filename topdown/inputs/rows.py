@@ -1,0 +1,119 @@
+"""A table among rows of text, which may also hold a title, a header of several rows, and notes."""
+
+import logging
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice, zip_longest
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from topdown.common.errors import UserError
+from topdown.inputs.request import Request
+
+TITLE_ROWS = 50
+"""How far down a file the header is looked for."""
+
+_log = logging.getLogger(__name__)
+
+
+class Row(NamedTuple):
+    """A row that is not blank. Lines are numbered as an editor shows them, and a value may span several."""
+
+    line: int
+    last_line: int
+    cells: list[str]
+
+
+@dataclass(frozen=True)
+class Header:
+    """`named` of the wanted columns are among the `headings`. `title` is the rows above them."""
+
+    headings: list[str]
+    named: int
+    line: int
+    last_line: int
+    title: Sequence[Row] = ()
+
+    @staticmethod
+    def find(rows: Iterable[Row], request: Request) -> "Header | None":
+        """The first header that has all the wanted columns, or else the likeliest."""
+        height = request.file.header_rows
+        top = list(islice((row for row in rows if row.line > request.file.skip.above), TITLE_ROWS))
+        headers = []
+        for start in range(len(top) - height + 1):
+            own = top[start : start + height]
+            headings = _joined([row.cells for row in own])
+            named = request.count_named(headings)
+            headers.append(Header(headings, named, own[0].line, own[-1].last_line, top[:start]))
+            if request.named_by(headings):
+                return headers[-1]
+        return max(headers, key=lambda each: (each.named, sum(map(bool, each.headings))), default=None)
+
+    def locate(self, request: Request, name: str, note: str = "") -> dict[str, int]:
+        """The position of each column that is read. Rows are called `name` and their number.
+
+        A row above the header that could be data is refused, since skipping it would lose it.
+        """
+        found = request.locate(self.headings, f"{name} {self.line}{note}")
+        for row in self.title:
+            if _could_be_data(row, found):
+                raise UserError(
+                    f"{name} {row.line}: this row stands above the header but looks like data. "
+                    f"If it is not, set {request.key}.skip.above or {request.key}.header_rows"
+                )
+        return found
+
+    def body(self, rows: Iterable[Row], request: Request, skipped: list[Row] | None = None) -> Iterator[Row]:
+        """The table's own rows. Those that `skip.below` leaves out are added to `skipped`."""
+        skip, held = request.file.skip, deque[Row]()
+        for row in rows:
+            if row.line > self.last_line + skip.after_header:
+                held.append(row)
+            while held and row.last_line - held[0].last_line >= skip.below:
+                yield held.popleft()
+        if skipped is not None:
+            skipped.extend(held)
+
+
+def warn_of_data(skipped: Iterable[Row], found: Mapping[str, int], request: Request, name: str) -> None:
+    """One line too many in `skip.below` would lose a row."""
+    for row in islice((row for row in skipped if _could_be_data(row, found)), 1):
+        _log.warning(
+            "%s %d: %s.skip.below leaves out this row, which looks like data: %.80r",
+            *(name, row.line, request.key, row.cells),
+        )
+
+
+def note_hint(row: Row, width: int, request: Request) -> str:
+    """Words to follow the place of a faulty row, if it is only some text in the first of several columns."""
+    alone = width > 1 and not "".join(row.cells[1:]).strip() and re.search(r"\s|[^\w.-]|__", row.cells[0])
+    return f" (this looks like a note, which {request.key}.skip can leave out)" if alone else ""
+
+
+def columns_of(rows: Sequence[Row], width: int) -> dict[int, pa.Array]:
+    """The rows' text, by the position of the column."""
+    return {at: pa.array([row.cells[at] for row in rows], pa.string()) for at in range(width)}
+
+
+def _joined(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Each column's headings from the top down. A heading above others also covers the gap to its right."""
+    if len(rows) == 1:
+        return list(rows[0])
+    headings: list[str] = []
+    left: list[str] = []
+    for column in zip_longest(*rows, fillvalue=""):
+        cells = [cell.strip() for cell in column]
+        first = next((depth for depth, cell in enumerate(cells) if cell), 0)
+        if left and left[-1]:
+            cells[:first] = left[:first]
+        headings.append(" ".join(filter(None, cells)))
+        left = cells
+    return headings
+
+
+def _could_be_data(row: Row, found: Mapping[str, int]) -> bool:
+    cells = [row.cells[at].strip() if at < len(row.cells) else "" for at in sorted(set(found.values()))]
+    return all(cells) and (len(cells) > 1 or bool(re.fullmatch(r"\w*\d", cells[0])))

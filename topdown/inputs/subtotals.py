@@ -1,0 +1,113 @@
+"""Rows of totals that stand among the areas, whose people would count twice. They are found by structure."""
+
+import logging
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow.compute as pc
+
+from topdown.common.arrays import Counts, Ints
+from topdown.common.errors import UserError
+from topdown.geography.ids import changes, ranked
+from topdown.geography.tree import Geography
+from topdown.inputs.columns import Column
+from topdown.inputs.ids import id_lengths
+from topdown.pipeline.sources import LevelSource
+
+LEAVE_OUT = "Leave such rows out with geography.where"
+ALL_AREAS = "If every row is an area, set geography.all_areas to true"
+MOST_AREAS = 2**20
+"""The rows of a worksheet. A longer list of areas comes from a database, and is not searched for sums."""
+
+_ODDS = 20
+"""An area of n people equals the sum of its siblings by chance about once in n. Ask for odds like these."""
+_ODDS_IN_ONE_FILE = 4
+"""A table that is its own list of areas brings its totals along, and a match in several cells says more."""
+_MIXER = np.int64(0x2545F4914F6CDD1D)
+_log = logging.getLogger(__name__)
+
+
+def check_own_ancestors(ids: Column, ancestors: Column, level: LevelSource) -> None:
+    """Look for smallest areas that have siblings, and the id of their ancestor at this level."""
+    if level.prefix:
+        own = (id_lengths(ids.values) == level.prefix)[ids.codes]
+    else:
+        own = (
+            np.asarray(pc.index_in(ids.values, ancestors.values).fill_null(-1))[ids.codes] == ancestors.codes
+        )
+    if not own.any():
+        return
+    families = np.bincount(ancestors.codes) > 1
+    if not len(rows := np.flatnonzero(own & families[ancestors.codes])):
+        return
+    cause = (
+        f"is also the id of its {ancestors.name}, so this row looks like a total. {LEAVE_OUT}. {ALL_AREAS}"
+    )
+    if level.prefix:
+        raise ids.error(int(rows[0]), cause)
+    if 2 * len(rows) > families.sum():  # Now and then a district is named after its town.
+        _log.warning("%s", ids.error(int(rows[0]), cause))
+
+
+class Subtotals:
+    """Finds an area whose counts are the sums of its siblings', from two numbers for each area.
+
+    They are its total, and a hash of its counts that adds up as they do.
+    """
+
+    def __init__(self, geography: Geography) -> None:
+        self._geography = geography
+        self._sums = np.zeros((2, len(geography.table)), np.int64)
+
+    def add(self, rows: Counts) -> None:
+        mixed = (rows.cells + 1) * _MIXER
+        np.add.at(self._sums[0], rows.areas, rows.counts)
+        np.add.at(self._sums[1], rows.areas, (mixed ^ mixed >> 32) * rows.counts)
+
+    def check(self, table: str, one_file: bool, cells: int) -> None:
+        """Refuse a table that is its own list of areas. Elsewhere the list vouches for them, so only warn."""
+        odds = _ODDS_IN_ONE_FILE if one_file and cells > 1 else _ODDS
+        for found, tried, others in self._searches():
+            if len(found) and np.median(self._sums[0, found]) * len(found) >= odds * tried:
+                area = self._geography.levels[-1].ids[int(found[0])].as_py()
+                problem = (
+                    f"{table}: the counts of {area!r} are the sums of {others}, so it looks like a total, "
+                    f"whose people would count twice. {LEAVE_OUT} and input.where. {ALL_AREAS}"
+                )
+                if one_file:
+                    raise UserError(problem)
+                _log.warning("%s", problem)
+                return
+
+    def _searches(self) -> Iterator[tuple[Ints, int, str]]:
+        """For each kind of group: the areas that equal the rest of theirs, the groups tried, and its name."""
+        for level in self._geography.levels[-2::-1]:
+            yield (
+                *self._halves(self._geography.areas_of(level.name)[1]),
+                f"the other areas of its {level.name}",
+            )
+        yield *self._halves(np.zeros(self._sums.shape[1], np.int32)), "all the other areas"
+        yield *self._beginnings(), "the areas whose ids begin with its own"
+
+    def _halves(self, groups: Ints) -> tuple[Ints, int]:
+        sums = np.zeros((2, groups.max() + 1), np.int64)
+        for own, whole in zip(self._sums, sums, strict=True):
+            np.add.at(whole, groups, own)
+        tried = np.bincount(groups, self._sums[0] > 0) > 2  # Two equal areas are no sum.
+        return np.flatnonzero((2 * self._sums == sums[:, groups]).all(axis=0) & tried[groups]), int(
+            tried.sum()
+        )
+
+    def _beginnings(self) -> tuple[Ints, int]:
+        """Codes such as NUTS, where XA1 is the sum of XA11 and XA12 though no level says so."""
+        ids, ranks = ranked(self._geography.levels[-1].ids)
+        lengths, order = id_lengths(ids), np.argsort(ranks)
+        sums = np.vstack([self._sums, self._sums[:1] > 0])[:, order]
+        found, tried = [np.zeros(0, np.int64)], 0
+        for length in np.unique(lengths)[:-1].tolist():
+            starts = np.flatnonzero(changes(pc.utf8_slice_codeunits(ids, 0, length)))
+            whole = np.add.reduceat(sums, starts, axis=1)
+            heads = (lengths[starts] == length) & (whole[2] > 2)
+            found.append(order[starts[heads & (2 * sums[:2, starts] == whole[:2]).all(axis=0)]])
+            tried += int(heads.sum())
+        return np.concatenate(found), tried

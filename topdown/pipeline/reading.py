@@ -1,0 +1,99 @@
+"""The keys that say where a user's table is and how it is written. Every file of a pipeline takes them."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, model_validator
+
+from topdown.pipeline.fields import KeyProblem, Section, Source, Values
+
+
+def _encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError(f"{name!r} is not an encoding such as utf-8, utf-16, cp1252 or latin-1") from None
+    return name
+
+
+def _span(given: Any) -> tuple[int, int]:
+    found = re.fullmatch(r"([1-9][0-9]{0,6})(?: *- *([0-9]{1,7}))?", str(given))
+    if not found or int(found[2] or found[1]) < int(found[1]):
+        raise ValueError(f"expected the first and the last character, counted from 1, as in 3-7, not {given}")
+    return int(found[1]), int(found[2] or found[1])
+
+
+def _marks(given: Any) -> Any:
+    """One mark needs no brackets."""
+    return given if isinstance(given, list | tuple) else [given]
+
+
+def _by_column(given: Any) -> Any:
+    return given if isinstance(given, dict) else {EVERY_COLUMN: given}
+
+
+EVERY_COLUMN = "*"
+Span = Annotated[tuple[int, int], BeforeValidator(_span)]
+Marks = Annotated[tuple[str, ...], BeforeValidator(_marks)]
+ColumnMarks = Annotated[dict[str, Marks], BeforeValidator(_by_column)]
+"""Marks for every column that may have them, or for each column by its heading."""
+
+
+class Choice(Section):
+    """The values that a row must have in some column or, under `not`, those that it must not have."""
+
+    values: Values | None = None
+    blank: bool = False
+    """Whether an empty cell is among the values."""
+    negated: bool = False
+    listed: bool = False
+    """Whether the values were written out, and not as a range."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_written(cls, given: Any) -> Any:
+        if isinstance(given, cls):
+            return given
+        negated = isinstance(given, dict) and given.keys() == {"not"}
+        values = given["not"] if negated else given
+        if isinstance(values, dict | range):
+            return {"values": values, "negated": negated}
+        filled = [value for value in _marks(values) if value != ""]
+        blank = len(filled) < len(_marks(values))
+        values = None if blank and not filled else filled
+        return {"values": values, "blank": blank, "negated": negated, "listed": True}
+
+    @property
+    def texts(self) -> list[str]:
+        return [*map(str, self.values or ()), *[""] * self.blank]
+
+
+class Skip(Section):
+    """Lines of a text file, or rows of a sheet, that are no part of the table. Blank ones count."""
+
+    above: NonNegativeInt = 0
+    after_header: NonNegativeInt = 0
+    below: NonNegativeInt = 0
+
+
+class TableFile(Section):
+    """The keys marked `exclude` are never written to a release: they may quote the confidential file."""
+
+    path: Source | None = None
+    encoding: Annotated[str, AfterValidator(_encoding)] | None = None
+    sheet: str | None = None
+    where: dict[str, Choice] = Field(default_factory=dict, exclude=True)
+    skip: Skip = Field(default=Skip(), exclude=True)
+    header_rows: int = Field(default=1, ge=1, le=5, exclude=True)
+    positions: dict[str, Span] = Field(default_factory=dict, exclude=True)
+    """The columns of a fixed-width file, which has no header."""
+    thousands: Literal[",", "."] | None = Field(default=None, exclude=True)
+    zero: Marks = Field(default=(), exclude=True)
+    none: ColumnMarks = Field(default_factory=dict, exclude=True)
+    not_stated: ColumnMarks = Field(default_factory=dict, exclude=True)
+
+    @model_validator(mode="after")
+    def _one_header(self) -> Self:
+        if self.positions and (self.header_rows > 1 or self.skip.after_header):
+            raise KeyProblem("a fixed-width file has no header; leave out lines with skip.above", "positions")
+        return self
