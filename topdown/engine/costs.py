@@ -39,7 +39,7 @@ class Costs:
 
 def estimate_costs(design: Design, batched: BatchedGeography) -> Costs:
     """The input is not read, so its tables are taken to be as sparse as a census's."""
-    sizes, cells = [len(level) for level in batched.geography.levels], design.pipeline.cells.size
+    sizes, cells = [len(level) for level in batched.geography.levels], design.core.schema.size
     values, bits, widest = 0, 0.0, 0
     numbers = cells + math.prod(design.symmetry.shape)
     for size, queries, batches in zip(sizes, design.budget.levels, batched.batches, strict=True):

@@ -206,7 +206,7 @@ def test_it_refuses_what_a_run_would(world, overrides, message, tmp_path, monkey
 def test_a_tie_is_checked_against_the_earlier_release(world, tmp_path):
     run(world.settings, tmp_path / "first", **world.frames, workers=1, seed=1)
     world.settings["ties"] = [{"release": str(tmp_path / "first"), "by": []}]
-    assert "NOT PRIVATE" in planned(world).warnings[-1]
+    assert "NOT PRIVATE" in planned(world).warnings[0]
     with pytest.raises(UserError, match="tie 1 cannot be met"):
         planned(world, {"constraints": [{"where": {"a": [0]}, "min": 1000}]})
 

@@ -30,11 +30,11 @@ class Losses:
     levels: dict[str, Loss]
     """What each level's own measurements cost."""
     within: dict[str, Loss | None]
-    """For a person who moves within one area of the level, and is otherwise the same."""
+    """For a person or household that moves within one area of the level, and is otherwise the same."""
     attributes: dict[str, Loss | None]
     """For a person of whom only this attribute changes."""
     groups: dict[int, Loss]
-    """For so many people at once."""
+    """For so many of the protected unit at once."""
     neighbours: dict[str, Loss | None]
     """What the same noise gives under each relation."""
 
@@ -43,11 +43,15 @@ def find_losses(design: Design, groups: Sequence[int]) -> Losses:
     pipeline, budget = design.pipeline, design.budget
     drawn = [list(budget.at(depth)) for depth in range(len(pipeline.levels))]
     every = [query for level in drawn for query in level]
+    # A change to one member of a household may change the attributes of the household, and of the others.
+    unit = budget.contribution
+    movable = pipeline.levels[:-1] if unit.record == "person" or unit.protect == "household" else []
+    changeable = pipeline.attributes if unit.record == "person" else {}
     return Losses(
         _curve(design, every),
         {name: _loss(design, level) for name, level in zip(pipeline.levels, drawn, strict=True)},
-        {name: _within(design, drawn, depth) for depth, name in enumerate(pipeline.levels[:-1])},
-        {name: _attribute(design, every, number) for number, name in enumerate(pipeline.attributes)},
+        {name: _within(design, drawn, depth) for depth, name in enumerate(movable)},
+        {name: _attribute(design, every, number) for number, name in enumerate(changeable)},
         {
             size: _of(design, size * budget.epsilon if budget.pure else size**2 * budget.rho)
             for size in groups
@@ -70,7 +74,8 @@ def _attribute(design: Design, queries: Sequence[Query], attribute: int) -> Loss
 
     if any(shows(margin) for level in design.rules.invariants for margin in level.values()):
         return None
-    return _loss(design, (query for query in queries if shows(query.margin)), "replace")
+    # A sum may be of the very column that the attribute is read from.
+    return _loss(design, (query for query in queries if query.amount or shows(query.margin)), "replace")
 
 
 def _neighbours(design: Design, queries: Sequence[Query]) -> dict[str, Loss | None]:

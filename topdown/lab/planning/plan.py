@@ -1,6 +1,7 @@
 """`topdown plan`: check a pipeline and say what it will give, without reading its input."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
@@ -14,14 +15,18 @@ from topdown.engine.memory import thread_pools
 from topdown.geography.batches import BatchedGeography
 from topdown.inputs.geography import read_geography
 from topdown.lab.planning.accuracy import find_errors
+from topdown.lab.planning.advice import overlay_advice
 from topdown.lab.planning.losses import find_losses
 from topdown.lab.planning.refusals import check_ledger, check_rules
-from topdown.lab.planning.report import Level, Median, Needs, Plan
+from topdown.lab.planning.result import Level, Median, Needs, Plan, Sum
 from topdown.lab.planning.waste import find_waste
 from topdown.pipeline.design import Design
 from topdown.pipeline.load import PipelineSource, load_pipeline
+from topdown.pipeline.table_warnings import table_warnings
+from topdown.privacy.proposal import Query
 from topdown.privacy.statement import state
 from topdown.release.ancestry import lineage
+from topdown.release.determination import tied_parts, with_ties
 from topdown.release.reader import Release
 
 GROUPS = (2, 4, 10)
@@ -48,31 +53,41 @@ def plan(
     with progress("Reading the geography"):
         batched = design.batched(read_geography(design.pipeline))
     check_rules(design, batched, earlier)
+    determined = with_ties(design, batched.geography, tied_parts(design, batched.geography, earlier))
     smallest = len(batched.geography.table)
     with progress("Working out the variances"), thread_pools().limit(limits=1):
         queries, overlays = find_errors(design, batched.geography, (respondents or smallest) / smallest)
-    warnings = find_waste(design, batched.geography, queries)
+    return Plan(
+        privacy=state(design.budget, lineage(earlier), charged=bool(design.pipeline.privacy.ledger)),
+        cells=design.pipeline.cells.size,
+        levels=_levels(design, batched),
+        queries=queries,
+        overlays=overlays,
+        medians=_medians(design),
+        losses=find_losses(design, groups),
+        respondents=(respondents or smallest) if design.budget.response else None,
+        costs=_needs(design, batched, workers),
+        warnings=[
+            *_caveats(design, earlier, respondents),
+            *table_warnings(determined),
+            *overlay_advice(determined, overlays),
+            *find_waste(design, batched.geography, queries),
+        ],
+        method="dealt" if design.dealt else "dense",
+        method_reason=design.method_reason,
+        sums=_sums(design),
+        sensitivities=_sensitivities(design),
+    )
+
+
+def _caveats(design: Design, earlier: Sequence[Release], respondents: int | None) -> Iterator[str]:
+    if not all(release.private for release in earlier):
+        yield "NOT PRIVATE: this pipeline takes counts from a seeded release, and so will be marked"
     if design.budget.response and not respondents:
-        warnings.append(
+        yield (
             f"These errors are for one respondent in each {design.pipeline.levels[-1]}. They grow with the "
             "root of the number, which is not public yet; give the expected number with --respondents"
         )
-    if not all(release.private for release in earlier):
-        warnings.append(
-            "NOT PRIVATE: this pipeline takes counts from a seeded release, and so will be marked"
-        )
-    return Plan(
-        state(design.budget, lineage(earlier), charged=None),
-        design.pipeline.cells.size,
-        _levels(design, batched),
-        queries,
-        overlays,
-        _medians(design),
-        find_losses(design, groups),
-        (respondents or smallest) if design.budget.response else None,
-        _needs(design, batched, workers),
-        warnings,
-    )
 
 
 def _check_options(
@@ -103,11 +118,36 @@ def _levels(design: Design, batched: BatchedGeography) -> list[Level]:
 
 
 def _medians(design: Design) -> list[Median]:
+    """A median's last axis is its attribute."""
     return [
-        Median(level, query.name, float(query.share), query.noise.name, str(query.noise.parameter))
+        Median(level, _axes(query)[-1], *_terms(query), _axes(query)[:-1])
         for level, queries in zip(design.pipeline.levels, design.budget.medians, strict=True)
         for query in queries
     ]
+
+
+def _sums(design: Design) -> list[Sum]:
+    return [
+        Sum(level, query.name, *_terms(query), _axes(query), math.sqrt(query.noise.variance))
+        for level, queries in zip(design.pipeline.levels, design.budget.sums, strict=True)
+        for query in queries
+    ]
+
+
+def _terms(query: Query) -> tuple[float, str, str]:
+    return float(query.share), query.noise.name, str(query.noise.parameter)
+
+
+def _axes(query: Query) -> list[str]:
+    return [axis.name for axis in query.margin.axes]
+
+
+def _sensitivities(design: Design) -> dict[str, float]:
+    budget = design.budget
+    each = {
+        q.name: budget.contribution.sensitivity(q.margin) for own in budget.levels for q in own if q.share
+    }
+    return {name: own.l1 if budget.pure else math.sqrt(own.l2_squared) for name, own in each.items()}
 
 
 def _needs(design: Design, batched: BatchedGeography, asked: int | None) -> Needs:
@@ -120,4 +160,5 @@ def _needs(design: Design, batched: BatchedGeography, asked: int | None) -> Need
         costs.memory_bytes(workers),
         costs.disk_bytes,
         costs.release_bytes,
+        [costs.seconds(workers)] * 2,
     )

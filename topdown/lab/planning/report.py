@@ -1,139 +1,129 @@
-"""What `plan` reports, and how that reads in a terminal."""
+"""How a plan reads in a terminal."""
 
 import math
 import textwrap
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass
-from fractions import Fraction
-from typing import Any
+from typing import TYPE_CHECKING
 
 from topdown.common.terminal import printable, table
 from topdown.lab.planning.accuracy import LevelQuery, Overlay
-from topdown.lab.planning.losses import Loss, Losses
+from topdown.lab.planning.losses import Loss
 from topdown.lab.planning.waste import percent
+from topdown.privacy import statement
 from topdown.privacy.accounting import figure
 
-_WIDTH = 100
+if TYPE_CHECKING:
+    from topdown.lab.planning.result import Plan
+
+_WIDTH, _MARGIN = 100, 12
 _RELATIONS = {
-    "local": "one person is replaced in the same area",
-    "replace": "one person is replaced",
-    "add-remove": "one person is added or removed",
+    "local": "one {} is replaced in the same area",
+    "replace": "one {} is replaced",
+    "add-remove": "one {} is added or removed",
     "add-remove-without-invariants": "the same, if there were no invariants",
 }
+_METHODS = {"dense": "the whole table is fitted", "dealt": "the core is fitted and records are dealt"}
 
 
-@dataclass(frozen=True)
-class Level:
-    """`measured_areas` are more than the official `areas` where `align` cuts them. `share` is the tables'."""
-
-    level: str
-    areas: int
-    measured_areas: int
-    share: float
+def text(plan: "Plan") -> str:
+    sections = _summary, _levels, _shares, _noise, _errors, _overlays, _others, _losses, _curve, _warnings
+    return "\n\n".join(filter(None, (section(plan) for section in sections)))
 
 
-@dataclass(frozen=True)
-class Median:
-    level: str
-    attribute: str
-    share: float
-    mechanism: str
-    parameter: str
+def heading(plan: "Plan") -> str:
+    """A few lines to stand above the standard errors."""
+    lines, count = _facts(plan), len(plan.warnings)
+    shown = [f"{key}: {lines[key]}" for key in ("Budget", "With ties", "Invariants", "Time") if key in lines]
+    if count:
+        shown.append(f"Warning{f' (1 of {count})' * (count > 1)}: {plan.warnings[0]}.")
+    return "\n".join([*shown, "Standard errors follow. print() shows the whole plan."])
 
 
-@dataclass(frozen=True)
-class Needs:
-    """Estimates of what the run will take. `disk_bytes` includes its scratch files."""
-
-    noisy_values: int
-    workers: int
-    seconds: float
-    memory_bytes: int
-    disk_bytes: int
-    release_bytes: int
-
-
-@dataclass(frozen=True)
-class Plan:
-    """docs/plan.md describes each field. Printed, it is a few tables."""
-
-    privacy: dict[str, Any]
-    cells: int
-    levels: list[Level]
-    queries: list[LevelQuery]
-    overlays: list[Overlay]
-    medians: list[Median]
-    losses: Losses
-    respondents: int | None
-    costs: Needs
-    warnings: list[str]
-
-    def as_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
-        return asdict(self)
-
-    def __str__(self) -> str:
-        sections = (_summary, _levels, _shares, _noise, _errors, _overlays, _losses, _curve, _warnings)
-        return "\n\n".join(filter(None, (section(self) for section in sections)))
-
-
-def _summary(plan: Plan) -> str:
+def _facts(plan: "Plan") -> dict[str, str]:
     privacy, costs = plan.privacy, plan.costs
-    rho, epsilon, delta = (figure(Fraction(privacy["exact"][key])) for key in ("rho", "epsilon", "delta"))
-    invariants = [f"{level} {query}" for level, queries in privacy["invariants"].items() for query in queries]
-    people, mechanism = (
-        privacy["records_per_person"],
-        next(each.mechanism for each in plan.queries if each.share),
+    invariants, records = statement.invariants(privacy), privacy["records_per_person"]
+    mechanism = next(each.mechanism for each in plan.queries if each.share)
+    lines = {"Budget": statement.budget_text(privacy)}
+    if combined := privacy.get("combined"):
+        lines["With ties"] = f"{'' if combined['complete'] else 'at least '}{statement.budget_text(combined)}"
+    unit = f", of one {privacy['protect']}" + f" with up to {records} records" * (records > 1)
+    unit += (
+        f"; at most {privacy['max_persons']} persons of a household count" if "max_persons" in privacy else ""
     )
-    lines = {
-        "Budget": f"rho {rho}, epsilon {epsilon} at delta {delta}"
-        if privacy["delta"]
-        else f"pure epsilon {epsilon}",
-        "Neighbours": privacy["neighbours"] + f", with up to {people} records a person" * (people > 1),
+    least, most = costs.seconds_range
+    time = f"about {_duration(costs.seconds)} with {costs.workers} worker{'s' * (costs.workers > 1)}"
+    return lines | {
+        "Neighbours": privacy["neighbours"] + unit,
         "Invariants": f"{', '.join(invariants)} (exact, outside the guarantee)" if invariants else "none",
+        "Method": f"{plan.method}: {_METHODS[plan.method]}, because {plan.method_reason}",
         "Noise": f"{mechanism}; {costs.noisy_values:,} values, for {plan.cells:,} cells an area",
-        "Time": f"about {_duration(costs.seconds)} with {costs.workers} worker{'s' * (costs.workers > 1)}",
+        "Time": time
+        + f"; from {_duration(least)} to {_duration(most)}, by the input's size" * (most > 1.5 * least),
         "Memory": f"about {_size(costs.memory_bytes)}",
         "Disk": f"about {_size(costs.disk_bytes)}, of which the release keeps {_size(costs.release_bytes)}",
     }
-    return "\n".join(f"{title:<12}{printable(text)}" for title, text in lines.items())
 
 
-def _levels(plan: Plan) -> str:
-    medians = {each.level: each.share for each in plan.medians}
-    title = [f"median {each.attribute}" for each in plan.medians[:1]]
+def _summary(plan: "Plan") -> str:
+    lines = (f"{title:<{_MARGIN}}{printable(text)}" for title, text in _facts(plan).items())
+    return "\n".join(textwrap.fill(line, _WIDTH, subsequent_indent=" " * _MARGIN) for line in lines)
+
+
+def _levels(plan: "Plan") -> str:
+    others = {name: own for name, own in (("medians", plan.medians), ("sums", plan.sums)) if own}
     rows = [
         [
             each.level,
             f"{each.areas:,}" + f" in {each.measured_areas:,} pieces" * (each.measured_areas > each.areas),
             _share(each.share),
-            *[_share(medians.get(each.level, 0))] * len(title),
+            *(_share(sum(q.share for q in own if q.level == each.level)) for own in others.values()),
             *_loss(plan.losses.levels[each.level]),
         ]
         for each in plan.levels
     ]
-    return _table("Budget by level", ["level", "areas", "tables", *title, "rho", "epsilon"], rows)
+    return _table("Budget by level", ["level", "areas", "tables", *others, "rho", "epsilon"], rows)
 
 
-def _shares(plan: Plan) -> str:
-    return _by_query(plan, "Share of the budget", lambda each: _share(each.share))
+def _others(plan: "Plan") -> str:
+    def by(axes: list[str]) -> str:
+        return f" by {', '.join(axes)}" if axes else ""
 
-
-def _noise(plan: Plan) -> str:
-    title = "Standard deviation of the noise" + ", for one respondent" * bool(plan.respondents)
-    return _by_query(
-        plan, title, lambda each: _number(max(each.variance or 0, 1e-300) ** 0.5) if each.share else "-"
+    rows = [[f"median {q.attribute}{by(q.by)}", q.level, _share(q.share), "-"] for q in plan.medians]
+    rows += [[f"sum {q.sum}{by(q.by)}", q.level, _share(q.share), _number(q.noise)] for q in plan.sums]
+    title = "Medians and sums"
+    note = "\nA mean's noise is about its sum's, divided by the number of records in it." * bool(plan.sums)
+    return (
+        _table(title, ["of", "level", "share", "standard deviation of the noise"], rows) + note
+        if rows
+        else ""
     )
 
 
-def _errors(plan: Plan) -> str:
+def _shares(plan: "Plan") -> str:
+    return _by_query(plan, "Share of the budget", lambda each: _share(each.share))
+
+
+def _noise(plan: "Plan") -> str:
+    title = "Standard deviation of the noise" + ", for one respondent" * bool(plan.respondents)
+    noise = _by_query(
+        plan, title, lambda each: _number(max(each.variance or 0, 1e-300) ** 0.5) if each.share else "-"
+    )
+    if len(set(plan.sensitivities.values())) < 2:
+        return noise
+    rows = [[name, _number(sensitivity)] for name, sensitivity in plan.sensitivities.items()]
+    title = f"Sensitivity (how far one {plan.privacy['protect']} can move a query; the noise grows with it)"
+    return f"{_table(title, ['query', 'L2' if plan.privacy['delta'] else 'L1'], rows)}\n\n{noise}"
+
+
+def _errors(plan: "Plan") -> str:
     title = "Standard error of the unbiased estimate (root mean square over areas and entries)"
     title += f", for {plan.respondents:,} respondents" if plan.respondents else ""
-    return _by_query(plan, title, lambda each: _number(each.std_error), plan.overlays)
+    errors = _by_query(plan, title, lambda each: _number(each.std_error), plan.overlays)
+    return errors + "\nDealing adds an error of its own, which no budget removes." * (plan.method == "dealt")
 
 
 def _by_query(
-    plan: Plan, title: str, show: Callable[[LevelQuery], str], overlays: Sequence[Overlay] = ()
+    plan: "Plan", title: str, show: Callable[[LevelQuery], str], overlays: Sequence[Overlay] = ()
 ) -> str:
     """A row for each query, and a column for each level and overlay. Empty ones are left out."""
     cells = {(each.query, each.level): show(each) for each in plan.queries}
@@ -146,7 +136,7 @@ def _by_query(
     return _table(title, ["query", *names], rows)
 
 
-def _overlays(plan: Plan) -> str:
+def _overlays(plan: "Plan") -> str:
     keys = ["mean", "median", "max"]
     rows = [
         [
@@ -160,27 +150,31 @@ def _overlays(plan: Plan) -> str:
     return _table(title, ["overlay", "areas", *keys], rows) if rows else ""
 
 
-def _losses(plan: Plan) -> str:
+def _losses(plan: "Plan") -> str:
     losses, declared = plan.losses, plan.privacy["neighbours"]
+    unit = plan.privacy["protect"]
+    units = "people" if unit == "person" else "households"
     changes = {
-        _RELATIONS[name] + " (declared)" * (name == declared): loss
+        _RELATIONS[name].format(unit) + " (declared)" * (name == declared): loss
         for name, loss in losses.neighbours.items()
     }
     changes |= {f"one person's {name} changes": loss for name, loss in losses.attributes.items()}
-    changes |= {f"one person moves within one {name}": loss for name, loss in losses.within.items()}
-    changes |= {f"{size:,} people change at once": loss for size, loss in losses.groups.items()}
+    changes |= {f"one {unit} moves within one {name}": loss for name, loss in losses.within.items()}
+    changes |= {f"{size:,} {units} change at once": loss for size, loss in losses.groups.items()}
     rows = [[change, *_loss(loss)] for change, loss in changes.items()]
-    shown = _table("Privacy loss, apart from the exact disclosures", ["if", "rho", "epsilon"], rows)
+    title = "Privacy loss, apart from the exact disclosures" + " and the ties" * ("combined" in plan.privacy)
+    shown = _table(title, ["if", "rho", "epsilon"], rows)
     return shown + "\nThere is no bound on a change that an exact count shows." * (None in changes.values())
 
 
-def _curve(plan: Plan) -> str:
+def _curve(plan: "Plan") -> str:
     curve = plan.losses.curve
     rows = [["epsilon", *(figure(point["epsilon"]) for point in curve)]]
-    return _table("The same guarantee at other deltas", ["delta", *(f"{p['delta']:g}" for p in curve)], rows)
+    title = "The same guarantee at other deltas" + ", apart from the ties" * ("combined" in plan.privacy)
+    return _table(title, ["delta", *(f"{p['delta']:g}" for p in curve)], rows)
 
 
-def _warnings(plan: Plan) -> str:
+def _warnings(plan: "Plan") -> str:
     texts = (f"Warning: {printable(each)}." for each in plan.warnings)
     return "\n".join(textwrap.fill(text, _WIDTH, subsequent_indent="  ") for text in texts)
 
@@ -205,7 +199,7 @@ def _number(number: float | None) -> str:
 
 def _duration(seconds: float) -> str:
     unit, length = ("s", 1) if seconds < 120 else ("min", 60) if seconds < 7200 else ("h", 3600)
-    return f"{seconds / length:,.0f} {unit}"
+    return f"{max(seconds / length, 1):,.0f} {unit}"
 
 
 def _size(size: int) -> str:

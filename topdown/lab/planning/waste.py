@@ -16,7 +16,8 @@ def find_waste(design: Design, geography: Geography, queries: Sequence[LevelQuer
     warnings = [] if design.budget.response else [*_exact(design, queries), *_outweighed(queries)]
     if design.budget.pure:
         warnings += _repeated(design, geography)
-    return [*warnings, *_undetermined(queries)]
+    # Where tables are declared, they say what is wanted, and have warnings of their own.
+    return warnings if design.pipeline.tables else [*warnings, *_undetermined(queries)]
 
 
 def percent(share: float) -> str:
@@ -62,8 +63,8 @@ def _undetermined(queries: Sequence[LevelQuery]) -> Iterator[str]:
             lost.setdefault(each.level, []).append(each.query)
     for level, names in lost.items():
         yield (
-            f"At the level {level}, the measurements do not determine {', '.join(names)}. Counts are still "
-            "published, but some have no unbiased estimate and no standard error"
+            f"At the level {level}, the measurements do not determine {', '.join(names)}. Tables leave "
+            "such figures empty, unless they are asked for as modelled"
         )
 
 
