@@ -73,7 +73,7 @@ class Simulator:
         if batch.children:
             return Facts(areas, invariants, invariants[:, :0])
         size = sum(each.size for each in rules.borrowed)
-        borrowed = self.borrowed.between(batch.start, batch.stop).margin(len(batch), np.arange(size), size)
+        borrowed = self.borrowed.between(batch.start, batch.stop).dense(len(batch), size)
         return Facts(areas, invariants, borrowed)
 
 

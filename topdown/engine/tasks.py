@@ -4,8 +4,6 @@ import json
 from collections import Counter
 from functools import partial
 
-import numpy as np
-
 from topdown.common.arrays import Counts
 from topdown.common.files import replacing
 from topdown.common.schema import Bounds
@@ -21,7 +19,7 @@ def stage_borrowed(job: Job, batch: Batch) -> None:
     """Write the counts that a batch of smallest areas takes from earlier releases."""
     sizes = {each.name: each.size for each in job.design.rules.borrowed}
     size = sum(sizes.values())
-    answers = job.work.gather("borrowed", batch.start, batch.stop).margin(len(batch), np.arange(size), size)
+    answers = job.work.gather("borrowed", batch.start, batch.stop).dense(len(batch), size)
     with replacing(job.staged.path("ties", batch)) as path:
         path.write_bytes(encode_answers(job.areas(batch).ids, sizes, answers))
 

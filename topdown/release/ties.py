@@ -7,10 +7,10 @@ import pyarrow.compute as pc
 
 from topdown.common.arrays import Counts, Ints
 from topdown.common.errors import UserError
-from topdown.common.schema import Schema
 from topdown.geography.batches import Batch
 from topdown.geography.tree import Geography
-from topdown.pipeline.rules import Borrowed, Rules
+from topdown.pipeline.rules import Rules
+from topdown.release.links import Link
 from topdown.release.reader import Release
 
 
@@ -19,23 +19,14 @@ def borrow(rules: Rules, geography: Geography, sources: Sequence[Release]) -> It
     offset = 0
     for borrowed, source in zip(rules.borrowed, sources, strict=True):
         try:
-            entries = _entries(borrowed, rules.pipeline.cells, source.pipeline.cells)
+            link = Link.of(borrowed, rules.pipeline, source.pipeline)
             rows = _rows(geography, source.geography)
+            for counts in source.smallest_counts():
+                taken = link.take(counts)
+                yield Counts(rows[taken.areas], taken.cells + offset, taken.counts)
         except UserError as error:
             raise UserError(f"{borrowed.name} does not fit the release {source.folder}: {error}") from None
-        for counts in source.smallest_counts():
-            kept = entries[counts.cells] >= 0
-            yield Counts(rows[counts.areas[kept]], entries[counts.cells[kept]] + offset, counts.counts[kept])
         offset += borrowed.size
-
-
-def _entries(borrowed: Borrowed, ours: Schema, theirs: Schema) -> Ints:
-    """The entry of our margin that each of their cells counts towards, or -1."""
-    entries = np.zeros(theirs.size, np.int64)
-    for our, their in zip(ours.margin(borrowed.by).axes, theirs.margin(borrowed.by).axes, strict=True):
-        their.positions(our.values)
-        entries = entries * len(our.values) + np.array(our.positions(their.values))[theirs.codes(their)]
-    return np.where(theirs.select(borrowed.where), entries, -1)
 
 
 def _rows(ours: Geography, theirs: Geography) -> Ints:
@@ -56,4 +47,4 @@ def borrowed_answers(
     """What `borrow` gives, held in memory, as `(areas, entries)` for any batch of smallest areas."""
     counts = Counts.join(list(borrow(rules, geography, sources))).summed()
     size = sum(each.size for each in rules.borrowed)
-    return lambda batch: counts.between(batch.start, batch.stop).margin(len(batch), np.arange(size), size)
+    return lambda batch: counts.between(batch.start, batch.stop).dense(len(batch), size)

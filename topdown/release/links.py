@@ -1,0 +1,110 @@
+"""How the cells of an earlier release count towards the sets of a tie or a borrowed bound."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from topdown.common.arrays import Counts, Ints
+from topdown.common.errors import UserError
+from topdown.common.margins import Axis, Margin
+from topdown.common.schema import Schema
+from topdown.pipeline.model import Pipeline
+from topdown.pipeline.rules import Borrowed
+
+
+@dataclass(frozen=True, eq=False)
+class Link:
+    borrowed: Borrowed
+    schema: Schema
+    """The earlier release's, with those of our recodes that the link names and it lacks."""
+    margin: Margin
+    """Of its cells, with entries in the order of ours."""
+    persons: Ints | None
+    """For each value of the axis `borrowed.persons`, how many of our records one of its own stands for."""
+
+    @staticmethod
+    def of(borrowed: Borrowed, ours: Pipeline, theirs: Pipeline) -> "Link":
+        """Raises a `UserError` if the names or the values of the two pipelines do not match."""
+        names = dict.fromkeys([*borrowed.by, *borrowed.where])
+        declared = theirs.attributes.keys() | theirs.recodes.keys()
+        carried = [_carried(name, ours, theirs) for name in names if name in ours.recodes.keys() - declared]
+        schema = Schema(theirs.cells.attributes, (*theirs.cells.recodes, *carried))
+        schema.chosen(borrowed.where)
+        axes = [_reordered(axis, ours.cells.axis(axis.name)) for axis in schema.margin(borrowed.by).axes]
+        for axis in axes:
+            _check_same_groups(axis, ours, theirs)
+        persons = _persons(borrowed.persons, ours, theirs) if borrowed.persons else None
+        return Link(borrowed, schema, Margin(tuple(axes), schema.shape), persons)
+
+    def take(self, counts: Counts) -> Counts:
+        """What a table of the earlier release gives to each set. The result is not summed."""
+        borrowed, kept = self.borrowed, self.schema.matches(self.borrowed.where, counts.cells)
+        areas, cells, records = (field[kept] for field in counts)
+        entries = self.margin.entries(cells)
+        if self.persons is None:
+            return Counts(areas, entries, records)
+        each = self.persons[self.schema.positions(self.schema.axis(str(borrowed.persons)), cells)]
+        if borrowed.head is None:
+            return Counts(areas, entries, records * each)
+        if not each.all():
+            raise UserError(
+                f"some of its records have a {borrowed.persons} of 0, so they can have no head. Leave them "
+                "out with the tie's where"
+            )
+        return Counts.join(
+            [Counts(areas, 2 * entries, records), Counts(areas, 2 * entries + 1, records * (each - 1))]
+        )
+
+
+def _reordered(their: Axis, our: Axis) -> Axis:
+    their.positions(our.values)
+    codes = np.array(our.positions(their.values))[list(their.codes)]
+    return Axis(our.name, our.values, their.attribute, tuple(codes.tolist()))
+
+
+def _carried(name: str, ours: Pipeline, theirs: Pipeline) -> Axis:
+    """Our recode, made from their attribute or recode of the name that ours is made from."""
+    recode, our = ours.recodes[name], ours.cells.axis(name)
+    base, attribute = theirs.cells.axis(recode.of), theirs.attributes.get(recode.of)
+    if attribute and not recode.groups:
+        return recode.axis(name, base, attribute)
+    positions = ours.cells.axis(recode.of).positions(base.values)
+    groups = np.array(our.codes)[positions]
+    if attribute and attribute.top_code:
+        top = len(attribute.numbers) - 1
+        above = np.flatnonzero(ours.attributes[recode.of].numbers > attribute.numbers[top])
+        if (np.array(our.codes)[above] != groups[top]).any():
+            raise UserError(f"its {recode.of} is top-coded at {base.values[top]}, and {name} divides that")
+    for group in sorted(set(our.codes) - set(groups.tolist())):
+        raise UserError(f"no value of its {recode.of} falls in the group {our.values[group]!r} of {name}")
+    return Axis(name, our.values, base.attribute, tuple(groups[list(base.codes)].tolist()))
+
+
+def _check_same_groups(their: Axis, ours: Pipeline, theirs: Pipeline) -> None:
+    """Two recodes of one attribute may share their name and their groups' names, and yet differ."""
+    our_recode, their_recode = ours.recodes.get(their.name), theirs.recodes.get(their.name)
+    if not (our_recode and their_recode and our_recode.of == their_recode.of):
+        return
+    our, values = ours.cells.axis(their.name), ours.cells.axis(our_recode.of).values
+    groups = dict(zip(map(str, values), our.codes, strict=True))
+    for value, group in zip(theirs.cells.axis(our_recode.of).values, their.codes, strict=True):
+        if groups.get(str(value), group) != group:
+            raise UserError(
+                f"it has the {our_recode.of} {value} in the group {our.values[group]!r} of {our.name}, and "
+                f"this pipeline has it in {our.values[groups[str(value)]]!r}. Give ours another name"
+            )
+
+
+def _persons(name: str, ours: Pipeline, theirs: Pipeline) -> Ints:
+    """A household stands for its size, or for as many as this pipeline keeps of one household."""
+    values, declared = theirs.cells.axis(name).values, theirs.attributes.get(name) or theirs.recodes[name]
+    if not all(isinstance(value, int) and value >= 0 for value in values):
+        raise UserError(f"persons: the values of its {name} must all be whole numbers, and none negative")
+    joined = getattr(ours, "joined", None)
+    sizes, cap = np.array(values, np.int64), joined and joined.max_persons
+    if declared.top_code and not (cap and cap <= sizes.max()):
+        raise UserError(
+            f"persons: its {name} is top-coded at {sizes.max()}, so it does not say how many persons the "
+            f"largest households have. Set input.households.max_persons to {sizes.max()} or less"
+        )
+    return np.minimum(sizes, cap) if cap else sizes
