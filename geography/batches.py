@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from topdown.common.arrays import Ints, run_starts
+from topdown.common.arrays import Floats, Ints, run_starts
 from topdown.geography.tree import Geography
 
 _NUMBERS = 8_000_000
@@ -87,7 +87,7 @@ class Areas:
         return encoded.dictionary, np.array(encoded.indices, np.int64)
 
     def column(self, name: str) -> NDArray[Any]:
-        """A numeric geography column of the smallest areas."""
+        """A numeric geography column. Above the smallest areas, it is the sum of theirs."""
         return np.array(self.table[f"column {name}"], np.float64)
 
 
@@ -156,7 +156,21 @@ class BatchedGeography:
             columns["parent"] = np.arange(len(batch), dtype=np.int32)
         else:
             columns["parent"] = level.parents[rows] - self.starts[batch.depth - 1][batch.parent]
-        if not batch.children:
-            for name in self._columns:
-                columns[f"column {name}"] = self.geography.table[name][rows].combine_chunks()
+        for name in self._columns:
+            columns[f"column {name}"] = (
+                self._sums[name][batch.depth][rows]
+                if batch.children
+                else self.geography.table[name][rows].combine_chunks()
+            )
         return Areas(batch, pa.record_batch(columns))
+
+    @cached_property
+    def _sums(self) -> dict[str, list[Floats]]:
+        """Each column's sums in the areas of each level above the lowest."""
+        sums = {}
+        for name in self._columns:
+            levels = [np.asarray(self.geography.table[name], np.float64)]
+            for level in reversed(self.geography.levels[1:]):
+                levels.insert(0, np.bincount(level.parents, levels[0]))
+            sums[name] = levels[:-1]
+        return sums

@@ -1,11 +1,14 @@
 """Independent calls, in this process and on a local cluster."""
 
+import logging
 import os
 import signal
 
 import dask
 import pytest
+from processes import wait_until
 
+from topdown.common import schedule
 from topdown.common.schedule import Scheduler
 from topdown.engine.cluster import open_scheduler
 
@@ -28,3 +31,11 @@ def test_only_the_call_that_kills_its_workers_is_blamed():
     with dask.config.set({"distributed.scheduler.allowed-failures": 0}), open_scheduler(2) as scheduler:
         results = dict(scheduler.each("Looking up", task, calls, if_killed=lambda key: "killed"))
     assert results == {0: "a", 1: "killed", 2: "c", 3: "d", 4: "e", 5: "f"}
+
+
+def test_a_stage_gives_signs_of_life_while_one_step_lasts(monkeypatch, caplog):
+    monkeypatch.setattr(schedule, "_LINE_SECONDS", (0.01, 0.01))
+    caplog.set_level(logging.INFO, "topdown")
+    with schedule.progress("Rounding", 3) as advance:
+        advance()
+        wait_until(lambda: caplog.text.count("Rounding: batch 2 of 3 after") > 1)

@@ -214,3 +214,22 @@ def test_the_manifest_depends_on_the_input_only_through_the_hashes_of_published_
     )
     assert first.pop("files").keys() == second.pop("files").keys()
     assert first == second
+
+
+def test_a_seeded_release_is_for_its_owner_alone_in_a_folder_that_was_there(study):
+    study.out.mkdir(mode=0o755)
+    study.run(seed=1)
+    assert not [path for path in [study.out, *study.out.glob("*.json")] if path.stat().st_mode & 0o077]
+
+
+def test_what_a_desktop_leaves_is_passed_over_with_a_note(study, caplog):
+    study.out.mkdir()
+    (study.out / ".DS_Store").write_text("icons")
+    study.run()
+    for name in "counts/Thumbs.db", "counts/block.parquet/._part-000000.parquet":
+        (study.out / name).write_text("icons")
+    topdown.verify(study.out)
+    assert "Passed over .DS_Store and 2 more" in caplog.text
+    (study.out / ".notes").write_text("mine")
+    with pytest.raises(CheckError, match="is not listed"):
+        topdown.verify(study.out)

@@ -32,6 +32,14 @@ def unpack(name, folder):
     return study
 
 
+def test_a_measured_run_of_version_1_is_finished_with_other_settings(tmp_path):
+    study = unpack("unfinished-1-rounding", tmp_path)
+    drawn = study.draws()
+    study.run(overrides={"postprocess.estimator": "classic"})
+    assert (study.draws(), study.charges()) == (drawn, 1)
+    assert "replay" in topdown.verify(study.out, replay=True).checks
+
+
 @pytest.mark.parametrize(("stage", "committed"), [("measuring", 2), ("rounding", 3)])
 def test_a_run_of_version_1_is_finished_on_its_own_draws_with_no_second_charge(tmp_path, stage, committed):
     study = unpack(f"unfinished-1-{stage}", tmp_path)

@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from topdown.common.arrays import Counts
 from topdown.common.files import owner_only, replacing
 
+WRITING = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
+READING = pa.ipc.IpcReadOptions(use_threads=False)
 _RUN_ENTRIES = 3_000_000
 
 
@@ -25,22 +27,24 @@ class Scratch:
     def save(self, name: str, arrays: Sequence[NDArray[Any]]) -> None:
         columns = {f"{k} {' '.join(map(str, each.shape))}": _one_row(each) for k, each in enumerate(arrays)}
         batch = pa.record_batch(columns)
-        options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
         with (
             replacing(self.folder / name) as path,
             pa.OSFile(str(owner_only(path)), "wb") as file,
-            pa.ipc.new_file(file, batch.schema, options=options) as writer,
+            pa.ipc.new_file(file, batch.schema, options=WRITING) as writer,
         ):
             writer.write(batch)
 
     def load(self, name: str) -> list[NDArray[Any]]:
         with pa.OSFile(str(self.folder / name)) as file:
-            batch = pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(use_threads=False)).get_batch(0)
+            batch = pa.ipc.open_file(file, options=READING).get_batch(0)
         shapes = [[int(size) for size in title.split()[1:]] for title in batch.schema.names]
         return [
             np.array(column.values).reshape(shape)
             for column, shape in zip(batch.columns, shapes, strict=True)
         ]
+
+    def remove(self, name: str) -> None:
+        (self.folder / name).unlink(missing_ok=True)
 
     def load_counts(self, name: str) -> Counts:
         return Counts(*self.load(name))

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from topdown.common.arrays import Ints
 from topdown.common.files import replacing
-from topdown.common.scratch import Scratch
+from topdown.common.scratch import READING, WRITING, Scratch
 from topdown.geography.batches import Areas, Batch, BatchedGeography
 from topdown.pipeline.design import Design
 from topdown.pipeline.rules import Facts
@@ -65,14 +65,14 @@ class Job:
             with (
                 replacing(self.work.folder / f"areas-{depth}") as path,
                 pa.OSFile(str(path), "wb") as file,
-                pa.ipc.new_file(file, schema) as writer,
+                pa.ipc.new_file(file, schema, options=WRITING) as writer,
             ):
                 for batch in batches:
                     writer.write(batched.areas(batch).table)
 
     def areas(self, batch: Batch) -> Areas:
         with pa.OSFile(str(self.work.folder / f"areas-{batch.depth}")) as file:
-            return Areas(batch, pa.ipc.open_file(file).get_batch(batch.number))
+            return Areas(batch, pa.ipc.open_file(file, options=READING).get_batch(batch.number))
 
     def layout(self, areas: Areas) -> Layout:
         return Layout(self.design, areas, self.format_version)

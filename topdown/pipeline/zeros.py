@@ -1,6 +1,6 @@
 """The entries of queries that the public constraints make zero. They get no noise and are not stored.
 
-For example, a block with no prison has nobody in any entry for prisoners, and a block with no dwelling of
+For example, a tract with no prison has nobody in any entry for prisoners, and a block with no dwelling of
 any kind has nobody in any entry at all. Only constraints that the input is checked against are used.
 Format version 2 of a release is defined by these masks, so a change to them is a change of format.
 """
@@ -50,7 +50,7 @@ class _Zeros:
         """Which constraints apply in each kind of area, `(kinds, constraints)`, and each area's kind."""
         applies = np.zeros((len(areas), len(self.columns)), bool)
         for k, column in enumerate(self.columns):
-            applies[:, k] = column is None or (not areas.batch.children and areas.column(column) == 0)
+            applies[:, k] = column is None or areas.column(column) == 0
         packed = np.packbits(applies, axis=1)
         _, examples, kinds = np.unique(
             packed.view(f"V{packed.shape[1]}").ravel(), return_index=True, return_inverse=True
