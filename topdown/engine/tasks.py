@@ -35,14 +35,22 @@ def bound(job: Job, batch: Batch) -> str | None:
 
 
 def estimate(job: Job, batch: Batch) -> None:
-    if job.work.has(f"estimates-{batch.key}"):
+    """A batch's sums are a third of a run's scratch files, so they are removed once its parent is merged."""
+    done = (
+        [f"merged-{batch.key}"]
+        if batch.children
+        else [f"estimates-{batch.key}", f"merged-{batch.parent_key}"]
+    )
+    if any(map(job.work.has, done)):
         return
     children = [job.work.load(f"estimates-{key}") for key in batch.child_keys]
     with thread_pools().limit(limits=1):
         sums, kept = upward(job.design, job.facts(batch), job.measurements(batch), children)
+    job.work.save(f"estimates-{batch.key}", sums)
     if kept:
         job.work.save(f"merged-{batch.key}", kept)
-    job.work.save(f"estimates-{batch.key}", sums)
+    for key in batch.child_keys:
+        job.work.remove(f"estimates-{key}")
 
 
 def split(job: Job, batch: Batch) -> Counter[str]:
