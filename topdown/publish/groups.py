@@ -1,14 +1,17 @@
-"""The areas of a table: a level, an overlay, or a user's own groups of smallest areas."""
+"""The areas of a table: a level, an overlay, or a user's own groups of areas."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
-from scipy.sparse import csr_array
+from scipy.sparse import csr_array, vstack
 
-from topdown.common.arrays import Ints
+from topdown.common.arrays import Bools, Ints
 from topdown.geography.tree import Geography
 from topdown.postprocess.groups import tally
+
+IN_NONE = "(none)"
+"""The id of the group of the smallest areas that lie in no other."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,21 +20,45 @@ class Groups:
 
     ids: pa.Array
     members: csr_array
+    names: pa.Array | None = None
+    has_rest: bool = False
+    """Whether the last group is `IN_NONE`."""
 
     @staticmethod
     def named(geography: Geography, name: str) -> "Groups":
         """The official areas of a level, or the areas of an overlay."""
-        ids, groups = geography.areas_of(name)
+        return replace(Groups.placed(geography, *geography.areas_of(name)), names=geography.names_of(name))
+
+    @staticmethod
+    def placed(geography: Geography, ids: pa.Array, groups: Ints) -> "Groups":
+        """Smallest area `i` lies in `ids[groups[i]]`, or in none if that is -1."""
         areas = np.flatnonzero(groups >= 0)
         return Groups.listed(geography, ids, areas, groups[areas])
 
     @staticmethod
     def listed(geography: Geography, ids: pa.Array, areas: Ints, groups: Ints) -> "Groups":
         """Smallest area `areas[i]` lies in `ids[groups[i]]`. A pair that is repeated counts once."""
-        return Groups(ids, tally(groups, areas, len(ids), len(geography.table)).sign())
+        return Groups(ids.cast(pa.string()), tally(groups, areas, len(ids), len(geography.table)).sign())
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    @property
+    def listed_count(self) -> int:
+        """The number of groups without `IN_NONE`."""
+        return len(self) - self.has_rest
+
+    def with_rest(self) -> "Groups":
+        """These groups and, if they leave out any area, `IN_NONE`."""
+        rest = self.members.sum(axis=0) == 0
+        if not rest.any():
+            return self
+        return Groups(
+            pa.concat_arrays([self.ids, pa.array([IN_NONE])]),
+            csr_array(vstack([self.members, csr_array(rest[None] * 1.0)], format="csr")),
+            None if self.names is None else pa.concat_arrays([self.names, pa.array([""])]),
+            has_rest=True,
+        )
 
     def coarsest(self, geography: Geography) -> tuple[int, csr_array]:
         """The depth of the highest level whose areas no group cuts, and its `(areas, groups)`."""
@@ -44,3 +71,13 @@ class Groups:
                 return depth, holders
             holders = held.sign()
         return 0, holders
+
+
+def holders_of(members: csr_array, larger: Ints) -> tuple[csr_array, Bools]:
+    """Which groups meet each of some larger areas, `(larger areas, groups)`, and which cut none of them.
+
+    Smallest area `i` lies in the area `larger[i]`.
+    """
+    sizes = np.bincount(larger)
+    holders = (tally(larger, np.arange(len(larger)), len(sizes), len(larger)) @ members.T).sign().tocsr()
+    return holders, sizes @ holders == members.sum(axis=1)

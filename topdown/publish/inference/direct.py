@@ -25,6 +25,7 @@ from topdown.pipeline.rules import split_columns
 from topdown.postprocess.estimate.observed import LEAST_VARIANCE
 from topdown.postprocess.groups import distinct_rows, sum_rows, tally
 from topdown.publish.breakdown import example_cells
+from topdown.publish.groups import holders_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,8 +66,9 @@ class Direct:
         if not own:
             return np.full((members.shape[0], self.count), np.inf)
         below = self._below(own)
-        holders, whole = self._holders(members, len(own) - 1)
-        variances = np.outer(holders.sum(axis=0), own[-1])
+        holders, whole = holders_of(members, self.geography.ancestors(len(own) - 1))
+        unpooled = np.outer(holders.sum(axis=0), own[-1])
+        variances = unpooled.copy()
         for k in range(self.count):
             shared = holders * own[-1][k]  # The covariance of each area with its part of each group.
             for depth in reversed(range(len(own) - 1)):
@@ -75,7 +77,8 @@ class Direct:
                 weight = _ratio(np.ones(1), below[depth][:, k] + own[depth][k])
                 variances[:, k] -= weight @ shared.power(2)
                 shared = csr_array(shared * (1 - weight * below[depth][:, k])[:, None])
-        return np.where(whole[:, None], np.maximum(variances, 0), np.inf)
+        # Where an invariant cancels it all, rounding errors are left.
+        return np.where(whole[:, None], variances * (variances > 1e-12 * unpooled), np.inf)
 
     def estimates(
         self,
@@ -90,7 +93,7 @@ class Direct:
         if not (own := self._own_variances(noise)):
             return
         below, lowest = self._below(own), len(own) - 1
-        holders = self._holders(members, lowest)[0]
+        holders = holders_of(members, self.geography.ancestors(lowest))[0]
 
         def children(batch: Batch) -> list[Batch]:
             return [batched.batches[batch.depth + 1][k] for k in batch.children if batch.depth < lowest]
@@ -183,14 +186,6 @@ class Direct:
                 0, sum_rows(_merged(below[0], own[depth]), levels[depth].parents, len(levels[depth - 1]))
             )
         return below
-
-    def _holders(self, members: csr_array, depth: int) -> tuple[csr_array, Bools]:
-        """`(areas at depth, groups)`, and whether each group is made of whole areas of that level."""
-        ancestors, areas = self.geography.ancestors(depth), len(self.geography.levels[depth])
-        holders = (
-            (tally(ancestors, np.arange(len(ancestors)), areas, len(ancestors)) @ members.T).sign().tocsr()
-        )
-        return holders, np.bincount(ancestors) @ holders == members.sum(axis=1)
 
 
 def contains(query: Margin, margin: Margin) -> bool:

@@ -1,0 +1,197 @@
+"""A release's figures for some groups of areas, beside those of its replicates, in bounded memory."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from tempfile import mkdtemp
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from topdown.common.arrays import Bools, Counts, Floats, Ints
+from topdown.common.schedule import progress
+from topdown.common.scratch import Scratch
+from topdown.pipeline.determined import Determined, Support
+from topdown.publish.breakdown import Breakdown
+from topdown.publish.groups import Groups
+from topdown.publish.replicates.bias import Bias
+from topdown.publish.replicates.folder import Replicates
+from topdown.publish.replicates.margins import Statistic, least_errors, small_errors
+from topdown.release.reader import Release
+
+_NUMBERS_AT_ONCE = 2_000_000
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """What tables are made from. Scratch files go in `folder`.
+
+    `attributes` are the numbers of those that any of the tables uses. The rest are summed over at once.
+    """
+
+    release: Release
+    known: Determined
+    replicates: Replicates | None
+    attributes: frozenset[int]
+    folder: Path
+
+    @property
+    def runs(self) -> range:
+        """The release, which is 0, and its replicates."""
+        return range(1 + (self.replicates.runs if self.replicates else 0))
+
+    def counts(self, run: int, groups: Groups) -> Iterator[Counts]:
+        """Terms of the groups' tables."""
+        if run and self.replicates:
+            parts, holders = self.replicates.smallest_counts(run), groups.members.T.tocsr()
+            return (into_groups(self._projected(part), holders) for part in parts)
+        return self._published(groups)
+
+    def _published(self, groups: Groups) -> Iterator[Counts]:
+        release = self.release
+        depth, holders = groups.coarsest(release.geography)
+        if (
+            release.geography.aligned and depth == len(release.batched.batches) - 2
+        ):  # Pieces are not published.
+            depth, holders = depth + 1, groups.members.T.tocsr()
+        for batch in release.batched.batches[depth]:
+            if (own := holders[batch.start : batch.stop]).nnz:
+                yield into_groups(self._projected(release.counts(release.batched.areas(batch))), own)
+
+    def _projected(self, counts: Counts) -> Counts:
+        """Each cell is moved to the first value of the attributes that no table uses."""
+        shape, cells = self.release.pipeline.cells.shape, np.zeros_like(counts.cells)
+        for attribute in self.attributes:
+            stride = math.prod(shape[attribute + 1 :])
+            cells += counts.cells // stride % shape[attribute] * stride
+        return counts._replace(cells=cells).summed()
+
+
+@dataclass(frozen=True, eq=False)
+class GroupTables:
+    """The tables of one set of groups. They are added up on first use, and kept sorted on disk."""
+
+    source: Source
+    groups: Groups
+
+    def read(self, run: int, rows: slice) -> Counts:
+        return self._scratch.gather(str(run), rows.start, rows.stop)
+
+    @cached_property
+    def bias(self) -> Bias | None:
+        return Bias.of(self.source.replicates, self.groups) if self.source.replicates else None
+
+    def support(self, breakdown: Breakdown) -> Support:
+        return self.source.known.support(breakdown.by, breakdown.where, self.groups.members, breakdown.schema)
+
+    @cached_property
+    def _scratch(self) -> Scratch:
+        scratch = Scratch(Path(mkdtemp(dir=self.source.folder)))
+        with progress("Adding up", len(self.source.runs), "table") as advance:
+            for run in self.source.runs:
+                scratch.spill(str(run), self.source.counts(run, self.groups))
+                advance()
+        return scratch
+
+
+@dataclass(frozen=True, eq=False)
+class Figures:
+    """One table. Its columns are the entries of each of `parts`, which are subtotals of the last."""
+
+    tables: GroupTables
+    parts: Sequence[Breakdown]
+
+    @cached_property
+    def width(self) -> int:
+        return sum(part.size for part in self.parts)
+
+    @cached_property
+    def supports(self) -> list[Support]:
+        return [self.tables.support(part) for part in self.parts]
+
+    @cached_property
+    def total_support(self) -> Support:
+        return self.tables.support(Breakdown(self.parts[0].schema))
+
+    @property
+    def reason(self) -> str:
+        """Why some counts are not determined, or nothing if all are."""
+        return next((each.reason for each in reversed(self.supports) if not each.complete), "")
+
+    def slices(self) -> Iterator[slice]:
+        """Runs of groups whose figures fit in memory. There is at least one."""
+        step, count = (
+            max(1, _NUMBERS_AT_ONCE // (self.width * len(self.tables.source.runs))),
+            len(self.tables.groups),
+        )
+        return (slice(start, min(start + step, count)) for start in range(0, max(count, 1), step))
+
+    def read(self, rows: slice) -> "Block":
+        runs = (self.tables.read(run, rows) for run in self.tables.source.runs)
+        return Block(self, rows, *self.columns(runs, rows))
+
+    def columns(self, runs: Iterable[Counts], rows: slice) -> tuple[Ints, Ints]:
+        """Each run's table as `(runs, groups, columns)`, and its totals as `(runs, groups, 1)`."""
+        whole, areas = self.parts[-1], rows.stop - rows.start
+        # The first column takes what `where` leaves out.
+        dense = np.stack(
+            [each._replace(cells=whole.entries(each.cells) + 1).dense(areas, whole.size + 1) for each in runs]
+        )
+        shapes = [(len(dense), areas, part.size, whole.size // part.size) for part in self.parts]
+        columns = np.concatenate([dense[:, :, 1:].reshape(shape).sum(axis=3) for shape in shapes], axis=2)
+        return columns, dense.sum(axis=2, keepdims=True)
+
+    def determined(self, rows: slice) -> Bools:
+        """`(groups, columns)`."""
+        return np.hstack([
+            np.ones((rows.stop - rows.start, part.size), bool)
+            if support.complete
+            else support.figures(rows)[:, part.in_margin(np.arange(part.size))]
+            for part, support in zip(self.parts, self.supports, strict=True)
+        ])  # fmt: skip
+
+    @cached_property
+    def typical_errors(self) -> Floats:
+        """For each column, the mean squared error of its small counts in all the groups."""
+        sums, listed = np.zeros((2, self.width)), self.tables.groups.listed_count
+        for rows in self.slices() if self.tables.source.replicates else ():
+            sums += small_errors(self.read(rows).tallies[:, : max(listed - rows.start, 0)])
+        return np.asarray(sums[0] / np.maximum(sums[1], 1))
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """A table in a run of groups: `tallies` is `(1 + runs, groups, columns)`, and `totals` has one column."""
+
+    figures: Figures = field(repr=False)
+    rows: slice
+    tallies: Ints
+    totals: Ints
+
+    @cached_property
+    def counts(self) -> Statistic:
+        least = least_errors(self.tallies, self.totals, self.figures.typical_errors)
+        return Statistic(self.tallies, self.figures.determined(self.rows), self.inflation, least, step=1)
+
+    @property
+    def shares(self) -> Statistic:
+        """Of each area's total, whatever `where` leaves out."""
+        support, counts = self.figures.total_support, self.counts
+        one = 1 / np.where(self.totals > 0, self.totals, np.nan)
+        determined = counts.determined & (support.complete or support.figures(self.rows))
+        least = (self.tallies[0] == 0) * counts.least * one[0] ** 2
+        shares = self.tallies / np.where(self.totals > 0, self.totals, np.nan)
+        return Statistic(shares, determined, self.inflation, least, step=one[0], widest=1)
+
+    @property
+    def inflation(self) -> Floats:
+        bias = self.figures.tables.bias
+        return bias.inflation[self.rows, None] if bias else np.ones(1)
+
+
+def into_groups(counts: Counts, holders: csr_array) -> Counts:
+    """Terms of the groups' tables, from those of the areas in `holders`, `(areas, groups)`."""
+    terms, groups = holders[counts.areas].nonzero()
+    return Counts(groups, counts.cells[terms], counts.counts[terms])

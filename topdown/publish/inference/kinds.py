@@ -1,1 +1,0 @@
-from topdown.publish.inference.strata import alike_bounds as alike_bounds

@@ -1,0 +1,146 @@
+"""One replicate: the release's own noise and post-processing, with its published tables as the truth.
+
+Tied counts carry the noise of the release that they came from, so that one is repeated too, and the
+replicate is tied to its replicate. Otherwise they would look exact.
+"""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import pyarrow.compute as pc
+
+from topdown.common.arrays import Counts, Floats, Ints
+from topdown.common.errors import UserError
+from topdown.common.files import hash_file
+from topdown.common.scratch import Scratch
+from topdown.engine.memory import Measured, postprocess
+from topdown.engine.simulation import Simulator
+from topdown.geography.batches import Batch
+from topdown.publish.inference.unbiased import smallest_totals
+from topdown.release.manifest import NAME
+from topdown.release.reader import Release
+
+_ATTEMPTS = 20
+"""A replicated source may contradict an invariant or a bound, where the real one happened not to."""
+
+
+@dataclass(eq=False)
+class Replica(Release):
+    """A release with other tables, which a tie can borrow from. `estimates` are its unbiased totals."""
+
+    tables: Counts
+    estimates: Floats
+
+    def smallest_counts(self) -> Iterator[Counts]:
+        yield self.tables
+
+
+@dataclass(frozen=True, eq=False)
+class Original:
+    """A release and, in the order of its `rules.borrowed`, those that it borrows from."""
+
+    release: Release
+    sources: Sequence["Original"]
+
+    @staticmethod
+    def open(folder: Path, tied_to: Sequence[Path]) -> "Original":
+        """Sources are known by their hash. They are sought among `tied_to`, and beside the release."""
+        release = Release.open(folder)
+        borrowed = zip(release.design.rules.borrowed, release.manifest["ties"], strict=True)
+        found = [_find(release, each.release.name, tie["manifest_sha256"], tied_to) for each, tie in borrowed]
+        return Original(release, [Original.open(source, tied_to) for source in found])
+
+    @property
+    def private(self) -> bool:
+        return self.release.private and all(source.private for source in self.sources)
+
+    @cached_property
+    def truth(self) -> Counts:
+        return Counts.join(list(self.release.smallest_counts())).summed()
+
+    def estimates(self, within: Path) -> Floats:
+        """The unbiased estimate of each smallest area's total, from the release's own measurements."""
+        if (number := self._totals_source) is not None:
+            return self.sources[number].estimates(within)[self._rows_in(self.sources[number])]
+        return _estimates(self.release, Measured(self.release.measurements, self.release.facts), within)
+
+    def repeat(self, run: int, within: Path) -> Replica:
+        """The same `run` always gives the same tables. Scratch files go in the folder `within`."""
+        for attempt in range(_ATTEMPTS if self.sources else 1):
+            try:
+                return self._repeat(f"{run} {attempt}", within, {})
+            except UserError as error:
+                fault = error
+        raise UserError(f"{self.release.folder} cannot be replicated: {fault}")
+
+    def _repeat(self, draw: str, within: Path, made: dict[str, Replica]) -> Replica:
+        """A release that several others borrow from is `made` once."""
+        release, identity = self.release, self.release.identity
+        if identity not in made:
+            sources = [source._repeat(draw, within, made) for source in self.sources]
+            simulator = Simulator.of(release.design, release.geography, self.truth, sources)
+            seed = int.from_bytes(hashlib.sha256(f"{identity} {draw}".encode()).digest()[:7])
+            with TemporaryDirectory(dir=within) as folder:
+                measured = _kept(simulator.measured(seed), Scratch(Path(folder)))
+                tables = postprocess(release.design, simulator.batched, measured)
+                if (number := self._totals_source) is None:
+                    estimates = _estimates(release, measured, within, simulator)
+                else:
+                    estimates = sources[number].estimates[self._rows_in(self.sources[number])]
+            made[identity] = Replica(release.folder, release.manifest, tables, estimates)
+            made[identity].geography = release.geography
+        return made[identity]
+
+    @cached_property
+    def _totals_source(self) -> int | None:
+        """The source whose totals a tie makes these, if any. Their errors are then that release's."""
+        ours = totals_of(self.release, self.truth)
+        for number, source in enumerate(self.sources[: len(self.release.pipeline.ties)]):
+            if np.array_equal(ours, totals_of(source.release, source.truth)[self._rows_in(source)]):
+                return number
+        return None
+
+    def _rows_in(self, source: "Original") -> Ints:
+        ours, theirs = (each.release.geography.levels[-1].ids for each in (self, source))
+        return np.array(pc.index_in(ours, theirs.cast(ours.type)), np.int64)
+
+
+def totals_of(release: Release, counts: Counts) -> Ints:
+    """Each smallest area's total."""
+    return counts._replace(cells=np.zeros_like(counts.cells)).dense(len(release.geography.table), 1)[:, 0]
+
+
+def _estimates(
+    release: Release, measured: Measured, within: Path, simulator: Simulator | None = None
+) -> Floats:
+    with TemporaryDirectory(dir=within) as folder:
+        return smallest_totals(
+            release.design, (simulator or release).batched, measured, Scratch(Path(folder))
+        )
+
+
+def _kept(measured: Measured, scratch: Scratch) -> Measured:
+    """Answers are read several times. Drawing them again would be slower, and a nation's fill the memory."""
+
+    def answers(batch: Batch) -> Ints:
+        if not scratch.has(batch.key):
+            scratch.save(batch.key, [measured.answers(batch)])
+        return scratch.load(batch.key)[0]
+
+    return Measured(answers, measured.facts)
+
+
+def _find(release: Release, name: str, identity: str, tied_to: Iterable[Path]) -> Path:
+    beside = release.folder.resolve().parent
+    for folder in [*tied_to, beside / name, *sorted(path.parent for path in beside.glob(f"*/{NAME}"))]:
+        if (folder / NAME).is_file() and hash_file(folder / NAME) == identity:
+            return folder
+    raise UserError(
+        f"{release.folder} takes counts from the release {name}, whose noise is part of their error. "
+        "It is not beside this one, so give its folder with --tied-to"
+    )
