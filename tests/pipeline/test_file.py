@@ -5,6 +5,7 @@ from fractions import Fraction
 import pytest
 
 from topdown import UserError
+from topdown.common import limits
 from topdown.pipeline.document import parse_overrides
 from topdown.pipeline.load import load_pipeline
 
@@ -85,3 +86,40 @@ def test_a_mistake_is_named_with_its_line(load, old, new, words):
 def test_another_encoding_is_named(load):
     with pytest.raises(UserError, match="not UTF-8"):
         load(TEXT.encode("utf-16"))
+
+
+ALIASES = "".join(f"x{k + 1}: &a{k + 1} [{f'*a{k}, ' * 9}]\n" for k in range(12))
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        (f"{TEXT}x0: &a0 [1]\n{ALIASES}", "aliases repeat more than the limit"),
+        (TEXT + "x: &a [*a]\n", "nested without end"),
+        (TEXT + "x: " + "[" * 30 + "]" * 30, "line 18: nested more than 20 deep"),
+        (TEXT + "#" * limits.PIPELINE, "over the limit of 4,194,304 characters"),
+        (TEXT.replace("  age:", "".join(f"  a{k}: [x]\n" for k in range(28)) + "  age:"), "31 attributes"),
+        (
+            TEXT.replace("  age:", "".join(f"  a{k}: {{from: 1, to: 999}}\n" for k in range(5)) + "  age:"),
+            "cells",
+        ),
+        (TEXT.replace("[no, yes]", "{from: 0, to: 1000000}"), "1,000,001 values; the limit"),
+        (
+            TEXT + "constraints: [&c {max: 0, where: {age: {from: 1, to: 999999}}}" + ", *c" * 500 + "]",
+            "pass the",
+        ),
+        (TEXT.replace("[no, yes]", '[no, "\\ud800"]'), "line 7: .* is no character"),
+        (TEXT.replace("[no, yes]", '[no, "\\UFFFFFFFF"]'), "not valid YAML"),
+        (TEXT.replace("0.1", "1e0_099999999"), "not a number of at most 120 digits"),
+        (TEXT.replace("0.1", "9" * 400), "not a number of at most 120 digits"),
+        (TEXT.replace("people.csv", "~nobody9/x.csv"), "a home folder that does not exist"),
+        (TEXT.replace("people.csv", '"a\\0"'), "expected a path"),
+        (TEXT.replace("path: areas", "path:\u00a0areas"), "line 3: has a no-break space"),
+        (TEXT.replace("[no, yes]", "[no,\u00a0yes]"), "line 7: has a no-break space"),
+        (TEXT.replace("  code", "\u00a0\u00a0code"), "line 8: has a no-break space"),
+    ],
+    ids=lambda value: value[-25:],
+)
+def test_an_odd_file_gets_a_message(load, text, problem):
+    with pytest.raises(UserError, match=problem):
+        load(text)

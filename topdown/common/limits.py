@@ -9,6 +9,12 @@ CELLS = 10**15
 ENTRIES = 1_000_000
 """Entries of one query, and so values of one attribute."""
 
+PIPELINE = 2**22
+"""Characters in a pipeline file."""
+
+ALIASED = 200_000
+"""Values that a pipeline file's aliases may repeat. Nine lines of them can stand for a billion."""
+
 SETTINGS = 4_000_000
 """Values in a pipeline file, once its ranges are written out."""
 

@@ -59,10 +59,8 @@ class Attribute(Section):
             raise KeyProblem("each break must be above the one before", "breaks")
         if self.breaks and (self.top_code or self.listed not in (None, self.values)):
             raise KeyProblem("the bands are the values, and the last has no upper end already", "breaks")
-        if self.top_code and not (np.diff(self.numbers, prepend=-np.inf) > 0).all():
+        if self.top_code and not (len(self.numbers) and (np.diff(self.numbers, prepend=-np.inf) > 0).all()):
             raise KeyProblem("needs values that are numbers in rising order", "top_code")
-        if self.top_code and str(self.values[len(self.numbers) - 1]) == self.not_stated:
-            raise KeyProblem("cannot be the top-coded value too", "not_stated")
         return self
 
     def _check_kind(self) -> None:

@@ -40,9 +40,10 @@ def _check_schema(pipeline: "Pipeline") -> None:
 
 
 def _check_labels(pipeline: "Pipeline") -> None:
+    schema = pipeline.cells
     for name, labels in (pipeline.labels or {}).items():
         with at("labels", name):
-            pipeline.cells.axis(name).positions(labels)
+            schema.axis(name).positions(labels)
         label, times = Counter(pipeline.labels_of(name)).most_common(1)[0]
         if times > 1:
             raise KeyProblem(f"two values of {name} would be labelled {label!r}", "labels", name)

@@ -1,20 +1,22 @@
-"""YAML settings files: scalars stay text, keys may not repeat, and errors name their line."""
+"""A settings file with its overrides, whose errors name their line."""
 
+import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from topdown.common import limits
 from topdown.common.errors import UserError
 from topdown.pipeline.fields import KeyProblem
+from topdown.pipeline.safeguards import PUBLIC, lost_safeguards, outlives_its_data
+from topdown.pipeline.syntax import DEEPEST, Keys, parse
 
-Keys = tuple[str | int, ...]
 Model = TypeVar("Model", bound=BaseModel)
-_MOST_NODES = 2_000_000  # Aliases can make a short file expand without end.
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -25,15 +27,20 @@ class Document:
     name: str = "pipeline"
     folder: Path = field(default_factory=Path)
     lines: Mapping[Keys, int] = field(default_factory=dict)
+    lost: frozenset[str] = frozenset()
+    """The safeguards that overrides have removed without naming them."""
 
     @staticmethod
     def read(path: Path) -> "Document":
         try:
-            text = path.read_text(encoding="utf-8-sig")
+            with path.open(encoding="utf-8-sig") as file:
+                text = file.read(limits.PIPELINE + 1)
         except OSError as error:
             raise UserError(f"{path}: {error.strerror}") from None
         except UnicodeDecodeError:
             raise UserError(f"{path}: not UTF-8 text; save it as UTF-8") from None
+        if len(text) > limits.PIPELINE:
+            raise UserError(f"{path}: over the limit of {limits.PIPELINE:,} characters")
         lines: dict[Keys, int] = {}
         content = parse(text, str(path), lines)
         if not isinstance(content, dict):
@@ -45,11 +52,27 @@ class Document:
         content, lines = self.content, dict(self.lines)
         for dotted, value in overrides.items():
             keys = tuple(dotted.split("."))
+            if len(keys) > DEEPEST:
+                raise UserError(f"cannot set {dotted:.80}: no key lies so deep")
             content = _with(content, keys, value, dotted)
             lines = {at: line for at, line in lines.items() if tuple(map(str, at[: len(keys)])) != keys}
-        return Document(content, self.name, self.folder, lines)
+        if outlives_its_data(self.content, content, overrides, self.folder):
+            _log.warning(
+                "%s was written for other data, so this input is taken for confidential. If it is public "
+                "too, set %s to true along with it.",
+                *(PUBLIC, PUBLIC),
+            )
+            content = _with(content, tuple(PUBLIC.split(".")), None, PUBLIC)
+        lost = lost_safeguards(self.content, content, overrides, self.lost)
+        return Document(content, self.name, self.folder, lines, lost)
 
     def validate(self, model: type[Model]) -> Model:
+        if lost := sorted(key for key in self.lost if key.partition(".")[0] in self.content):
+            raise UserError(
+                f"{self.name}: an override replaces a whole section, and so removes {' and '.join(lost)} "
+                "without saying so. Set only the keys that are to change, as in privacy.epsilon=4, or name "
+                f"what is to go, as in {lost[0]}=null"
+            )
         try:
             return model.model_validate(self.content, context={"folder": self.folder})
         except ValidationError as error:
@@ -70,17 +93,6 @@ class Document:
         return ": ".join(filter(None, [place, ".".join(map(str, keys)), message]))
 
 
-def parse(text: str, name: str, lines: dict[Keys, int] | None = None) -> Any:
-    """YAML as lists, mappings, text and None."""
-    try:
-        node = yaml.compose(text, Loader=yaml.SafeLoader)
-        return None if node is None else _plain(node, (), name, {} if lines is None else lines)
-    except yaml.YAMLError as error:
-        raise UserError(f"{name}: not valid YAML: {error}") from None
-    except RecursionError:
-        raise UserError(f"{name}: nested without end") from None
-
-
 def parse_overrides(settings: Iterable[str]) -> dict[str, Any]:
     """The values of `--set dotted.key=value` options."""
     overrides = {}
@@ -90,27 +102,6 @@ def parse_overrides(settings: Iterable[str]) -> dict[str, Any]:
             raise UserError(f"--set {setting}: expected dotted.key=value")
         overrides[key.strip()] = parse(value, f"--set {key}")
     return overrides
-
-
-def _plain(node: yaml.Node, keys: Keys, name: str, lines: dict[Keys, int]) -> Any:
-    lines.setdefault(keys, node.start_mark.line + 1)
-    if len(lines) > _MOST_NODES:
-        raise UserError(f"{name}: holds more than {_MOST_NODES:,} values")
-    if isinstance(node, yaml.ScalarNode):
-        return None if node.tag.endswith(":null") else node.value
-    if isinstance(node, yaml.SequenceNode):
-        return [_plain(item, (*keys, k), name, lines) for k, item in enumerate(node.value)]
-    mapping = {}
-    for key, value in node.value:
-        line = key.start_mark.line + 1
-        if not isinstance(key, yaml.ScalarNode):
-            raise UserError(f"{name}, line {line}: a key must be plain text")
-        if key.value in mapping:
-            first = lines[*keys, key.value]
-            raise UserError(f"{name}, line {line}: the key {key.value!r} is repeated from line {first}")
-        lines[*keys, key.value] = line
-        mapping[key.value] = _plain(value, (*keys, key.value), name, lines)
-    return mapping
 
 
 def _with(content: Any, keys: tuple[str, ...], value: Any, dotted: str) -> Any:
