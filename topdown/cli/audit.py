@@ -4,7 +4,7 @@ import argparse
 
 from topdown.cli import options
 from topdown.common.errors import CheckError
-from topdown.lab.audits import noise, reconstruction
+from topdown.lab.audits import matching, noise, reconstruction
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -55,7 +55,7 @@ def _configure_reconstruction(parser: argparse.ArgumentParser) -> None:
     )
     for name, default, purpose in (
         ("--replicates", reconstruction.REPLICATES, "releases simulated at each budget"),
-        ("--areas", reconstruction.AREAS, "the most smallest areas to rebuild, chosen at random"),
+        ("--areas", matching.AREAS, "the most smallest areas to rebuild, chosen at random"),
         ("--seed", 0, "of the sample and the simulated noise"),
     ):
         parser.add_argument(

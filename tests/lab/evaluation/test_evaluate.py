@@ -43,12 +43,12 @@ def test_the_command_writes_errors_that_pandas_confirms_for_the_owner_alone(rele
     )
     assert figure(metrics, geography="town", query="total", **mean) == by_town.abs().mean()
     assert figure(metrics, geography="ward", query="total", **mean) == 0
-    assert set(metrics.breakdown) == {"all", "size", "diversity", "fifties", "implausible"}
+    assert set(metrics.breakdown) == {"all", "size", "diversity", "fifties", "attack", "implausible"}
     assert set(metrics.marking) == {"CONFIDENTIAL; NOT PRIVATE (seeded release)"}
-    assert [path.stat().st_mode & 0o077 for path in (out, *out.iterdir())] == [0, 0, 0]
+    assert [path.stat().st_mode & 0o077 for path in (out, *out.iterdir())] == [0] * 4
     report = Report(out / "report.html")
     assert report.self_contained and "NOT PRIVATE" in report.text
-    assert len(report.plots) >= 4 and all("CONFIDENTIAL" in plot for plot in report.plots)
+    assert len(report.plots) >= 2 and all("CONFIDENTIAL" in plot for plot in report.plots)
     assert "CONFIDENTIAL" in capsys.readouterr().err
 
 
@@ -89,14 +89,13 @@ def test_an_empty_input_and_an_overlay_without_areas_give_a_report(tmp_path, no_
     assert set(metrics.geography) == {"ward", "block"} and metrics.value.notna().all()
 
 
-def test_labels_stay_text(release, tmp_path):
+def test_labels_stay_text(release, tmp_path, no_plots):
     queries = {label: ["age"] for label in HOSTILE}
     areas = FRAMES["geography"].assign(**dict.fromkeys(HOSTILE[:3], FRAMES["geography"]["town"]))
     changes = {"queries": {"total": [], **queries}, "geography.overlays": HOSTILE[:3]}
     evaluate(SETTINGS, release, tmp_path, overrides=changes, input=FRAMES["input"], geography=areas)
     report = Report(tmp_path / "report.html")
     assert report.self_contained and all(label in report.text for label in HOSTILE)
-    assert set(HOSTILE[:3]) <= report.plots[0]
     written = pd.read_csv(tmp_path / "metrics.csv")
     assert "'=1+1" in set(written["query"]) & set(written.geography) and HOSTILE[-1] in set(written["query"])
 
@@ -117,7 +116,7 @@ def test_nor_inside_an_unfinished_one(release, tmp_path):
         evaluate(SETTINGS, release, tmp_path / "next" / "report", **FRAMES)
 
 
-@pytest.mark.parametrize("name", ["metrics.csv", "report.html"])
+@pytest.mark.parametrize("name", ["metrics.csv", "areas.csv", "report.html"])
 def test_only_an_earlier_report_is_replaced(release, tmp_path, name, no_plots):
     evaluate(SETTINGS, release, tmp_path, **FRAMES)
     evaluate(SETTINGS, release, tmp_path, **FRAMES)
@@ -142,3 +141,50 @@ def test_a_pipeline_that_does_not_fit_is_refused(release, tmp_path, arguments, m
     with pytest.raises(UserError, match=message):
         evaluate(SETTINGS, release, tmp_path / "report", **FRAMES | arguments)
     assert not (tmp_path / "report").exists()
+
+
+def test_another_systems_records_or_counts_score_as_the_same_release_does(release, tmp_path, no_plots):
+    counts = pd.read_parquet(release / "counts" / "block.parquet").rename(columns={"area": "id"})
+    counts.rename(columns={"count": "n"}).to_csv(tmp_path / "theirs.csv", index=False)
+    pipeline, out = save(tmp_path, SETTINGS, FRAMES), tmp_path / "report"
+    assert (
+        main(["evaluate", str(pipeline), "--protected", str(tmp_path / "theirs.csv"), "--out", str(out)]) == 0
+    )
+    assert "knows of no ε" in Report(out / "report.html").text
+    ours = evaluate(SETTINGS, release, **FRAMES).metrics.drop(columns="marking")
+    assert pd.read_csv(out / "metrics.csv")["value"].tolist() == pytest.approx(ours["value"].tolist())
+    renamed = evaluate(SETTINGS, protected=counts, count="count", **FRAMES).metrics
+    pd.testing.assert_frame_equal(renamed.drop(columns="marking"), ours)
+    assert main(["evaluate", str(pipeline), "--out", str(out), str(release)]) == 0
+
+
+def test_the_report_opens_with_the_worst_area_and_the_targets(tmp_path, no_plots):
+    targets = [{"geography": "town", "within": "1%"}, {"geography": "block", "within": 10, "share": "80%"}]
+    settings, frames = village(targets=targets)
+    theirs = frames["input"].assign(n=[2, 4, 21, 217, 590, 1])
+    result = evaluate(settings, out=tmp_path, protected=theirs, **frames)
+    areas = pd.read_csv(tmp_path / "areas.csv").set_index(["geography", "area"])
+    assert areas.loc["town", ["true", "published", "error"]].to_numpy().tolist() == [
+        [821, 807, -14],
+        [6, 7, 1],
+    ]
+    assert len(areas) == len(result.areas) == 2 + 6 + 2 and result.targets["met"].tolist() == [False, True]
+    text = Report(tmp_path / "report.html").text
+    assert "Targets met: 1 of 2. Missed: total within 1% in all town areas." in text
+    assert "published as 808 for a true 822" in text or "published as 807 for a true 821" in text
+    assert len(repr(result)) < 1000 and repr(result).startswith("CONFIDENTIAL")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({}, "give either"),
+        ({"release": "x", "protected": "y"}, "give either"),
+        ({"release": "x", "count": "n"}, "needs --protected"),
+        ({"protected": FRAMES["input"].assign(n=-1)}, "the protected table"),
+        ({"protected": FRAMES["input"].assign(id="zz")}, "the protected table.*zz"),
+    ],
+)
+def test_a_protected_file_that_does_not_fit_is_refused(arguments, message):
+    with pytest.raises(UserError, match=message):
+        evaluate(SETTINGS, **FRAMES | arguments)

@@ -11,7 +11,9 @@ from topdown.common.arrays import Counts
 from topdown.inputs.geography import read_geography
 from topdown.lab.evaluation import bands
 from topdown.lab.evaluation.comparison import Comparison
-from topdown.lab.evaluation.metrics import evaluated_queries, mean_error, score
+from topdown.lab.evaluation.metrics import mean_error, score
+from topdown.lab.evaluation.publication import Records
+from topdown.lab.evaluation.queries import Queries
 from topdown.pipeline.load import load_pipeline
 
 
@@ -65,11 +67,11 @@ def test_every_metric_agrees_with_plain_loops(seed):
     world.settings["geography"] |= {"overlays": ["town"], "align": ["town"]}
     published = rng.poisson(world.truth + 0.05)
     pipeline = load_pipeline(world.settings, **world.frames)
-    geography, queries = read_geography(pipeline), evaluated_queries(pipeline)
+    geography, queries = read_geography(pipeline), Queries.of(pipeline)
     rows = pd.Index(world.areas["id"]).get_indexer(geography.levels[-1].ids.to_pylist())
     truth, release = sparse(world.truth[rows]), sparse(published[rows])
-    tables = Comparison.of(geography, pipeline.cells.size, truth, release)
-    scores = pd.DataFrame(score(tables, geography, pipeline.geographies, queries, queries["a"]))
+    tables = Records.of(pipeline.cells, geography, truth, release)
+    scores = pd.DataFrame(score(tables, pipeline.geographies, queries, "a")).query("query != ''")
     for (name, query), found in scores.groupby(["geography", "query"]):
         true, ours = (
             world.margin(world.sums(each, name)[name == "town" and "" in set(world.areas[name]) :], query)
@@ -83,7 +85,8 @@ def test_every_metric_agrees_with_plain_loops(seed):
         assert len(whole.keys().intersection(expected)) >= 9
         for metric in whole.keys().intersection(expected):
             assert whole[metric] == pytest.approx(expected[metric]), (name, query, metric)
-        assert mean_error(geography, name, queries[query], truth, release) == expected["mean_absolute_error"]
+        margin = pipeline.cells.margin(queries.axes[query])
+        assert mean_error(geography, name, margin, truth, release) == expected["mean_absolute_error"]
         banded = found[(found.breakdown == "size") & (found.metric == "mean_absolute_error")]
         assert banded.areas @ banded.value / len(true) == pytest.approx(expected["mean_absolute_error"])
 
@@ -119,5 +122,5 @@ def test_equally_diverse_areas_share_a_band_and_empty_ones_have_none():
 def test_the_total_and_the_cells_are_evaluated_even_if_not_measured():
     world = make_world(np.random.default_rng(0))
     pipeline = load_pipeline(world.settings, {"queries": {"total": ["a"]}}, **world.frames)
-    sizes = {name: margin.size for name, margin in evaluated_queries(pipeline).items()}
+    sizes = {name: pipeline.cells.margin(axes).size for name, axes in Queries.of(pipeline).axes.items()}
     assert list(sizes.items()) == [("total_", 1), ("total", 4), ("cells", 24)]

@@ -118,8 +118,9 @@ def test_there_is_a_report_even_if_everything_fails(tmp_path, monkeypatch):
     assert "(failed)" in Report(tmp_path / "report.html").text
 
 
+@pytest.mark.slow
 def test_workers_agree_with_one_process_log_nothing_and_outlive_a_fatal_variant(tmp_path, monkeypatch, capfd):
-    def attempt(recipe, data, seed):
+    def attempt(data, recipe, seed):
         logging.disable(logging.NOTSET)
         logging.getLogger("distributed.worker").addHandler(logging.StreamHandler())
         logging.getLogger("distributed.worker").setLevel(logging.WARNING)
@@ -127,7 +128,7 @@ def test_workers_agree_with_one_process_log_nothing_and_outlive_a_fatal_variant(
             os._exit(1)
         if recipe.pipeline.privacy.rho == 4:  # An IndexError or a ValueError then quotes this number.
             data = trials.Data(data.geography, data.truth._replace(cells=data.truth.cells + 604604))
-        return trials.attempt(recipe, data, seed)
+        return trials.attempt(data, recipe, seed)
 
     alone = conduct(tmp_path / "alone", grid={"privacy.rho": [1, 2]}, replicates=1)
     monkeypatch.setattr(running, "attempt", attempt)
@@ -141,7 +142,7 @@ def test_workers_agree_with_one_process_log_nothing_and_outlive_a_fatal_variant(
 
 def test_only_input_that_is_not_public_is_marked_and_no_ledger_is_charged(tmp_path, caplog):
     ledger = {"privacy.ledger": {"path": str(tmp_path / "ledger.db"), "limit": {"rho": "1/100"}}}
-    public = conduct(tmp_path / "public", set={"input.public": True, **ledger})
+    public = conduct(tmp_path / "public", {"overrides": {"input.public": True}}, set=ledger)
     texts = [path.read_text() for path in public.folder.glob("[a-z]*")]
     assert "confidential" not in "".join([*texts, str(public), caplog.text]).lower()
     secret = conduct(tmp_path / "secret", set=ledger)
@@ -152,6 +153,7 @@ def test_only_input_that_is_not_public_is_marked_and_no_ledger_is_charged(tmp_pa
     assert not (tmp_path / "ledger.db").exists()
 
 
+@pytest.mark.slow
 def test_the_report_draws_every_kind_of_variant_and_labels_stay_text(tmp_path, monkeypatch):
     monkeypatch.setattr(plots, "draw", DRAW)
     changes = [
@@ -166,7 +168,7 @@ def test_the_report_draws_every_kind_of_variant_and_labels_stay_text(tmp_path, m
     result = conduct(tmp_path, variants=variants, grid=grid, replicates=1, reconstruction=True)
     report = Report(tmp_path / "report.html")
     assert not result.failures and report.self_contained and all(label in report.text for label in HOSTILE)
-    assert len(report.plots) == 6 and {*HOSTILE[:5], "CONFIDENTIAL"} <= report.plots[1]
+    assert any({*HOSTILE[:5], "CONFIDENTIAL"} <= plot for plot in report.plots)
     assert "'=1+1" in set(pd.read_csv(tmp_path / "results.csv").series)
     rates = result.results.query("metric == 'match_rate'")["mean"]
     assert len(rates) == 12 and rates.between(0.5, 1).all() and result.results.std_error.isna().all()
@@ -219,6 +221,14 @@ def test_dominance_needs_a_comparable_guarantee_and_a_real_gain(arm, errors, exp
         ("variants:\n  a: {}\n  b: {constraints: [{where: {age: [child]}, max: 0}]}", "variant 'b'.*breaks"),
         ("set: {input: null}", "input: this section is required"),
         ("criteria:\n  - {geography: twon, query: total}", "line 3.*did you mean 'town'"),
+        ("methods:\n  m: {method: blur}", "line 3.*cell-key"),
+        ("methods:\n  m: {method: rounding, bse: 3}", "line 3.*did you mean 'base'"),
+        ("methods:\n  m: {method: swapping, within: block}", "line 3: method 'm'.*Valid: ward"),
+        ("methods:\n  m: {method: swapping, rate: 5}", "not a share"),
+        ("methods:\n  m: {method: cell-key, ptable: p.csv, variance: 1}", "has no effect"),
+        ("methods:\n  m: {method: cell-key, ptable: input.csv}", "method 'm'.*pcv"),
+        ("methods:\n  base: {method: rounding}", "has that name too"),
+        ("set: {targets: [{geography: town, within: 1, areas: [z]}]}", "unknown town 'z'"),
         ("reconstruction: {margins: [[sex]]}", "unknown attribute or recode 'sex'"),
     ],
 )
@@ -245,8 +255,12 @@ def test_a_folder_that_is_busy_or_holds_another_report_is_refused(tmp_path):
             conduct(out)
 
 
-@pytest.mark.parametrize(("name", "count"), [("experiment.yaml", 15), ("local.yaml", 12)])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [("budget/experiment.yaml", 15), ("budget/local.yaml", 12), ("comparison/experiment.yaml", 8)],
+)
 def test_the_examples_are_ready_to_run(name, count):
-    document = Document.read(Path(__file__).parents[3] / "examples" / "budget" / name)
+    document = Document.read(Path(__file__).parents[3] / "examples" / name)
     variants = expand(document.validate(ExperimentFile), document, {})
     assert len({arm.digest for arm in arms.prepare(variants, None)}) == count

@@ -1,13 +1,28 @@
 """One area's records, rebuilt from margins of its table. Nothing here sees the truth."""
 
 import logging
+from typing import NamedTuple
 
 import numpy as np
 
-from topdown.common.arrays import Floats, Ints
+from topdown.common.arrays import Bools, Floats, Ints
 from topdown.postprocess.round.highs import Program, minimise
 
 _SWEEPS = 8
+"""The fit only guides HiGHS, so it need not converge."""
+_LEAST_FIT = 0.01
+"""A cell that is expected to hold less is taken as empty, which keeps the linear program small."""
+_FIT_COST, _CHANGE_COST, _BREACH_COST = 0.5, 1.0, 10.0
+"""Per record of distance from the fit, from a published figure, and from that figure's bounds."""
+
+
+class Figures(NamedTuple):
+    """An area's published figures, and what they say of the counts behind them. Each is `(entries,)`."""
+
+    values: Ints
+    low: Ints
+    high: Ints
+    withheld: Bools
 
 
 def rebuild(entries: Ints, totals: Ints, random: np.random.Generator) -> Ints:
@@ -16,15 +31,51 @@ def rebuild(entries: Ints, totals: Ints, random: np.random.Generator) -> Ints:
     Cell `c` counts towards `totals[entries[m, c]]` for each margin `m`. `random` breaks ties.
     """
     counts = np.zeros(entries.shape[1], np.int64)
-    possible = np.flatnonzero((totals[entries] > 0).all(axis=0))
+    possible = _possible(entries, totals)
     if len(possible):
         used, rows = np.unique(entries[:, possible], return_inverse=True)
         counts[possible] = _solve(rows.reshape(len(entries), -1), totals[used], random)
     return counts
 
 
+def rebuild_near(entries: Ints, figures: Figures, prior: Floats, random: np.random.Generator) -> Ints:
+    """The same from figures that were changed or withheld, and so may contradict each other.
+
+    The counts keep within every figure's bounds, differ least from the figures as published, and
+    otherwise follow `prior`, a positive guess at the counts `(cells,)`.
+    """
+    counts, possible = np.zeros(entries.shape[1], np.int64), _possible(entries, figures.high)
+    fit = proportional_fit(entries[:, possible], figures.low, figures.high, prior[possible])
+    likely, fit = possible[fit >= _LEAST_FIT], fit[fit >= _LEAST_FIT]
+    if len(likely):
+        used, rows = np.unique(entries[:, likely], return_inverse=True)
+        own = Figures(*(each[used] for each in figures))  # type: ignore[arg-type]
+        exact = _nearest(fit, rows.reshape(len(entries), -1), own.values, random)
+        point = minimise(_loosened(exact, own), False)
+        counts[likely] = np.rint(fit if point is None else point[: 3 * len(fit)].reshape(3, -1).sum(axis=0))
+    return counts
+
+
+def proportional_fit(rows: Ints, low: Ints | Floats, high: Ints | Floats, start: Floats) -> Floats:
+    """Iterative proportional fitting, which tends to the table nearest `start` in relative entropy."""
+    fit = start.copy()
+    for _ in range(_SWEEPS):
+        for margin in rows:
+            sums = np.bincount(margin, fit)[margin]
+            fit *= np.clip(sums, low[margin], high[margin]) / sums
+    return fit
+
+
+def _possible(entries: Ints, most: Ints) -> Ints:
+    """The cells that no margin shows to be empty."""
+    cells = np.arange(entries.shape[1])
+    for margin in entries:
+        cells = cells[most[margin[cells]] > 0]
+    return cells
+
+
 def _solve(rows: Ints, totals: Ints, random: np.random.Generator) -> Ints:
-    fit = _proportional_fit(rows, totals)
+    fit = proportional_fit(rows, totals, totals, np.ones(rows.shape[1]))
     rounded: Ints = np.rint(fit).astype(np.int64)
     if _has_margins(rounded, rows, totals):
         return rounded
@@ -43,15 +94,6 @@ def _has_margins(counts: Ints, rows: Ints, totals: Ints) -> bool:
     return np.array_equal(np.bincount(rows.ravel(), np.tile(counts, len(rows))), totals)
 
 
-def _proportional_fit(rows: Ints, totals: Ints) -> Floats:
-    """Iterative proportional fitting, which tends to the table of most entropy."""
-    fit = np.ones(rows.shape[1])
-    for _ in range(_SWEEPS):
-        for margin in rows:
-            fit *= totals[margin] / np.bincount(margin, fit)[margin]
-    return fit
-
-
 def _nearest(fit: Floats, rows: Ints, totals: Ints, random: np.random.Generator) -> Program:
     """The least L1 distance from `fit`. A count is three parts: up to its floor, one more, and the rest."""
     floor, ones = np.floor(fit), np.ones(len(fit))
@@ -60,3 +102,17 @@ def _nearest(fit: Floats, rows: Ints, totals: Ints, random: np.random.Generator)
     starts = np.arange(0, len(indices) + 1, len(rows), dtype=np.int32)
     most, sums = np.concatenate([floor, ones, np.inf * ones]), totals.astype(np.float64)
     return Program(cost, most, starts, indices, np.ones(len(indices)), sums, sums)
+
+
+def _loosened(exact: Program, figures: Figures) -> Program:
+    """Each figure may be missed, at a cost: upward or downward, within its bounds or beyond them."""
+    values, count = figures.values, len(figures.values)
+    change, breach = np.where(figures.withheld, 0, _CHANGE_COST), np.full(count, _BREACH_COST)
+    room = [figures.high - values, np.full(count, np.inf), values - figures.low, np.full(count, np.inf)]
+    return exact._replace(
+        cost=np.concatenate([_FIT_COST * exact.cost, change, breach, change, breach]),
+        most=np.concatenate([exact.most, *np.maximum(room, 0)]),
+        starts=np.append(exact.starts, exact.starts[-1] + np.arange(1, 4 * count + 1)).astype(np.int32),
+        rows=np.append(exact.rows, np.tile(np.arange(count), 4)).astype(np.int32),
+        values=np.append(exact.values, np.repeat([-1.0, 1.0], 2 * count)),
+    )

@@ -2,29 +2,29 @@
 
 import logging
 import math
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import pandas as pd
-from tabulate import tabulate
 
-from topdown.common.arrays import Counts, Ints
+from topdown.common import terminal
+from topdown.common.arrays import Counts
+from topdown.common.display import Displayed
 from topdown.common.errors import UserError
 from topdown.common.schedule import progress
 from topdown.engine.simulation import Simulator
-from topdown.geography.tree import Geography
 from topdown.inputs.geography import read_geography
 from topdown.inputs.records import read_truth
-from topdown.lab.audits.rebuilding import rebuild
+from topdown.lab.audits.matching import AREAS, Attack
+from topdown.lab.audits.resolution import Resolution
+from topdown.lab.evaluation.comparison import Table
+from topdown.lab.reports.words import percent
 from topdown.pipeline.design import Design
 from topdown.pipeline.load import PipelineSource, load_pipeline
 from topdown.pipeline.model import Pipeline
+from topdown.privacy.accounting import figure
 
-AREAS = 2000
-"""By default, a geography with more smallest areas than this is sampled."""
 EPSILONS = (16, 4, 1)
 REPLICATES = 3
 CONFIDENTIAL = (
@@ -32,40 +32,45 @@ CONFIDENTIAL = (
     "Keep them as you keep the input."
 )
 _HEADINGS = {
-    "match_rate": "rebuilt:\neveryone",
-    "unique_match_rate": "rebuilt:\nunique",
-    "unique_precision": "unique,\nand truly",
-    "baseline_match_rate": "baseline:\neveryone",
-    "baseline_unique_match_rate": "baseline:\nunique",
-    "full_table_match_rate": "full table:\neveryone",
-    "full_table_unique_match_rate": "full table:\nunique",
+    "match_rate": "rebuilt: everyone",
+    "unique_match_rate": "rebuilt: unique",
+    "unique_precision": "unique, and truly",
+    "baseline_match_rate": "baseline: everyone",
+    "baseline_unique_match_rate": "baseline: unique",
+    "full_table_match_rate": "full table: everyone",
+    "full_table_unique_match_rate": "full table: unique",
 }
 
-Margins = Sequence[Sequence[str]]
-"""Each margin as its attributes and recodes."""
 
-
-@dataclass(frozen=True, eq=False)
-class ReconstructionAudit:
+@dataclass(frozen=True, eq=False, repr=False)
+class ReconstructionAudit(Displayed):
     """`rates` has a row for the exact tables, whose `epsilon` is infinite, and one for each budget."""
 
     rates: pd.DataFrame
     margins: tuple[tuple[str, ...], ...]
     areas: int
     confidential: bool
+    attributes: tuple[str, ...]
+    """Those on which records are matched: all, unless the schema is wide."""
 
     def __str__(self) -> str:
-        rows = [
-            [
-                "exact" if math.isinf(row["epsilon"]) else f"epsilon {row['epsilon']:.4g}",
-                *("-" if math.isnan(row[name]) else f"{row[name]:.1%}" for name in _HEADINGS),
-            ]
-            for row in self.rates.to_dict("records")
-        ]
+        heading, table = self._brief()
+        guesses = table.set_index("tables").T.reset_index()
+        return f"{heading}\n\n{terminal.table(guesses.to_numpy(), ['', *table['tables']], right_from=1)}"
+
+    def _brief(self) -> tuple[str, pd.DataFrame]:
         margins = "; ".join(" x ".join(margin) or "total" for margin in self.margins)
-        lines = [f"Records rebuilt in {self.areas:,} smallest areas from: {margins}"]
-        lines += [tabulate(rows, ["\ntables", *_HEADINGS.values()], stralign="right")]
-        return "\n\n".join([CONFIDENTIAL] * self.confidential + lines)
+        lines = [
+            *[CONFIDENTIAL] * self.confidential,
+            f"Records rebuilt in {self.areas:,} smallest areas from: {margins}",
+            f"They are matched on area and on: {', '.join(self.attributes) or 'nothing else'}",
+        ]
+        budgets = [
+            "exact" if math.isinf(each) else f"epsilon {figure(each, digits=4)}"
+            for each in self.rates["epsilon"]
+        ]
+        shares = {heading: list(map(percent, self.rates[name])) for name, heading in _HEADINGS.items()}
+        return "\n".join(lines), pd.DataFrame({"tables": budgets, **shares})
 
 
 def audit_reconstruction(
@@ -92,7 +97,7 @@ def audit_reconstruction(
     own = Design.of(load_pipeline(pipeline, overrides, input, geography))
     if own.pipeline.input is None:
         raise UserError("the pipeline has no input section, so there are no records to rebuild")
-    chosen = tuple(_axes(own.pipeline, each) for each in margins) or default_margins(own.pipeline)
+    resolution = Resolution.of(own.pipeline, [_axes(own.pipeline, each) for each in margins])
     designs = {own.budget.epsilon: own}
     for epsilon in epsilons:
         changes = {**(overrides or {}), "privacy.rho": None, "privacy.epsilon": str(epsilon)}
@@ -103,11 +108,12 @@ def audit_reconstruction(
     truth = read_truth(own.pipeline, tree)
 
     def rates(published: Counts) -> dict[str, float]:
-        return match_rates(own, tree, truth, published, seed, margins=chosen, areas=areas)
+        attack = Attack.of(resolution, tree, seed, areas)
+        return match_rates(attack, truth, published, attack.rebuilt(published))
 
     rows = []
     for budget, design in sorted(designs.items(), reverse=True):
-        with progress(f"Simulating releases at epsilon {float(budget):.4g}"):
+        with progress(f"Simulating releases at epsilon {figure(budget, digits=4)}"):
             simulator = Simulator.of(design, tree, truth)
             rows += [{"epsilon": float(budget), **rates(simulator.run(seed + k))} for k in range(replicates)]
     table = pd.DataFrame([{"epsilon": math.inf, **rates(truth)}, *rows])
@@ -115,60 +121,25 @@ def audit_reconstruction(
     if confidential:
         logging.getLogger("topdown").warning("The result is as confidential as the input.")
     means = table.groupby("epsilon", sort=False).mean().reset_index()
-    return ReconstructionAudit(means, chosen, min(areas, len(tree.levels[-1])), confidential)
+    attributes = tuple(resolution.attributes)
+    sampled = min(areas, len(tree.levels[-1]))
+    return ReconstructionAudit(means, resolution.margins, sampled, confidential, attributes)
 
 
-def match_rates(
-    design: Design,
-    geography: Geography,
-    truth: Counts,
-    published: Counts,
-    seed: int,
-    *,
-    margins: Margins = (),
-    areas: int = AREAS,
-) -> dict[str, float]:
-    """Shares of the true records that are matched on area and on every attribute, one to one.
-
-    `truth` and `published` are the smallest areas' tables. Records are rebuilt from margins of
-    `published`; the `baseline` shares out each area's total as in its parent; and the `full_table` is
-    `published` itself. `unique` counts only people who are alone in their cell and area, and
-    `unique_precision` is the share of unique rebuilt records that are truly unique. A share of nobody is
-    NaN. The seed breaks ties, and chooses the sample where there are more than `areas` areas.
-    """
-    schema, random = design.pipeline.cells, np.random.default_rng(seed)
-    tables = [schema.margin(axes) for axes in margins or default_margins(design.pipeline)]
-    offsets = np.cumsum([0, *(table.size for table in tables)])
-    entries = np.array([table.index for table in tables]) + offsets[:-1, None]
-    allowed = np.flatnonzero(design.rules.allowed)
-    possible = entries[:, allowed]
-    parents = _parents(geography)
-    truth, published = truth.summed(), published.summed()
-    shares = published.into(parents)
-    tally: Counter[str] = Counter()
-    for area in np.sort(random.choice(len(parents), min(areas, len(parents)), replace=False)):
-        true, table = _row(truth, area, schema.size), _row(published, area, schema.size)
-        cells, totals, rebuilt = np.flatnonzero(table), np.zeros(offsets[-1], np.int64), np.zeros_like(table)
-        np.add.at(totals, entries[:, cells].ravel(), np.tile(table[cells], len(entries)))
-        rebuilt[allowed] = rebuild(possible, totals, random)
-        baseline = _share_out(int(table.sum()), _row(shares, parents[area], schema.size))
-        tally.update(_matches(true, {"": rebuilt, "baseline_": baseline, "full_table_": table}))
-    wholes = {name: "unique people" if "unique" in name else "people" for name in _HEADINGS}
-    wholes["unique_precision"] = "unique records"
-    return {name: tally[name] / tally[whole] if tally[whole] else math.nan for name, whole in wholes.items()}
-
-
-def default_margins(pipeline: Pipeline) -> tuple[tuple[str, ...], ...]:
-    """The queries short of full detail and each attribute alone, less those that another one contains."""
-    schema = pipeline.cells
-    partial = [axes for axes in pipeline.queries.values() if schema.margin(axes).size < schema.size]
-    margins = {frozenset(axes): axes for axes in [*partial, *((name,) for name in pipeline.attributes)]}
-
-    def contains(margin: frozenset[str], other: frozenset[str]) -> bool:
-        recodes = {name for name, recode in pipeline.recodes.items() if recode.of in margin}
-        return margin != other and other <= margin | recodes
-
-    return tuple(axes for key, axes in margins.items() if not any(contains(each, key) for each in margins))
+def match_rates(attack: Attack, truth: Counts, published: Counts, rebuilt: Table) -> dict[str, float]:
+    """`Attack.rates` of the records `rebuilt` from margins of `published`, of the baseline, and of the
+    `full_table`, which is `published` itself."""
+    guesses = {
+        "": rebuilt,
+        "baseline_": attack.baseline(published),
+        "full_table_": attack.as_published(published),
+    }
+    rates = {
+        prefix + name: rate
+        for prefix, guess in guesses.items()
+        for name, rate in attack.rates(truth, guess).items()
+    }
+    return {name: rates[name] for name in _HEADINGS}
 
 
 def _axes(pipeline: Pipeline, margin: str | Sequence[str]) -> tuple[str, ...]:
@@ -178,34 +149,3 @@ def _axes(pipeline: Pipeline, margin: str | Sequence[str]) -> tuple[str, ...]:
     except UserError as error:
         raise UserError(f"margin: {error}; or name a query: {', '.join(pipeline.queries)}") from None
     return axes
-
-
-def _parents(geography: Geography) -> Ints:
-    """Each smallest area's published parent. A geography of one level counts as one family."""
-    parents = geography.levels[-1].parents
-    return geography.official(len(geography.levels) - 2)[1][parents] if len(geography.levels) > 1 else parents
-
-
-def _row(table: Counts, area: int, cells: int) -> Ints:
-    row, part = np.zeros(cells, np.int64), table.between(area, area + 1)
-    row[part.cells] = part.counts
-    return row
-
-
-def _share_out(total: int, parent: Ints) -> Ints:
-    """`total` records in the parent's proportions, by largest remainders: `(cells,)`."""
-    guess, cells = np.zeros_like(parent), np.flatnonzero(parent)
-    if total:
-        guess[cells], remainders = np.divmod(parent[cells] * float(total), parent.sum())
-        guess[cells[np.argsort(-remainders, kind="stable")[: total - guess.sum()]]] += 1
-    return guess
-
-
-def _matches(true: Ints, guesses: Mapping[str, Ints]) -> dict[str, int]:
-    unique, claimed = true == 1, guesses[""] == 1
-    found = {"people": true, "unique people": unique, "unique records": claimed}
-    found["unique_precision"] = unique & claimed
-    for prefix, guess in guesses.items():
-        found[f"{prefix}match_rate"] = np.minimum(true, guess)
-        found[f"{prefix}unique_match_rate"] = guess[unique] > 0
-    return {name: int(each.sum()) for name, each in found.items()}

@@ -1,153 +1,141 @@
-"""`topdown evaluate`: a release's errors against the confidential input."""
+"""`topdown evaluate`: the errors of a release, or of another system's file, against the input."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-import pyarrow.compute as pc
 
 from topdown.common.arrays import Counts
+from topdown.common.display import Displayed
 from topdown.common.errors import UserError, unknown
 from topdown.common.schedule import progress
-from topdown.geography.tree import Geography
 from topdown.inputs.geography import read_geography
 from topdown.inputs.records import read_truth
-from topdown.lab.evaluation.comparison import Comparison, reordered
+from topdown.lab.audits.matching import Attack
+from topdown.lab.audits.resolution import Resolution
+from topdown.lab.evaluation import report, sides
+from topdown.lab.evaluation.areas import area_errors, error_maps
 from topdown.lab.evaluation.findings import Findings
 from topdown.lab.evaluation.impossible import impossible_areas
-from topdown.lab.evaluation.metrics import evaluated_queries, require_truth, score
-from topdown.lab.evaluation.report import overview, sections
+from topdown.lab.evaluation.metrics import Score, require_truth, score
+from topdown.lab.evaluation.opening import opening
+from topdown.lab.evaluation.publication import Records
+from topdown.lab.evaluation.queries import Queries
+from topdown.lab.evaluation.risk import attack_rows
+from topdown.lab.evaluation.targets import target_rows
 from topdown.lab.reports import output
-from topdown.lab.reports.page import CONFIDENTIAL, Page, as_text, number, render
+from topdown.lab.reports.page import CONFIDENTIAL, Grid, Page, as_text
 from topdown.pipeline.load import PathName, PipelineSource, load_pipeline
 from topdown.pipeline.model import Pipeline
 from topdown.release.reader import Release
 from topdown.release.summary import SEEDED
 
-METRICS = "metrics.csv"
+METRICS, AREAS = "metrics.csv", "areas.csv"
 _WARNING = (
     f"{CONFIDENTIAL}: these errors are computed from the input without noise, and no budget covers them. "
     "Together with the release they give away true counts. Keep them as you keep the input."
 )
 
 
-@dataclass(frozen=True, eq=False)
-class Evaluation:
-    """`metrics` is the content of metrics.csv. `folder` is where it was written, if anywhere."""
+@dataclass(frozen=True, eq=False, repr=False)
+class Evaluation(Displayed):
+    """`metrics` and `areas` are the contents of the CSV files. `folder` is where they went, if anywhere."""
 
     metrics: pd.DataFrame
     folder: Path | None
+    areas: pd.DataFrame
+    targets: pd.DataFrame
     _text: str
+    _overview: Grid
 
     def __str__(self) -> str:
-        files = [f"Wrote {self.folder / METRICS} and {self.folder / output.REPORT}"] if self.folder else []
+        files = [f"Wrote {METRICS}, {AREAS} and {output.REPORT} in {self.folder}"] if self.folder else []
         return "\n\n".join([self._text, *files])
+
+    def _brief(self) -> tuple[str, pd.DataFrame]:
+        return f"{CONFIDENTIAL}. {self._overview.caption}", self._overview.frame
 
 
 def evaluate(
     pipeline: PipelineSource,
-    release: PathName,
+    release: PathName | None = None,
     out: PathName | None = None,
     *,
+    protected: PathName | pd.DataFrame | None = None,
+    count: str | None = None,
     overrides: Mapping[str, Any] | None = None,
     input: pd.DataFrame | None = None,
     geography: pd.DataFrame | None = None,
     groups: str | None = None,
 ) -> Evaluation:
-    """Compare a release with the pipeline's input, and write metrics.csv and report.html in `out`.
+    """Compare a release with the pipeline's input, and write the metrics and a report in `out`.
 
-    The pipeline must have the release's attributes and smallest areas. Its levels, overlays, queries and
-    constraints are the ones evaluated, so they may be new. `groups` names the query that defines an area's
-    diversity; by default it is the full table. The result is as confidential as the input.
+    The pipeline must have the release's attributes and smallest areas. Its levels, overlays, queries,
+    constraints and targets are the ones evaluated, so they may be new. In place of a release, `protected`
+    is a table that another system protected, laid out as the input is; `count` names its column of counts
+    if that differs. `groups` names the query that defines an area's diversity; by default it is the most
+    detailed. The result is as confidential as the input.
     """
-    settings, opened = load_pipeline(pipeline, overrides, input, geography), Release.open(release)
-    queries = evaluated_queries(settings)
-    groups = list(queries)[-1] if groups is None else groups
-    if groups not in list(queries)[1:]:
-        raise UserError(f"groups: {unknown('query with attributes', groups, list(queries)[1:])}")
-    if out is not None:
-        output.check_folder(Path(out), "evaluate", {METRICS: "geography"})
-    tree, tables = _compare(settings, opened)
+    if (release is None) == (protected is None):
+        raise UserError("give either a release folder, or a protected file with --protected")
+    if count and protected is None:
+        raise UserError("--count names a column of the protected file, so it needs --protected")
+    settings = load_pipeline(pipeline, overrides, input, geography)
+    opened, folder = None if release is None else Release.open(release), None if out is None else Path(out)
+    require_truth(settings)
+    queries = Queries.of(settings)
+    groups = _groups(queries, groups)
+    if folder:
+        output.check_folder(folder, "evaluate", {METRICS: "geography", AREAS: "geography"})
+    with progress("Reading the protected tables and the input"):
+        tree = read_geography(settings)
+        if protected is not None:
+            published = sides.read_protected(settings, tree, protected, count)
+        elif opened:
+            published = sides.read_release(settings, tree, opened)
+        truth = read_truth(settings, tree)
+    records, seeded = Records.of(settings.cells, tree, truth, published), bool(opened and not opened.private)
+    marking = CONFIDENTIAL + "; NOT PRIVATE (seeded release)" * seeded
     with progress("Measuring the errors"):
-        scores = score(tables, tree, settings.geographies, queries, queries[groups])
-        metrics = pd.DataFrame([*scores, *impossible_areas(settings, tree, tables)])
-    metrics["marking"] = CONFIDENTIAL + "; NOT PRIVATE (seeded release)" * (not opened.private)
-    findings = Findings(metrics, list(queries), groups, settings.targets)
-    warnings = [_WARNING, *[SEEDED] * (not opened.private), *_other_input(opened, tables, tree)]
-    if out is not None:
-        title = f"Errors of the release {opened.folder.resolve().name}"
-        page = Page("evaluate", title, True, warnings, _facts(opened, tables), sections(findings))
-        _write(Path(out), metrics, page)
+        scores = [*score(records, settings.geographies, queries, groups), *target_rows(settings, records)]
+        scores += [*_attack(settings, records, truth, published), *impossible_areas(settings, records)]
+        metrics, areas = (
+            t.assign(marking=marking) for t in (pd.DataFrame(scores), area_errors(settings, records))
+        )
+    found, name = Findings(settings, queries, groups, metrics, areas), _name(opened, protected)
+    summary = opening(found, name, opened)
+    warnings = [_WARNING, *[SEEDED] * seeded, *(sides.other_input(opened, records) if opened else ())]
+    if folder:
+        sections = report.sections(found, error_maps(settings, records))
+        page = Page("evaluate", f"How accurate is {name}?", True, warnings, summary, sections)
+        output.write(folder, {METRICS: metrics, AREAS: areas}, page)
     for warning in warnings:
         logging.getLogger("topdown").warning("%s", warning)
-    return Evaluation(metrics, None if out is None else Path(out), as_text(overview(findings)))
+    overview = report.overview(found)
+    return Evaluation(metrics, folder, areas, found.targets, as_text(summary, overview), overview)
 
 
-def _compare(pipeline: Pipeline, release: Release) -> tuple[Geography, Comparison]:
-    require_truth(pipeline)
-    _check_attributes(pipeline, release)
-    with progress("Reading the release and the input"):
-        geography = read_geography(pipeline)
-        _check_areas(geography, release)
-        published = reordered(Counts.join(list(release.smallest_counts())), release.geography, geography)
-        return geography, Comparison.of(
-            geography, pipeline.cells.size, read_truth(pipeline, geography), published
-        )
+def _groups(queries: Queries, given: str | None) -> str:
+    with_attributes = [name for name, axes in queries.axes.items() if axes]
+    if given is not None and given not in with_attributes:
+        raise UserError(f"groups: {unknown('query with attributes', given, with_attributes)}")
+    return given or queries.detailed
 
 
-def _check_attributes(pipeline: Pipeline, release: Release) -> None:
-    ours, theirs = pipeline.attributes, release.pipeline.attributes
-    if list(ours) != list(theirs):
-        raise UserError(
-            f"attributes: the pipeline has {', '.join(ours)}, but {release.folder} has {', '.join(theirs)}"
-        )
-    for name in ours:
-        if ours[name] != theirs[name]:
-            raise UserError(
-                f"attributes.{name}: its values, or their order, differ from those in {release.folder}: "
-                f"{list(theirs[name])!r:.200}"
-            )
+def _attack(pipeline: Pipeline, records: Records, truth: Counts, published: Counts) -> Iterator[Score]:
+    """Protected records need no rebuilding: an attacker takes them as they stand."""
+    attack = Attack.of(Resolution.of(pipeline), records.geography, seed=0)
+    return attack_rows(attack, truth, [attack.as_published(published)], attack.baseline(published))
 
 
-def _check_areas(geography: Geography, release: Release) -> None:
-    ours, theirs = geography.levels[-1].ids, release.geography.levels[-1].ids
-    for ids, others, place in (ours, theirs, "the pipeline's geography"), (theirs, ours, release.folder):
-        extra = ids.filter(pc.invert(pc.is_in(ids, others.cast(ids.type))))
-        if len(extra):
-            raise UserError(f"the smallest areas must be the release's, but {extra[0]} is only in {place}")
-
-
-def _other_input(release: Release, tables: Comparison, geography: Geography) -> list[str]:
-    """Invariants are exact, so an error in one shows that the release was made from other records."""
-    levels = {level.name for level in geography.levels}
-    for level, invariants in zip(release.pipeline.levels, release.design.rules.invariants, strict=True):
-        for name, margin in invariants.items() if level in levels else ():
-            if tables.within(geography, level).by(margin).absolute.any():
-                return [
-                    f"The invariant {name} of {level} differs between the input and the release, so the "
-                    "release was made from another input, and these are not its true errors."
-                ]
-    return []
-
-
-def _facts(release: Release, tables: Comparison) -> dict[str, str]:
-    privacy = release.manifest["privacy"]
-    epsilon = f"ε = {privacy['epsilon']:g}"
-    gaussian = f"{epsilon} at δ = {privacy['delta']:.3g} (ρ = {privacy['rho']:g})"
-    return {
-        "Budget": gaussian if privacy["delta"] else f"pure {epsilon}",
-        "Neighbours": privacy["neighbours"],
-        "Estimator": release.pipeline.postprocess.estimator,
-        "Smallest areas": number(len(tables.sizes)),
-        "True records": number(int(tables.sizes.sum())),
-        "Cells": number(release.pipeline.cells.size),
-    }
-
-
-def _write(out: Path, metrics: pd.DataFrame, page: Page) -> None:
-    output.make_folder(out, confidential=True)
-    output.write_text(out / METRICS, output.as_csv(metrics), confidential=True)
-    output.write_text(out / output.REPORT, render(page), confidential=True)
+def _name(release: Release | None, protected: PathName | pd.DataFrame | None) -> str:
+    if release:
+        return release.folder.resolve().name
+    return (
+        "the protected table"
+        if protected is None or isinstance(protected, pd.DataFrame)
+        else Path(protected).name
+    )

@@ -1,30 +1,42 @@
 """An evaluation's metrics, indexed for its report."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import pandas as pd
 
 from topdown.lab.evaluation.metrics import ALL
-from topdown.pipeline.targets import Target
+from topdown.lab.evaluation.queries import Queries
+from topdown.lab.evaluation.targets import is_met, target_key
+from topdown.pipeline.model import Pipeline
 
 
 @dataclass(frozen=True, eq=False)
 class Findings:
-    """`queries` run from the total to the full table, and `groups` is the one that defines diversity."""
+    """`metrics` and `areas` are the two CSV files, and `groups` is the query that defines diversity."""
 
-    metrics: pd.DataFrame
-    queries: Sequence[str]
+    pipeline: Pipeline
+    queries: Queries
     groups: str
-    targets: Sequence[Target]
+    metrics: pd.DataFrame
+    areas: pd.DataFrame
 
     @cached_property
-    def areas(self) -> dict[str, int]:
-        """The number of areas in each level and overlay."""
-        most = self.metrics.groupby("geography", sort=False)["areas"].max()
-        return dict(zip(most.index, most.tolist(), strict=True))
+    def geographies(self) -> dict[str, int]:
+        """The number of areas in each level and overlay that has any."""
+        counts = self.areas.groupby("geography", sort=False).size()
+        return dict(zip(counts.index, counts.tolist(), strict=True))
+
+    @cached_property
+    def targets(self) -> pd.DataFrame:
+        """A row for each target: its words, its score's value, and whether it is met."""
+        rows = []
+        for number, target in enumerate(self.pipeline.targets):
+            geography, query, breakdown, group, metric = target_key(number, target)
+            value = self.banded(geography, query, breakdown, metric).get(group, math.nan)
+            rows.append((str(target), metric, value, is_met(target, value)))
+        return pd.DataFrame(rows, columns=["target", "metric", "value", "met"]).astype({"met": "boolean"})
 
     @cached_property
     def _index(self) -> dict[tuple[str, ...], dict[str, float]]:
@@ -40,7 +52,7 @@ class Findings:
     def totals(self, breakdown: str, metric: str) -> pd.DataFrame:
         """The rows of one metric of the total."""
         keys = self.metrics[["query", "breakdown", "metric"]]
-        return self.metrics[(keys == [self.queries[0], breakdown, metric]).all(axis="columns")]
+        return self.metrics[(keys == [self.queries.total, breakdown, metric]).all(axis="columns")]
 
     def value(self, geography: str, query: str, metric: str) -> float:
         return self.banded(geography, query, ALL, metric).get(ALL, math.nan)

@@ -1,7 +1,7 @@
 """Summaries of errors over areas, for evaluations, experiments and the optimiser."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,11 +12,17 @@ from topdown.common.margins import Margin
 from topdown.geography.tree import Geography
 from topdown.lab.evaluation import bands
 from topdown.lab.evaluation.comparison import Comparison
+from topdown.lab.evaluation.publication import Publication
+from topdown.lab.evaluation.queries import Queries
 from topdown.pipeline.model import Pipeline
 
 RELIABLE_SIZE = 500
 """The Census Bureau applies its reliability test to areas of at least this many people."""
 ALL = "all"
+ERROR, QUERY_ERROR, WORST_ENTRY = "mean_absolute_error", "mean_query_error", "max_entry_error"
+
+Key = tuple[str, str, str, str, str]
+"""The fields of a `Score` that name it."""
 
 
 class Score(NamedTuple):
@@ -29,6 +35,10 @@ class Score(NamedTuple):
     metric: str
     areas: int
     value: float
+
+    @property
+    def key(self) -> Key:
+        return self.geography, self.query, self.breakdown, self.group, self.metric
 
 
 def mean_error(geography: Geography, name: str, margin: Margin, truth: Counts, published: Counts) -> float:
@@ -47,46 +57,38 @@ def require_truth(pipeline: Pipeline) -> None:
         )
 
 
-def evaluated_queries(pipeline: Pipeline) -> dict[str, Margin]:
-    """The pipeline's queries, with the total first and the full table last even where it measures neither."""
-    queries = dict(pipeline.queries)
-    total = next((name for name, axes in queries.items() if not axes), _unused("total", queries))
-    every = tuple(pipeline.attributes)
-    full = next((name for name, axes in queries.items() if set(axes) == set(every)), None)
-    full = full or _unused("cells", queries)
-    between = {name: axes for name, axes in queries.items() if name not in (total, full)}
-    return {name: pipeline.cells.margin(axes) for name, axes in {total: (), **between, full: every}.items()}
-
-
 def score(
-    smallest: Comparison,
-    geography: Geography,
-    names: Sequence[str],
-    queries: Mapping[str, Margin],
-    diversity: Margin | None = None,
+    publication: Publication, names: Sequence[str], queries: Queries, diversity: str | None = None
 ) -> Iterator[Score]:
     """Every metric of every query, in the named levels and overlays.
 
-    Totals are broken down by size. Given the margin that defines `diversity`, every query is broken down
+    Totals are broken down by size. Given the query that defines `diversity`, every query is broken down
     by size and by diversity, and reliability by size in steps of fifty.
     """
     for name in names:
-        tables = smallest.within(geography, name)
-        if not len(tables.sizes):
+        sizes = publication.table(name, ()).sizes
+        if not len(sizes):
             continue
-        whole = {ALL: {ALL: np.arange(len(tables.sizes))}}
-        parts = {"size": bands.by_size(tables.sizes)}
+        whole = {ALL: {ALL: np.arange(len(sizes))}}
+        parts, fifties = {"size": bands.by_size(sizes)}, {}
         if diversity:
-            parts["diversity"] = bands.by_diversity(tables.by(diversity).diversities[0], tables.sizes)
-        fifties = bands.by_size(tables.sizes, bands.FIFTIES) if diversity else {}
-        for query, margin in queries.items():
-            table, total = tables.by(margin), not margin.axes
-            for breakdown, groups in (whole | parts if total or diversity else whole).items():
-                for group, areas in groups.items():
-                    for metric, (count, value) in _summarise(table, areas, total).items():
+            groups = publication.table(name, queries.axes[diversity])
+            parts["diversity"] = bands.by_diversity(groups.diversities[0], sizes)
+            fifties = bands.by_size(sizes, bands.FIFTIES)
+        errors = {}
+        for query, axes in queries.axes.items():
+            table = publication.table(name, axes)
+            errors[query] = float(table.absolute.mean()), int(table.worst.max())
+            for breakdown, banded in (whole | parts if diversity or not axes else whole).items():
+                for group, areas in banded.items():
+                    for metric, (count, value) in _summarise(table, areas, not axes).items():
                         yield Score(name, query, breakdown, group, metric, count, value)
-            for group, areas in () if total else fifties.items():
+            for group, areas in fifties.items() if axes else ():
                 yield Score(name, query, "fifties", group, "reliable_share", *_mean(table.reliable[areas]))
+        means, worst = zip(*(errors[query] for query in queries.published(name)), strict=True)
+        # The total comes first, and counts towards the mean only where it is alone.
+        yield Score(name, "", ALL, ALL, QUERY_ERROR, len(sizes), float(np.mean(means[1:] or means)))
+        yield Score(name, "", ALL, ALL, WORST_ENTRY, len(sizes), max(worst))
 
 
 def _summarise(table: Comparison, areas: Ints, total: bool) -> dict[str, tuple[int, float]]:
@@ -96,7 +98,7 @@ def _summarise(table: Comparison, areas: Ints, total: bool) -> dict[str, tuple[i
     true, published, both = (each[areas].sum() for each in table.occupied)
     p90, p99, most = np.sort(errors)[(len(errors) * np.array([90, 99, 100]) - 1) // 100].tolist()
     metrics = {
-        "mean_absolute_error": _mean(errors),
+        ERROR: _mean(errors),
         "root_mean_square_error": (len(areas), float(np.sqrt(table.squared[areas].mean()))),
         "mean_absolute_percentage_error": _mean(100 * table.absolute[inhabited] / sizes),
         "p90_error": (len(areas), p90),
@@ -124,7 +126,3 @@ def _mean(values: Ints | Floats | Bools) -> tuple[int, float]:
 
 def _ratio(areas: int, part: float, whole: float) -> tuple[int, float]:
     return (areas, float(part / whole)) if whole else (0, np.nan)
-
-
-def _unused(name: str, taken: Mapping[str, object]) -> str:
-    return _unused(f"{name}_", taken) if name in taken else name

@@ -3,9 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Protocol
 
-import numpy as np
-
-from topdown.common.arrays import Counts
+from topdown.common.arrays import Counts, Ints
 from topdown.common.schema import Schema
 from topdown.geography.tree import Geography
 from topdown.lab.evaluation.comparison import Comparison
@@ -14,6 +12,10 @@ from topdown.pipeline.fields import Where
 
 class Publication(Protocol):
     @property
+    def withheld(self) -> tuple[int, ...]:
+        """The values that stand for a withheld figure. Such a figure is read as the least it could be."""
+
+    @property
     def schema(self) -> Schema: ...
 
     @property
@@ -21,6 +23,9 @@ class Publication(Protocol):
 
     def table(self, name: str, by: tuple[str, ...], where: Where | None = None) -> Comparison:
         """The margin `by` of the cells `where`, in the areas of the named level or overlay."""
+
+    def bounds(self, figures: Ints) -> tuple[Ints, Ints]:
+        """The least and the most that each published figure could have been before it was changed."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +36,7 @@ class Records:
     geography: Geography
     smallest: Comparison
     _summed: dict[str, Comparison] = field(default_factory=dict)
+    withheld: tuple[int, ...] = ()
 
     @staticmethod
     def of(schema: Schema, geography: Geography, truth: Counts, published: Counts) -> "Records":
@@ -41,8 +47,7 @@ class Records:
         if name not in self._summed:
             self._summed[name] = self.smallest.within(self.geography, name)
         cells = self._summed[name]
-        counted = np.ones(len(cells.entries), bool)
-        for axis, values in (where or {}).items():
-            positions = self.schema.margin([axis]).entries(cells.entries)
-            counted &= np.isin(positions, self.schema.axis(axis).positions(values))
-        return cells.by(self.schema.margin(by), counted)
+        return cells.by(self.schema.margin(by), self.schema.matches(where or {}, cells.entries))
+
+    def bounds(self, figures: Ints) -> tuple[Ints, Ints]:
+        return figures, figures

@@ -1,7 +1,7 @@
 """How published tables do on a pipeline's targets."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +10,9 @@ import pandas as pd
 from topdown.common.arrays import Counts, Floats, Ints
 from topdown.common.errors import UserError, unknown
 from topdown.geography.tree import Geography
+from topdown.lab.evaluation.metrics import ERROR, Key, Score
 from topdown.lab.evaluation.publication import Publication, Records
+from topdown.lab.reports.words import number, percent
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.targets import Target
 
@@ -56,6 +58,13 @@ def is_met(target: Target, value: float) -> bool | None:
     return value >= float(target.share or 1) or math.isclose(value, target.share or 1, rel_tol=1e-12)
 
 
+def shown(target: Target, value: float) -> str:
+    """A score's `value` as text. A share is rounded down, so that a near miss does not look met."""
+    if target.within is None or math.isnan(value):
+        return number(value)
+    return percent(math.floor(round(1000 * value, 6)) / 1000)
+
+
 def score_targets(
     pipeline: Pipeline, geography: Geography, truth: Counts, published: Counts
 ) -> list[TargetScore]:
@@ -67,11 +76,25 @@ def score_targets(
 def score_target(target: Target, pipeline: Pipeline, publication: Publication) -> TargetScore:
     table = publication.table(target.geography, *target.subject(pipeline.queries, pipeline.tables))
     areas = named_areas(target, publication.geography)
-    percent = target.within is not None and target.within.percent
+    relative = target.within is not None and target.within.percent
     # Nothing is a percentage of nobody, so such a target leaves out empty areas.
-    areas = areas[table.sizes[areas] >= max(target.min_total or 0, int(percent))]
+    areas = areas[table.sizes[areas] >= max(target.min_total or 0, int(relative))]
     errors = (table.absolute if target.within is None else table.worst)[areas].astype(float)
-    return TargetScore(target, 100 * errors / table.sizes[areas] if percent else errors)
+    return TargetScore(target, 100 * errors / table.sizes[areas] if relative else errors)
+
+
+def target_rows(pipeline: Pipeline, publication: Publication) -> Iterator[Score]:
+    """The targets as rows of metrics. One that covers no area has none."""
+    for position, target in enumerate(pipeline.targets):
+        score = score_target(target, pipeline, publication)
+        if len(score.errors):
+            yield Score(*target_key(position, target), len(score.errors), score.value)
+
+
+def target_key(position: int, target: Target) -> Key:
+    """Where a pipeline's target in this position stands among the metrics."""
+    metric = ERROR if target.within is None else "share_within"
+    return target.geography, target.name, "target", f"{position + 1}: {target}", metric
 
 
 def named_areas(target: Target, geography: Geography) -> Ints:

@@ -2,8 +2,9 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,14 +17,25 @@ from topdown.engine.simulation import Simulator
 from topdown.geography.tree import Geography
 from topdown.inputs.geography import read_geography
 from topdown.inputs.records import read_truth
+from topdown.lab.audits.resolution import Resolution
 from topdown.lab.evaluation.comparison import reordered
-from topdown.lab.evaluation.metrics import evaluated_queries, require_truth
+from topdown.lab.evaluation.metrics import require_truth
+from topdown.lab.evaluation.queries import Queries
+from topdown.lab.evaluation.targets import named_areas
 from topdown.lab.experiments.file import Reconstruction, Variant
+from topdown.lab.experiments.swapping import MOST_RECORDS, Swapping
 from topdown.lab.experiments.trials import Data, Recipe
 from topdown.pipeline.design import Design
 from topdown.pipeline.fields import Section
 from topdown.pipeline.model import Pipeline
+from topdown.pipeline.sources import TableSource
+from topdown.privacy.statement import Statement, state
+from topdown.release.ancestry import lineage
 from topdown.release.manifest import public_pipeline, versions
+from topdown.release.reader import Release
+
+_ATTACK_SECONDS = 0.004
+"""About what rebuilding one smallest area takes."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,54 +46,56 @@ class Arm:
     recipe: Recipe
     data: Data
     digest: str
-    epsilon: float
-    delta: float
-    rho: float
-    shares: Mapping[str, float]
-    """Each level's share of the budget."""
-    kind: str
-    """Budgets are comparable only where this is equal: the input, the neighbours and the invariants."""
     seconds: float
     """A run's estimated CPU time."""
+    statement: Statement | None = None
+    """That of the release that it would make. The other methods have none, and their budgets are NaN."""
+    epsilon: float = math.nan
+    delta: float = math.nan
+    rho: float = math.nan
+    shares: Mapping[str, float] = field(default_factory=dict)
+    """Each level's share of the budget."""
+    kind: str = ""
+    """Budgets are comparable only where this is equal: the input, the neighbours and the invariants."""
 
 
 def prepare(variants: Sequence[Variant], reconstruction: Reconstruction | None) -> list[Arm]:
     """Raises a `UserError` that names the first variant that `topdown run` would refuse."""
-    reader, arms = _Reader(), []
+    reader, arms, compared = _Reader(), [], any(variant.method for variant in variants)
     for variant in variants:
         try:
-            arms.append(
-                _arm(variant, _recipe(variant.pipeline, variants[0].pipeline, reconstruction), reader)
-            )
+            recipe = _recipe(variant, variants[0].pipeline, reconstruction, compared)
+            arms.append(_arm(variant, recipe, *reader.read(variant.pipeline)))
         except UserError as error:
             raise UserError(f"{variant.place}: {error}") from None
     return arms
 
 
-def _recipe(pipeline: Pipeline, first: Pipeline, reconstruction: Reconstruction | None) -> Recipe:
+def _recipe(variant: Variant, first: Pipeline, attack: Reconstruction | None, compared: bool) -> Recipe:
     """All variants of one schema are scored on the first one's queries, whichever they measure."""
+    pipeline = variant.pipeline
     require_truth(pipeline)
-    for axes in reconstruction.margins if reconstruction else ():
-        pipeline.cells.margin(axes)
-    margins = evaluated_queries(first if first.cells == pipeline.cells else pipeline)
-    queries = {name: tuple(axis.name for axis in margin.axes) for name, margin in margins.items()}
+    Resolution.of(pipeline, attack.margins if attack else ())
+    queries = Queries.of(first if first.cells == pipeline.cells else pipeline)
     areas = pipeline.geography.model_copy(update={"path": None, "lookups": ()})
-    return Recipe(pipeline.model_copy(update={"input": None, "geography": areas}), queries, reconstruction)
-
-
-def _arm(variant: Variant, recipe: Recipe, reader: "_Reader") -> Arm:
-    pipeline, design = variant.pipeline, Design.of(recipe.pipeline)
-    data, fingerprint = reader.read(pipeline)
-    simulator, budget, privacy = (
-        Simulator.of(design, data.geography, data.truth),
-        design.budget,
-        pipeline.privacy,
+    public = pipeline.model_copy(update={"input": None, "geography": areas})
+    return Recipe(
+        public, queries, attack, compared, variant.method.prepared(pipeline) if variant.method else None
     )
-    settings = public_pipeline(recipe.pipeline)
-    settings.update(targets=None, tables=None)  # These and the ledger change no score.
-    settings["privacy"].pop("ledger", None)
-    asked = recipe.reconstruction and recipe.reconstruction.model_dump()
-    facts = json.dumps([settings, recipe.queries, asked, fingerprint, versions()])
+
+
+def _arm(variant: Variant, recipe: Recipe, data: Data, fingerprint: str) -> Arm:
+    pipeline, asked = variant.pipeline, recipe.reconstruction
+    for target in pipeline.targets:
+        named_areas(target, data.geography)
+    facts = json.dumps([_settings(recipe), fingerprint, versions()], default=_plain)
+    attacking = _ATTACK_SECONDS * min(asked.areas, len(data.geography.levels[-1])) if asked else 0
+    if isinstance(recipe.method, Swapping) and data.truth.counts.sum() > MOST_RECORDS:
+        raise UserError(f"swapping is limited to {MOST_RECORDS:,} records; try a part of the country")
+    if recipe.method:
+        return Arm(variant, recipe, data, _hash(facts, Counts.join([])), attacking)
+    design, privacy = Design.of(recipe.pipeline), pipeline.privacy
+    simulator, budget = Simulator.of(design, data.geography, data.truth), design.budget
     shares = [float(sum(query.share for query in queries)) for queries in budget.levels]
     invariants = sorted((level, sorted(queries)) for level, queries in pipeline.invariants.items() if queries)
     return Arm(
@@ -89,13 +103,32 @@ def _arm(variant: Variant, recipe: Recipe, reader: "_Reader") -> Arm:
         recipe,
         data,
         _hash(facts, simulator.borrowed),
+        estimate_costs(design, simulator.batched).core_seconds + attacking,
+        state(budget, lineage(Release.open(each.release) for each in design.rules.borrowed), charged=None),
         float(budget.epsilon),
         float(budget.delta),
         float(budget.rho),
         dict(zip(pipeline.levels, shares, strict=True)),
-        repr([_input_key(pipeline), privacy.neighbours, privacy.records_per_person, invariants]),
-        estimate_costs(design, simulator.batched).core_seconds,
+        repr(
+            [
+                _input_key(pipeline),
+                privacy.neighbours,
+                privacy.protect,
+                privacy.records_per_person,
+                invariants,
+            ]
+        ),
     )
+
+
+def _settings(recipe: Recipe) -> list[Any]:
+    """All of a recipe that can change a score."""
+    settings = public_pipeline(recipe.pipeline)
+    settings["privacy"].pop("ledger", None)
+    if not recipe.pipeline.targets:
+        settings["tables"] = None
+    method = recipe.method and [type(recipe.method).__name__, asdict(recipe.method)]  # type: ignore[call-overload]
+    return [settings, asdict(recipe.queries), recipe.reconstruction, recipe.compared, method]
 
 
 @dataclass
@@ -124,18 +157,22 @@ def _input_key(pipeline: Pipeline) -> str:
     """All that decides the true tables of the smallest areas."""
     areas, lowest = pipeline.geography, pipeline.geography.levels[pipeline.levels[-1]]
     source = {key: value for key, value in pipeline.input or () if key != "public"}
-    return _key(source, pipeline.attributes, areas.path, areas.area, areas.sheet, areas.encoding, lowest)
+    listing = {key: value for key, value in areas if key in TableSource.model_fields}
+    return _key(source, pipeline.attributes, listing, lowest)
 
 
 def _key(*settings: Any) -> str:
-    """Equal for equal settings. A DataFrame stands for itself."""
+    """Equal for equal settings."""
+    return json.dumps(settings, default=_plain)
 
-    def plain(value: Any) -> Any:
-        if isinstance(value, pd.DataFrame):
-            return id(value)
-        return dict(value) if isinstance(value, Section) else str(value)
 
-    return json.dumps(settings, default=plain)
+def _plain(value: Any) -> Any:
+    """What JSON cannot hold. A DataFrame stands for itself."""
+    if isinstance(value, pd.DataFrame):
+        return id(value)
+    if isinstance(value, np.ndarray):
+        return value.tolist()
+    return dict(value) if isinstance(value, Section) else str(value)
 
 
 def _columns(geography: Geography) -> str:

@@ -8,16 +8,19 @@ from typing import Any
 
 import pandas as pd
 
+from topdown.common.display import Displayed
 from topdown.common.errors import UserError, unknown
 from topdown.common.schedule import progress, worker_count
-from topdown.lab.experiments import report
+from topdown.lab.experiments import report, side_by_side
 from topdown.lab.experiments.arms import Arm, prepare
 from topdown.lab.experiments.file import Criterion, ExperimentFile, expand
+from topdown.lab.experiments.opening import opening
 from topdown.lab.experiments.results import Runs, results_table, variants_table
 from topdown.lab.experiments.running import run_missing
 from topdown.lab.experiments.store import open_store
+from topdown.lab.experiments.study import Study
 from topdown.lab.reports import output
-from topdown.lab.reports.page import CONFIDENTIAL, Page, as_text, number, render
+from topdown.lab.reports.page import CONFIDENTIAL, Grid, Page, as_text
 from topdown.pipeline.document import Document
 from topdown.pipeline.load import PathName
 
@@ -30,8 +33,8 @@ DISCLOSURE = (
 _log = logging.getLogger("topdown")
 
 
-@dataclass(frozen=True, eq=False)
-class Experiment:
+@dataclass(frozen=True, eq=False, repr=False)
+class Experiment(Displayed):
     """`results` and `variants` are the contents of results.csv and variants.csv in `folder`."""
 
     results: pd.DataFrame
@@ -39,6 +42,7 @@ class Experiment:
     folder: Path
     confidential: bool
     _text: str
+    _standings: Grid
 
     @property
     def failures(self) -> dict[str, str]:
@@ -49,6 +53,9 @@ class Experiment:
     def __str__(self) -> str:
         marking = f"{CONFIDENTIAL}\n" * self.confidential
         return f"{marking}{self._text}\n\nWrote {RESULTS}, {VARIANTS} and {output.REPORT} in {self.folder}"
+
+    def _brief(self) -> tuple[str, pd.DataFrame]:
+        return f"{CONFIDENTIAL}. " * self.confidential + self._standings.caption, self._standings.frame
 
 
 def experiment(
@@ -78,27 +85,23 @@ def experiment(
     worker_count(workers)
     output.check_folder(folder, "experiment", {RESULTS: "variant", VARIANTS: "variant"})
     with progress("Reading the input and checking the variants"):
-        arms = prepare(variants, settings.reconstruction)
+        arms = prepare(variants, settings.attack)
     criteria = _criteria(settings, document, arms)
     confidential = not all(each.pipeline.input and each.pipeline.input.public for each in variants)
     if confidential:
         _log.warning(DISCLOSURE)
-    output.make_folder(folder, confidential)
+    folder.mkdir(0o700 if confidential else 0o777, parents=True, exist_ok=True)
     with open_store(folder) as store:
         failures = run_missing(arms, settings.seeds, store, workers, scheduler)
         finished = [Runs.load(arm, settings.seeds, store) for arm in arms if arm.digest not in failures]
-        study = report.Study(arms, finished, variants_table(arms, finished, failures, criteria), criteria)
-        marking = CONFIDENTIAL if confidential else "public input"
-        tables = results_table(arms, finished).assign(marking=marking), study.variants.assign(marking=marking)
-        result = Experiment(*tables, folder, confidential, as_text(report.standings(study)))
-        _write(result, study, settings)
-    return result
+        variants_frame = variants_table(arms, finished, failures, criteria)
+        return _write(Study(arms, finished, variants_frame, criteria, settings.seeds), folder, confidential)
 
 
 def _criteria(settings: ExperimentFile, document: Document, arms: Sequence[Arm]) -> list[Criterion]:
     """The file's, or else the pipeline's targets, or else totals and cells everywhere."""
     geographies = dict.fromkeys(name for arm in arms for name in arm.recipe.pipeline.geographies)
-    queries = dict.fromkeys(name for arm in arms for name in arm.recipe.queries)
+    queries = dict.fromkeys(name for arm in arms for name in arm.recipe.queries.axes)
     for at, each in enumerate(settings.criteria):
         for kind, name, valid in (
             ("level or overlay", each.geography, geographies),
@@ -109,29 +112,27 @@ def _criteria(settings: ExperimentFile, document: Document, arms: Sequence[Arm])
                 place = f"{document.name}, line {line}" if line else document.name
                 raise UserError(f"{place}: criteria.{at}: {unknown(kind, name, valid)}")
     first = arms[0].recipe
-    total, *_, cells = first.queries
-    targets = [(each.geography, each.query) for each in first.pipeline.targets]
-    everywhere = [(name, query) for name in first.pipeline.geographies for query in (total, cells)]
-    return list(settings.criteria) or [Criterion(geography=g, query=q) for g, q in targets or everywhere]
+    ends = dict.fromkeys([first.queries.total, first.queries.detailed])
+    targets = [(each.geography, each.name) for each in first.pipeline.targets if each.name in queries]
+    everywhere = [(name, query) for name in first.pipeline.geographies for query in ends]
+    chosen = dict.fromkeys(targets or everywhere)
+    return list(settings.criteria) or [Criterion(geography=name, query=query) for name, query in chosen]
 
 
-def _write(result: Experiment, study: report.Study, settings: ExperimentFile) -> None:
-    for name, table in (RESULTS, result.results), (VARIANTS, result.variants):
-        output.write_text(result.folder / name, output.as_csv(table), result.confidential)
+def _write(study: Study, folder: Path, confidential: bool) -> Experiment:
+    marking, summary = CONFIDENTIAL if confidential else "public input", opening(study)
+    results = results_table(study.arms, study.finished).assign(marking=marking)
+    standings = side_by_side.overview(study) or report.standings(study)
+    text = as_text(summary, standings)
+    result = Experiment(
+        results, study.variants.assign(marking=marking), folder, confidential, text, standings
+    )
     failed = [f"The variant {name!r} failed: {why}" for name, why in result.failures.items()]
     for message in failed:
         _log.warning("%s", message)
-    facts = {
-        "Variants": number(len(study.arms)),
-        "Replicates": number(settings.replicates),
-        "Seeds, common to all variants": f"{settings.seeds[0]} to {settings.seeds[-1]}",
-        "Smallest areas": number(len(study.arms[0].data.geography.levels[-1])),
-        "Input": "not public" if result.confidential else "public",
-    }
-    title, warnings = (
-        f"Experiment {result.folder.resolve().name}",
-        [DISCLOSURE] * result.confidential + failed,
-    )
+    title, warnings = f"Experiment {folder.resolve().name}", [DISCLOSURE] * confidential + failed
     with progress("Drawing the report"):
-        page = render(Page("experiment", title, result.confidential, warnings, facts, report.sections(study)))
-    output.write_text(result.folder / output.REPORT, page, result.confidential)
+        sections = [*side_by_side.sections(study), *report.sections(study)]
+        page = Page("experiment", title, confidential, warnings, summary, sections)
+        output.write(folder, {RESULTS: result.results, VARIANTS: result.variants}, page)
+    return result

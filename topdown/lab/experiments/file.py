@@ -10,6 +10,7 @@ from typing import Annotated, Any, NamedTuple, Self
 from pydantic import BeforeValidator, Field, PlainValidator, PositiveInt, model_validator
 
 from topdown.common.errors import UserError
+from topdown.lab.experiments.methods import MethodSettings
 from topdown.pipeline.document import Document
 from topdown.pipeline.fields import KeyProblem, Section
 from topdown.pipeline.load import open_document
@@ -70,6 +71,7 @@ class ExperimentFile(Section):
     set: dict[str, Any] = Field(default_factory=dict)
     variants: dict[str, dict[str, Any] | None] = Field(default_factory=dict)
     grid: dict[str, Annotated[dict[str, Any], PlainValidator(_labelled)]] = Field(default_factory=dict)
+    methods: dict[str, MethodSettings] = Field(default_factory=dict)
     replicates: PositiveInt = 10
     seed: int = Field(default=1, ge=0)
     criteria: tuple[Criterion, ...] = ()
@@ -79,9 +81,15 @@ class ExperimentFile(Section):
     def seeds(self) -> range:
         return range(self.seed, self.seed + self.replicates)
 
+    @property
+    def attack(self) -> Reconstruction | None:
+        """Methods are compared on risk, unless the file says not to."""
+        unsaid = bool(self.methods) and "reconstruction" not in self.model_fields_set
+        return Reconstruction() if unsaid else self.reconstruction
+
     @model_validator(mode="after")
     def _small_enough(self) -> Self:
-        variants = max(len(self.variants), 1) * math.prod(map(len, self.grid.values()))
+        variants = max(len(self.variants), 1) * math.prod(map(len, self.grid.values())) + len(self.methods)
         if variants > MOST_VARIANTS or variants * self.replicates > MOST_RUNS:
             raise ValueError(
                 f"{variants:,} variants of {self.replicates:,} replicates each is past the limit of "
@@ -116,6 +124,8 @@ class Variant:
     pipeline: Pipeline
     place: str
     """Where the file defines it, for messages."""
+    method: MethodSettings | None = None
+    """What protects the pipeline's tables in place of topdown."""
 
 
 class _Choice(NamedTuple):
@@ -129,7 +139,7 @@ class _Choice(NamedTuple):
 
 
 def expand(file: ExperimentFile, document: Document, overrides: Mapping[str, Any]) -> list[Variant]:
-    """Every named variant at every point of the grid, each a valid pipeline."""
+    """Every named variant at every point of the grid, each a valid pipeline, and then the other methods."""
     if isinstance(file.pipeline, Mapping):
         base = Document(dict(file.pipeline), f"{document.name}: pipeline", document.folder)
     else:
@@ -141,6 +151,12 @@ def expand(file: ExperimentFile, document: Document, overrides: Mapping[str, Any
     variants = [
         _variant(base, document.name, choices) for choices in itertools.product(*_axes(file, document))
     ]
+    for name, method in file.methods.items():
+        line = document.lines.get(("methods", name))
+        place = f"{document.name}{f', line {line}' * bool(line)}: method {name!r}"
+        if any(name == variant.series for variant in variants):
+            raise UserError(f"{place}: a variant has that name too")
+        variants.append(Variant(name, name, "", {}, variants[0].pipeline, place, method))
     name, times = Counter(variant.name for variant in variants).most_common(1)[0]
     if times > 1:
         raise UserError(f"{document.name}: two variants would be named {name!r}; label them differently")

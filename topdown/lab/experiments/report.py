@@ -1,199 +1,176 @@
-"""What the report of an experiment shows."""
+"""The detail in the report of an experiment."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
-import pandas as pd
 
-from topdown.common.arrays import Floats
-from topdown.lab.evaluation.metrics import ALL
-from topdown.lab.experiments.arms import Arm
-from topdown.lab.experiments.file import Criterion
-from topdown.lab.experiments.results import ERROR, Key, Runs, mean_and_error, reference_for
+from topdown.lab.evaluation.metrics import ALL, ERROR, Key
+from topdown.lab.evaluation.risk import CERTAINTY, GUESSED, attack_key
+from topdown.lab.evaluation.targets import shown, target_key
+from topdown.lab.experiments.results import Runs, mean_and_error, reference_for
+from topdown.lab.experiments.study import MOST_SERIES, Study, epsilon_text, targets_text
 from topdown.lab.experiments.trials import RECONSTRUCTION
-from topdown.lab.reports.page import Grid, Plot, Section, number
-from topdown.lab.reports.plots import Chart, Panel, Series
+from topdown.lab.reports.page import Grid, Plots, Section
+from topdown.lab.reports.plots import Bars, Lines
+from topdown.lab.reports.words import number, percent
 
-_MOST_SERIES = 12
-_MOST_PANELS = 6
+_MOST_BUDGETS = 3
 _MOST_TICKS = 7
-
-
-@dataclass(frozen=True, eq=False)
-class Study:
-    arms: Sequence[Arm]
-    finished: Sequence[Runs]
-    variants: pd.DataFrame
-    criteria: Sequence[Criterion]
-
-    @cached_property
-    def series(self) -> dict[str, list[Runs]]:
-        """The series that are plotted, each in order of ε."""
-        names = list(dict.fromkeys(runs.arm.variant.series for runs in self.finished))[:_MOST_SERIES]
-        ordered = sorted(self.finished, key=lambda runs: runs.arm.epsilon)
-        return {name: [runs for runs in ordered if runs.arm.variant.series == name] for name in names}
-
-    @cached_property
-    def budgets(self) -> dict[str, list[Runs]]:
-        """The plotted variants at some budgets of the grid, from the least to the most."""
-        plotted = [runs for series in self.series.values() for runs in series]
-        names = dict.fromkeys(
-            runs.arm.variant.budget for runs in sorted(plotted, key=lambda r: r.arm.epsilon)
-        )
-        chosen = _spread(list(names), _MOST_PANELS)
-        return {name: [runs for runs in plotted if runs.arm.variant.budget == name] for name in chosen}
-
-    @property
-    def geographies(self) -> list[str]:
-        return list(dict.fromkeys(name for arm in self.arms for name in arm.recipe.pipeline.geographies))
 
 
 def sections(study: Study) -> list[Section]:
     text = (
-        "The highlighted variants are not dominated. A variant is dominated if another, with the same "
-        "neighbours and invariants, spends no more and has no larger mean error on any criterion, and "
-        "either spends less or is better by two standard errors on one."
+        "An area's error in a query is the sum of its figures' errors. A variant is beaten by another with "
+        "the same neighbours and invariants that spends no more and has no larger error in any column, and "
+        "that either spends less or is clearly better in one."
     )
-    verdicts = Section("Which variants are not dominated", text, [standings(study, errors=True)])
-    if not study.finished:
-        return [verdicts]
-    return [verdicts, _against_epsilon(study), _splits(study), _bias(study), _reconstruction(study)]
+    variants = Section("Every variant", text, [standings(study, errors=True)])
+    if not study.ours:
+        return [variants]
+    return [_targets(study), variants, _against_epsilon(study), _splits(study), _bias(study), _risk(study)]
 
 
 def standings(study: Study, errors: bool = False) -> Grid:
     """Every variant's verdict and mean errors, with their standard `errors` or without."""
-    found = {runs.arm: mean_and_error(runs.errors(study.criteria)) for runs in study.finished}
-    targets, rows = bool(study.variants["meets_targets"].notna().any()), []
-    for arm, row in zip(study.arms, study.variants.to_dict("records"), strict=True):
-        met = {True: "met", False: "missed"}.get(row["meets_targets"], "")
-        figures = [
-            number(mean) + (f" ± {number(error, figures=2)}" if errors and error > 0 else "")
-            for mean, error in zip(*found.get(arm, np.full((2, len(study.criteria)), np.nan)), strict=True)
-        ]
-        labels = [arm.variant.name, "(failed)" if row["failure"] else row["dominated_by"], *[met] * targets]
-        rows.append([*labels, number(arm.epsilon), *figures])
-    headings = ["variant", "dominated by", *["targets"] * targets, "ε", *map(str, study.criteria)]
-    best = [place for place, row in enumerate(rows) if not row[1]]
-    caption = "Mean error per area on each criterion, ± one Monte Carlo standard error."
-    return Grid(caption, headings, rows, labels=2 + targets, highlighted=best)
+    finished = {runs.arm: runs for runs in study.finished}
+    targets, rows = any(runs.targets for runs in study.finished), []
+    for arm, beaten in zip(study.arms, study.variants["dominated_by"], strict=True):
+        if runs := finished.get(arm):
+            figures = [
+                number(mean) + (f" ± {number(error, figures=2)}" if errors and error > 0 else "")
+                for mean, error in zip(*mean_and_error(runs.errors(study.criteria)), strict=True)
+            ]
+            labels = [arm.variant.name, *[targets_text(runs)[0]] * targets, beaten]
+        else:
+            figures, labels = [""] * len(study.criteria), [arm.variant.name, *[""] * targets, "(failed)"]
+        rows.append([*labels, epsilon_text(arm), *figures])
+    headings = ["variant", *["targets"] * targets, "beaten by", "ε", *map(str, study.criteria)]
+    caption = f"Mean error per area{', ± one standard error of the trials' * errors}."
+    return Grid(caption, headings, rows, labels=2 + targets, verdicts=1 if targets else None)
+
+
+def _targets(study: Study) -> Section:
+    names, rows = list(dict.fromkeys(str(each) for runs in study.finished for each, _ in runs.targets)), []
+    for runs in study.finished if names else ():
+        values = {str(target): shown(target, value) for target, value in runs.targets}
+        rows.append([runs.arm.variant.name, *targets_text(runs), *(values.get(name, "") for name in names)])
+    caption = "The share of areas that are within the tolerance, or the mean error."
+    grid = Grid(caption, ["variant", "all targets", "met", *names], rows, labels=3, verdicts=1)
+    charts = []
+    for position, target in enumerate(study.arms[0].recipe.pipeline.targets):
+        key, title = target_key(position, target), str(target)
+        if target.within is None:
+            charts += _errors(study, title, key, {"target": float(target.limit)})
+        else:
+            charts += _shares(
+                study, title, key, "% of areas within", {"target": 100 * float(target.share or 1)}
+            )
+    text = "A target is met if the mean over the trials meets it. A single release may still miss it."
+    return Section("Targets", text, [grid, Plots("Each target against ε.", charts)])
 
 
 def _against_epsilon(study: Study) -> Section:
-    first = study.arms[0].recipe
-    total, *_, cells = first.queries
-    targets = {(each.geography, each.query): float(each.error) for each in first.pipeline.targets}
-    figures = {
-        caption: {name: (name, query) for name in study.geographies}
-        for caption, query in (("Totals.", total), ("All cells.", cells))
-    }
-    criteria = {str(each): (each.geography, each.query) for each in study.criteria}
-    if set(criteria.values()) != {key for each in figures.values() for key in each.values()}:
-        figures = {"The criteria.": criteria, **figures}
-    plots = []
-    for caption, keys in figures.items():
-        panels = [
-            _curves(study, title, (*key, ALL, ALL, ERROR), targets.get(key), positive=True)
-            for title, key in keys.items()
+    queries, plots = study.arms[0].recipe.queries, []
+    for query in dict.fromkeys([queries.total, queries.detailed]):
+        keys = {name: (name, query, ALL, ALL, ERROR) for name in study.geographies}
+        charts = [
+            chart for name, key in keys.items() for chart in _errors(study, f"{name}: {query}", key, {})
         ]
-        plots.append(Plot(caption, _chart(study, panels, "ε", "mean error per area", log="xy")))
-    text = (
-        "An area's error in a query is the sum of its entries' absolute errors. Bars span two Monte Carlo "
-        "standard errors each way, and dashed lines are the pipeline's targets. Errors of exactly zero, such "
-        "as an invariant's, are not drawn."
-    )
-    if len({runs.arm.variant.series for runs in study.finished}) > _MOST_SERIES:
-        text += f" Plots show the first {_MOST_SERIES} series, and results.csv has them all."
+        plots.append(Plots(f"The query {query}.", charts))
+    text = "Bars span two standard errors each way. Errors of exactly zero are not drawn."
+    if len({runs.arm.variant.series for runs in study.ours}) > MOST_SERIES:
+        text += f" Plots show the first {MOST_SERIES} series, and results.csv has them all."
     return Section("Error against ε", text, plots)
 
 
-def _curves(study: Study, title: str, key: Key, rule: float | None = None, positive: bool = False) -> Panel:
+def _errors(study: Study, title: str, key: Key, rules: dict[str, float]) -> list[Lines]:
     lines = []
     for name, series in study.series.items():
         values = np.concatenate([runs.at([key]) for runs in series])
-        values[(values.sum(axis=1) == 0) & positive] = np.nan
-        lines.append(_series(name, [runs.arm.epsilon for runs in series], values))
-    epsilons = sorted({runs.arm.epsilon for runs in study.finished})
-    apart = np.log(epsilons[-1] / epsilons[0]) / _MOST_TICKS / 1.5
-    ticks = epsilons[:1]
-    for epsilon in epsilons[1:]:
-        ticks += [epsilon] * bool(np.log(epsilon / ticks[-1]) >= apart)
-    return Panel(title, lines, {epsilon: f"{epsilon:.3g}" for epsilon in ticks}, rule)
+        values[values.sum(axis=1) == 0] = np.nan
+        lines.append(study.line(name, [runs.arm.epsilon for runs in series], values))
+    drawn = [line for line in lines if line.y]
+    return [Lines(title, drawn, "ε", "mean error per area", _ticks(study), rules, "xy")] * bool(drawn)
+
+
+def _shares(study: Study, title: str, key: Key, label: str, rules: dict[str, float]) -> list[Lines]:
+    lines = [
+        study.line(
+            name, [runs.arm.epsilon for runs in series], 100 * np.concatenate([r.at([key]) for r in series])
+        )
+        for name, series in study.series.items()
+    ]
+    drawn = [line for line in lines if line.y]
+    return [Lines(title, drawn, "ε", label, _ticks(study), rules, "x", (-4, 104))] * bool(drawn)
+
+
+def _ticks(study: Study) -> dict[float, str]:
+    """Values of ε that stand far enough apart on a logarithmic axis."""
+    first, *others = (runs.arm for runs in study.ours)
+    apart, kept = np.log(study.ours[-1].arm.epsilon / first.epsilon) / _MOST_TICKS, [first]
+    for arm in others:
+        kept += [arm] * bool(np.log(arm.epsilon / kept[-1].epsilon) > apart)
+    return {arm.epsilon: epsilon_text(arm) for arm in kept}
 
 
 def _splits(study: Study) -> Section:
-    arms = [series[0].arm for series in study.series.values()]
-    levels = list(dict.fromkeys(level for arm in arms for level in arm.shares))
-    shares = {level: [100 * arm.shares.get(level, 0) for arm in arms] for level in levels}
-    stacks = [Series(level, range(len(arms)), values) for level, values in shares.items()]
-    panel = Panel("", stacks, dict(enumerate(study.series)))
-    split = Plot("Each level's share.", Chart([panel], "", "% of the budget", "stacks", legend=levels))
-    budgets = _spread(list(study.budgets), 2 if len(study.criteria) > 6 else 3)
-    chart = _chart(study, [_changes(study, each) for each in budgets], "", "% change in error", kind="bars")
-    changes = Plot(f"Errors against those of {study.arms[0].variant.series}. Lower is better.", chart)
-    text = "All variants use the same seeds, so they are compared seed by seed."
-    return Section("Splits side by side", text, [split, changes])
+    arms = {name: series[0].arm for name, series in study.series.items()}
+    levels = list(dict.fromkeys(level for arm in arms.values() for level in arm.shares))
+    rows = [[name, *(percent(arm.shares.get(level, 0)) for level in levels)] for name, arm in arms.items()]
+    first = study.arms[0].variant.series
+    changes = [_changes(study, runs, first) for runs in study.ours]
+    caption = f"Change in error from “{first}” at the same budget. A minus is better."
+    grids = [
+        Grid("Each level's share of the budget.", ["series", *levels], rows * (len(rows) > 1)),
+        Grid(caption, ["variant", *map(str, study.criteria)], list(filter(None, changes))),
+    ]
+    return Section("Splits", "All variants use the same seeds, so they are compared seed by seed.", grids)
 
 
-def _changes(study: Study, budget: str) -> Panel:
-    ticks, bars = {float(place): str(each) for place, each in enumerate(study.criteria)}, []
-    for runs in study.budgets[budget]:
-        reference = reference_for(runs, study.finished, study.arms[0].variant.series)
-        if reference and reference is not runs:
-            ours, theirs = runs.errors(study.criteria), reference.errors(study.criteria)
-            scale = np.where(theirs.any(axis=1), theirs.mean(axis=1), np.nan)[:, None]
-            bars.append(_series(runs.arm.variant.series, ticks, 100 * (ours - theirs) / scale))
-    return Panel(budget, bars, ticks, 0)
+def _changes(study: Study, runs: Runs, first: str) -> list[str]:
+    reference = reference_for(runs, study.finished, first)
+    if reference is None or reference is runs:
+        return []
+    ours, theirs = runs.errors(study.criteria), reference.errors(study.criteria)
+    scale = np.where(theirs.any(axis=1), theirs.mean(axis=1), np.nan)[:, None]
+    means = mean_and_error(100 * (ours - theirs) / scale)[0]
+    return [
+        runs.arm.variant.name,
+        *("n/a" if np.isnan(each) else f"{number(each, True, 2)}%" for each in means),
+    ]
 
 
 def _bias(study: Study) -> Section:
-    first = study.finished[0]
-    level, total = first.arm.recipe.pipeline.levels[-1], next(iter(first.arm.recipe.queries))
-    keys = [key for key in first.rows if key[:3] == (level, total, "size") and key[4] == "mean_signed_error"]
-    ticks = {float(place): key[3] for place, key in enumerate(keys)}
-    panels = [
-        Panel(budget, [_series(runs.arm.variant.series, ticks, runs.at(keys)) for runs in members], ticks, 0)
-        for budget, members in study.budgets.items()
-    ]
-    chart = _chart(study, panels, f"true total of the {level}", "published less true")
+    charts = []
+    for runs in (runs for series in study.series.values() for runs in _spread(series)):
+        level, total = runs.arm.recipe.pipeline.levels[-1], runs.arm.recipe.queries.total
+        keys = [
+            key for key in runs.rows if key[:3] == (level, total, "size") and key[4] == "mean_signed_error"
+        ]
+        values = {key[3]: runs.mean(key) for key in keys}
+        if any(values.values()):
+            charts.append(
+                Bars(runs.arm.variant.name, values, "published less true", f"true total of the {level}")
+            )
     text = "Counts cannot be negative, so noise tends to move people from large areas into small ones."
-    return Section("Bias by area size", text, [Plot(f"Mean signed error of {level} totals.", chart)])
+    caption = f"The mean error of {study.level} totals, with its sign. Each chart has its own scale."
+    return Section("Bias by area size", text, [Plots(caption, charts[:MOST_SERIES])])
 
 
-def _reconstruction(study: Study) -> Section:
-    level = study.arms[0].recipe.pipeline.levels[-1]
-    titles = {"match_rate": "everyone", "unique_match_rate": "people unique in their area"}
-    titles["baseline_unique_match_rate"] = "unique, by a baseline guess"
-    panels = [
-        _curves(study, title, (level, "", RECONSTRUCTION, ALL, metric)) for metric, title in titles.items()
+def _risk(study: Study) -> Section:
+    sure, rebuilt = "% sure of a unique record", (study.level, "", RECONSTRUCTION, ALL, "match_rate")
+    charts = [
+        *_shares(study, "The best attack", attack_key(study.level, CERTAINTY), sure, {}),
+        *_shares(study, "A guess alone", attack_key(study.level, GUESSED), sure, {}),
+        *_shares(study, "Records rebuilt from margins", rebuilt, "% of all records", {}),
     ]
-    chart = _chart(study, panels, "ε", "share of records matched", log="x", y_range=(0, 1.03))
     text = (
-        "Records are rebuilt from each smallest area's published margins, and matched with the true ones. "
-        "The baseline uses only the area's total and its parent's shares."
+        "A record is unique if no other in its smallest area has the same values. The guess uses only the "
+        "area's total and the shares of the area around it."
     )
-    return Section("Reconstruction", text, [Plot("Records matched on area and every attribute.", chart)])
+    return Section("Risk against ε", text, [Plots("With no protection, an attack is 100% sure.", charts)])
 
 
-def _series(label: str, x: Iterable[float], values: Floats) -> Series:
-    """The means of `values`, which are `(x, seeds)`, where they are defined."""
-    means, errors = mean_and_error(values)
-    kept = ~np.isnan(means)
-    return Series(
-        label,
-        np.array(list(x))[kept].tolist(),
-        means[kept].tolist(),
-        (2 * np.nan_to_num(errors[kept])).tolist(),
-    )
-
-
-def _chart(study: Study, panels: Sequence[Panel], x_label: str, y_label: str, **look: Any) -> Chart:
-    drawn = [panel for panel in panels if any(series.y for series in panel.series)]
-    return Chart(drawn, x_label, y_label, legend=list(study.series), **look)
-
-
-def _spread(names: list[str], most: int) -> list[str]:
-    """At most so many, evenly spaced, with the first and the last."""
-    return [names[k] for k in np.unique(np.linspace(0, len(names) - 1, most).round().astype(int))]
+def _spread(series: Sequence[Runs]) -> list[Runs]:
+    """A few budgets, evenly spaced, with the first and the last."""
+    return [series[k] for k in np.unique(np.linspace(0, len(series) - 1, _MOST_BUDGETS).round().astype(int))]

@@ -2,19 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
 from topdown.common.arrays import Floats
-from topdown.lab.evaluation.metrics import ALL
+from topdown.lab.evaluation.metrics import ALL, ERROR, Key
+from topdown.lab.evaluation.targets import is_met, target_key
 from topdown.lab.experiments.arms import Arm
 from topdown.lab.experiments.file import Criterion
 from topdown.lab.experiments.store import Store
+from topdown.pipeline.targets import Target
 
 KEYS = ["geography", "query", "breakdown", "group", "metric"]
-ERROR = "mean_absolute_error"
-Key = tuple[str, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,17 +30,32 @@ class Runs:
     @staticmethod
     def load(arm: Arm, seeds: Sequence[int], store: Store) -> "Runs":
         runs = [store.load(arm.digest, seed) or [] for seed in seeds]
-        areas = {each[: len(KEYS)]: each.areas for run in runs for each in run}
+        areas = {each.key: each.areas for run in runs for each in run}
         rows = {key: row for row, key in enumerate(areas)}
         values = np.full((len(rows), len(runs)), np.nan)
         for column, run in enumerate(runs):
-            values[[rows[each[: len(KEYS)]] for each in run], column] = [each.value for each in run]
-        return Runs(arm, rows, list(areas.values()), values)  # type: ignore[arg-type]
+            values[[rows[each.key] for each in run], column] = [each.value for each in run]
+        return Runs(arm, rows, list(areas.values()), values)
 
     def at(self, keys: Sequence[Key]) -> Floats:
         """`(keys, seeds)`, with NaN for a key that this arm does not have."""
         rows = np.array([self.rows.get(key, -1) for key in keys], int)
         return np.where(rows[:, None] >= 0, self.values[rows], np.nan)
+
+    def mean(self, key: Key) -> float:
+        return float(mean_and_error(self.at([key]))[0][0])
+
+    @cached_property
+    def targets(self) -> list[tuple[Target, float]]:
+        """Each of its pipeline's targets, and the mean of its scores."""
+        targets = enumerate(self.arm.recipe.pipeline.targets)
+        return [(target, self.mean(target_key(position, target))) for position, target in targets]
+
+    @property
+    def meets_targets(self) -> bool | None:
+        """None if no target covers any area."""
+        verdicts = {is_met(*each) for each in self.targets} - {None}
+        return all(verdicts) if verdicts else None
 
     def errors(self, criteria: Sequence[Criterion]) -> Floats:
         return self.at([(each.geography, each.query, ALL, ALL, ERROR) for each in criteria])
@@ -62,10 +78,10 @@ def reference_for(runs: Runs, finished: Sequence[Runs], series: str) -> Runs | N
     )
 
 
-def describe(arm: Arm) -> dict[str, str | float]:
-    """The columns that name a variant."""
+def describe(arm: Arm, first: Arm) -> dict[str, str | float]:
+    """The columns that name a variant. They are the same as for the first."""
     variant = arm.variant
-    grid = {f"grid.{key}": label for key, label in variant.grid.items()}
+    grid = {f"grid.{key}": variant.grid.get(key, "") for key in first.variant.grid}
     budget = {"epsilon": arm.epsilon, "delta": arm.delta, "rho": arm.rho}
     return {"variant": variant.name, "series": variant.series, **grid, **budget}
 
@@ -73,12 +89,17 @@ def describe(arm: Arm) -> dict[str, str | float]:
 def results_table(arms: Sequence[Arm], finished: Sequence[Runs]) -> pd.DataFrame:
     """A row for each finished variant and figure. Differences are from the first series, seed by seed."""
     figures = ["areas", "replicates", "mean", "std_error", "difference", "difference_std_error"]
-    columns, parts = [*describe(arms[0]), *KEYS, *figures], []
+    columns, parts = [*describe(arms[0], arms[0]), *KEYS, *figures], []
     for runs in finished:
         reference = reference_for(runs, finished, arms[0].variant.series)
         paired = runs.values - (reference.at(list(runs.rows)) if reference else np.nan)
         replicates = np.count_nonzero(~np.isnan(runs.values), axis=1)
-        values = [*describe(runs.arm).values(), *zip(*runs.rows, strict=True), runs.areas, replicates]
+        values = [
+            *describe(runs.arm, arms[0]).values(),
+            *zip(*runs.rows, strict=True),
+            runs.areas,
+            replicates,
+        ]
         values += [*mean_and_error(runs.values), *mean_and_error(paired)]
         parts.append(pd.DataFrame(dict(zip(columns, values, strict=True))))
     return pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(columns=columns)
@@ -88,11 +109,11 @@ def variants_table(
     arms: Sequence[Arm], finished: Sequence[Runs], failures: dict[str, str], criteria: Sequence[Criterion]
 ) -> pd.DataFrame:
     """A row for each variant: whether it failed, meets its pipeline's targets, or is dominated."""
-    meets = {runs.arm: _meets_targets(runs) for runs in finished}
+    meets = {runs.arm: runs.meets_targets for runs in finished}
     beaten = dict(_dominated(finished, criteria))
     rows = [
         {
-            **describe(arm),
+            **describe(arm, arms[0]),
             "meets_targets": meets.get(arm),
             "dominated_by": beaten.get(arm, ""),
             "failure": failures.get(arm.digest, ""),
@@ -102,16 +123,9 @@ def variants_table(
     return pd.DataFrame(rows).astype({"meets_targets": "boolean"})
 
 
-def _meets_targets(runs: Runs) -> bool | None:
-    targets = runs.arm.recipe.pipeline.targets
-    errors = runs.errors([Criterion(geography=each.geography, query=each.query) for each in targets])
-    limits = [float(each.error) for each in targets]
-    return bool((errors.mean(axis=1) <= limits).all()) if targets else None
-
-
 def _dominated(finished: Sequence[Runs], criteria: Sequence[Criterion]) -> Iterator[tuple[Arm, str]]:
-    """Each dominated arm, and the name of the cheapest arm that dominates it."""
-    errors = {runs.arm: runs.errors(criteria) for runs in finished}
+    """Each dominated arm, and the name of the cheapest that dominates it. Other methods are not ranked."""
+    errors = {runs.arm: runs.errors(criteria) for runs in finished if runs.arm.statement}
     cheapest = sorted(errors, key=lambda arm: (arm.epsilon, np.nansum(errors[arm])))
     for arm, own in errors.items():
         better = next((other for other in cheapest if dominates(other, errors[other], arm, own)), None)

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from topdown.common.files import owner_only, replacing
 from topdown.common.locks import lock
 from topdown.lab.evaluation.metrics import Score
-from topdown.lab.reports.output import write_text
 
 FOLDER = ".runs"
 _FORMAT_VERSION = 1
@@ -31,7 +31,8 @@ class Store:
 
     def save(self, digest: str, seed: int, scores: Sequence[Score]) -> None:
         content = {"format_version": _FORMAT_VERSION, "scores": scores}
-        write_text(self._path(digest, seed), json.dumps(content), confidential=True)
+        with replacing(self._path(digest, seed)) as temporary:
+            owner_only(temporary).write_text(json.dumps(content), encoding="utf-8")
 
     def _path(self, digest: str, seed: int) -> Path:
         return self.folder / f"{digest}-{seed}.json"

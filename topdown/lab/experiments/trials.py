@@ -1,10 +1,10 @@
 """One seeded run of one variant, as a worker does it."""
 
+import math
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
-from math import isnan
 from pathlib import Path
 from uuid import UUID, uuid4
 
@@ -12,14 +12,26 @@ from topdown.common.arrays import Counts
 from topdown.common.errors import CheckError, UserError
 from topdown.engine.simulation import Simulator
 from topdown.geography.tree import Geography
+from topdown.lab.audits import differencing
+from topdown.lab.audits.certainty import certainty
+from topdown.lab.audits.matching import Attack
 from topdown.lab.audits.reconstruction import match_rates
-from topdown.lab.evaluation.comparison import Comparison
+from topdown.lab.audits.resolution import Resolution
+from topdown.lab.evaluation.comparison import Table
 from topdown.lab.evaluation.metrics import ALL, Score, score
+from topdown.lab.evaluation.publication import Publication, Records
+from topdown.lab.evaluation.queries import Queries
+from topdown.lab.evaluation.risk import attack_key, attack_rows
+from topdown.lab.evaluation.targets import target_rows
 from topdown.lab.experiments.file import Reconstruction
+from topdown.lab.experiments.flaws import flaw_rows
+from topdown.lab.experiments.perturbing import Perturbation
+from topdown.lab.experiments.swapping import Swapping
 from topdown.pipeline.design import Design
 from topdown.pipeline.model import Pipeline
 
-RECONSTRUCTION = "reconstruction"
+RECONSTRUCTION, DIFFERENCING, MOVED = "reconstruction", "differencing_certainty", "moved_share"
+SLIVERS = ("overlays", "siblings")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -32,11 +44,16 @@ class Data:
 
 @dataclass(frozen=True)
 class Recipe:
-    """What to run and to score. It holds nothing confidential: its pipeline has no input."""
+    """What to run and to score. It holds nothing confidential: its pipeline has no input.
+
+    With no `method` it runs topdown. With `compared`, it also scores what sets the methods apart.
+    """
 
     pipeline: Pipeline = field(compare=False)
-    queries: Mapping[str, tuple[str, ...]] = field(compare=False)
+    queries: Queries = field(compare=False)
     reconstruction: Reconstruction | None = field(compare=False)
+    compared: bool = field(compare=False)
+    method: Perturbation | Swapping | None = field(compare=False)
     identity: UUID = field(default_factory=uuid4)
     """Lets a worker know the recipe again, and keep its design from one seed to the next."""
 
@@ -49,10 +66,10 @@ class Outcome:
     failure: str = ""
 
 
-def attempt(recipe: Recipe, data: Data, seed: int) -> Outcome:
+def attempt(data: Data, recipe: Recipe, seed: int) -> Outcome:
     """Never raises: an exception's text might hold a count, and a worker would write it to its log."""
     try:
-        return Outcome(_scores(recipe, data, seed))
+        return Outcome(tuple(each for each in _scores(data, recipe, seed) if not math.isnan(each.value)))
     except (UserError, CheckError) as error:
         return Outcome(failure=f"seed {seed}: {error}")
     except Exception as error:
@@ -61,26 +78,74 @@ def attempt(recipe: Recipe, data: Data, seed: int) -> Outcome:
         return Outcome(failure=f"seed {seed}: {type(error).__name__} in {place}: {error}")
 
 
-@lru_cache(maxsize=2)
-def _design(recipe: Recipe) -> Design:
-    return Design.of(recipe.pipeline)
+def _scores(data: Data, recipe: Recipe, seed: int) -> Iterator[Score]:
+    pipeline, asked = recipe.pipeline, recipe.reconstruction or Reconstruction()
+    attack = Attack.of(Resolution.of(pipeline, asked.margins), data.geography, seed, asked.areas)
+    publication, rows = (_other_method if recipe.method else _topdown)(data, recipe, attack, seed)
+    yield from score(publication, pipeline.geographies, recipe.queries)
+    yield from target_rows(pipeline, publication)
+    yield from rows
+    if recipe.compared:
+        yield from flaw_rows(pipeline, publication, recipe.queries)
+        yield from _differencing(recipe, publication, attack)
 
 
-def _scores(recipe: Recipe, data: Data, seed: int) -> tuple[Score, ...]:
-    pipeline, geography, asked = recipe.pipeline, data.geography, recipe.reconstruction
-    design = _design(recipe)
-    published = Simulator.of(design, geography, data.truth).run(seed)
-    tables = Comparison.of(geography, pipeline.cells.size, data.truth, published)
-    queries = {name: pipeline.cells.margin(axes) for name, axes in recipe.queries.items()}
-    scores = list(score(tables, geography, pipeline.geographies, queries))
-    if asked:
-        rates = match_rates(
-            design, geography, data.truth, published, seed, margins=asked.margins, areas=asked.areas
-        )
-        level, areas = pipeline.levels[-1], min(asked.areas, len(tables.sizes))
-        scores += [
-            Score(level, "", RECONSTRUCTION, ALL, name, areas, rate)
+def _topdown(data: Data, recipe: Recipe, attack: Attack, seed: int) -> tuple[Publication, list[Score]]:
+    """A release holds its noisy measurements too, so a thorough attacker also fits them with a prior."""
+    pipeline, rows = recipe.pipeline, []
+    published = _simulate(data, recipe, pipeline.postprocess.estimator, seed)
+    guesses = [attack.as_published(published)]
+    if recipe.reconstruction:
+        rebuilt = attack.rebuilt(published)
+        rates = match_rates(attack, data.truth, published, rebuilt)
+        rows = [
+            Score(pipeline.levels[-1], "", RECONSTRUCTION, ALL, name, len(attack.areas), rate)
             for name, rate in rates.items()
-            if not isnan(rate)
         ]
-    return tuple(scores)
+        guesses += [rebuilt, *_refitted(data, recipe, attack, seed)]
+    rows += attack_rows(attack, data.truth, guesses, attack.baseline(published))
+    return Records.of(pipeline.cells, data.geography, data.truth, published), rows
+
+
+def _refitted(data: Data, recipe: Recipe, attack: Attack, seed: int) -> Iterator[Table]:
+    if recipe.pipeline.postprocess.estimator != "bayes":
+        yield attack.as_published(_simulate(data, recipe, "bayes", seed))
+
+
+def _simulate(data: Data, recipe: Recipe, estimator: str, seed: int) -> Counts:
+    return Simulator.of(_design(recipe, estimator), data.geography, data.truth).run(seed)
+
+
+@lru_cache(maxsize=4)
+def _design(recipe: Recipe, estimator: str) -> Design:
+    postprocess = recipe.pipeline.postprocess.model_copy(update={"estimator": estimator})
+    return Design.of(recipe.pipeline.model_copy(update={"postprocess": postprocess}))
+
+
+def _other_method(data: Data, recipe: Recipe, attack: Attack, seed: int) -> tuple[Publication, list[Score]]:
+    """The attacker has the tables that topdown measures in the smallest areas, as that method shows them."""
+    schema, level, rows = recipe.pipeline.cells, recipe.pipeline.levels[-1], []
+    publication: Publication
+    if isinstance(recipe.method, Swapping):
+        swapped, moved = recipe.method.swap(schema, data.geography, data.truth, seed)
+        publication = Records.of(schema, data.geography, data.truth, swapped)
+        rows.append(Score(level, "", ALL, ALL, MOVED, len(data.geography.levels[-1]), moved))
+    elif recipe.method:
+        publication = recipe.method.publish(schema, data.geography, data.truth, seed)
+    if recipe.reconstruction:
+        tables = dict.fromkeys([*recipe.queries.published(level).values(), *recipe.reconstruction.margins])
+        rebuilt, baseline = attack.from_figures(publication, list(filter(attack.resolution.shows, tables)))
+        rows += attack_rows(attack, data.truth, [rebuilt], baseline)
+    return publication, rows
+
+
+def _differencing(recipe: Recipe, publication: Publication, attack: Attack) -> Iterator[Score]:
+    geography, level = publication.geography, recipe.pipeline.levels[-1]
+    kinds = (
+        list(differencing.between_overlays(geography, recipe.pipeline.geography.overlays)),
+        list(differencing.between_siblings(geography, attack.areas)),
+    )
+    for group, slivers in zip(SLIVERS, kinds, strict=True):
+        count = sum(each.wholes.shape[0] for each in slivers)
+        clues = differencing.differences(publication, recipe.queries, slivers)
+        yield Score(*attack_key(level, DIFFERENCING, group), count, certainty(clues))

@@ -1,4 +1,4 @@
-"""The folder of a report: never in a release, never over a user's files, and for its owner alone."""
+"""The folder of a report: never in a release, never over a user's files, and written all at once."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,9 +7,9 @@ import pandas as pd
 import pyarrow as pa
 
 from topdown.common.errors import UserError
-from topdown.common.files import replacing
-from topdown.publish.exports.files import inert
-from topdown.release import manifest
+from topdown.lab.reports.page import Page, render
+from topdown.publish.exports.files import write_rows
+from topdown.release import outputs
 
 REPORT = "report.html"
 
@@ -19,44 +19,25 @@ def check_folder(out: Path, command: str, tables: Mapping[str, str]) -> None:
 
     An earlier report of the same command may be replaced.
     """
-    if release := manifest.release_around(out):
-        raise UserError(
-            f"{out} lies inside the release {release}, where everything may be published. "
-            "A report is made from the true counts, so choose a folder outside it"
-        )
-    for folder in out, *out.parents:
-        if folder.exists() and not folder.is_dir():
-            raise UserError(f"{folder} is a file, not a folder")
+    outputs.check_folder(out)
     others = [name for name, heading in tables.items() if _foreign(out / name, f"{heading},", ",marking")]
-    others += [REPORT] * _foreign(out / REPORT, "<!DOCTYPE html>", f'"generator" content="topdown {command}"')
+    others += [REPORT] * _foreign(out / REPORT, "<!DOCTYPE html>", f"generator content=topdown {command}")
     if others:
         raise UserError(f"{out / others[0]} exists, and this command did not write it; choose another folder")
 
 
-def make_folder(folder: Path, confidential: bool) -> None:
-    folder.mkdir(0o700 if confidential else 0o777, parents=True, exist_ok=True)
-
-
-def write_text(path: Path, text: str, confidential: bool) -> None:
-    """The file appears whole or not at all."""
-    with replacing(path) as temporary:
-        temporary.touch(0o600 if confidential else 0o666)
-        temporary.write_text(text, encoding="utf-8", newline="")
-
-
-def as_csv(table: pd.DataFrame) -> str:
-    """Text that a spreadsheet would take for a formula gets an apostrophe in front."""
-    table = table.copy()
-    for name in table.columns:
-        if pd.api.types.is_string_dtype(table[name].dtype):
-            table[name] = inert(pa.array(table[name], pa.string())).to_pylist()
-    return table.to_csv(index=False, float_format="%.10g", lineterminator="\r\n")
+def write(out: Path, tables: Mapping[str, pd.DataFrame], page: Page) -> None:
+    """The tables as CSV files of those names, and the page."""
+    with outputs.staged(out, replace=True, confidential=page.confidential) as scratch:
+        for name, table in tables.items():
+            write_rows(scratch / name, [pa.Table.from_pandas(table, preserve_index=False)], private=True)
+        (scratch / REPORT).write_text(render(page), encoding="utf-8")
 
 
 def _foreign(path: Path, start: str, sign: str) -> bool:
-    """Whether a file is there that does not begin as ours do."""
+    """Whether a file is there that does not begin as ours do, quotes apart."""
     if not path.is_file():
         return path.exists()
     with path.open(encoding="utf-8", errors="replace") as file:
-        head = file.read(10_000)
+        head = file.read(10_000).replace('"', "")
     return not (head.startswith(start) and sign in head)

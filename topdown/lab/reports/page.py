@@ -1,62 +1,82 @@
 """A report as one HTML page, with no script and nothing to fetch."""
 
 import base64
-import math
-from collections.abc import Container, Mapping, Sequence
+import textwrap
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 
+import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from tabulate import tabulate
 
+from topdown.common import terminal
 from topdown.lab.reports import plots
+from topdown.lab.reports.words import MET, MISSED
 
 CONFIDENTIAL = "CONFIDENTIAL"
 
 
 @dataclass(frozen=True)
 class Grid:
-    """A table of text. Its first `labels` columns are words, and the others numbers."""
+    """A table of text. Its first `labels` columns are words, and the others numbers.
+
+    In the column numbered `verdicts`, and nowhere else, "met" is green and "missed" is red.
+    """
 
     caption: str
     headings: Sequence[str]
     rows: Sequence[Sequence[str]]
     labels: int = 1
     folded: bool = False
-    highlighted: Container[int] = ()
+    verdicts: int | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.rows)
+
+    def __str__(self) -> str:
+        return terminal.table(self.rows, self.headings, right_from=self.labels)
+
+    @property
+    def frame(self) -> pd.DataFrame:
+        return pd.DataFrame(list(self.rows), columns=list(self.headings))
 
 
 @dataclass(frozen=True)
-class Plot:
+class Plots:
+    """Charts that stand side by side where the screen is wide enough."""
+
     caption: str
-    chart: plots.Chart
+    charts: Sequence[plots.Chart]
+
+    def __bool__(self) -> bool:
+        return bool(self.charts)
 
 
 @dataclass(frozen=True)
 class Section:
+    """It is left out if all its items are empty."""
+
     title: str
     text: str
-    items: Sequence[Grid | Plot]
-
-    @property
-    def shown(self) -> list[Grid | Plot]:
-        return [item for item in self.items if (item.rows if isinstance(item, Grid) else item.chart.panels)]
+    items: Sequence[Grid | Plots]
 
 
 @dataclass(frozen=True)
 class Page:
+    """It opens with `summary`: a few plain sentences under each of its keys."""
+
     command: str
     title: str
     confidential: bool
     warnings: Sequence[str]
-    facts: Mapping[str, str]
+    summary: Mapping[str, str]
     sections: Sequence[Section]
 
 
 def render(page: Page) -> str:
-    def image(plot: Plot) -> str:
+    def image(chart: plots.Chart) -> str:
         # As an image, an SVG shares no ids with the others, and can run nothing.
-        svg = plots.draw(plot.chart, CONFIDENTIAL * page.confidential)
+        svg = plots.draw(chart, CONFIDENTIAL * page.confidential)
         return "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode()
 
     environment = Environment(
@@ -66,31 +86,16 @@ def render(page: Page) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    sections = [section for section in page.sections if section.shown]
-    template = environment.get_template("page.html.jinja")
-    return template.render(page=page, sections=sections, image=image, version=version("topdown-dp"))
-
-
-def as_text(grid: Grid) -> str:
-    """The table for a terminal."""
-    headings = [heading.replace(": ", ":\n") for heading in grid.headings]
-    alignment = ["left"] * grid.labels + ["right"] * (len(headings) - grid.labels)
-    return tabulate(grid.rows, headings, disable_numparse=True, colalign=alignment)
-
-
-def number(value: float, signed: bool = False, figures: int = 3) -> str:
-    """So many significant figures, or a whole number, and never an exponent."""
-    if math.isnan(value):
-        return "n/a"
-    if abs(value) < 0.0005:
-        return "0"
-    decimals = (
-        0 if value == round(value) else min(3, max(0, figures - 1 - math.floor(math.log10(abs(value)))))
+    return environment.get_template("page.html.jinja").render(
+        page=page,
+        sections=[section for section in page.sections if any(section.items)],
+        image=image,
+        verdicts=(MET, MISSED),
+        version=version("topdown-dp"),
     )
-    return f"{value:{'+' * signed},.{decimals}f}".replace("-", "−")
 
 
-def percent(share: float) -> str:
-    if math.isnan(share):
-        return "n/a"
-    return f"{number(100 * share, figures=2)}%" if share < 0.01 else f"{share:.1%}"
+def as_text(summary: Mapping[str, str], *grids: Grid) -> str:
+    """The opening of a report, for a terminal."""
+    paragraphs = [textwrap.fill(terminal.printable(text), 100) for text in summary.values()]
+    return "\n\n".join([*paragraphs, *(f"{grid.caption}\n{grid}" for grid in grids if grid)])

@@ -1,34 +1,36 @@
-"""Small multiples as SVG. Every label is drawn as it is written: none is read as mathtext or TeX."""
+"""Charts as SVG, each narrow enough for a phone. Labels are drawn as written, never as mathtext or TeX."""
 
 import io
 import math
+import textwrap
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
-from matplotlib.ticker import FixedLocator, FuncFormatter, Locator, MaxNLocator, NullLocator
+from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator, NullLocator
+
+from topdown.common.arrays import Floats
+from topdown.lab.reports.words import number
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333")
 _MARKERS = "osD^v"
-_WIDTH = 10.0
+_WIDTH = 3.7
+"""In inches. On a phone of 360 pixels the text then keeps its size."""
+_LINE = 0.17
+"""The height of a line of text, in inches."""
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,
     "svg.fonttype": "none",  # The browser draws the text, so any script is legible.
     "svg.hashsalt": "topdown",
     "font.sans-serif": ["DejaVu Sans", "Verdana"],
-    "font.size": 8.5,
-    "axes.titlesize": 10,
-    "axes.titleweight": "bold",
-    "axes.titlelocation": "left",
-    "axes.titley": 1.0,
+    "font.size": 8,
     "axes.edgecolor": "#9aa3ad",
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -41,169 +43,170 @@ _STYLE: dict[Any, Any] = {
 
 @dataclass(frozen=True)
 class Series:
-    """`errors` are the half-widths of the error bars, and `notes` are written at the ends of bars."""
+    """`errors` are the half-widths of error bars. A series keeps its `colour`, a number, in every chart."""
 
     label: str
     x: Sequence[float]
     y: Sequence[float]
     errors: Sequence[float] | None = None
-    notes: Sequence[str] = ()
+    colour: int = 0
 
 
 @dataclass(frozen=True)
-class Panel:
-    """`ticks` labels the x axis, and a dashed line is drawn at the height `rule`."""
+class Lines:
+    """`rules` are dashed lines across the chart, by their labels. `log` names the logarithmic axes."""
 
     title: str
     series: Sequence[Series]
-    ticks: Mapping[float, str]
-    rule: float | None = None
+    x_label: str
+    y_label: str
+    ticks: Mapping[float, str] = field(default_factory=dict)
+    rules: Mapping[str, float] = field(default_factory=dict)
+    log: str = ""
+    y_range: tuple[float, float] | None = None
+    height: float = 2.5
+
+    def plot(self, axes: Axes) -> None:
+        for each in self.series:
+            colour, marker = _COLOURS[each.colour % len(_COLOURS)], _MARKERS[each.colour % len(_MARKERS)]
+            line = "-" if len(each.x) > 1 else ""
+            axes.plot(each.x, each.y, color=colour, marker=marker, ms=4.5, ls=line, label=_key(each.label))
+            if each.errors is not None:
+                low, high = np.subtract(each.y, each.errors), np.add(each.y, each.errors)
+                # A logarithmic axis cannot show a bar that reaches zero.
+                low = np.maximum(low, np.divide(each.y, 3)) if "y" in self.log else low
+                axes.vlines(each.x, low, high, colour, linewidth=0.9)
+        for label, height in self.rules.items():
+            axes.axhline(height, color="#444", linewidth=0.9, linestyle="--", label=_key(label))
+        axes.set(xscale=self._scale("x"), yscale=self._scale("y"), ylim=self.y_range)
+        _number(axes.xaxis, self.x_label)
+        _number(axes.yaxis, self.y_label)
+        if self.ticks:
+            axes.set_xticks(list(self.ticks), list(self.ticks.values()))
+        axes.grid(axis="y")
+
+    def _scale(self, axis: str) -> str:
+        return "log" if axis in self.log else "linear"
 
 
 @dataclass(frozen=True)
-class Chart:
-    """Panels that share a `legend`, which lists the series' labels in the order of their colours."""
+class Bars:
+    """A level bar for each category, from zero, with its own length written at its end."""
 
-    panels: Sequence[Panel]
+    title: str
+    values: Mapping[str, float]
     x_label: str
-    y_label: str
-    kind: Literal["lines", "bars", "stacks"] = "lines"
-    log: Literal["", "x", "y", "xy"] = ""
-    legend: Sequence[str] = ()
-    y_range: tuple[float, float] | None = None
+    y_label: str = ""
+
+    @property
+    def height(self) -> float:
+        return 0.9 + 0.24 * max(len(self.values), 3)
+
+    def plot(self, axes: Axes) -> None:
+        lengths, places = list(self.values.values()), range(len(self.values))
+        bars = axes.barh(places, lengths, 0.65, color=_COLOURS[0])
+        axes.bar_label(bars, [number(each, signed=min(lengths) < 0) for each in lengths], padding=2)
+        low, high = min(0, *lengths), max(0, *lengths)
+        room = 0.4 * (high - low or 1)  # For the figures at the ends.
+        axes.set(xlim=(low - room * (low < 0), high + room), xticks=[], xlabel=_wrapped(self.x_label, 30))
+        axes.set_yticks(places, [_wrapped(label, 20, 1) for label in self.values])
+        axes.set_ylabel(self.y_label)
+        axes.invert_yaxis()
+        axes.axvline(0, color="#444", linewidth=0.8)
+        axes.spines[["left", "bottom"]].set_visible(False)
+
+
+@dataclass(frozen=True, eq=False)
+class Map:
+    """A dot for each area. White is zero, and the two colours are the two signs."""
+
+    title: str
+    x: Floats
+    y: Floats
+    values: Floats
+    label: str
+    height: float = 3.7
+
+    def plot(self, axes: Axes) -> None:
+        sizes = np.abs(self.values)
+        order = np.argsort(sizes)  # The largest errors are drawn last, and so stay in sight.
+        # A few extreme areas would wash out all the others.
+        most = max(float(np.quantile(sizes, 0.99, method="higher")), 1.0)
+        many = len(order) > 1000
+        dots = axes.scatter(
+            self.x[order],
+            self.y[order],
+            float(np.clip(9000 / len(order), 1, 70)),
+            self.values[order],
+            cmap="PuOr_r",
+            vmin=-most,
+            vmax=most,
+            edgecolors="#9aa3ad",
+            linewidths=0 if many else 0.3,
+            rasterized=many,
+        )
+        degrees = np.abs(self.x).max() <= 180 and np.abs(self.y).max() < 90
+        axes.set_aspect(1 / math.cos(math.radians(self.y.mean())) if degrees else 1, "datalim")
+        axes.set(xticks=[], yticks=[], facecolor="#e9edf1")
+        axes.spines[:].set_visible(False)
+        ends = "both" if sizes.max() > most else "neither"
+        ticks = MaxNLocator(6, integer=True, symmetric=True)
+        axes.figure.colorbar(dots, location="bottom", label=self.label, extend=ends, ticks=ticks, pad=0.02)
+
+
+Chart = Lines | Bars | Map
 
 
 def draw(chart: Chart, stamp: str = "") -> str:
     """The chart as an SVG document. `stamp` goes in a corner, and so stays with a copied plot."""
-    with _plain_style():
-        figure, grid = _lay_out(chart)
-        for axes, panel in zip(grid, chart.panels, strict=True):
-            _plot(axes, panel, chart)
-            _label(axes, panel, chart)
-        _legend(figure, chart)
-        figure.text(0.995, 0.01, stamp, ha="right", va="bottom", color="#b3261e", weight="bold")
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        figure = Figure(layout="constrained")
+        axes = figure.add_subplot()
+        chart.plot(axes)
+        title = _wrapped(chart.title, 42, 3)
+        figure.suptitle(title, x=0.01, ha="left", weight="bold", size=8.5)
+        axes.set_title(stamp, loc="right", color="#b3261e", weight="bold", size=7)
+        lines = title.count("\n") + _legend(figure, axes)
+        figure.set_size_inches(_WIDTH, chart.height + _LINE * lines)
         text = io.StringIO()
-        figure.savefig(text, format="svg", metadata={"Date": None, "Creator": None})
+        figure.savefig(text, format="svg", dpi=200, metadata={"Date": None, "Creator": None})
     return text.getvalue()
 
 
-@contextmanager
-def _plain_style() -> Iterator[None]:
-    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        yield
+def _legend(figure: Figure, axes: Axes) -> int:
+    """Add one under the chart, if anything has a label. Returns its number of lines."""
+    labels = axes.get_legend_handles_labels()[1]
+    if not labels:
+        return 0
+    columns = 2 if max(map(len, labels)) <= 20 else 1
+    figure.legend(loc="outside lower left", ncols=columns, frameon=False)
+    return math.ceil(len(labels) / columns)
 
 
-def _lay_out(chart: Chart) -> tuple[Figure, list[Axes]]:
-    """Margins are in inches. Matplotlib's own layout engines take longer than the drawing does."""
-    count = len(chart.panels)
-    columns = count if count <= 3 else 2 if count == 4 else 3
-    rows, slant = math.ceil(count / columns), max(_slant(panel, columns) for panel in chart.panels)
-    top = 0.4 + 0.22 * math.ceil(len(chart.legend) / _legend_columns(chart))
-    high, gap, bottom = 1.9 if rows > 1 else 2.4, 0.65 + slant, 0.35 + 0.25 * bool(chart.x_label) + slant
-    height = top + rows * high + (rows - 1) * gap + bottom
-    figure = Figure((_WIDTH, height))
-    figure.subplots_adjust(0.085, bottom / height, 0.98, 1 - top / height, 0.25, gap / high)
-    figure.text(0.53, 0.1 / height, _short(chart.x_label, 110), ha="center", size=9.5)
-    figure.text(0.008, (1 + (bottom - top) / height) / 2, chart.y_label, va="center", rotation=90, size=9.5)
-    return figure, [figure.add_subplot(rows, columns, k + 1) for k in range(count)]
+def _number(axis: Axis, label: str) -> None:
+    """Round ticks, written in full."""
+    low, high = axis.get_view_interval()
+    axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+    if axis.get_scale() == "log":
+        label += " (log scale)"
+        if high > 5 * low:
+            steps = (1, 2, 5) if high < 150 * low else (1,)
+            powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)))
+            axis.set_major_locator(FixedLocator([step * 10.0**power for power in powers for step in steps]))
+    axis.set_minor_locator(NullLocator())
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{round(value, 9) + 0:,.7g}"))
+    axis.set_label_text(_wrapped(label, 46 if axis is axis.axes.xaxis else 34))
 
 
-def _slant(panel: Panel, columns: int) -> float:
-    """The further height that the ticks' labels need, if they do not fit side by side."""
-    longest = 0.072 * max((len(_short(label)) for label in panel.ticks.values()), default=0)
-    places = max(len(panel.ticks), 3)
-    return 0.46 * longest if longest * places > 0.75 * _WIDTH / columns else 0.0
+def _key(label: str) -> str:
+    """A legend's entry. The space keeps one that starts with an underscore, which would be hidden."""
+    return f" {_wrapped(label, 48, 1)}" if label else ""
 
 
-def _plot(axes: Axes, panel: Panel, chart: Chart) -> None:
-    stacked = np.zeros(1)
-    for place, series in enumerate(panel.series):
-        look = _look(chart, series.label)
-        if chart.kind == "lines":
-            axes.plot(series.x, series.y, linewidth=1.5, **look)
-            x = np.array(series.x)
-        elif chart.kind == "bars":
-            width = 0.8 / len(panel.series)
-            x = np.array(series.x) + width * (place + 0.5) - 0.4
-            bars = axes.bar(x, series.y, width, color=look["color"])
-            if series.notes:
-                axes.bar_label(bars, series.notes, padding=2, size=7, color="#55606d")
-                axes.margins(y=0.12)
-        else:
-            axes.bar(series.x, series.y, 0.6, stacked, color=look["color"], edgecolor="white")
-            stacked = stacked + series.y
-        if series.errors is not None:
-            low, high = np.subtract(series.y, series.errors), np.add(series.y, series.errors)
-            low = np.maximum(low, np.divide(series.y, 3)) if "y" in chart.log else low
-            axes.vlines(x, low, high, look["color"] if chart.kind == "lines" else "#222", linewidth=0.9)
-    if panel.rule is not None:
-        axes.axhline(panel.rule, color="#444", linewidth=0.9, linestyle="--" if panel.rule else "-")
-
-
-def _label(axes: Axes, panel: Panel, chart: Chart) -> None:
-    axes.set_title(_short(panel.title))
-    if "x" in chart.log:
-        axes.set_xscale("log")
-    if chart.y_range:
-        axes.set_ylim(chart.y_range)
-    axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
-    if "y" in chart.log:
-        axes.set_yscale("log")
-        if chart.kind == "bars":  # They start at a round number, and the shortest is still seen.
-            axes.set_ylim(bottom=10.0 ** math.floor(math.log10(axes.get_ylim()[0])))
-        axes.yaxis.set_major_locator(_log_ticks(*axes.get_ylim()))
-    for axis in axes.xaxis, axes.yaxis:
-        axis.set_minor_locator(NullLocator())
-    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{round(value, 9) + 0:,.7g}"))
-    spec = axes.get_subplotspec()
-    slanted = spec is not None and _slant(panel, spec.get_geometry()[1]) > 0
-    turn: dict[str, Any] = {"rotation": 33, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
-    axes.set_xticks(list(panel.ticks), [_short(label) for label in panel.ticks.values()], **turn)
-    if chart.kind != "lines":
-        spare = max(0, 3 - len(panel.ticks)) / 2
-        axes.set_xlim(min(panel.ticks) - 0.6 - spare, max(panel.ticks) + 0.6 + spare)
-    axes.grid(axis="y")
-
-
-def _log_ticks(low: float, high: float) -> Locator:
-    if high < 5 * low:
-        return MaxNLocator(5, steps=[1, 2, 5, 10])
-    steps = (1, 2, 5) if high < 300 * low else (1,)
-    powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)))
-    return FixedLocator([step * 10.0**power for power in powers for step in steps])
-
-
-def _legend(figure: Figure, chart: Chart) -> None:
-    if not chart.legend:
-        return
-    square: dict[str, Any] = {"marker": "s", "markersize": 8, "linestyle": ""}
-    block = {} if chart.kind == "lines" else square
-    drawn = {series.label for panel in chart.panels for series in panel.series if len(series.y)}
-    shown = [label for label in chart.legend if label in drawn]
-    handles = [Line2D([], [], **_look(chart, label) | block) for label in shown]
-    # The space keeps a label that starts with an underscore, which would otherwise be hidden.
-    labels = [f" {_short(label, 60)}" for label in shown]
-    figure.legend(handles, labels, loc="upper center", ncols=_legend_columns(chart), frameon=False)
-
-
-def _legend_columns(chart: Chart) -> int:
-    return max(2, 135 // (9 + max(map(len, chart.legend), default=0)))
-
-
-def _look(chart: Chart, label: str) -> dict[str, Any]:
-    """The parts of a stack have an order, and so have their colours."""
-    number = chart.legend.index(label) if chart.legend else 0
-    if chart.kind == "stacks":
-        return {"color": matplotlib.colormaps["YlGnBu"](0.2 + 0.75 * number / max(len(chart.legend) - 1, 1))}
-    return {
-        "color": _COLOURS[number % len(_COLOURS)],
-        "marker": _MARKERS[number % len(_MARKERS)],
-        "markersize": 4,
-    }
-
-
-def _short(label: str, most: int = 32) -> str:
+def _wrapped(label: str, width: int, lines: int = 2) -> str:
     """XML cannot hold control characters, even escaped."""
-    text = "".join(each if each.isprintable() else " " for each in label)
-    return text if len(text) <= most else text[: most - 1] + "…"
+    parts = textwrap.wrap("".join(each if each.isprintable() else " " for each in label), width)
+    if len(parts) > lines:
+        parts[lines - 1 :] = [" ".join(parts[lines - 1 :])[: width - 1] + "…"]
+    return "\n".join(parts)

@@ -1,0 +1,163 @@
+"""An attacker's guesses at the records of some smallest areas, and how many of them are right."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+import numpy as np
+from scipy.sparse import csr_array, hstack
+
+from topdown.common.arrays import Counts, Floats, Ints
+from topdown.geography.tree import Geography
+from topdown.lab.audits.rebuilding import Figures, proportional_fit, rebuild, rebuild_near
+from topdown.lab.audits.resolution import Resolution
+from topdown.lab.evaluation.comparison import Table, sparse
+from topdown.lab.evaluation.publication import Publication
+from topdown.lab.evaluation.queries import Axes
+
+AREAS = 2000
+"""By default, a geography with more smallest areas than this is sampled."""
+_FLOOR = 1e-3
+"""Added to a larger area's figures before they serve as a prior, since a zero may have been a small count."""
+
+
+@dataclass(frozen=True, eq=False)
+class Attack:
+    """A guess is a table `(sampled areas, kinds)`. Only `rates` sees the truth."""
+
+    resolution: Resolution
+    geography: Geography
+    areas: Ints
+    random: np.random.Generator
+
+    @staticmethod
+    def of(resolution: Resolution, geography: Geography, seed: int, areas: int = AREAS) -> "Attack":
+        """The seed chooses the sample, and breaks ties."""
+        random, count = np.random.default_rng(seed), len(geography.levels[-1])
+        sample = np.sort(random.choice(count, min(areas, count), replace=False))
+        return Attack(resolution, geography, sample, random)
+
+    def as_published(self, records: Counts) -> Table:
+        """Protected records, taken as they stand."""
+        positions = np.full(len(self.geography.levels[-1]), -1)
+        positions[self.areas] = np.arange(len(self.areas))
+        kept = positions[records.areas] >= 0
+        sample = Counts(positions[records.areas[kept]], records.cells[kept], records.counts[kept])
+        return sparse(self.resolution.coarsened(sample), self._shape)
+
+    def baseline(self, records: Counts) -> Table:
+        """Each area's total, shared out in its parent's proportions. It uses none of the area's detail."""
+        kept = np.isin(self._parents[records.areas], self._parents[self.areas])
+        parents = self.resolution.coarsened(Counts(*(each[kept] for each in records)).into(self._parents))
+        totals = self.as_published(records).sum(axis=1)
+        tables = (parents.between(parent, parent + 1) for parent in self._parents[self.areas])
+        return self._joined(
+            (table.cells, _share_out(int(total), table.counts))
+            for total, table in zip(totals, tables, strict=True)
+        )
+
+    def rebuilt(self, records: Counts) -> Table:
+        """Records with exactly the margins that the protected ones have."""
+        possible = self.resolution.possible
+        entries, size = self.resolution.entries(self.resolution.margins)
+        tables = self.as_published(records)[:, possible]
+
+        def guess(area: int) -> Ints:
+            row = slice(*tables.indptr[area : area + 2])
+            weights = np.tile(tables.data[row], len(entries))
+            totals = np.bincount(entries[:, tables.indices[row]].ravel(), weights, size)
+            return rebuild(entries, totals.astype(np.int64), self.random)
+
+        return self._joined((possible, guess(area)) for area in range(len(self.areas)))
+
+    def from_figures(self, publication: Publication, margins: Sequence[Axes]) -> tuple[Table, Table]:
+        """Records rebuilt from published tables alone, and the baseline from the same tables.
+
+        The margins must include the total. The parent's tables give the prior.
+        """
+        margins = sorted(margins, key=lambda axes: publication.schema.margin(axes).size)
+        levels, possible = self.geography.levels, self.resolution.possible
+        entries = self.resolution.entries(margins)[0]
+        own, above = (
+            _side_by_side(publication, level.name, margins) for level in (levels[-1], levels[-2:][0])
+        )
+        everywhere = above.sum(axis=0) + _FLOOR
+
+        @lru_cache(maxsize=1)  # Siblings stand together.
+        def shares(parent: int) -> Floats:
+            """One record more, spread as in all areas together, orders the kinds that the parent lacks."""
+            sums = everywhere / everywhere[0] + (_row(above, parent) if len(levels) > 1 else 0)
+            fit = proportional_fit(entries, sums, sums, np.ones(len(possible)))
+            return np.asarray(fit / fit.sum())
+
+        rebuilt, baseline = [], []
+        for area, parent in zip(self.areas, self._parents[self.areas], strict=True):
+            values = _row(own, area)
+            figures = Figures(values, *publication.bounds(values), np.isin(values, publication.withheld))
+            prior = shares(parent) * max(values[0], _FLOOR)
+            rebuilt.append(_occupied(possible, rebuild_near(entries, figures, prior, self.random)))
+            baseline.append(_occupied(possible, _share_out(int(values[0]), prior)))
+        return self._joined(rebuilt), self._joined(baseline)
+
+    def rates(self, truth: Counts, guess: Table) -> dict[str, float]:
+        """Shares of the true records that are matched on area and kind, one to one.
+
+        `unique` counts only records that are alone of their kind in their area, and `unique_precision`
+        is the share of the guess's unique records that are truly unique. A share of nobody is NaN.
+        """
+        true = self.as_published(truth)
+        unique, claimed = true == 1, guess == 1
+        shares = {
+            "match_rate": (true.minimum(guess).sum(), true.sum()),
+            "unique_match_rate": (unique.multiply(guess > 0).sum(), unique.sum()),
+            "unique_precision": (unique.multiply(claimed).sum(), claimed.sum()),
+        }
+        return {name: float(part / whole) if whole else math.nan for name, (part, whole) in shares.items()}
+
+    @property
+    def _shape(self) -> tuple[int, int]:
+        return len(self.areas), self.resolution.kinds.size
+
+    @cached_property
+    def _parents(self) -> Ints:
+        """Each smallest area's published parent. A geography of one level counts as one family."""
+        levels = self.geography.levels
+        parents = levels[-1].parents
+        return self.geography.official(len(levels) - 2)[1][parents] if len(levels) > 1 else parents
+
+    def _joined(self, rows: Iterable[tuple[Ints, Ints]]) -> Table:
+        """A guess, from each sampled area's kinds and their counts."""
+        occupied = (_occupied(*row) for row in rows)
+        parts = [Counts(np.full(len(kinds), k), kinds, counts) for k, (kinds, counts) in enumerate(occupied)]
+        return sparse(Counts.join(parts), self._shape)
+
+
+def _side_by_side(publication: Publication, level: str, margins: Sequence[Axes]) -> Table:
+    """A level's published figures `(areas, entries)`, margin after margin."""
+    parts = []
+    for table in (publication.table(level, axes) for axes in margins):
+        own = table.published
+        parts.append(
+            csr_array((own.data, table.entries[own.indices], own.indptr), (own.shape[0], table.size))
+        )
+    return csr_array(hstack(parts))
+
+
+def _row(table: Table, area: int) -> Ints:
+    row, own = np.zeros(table.shape[1], np.int64), slice(*table.indptr[area : area + 2])
+    row[table.indices[own]] = table.data[own]
+    return row
+
+
+def _occupied(kinds: Ints, counts: Ints) -> tuple[Ints, Ints]:
+    return kinds[counts > 0], counts[counts > 0]
+
+
+def _share_out(total: int, weights: Ints | Floats) -> Ints:
+    """`total` records in these proportions, by largest remainders."""
+    guess = np.zeros(len(weights), np.int64)
+    if total:
+        guess[:], remainders = np.divmod(weights * float(total), weights.sum())
+        guess[np.argsort(-remainders, kind="stable")[: total - guess.sum()]] += 1
+    return guess

@@ -1,0 +1,110 @@
+"""The `methods` section of an experiment: what offices use today, with the usual parameters."""
+
+from fractions import Fraction
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from topdown.common.arrays import Ints
+from topdown.common.errors import UserError, unknown
+from topdown.inputs.numbers import numbers
+from topdown.inputs.tables import read_table
+from topdown.lab.experiments.perturbing import CellKey, RandomRounding, Suppression, even_changes
+from topdown.lab.experiments.swapping import Swapping
+from topdown.pipeline.fields import KeyProblem, Location, Positive, Section
+from topdown.pipeline.model import Pipeline
+from topdown.pipeline.sources import TableFile
+from topdown.pipeline.targets import Share
+
+_MOST = 100
+"""No office changes or withholds more, and an attack's tables of bounds grow with it."""
+_PTABLE = ("pcv", "ckey", "pvalue")
+"""ONS's headings for the count, the cell key and the change."""
+
+
+class CellKeySettings(Section):
+    method: Literal["cell-key"]
+    max_change: int = Field(default=2, ge=1, le=_MOST)
+    variance: Positive = Fraction(1)
+    ptable: Location | None = None
+    threshold: int = Field(default=0, ge=0, le=_MOST)
+
+    @model_validator(mode="after")
+    def _one_table(self) -> Self:
+        for key in sorted(self.model_fields_set & {"max_change", "variance"}) if self.ptable else ():
+            raise KeyProblem("has no effect, because ptable gives the changes", key)
+        return self
+
+    def prepared(self, pipeline: Pipeline) -> CellKey:
+        if self.ptable:
+            return CellKey(_read_changes(self.ptable), self.threshold)
+        return CellKey(even_changes(self.max_change, float(self.variance)), self.threshold)
+
+
+class RoundingSettings(Section):
+    method: Literal["rounding"]
+    base: int = Field(default=3, ge=2, le=_MOST)
+
+    def prepared(self, pipeline: Pipeline) -> RandomRounding:
+        return RandomRounding(self.base)
+
+
+class SuppressionSettings(Section):
+    method: Literal["suppression"]
+    threshold: int = Field(default=3, ge=2, le=_MOST)
+    zeros: bool = False
+
+    def prepared(self, pipeline: Pipeline) -> Suppression:
+        return Suppression(self.threshold, self.zeros)
+
+
+class SwappingSettings(Section):
+    method: Literal["swapping"]
+    rate: Share = Fraction(1, 20)
+    threshold: int = Field(default=3, ge=0)
+    rare: tuple[str, ...] | None = None
+    similar: tuple[str, ...] = ()
+    within: str | None = None
+
+    def prepared(self, pipeline: Pipeline) -> Swapping:
+        rare, above = tuple(pipeline.attributes) if self.rare is None else self.rare, pipeline.levels[:-1]
+        for axes in rare, self.similar:
+            pipeline.cells.margin(axes)
+        if self.within is not None and self.within not in above:
+            raise UserError(f"within: {unknown('level above the smallest areas', self.within, above)}")
+        within = self.within or next(iter(above[-2:]), None)
+        return Swapping(float(self.rate), self.threshold, rare, self.similar, within)
+
+
+MethodSettings = Annotated[
+    CellKeySettings | RoundingSettings | SuppressionSettings | SwappingSettings, Field(discriminator="method")
+]
+
+
+def _read_changes(path: Path) -> Ints:
+    """A table of changes `(counts, keys)`, from a file with a row for each count and key."""
+    chunks = read_table(TableFile(path=path), _PTABLE, "ptable")
+    parts = [[numbers(column)[column.codes] for column in map(chunk.column, _PTABLE)] for chunk in chunks]
+    rows = np.concatenate([np.zeros((3, 0)), *parts], axis=1)
+    rows = rows[:, (rows[0] != 0) | (rows[2] != 0)]  # Rows that leave a zero alone say nothing.
+    counts, keys, changes = rows[:, np.lexsort(rows[1::-1])]
+    width = max(len(np.unique(keys)), 1)
+    places = np.arange(len(keys))
+    if (
+        not len(keys)
+        or len(keys) % width
+        or (counts != places // width + 1).any()
+        or (keys != places % width).any()
+    ):
+        raise UserError(
+            f"{path}: expected one row for every pcv from 1 up with every ckey from 0 up. A count of zero "
+            "cannot be changed"
+        )
+    if (wrong := (changes % 1 != 0) | (np.abs(changes) > _MOST) | (counts + changes < 0)).any():
+        raise UserError(
+            f"{path}: at pcv {counts[wrong][0]:g} and ckey {keys[wrong][0]:g}, pvalue must be a whole number "
+            f"from -{_MOST} to {_MOST} that leaves no negative count"
+        )
+    return np.asarray(changes.reshape(-1, width).astype(np.int64))
