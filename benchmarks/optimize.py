@@ -7,6 +7,7 @@ of the 2020 algorithm under that split. Elsewhere they are our own errors under 
 import argparse
 import logging
 import time
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from topdown.engine.simulation import Simulator
 from topdown.inputs.geography import read_geography
 from topdown.inputs.records import read_truth
 from topdown.lab.evaluation.metrics import mean_error
+from topdown.lab.evaluation.targets import score_targets
 from topdown.lab.tuning.optimize import TRIALS, optimize
 from topdown.pipeline.design import Design
 from topdown.pipeline.load import load_pipeline
@@ -40,6 +42,14 @@ CASES = {
     "perry": Case("perry-ppmf", True, 50, dict.fromkeys(["block_group", "block"])),
     "illinois": Case("illinois-2020", True, 5, dict.fromkeys(["county", "tract"])),
 }
+TOLERANCE = {
+    "geography": "block_group",
+    "query": "hispanic_race",
+    "within": "2%",
+    "share": 0.95,
+    "min_total": 500,
+}
+NAMES = ["cook-tolerance", *CASES]
 
 
 def simulate(file: Path, names: list[str], seeds: range) -> np.ndarray:
@@ -78,17 +88,32 @@ def show(case: Case, data: Path, trials: int, out: Path) -> None:
     print(tabulate(rows, headers, floatfmt=".4g"), flush=True)
 
 
+def show_tolerance(data: Path, trials: int, out: Path) -> None:
+    """The least budget for a target in an office's terms, and the share of areas in fresh runs."""
+    start, used = time.perf_counter(), time.process_time()
+    source, overrides = data / "cook-2010" / "pipeline.yaml", {"targets": [TOLERANCE], "input.public": True}
+    print(optimize(source, out, smallest_budget=True, trials=trials, overrides=overrides))
+    print(f"Found in {time.perf_counter() - start:.0f} s ({time.process_time() - used:.0f} s of CPU)")
+    pipeline = load_pipeline(out)
+    geography = read_geography(pipeline)
+    truth = read_truth(pipeline, geography)
+    runs = map(Simulator.of(Design.of(pipeline), geography, truth).run, range(1, 6))
+    shares = [score_targets(pipeline, geography, truth, published)[0].value for published in runs]
+    print("Within the tolerance on seeds 1 to 5:", *(f"{share:.2%}" for share in shares), flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that holds the data sets")
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--cases", nargs="+", choices=NAMES, default=NAMES)
     parser.add_argument("--trials", type=int, default=TRIALS)
     args = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     with TemporaryDirectory() as folder:
         for name in args.cases:
             print(f"\n## {name}\n", flush=True)
-            show(CASES[name], args.data, args.trials, Path(folder) / f"{name}.yaml")
+            chosen = partial(show, CASES[name]) if name in CASES else show_tolerance
+            chosen(args.data, args.trials, Path(folder) / f"{name}.yaml")
 
 
 if __name__ == "__main__":

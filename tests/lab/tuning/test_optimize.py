@@ -16,7 +16,7 @@ from topdown.lab.tuning.approximation import Approximation
 from topdown.lab.tuning.floors import RESERVE
 from topdown.lab.tuning.goals import Goals
 from topdown.lab.tuning.optimize import optimize
-from topdown.lab.tuning.solving import Problem, without_negligible
+from topdown.lab.tuning.solving import Aim, Problem, without_negligible
 from topdown.lab.tuning.surrogate import Surrogate
 from topdown.pipeline.design import Design
 from topdown.pipeline.load import load_pipeline
@@ -227,7 +227,9 @@ def test_a_tiny_amount_is_dropped_unless_a_target_depends_on_it():
     pipeline = load_pipeline(settings(("tract", "total", 9)), geography=AREAS)
     goals = Goals.of(pipeline, read_geography(pipeline), pipeline.targets)
     surrogate = Surrogate.of(Approximation.of(Design.of(pipeline), goals), goals.limits, [])
-    kept = without_negligible(Problem(surrogate, np.zeros((2, 2)), None), np.array([[1e-3, 1e-6], [1e-7, 1]]))
+    kept = without_negligible(
+        Problem(surrogate, np.zeros((2, 2)), Aim.BUDGET, 1), np.array([[1e-3, 1e-6], [1e-7, 1]])
+    )
     assert kept.tolist() == [[1e-3, 0], [0, 1]]
 
 

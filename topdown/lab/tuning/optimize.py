@@ -21,6 +21,7 @@ from topdown.lab.tuning.floors import find_floors
 from topdown.lab.tuning.goals import Goals, published_tables
 from topdown.lab.tuning.outcome import Optimum, other_tables, summarise
 from topdown.lab.tuning.search import Search, rounds_for
+from topdown.lab.tuning.solving import Aim
 from topdown.pipeline.design import Design
 from topdown.pipeline.determined import Determined
 from topdown.pipeline.load import PathName, PipelineSource, open_document
@@ -30,6 +31,8 @@ from topdown.pipeline.targets import Target
 from topdown.privacy.accounting import figure
 
 TRIALS, MOST_TRIALS = 20, 200
+_GROWTH = 1.25
+"""With no targets, a small table's error may grow by this factor so that a large one's can fall by more."""
 _log = logging.getLogger("topdown")
 
 
@@ -46,7 +49,7 @@ def optimize(
 ) -> Optimum:
     """Find the split with the least worst ratio of error to target, and write that pipeline to `out`.
 
-    With no targets, the present errors of the declared tables stand for them.
+    With no targets, lower the sum of the declared tables' errors, and let none grow by more than a quarter.
     With `smallest_budget`, find the least budget that meets every target, and its split. The input is read
     only if `input.public` is true and `trials`, the number of splits to simulate, is not 0. Otherwise the
     errors are those of the unbiased estimate. `out` replaces a file that this function did not write only
@@ -56,26 +59,27 @@ def optimize(
     frames = {"input.path": input, "geography.path": geography}
     document = source.changed({key: frame for key, frame in frames.items() if frame is not None})
     design, file = Design.of(document.validate(Pipeline)), None if out is None else Path(out)
-    _check_request(design.pipeline, document.name, trials)
+    _check_request(design.pipeline, document.name, trials, smallest_budget)
     if file:
         writing.check_out(file, None if isinstance(pipeline, Mapping) else Path(pipeline), overwrite)
+    aim = Aim.BUDGET if smallest_budget else Aim.WORST if design.pipeline.targets else Aim.SUM
     areas = read_geography(design.pipeline)
     design.batched(areas)
     with thread_pools().limit(limits=1):
         evaluator = _evaluator(design, areas, trials)
-        targets = design.pipeline.targets or _present_errors(design, areas, evaluator, trials or TRIALS)
+        targets = design.pipeline.targets or _table_limits(design, areas, evaluator, trials or TRIALS)
         goals = Goals.of(design.pipeline, areas, targets)
         approximation = Approximation.of(design, goals)
         _check_goals(design, goals, approximation, evaluator, document.name)
         floors = find_floors(design, areas)
-        search = Search(document, design, goals, approximation, floors, evaluator, smallest_budget)
+        search = Search(document, design, goals, approximation, floors, evaluator, aim)
         before, after = search.run(trials or TRIALS)
         others = other_tables(before.design, after.design, areas, targets, evaluator)
     tuned = source.changed(after.changes)
     if file:
         writing.write(file, writing.settings(tuned, file.parent))
     optimum = summarise(goals, before, after, others, writing.settings(tuned, None), file)
-    _advise(optimum, after.design, areas, smallest_budget)
+    _advise(optimum, after.design, areas, aim)
     return optimum
 
 
@@ -85,28 +89,28 @@ def _evaluator(design: Design, geography: Geography, trials: int) -> Evaluator:
     return Simulation(design, geography) if trials and source and source.public else ClosedForm(design)
 
 
-def _check_request(pipeline: Pipeline, name: str, trials: int) -> None:
+def _check_request(pipeline: Pipeline, name: str, trials: int, smallest_budget: bool) -> None:
     if pipeline.privacy.local:
         raise UserError(
             f"{name}: privacy.neighbours: local spends the whole budget on each respondent's report, so "
             "there is no split to optimize. Compare values of epsilon with `topdown experiment`"
         )
-    if not pipeline.targets and not pipeline.tables:
+    if not pipeline.targets and (smallest_budget or not pipeline.tables):
         raise UserError(
             f"{name}: targets: optimize needs at least one, such as\n  targets:\n"
             f"    - {{geography: {pipeline.levels[-1]}, query: {next(iter(pipeline.queries))}, error: 2}}\n"
-            "where error is the mean L1 error of the query per area. Or declare tables, to improve them all"
+            "where error is the mean L1 error of the query per area"
         )
     if not 0 <= trials <= MOST_TRIALS:
         raise UserError(f"--trials must be from 0 to {MOST_TRIALS}, not {trials}")
 
 
-def _present_errors(design: Design, geography: Geography, evaluator: Evaluator, trials: int) -> list[Target]:
-    """A target for each declared table and geography that has an error now: to do no worse."""
+def _table_limits(design: Design, geography: Geography, evaluator: Evaluator, trials: int) -> list[Target]:
+    """A target for each declared table and geography that has an error now: to do little worse."""
     tables = published_tables(design, geography)
     errors = evaluator(design, Goals.of(design.pipeline, geography, tables), rounds_for(trials)).errors
     targets = [
-        table.model_copy(update={"error": Fraction(error)})
+        table.model_copy(update={"error": Fraction(_GROWTH * error)})
         for table, error in zip(tables, errors.tolist(), strict=True)
         if 0 < error < np.inf
     ]
@@ -138,10 +142,10 @@ def _check_goals(
         raise UserError(f"{name}: targets: the invariants make every one exact, so any budget meets them")
 
 
-def _advise(optimum: Optimum, design: Design, geography: Geography, smallest_budget: bool) -> None:
+def _advise(optimum: Optimum, design: Design, geography: Geography, aim: Aim) -> None:
     for warning in table_warnings(Determined.of(design, geography)):
         _log.warning("%s.", printable(warning))
-    if not optimum.met and not smallest_budget:
+    if not optimum.met and aim is Aim.WORST:
         _log.warning("Some targets are missed. --smallest-budget finds the budget that meets them all.")
     if ledger := design.pipeline.privacy.ledger:
         for unit, limit in ledger.limit:

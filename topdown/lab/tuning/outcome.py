@@ -1,6 +1,7 @@
 """What `optimize` reports."""
 
-from collections.abc import Iterator, Sequence
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from topdown.pipeline.design import Design
 from topdown.pipeline.targets import Target
 from topdown.privacy.accounting import figure, round_up
 
+_QUERIES_WIDTH = 70
 _WORSE = 1.5
 """A table with no target is named if its error grows by this factor, which one run's chance seldom does."""
 
@@ -82,10 +84,14 @@ class Optimum(Displayed):
             measured = shares.loc[shares["after"] > 0, ["query", "after"]].to_numpy()
             queries = ", ".join(f"{query} {_percent(share)}" for query, share in measured)
             totals = [_percent(shares[side].sum()) for side in ("before", "after")]
-            rows.append([level, *totals, queries or "not measured"])
+            first, *rest = textwrap.wrap(queries or "not measured", _QUERIES_WIDTH, break_on_hyphens=False)
+            rows += [[level, *totals, first], *(["", "", "", line] for line in rest)]
         return table(rows, ["level", "before", "after", "queries after"])
 
     def _error_table(self) -> str:
+        if not self.pipeline.get("targets"):
+            errors = self.errors[["query", "geography", "before", "after"]].to_numpy()
+            return table(_error_rows(errors), list(self.others.columns), right_from=2)
         rows = []
         for row in self.errors.to_dict("records"):
             after = _number(row["after"]) + f" ± {_number(row['std_error'], 2)}" * bool(self.seeds)
@@ -101,13 +107,20 @@ class Optimum(Displayed):
         return self.others.loc[order].drop_duplicates("table")
 
     def _worse_table(self) -> str:
-        rows = [[name, place, *map(_number, errors)] for name, place, *errors in self._worse.to_numpy()]
+        rows = _error_rows(self._worse.to_numpy())
         title = "These have no target, and get worse (mean L1 error per area, where it grows most)"
         return f"{title}\n{table(rows, list(self.others.columns), right_from=2)}" if rows else ""
 
     def _conclusion(self) -> str:
         worse = ", ".join(self._worse["table"])
         caveat = f"\nWhat has no target gets worse: {worse}. Give a target to all that matters." * bool(worse)
+        if not self.pipeline.get("targets"):
+            before, after = self.errors["before"], self.errors["after"]
+            return (
+                f"There are no targets. The tables' mean L1 errors sum to {_number(after.sum())}, where they "
+                f"summed to {_number(before.sum())}.\n"
+                f"None is more than {(after / before).max():.2f} times what it was."
+            )
         if self.met:
             return f"Every target is met.{caveat}"
         return (
@@ -165,21 +178,20 @@ def _errors(goals: Goals, before: Candidate, after: Candidate) -> pd.DataFrame:
     old, new = (
         np.where(whole, each.evaluation.errors.round(), each.evaluation.errors) for each in (before, after)
     )
+    stated = after.design.pipeline.targets
     rows = [(target.geography, target.name, float(target.limit)) for target in targets]
     return pd.DataFrame(rows, columns=["geography", "query", "target"]).assign(
         before=old,
         after=new,
         std_error=after.evaluation.std_errors,
         ratio=after.ratios,
-        words=list(map(str, targets)),
+        words=[str(each) if stated else f"{each.name} in {each.geography}" for each in targets],
     )
 
 
 def _notes(goals: Goals, after: Candidate) -> Iterator[str]:
     design, seeds = after.design, after.evaluation.seeds
     tolerances = [goal for goal in goals.each if goal.target.within is not None]
-    if not design.pipeline.targets:
-        yield "There are no targets, so each declared table's present error stands for one."
     if tolerances:
         yield "For a target with `within`, the error is the tolerance that its share of the areas reaches."
     if any((goal.target.share or 1) == 1 for goal in tolerances):
@@ -199,6 +211,10 @@ def _notes(goals: Goals, after: Candidate) -> Iterator[str]:
 def _shares(design: Design) -> list[float]:
     allocation = allocation_of(design).ravel()
     return list(allocation / allocation.sum())
+
+
+def _error_rows(rows: Iterable[Sequence[Any]]) -> list[list[str]]:
+    return [[name, place, *map(_number, errors)] for name, place, *errors in rows]
 
 
 def _percent(share: float) -> str:

@@ -12,7 +12,14 @@ from topdown.lab.tuning.allocation import Changes, allocation_of, budget_for, sp
 from topdown.lab.tuning.approximation import Approximation
 from topdown.lab.tuning.evaluators import Evaluation, Evaluator
 from topdown.lab.tuning.goals import Goals
-from topdown.lab.tuning.solving import Problem, first_allocation, rearrange, rebalance, without_negligible
+from topdown.lab.tuning.solving import (
+    Aim,
+    Problem,
+    first_allocation,
+    rearrange,
+    rebalance,
+    without_negligible,
+)
 from topdown.lab.tuning.surrogate import Surrogate, Trial, score_noise
 from topdown.pipeline.design import Design
 from topdown.pipeline.document import Document
@@ -49,27 +56,28 @@ class Search:
     approximation: Approximation
     floors: Floats
     evaluator: Evaluator
-    smallest: bool
-    """Whether the budget is sought too."""
+    aim: Aim
     _trials: list[Trial] = field(default_factory=list)
 
     def run(self, trials: int) -> tuple[Candidate, Candidate]:
         """The pipeline as it is and the best one found, each evaluated on seeds that did not choose it."""
         rounds = rounds_for(trials)
         before = self._evaluated({}, rounds)
-        _log.info("As it is: the worst error is %.3g times its target", before.worst)
+        _log.info("As it is: the worst error is %.3g times its limit", before.worst)
         after = self._confirm(self._explore(trials), rounds)
         return before, min(before, after, key=self._rank)
 
     def _rank(self, candidate: Candidate) -> tuple[float, Fraction]:
-        return max(candidate.worst, 1 if self.smallest else 0), candidate.design.budget.rho
+        if self.aim is Aim.SUM:
+            return float(candidate.evaluation.errors.sum()), Fraction()
+        return max(candidate.worst, 1 if self._smallest else 0), candidate.design.budget.rho
 
     def _explore(self, trials: int) -> Floats:
         """Simulated trials are scattered, because the surrogate learns its slopes from their differences."""
         scatter, random = np.linspace(*_SCATTER, trials) * self.evaluator.noisy, np.random.default_rng(0)
         # The approximation gives a fair split, but for sparse tables a budget up to ten times too large.
-        first = Surrogate.of(self.approximation, self.goals.limits, self._trials if self.smallest else [])
-        best = first_allocation(Problem(first, self.floors, self._budget), self._own_total)
+        first = Surrogate.of(self.approximation, self.goals.limits, self._trials if self._smallest else [])
+        best = first_allocation(Problem(first, self.floors, self.aim, self._budget))
         for number, spread in enumerate(scatter, 1):
             tried = best * np.exp(spread * random.standard_normal(best.shape))
             trial = self._evaluated(self._changes(tried), 1)
@@ -86,13 +94,13 @@ class Search:
         noise = score_noise(np.maximum(last.errors, limits), last.std_errors, limits) / np.sqrt(rounds)
         for attempt in range(_CONFIRMATIONS):
             problem = self._problem
-            if self.smallest:
+            if self._smallest:
                 caution = (2 + attempt) * (1 if self.evaluator.noisy else 0.25)
                 problem = replace(problem, caution=caution, noise=noise)
             best = without_negligible(problem, rearrange(problem, best, add=False))
             after = self._evaluated(self._changes(best), rounds)
             _log.info("Check: %s", _progress(after))
-            if after.worst <= 1 or not self.smallest:
+            if after.worst <= 1 or not self._smallest:
                 break
         return after
 
@@ -104,22 +112,22 @@ class Search:
         return Candidate(changes, design, evaluation, evaluation.errors / self.goals.limits)
 
     def _changes(self, allocation: Floats) -> Changes:
-        budget = budget_for(self.design, allocation) if self.smallest else {}
+        budget = budget_for(self.design, allocation) if self._smallest else {}
         return split_for(self.design.pipeline, allocation) | budget
 
     @property
     def _problem(self) -> Problem:
         """A little caution keeps the search from chasing what noise has put into the surrogate."""
         surrogate = Surrogate.of(self.approximation, self.goals.limits, self._trials)
-        return Problem(surrogate, self.floors, self._budget, caution=0.5 * self.evaluator.noisy)
+        return Problem(surrogate, self.floors, self.aim, self._budget, caution=0.5 * self.evaluator.noisy)
 
     @property
-    def _own_total(self) -> float:
+    def _budget(self) -> float:
         return float(allocation_of(self.design).sum())
 
     @property
-    def _budget(self) -> float | None:
-        return None if self.smallest else self._own_total
+    def _smallest(self) -> bool:
+        return self.aim is Aim.BUDGET
 
 
 def rounds_for(trials: int) -> int:
@@ -130,4 +138,4 @@ def rounds_for(trials: int) -> int:
 def _progress(candidate: Candidate) -> str:
     budget = candidate.design.budget
     amount = f"{'epsilon' if budget.pure else 'rho'} {figure(budget.whole, digits=4)}"
-    return f"at {amount}, the worst error is {candidate.worst:.3g} times its target"
+    return f"at {amount}, the worst error is {candidate.worst:.3g} times its limit"

@@ -6,10 +6,12 @@ rewards a few large amounts over many small ones. So that set is changed one mea
 """
 
 from dataclasses import dataclass
+from enum import Enum
 from functools import lru_cache
 
 import numpy as np
 from scipy.optimize import Bounds, minimize
+from scipy.special import logsumexp, softmax
 
 from topdown.common.arrays import Bools, Floats
 from topdown.lab.tuning.surrogate import Surrogate
@@ -24,26 +26,33 @@ _WORTH = 2e-3
 _TIE_BREAK = 0.003
 """The weight of the mean score, which spends well what the worst target cannot use."""
 _MISSING = 50.0
-"""The price of a missed target, where the budget is what costs."""
+"""The price of a missed target, where something else is minimised."""
 _STEP = 1e-5
 _SWITCHES = 10
 """The most drops, and the most additions, that one pass tries. Each costs a run of SLSQP."""
+_PASSES = 4
+"""A later trial takes up what these leave."""
 _BINDING = 20
 """A goal whose score is 0.1 below the worst counts e² times less in ranking the additions."""
 
 
+class Aim(Enum):
+    WORST = "the least worst score, for a given budget"
+    BUDGET = "the least budget with no positive score"
+    SUM = "the least sum of the errors with no positive score, for a given budget"
+
+
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """The least worst score for a `budget` or, if that is None, the least budget with no positive score.
-
-    Scores count as `caution` standard deviations worse than expected. Those are the surrogate's own doubt
-    together with `noise`, the standard error with which each score will be confirmed.
-    """
+    """Scores count as `caution` standard deviations worse than expected. Those are the surrogate's own
+    doubt together with `noise`, the standard error with which each score will be confirmed."""
 
     surrogate: Surrogate
     floors: Floats
     """`(levels, queries)`: the least share of each measurement."""
-    budget: float | None
+    aim: Aim
+    budget: float
+    """The given one, or that to start from."""
     caution: float = 0.0
     noise: Floats | float = 0.0
 
@@ -53,19 +62,41 @@ class Problem:
 
     def cost(self, allocation: Floats) -> float:
         scores = self.scores(allocation[None])[0]
-        if self.budget is None:
-            return float(np.log(allocation.sum()) + _MISSING * max(scores.max(), 0))
-        return float(scores.max() + _TIE_BREAK * scores.mean())
+        ceiling = self.ceiling_price * max(scores.max(), self.lowest_ceiling)
+        return float(self.budget_price * np.log(allocation.sum()) + ceiling + self.overall(scores)[0])
+
+    def overall(self, scores: Floats) -> tuple[float, Floats]:
+        """The part of the cost that all goals share in, and its slope in each score."""
+        if self.aim is Aim.SUM:
+            logs = scores + np.log(self.surrogate.limits)
+            return float(logsumexp(logs)), softmax(logs)
+        weights = np.full(len(scores), _TIE_BREAK / len(scores) * (self.aim is Aim.WORST))
+        return float(weights @ scores), weights
+
+    @property
+    def budget_price(self) -> float:
+        return float(self.aim is Aim.BUDGET)
+
+    @property
+    def ceiling_price(self) -> float:
+        """The cost per unit of the worst score, down to `lowest_ceiling`."""
+        return 1.0 if self.aim is Aim.WORST else _MISSING
+
+    @property
+    def lowest_ceiling(self) -> float:
+        return -np.inf if self.aim is Aim.WORST else 0.0
 
 
-def first_allocation(problem: Problem, total: float) -> Floats:
+def first_allocation(problem: Problem) -> Floats:
     """From two starts: each goal's query at every level that bears on it, and only where it weighs most."""
     exposures, direct = problem.surrogate.approximation.exposures, problem.surrogate.approximation.direct
     bearing = np.logical_or.accumulate(exposures[:, ::-1] > 0, axis=1)[:, ::-1]
     lowest = bearing & ~np.c_[bearing[:, 1:], np.zeros(len(bearing), bool)]
     heaviest = (exposures == exposures.max(axis=1, keepdims=True)) & bearing
     starts = (levels.T @ direct + problem.floors for levels in (bearing, heaviest | lowest))
-    return min((rearrange(problem, total * start / start.sum()) for start in starts), key=problem.cost)
+    return min(
+        (rearrange(problem, problem.budget * start / start.sum()) for start in starts), key=problem.cost
+    )
 
 
 def rearrange(problem: Problem, start: Floats, add: bool = True) -> Floats:
@@ -74,15 +105,17 @@ def rearrange(problem: Problem, start: Floats, add: bool = True) -> Floats:
     def price(allocation: Floats) -> float:
         return problem.cost(allocation) + _WORTH * np.count_nonzero(allocation)
 
-    best, improved = rebalance(problem, start), True
-    while improved:
-        improved, best = False, without_negligible(problem, best)
+    best = rebalance(problem, start)
+    for _ in range(_PASSES):
+        before = best = min(best, without_negligible(problem, best), key=price)
         for switch in _drops(problem, best) + (_additions(problem, best) if add else []):
             other = _switched(best, switch)
             if problem.surrogate.approximation.measures(other).all():
                 other = rebalance(problem, other)
                 if price(other) < price(best) - _WORTH / 10:
-                    best, improved = other, True
+                    best = other
+        if best is before:
+            break
     return best
 
 
@@ -105,7 +138,7 @@ def rebalance(problem: Problem, start: Floats) -> Floats:
     """
     made = start > 0
     count, least = int(made.sum()), np.maximum(problem.floors[made], _LEAST_SHARE)
-    totals = np.log(BUDGETS if problem.budget is None else [problem.budget] * 2)
+    totals = np.log(BUDGETS if problem.aim is Aim.BUDGET else [problem.budget] * 2)
     low, high = np.r_[np.log(least), totals[0]], np.r_[np.zeros(count), totals[1]]
     point = np.log(np.r_[start[made] / start.sum(), start.sum()]).clip(low, high)
     steps = _STEP * np.eye(count + 2, count + 1, -1)
@@ -118,9 +151,9 @@ def rebalance(problem: Problem, start: Floats) -> Floats:
 
     def cost(x: Floats) -> tuple[float, Floats]:
         scores, slopes = linearised(tuple(x[:-1]))
-        prices = np.r_[np.zeros(count), [1, _MISSING] if problem.budget is None else [0, 1]]
-        weight = 0 if problem.budget is None else _TIE_BREAK
-        return prices @ x + weight * scores.mean(), prices + weight * slopes.mean(axis=0)
+        prices = np.r_[np.zeros(count), problem.budget_price, problem.ceiling_price]
+        overall, weights = problem.overall(scores)
+        return prices @ x + overall, prices + weights @ slopes
 
     def slack(x: Floats) -> Floats:
         return np.asarray(np.r_[x[-1] - linearised(tuple(x[:-1]))[0], -np.log(np.exp(x[:count]).sum())])
@@ -130,7 +163,7 @@ def rebalance(problem: Problem, start: Floats) -> Floats:
         ceiling = np.eye(1, count + 2, count + 1) - linearised(tuple(x[:-1]))[1]
         return np.vstack([ceiling, np.r_[-shares / shares.sum(), 0, 0]])
 
-    lowest = 0 if problem.budget is None else -np.inf
+    lowest = problem.lowest_ceiling
     found = minimize(  # type: ignore[call-overload]  # The stubs know only scalar constraints.
         cost,
         np.r_[point, max(linearised(tuple(point))[0].max(), lowest)],
