@@ -1,4 +1,4 @@
-"""Runs that an earlier version left unfinished, at a `kill -9`. The fixtures are never made again.
+"""Runs that each format version left unfinished, at a `kill -9`. The fixtures are never made again.
 
 In `measuring`, the regions are in the release, the districts are committed but not yet in it, and the wards
 are not drawn. In `rounding`, all is measured, and the tables are made down to the districts.
@@ -38,6 +38,14 @@ def test_a_measured_run_of_version_1_is_finished_with_other_settings(tmp_path):
     study.run(overrides={"postprocess.estimator": "classic"})
     assert (study.draws(), study.charges()) == (drawn, 1)
     assert "replay" in topdown.verify(study.out, replay=True).checks
+
+
+def test_a_measured_run_of_version_2_is_finished_without_its_input(tmp_path):
+    study = unpack("unfinished-2-rounding", tmp_path)
+    drawn = study.draws()
+    (tmp_path / "people.csv").unlink()
+    assert study.run().private
+    assert (study.draws(), study.charges()) == (drawn, 1)
 
 
 @pytest.mark.parametrize(("stage", "committed"), [("measuring", 2), ("rounding", 3)])

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from processes import contents
 
 import topdown
 from topdown.release.manifest import FORMAT_VERSION, read_manifest, restore_pipeline
@@ -12,10 +13,22 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_a_stored_release_verifies_tabulates_exports_and_is_processed_again(version, tmp_path):
-    release = FIXTURES / f"release-{version}"
-    assert topdown.verify(release).private
+def test_a_stored_release_verifies_replays_and_is_processed_again_in_its_own_version(version, tmp_path):
+    release, again = FIXTURES / f"release-{version}", tmp_path / "again"
+    summary = topdown.verify(release, replay=True)
+    assert summary.private
+    top, *_ = summary.distances
+    assert summary.distances[top] <= 4  # Another version may tip a rounding.
 
+    settings = restore_pipeline(read_manifest(release)["pipeline"]).model_dump(mode="json")
+    topdown.run(settings, again, measurements=release)
+    assert read_manifest(again)["format_version"] == version
+    assert contents(again / "measurements") == contents(release / "measurements")
+    assert topdown.tabulate(again, "region").equals(topdown.tabulate(release, "region"))
+
+
+def test_version_1_tabulates_and_exports(tmp_path):
+    release = FIXTURES / "release-1"
     towns = topdown.tabulate(release, "town", by=["sex"], interval=0.9)
     assert towns["count"].tolist() == [13, 14, 17, 34]
     assert towns["estimate"].tolist() == pytest.approx([13.603041, 12.728041, 18, 33])
@@ -23,6 +36,14 @@ def test_a_stored_release_verifies_tabulates_exports_and_is_processed_again(vers
     topdown.export(release, tmp_path / "people.csv", format="microdata")
     assert len(pd.read_csv(tmp_path / "people.csv")) == 86
 
-    settings = restore_pipeline(read_manifest(release)["pipeline"]).model_dump(mode="json")
-    topdown.run(settings, tmp_path / "again", measurements=release)
-    assert topdown.tabulate(tmp_path / "again", "region")["count"].tolist() == [35, 51]
+
+def test_version_2_tabulates_from_measurements_with_entries_left_out():
+    release = FIXTURES / "release-2"
+    wards = pd.read_parquet(release / "measurements/ward.parquet").query("query == 'detailed'")
+    assert wards["entries"].tolist()[:2] == ["0-5", "0-5,7-8,10-11"]
+
+    districts = topdown.tabulate(release, "district", by=["home"], interval=0.9)
+    assert districts["count"].tolist() == [89, 21, 101, 22, 93, 0, 79, 21]
+    assert districts["estimate"].tolist() == pytest.approx(
+        [88.458, 21.421, 101.357, 21.765, 92.89, 0.0, 79.274, 20.835], abs=1e-3
+    )

@@ -12,7 +12,7 @@ from topdown.common.version import VERSION
 from topdown.pipeline.model import Pipeline
 from topdown.privacy.proposal import Budget, Draw, Query
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 NAME = "manifest.json"
 Manifest = dict[str, Any]
 
