@@ -1,6 +1,6 @@
 import pyarrow as pa
 import pytest
-from user_files import AREAS, Country, frame
+from user_files import AREAS, frame
 
 from topdown.common import limits
 from topdown.common.errors import UserError
@@ -8,11 +8,6 @@ from topdown.pipeline.sources import GeographySource
 
 BOUND = [{"where": {"sex": "male"}, "max": {"column": "homes"}}]
 DISTRICTS = "BLOCKID|DISTRICT\n11001|B\n01001|A\n02001|A\n"
-
-
-@pytest.fixture
-def country(tmp_path):
-    return Country(tmp_path)
 
 
 def with_districts(country, text, **options):
@@ -144,3 +139,88 @@ def test_the_section_is_stored_without_paths_and_validates_again(country):
     stored = section.model_dump(mode="json", exclude_none=True)
     assert str(country.folder) not in str(stored)
     assert GeographySource.model_validate(stored).lookups[0].columns == {"seat": "DISTRICT"}
+
+
+@pytest.mark.parametrize("mark", ["NA", "ZZZ", "99999", ".", "None", "-1", "NULL"])
+def test_a_mark_for_none_becomes_an_area_only_if_it_is_said_to_be_one(country, mark):
+    areas = AREAS.replace("Alton", mark).replace("Bath", "BATH")
+    with pytest.raises(UserError, match=r"line 2: place .* geography\.none"):
+        country.geography(areas, geography__none=["other"])
+    assert country.geography(areas, geography__none=mark).table["place"][0].as_py() is None
+    assert country.geography(areas, geography__none={"place": []}).table["place"][0].as_py() == mark
+
+
+def test_codes_that_only_look_like_marks_are_kept(country):
+    table = country.geography(
+        AREAS.replace("north", "NA").replace("Alton", "999").replace("Bath", "998")
+    ).table
+    assert (table["region"][0].as_py(), table["place"][0].as_py()) == ("NA", "999")
+
+
+LOCAL = "id,region,district\n01001,N,1\n01002,N,2\n02001,S,1\n11001,S,\n"
+BY_DISTRICT = {"geography__overlays": ["district"], "geography__size": None}
+
+
+@pytest.mark.parametrize(
+    ("parts", "expected"),
+    [
+        (["region", "district"], ["N-1", "N-2", "S-1", None]),
+        ({"region": 1, "district": 2}, ["N01", "N02", "S01", None]),
+        (["county", "district"], ["01-1", "01-2", "02-1", None]),
+        ("district", ["1", "2", "1", None]),
+    ],
+)
+def test_an_overlay_is_put_together_from_parts(country, caplog, parts, expected):
+    table = country.geography(LOCAL, **BY_DISTRICT, geography__columns={"district": parts}).table
+    assert table["district"].to_pylist() == expected and not caplog.text
+
+
+def test_codes_that_restart_in_each_parent_are_not_merged_in_silence(country, caplog):
+    country.geography(LOCAL, **BY_DISTRICT)
+    assert "{district: [region, district]}" in caplog.text
+    levels = {name: {"column": name} for name in ("region", "district", "id")}
+    areas, settings = LOCAL.replace("S,\n", "S,1\n"), {"geography": {"area": "id", "levels": levels}}
+    settings["geography"]["path"] = country.save("local.csv", areas)
+    with pytest.raises(UserError, match=r"two parents.*\{district: \[region, district\]\}"):
+        country.geography(**settings)
+    tree = country.geography(**settings, geography__columns={"district": ["region", "district"]})
+    assert tree.levels[1].ids.to_pylist() == ["N-1", "N-2", "S-1"]
+
+
+def test_ids_that_all_lost_a_zero_are_warned_of_and_mended_by_a_width(country, caplog):
+    areas = "id,place,homes\n1001,,1\n6037,,1\n"
+    levels = {"geography__levels": {"state": {"prefix": 2}, "id": {"column": "id"}}}
+    assert country.geography(areas, **levels, geography__area={"id": 5}).levels[0].ids.to_pylist() == [
+        "01",
+        "06",
+    ]
+    assert not caplog.text
+    country.geography(areas, **levels)
+    assert "may have lost leading zeros" in caplog.text
+
+
+def test_a_part_with_decimals_is_not_taken_for_another_code(country):
+    with pytest.raises(UserError, match=r"line 2: tract '101\.00' has decimals"):
+        country.geography(
+            "state,tract,region,place,homes\n91.00,101.00,N,,1", geography__area={"state": 2, "tract": 6}
+        )
+
+
+def test_areas_have_names_beside_their_ids(country):
+    areas = frame(AREAS, dtype=str).assign(shire=["Aa", None, "Bb", "Bb"], town=["A", "x", "B", "B"])
+    names = {"county": "shire", "place": "town", "block": "town"}
+    tree = country.geography(areas[::-1], geography__names=names, geography__align=["place"])
+    assert [tree.names_of(name).to_pylist() for name in names] == [
+        ["Aa", "Bb", "Bb"],
+        ["A", "B"],
+        list("xABB"),
+    ]
+    assert tree.names_of("region") is None
+    with pytest.raises(UserError, match=r"iloc\[1\]: town 'x' is a second name for county '01', after 'A'"):
+        country.geography(areas, geography__names={"county": "town"})
+
+
+def test_coordinates_may_be_negative_or_missing(country):
+    areas = frame(AREAS).assign(x=["-87.625", "-87.5", "", "1"], y="+41.9")
+    table = country.geography(areas, geography__coordinates=["x", "y"]).table.to_pandas()
+    assert table.x.fillna(0).tolist() == [-87.625, -87.5, 0, 1] and set(table.y) == {41.9}

@@ -1,10 +1,10 @@
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-from user_files import AREAS, COUNTED, COUNTS, Country, frame
+from user_files import AREAS, COUNTED, COUNTS, frame
+from worlds import SHARED_DATA
 
 from topdown.common import limits
 from topdown.common.errors import UserError
@@ -13,14 +13,8 @@ from topdown.inputs.geography import read_geography
 from topdown.inputs.records import read_records
 from topdown.pipeline.load import load_pipeline
 
-DATA = Path(__file__).parents[3] / "shared" / "data"
 WIDE = "id,age,Male,female\n01001,7,3,0\n01002,0,0,1250\n11001,9,2,0\n"
 BY_SEX = {"input__count": None, "input__wide": "sex"}
-
-
-@pytest.fixture
-def country(tmp_path):
-    return Country(tmp_path)
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -126,7 +120,8 @@ def test_a_wide_layout_that_makes_no_sense_is_refused(country, wide, problem):
         country.counted(WIDE, input__count=None, input__wide=wide)
 
 
-@pytest.mark.skipif(not DATA.exists(), reason="the public data sets are not beside the checkout")
+@pytest.mark.slow
+@pytest.mark.skipif(not SHARED_DATA.exists(), reason="the public data sets are not beside the checkout")
 @pytest.mark.parametrize(
     ("name", "areas", "people"),
     [
@@ -136,7 +131,7 @@ def test_a_wide_layout_that_makes_no_sense_is_refused(country, wide, problem):
     ],
 )
 def test_real_data_has_its_published_size(name, areas, people):
-    pipeline = load_pipeline(DATA / name / "pipeline.yaml")
+    pipeline = load_pipeline(SHARED_DATA / name / "pipeline.yaml")
     geography = read_geography(pipeline)
     assert len(geography.table) == areas
     assert sum(chunk.counts.sum() for chunk in read_records(pipeline, geography)) == people

@@ -6,17 +6,12 @@ from decimal import Decimal
 import openpyxl
 import pandas as pd
 import pytest
-from user_files import COUNTED, COUNTS, Country, frame
+from user_files import COUNTED, COUNTS, frame
 
 from topdown.common.errors import UserError
 from topdown.inputs import delimited, typed
 
 HEADER, *ROWS = COUNTS.splitlines()
-
-
-@pytest.fixture
-def country(tmp_path):
-    return Country(tmp_path)
 
 
 def workbook(path, **sheets):

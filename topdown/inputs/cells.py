@@ -48,6 +48,8 @@ class Decoder:
             positions[finite] = self._attribute.positions(numbers[finite])
             if self._attribute.breaks:
                 column.refuse(finite & (positions < 0), f"is below the first break of {self._name}")
+                hint = f"If it means not stated, make it the not_stated value of attributes.{self._name}"
+                column.refuse(positions < 0, f"is not a number. {hint}")
         if (row := column.first(positions < 0)) is not None:
             problem = unknown(f"value of {self._name}", column.text(row)[:80], self._attribute.values)
             raise UserError(f"{column.place(row)}: {problem}")

@@ -133,7 +133,8 @@ def _in_parts(source: GeographySource, parent: str, column: str) -> str:
 
 def _names(column: Column, geography: str, ids: pa.Array, areas: Positions) -> _Areas:
     """The distinct names, and each row's position among them. One row of an area is enough to name it."""
-    column = column.distinct()
+    spaced = pc.replace_substring_regex(column.values, r"[\p{Z}\p{Cc}]+", " ")  # A name takes one line.
+    column = column.holding(pc.utf8_trim_whitespace(spaced)).distinct()
     column.refuse(matches(column.values, SPREADSHEET_ERROR), "is a spreadsheet's error")
     named = np.flatnonzero((areas >= 0) & flags(pc.not_equal(column.values, ""))[column.codes])
     name_of_area = np.full(len(ids) + 1, -1, np.int32)  # The last is for the rows that lie in none.

@@ -25,10 +25,15 @@ def parsed(column: Column, thousands: str | None = None) -> Floats:
     if file.zero:
         texts = pc.if_else(column.marked({EVERY_COLUMN: file.zero}), "0", texts)
     if not pc.all(pc.ascii_is_decimal(texts)).as_py():
-        texts = _plain(
-            column, pc.replace_substring(texts, "\N{MINUS SIGN}", "-"), file.thousands or thousands
-        )
+        texts = _plain(column, _in_ascii(texts), file.thousands or thousands)
     return np.asarray(texts.cast(pa.float64()).to_numpy(zero_copy_only=False))
+
+
+def _in_ascii(texts: pa.Array) -> pa.Array:
+    """East Asian keyboards type digits at full width, and typesetters have a minus sign of their own."""
+    if (full_width := matches(texts, r"^[\x{FF0B}-\x{FF19}]+$")).any():
+        texts = pc.if_else(full_width, pc.utf8_normalize(texts, "NFKC"), texts)
+    return pc.replace_substring(texts, "\N{MINUS SIGN}", "-")
 
 
 def _plain(column: Column, texts: pa.Array, thousands: str | None) -> pa.Array:
