@@ -26,6 +26,7 @@ EXAMPLES = (
     "topdown export release --format xlsx --out tables.xlsx",
     "topdown ledger ledger.db",
     "topdown evaluate pipeline.yaml release --out report",
+    "topdown evaluate pipeline.yaml --protected swapped.csv --out report",
     "topdown optimize pipeline.yaml --smallest-budget --out tuned.yaml",
     "topdown experiment experiment.yaml --out results",
     "topdown audit noise pipeline.yaml",

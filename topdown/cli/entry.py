@@ -5,6 +5,8 @@ import atexit
 import errno
 import gc
 import logging
+import os
+import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -31,10 +33,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with stopping.stopping_promptly(_INTERRUPTED, whole_program=arguments is None):
             args = _parse(sys.argv[1:] if arguments is None else list(arguments))
             args.execute(args)
+            sys.stdout.flush()
     except UserError as error:
         return _fail(str(error), 2)
     except CheckError as error:
         return _fail(f"check failed: {error}", 1)
+    except BrokenPipeError:  # As after `| head`. Python would flush once more as it exits, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     except MemoryError:
         return _fail("out of memory. Run the same command again, with fewer workers or more memory", 1)
     except OSError as error:
