@@ -3,23 +3,24 @@
 import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Self
+from tempfile import TemporaryDirectory
 
-from pydantic import Field, model_validator
+import pandas as pd
 
 from topdown.common.errors import UserError, unknown
 from topdown.common.schedule import progress
-from topdown.pipeline.fields import Section
-from topdown.pipeline.load import PathName, PipelineSource, open_document
-from topdown.pipeline.model import Pipeline
+from topdown.pipeline.load import PathName, PipelineSource
 from topdown.pipeline.tables import Table
-from topdown.publish.exports.areas import open_tables
+from topdown.publish.breakdown import Breakdown
+from topdown.publish.caveats import UNRELIABLE_MEANS, Showing
 from topdown.publish.exports.destination import AREAS, DICTIONARY, METHODS, Destination, open_destination
-from topdown.publish.exports.grids import default_tables, make_grids
+from topdown.publish.exports.layout import Layout, default_tables
 from topdown.publish.exports.medians import median_grids
 from topdown.publish.exports.microdata import export_microdata
 from topdown.publish.exports.tables import export_csv
 from topdown.publish.exports.workbook import export_workbook
+from topdown.publish.figures import Source
+from topdown.publish.questions import Publication
 from topdown.release.reader import Release
 from topdown.release.summary import SEEDED
 from topdown.us.pl94_export import export_pl94
@@ -28,6 +29,8 @@ from topdown.us.ppmf_export import export_ppmf
 _RECORD_FILES = (".csv", ".txt", ".gz", ".parquet")
 FORMATS = {"microdata": _RECORD_FILES, "ppmf": _RECORD_FILES, "pl94": (), "csv": (), "xlsx": (".xlsx",)}
 """Each format, and the endings of a path that names its one main file."""
+_TABLES = ("csv", "xlsx")
+_ABOUT = "Each table has a row for every area and a column for every figure, zeros included."
 _log = logging.getLogger("topdown")
 
 
@@ -37,20 +40,25 @@ def export(
     *,
     format: str,
     tables: PipelineSource | None = None,
+    areas: PathName | pd.DataFrame | None = None,
+    interval: float | None = None,
+    replicates: PathName | None = None,
+    modelled: bool = False,
     housing: PathName | None = None,
 ) -> Path:
     """Write a release as `microdata`, `ppmf`, `pl94`, `csv` or `xlsx`, with a dictionary and a methods note.
 
     `out` is a new or empty folder or, for `microdata`, `ppmf` and `xlsx`, a new file. It is returned.
-    For `csv` and `xlsx`, `tables` is a YAML file, or its content, whose `tables` section replaces the
-    release's own. For `pl94`, `housing` is a release of housing units that gives table H1.
+    For `csv` and `xlsx`, `tables` is a YAML file, or its content, whose `tables` replace the release's own,
+    with any new recodes, labels and overlays. Its tables may also name columns of your own list of `areas`.
+    `replicates`, a folder made by `replicate`, adds margins of error for the `interval`, by default 0.9.
+    A figure that nothing measured is empty, or marked if `modelled` ones are asked for.
+    For `pl94`, `housing` is a release of housing units that gives table H1.
     """
-    if format not in FORMATS:
-        raise UserError(unknown("format", format, FORMATS))
-    for option, given, formats in ("tables", tables, ("csv", "xlsx")), ("housing", housing, ("pl94",)):
-        if given is not None and format not in formats:
-            raise UserError(f"--{option} goes with --format {' or '.join(formats)}, not {format}")
+    options = {"tables": tables, "areas": areas, "interval": interval, "replicates": replicates}
+    _check_options(format, options | {"modelled": modelled or None, "housing": housing})
     source, homes = Release.open(release), None if housing is None else Release.open(housing)
+    showing = Showing.of(source, replicates, interval, modelled)
     private = source.private and (homes is None or homes.private)
     companions = () if format == "xlsx" else (AREAS, DICTIONARY, METHODS)
     with (
@@ -64,7 +72,7 @@ def export(
         elif format == "pl94":
             export_pl94(source, homes, destination)
         else:
-            _export_tables(source, _tables(source.pipeline, tables), format, destination)
+            _export_tables(Publication.of(source, tables, areas), showing, format, destination)
         files = sorted(destination.folder.iterdir())
     names = ", ".join(file.name for file in files[:8]) + f" and {len(files) - 8} more" * (len(files) > 8)
     _log.info("Wrote %s in %s", names, Path(out).absolute().parent if destination.name else out)
@@ -73,29 +81,34 @@ def export(
     return Path(out)
 
 
-def _export_tables(
-    release: Release, tables: Mapping[str, Table], format: str, destination: Destination
-) -> None:
-    with open_tables(release, destination.folder) as sums:
-        grids = make_grids(sums, tables) + median_grids(release, tables)
+def _check_options(format: str, options: Mapping[str, object]) -> None:
+    if format not in FORMATS:
+        raise UserError(unknown("format", format, FORMATS))
+    for option, given in options.items():
+        formats = ("pl94",) if option == "housing" else _TABLES
+        if given is not None and format not in formats:
+            raise UserError(f"--{option} goes with --format {' or '.join(formats)}, not {format}")
+    if options["interval"] is not None and options["replicates"] is None:
+        raise UserError("--interval needs --replicates, the folder that `topdown replicate` makes")
+
+
+def _export_tables(publication: Publication, showing: Showing, format: str, destination: Destination) -> None:
+    release, pipeline = publication.release, publication.pipeline
+    tables = publication.tables or default_tables(pipeline, release.design.dealt)
+    sums: dict[str, Table] = {}
+    used = [Breakdown(pipeline.cells, table.by, table.where) for table in (*tables.values(), *sums.values())]
+    with TemporaryDirectory(dir=destination.folder) as scratch:
+        layout = Layout(publication, Source.of(release, showing.replicates, used, Path(scratch)), showing)
+        if not publication.tables:
+            tables = {name: layout.where_measured(table) for name, table in tables.items()}
+        grids = [layout.grid(name, table) for name, table in tables.items()]
+        grids += [layout.grid(name, table, name) for name, table in sums.items()]
+        grids += median_grids(publication, bool(showing.replicates))
+        for grid in grids:
+            for warning in grid.warnings:
+                _log.warning("%s: %s", grid.name, warning)
+        about = [_ABOUT, *showing.about_margins(), *[UNRELIABLE_MEANS] * bool(showing.replicates)]
         if format == "csv":
-            export_csv(release, grids, destination)
+            export_csv(release, grids, about, destination)
         else:
-            export_workbook(release, grids, destination.main("tables.xlsx"))
-
-
-def _tables(pipeline: Pipeline, given: PipelineSource | None) -> Mapping[str, Table]:
-    if given is None:
-        return pipeline.tables or default_tables(pipeline)
-
-    class Tables(Section):
-        tables: dict[str, Table] = Field(min_length=1)
-
-        @model_validator(mode="after")
-        def _fit_the_release(self) -> Self:
-            pipeline.check_tables(self.tables)
-            return self
-
-    document = open_document(given)
-    others = dict.fromkeys(Pipeline.model_fields.keys() - {"tables"})
-    return document.changed(others).validate(Tables).tables
+            export_workbook(release, grids, about, destination.main("tables.xlsx"))

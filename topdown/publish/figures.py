@@ -19,6 +19,7 @@ from topdown.publish.groups import Groups
 from topdown.publish.replicates.bias import Bias
 from topdown.publish.replicates.folder import Replicates
 from topdown.publish.replicates.margins import Statistic, least_errors, small_errors
+from topdown.release.determination import determined
 from topdown.release.reader import Release
 
 _NUMBERS_AT_ONCE = 2_000_000
@@ -36,6 +37,15 @@ class Source:
     replicates: Replicates | None
     attributes: frozenset[int]
     folder: Path
+
+    @staticmethod
+    def of(
+        release: Release, replicates: Replicates | None, tables: Iterable[Breakdown], folder: Path
+    ) -> "Source":
+        used = frozenset(
+            each.schema.axis(name).attribute for each in tables for name in (*each.by, *each.where)
+        )
+        return Source(release, determined(release), replicates, used, folder)
 
     @property
     def runs(self) -> range:
@@ -84,7 +94,8 @@ class GroupTables:
         return Bias.of(self.source.replicates, self.groups) if self.source.replicates else None
 
     def support(self, breakdown: Breakdown) -> Support:
-        return self.source.known.support(breakdown.by, breakdown.where, self.groups.members, breakdown.schema)
+        areas = self.groups.geography or self.groups.members
+        return self.source.known.support(breakdown.by, breakdown.where, areas, breakdown.schema)
 
     @cached_property
     def _scratch(self) -> Scratch:
@@ -188,7 +199,7 @@ class Block:
     @property
     def inflation(self) -> Floats:
         bias = self.figures.tables.bias
-        return bias.inflation[self.rows, None] if bias else np.ones(1)
+        return bias.inflation[self.rows, None] if bias else np.ones((1, 1))
 
 
 def into_groups(counts: Counts, holders: csr_array) -> Counts:

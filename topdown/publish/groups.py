@@ -21,19 +21,18 @@ class Groups:
     ids: pa.Array
     members: csr_array
     names: pa.Array | None = None
+    geography: str | None = None
+    """The release's level or overlay that these are, if any."""
     has_rest: bool = False
     """Whether the last group is `IN_NONE`."""
 
     @staticmethod
     def named(geography: Geography, name: str) -> "Groups":
         """The official areas of a level, or the areas of an overlay."""
-        return replace(Groups.placed(geography, *geography.areas_of(name)), names=geography.names_of(name))
-
-    @staticmethod
-    def placed(geography: Geography, ids: pa.Array, groups: Ints) -> "Groups":
-        """Smallest area `i` lies in `ids[groups[i]]`, or in none if that is -1."""
+        ids, groups = geography.areas_of(name)
         areas = np.flatnonzero(groups >= 0)
-        return Groups.listed(geography, ids, areas, groups[areas])
+        listed = Groups.listed(geography, ids, areas, groups[areas])
+        return replace(listed, names=geography.names_of(name), geography=name)
 
     @staticmethod
     def listed(geography: Geography, ids: pa.Array, areas: Ints, groups: Ints) -> "Groups":

@@ -16,7 +16,7 @@ from topdown.inputs.tables import read_headings, table_name
 from topdown.inputs.text import fold
 from topdown.pipeline.document import Document
 from topdown.pipeline.fields import Section
-from topdown.pipeline.sources import TableSource
+from topdown.pipeline.sources import Area, TableSource
 from topdown.postprocess.groups import tally
 from topdown.publish.groups import Groups
 from topdown.release.reader import GEOGRAPHY, Release
@@ -59,13 +59,13 @@ def _headings(release: Release) -> dict[str, list[str]]:
     return dict(reversed(levels.items())) | {name: [name] for name in geography.overlays}
 
 
-def _id_column(release: Release, source: TableSource, others: Sequence[str]) -> Any:
+def _id_column(release: Release, source: TableSource, others: Sequence[str]) -> Area:
     """The heading of the smallest areas that the file has. Our own tables head theirs `area`."""
-    present = {fold(heading) for heading in read_headings(source, others, "areas")}
-    if present >= set(map(fold, source.area_columns)):
+    present = set(fold(read_headings(source, others, "areas"))) - set(fold(others))
+    if present >= set(fold(source.area_columns)) or set(source.area_columns) <= set(others):
         return source.area
     known = [heading for own in _headings(release).values() for heading in own] + ["area"]
-    return next((each for each in known if fold(each) in present - set(map(fold, others))), source.area)
+    return next((each for each, key in zip(known, fold(known), strict=True) if key in present), source.area)
 
 
 def _areas(release: Release, ids: Column, heading: object) -> tuple[str, Ints]:
@@ -75,7 +75,7 @@ def _areas(release: Release, ids: Column, heading: object) -> tuple[str, Ints]:
     """
     headings, geography = _headings(release), release.geography
     usual = heading == release.pipeline.geography.area
-    named = [name for name, own in headings.items() if not usual and fold(str(heading)) in map(fold, own)]
+    named = [name for name, own in headings.items() if not usual and fold([str(heading)])[0] in fold(own)]
     found: dict[str, Ints] = {}
     for name in named[:1] or reversed(release.pipeline.levels):
         found[name] = AreaIndex(geography.areas_of(name)[0]).positions(ids, wider=True)

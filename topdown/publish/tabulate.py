@@ -1,34 +1,35 @@
-"""`topdown tabulate`: any margin for any areas, from a release alone."""
+"""`topdown tabulate`: any table for any areas, from a release alone."""
 
 import logging
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
-from statistics import NormalDist
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from topdown.common.arrays import Counts, Floats, Ints
 from topdown.common.errors import UserError, unknown
-from topdown.common.margins import Margin
-from topdown.common.schedule import progress
-from topdown.common.scratch import Scratch
 from topdown.engine.memory import Measured
 from topdown.pipeline.load import PathName
+from topdown.publish.caveats import MODELLED_MEANS, Showing, about_bias
 from topdown.publish.exports.destination import open_destination
 from topdown.publish.exports.files import MARK, write_rows
+from topdown.publish.exports.long_sheet import write_long_sheet
+from topdown.publish.figures import Figures, GroupTables, Source
 from topdown.publish.groups import Groups
 from topdown.publish.inference.unbiased import Unbiased
 from topdown.publish.lists import read_list
+from topdown.publish.questions import ask
+from topdown.publish.rows import LongTable, check_size
+from topdown.publish.sums import SumFigures
 from topdown.release.reader import Release
 from topdown.release.summary import SEEDED
 
-_ENDINGS = (".csv", ".csv.gz", ".parquet")
-_ROWS_AT_ONCE = 500_000
+_ENDINGS = (".csv", ".csv.gz", ".parquet", ".xlsx")
 _log = logging.getLogger("topdown")
 
 
@@ -37,8 +38,15 @@ def tabulate(
     geography: str | None = None,
     by: str | Sequence[str] = (),
     *,
+    where: Mapping[str, Any] | None = None,
+    recodes: Mapping[str, Any] | None = None,
+    share: bool = False,
+    mean: str | None = None,
+    difference: Sequence[str] | None = None,
     interval: float | None = None,
+    replicates: PathName | None = None,
     zeros: bool = False,
+    modelled: bool = False,
     areas: PathName | pd.DataFrame | None = None,
     area_column: str | None = None,
     encoding: str | None = None,
@@ -47,30 +55,52 @@ def tabulate(
 ) -> pd.DataFrame | None:
     """The table of a level or an overlay by some attributes and recodes. It is returned, or written to `out`.
 
-    `interval`, such as 0.9, adds the unbiased estimate, its standard error and that interval. Rows that
-    count nobody are left out, except with `zeros` or `interval`. `areas` is your own list of smallest
-    areas, with their ids in `area_column`; `geography` then names its column of groups, if it has one.
-    `encoding` and `sheet` are those of its file.
+    `where` chooses the cells that count, and `recodes` adds recodes; both are written as in a pipeline.
+    `share` adds each count's part of its area's total, and `mean` a declared sum and its mean. `difference`
+    names two areas, and gives the first's figures less the second's.
+
+    `replicates`, a folder made by `replicate`, adds margins of error for the `interval`, by default 0.9.
+    Without them, `interval` adds the unbiased estimate, its standard error and an interval around it.
+    Rows that count nobody are left out, except with `zeros` or an interval. A figure that nothing measured
+    is empty, or marked if `modelled` ones are asked for.
+
+    `areas` is your own list of areas, with their ids in `area_column`; `geography` then names its column of
+    groups, if it has one. `encoding` and `sheet` are those of its file.
     """
-    if interval is not None and not 0 < interval < 1:
-        raise UserError(f"--interval: must be between 0 and 1, such as 0.9, not {interval:g}")
     if out is not None and (not Path(out).name.endswith(_ENDINGS) or Path(out).is_dir()):
         raise UserError(f"{out}: --out must be a file that ends in {', '.join(_ENDINGS)}")
     opened = Release.open(release)
-    margin = opened.pipeline.cells.margin([by] if isinstance(by, str) else by)
-    groups = _groups(
-        opened, geography, {"path": areas, "area": area_column, "encoding": encoding, "sheet": sheet}
-    )
+    showing = Showing.of(opened, replicates, interval, modelled)
+    pipeline, breakdown = ask(opened.pipeline, [by] if isinstance(by, str) else by, where, recodes)
+    listed = {"path": areas, "area": area_column, "encoding": encoding, "sheet": sheet}
+    groups, estimated = _groups(opened, geography, listed), interval is not None and replicates is None
+    pair = _pair(groups, difference, estimated)
     if not opened.private:
         _log.warning(SEEDED)
-    if out is None:
-        frame: pd.DataFrame = pa.concat_tables(_rows(opened, groups, margin, interval, zeros)).to_pandas()
-        return frame if opened.private else frame.assign(**{MARK: "seeded"})
-    with open_destination(Path(out), [Path(out).suffix], (), opened.private) as destination:
-        rows = _rows(opened, groups, margin, interval, zeros, destination.folder)
-        with closing(rows):
-            write_rows(destination.folder / Path(out).name, rows, opened.private)
-    return None
+    with ExitStack() as stack:
+        path = None if out is None else _new_file(stack, Path(out), opened.private)
+        folder = Path(stack.enter_context(TemporaryDirectory(dir=path and path.parent)))
+        figures = Figures(
+            GroupTables(Source.of(opened, showing.replicates, [breakdown], folder), groups), [breakdown]
+        )
+        sums = None if mean is None else SumFigures.of(figures, mean)
+        table = LongTable(pipeline, figures, showing, zeros or estimated or bool(replicates), share, sums)
+        table = _with_estimates(table, folder) if estimated else table
+        rows = [table.difference(*pair)] if pair else table.rows()
+        frame = None
+        if path is None:
+            frame = pa.concat_tables(rows).to_pandas()
+        elif path.suffix == ".xlsx":
+            write_long_sheet(path, table, rows, lambda: list(_caveats(table, geography)))
+        else:
+            write_rows(path, rows, opened.private)
+        for caveat in _caveats(table, geography):
+            _log.warning("%s", caveat)
+    return frame if frame is None or opened.private else frame.assign(**{MARK: "seeded"})
+
+
+def _new_file(stack: ExitStack, out: Path, private: bool) -> Path:
+    return stack.enter_context(open_destination(out, [out.suffix], (), private)).folder / out.name
 
 
 def _groups(release: Release, name: str | None, listed: dict[str, Any]) -> Groups:
@@ -86,72 +116,52 @@ def _groups(release: Release, name: str | None, listed: dict[str, Any]) -> Group
     return Groups.named(release.geography, name)
 
 
-def _rows(
-    release: Release,
-    groups: Groups,
-    margin: Margin,
-    interval: float | None,
-    zeros: bool,
-    within: Path | None = None,
-) -> Generator[pa.Table, None, None]:
-    """The table, in one or more runs of groups. Scratch files go in a folder `within`."""
-    with TemporaryDirectory(dir=within) as folder:
-        scratch, unbiased, undetermined = Scratch(Path(folder)), None, 0
-        scratch.spill("counts", _counts(release, groups, margin))
-        if interval:
-            measured = Measured(release.measurements, release.facts)
-            unbiased = Unbiased.of(release.design, release.batched, measured, groups, margin, Path(folder))
-        step = max(1, _ROWS_AT_ONCE // (margin.size if zeros or interval else min(margin.size, 16)))
-        for start in range(0, max(len(groups), 1), step):
-            ids = groups.ids[start : start + step].cast(pa.string())
-            counts = scratch.gather("counts", start, start + step)
-            table = _labelled(_dense(counts, len(ids), margin) if zeros or interval else counts, ids, margin)
-            if unbiased and interval:
-                table = _with_intervals(table, *unbiased.read(slice(start, start + step)), interval)
-                undetermined += table["estimate"].null_count
-            yield table
-    if undetermined:
-        _log.warning(
-            "The measurements do not determine %s of the counts, so those have no estimate and no interval.",
-            f"{undetermined:,}",
+def _pair(groups: Groups, ids: Sequence[str] | None, estimated: bool) -> list[int]:
+    """The positions of the two areas of a difference, if one is asked for."""
+    if ids is None:
+        return []
+    if isinstance(ids, str) or len(ids) != 2:
+        raise UserError("--difference: give the ids of two areas")
+    if estimated:
+        raise UserError("--difference: its interval needs --replicates")
+    positions = pc.index_in(pa.array(map(str, ids), pa.string()), groups.ids).to_pylist()
+    if None in positions:
+        raise UserError(
+            f"--difference: {unknown('area', ids[positions.index(None)], groups.ids[:1000].to_pylist())}"
         )
+    return list(positions)
 
 
-def _counts(release: Release, groups: Groups, margin: Margin) -> Iterator[Counts]:
-    """The published counts of the groups, as terms to be added up."""
-    depth, holders = groups.coarsest(release.geography)
-    if release.geography.aligned and depth == len(release.batched.batches) - 2:  # Pieces are not published.
-        depth, holders = depth + 1, groups.members.T.tocsr()
-    with progress("Adding up", len(release.batched.batches[depth])) as advance:
-        for batch in release.batched.batches[depth]:
-            if (own := holders[batch.start : batch.stop]).nnz:
-                areas, cells, counts = release.counts(release.batched.areas(batch))
-                terms, holding = own[areas].nonzero()
-                yield Counts(holding, margin.index[cells[terms]], counts[terms])
-            advance()
+def _with_estimates(table: LongTable, folder: Path) -> LongTable:
+    check_size(table.breakdown)
+    tables = table.figures.tables
+    release, (margin, places) = tables.source.release, table.breakdown.as_margin()
+    measured = Measured(release.measurements, release.facts)
+    return replace(
+        table,
+        unbiased=(
+            Unbiased.of(release.design, release.batched, measured, tables.groups, margin, folder),
+            places,
+        ),
+    )
 
 
-def _dense(counts: Counts, areas: int, margin: Margin) -> Counts:
-    table = counts.margin(areas, np.arange(margin.size), margin.size).ravel()
-    return Counts(*np.divmod(np.arange(len(table)), margin.size), table)
-
-
-def _labelled(counts: Counts, ids: pa.Array, margin: Margin) -> pa.Table:
-    columns = {"area": ids.take(counts.areas)}
-    positions: Sequence[Ints] = np.unravel_index(counts.cells, margin.shape) if margin.axes else ()
-    for axis, position in zip(margin.axes, positions, strict=True):
-        columns[axis.name] = pa.array(axis.values).take(position)
-    return pa.table(columns | {"count": counts.counts})
-
-
-def _with_intervals(table: pa.Table, estimates: Floats, errors: Floats, interval: float) -> pa.Table:
-    reach = -NormalDist().inv_cdf((1 - interval) / 2) * errors
-    columns = {
-        "estimate": estimates,
-        "std_error": errors,
-        "lower": estimates - reach,
-        "upper": estimates + reach,
-    }
-    for name, values in columns.items():
-        table = table.append_column(name, pa.array(values.ravel(), from_pandas=True))
-    return table
+def _caveats(table: LongTable, geography: str | None) -> Iterator[str]:
+    """What the reader should know of the rows that have been written."""
+    if count := table.noticed["undetermined"]:
+        advice = (
+            MODELLED_MEANS
+            if table.showing.modelled
+            else "With --modelled, the fit's guess is shown and marked."
+        )
+        yield f"{table.reason}, so figures in {count:,} of the rows are not determined. {advice}"
+    if count := table.noticed["no estimate"]:
+        yield f"The release's own measurements give no unbiased estimate for {count:,} of the counts."
+    if table.unbiased:
+        ties = ", which ignores the ties" * bool(table.pipeline.ties)
+        yield (
+            f"The interval is around the unbiased estimate{ties}, and {table.noticed['outside']:,} of the "
+            "published counts lie outside it. For a margin of error around each count, give --replicates."
+        )
+    yield from table.showing.about_margins()
+    yield from about_bias(geography or "the list", table.figures.tables)

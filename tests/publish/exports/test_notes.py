@@ -24,7 +24,7 @@ def test_the_note_gives_the_budget_rounded_up_and_what_is_exact(release, tmp_pat
     [
         (
             {"neighbours": "add-remove"},
-            ["(δ): 0 (pure", "(ρ), in zero-concentrated differential privacy: 8 ", "Invariants: none"],
+            ["(δ): 0 (pure", "(ρ), in zero-concentrated differential privacy: 8 ", "There are no invariants"],
         ),
         ({"neighbours": "local"}, ["answers were changed at random", "the total in each village"]),
     ],

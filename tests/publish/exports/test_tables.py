@@ -5,8 +5,8 @@ from exported import AREAS, SETTINGS, counts, make_release, read_csv
 
 from topdown.common.errors import UserError
 from topdown.pipeline.load import load_pipeline
+from topdown.publish import figures
 from topdown.publish.export import export
-from topdown.publish.exports import areas
 
 
 def table(release, folder, **settings):
@@ -17,7 +17,7 @@ def table(release, folder, **settings):
 def test_every_cell_of_a_random_table_is_the_sum_that_the_dictionary_states(
     seeded, tmp_path, seed, monkeypatch
 ):
-    monkeypatch.setattr(areas, "_NUMBERS_AT_ONCE", 20)
+    monkeypatch.setattr(figures, "_NUMBERS_AT_ONCE", 20)
     rng = np.random.default_rng(seed)
     by = rng.permutation(["sex", rng.choice(["age", "band"])])[: rng.integers(3)].tolist()
     where = [{}, {"sex": ["m"]}, {"age": [2]}, {"band": ["old"], "sex": ["f"]}][rng.integers(4)]

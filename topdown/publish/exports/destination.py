@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from topdown.common.errors import UserError
-from topdown.release.outputs import new_folder as new_folder
-from topdown.release.outputs import refuse_existing, staged
+from topdown.release.outputs import new_folder, refuse_existing, staged
 
 AREAS, DICTIONARY, METHODS = "areas.csv", "dictionary.csv", "methods.txt"
 _FILE_ENDINGS = {".csv", ".txt", ".gz", ".parquet", ".xlsx", ".xls", ".ods", ".tsv", ".zip", ".json"}
@@ -45,16 +44,19 @@ def open_destination(
         yield Destination(scratch, out.name)
 
 
-def distinct(names: Iterable[str], taken: Iterable[str] = (), most: int | None = None) -> list[str]:
-    """The names, cut to `most` characters, and numbered where they would repeat in any letter case."""
-    seen, found = {name.casefold() for name in taken}, []
+def distinct(
+    names: Iterable[str], taken: Iterable[str] = (), most: int | None = None, fold: bool = True
+) -> list[str]:
+    """The names, cut to `most` characters, and numbered where they repeat. `fold` ignores letter case."""
+    key = str.casefold if fold else str
+    seen, found = set(map(key, taken)), []
     for name in names:
         candidate, number = name[:most], 1
-        while candidate.casefold() in seen:
+        while key(candidate) in seen:
             number += 1
             suffix = f" ({number})"
             candidate = name[: most and most - len(suffix)] + suffix
-        seen.add(candidate.casefold())
+        seen.add(key(candidate))
         found.append(candidate)
     return found
 

@@ -4,11 +4,16 @@ import gzip
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
+from numpy.typing import NDArray
+
+from topdown.common.arrays import Bools
 
 MARK = "NOT_PRIVATE"
 """The last column of every file that is made from a seeded release."""
@@ -64,6 +69,11 @@ def _csv(path: Path, schema: pa.Schema, quoted: bool) -> Iterator[Callable[[pa.T
 
 def _marked(table: pa.Table) -> pa.Table:
     return table.append_column(MARK, repeated("seeded", len(table)))
+
+
+def as_array(values: NDArray[Any], shown: Bools | None = None) -> pa.Array:
+    """A column that is empty where a value is NaN, or is not `shown`."""
+    return pa.array(values, mask=np.isnan(values) if shown is None else np.isnan(values) | ~shown)
 
 
 def repeated(text: str, rows: int) -> pa.Array:

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from topdown.common.arrays import Ints
 from topdown.common.errors import UserError
-from topdown.geography.tree import PIECE
+from topdown.geography.tree import PIECE, name_column
 from topdown.publish.exports.areas import population
 from topdown.publish.exports.destination import AREAS, Destination, distinct
 from topdown.publish.exports.files import write_rows
@@ -25,21 +25,24 @@ ABOUT = (
 
 def export_microdata(release: Release, destination: Destination) -> None:
     schema, path = release.pipeline.cells, destination.main("microdata.csv")
-    columns = {
-        axis.name: (schema.codes(axis).astype(np.int32), pa.array(axis.values)) for axis in schema.attributes
-    }
 
     def tables() -> Iterator[pa.Table]:
         for ids, areas, cells in records(release):
-            values = {name: spelled(values, codes[cells]) for name, (codes, values) in columns.items()}
+            values = {
+                axis.name: spelled(pa.array(axis.values), schema.positions(axis, cells))
+                for axis in schema.attributes
+            }
             yield pa.table({"area": spelled(ids, areas), **values})
 
     write_rows(path, tables(), release.private)
     entries = [Entry(path.name, "area", f"The id of the record's {release.pipeline.levels[-1]}, as text")]
     for axis in schema.attributes:
-        entries += [
-            Entry(path.name, axis.name, f"The record's {axis.name}", str(value)) for value in axis.values
-        ]
+        for value, label in zip(map(str, axis.values), release.pipeline.labels_of(axis.name), strict=True):
+            entries.append(
+                Entry(
+                    path.name, axis.name, f"The record's {axis.name}" + f": {label}" * (label != value), value
+                )
+            )
     write_notes(destination, [release], ABOUT, entries + write_areas(release, destination, "area"))
 
 
@@ -72,8 +75,8 @@ def write_areas(release: Release, destination: Destination, heading: str) -> lis
     parts = (table.slice(start, _ROWS_AT_ONCE) for start in range(0, len(table), _ROWS_AT_ONCE))
     write_rows(path, parts, release.private)
     entries = [Entry(path.name, heading, f"The id of each {pipeline.levels[-1]}, empty or not, as text")]
+    meanings = {name: f"The {name} that it lies in, if any" for name in pipeline.geographies}
+    meanings |= {name_column(name): f"The name of its {name}" for name in pipeline.geographies}
     for name, column in zip(others, renamed, strict=True):
-        is_area = name in pipeline.geographies
-        meaning = f"The {name} that it lies in, if any" if is_area else "A public number, without noise"
-        entries.append(Entry(path.name, column, meaning))
+        entries.append(Entry(path.name, column, meanings.get(name, "A public number, without noise")))
     return entries

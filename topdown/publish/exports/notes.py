@@ -2,23 +2,23 @@
 
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
+from fractions import Fraction
 from typing import NamedTuple
 
 import pyarrow as pa
 
-from topdown.pipeline.constraints import Bound, Constraint
+from topdown.pipeline.constraints import Bound, Constraint, Tie
 from topdown.pipeline.fields import Where
+from topdown.pipeline.table_warnings import table_warnings
+from topdown.privacy import statement
 from topdown.privacy.accounting import figure
 from topdown.publish.exports.destination import DICTIONARY, METHODS, Destination
 from topdown.publish.exports.files import MARK, write_rows
+from topdown.release.ancestry import statement_of
+from topdown.release.determination import determined
 from topdown.release.reader import Release
 from topdown.release.summary import SEEDED
 
-_NEIGHBOURS = {
-    "replace": "one person's records are replaced by others, in any area",
-    "add-remove": "one person's records are added or removed",
-    "local": "one person gives other answers in the same area",
-}
 _CSV = (
     "The CSV files are UTF-8. Import ids as text, or a spreadsheet will drop their leading zeros. Text that "
     "a spreadsheet would take for a formula has an apostrophe in front of it."
@@ -40,7 +40,7 @@ class Section(NamedTuple):
 
 
 def write_notes(
-    destination: Destination, releases: Sequence[Release], about: str, entries: list[Entry]
+    destination: Destination, releases: Sequence[Release], about: str | list[str], entries: list[Entry]
 ) -> None:
     private = all(release.private for release in releases)
     if not private:
@@ -50,7 +50,7 @@ def write_notes(
     }
     write_rows(destination.companion(DICTIONARY), [pa.table(columns)], private=True)
     parts = []
-    for heading, paragraphs in methods(releases, [about, _CSV]):
+    for heading, paragraphs in methods(releases, [*([about] if isinstance(about, str) else about), _CSV]):
         parts += [f"{heading}\n{'-' * len(heading)}", *(textwrap.fill(text, 100) for text in paragraphs)]
     destination.companion(METHODS).write_text("\n\n".join(parts) + "\n", encoding="utf-8")
 
@@ -63,6 +63,7 @@ def methods(releases: Sequence[Release], about: list[str]) -> list[Section]:
         of = f": counts by {listed(release.pipeline.attributes)}" if len(releases) > 1 else ""
         parts = {
             "How the counts were made": _making(release),
+            "Which tables were measured": _supported(release),
             "The privacy guarantee": _guarantee(release),
             "What is exact": _exact(release),
             "Rules that the counts obey": _rules(release),
@@ -105,51 +106,72 @@ def _making(release: Release) -> Iterator[str]:
         "are the least reliable, and tend to be a little too high. Add small areas together before working "
         "out shares or changes."
     )
-    if pipeline.medians:
+    if release.design.dealt:
         yield (
-            f"The medians of {listed(each.name for each in pipeline.medians)} were drawn at random, "
-            "favouring values near the "
-            "true median. They do not come from the published counts and may disagree with them. In an area "
-            "with few or no people they mean little."
+            "There are too many combinations of attributes to adjust them all. So records were made up to "
+            "fit the noisy tables, and were dealt among the areas. That leaves a small error even with "
+            "little noise."
+        )
+    if medians := dict.fromkeys(query.name for level in release.design.budget.medians for query in level):
+        yield (
+            f"The medians of {listed(medians)} were drawn at random, favouring values near the true median. "
+            "They do not come from the published counts and may disagree with them. In an area with few or "
+            "no people they mean little."
         )
 
 
-def _guarantee(release: Release) -> Iterator[str]:
-    privacy, budget = release.pipeline.privacy, release.design.budget
+def _supported(release: Release) -> Iterator[str]:
+    """Levels that determine the same tables are named together."""
+    known = determined(release)
+    levels: dict[str, list[str]] = {}
+    for level, tables in known.supported():
+        levels.setdefault("; ".join(" by ".join(by) or "the total" for by in tables), []).append(level)
+    for tables, names in levels.items():
+        yield f"In each {listed(names)}: {tables or 'none'}."
     yield (
-        "The release is differentially private: there is a proven limit on how much one person's data can "
-        "change the chance of any published figures. The numbers below state that limit. Smaller numbers "
-        "mean stronger protection."
+        "The release supports those tables, and any that add up their figures. An area that is made of "
+        "smaller ones has the tables of those. Any other cross-tabulation shows only what the fit assumed, "
+        "and may be wrong by any amount."
     )
-    yield f"Epsilon (ε): {figure(budget.epsilon)}"
-    yield f"Delta (δ): {figure(budget.delta)}" + " (pure differential privacy)" * budget.pure
-    yield f"Rho (ρ), in zero-concentrated differential privacy: {figure(budget.rho)}"
-    yield f"Neighbours: {privacy.neighbours}. The limit holds when {_NEIGHBOURS[privacy.neighbours]}."
+    yield from (f"{warning}." for warning in table_warnings(known))
+
+
+def _guarantee(release: Release) -> Iterator[str]:
+    stated = statement_of(release)
+    if "void" not in stated:
+        loss = stated.get("combined", stated)
+        rho, epsilon, delta = (Fraction(loss["exact"][name]) for name in ("rho", "epsilon", "delta"))
+        least = "" if loss.get("complete", True) else "at least "
+        yield (
+            "The release is differentially private: there is a proven limit on how much one "
+            f"{stated['protect']}'s data can change the chance of any published figures. The numbers below "
+            "state that "
+            f"limit{', for this release together with those that it rests on' * ('combined' in stated)}. "
+            "Smaller numbers mean stronger protection."
+        )
+        yield f"Epsilon (ε): {least}{figure(epsilon)}"
+        yield f"Delta (δ): {figure(delta)}" + " (pure differential privacy)" * (not delta)
+        yield f"Rho (ρ), in zero-concentrated differential privacy: {least}{figure(rho)}"
+        yield f"Neighbours: {stated['neighbours']}."
+    yield " ".join(statement.guarantee(stated))
     yield (
-        f"Records per person: at most {privacy.records_per_person}, as the publisher asserts. Where a record "
-        "is a home or another unit, it is the unit that is protected. Copying or adding up the figures costs "
-        "no further privacy, but other releases from the same data do."
+        "Where a record is a home or another unit, it is the unit that is protected. Copying or adding up "
+        "the figures costs no further privacy, but other releases from the same data do."
     )
 
 
 def _exact(release: Release) -> Iterator[str]:
-    pipeline = release.pipeline
-    invariants = [
-        f"the {_counted(() if pipeline.privacy.local else pipeline.queries[query])} in each {level}"
-        for level, queries in release.manifest["privacy"]["invariants"].items()
+    pipeline, stated = release.pipeline, statement_of(release)
+    own = [
+        f"the {_counted(pipeline.queries.get(query, ()))} in each {level}"
+        for level, queries in stated["invariants"].items()
         for query in queries
     ]
-    if invariants:
-        yield f"Invariants: {listed(invariants)}. They have no noise, nor do their sums for larger areas."
-    else:
-        yield "Invariants: none."
-    columns = [*pipeline.geography.overlays, *release.design.columns]
-    described = f", with their {listed(columns)}," if columns else ""
-    bounds = ", and so does the fact that the true counts obey the public bounds below"
-    yield (
-        f"The list of areas{described} is public and has no noise. What is exact lies outside the "
-        f"guarantee{bounds * bool(release.design.rules.bounded)}."
-    )
+    if own:
+        yield f"Invariants: {listed(own)}. They have no noise, nor do their sums for larger areas."
+    yield " ".join(statement.disclosures(stated))
+    if columns := [*pipeline.geography.overlays, *release.design.columns]:
+        yield f"The geography's columns include {listed(columns)}."
 
 
 def _counted(by: Sequence[str] = (), where: Where | None = None) -> str:
@@ -163,16 +185,14 @@ def _rules(release: Release) -> Iterator[str]:
     for constraint in pipeline.constraints:
         yield f"{where}, {_constraint(constraint)}."
     for tie in pipeline.ties:
-        theirs = f"the {_counted(tie.by, tie.where)} in the release {tie.release}"
-        yield f"{where}, the {_counted(tie.by)} equals {theirs}."
-    names = [each.release for each in release.design.rules.borrowed]
-    spent = {
-        tie["manifest_sha256"]: (name, tie["privacy"])
-        for name, tie in zip(names, release.manifest["ties"], strict=True)
-    }
-    for name, privacy in spent.values():
-        numbers = listed(f"{key} {figure(privacy[key])}" for key in ("epsilon", "delta", "rho"))
-        yield f"The release {name} has noise and a budget of its own ({numbers}), which is not counted above."
+        yield f"{where}, {_tie(tie)}."
+
+
+def _tie(tie: Tie) -> str:
+    theirs = f"the {_counted(tie.by, tie.where)} in the release {tie.release}"
+    each = f", with each of its records counted {tie.persons} times" if tie.persons else ""
+    heads = f". Exactly one of those is a record where {condition(tie.head)}" if tie.head else ""
+    return f"the {_counted(tie.by)} equals {theirs}{each}{heads}"
 
 
 def _constraint(constraint: Constraint) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 from topdown.common.errors import UserError
 
 _LONGEST_TEXT = 32_767
+_NOTE_WIDTH = 120
 _WARNING = "NOT PRIVATE: made with a seed, and as confidential as the input. Do not publish."
 _HEADING = {
     "bold": True,
@@ -16,6 +17,7 @@ _HEADING = {
     "text_wrap": True,
     "valign": "vcenter",
 }
+_MARGIN = {"align": "right", "indent": 2, "font_color": "#595959"}
 _STYLES: dict[str, dict[str, Any]] = {
     "title": {"bold": True, "font_size": 14, "font_color": "#1F3864"},
     "subtitle": {"bold": True, "font_size": 12, "font_color": "#1F3864"},
@@ -28,6 +30,12 @@ _STYLES: dict[str, dict[str, Any]] = {
     "shared heading": {**_HEADING, "align": "center", "left": 1, "left_color": "white"},
     "text": {"num_format": "@"},
     "number": {"num_format": "#,##0", "align": "right", "indent": 2},
+    "decimal": {"num_format": "#,##0.00", "align": "right", "indent": 2},
+    "share": {"num_format": "0.0%", "align": "right", "indent": 2},
+    "margin": {**_MARGIN, "num_format": '"± "#,##0'},
+    "decimal margin": {**_MARGIN, "num_format": '"± "#,##0.00'},
+    "share margin": {**_MARGIN, "num_format": '"± "0.0%'},
+    "flag": {"num_format": "@", "italic": True, "font_size": 9, "font_color": "#9C5700"},
     "total": {"num_format": "#,##0", "align": "right", "indent": 2, "bold": True},
 }
 
@@ -96,18 +104,29 @@ class Sheet:
             column += width
         self.skip()
 
+    def note(self, text: str) -> None:
+        """Text above a table, in lines that are short enough to stay on its first page across."""
+        for line in textwrap.wrap(text, _NOTE_WIDTH):
+            self.line([line], "note")
+
+    def repeat_headings(self, stubs: int) -> None:
+        """Print the rows written so far, and the first `stubs` columns, on every page."""
+        self.sheet.repeat_rows(0, self.row - 1)
+        if stubs:
+            self.sheet.repeat_columns(0, stubs - 1)
+
     def begin_body(self, stubs: int, columns: int, rows: int) -> None:
         """Keep what is above, and the first `stubs` columns, in view. The last row written gets a filter."""
         self.sheet.freeze_panes(self.row, stubs)
-        self.sheet.repeat_rows(0, self.row - 1)
+        self.repeat_headings(stubs)
         self.sheet.autofilter(self.row - 1, 0, self.row + rows - 1, columns - 1)
         self.sheet.ignore_errors({"number_stored_as_text": "A1:XFD1048576"})
 
-    def body(self, rows: Iterable[Sequence[str | int | None]], styles: Sequence[str]) -> None:
+    def body(self, rows: Iterable[Sequence[str | float | None]], styles: Sequence[str]) -> None:
         formats, number = [self.styles[name] for name in styles], self.sheet.write_number
         for values in rows:
             for column, value in enumerate(values):
-                if isinstance(value, int):
+                if isinstance(value, int | float):
                     number(self.row, column, value, formats[column])
                 elif value is not None:
                     self._text(column, value, formats[column])

@@ -11,15 +11,13 @@ from topdown.publish.exports.grids import Grid
 from topdown.publish.exports.notes import Entry, write_notes
 from topdown.release.reader import Release
 
-ABOUT = "Each table has a row for every area and a column for every count, zeros included."
 
-
-def export_csv(release: Release, grids: Sequence[Grid], destination: Destination) -> None:
+def export_csv(release: Release, grids: Sequence[Grid], about: list[str], destination: Destination) -> None:
     entries = []
     names = distinct([plain_name(grid.name) for grid in grids], [Path(DICTIONARY).stem], most=60)
     for name, grid in zip(names, grids, strict=True):
         path, headings = destination.folder / f"{name}.csv", grid.headings
         write_rows(path, (pa.table(block, headings) for block in grid.blocks()), release.private)
-        entries += [Entry(path.name, "", text) for text in (grid.title, grid.note) if text]
+        entries += [Entry(path.name, "", text) for text in (grid.title, *grid.notes)]
         entries += grid.entries(path.name)
-    write_notes(destination, [release], ABOUT, entries)
+    write_notes(destination, [release], about, entries)

@@ -8,17 +8,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import pyarrow.compute as pc
 import xlsxwriter
 from xlsxwriter.exceptions import FileCreateError
 
 from topdown.common.errors import UserError
 from topdown.publish.exports.areas import population
 from topdown.publish.exports.destination import distinct, plain_name
-from topdown.publish.exports.grids import TOTAL, Grid
+from topdown.publish.exports.grids import Column, Grid
 from topdown.publish.exports.notes import methods
 from topdown.publish.exports.sheets import Sheet, make_styles
-from topdown.publish.exports.tables import ABOUT
 from topdown.release.reader import Release
 
 MOST_CELLS = 50_000_000
@@ -26,6 +24,7 @@ MOST_SHEETS = 200
 ROWS_PER_SHEET = 1_000_000
 """Rows of areas. With its title and headings, a sheet stays within the 1,048,576 that it can have."""
 
+_COLUMNS_PER_SHEET = 16_384
 _OWN_SHEETS = ("Contents", "Methods", "Dictionary")
 _CAUTION = (
     "Counts include random noise that protects respondents, and small ones are unreliable. See Methods."
@@ -46,10 +45,10 @@ class _Page:
         return self.grid.title + (f" (part {self.number + 1} of {self.count})" if self.count > 1 else "")
 
     def __len__(self) -> int:
-        return min(ROWS_PER_SHEET, len(self.grid) - self.number * ROWS_PER_SHEET)
+        return min(ROWS_PER_SHEET, self.grid.length - self.number * ROWS_PER_SHEET)
 
 
-def export_workbook(release: Release, grids: Sequence[Grid], path: Path) -> None:
+def export_workbook(release: Release, grids: Sequence[Grid], about: list[str], path: Path) -> None:
     pages, digits = _paginate(grids), len(f"{population(release):,}")
     with TemporaryDirectory(dir=path.parent) as scratch:
         book = xlsxwriter.Workbook(path, {"constant_memory": True, "tmpdir": scratch, "use_zip64": True})
@@ -64,7 +63,7 @@ def export_workbook(release: Release, grids: Sequence[Grid], path: Path) -> None
             if page.number == 0:
                 rows = _rows(page.grid)
             _table(sheet(page.name, page.title), page, islice(rows, len(page)), digits)
-        _methods(sheet("Methods", "Methods"), release)
+        _methods(sheet("Methods", "Methods"), release, about)
         _dictionary(sheet("Dictionary", "Data dictionary"), pages)
         try:
             book.close()
@@ -73,10 +72,11 @@ def export_workbook(release: Release, grids: Sequence[Grid], path: Path) -> None
 
 
 def _paginate(grids: Sequence[Grid]) -> list[_Page]:
-    counts = [math.ceil(len(grid) / ROWS_PER_SHEET) for grid in grids]
+    counts = [math.ceil(grid.length / ROWS_PER_SHEET) for grid in grids]
     sizes = {
-        "cells": (sum(len(grid) * len(grid.headings) for grid in grids), MOST_CELLS),
+        "cells": (sum(grid.length * len(grid.headings) for grid in grids), MOST_CELLS),
         "sheets of tables": (sum(counts), MOST_SHEETS),
+        "columns in one table": (max(len(grid.headings) for grid in grids), _COLUMNS_PER_SHEET),
         "columns in all": (sum(len(grid.headings) for grid in grids), ROWS_PER_SHEET),
     }
     for what, (size, most) in sizes.items():
@@ -101,9 +101,8 @@ def _contents(sheet: Sheet, pages: Sequence[_Page]) -> None:
     sheet.line([_CAUTION], "note")
     sheet.skip()
     sheet.line(["Sheet", "Title", "Geographies"], "left heading")
-    lines = [
-        (page.name, page.title, ", ".join(rows.name for rows in page.grid.geographies)) for page in pages
-    ]
+    sheet.repeat_headings(0)
+    lines = [(page.name, page.title, ", ".join(page.grid.geographies)) for page in pages]
     lines += [
         ("Methods", "How the figures were made and protected", ""),
         ("Dictionary", "What each column holds", ""),
@@ -113,45 +112,38 @@ def _contents(sheet: Sheet, pages: Sequence[_Page]) -> None:
         sheet.line(line[1:], "paragraph", start=1)
 
 
-def _widths(grid: Grid, digits: int) -> list[int]:
-    """Room for the longest id, and for `digits` or a heading's longest word."""
-    kinds = max(len("Geography"), *(len(rows.name) for rows in grid.geographies))
-    ids = [column for rows in grid.geographies for column in (rows.ids, rows.parents)]
-    longest = max(pc.max(pc.utf8_length(column)).as_py() or 0 for column in ids)
-    words = [max(map(len, column.headings[-1].split(" "))) for column in grid.columns]
-    sizes = [kinds, *[longest] * (len(grid.stubs) - 1), *(max(size, digits) for size in words)]
-    return [min(max(size, 6), 40) + 5 for size in sizes]
+def _width(column: Column, digits: int) -> int:
+    """Room for the longest text or for so many digits, and for the longest word of the column's heading."""
+    words = max(map(len, (column.part or column.headings[-1]).split(" ")))
+    figures = {"number": digits, "total": digits, "decimal": digits + 8}.get(column.style, 0)
+    return min(max(column.width, words, figures, 6), 40) + 5
 
 
 def _table(sheet: Sheet, page: _Page, rows: Iterator[tuple[Any, ...]], digits: int) -> None:
-    grid, stubs = page.grid, len(page.grid.stubs)
-    sheet.widths(*_widths(grid, digits))
-    for text in filter(None, [grid.note, _CAUTION]):
-        sheet.line([text], "note")
+    grid, columns = page.grid, page.grid.stubs + page.grid.columns
+    sheet.widths(*(_width(column, digits) for column in columns))
+    for text in [*grid.notes, _CAUTION]:
+        sheet.note(text)
     sheet.skip()
     _headings(sheet, grid)
-    sheet.begin_body(stubs, len(grid.headings), len(page))
-    styles = ["text"] * stubs + ["total" if each.headings[-1] == TOTAL else "number" for each in grid.columns]
-    sheet.body(rows, styles)
+    sheet.begin_body(len(grid.stubs), len(columns), len(page))
+    sheet.body(rows, [column.style for column in columns])
 
 
 def _headings(sheet: Sheet, grid: Grid) -> None:
     """A row for each attribute. A column's own heading is in the last, under those that it shares."""
     depth, stubs = max(len(column.headings) for column in grid.columns), len(grid.stubs)
-    padded = [
-        (*each.headings[:-1], *[""] * (depth - len(each.headings)), each.headings[-1])
-        for each in grid.columns
-    ]
+    padded = [(*each.headings[:-1], *[""] * (depth - len(each.headings))) for each in grid.columns]
     for row in range(depth - 1):
         runs = groupby(own[: row + 1] for own in padded)
         sheet.spans([("", stubs), *((key[-1], len(list(run))) for key, run in runs)])
-    sheet.cells([name.capitalize() for name in grid.stubs], "left heading")
-    sheet.line([own[-1] for own in padded], "heading", start=stubs)
+    sheet.cells([each.headings[0].capitalize() for each in grid.stubs], "left heading")
+    sheet.line([each.part or each.headings[-1] for each in grid.columns], "heading", start=stubs)
 
 
-def _methods(sheet: Sheet, release: Release) -> None:
+def _methods(sheet: Sheet, release: Release, about: list[str]) -> None:
     sheet.widths(110)
-    for heading, paragraphs in methods([release], [ABOUT]):
+    for heading, paragraphs in methods([release], about):
         sheet.skip()
         sheet.line([heading], "subtitle")
         for text in paragraphs:

@@ -34,7 +34,14 @@ class Statistic:
 
     @property
     def published(self) -> Floats | Ints:
-        return self.values[0]  # type: ignore[no-any-return]
+        return np.asarray(self.values[0])
+
+    def shown(self, modelled: bool) -> Bools:
+        """The figures that have a value, and are determined unless `modelled` ones are wanted."""
+        return np.asarray(np.isfinite(self.published) & (self.determined | modelled))
+
+    def unreliable(self, margins: Floats) -> Bools:
+        return margins > UNRELIABLE * np.abs(self.published)
 
     def margins(self, level: float) -> Floats:
         """`(areas, columns)`. A modelled figure has none: the replicates cannot show how wrong a model is."""
@@ -46,9 +53,7 @@ class Statistic:
         margins = np.where(runs > 0, quantiles[runs - 1] * np.sqrt(errors), np.inf)
         if np.any(self.step):
             margins = np.ceil(margins / self.step) * self.step
-        return np.where(
-            self.determined & np.isfinite(self.published), np.minimum(margins, self.widest), np.nan
-        )
+        return np.where(self.shown(modelled=False), np.minimum(margins, self.widest), np.nan)
 
     def minus(self, other: "Statistic") -> "Statistic":
         """Differences are taken within each replicate, so errors that two areas share cancel."""

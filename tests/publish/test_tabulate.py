@@ -8,7 +8,7 @@ from worlds import make_world
 
 from topdown import CheckError, run
 from topdown.cli.entry import main
-from topdown.publish import tabulate as module
+from topdown.publish import figures
 from topdown.publish.inference import variances
 from topdown.publish.tabulate import tabulate
 
@@ -83,7 +83,7 @@ def test_the_estimate_does_not_depend_on_the_releases_estimator(world, release, 
 @pytest.mark.parametrize("ending", ["csv", "parquet"])
 def test_a_file_written_in_runs_holds_the_same_table(release, ending, tmp_path, monkeypatch):
     expected, out = tabulate(release, "level2", "b", interval=0.9), tmp_path / "new" / f"table.{ending}"
-    monkeypatch.setattr(module, "_ROWS_AT_ONCE", 6)
+    monkeypatch.setattr(figures, "_NUMBERS_AT_ONCE", 6)
     monkeypatch.setattr(variances, "_GROUPS", 4)
     options = ["--geography", "level2", "--by", "b", "--interval", "0.9", "--out", str(out)]
     assert main(["tabulate", str(release), *options]) == 0
@@ -127,8 +127,8 @@ def test_a_seeded_release_is_marked_and_what_is_not_determined_has_no_interval(t
     assert main(["tabulate", str(release), *options]) == 0
     table, message = pd.read_csv(out), capsys.readouterr().err
     lost = table["estimate"].isna()
-    assert lost.any() and table[lost][INTERVALS[1:]].isna().all(axis=None) and table["count"].notna().all()
-    assert f"do not determine {lost.sum()} of the counts" in message and "NOT PRIVATE" in message
+    assert lost.any() and table[lost][INTERVALS].isna().all(axis=None)
+    assert f"figures in {lost.sum()} of the rows are not determined" in message and "NOT PRIVATE" in message
     whole = tabulate(release, "place", "b", interval=0.9)
     assert whole.notna().all(axis=None) and list(whole)[-1] == list(table)[-1] == "NOT_PRIVATE"
 
@@ -157,7 +157,7 @@ def test_a_local_release_has_exact_totals_and_intervals_for_the_rest(tmp_path):
         ("--areas list.csv --areas.encoding klingon", "areas.encoding: 'klingon' is not an encoding"),
         ("--geography place --areas.column id", "need a list"),
         ("--geography place --out list.csv", "never overwritten"),
-        ("--geography place --out table.xlsx", "ends in .csv"),
+        ("--geography place --out table.ods", "ends in .csv"),
         ("--geography place --out RELEASE/table.csv", "inside the release"),
     ],
 )
