@@ -82,8 +82,8 @@ def read_answers(path: Path, areas: int) -> Ints:
 
 
 def write_counts(path: Path, ids: pa.Array, schema: Schema, counts: Counts) -> None:
-    positions = np.unravel_index(counts.cells, schema.shape)
     columns = {"area": ids.cast(pa.string()).take(counts.areas)}
+    positions = np.unravel_index(counts.cells, schema.shape) if schema.attributes else ()
     for axis, position in zip(schema.attributes, positions, strict=True):
         columns[axis.name] = pa.array(axis.values).take(position)
     columns["count"] = counts.counts.astype(np.int64)
@@ -102,4 +102,5 @@ def read_counts(path: Path, ids: pa.Array, schema: Schema) -> Counts:
         if column.null_count:
             raise CheckError(f"{path}: the column {name} holds a missing or unknown value")
     areas, *values = (np.array(column, np.int64) for column in positions)
-    return Counts(areas, np.ravel_multi_index(values, schema.shape), np.array(table["count"], np.int64))
+    cells = np.ravel_multi_index(values, schema.shape) if values else np.zeros(len(areas), np.int64)
+    return Counts(areas, cells, np.array(table["count"], np.int64))
