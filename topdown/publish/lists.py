@@ -16,7 +16,7 @@ from topdown.inputs.tables import read_headings, table_name
 from topdown.inputs.text import fold
 from topdown.pipeline.document import Document
 from topdown.pipeline.fields import Section
-from topdown.pipeline.sources import Area, TableSource
+from topdown.pipeline.sources import TableSource
 from topdown.postprocess.groups import tally
 from topdown.publish.groups import Groups
 from topdown.release.reader import GEOGRAPHY, Release
@@ -59,7 +59,7 @@ def _headings(release: Release) -> dict[str, list[str]]:
     return dict(reversed(levels.items())) | {name: [name] for name in geography.overlays}
 
 
-def _id_column(release: Release, source: TableSource, others: Sequence[str]) -> Area:
+def _id_column(release: Release, source: TableSource, others: Sequence[str]) -> object:
     """The heading of the smallest areas that the file has. Our own tables head theirs `area`."""
     present = set(fold(read_headings(source, others, "areas"))) - set(fold(others))
     if present >= set(fold(source.area_columns)) or set(source.area_columns) <= set(others):
