@@ -110,3 +110,9 @@ def _reports(pipeline: Pipeline, epsilon: Fraction) -> tuple[Query, Query]:
         Query(RESPONDENTS, schema.margin([]), Fraction(0), Exact(Fraction(0))),
         Query(REPORTS, schema.margin(list(pipeline.attributes)), Fraction(1), response),
     )
+
+
+def amounts_of(pipeline: Pipeline) -> dict[str, Amount]:
+    """Each sum's amount, as the kernel is told of it."""
+    shared = pipeline.joined.shared_sums if pipeline.joined else ()
+    return {name: Amount(name, *each.ends, name in shared) for name, each in (pipeline.sums or {}).items()}

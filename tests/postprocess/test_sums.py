@@ -1,0 +1,53 @@
+import numpy as np
+import pytest
+from scipy.optimize import minimize
+
+from topdown.postprocess.sums import SumEstimate, fit_sums
+
+
+def family_problem(rng, scale):
+    families = np.repeat(np.arange(5), rng.integers(1, 7, 5))
+    counts = rng.poisson(2, (len(families), 3))
+    low, high = counts * -scale // 4, counts * scale
+    parents = np.add.reduceat(rng.integers(low, high + 1), np.flatnonzero(np.diff(families, prepend=-1)))
+    estimate = SumEstimate(rng.normal(0, 2 * scale, counts.shape), rng.lognormal(0, 1, len(families)))
+    return estimate, low, high, families, parents
+
+
+@pytest.mark.parametrize("scale", [1, 7, 10**4, 10**16])
+def test_children_add_up_to_their_parent_within_their_bounds(scale):
+    rng = np.random.default_rng(scale)
+    for _ in range(25):
+        _, low, high, families, parents = problem = family_problem(rng, scale)
+        sums = fit_sums(*problem)
+        assert (low <= sums).all() and (sums <= high).all()
+        assert np.array_equal([sums[families == k].sum(axis=0) for k in range(5)], parents)
+
+
+def test_the_fit_is_within_one_unit_of_a_general_solvers():
+    estimate, low, high, families, parents = problem = family_problem(np.random.default_rng(0), 100)
+    sums = fit_sums(*problem)
+    for family, parent in enumerate(parents[:, 0]):
+        rows = families == family
+        best = minimize(
+            lambda x, rows=rows: ((x - estimate.mean[rows, 0]) ** 2 / estimate.variance[rows]).sum() / 1e4,
+            low[rows, 0],
+            bounds=list(zip(low[rows, 0], high[rows, 0], strict=True)),
+            constraints={"type": "eq", "fun": lambda x, parent=parent: x.sum() - parent},
+            tol=1e-12,
+        )
+        assert np.abs(best.x - sums[rows, 0]).max() < 1.01
+
+
+def test_consistent_sums_come_back_unchanged():
+    sums, families = np.array([[5, 0], [-2, 9], [40, 1]]), np.array([0, 0, 1])
+    estimate = SumEstimate.measured(sums.astype(float), 0.0)
+    assert np.array_equal(
+        fit_sums(estimate, sums - 50, sums + 7, families, np.array([[3, 9], [40, 1]])), sums
+    )
+
+
+def test_a_parent_is_averaged_with_its_children_by_precision():
+    children = SumEstimate.measured(np.array([[1.0], [2.0], [3.0]]), 1.0).by_family(np.zeros(3, int))
+    merged = SumEstimate.measured(np.array([[10.0]]), 1.0).merged(children)
+    assert merged.mean.tolist() == [[9.0]] and merged.variance.tolist() == [0.75]

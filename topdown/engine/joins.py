@@ -1,0 +1,39 @@
+"""What a run knows of its join, whose files may be gone when it only post-processes."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from topdown.common.errors import CheckError, UserError
+from topdown.engine.workspace import Workspace
+from topdown.inputs.headings import with_headings
+from topdown.pipeline.households import Joined
+from topdown.pipeline.load import PathName
+from topdown.pipeline.model import Pipeline
+from topdown.release.manifest import read_manifest
+
+
+def with_known_join(pipeline: Pipeline, out: Path, measurements: PathName | None) -> Pipeline:
+    """The pipeline with what its files' headings say or, without them, with what was measured before.
+
+    No noise can be drawn on the second kind, as there is no input to read.
+    """
+    pipeline = with_headings(pipeline)
+    source, own = pipeline.input, pipeline.joined
+    if source and not (source.households and source.households.columns is None):
+        return pipeline
+    stored = _stored_pipeline(Path(measurements or out).resolve()).get("joined")
+    if not stored:
+        return pipeline
+    joined = Joined.model_validate(stored)
+    if own and (own.record, own.max_persons) != (joined.record, joined.max_persons):
+        return pipeline
+    return pipeline.model_copy(update={"joined": joined})
+
+
+def _stored_pipeline(folder: Path) -> dict[str, Any]:
+    """That of the release or the unfinished run in a folder. A fault there is reported when it is opened."""
+    with suppress(CheckError, UserError, OSError):
+        journal = Workspace(folder).journal()
+        return journal.pipeline if journal else dict(read_manifest(folder).get("pipeline") or {})
+    return {}

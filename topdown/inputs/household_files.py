@@ -1,0 +1,138 @@
+"""The persons' file and the households', each read into the numbers that the join needs of it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from topdown.common.arrays import Bools, Ints
+from topdown.common.errors import UserError
+from topdown.inputs.amounts import read_amounts
+from topdown.inputs.cells import CellReader
+from topdown.inputs.columns import Column
+from topdown.inputs.ids import AreaIndex, area_column
+from topdown.inputs.partitions import Fields
+from topdown.inputs.tables import Chunk, matching, read_table, table_name
+from topdown.pipeline.fields import Where
+from topdown.pipeline.model import Pipeline
+from topdown.pipeline.reading import Choice, TableFile
+
+NO_AREA = -1
+"""The `area` of every row of a file that has no columns for it."""
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The column of each of some attributes, and of each of some sums."""
+
+    attributes: Mapping[str, str] = field(default_factory=dict)
+    sums: Mapping[str, str] = field(default_factory=dict)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([*self.attributes.values(), *self.sums.values()])
+
+
+@dataclass(frozen=True, eq=False)
+class KeyedFile:
+    """A file with a row for each household. `section` is its place in the pipeline, for messages."""
+
+    pipeline: Pipeline
+    file: TableFile
+    section: str
+    key: Sequence[str]
+    own: Columns
+
+    @property
+    def name(self) -> str:
+        return table_name(self.file.path, self.section)
+
+    def read(self, index: AreaIndex) -> Iterator[tuple[list[Column], Fields]]:
+        """Each chunk's key, and its rows' `area`, their part of the `cell`, and each `amount NAME`."""
+        assert self.pipeline.input
+        source, reader = self.pipeline.input, CellReader(self.pipeline, self.own.attributes)
+        for chunk in self._chunks():
+            has_area = set(source.area_columns) <= chunk.arrays.keys()
+            areas = index.positions(area_column(chunk, source.area)) if has_area else NO_AREA
+            fields = {"area": np.full(len(chunk), areas, np.int32), "cell": reader.cells(chunk)}
+            fields |= self._amounts(chunk, self.own)
+            keys = [chunk.column(name, runs=True) for name in self.key]
+            yield keys, fields | self._further(chunk, fields["cell"])
+
+    def error(self, row: int, cause: str, column: str | None = None) -> UserError:
+        """An error that quotes a row's key, or another of its columns."""
+        chunk, at = self._find(row)
+        if column:
+            return chunk.column(column).error(at, cause)
+        key = ", ".join(f"{name} {chunk.column(name).text(at)!r:.80}" for name in self.key)
+        return UserError(f"{chunk.place(at)}: {key} {cause}")
+
+    def place(self, row: int) -> str:
+        chunk, at = self._find(row)
+        return chunk.place(at)
+
+    def _find(self, row: int) -> tuple[Chunk, int]:
+        """The file is read again, as keeping every row's place would cost more than the join."""
+        for chunk in self._chunks():
+            if row < len(chunk):
+                return chunk, row
+            row -= len(chunk)
+        raise UserError(f"{self.name}: changed while it was being read")
+
+    def _chunks(self) -> Iterator[Chunk]:
+        assert self.pipeline.input
+        columns, numbers = self._wanted()
+        columns = list(dict.fromkeys([*self.key, *columns]))
+        areas = [name for name in self.pipeline.input.area_columns if name not in columns]
+        return read_table(self.file, columns, self.section, optional=areas, numbers=numbers)
+
+    def _amounts(self, chunk: Chunk, columns: Columns) -> dict[str, Ints]:
+        declared = self.pipeline.sums or {}
+        return {
+            f"amount {name}": read_amounts(chunk.column(column), declared[name])
+            for name, column in columns.sums.items()
+        }
+
+    def _wanted(self) -> tuple[list[str], list[str]]:
+        """The columns to be read besides the key and the area, and those of them that are amounts."""
+        return list(self.own), list(self.own.sums.values())
+
+    def _further(self, chunk: Chunk, cells: Ints) -> dict[str, Ints | Bools]:
+        return {}
+
+
+@dataclass(frozen=True, eq=False)
+class PersonsFile(KeyedFile):
+    """A file with a row for each person. Its rows also say what they add to their household's record."""
+
+    counted: Mapping[str, Mapping[str, Choice]]
+    """For each derived count, whom it counts."""
+    of_head: Columns
+    """What a household takes from its head."""
+    head_rows: Mapping[str, Choice] | None
+    head_cells: Where | None
+    """The head is known by the file's columns or, failing that, by the person's own attributes."""
+
+    @property
+    def has_heads(self) -> bool:
+        return bool(self.head_rows or self.head_cells)
+
+    def _wanted(self) -> tuple[list[str], list[str]]:
+        conditions = [name for where in (*self.counted.values(), self.head_rows or {}) for name in where]
+        amounts = [*self.own.sums.values(), *self.of_head.sums.values()]
+        return [*self.own, *self.of_head, *conditions], amounts
+
+    def _further(self, chunk: Chunk, cells: Ints) -> dict[str, Ints | Bools]:
+        """Whether each person is `head`, and among each `count NAME`, and the head's part of the cell."""
+        fields: dict[str, Ints | Bools] = {
+            f"count {name}": matching(chunk, where) for name, where in self.counted.items()
+        }
+        heads = np.zeros(len(chunk), bool)
+        if self.head_rows:
+            heads = matching(chunk, self.head_rows)
+        elif self.head_cells:
+            heads = self.pipeline.cells.matches(self.head_cells, cells)
+        if self.of_head.attributes:  # Only a head's value need be one of the attribute's.
+            fields["head's cell"] = parts = np.zeros(len(chunk), np.int64)
+            if heads.any():
+                parts[heads] = CellReader(self.pipeline, self.of_head.attributes).cells(chunk.only(heads))
+        return fields | self._amounts(chunk, self.of_head) | {"head": heads}

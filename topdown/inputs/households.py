@@ -1,0 +1,206 @@
+"""Persons joined to their households: the records of either, with the cap enforced.
+
+The kernel's sensitivities rest on three things that hold here. A household's members are in one area. No
+more than `max_persons` of them are kept. And the order in which they are kept depends on each one's own row
+alone, so that adding a person puts out at most one other.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import pyarrow.compute as pc
+
+from topdown.common.arrays import Bools, Counts, Ints, run_starts
+from topdown.common.errors import UserError
+from topdown.geography.tree import Geography
+from topdown.inputs.amounts import counted_amounts, in_units
+from topdown.inputs.cells import stride
+from topdown.inputs.household_files import NO_AREA
+from topdown.inputs.ids import AreaIndex
+from topdown.inputs.index import hashes
+from topdown.inputs.join import Join
+from topdown.inputs.partitions import Keyed, partitioned, rounds
+from topdown.pipeline.households import sum_columns
+from topdown.pipeline.model import Pipeline
+from topdown.privacy.measure import Rows
+
+_log = logging.getLogger(__name__)
+_ODD = np.uint64(0x9E3779B97F4A7C15)  # Multiplying by it spreads any change over the upper bits.
+
+
+def read_joined(
+    pipeline: Pipeline, geography: Geography, scratch: Path | None = None, capped: bool = True
+) -> Iterator[Rows]:
+    """The records in chunks of bounded size. A fault is a `UserError`, which may come after earlier chunks.
+
+    Both files wait in the confidential folder `scratch`, or without one in memory.
+    """
+    join, index = Join.of(pipeline), AreaIndex(geography.levels[-1].ids)
+    matched: Counter[str] = Counter()
+    with (
+        partitioned(join.households.read(index), scratch and scratch / "join-households") as households,
+        partitioned(join.persons.read(index), scratch and scratch / "join-persons") as persons,
+    ):
+        for parts in rounds(households, persons):
+            if matches := _Matches.of(join, households.read(parts), persons.read(parts)):
+                matched.update({name: int(counts.sum()) for name, counts in matches.derived.items()})
+                yield matches.records(capped)
+    for name in (name for name, count in matched.items() if not count):
+        _log.warning("input.derive.%s: no row of %s matches, so it is always 0", name, join.persons.name)
+
+
+@dataclass(frozen=True, eq=False)
+class _Matches:
+    """Some households and all their members. Person `i` lives in household `homes[i]`."""
+
+    join: Join
+    households: Keyed
+    persons: Keyed
+    homes: Ints
+
+    @staticmethod
+    def of(join: Join, households: Keyed | None, persons: Keyed | None) -> "_Matches | None":
+        if persons and not households:
+            raise join.no_household(int(persons["row"].min()))
+        if households and not persons:
+            raise join.no_member(int(households["row"].min()))
+        if not (households and persons):
+            return None
+        firsts = pc.index_in(households.keys, households.keys).to_numpy()
+        if (repeat := _earliest(households, firsts != np.arange(len(households)))) is not None:
+            raise join.repeated(*households["row"][[repeat, firsts[repeat]]].tolist())
+        homes = pc.index_in(persons.keys, households.keys).fill_null(-1).to_numpy()
+        if (stray := _earliest(persons, homes < 0)) is not None:
+            raise join.no_household(int(persons["row"][stray]))
+        matches = _Matches(join, households, persons, homes)
+        if (empty := _earliest(households, matches.sizes == 0)) is not None:
+            raise join.no_member(int(households["row"][empty]))
+        return matches
+
+    def records(self, capped: bool) -> Rows:
+        join, persons = self.join, self.persons
+        heads = self._heads()
+        cells = self.households["cell"] + self._derived_cells()
+        if join.persons.of_head.attributes:
+            cells += persons["head's cell"][heads]
+        if join.max_persons is None:
+            members, homes = heads, np.arange(len(self.households))
+        else:
+            members = np.flatnonzero(self._kept(join.max_persons if capped else len(persons)))
+            homes = self.homes[members]
+            cells = cells[homes] + persons["cell"][members]
+        amounts = {
+            name: self._amounts(name, column, cells, homes, members, heads)
+            for name, column in sum_columns(join.pipeline).items()
+        }
+        return Rows(Counts(self._areas()[homes], cells, np.ones(len(cells), np.int64)), amounts)
+
+    @cached_property
+    def sizes(self) -> Ints:
+        return np.bincount(self.homes, minlength=len(self.households))
+
+    @cached_property
+    def derived(self) -> dict[str, Ints]:
+        """Each derived count of each household. It counts every member, kept or not."""
+        return {
+            name: np.bincount(self.homes[self.persons[f"count {name}"]], minlength=len(self.households))
+            for name in self.join.persons.counted
+        }
+
+    def _heads(self) -> Ints:
+        """Each household's head among the persons. It is empty if the pipeline names no head."""
+        heads = np.flatnonzero(self.persons["head"])
+        if not self.join.persons.has_heads:
+            return heads
+        found = np.bincount(self.homes[heads], minlength=len(self.households))
+        if (home := _earliest(self.households, found != 1)) is not None:
+            rows = sorted(self.persons["row"][heads[self.homes[heads] == home]].tolist())
+            raise self.join.two_heads(*rows[:2]) if rows else self.join.no_head(self._row(home))
+        ordered = np.empty_like(heads)
+        ordered[self.homes[heads]] = heads
+        return ordered
+
+    def _areas(self) -> Ints:
+        """Each household's area, from its own row or else from its members'. All of them must agree."""
+        areas, own = self.households["area"], self.persons["area"]
+        if (unknown := areas == NO_AREA).any():
+            of_members = np.full(len(areas), NO_AREA, np.int32)
+            of_members[self.homes[::-1]] = own[::-1]
+            areas = np.where(unknown, of_members, areas)
+        if (areas == NO_AREA).any():
+            raise self.join.no_area()
+        if (apart := _earliest(self.persons, (own != NO_AREA) & (own != areas[self.homes]))) is not None:
+            raise self.join.persons.error(
+                int(self.persons["row"][apart]), "is in another area than the rest of that household"
+            )
+        return areas
+
+    def _derived_cells(self) -> Ints:
+        pipeline, cells = self.join.pipeline, np.zeros(len(self.households), np.int64)
+        for name, column in self.join.counts.items():
+            counts = self.derived[column]
+            positions = pipeline.attributes[name].positions(np.arange(counts.max() + 1))[counts]
+            if (home := _earliest(self.households, positions < 0)) is not None:
+                raise self.join.households.error(
+                    self._row(home),
+                    f"has {column} {counts[home]}, which is not a value of attributes.{name}. Add the value "
+                    "or, for larger ones, top_code: true",
+                )
+            cells += positions * stride(pipeline.cells, name)
+        return cells
+
+    def _kept(self, cap: int) -> Bools:
+        """The head is kept, and then the others in the order of a hash of the key and their own values.
+
+        So the order of the rows does not matter, and no age or sex comes last in every household.
+        """
+        kept = self.sizes[self.homes] <= cap
+        crowded = np.flatnonzero(~kept)
+        if len(crowded):
+            fields = ["cell", *(f"amount {name}" for name in self.join.persons.own.sums)]
+            own, homes = [self.persons[field][crowded] for field in fields], self.homes[crowded]
+            mixed = hashes(self.persons.keys.take(crowded))
+            for values in own:
+                mixed = (mixed ^ values.astype(np.uint64)) * _ODD
+                mixed = (mixed ^ mixed >> np.uint64(32)) * _ODD
+            order = np.lexsort([*own, mixed, ~self.persons["head"][crowded], homes])
+            starts = run_starts(homes[order])
+            ranks = np.arange(len(order)) - np.repeat(starts, np.diff(starts, append=len(order)))
+            kept[crowded[order[ranks < cap]]] = True
+        return kept
+
+    def _amounts(self, name: str, column: str, cells: Ints, homes: Ints, members: Ints, heads: Ints) -> Ints:
+        """Each record's amount: a count of members, the household's own, the person's own or the head's."""
+        join = self.join
+        assert join.pipeline.sums
+        file, rows, chosen = join.households, self.households, homes
+        if name in join.persons.own.sums:
+            file, rows, chosen = join.persons, self.persons, members
+        elif name in join.persons.of_head.sums:
+            file, rows, chosen, column = (
+                join.persons,
+                self.persons,
+                heads[homes],
+                join.persons.of_head.sums[name],
+            )
+        stored = rows.fields.get(f"amount {name}")
+        amounts = in_units(self.derived[column], join.pipeline.sums[name]) if stored is None else stored
+
+        def error(record: int, cause: str) -> UserError:
+            return file.error(int(rows["row"][chosen[record]]), cause, column)
+
+        return counted_amounts(join.pipeline, name, amounts[chosen], cells, error)
+
+    def _row(self, home: int) -> int:
+        return int(self.households["row"][home])
+
+
+def _earliest(rows: Keyed, faulty: Bools) -> int | None:
+    """The position of the faulty row that comes first in its file."""
+    positions = np.flatnonzero(faulty)
+    return int(positions[rows["row"][positions].argmin()]) if len(positions) else None

@@ -1,0 +1,107 @@
+"""A release's files of sums: the noisy ones in `sum_measurements/`, and the fitted ones in `sums/`.
+
+A fitted file has a row for each area, sum and entry that has published records: `area`, `sum`, a column for
+each attribute that some sum is by, and `value`. Here a sum is a table `(areas, entries)` of whole units.
+"""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from topdown.common.arrays import Counts, Ints
+from topdown.common.errors import CheckError
+from topdown.geography.batches import Areas
+from topdown.pipeline.model import Pipeline
+from topdown.pipeline.rules import split_columns
+from topdown.pipeline.sums import Sum, sums_at
+from topdown.privacy.proposal import Query
+from topdown.release.parts import encode_answers, read_answers
+from topdown.release.reader import Release
+
+
+def batch_sums(release: Release, areas: Areas) -> dict[str, Counts]:
+    """The sums that a batch's level has, with areas as positions in `areas.official`."""
+    depth = areas.batch.depth
+    if not sums_at(release.pipeline, depth):
+        return {}
+    return read_sums(release.part("fitted_sums", areas.batch), areas.official[0], release.pipeline, depth)
+
+
+def level_sums(release: Release, name: str, depth: int) -> Counts:
+    """One sum at one level, with areas as positions in `geography.official(depth)`."""
+    official, parts = release.geography.official(depth)[1], []
+    for batch in release.batched.batches[depth]:
+        sums = batch_sums(release, release.batched.areas(batch))[name]
+        parts.append(sums._replace(areas=sums.areas + official[batch.start]))
+    return Counts.join(parts)
+
+
+def write_sums(path: Path, ids: pa.Array, pipeline: Pipeline, sums: Mapping[str, Counts]) -> None:
+    declared, tables = pipeline.sums or {}, []
+    for name, table in sums.items():
+        margin = pipeline.cells.margin(declared[name].by)
+        columns = {"area": ids.cast(pa.string()).take(table.areas), "sum": pa.repeat(name, len(table.areas))}
+        positions = np.unravel_index(table.cells, margin.shape) if margin.axes else ()
+        for axis, position in zip(margin.axes, positions, strict=True):
+            columns[axis.name] = pa.array(axis.values).take(position)
+        tables.append(pa.table(columns | {"value": declared[name].values(table.counts)}))
+    joined = pa.concat_tables(tables, promote_options="permissive")
+    pq.write_table(
+        joined.select(_headings({name: declared[name] for name in sums})), path, compression="zstd"
+    )
+
+
+def read_sums(path: Path, ids: pa.Array, pipeline: Pipeline, depth: int) -> dict[str, Counts]:
+    """The inverse of `write_sums`. Rows stay as they stand, those with a sum of 0 too."""
+    with pq.ParquetFile(path) as file:
+        table = file.read(use_threads=False)
+    declared = sums_at(pipeline, depth)
+    if table.column_names != _headings(declared):
+        raise CheckError(f"{path}: the columns should be {', '.join(_headings(declared))}")
+    _positions(path, table, "sum", pa.array(list(declared)))
+    sums = {}
+    for name, each in declared.items():
+        rows = table.filter(pc.equal(table["sum"], name))
+        entries = np.zeros(len(rows), np.int64)
+        for axis in pipeline.cells.margin(each.by).axes:
+            entries = entries * len(axis.values) + _positions(path, rows, axis.name, pa.array(axis.values))
+        areas = _positions(path, rows, "area", ids.cast(pa.string()))
+        sums[name] = Counts(areas, entries, _units(path, rows["value"], each))
+    return sums
+
+
+def encode_noisy_sums(ids: pa.Array, queries: Sequence[Query], noisy: Sequence[Ints]) -> bytes:
+    """`noisy` has each query's sums, `(areas, entries)`, of amounts less its centre."""
+    sizes = {query.name: query.margin.size for query in queries}
+    return encode_answers(ids, sizes, np.hstack(noisy), np.array([query.noise.variance for query in queries]))
+
+
+def read_noisy_sums(path: Path, areas: int, queries: Sequence[Query]) -> list[Ints]:
+    """The inverse of `encode_noisy_sums`."""
+    return split_columns(read_answers(path, areas), [query.margin.size for query in queries])
+
+
+def _headings(declared: Mapping[str, Sum]) -> list[str]:
+    return ["area", "sum", *dict.fromkeys(name for each in declared.values() for name in each.by), "value"]
+
+
+def _positions(path: Path, table: pa.Table, column: str, values: pa.Array) -> Ints:
+    positions = pc.index_in(table[column], values)
+    if positions.null_count:
+        raise CheckError(f"{path}: the column {column} holds a missing or unknown value")
+    return np.array(positions, np.int64)
+
+
+def _units(path: Path, column: pa.ChunkedArray, declared: Sum) -> Ints:
+    values, unit = column.to_numpy(), declared.unit
+    if pa.types.is_integer(column.type):
+        units = values // unit.numerator
+    else:
+        units = np.rint(np.nan_to_num(values * unit.denominator / unit.numerator).clip(-(2.0**62), 2.0**62))
+    if column.null_count or (declared.values(units.astype(np.int64)) != values).any():
+        raise CheckError(f"{path}: a value is not a whole number of its sum's units")
+    return np.asarray(units, np.int64)
