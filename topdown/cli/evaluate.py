@@ -10,7 +10,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     options.add_pipeline(parser)
     # With nargs="?", argparse before Python 3.12 would not find the folder after an option.
     parser.add_argument(
-        "release", metavar="DIR", help="the release folder, unless --protected"
+        "release", metavar="[DIR]", help="the release folder, unless --protected"
     ).required = False
     parser.add_argument(
         "--protected", metavar="FILE", help="records or counts from another system, laid out as the input is"

@@ -13,6 +13,8 @@ from topdown.pipeline.model import Pipeline
 
 _WORST = 5
 """So many areas of each level and overlay are listed."""
+_LAND_POINTS = 10_000
+"""So many points show a country's shape, and are quick to draw."""
 
 
 def area_errors(pipeline: Pipeline, records: Records) -> pd.DataFrame:
@@ -40,10 +42,10 @@ def worst_areas(areas: pd.DataFrame, most: int = _WORST) -> pd.DataFrame:
 def worst_grid(areas: pd.DataFrame) -> Grid:
     listed = worst_areas(areas)[["geography", "label", "true", "published", "error"]].to_numpy()
     rows = [
-        [name, label, number(true), number(ours), number(error, True), percent(abs(error) / (true or np.nan))]
+        [name, label, number(error, True), percent(abs(error) / (true or np.nan)), number(true), number(ours)]
         for name, label, true, ours, error in listed
     ]
-    headings = ["geography", "area", "true", "published", "error", "of the true total"]
+    headings = ["geography", "area", "error", "of its total", "true", "published"]
     return Grid("The areas whose totals are furthest off. areas.csv has them all.", headings, rows, labels=2)
 
 
@@ -53,6 +55,7 @@ def error_maps(pipeline: Pipeline, records: Records) -> list[Map]:
         return []
     points = np.array([records.geography.table[name] for name in pipeline.geography.coordinates], float).T
     known, maps = np.isfinite(points).all(axis=1), []
+    land = points[known][:: 1 + len(points) // _LAND_POINTS]
     for name in pipeline.geographies:
         members = membership(records.geography, name)[:, np.flatnonzero(known)]
         counts = members.sum(axis=1)
@@ -61,5 +64,7 @@ def error_maps(pipeline: Pipeline, records: Records) -> list[Map]:
         errors = records.table(name, ()).signed[shown].astype(float)
         if len(errors) > 1 and errors.any():
             left_off = f" ({np.count_nonzero(~shown):,} without coordinates are left off)" * (not shown.all())
-            maps.append(Map(name + left_off, x, y, errors, "too few  ←  error of the total  →  too many"))
+            maps.append(
+                Map(name + left_off, x, y, errors, "too few  ←  error of the total  →  too many", land)
+            )
     return maps

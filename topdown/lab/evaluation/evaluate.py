@@ -110,7 +110,8 @@ def evaluate(
     warnings = [_WARNING, *[SEEDED] * seeded, *(sides.other_input(opened, records) if opened else ())]
     if folder:
         sections = report.sections(found, error_maps(settings, records))
-        page = Page("evaluate", f"How accurate is {name}?", True, warnings, summary, sections)
+        sections += [report.privacy_statement(opened)] if opened else []
+        page = Page("evaluate", f"How accurate is “{name}”?", True, warnings, summary, sections)
         output.write(folder, {METRICS: metrics, AREAS: areas}, page)
     for warning in warnings:
         logging.getLogger("topdown").warning("%s", warning)

@@ -2,6 +2,7 @@
 
 import math
 
+from topdown.lab.audits.resolution import Resolution
 from topdown.lab.evaluation.areas import worst_areas
 from topdown.lab.evaluation.findings import Findings
 from topdown.lab.evaluation.metrics import ALL, ERROR
@@ -21,7 +22,7 @@ def opening(found: Findings, name: str, release: Release | None) -> dict[str, st
         "How accurate it is": _accuracy(found),
         "Targets": _targets(found),
         "What is promised": _promise(release),
-        "What an attack found": words.attack(level, *shares),
+        "What an attack found": words.attack(level, Resolution.of(found.pipeline).attributes, *shares),
     }
 
 
@@ -29,7 +30,7 @@ def _subject(found: Findings, name: str, release: Release | None) -> str:
     level, attributes = found.pipeline.levels[-1], list(found.pipeline.attributes)
     records = int(found.areas.loc[found.areas["geography"] == level, "true"].sum())
     by = f", by {listed(attributes)}" if attributes else ""
-    how = f"topdown added noise and made the release {name}" if release else f"Another system made {name}"
+    how = f"topdown added noise and made the release “{name}”" if release else f"Another system made “{name}”"
     areas = counted(found.geographies[level], f"{level} area")
     return f"The input has {counted(records, 'record')} in {areas}{by}. {how} from it."
 
@@ -37,8 +38,8 @@ def _subject(found: Findings, name: str, release: Release | None) -> str:
 def _accuracy(found: Findings) -> str:
     errors = {name: found.value(name, found.queries.total, ERROR) for name in found.geographies}
     exact = [name for name, error in errors.items() if not error]
-    off = [f"{number(error, figures=2)} in a {name}" for name, error in errors.items() if error]
-    sentences = [f"Every {listed(exact)} total is exact."] if exact else []
+    off = [f"{number(error, figures=2)} per {name}" for name, error in errors.items() if error]
+    sentences = [f"The totals are exact in every {listed(exact)}."] if exact else []
     if off:
         worst = worst_areas(found.areas, 1).sort_values("error", key=abs).iloc[-1]
         sentences += [

@@ -9,6 +9,9 @@ from topdown.lab.evaluation.targets import is_met, shown
 from topdown.lab.reports.page import Grid, Plots, Section
 from topdown.lab.reports.plots import Bars, Lines, Map, Series
 from topdown.lab.reports.words import number, percent, verdict
+from topdown.privacy.statement import disclosures, guarantee
+from topdown.release.ancestry import statement_of
+from topdown.release.reader import Release
 
 _FEWEST_AREAS = 10
 """A level with fewer areas than this is not plotted by band."""
@@ -33,6 +36,12 @@ def sections(found: Findings, maps: Sequence[Map]) -> list[Section]:
         _impossible(found),
         _zeros(found),
     ]
+
+
+def privacy_statement(release: Release) -> Section:
+    terms = statement_of(release)
+    rows = [[sentence] for sentence in (*guarantee(terms), *disclosures(terms))]
+    return Section("Privacy statement", "The release's own terms, in full.", [Grid("", [""], rows)])
 
 
 def overview(found: Findings) -> Grid:

@@ -20,7 +20,7 @@ def opening(study: Study) -> dict[str, str]:
             "Targets": _targets(study),
             "How accurate it is": _accuracy(runs),
             "What is promised": words.odds(runs.arm.statement),
-            "What an attack found": words.attack(study.level, *shares),
+            "What an attack found": words.attack(study.level, runs.arm.recipe.resolution.attributes, *shares),
         }
         summary |= {"The other methods": _others(study)} if study.others else {}
     return summary
@@ -56,7 +56,7 @@ def _accuracy(runs: Runs) -> str:
     errors = {
         name: runs.mean((name, recipe.queries.total, ALL, ALL, ERROR)) for name in recipe.pipeline.geographies
     }
-    off = [f"{number(error, figures=2)} in a {name}" for name, error in errors.items() if error > 0]
+    off = [f"{number(error, figures=2)} per {name}" for name, error in errors.items() if error > 0]
     return f"With {_name(runs)}, " + (
         f"the total is off on average by {listed(off)}." if off else "every total is exact."
     )

@@ -168,7 +168,7 @@ def _risk(study: Study) -> Section:
         "A record is unique if no other in its smallest area has the same values. The guess uses only the "
         "area's total and the shares of the area around it."
     )
-    return Section("Risk against ε", text, [Plots("With no protection, an attack is 100% sure.", charts)])
+    return Section("Risk against ε", text, [Plots("The true records would give 100%.", charts)])
 
 
 def _spread(series: Sequence[Runs]) -> list[Runs]:

@@ -28,7 +28,7 @@ def sections(study: Study) -> list[Section]:
     risk = (
         "The first four columns say how sure an attacker can be, on average, that a count of 1 is 1. "
         "Reconstruction rebuilds the records of each smallest area. Differencing subtracts the tables of "
-        "overlapping areas. With no protection, both would be 100% sure."
+        "overlapping areas. The true records would make an attacker 100% sure."
     )
     return [
         Section("Side by side", text, [_figure(study), overview(study), _errors(study), _wins(study)]),

@@ -57,6 +57,10 @@ class Recipe:
     identity: UUID = field(default_factory=uuid4)
     """Lets a worker know the recipe again, and keep its design from one seed to the next."""
 
+    @property
+    def resolution(self) -> Resolution:
+        return Resolution.of(self.pipeline, self.reconstruction.margins if self.reconstruction else ())
+
 
 @dataclass(frozen=True, repr=False)
 class Outcome:
@@ -80,7 +84,7 @@ def attempt(data: Data, recipe: Recipe, seed: int) -> Outcome:
 
 def _scores(data: Data, recipe: Recipe, seed: int) -> Iterator[Score]:
     pipeline, asked = recipe.pipeline, recipe.reconstruction or Reconstruction()
-    attack = Attack.of(Resolution.of(pipeline, asked.margins), data.geography, seed, asked.areas)
+    attack = Attack.of(recipe.resolution, data.geography, seed, asked.areas)
     publication, rows = (_other_method if recipe.method else _topdown)(data, recipe, attack, seed)
     yield from score(publication, pipeline.geographies, recipe.queries)
     yield from target_rows(pipeline, publication)

@@ -118,13 +118,17 @@ class Bars:
 
 @dataclass(frozen=True, eq=False)
 class Map:
-    """A dot for each area. White is zero, and the two colours are the two signs."""
+    """A dot for each area. White is zero, and the two colours are the two signs.
+
+    `land` has points `(points, 2)` that are drawn in grey behind the dots, to show the country's shape.
+    """
 
     title: str
     x: Floats
     y: Floats
     values: Floats
     label: str
+    land: Floats
     height: float = 3.7
 
     def plot(self, axes: Axes) -> None:
@@ -133,10 +137,11 @@ class Map:
         # A few extreme areas would wash out all the others.
         most = max(float(np.quantile(sizes, 0.99, method="higher")), 1.0)
         many = len(order) > 1000
+        axes.scatter(*self.land.T, 14, "#dde2e8", linewidths=0, rasterized=True)
         dots = axes.scatter(
             self.x[order],
             self.y[order],
-            float(np.clip(9000 / len(order), 1, 70)),
+            float(np.clip(7000 / len(order), 1, 60)),
             self.values[order],
             cmap="PuOr_r",
             vmin=-most,
@@ -145,9 +150,9 @@ class Map:
             linewidths=0 if many else 0.3,
             rasterized=many,
         )
-        degrees = np.abs(self.x).max() <= 180 and np.abs(self.y).max() < 90
-        axes.set_aspect(1 / math.cos(math.radians(self.y.mean())) if degrees else 1, "datalim")
-        axes.set(xticks=[], yticks=[], facecolor="#e9edf1")
+        degrees = np.abs(self.land) < [180, 90]
+        axes.set_aspect(1 / math.cos(math.radians(self.y.mean())) if degrees.all() else 1, "datalim")
+        axes.set(xticks=[], yticks=[])
         axes.spines[:].set_visible(False)
         ends = "both" if sizes.max() > most else "neither"
         ticks = MaxNLocator(6, integer=True, symmetric=True)
