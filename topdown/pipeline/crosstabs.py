@@ -49,12 +49,20 @@ class Crosstab:
 
     def within(self, schema: Schema, where: Mapping[str, Sequence[Value]] | None) -> "Crosstab":
         """The same entries, counting only the cells `where`."""
-        groups, sizes = dict(self.groups), dict(self.sizes)
+        table = self
         for name, values in (where or {}).items():
             axis = schema.axis(name)
             counted = np.isin(axis.codes, axis.positions(values))
-            groups[axis.attribute] = np.where(counted, groups.get(axis.attribute, 0), -1)
-            sizes.setdefault(axis.attribute, 1)
+            table = table.crossed(Crosstab({axis.attribute: counted - np.int64(1)}, {axis.attribute: 1}))
+        return table
+
+    def crossed(self, other: "Crosstab") -> "Crosstab":
+        """An entry for each pair of theirs, of the cells that both count."""
+        groups, sizes = dict(self.groups), dict(self.sizes)
+        for attribute, theirs in other.groups.items():
+            ours, size = groups.get(attribute, 0), other.sizes[attribute]
+            groups[attribute] = np.where(np.minimum(ours, theirs) < 0, -1, ours * size + theirs)
+            sizes[attribute] = sizes.get(attribute, 1) * size
         return Crosstab(groups, sizes)
 
     @property

@@ -5,6 +5,7 @@ what it did determine, since the source need not be at hand later.
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,10 @@ from scipy.sparse.csgraph import connected_components
 
 from topdown.common.margins import Axis
 from topdown.geography.tree import Geography
-from topdown.pipeline.constraints import Tie
 from topdown.pipeline.crosstabs import Crosstab
 from topdown.pipeline.design import Design
 from topdown.pipeline.determined import Determined, members_of
+from topdown.release.links import Link
 from topdown.release.reader import Release
 
 KEY = "tied_parts"
@@ -41,31 +42,29 @@ def with_ties(design: Design, geography: Geography, stored: TiedParts) -> Determ
 
 def tied_parts(design: Design, geography: Geography, sources: Sequence[Release]) -> TiedParts:
     """The manifest's entry. `sources` begin with those of the ties, which must fit them."""
-    stored = []
-    for number, (tie, source) in enumerate(zip(design.pipeline.ties, sources, strict=False), 1):
-        theirs = determined(source)
-        if not theirs.support(tie.by, tie.where, source.pipeline.levels[-1]).complete:
-            stored.append({"tie": number, "parts": list(_parts(tie, design, geography, theirs))})
+    stored, ties = [], design.rules.borrowed[: len(design.pipeline.ties)]
+    for number, (borrowed, source) in enumerate(zip(ties, sources, strict=False), 1):
+        link, theirs = Link.of(borrowed, design.pipeline, source.pipeline), determined(source)
+        lowest = theirs.depths(Crosstab.of_margin(link.margin).crossed(_weights(link))).min()
+        if lowest < len(source.pipeline.levels) - 1:
+            stored.append({"tie": number, "parts": list(_parts(link, geography, theirs))})
     return stored
 
 
-def _parts(tie: Tie, design: Design, geography: Geography, theirs: Determined) -> Iterator[dict[str, Any]]:
+def _weights(link: Link) -> Crosstab:
+    """What decides whether a record of the source counts towards the tie, and how many times."""
+    borrowed = link.borrowed
+    return Crosstab.of(link.schema, [borrowed.persons] if borrowed.persons else [], borrowed.where)
+
+
+def _parts(link: Link, geography: Geography, theirs: Determined) -> Iterator[dict[str, Any]]:
     """Of all that the tie has in common with a table that the source knew, that which it determined."""
-    schema, needs = theirs.design.pipeline.cells, _their_depths(geography, theirs)
-    axes, ours = schema.margin(tie.by).axes, design.pipeline.cells.margin(tie.by).axes
-    shared = {
-        tuple(_shared_groups(axis, table) for axis in axes)
-        for level in theirs.known
-        for table in [*level, Crosstab.of(schema, tie.by), Crosstab.of(schema)]
-    }
-    for groups in sorted(shared):
-        depth = theirs.depths(_grouped(axes, groups).within(schema, tie.where)).min()
-        for level in [name for name, need in needs.items() if need <= depth][-1:]:
-            reordered = [
-                [own[position] for position in their.positions(our.values)]
-                for own, their, our in zip(groups, axes, ours, strict=True)
-            ]
-            yield {"level": level, "groups": reordered}
+    axes, needs = link.margin.axes, _their_depths(geography, theirs)
+    tables = [*chain(*theirs.known), Crosstab.of_margin(link.margin), Crosstab.of(link.schema)]
+    for groups in sorted({tuple(_shared_groups(axis, table) for axis in axes) for table in tables}):
+        depth = theirs.depths(_grouped(axes, groups).crossed(_weights(link))).min()
+        if levels := [name for name, need in needs.items() if need <= depth]:
+            yield {"level": levels[-1], "groups": list(map(list, groups))}
 
 
 def _their_depths(geography: Geography, theirs: Determined) -> dict[str, int]:

@@ -165,10 +165,17 @@ def test_aligning_brings_an_overlay_nearer_and_an_empty_one_has_no_figures(world
 
 
 def test_medians_take_their_share(world):
-    result = planned(world, {"medians": {"attribute": "a", "levels": ["level1"], "share": "1/4"}})
-    assert [(each.level, each.share) for each in result.medians] == [("level1", 0.25)]
+    medians = [
+        {"attribute": "a", "by": ["b"], "levels": ["level1"], "share": "1/8"},
+        {"attribute": "b", "levels": ["level1"], "share": "1/8"},
+    ]
+    result = planned(world, {"medians": medians})
+    assert [(each.attribute, each.by, each.share) for each in result.medians] == [
+        ("a", ["b"], 0.125),
+        ("b", [], 0.125),
+    ]
     assert sum(each.share for each in result.queries) == pytest.approx(0.75)
-    assert result.losses.levels["level1"].rho == pytest.approx(0.25) and "median a" in str(result)
+    assert result.losses.levels["level1"].rho == pytest.approx(0.25) and "median a by b" in str(result)
 
 
 def test_local_errors_grow_with_the_root_of_the_respondents(world):
@@ -215,3 +222,50 @@ def test_a_tie_is_checked_against_the_earlier_release(world, tmp_path):
 def test_bad_options_are_refused(world, option):
     with pytest.raises(UserError):
         planned(world, **option)
+
+
+def test_a_wide_schema_is_dealt_and_its_errors_are_those_of_each_query_alone(world):
+    wide = {f"attributes.x{k}": {"from": 1, "to": 50} for k in range(6)}
+    result = planned(world, wide | {"queries": {"pair": ["x0", "x1"], "one": ["x2"]}, "privacy.rho": 1})
+    assert (result.method, planned(world).method) == ("dealt", "dense")
+    assert "93,750,000,000 cells" in result.method_reason and "Dealing adds an error" in str(result)
+    assert all(0 < each.std_error**2 < each.variance == 6 for each in result.queries)
+    assert result.costs.memory_bytes < 2**31 and result.costs.disk_bytes < 2**26
+
+
+def test_declared_tables_are_warned_of_in_place_of_queries(world):
+    split = {"level0": 1, "level1": 1, "level2": {"weight": 1, "queries": {"a": 1}}}
+    tables = {"T": {"by": ["b"], "geographies": world.levels}}
+    (warning,) = planned(world, {"privacy.split": split, "tables": tables}).warnings
+    assert warning.startswith("The table T is not determined for level2")
+    assert warning.endswith("Give the query b a weight in privacy.split.level2")
+
+
+def test_a_table_on_an_overlay_that_is_not_aligned_gets_advice(world):
+    tables = {"queries": None, "tables": {"T": {"by": ["b"], "geographies": ["place"]}}}
+    (advice,) = planned(world, tables).warnings
+    assert "place, which has the table T, is not aligned" in advice and "align to [place]" in advice
+    assert not planned(world, tables | {"geography.align": ["place"]}).warnings
+    world.areas["place"] = world.areas["level1"]
+    assert "made of whole areas of the level level1" in planned(world, tables).warnings[0]
+
+
+def test_the_loss_with_a_tie_includes_the_earlier_release(world, tmp_path):
+    run(
+        world.settings,
+        tmp_path / "first",
+        overrides={"invariants.level0": ["total"]},
+        **world.frames,
+        workers=1,
+    )
+    text = str(planned(world, {"ties": [{"release": str(tmp_path / "first"), "by": []}]}))
+    assert "With ties   rho 1, " in text and "level0 total in first" in text
+
+
+def test_at_the_prompt_a_plan_is_short_and_its_tables_are_data_frames(world):
+    world.settings["queries"]["<b>"] = ["a"]
+    result = planned(world)
+    assert len(repr(result).splitlines()) < 24 and "rho 0.5" in repr(result)
+    assert "&lt;b&gt;" in result._repr_html_() and "<b>" not in result._repr_html_()
+    assert result.frames["std_errors"].loc["ab", "level1"] == row(result, "level1", "ab").std_error
+    assert result.frames["queries"]["share"].sum() == pytest.approx(1)

@@ -55,9 +55,7 @@ def optimize(
     errors are those of the unbiased estimate. `out` replaces a file that this function did not write only
     with `overwrite`. The other arguments are those of `run`; DataFrames are not written to `out`.
     """
-    source = open_document(pipeline, overrides)
-    frames = {"input.path": input, "geography.path": geography}
-    document = source.changed({key: frame for key, frame in frames.items() if frame is not None})
+    document = open_document(pipeline, overrides, input, geography)
     design, file = Design.of(document.validate(Pipeline)), None if out is None else Path(out)
     _check_request(design.pipeline, document.name, trials, smallest_budget)
     if file:
@@ -75,7 +73,9 @@ def optimize(
         search = Search(document, design, goals, approximation, floors, evaluator, aim)
         before, after = search.run(trials or TRIALS)
         others = other_tables(before.design, after.design, areas, targets, evaluator)
-    tuned = source.changed(after.changes)
+    # That a DataFrame is public says nothing of the file that the written pipeline reads.
+    unmarked = {} if input is None else {"input.public": None}
+    tuned = open_document(pipeline, overrides).changed(after.changes | unmarked)
     if file:
         writing.write(file, writing.settings(tuned, file.parent))
     optimum = summarise(goals, before, after, others, writing.settings(tuned, None), file)
