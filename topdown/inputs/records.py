@@ -13,6 +13,7 @@ from topdown.common.errors import UserError
 from topdown.geography.tree import Geography
 from topdown.inputs.cells import CellReader
 from topdown.inputs.doubts import Doubts
+from topdown.inputs.households import read_joined
 from topdown.inputs.ids import AreaIndex, area_column
 from topdown.inputs.layout import Layout
 from topdown.inputs.numbers import whole_numbers
@@ -32,6 +33,9 @@ def read_records(pipeline: Pipeline, geography: Geography) -> Iterator[Counts]:
         raise UserError("input: this section is required to read the confidential records")
     if source.reports:
         raise UserError("input.reports: this needs true records, and the input holds randomised reports")
+    if pipeline.joined:
+        yield from (rows.counts for rows in read_joined(pipeline, geography))
+        return
     for _, rows in read_rows(pipeline, source, geography):
         kept = slice(None) if rows.counts.all() else np.flatnonzero(rows.counts)
         yield Counts(*(field[kept] for field in rows))

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING
 
 from topdown.common import limits
 from topdown.pipeline.fields import KeyProblem, at, known
+from topdown.pipeline.households import check_households
 from topdown.pipeline.medians import check_medians
+from topdown.pipeline.sums import check_sums
 
 if TYPE_CHECKING:
     from topdown.pipeline.model import Pipeline
@@ -22,6 +24,8 @@ def check_sections(pipeline: "Pipeline") -> None:
     _check_rules(pipeline)
     _check_local(pipeline)
     check_medians(pipeline.medians or (), pipeline.cells, pipeline.levels)
+    check_sums(pipeline)
+    check_households(pipeline)
     _check_products(pipeline)
 
 

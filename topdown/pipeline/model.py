@@ -13,10 +13,12 @@ from topdown.pipeline.checks import check_sections
 from topdown.pipeline.constraints import Constraint, Tie
 from topdown.pipeline.default_queries import with_default_queries
 from topdown.pipeline.fields import KeyProblem, Section, at
+from topdown.pipeline.households import Joined, with_joined
 from topdown.pipeline.medians import MediansSection
 from topdown.pipeline.postprocess import Postprocess
 from topdown.pipeline.privacy import Privacy
 from topdown.pipeline.sources import GeographySource, Input
+from topdown.pipeline.sums import Sum
 from topdown.pipeline.tables import Table, Text
 from topdown.pipeline.targets import Target
 
@@ -33,12 +35,15 @@ class Pipeline(Section):
     """If there are none, validation chooses those that the tables need."""
     privacy: Privacy
     medians: MediansSection | None = None
+    sums: dict[str, Sum] | None = None
     invariants: dict[str, tuple[str, ...]] = Field(default_factory=dict)
     constraints: tuple[Constraint, ...] = ()
     ties: tuple[Tie, ...] = ()
     postprocess: Postprocess = Postprocess()
     targets: tuple[Target, ...] = ()
     tables: dict[str, Table] = Field(default_factory=dict)
+    joined: Joined | None = None
+    """Validation works it out from `input`. Only a release's pipeline, which has no `input`, gives it."""
 
     @field_validator("attributes", mode="before")
     @classmethod
@@ -51,7 +56,7 @@ class Pipeline(Section):
     def _consistent(self) -> "Pipeline":
         pipeline = self if self.queries else with_default_queries(self)
         check_sections(pipeline)
-        return pipeline
+        return with_joined(pipeline)
 
     @cached_property
     def cells(self) -> Schema:

@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 from topdown.common.errors import unknown
 from topdown.geography.tree import PIECE, name_column
 from topdown.pipeline.fields import FileName, KeyProblem, Section, known
+from topdown.pipeline.households import Derived, Households, JoinedFile
 from topdown.pipeline.reading import Marks, TableFile
 
 Width = Annotated[int, Field(gt=0, le=100)]
@@ -38,6 +39,11 @@ class Input(TableSource):
     """The columns that are meant to be left unread. `*` stands for all of them."""
     reports: str | None = None
     """The column of reports that respondents randomised themselves, in place of their attributes."""
+    members: JoinedFile | None = None
+    """The persons' file, where a record is a household."""
+    households: Households | None = None
+    """The households' file, where a record is a person."""
+    derive: dict[str, Derived] = Field(default_factory=dict)
     public: bool = False
 
     @model_validator(mode="after")
