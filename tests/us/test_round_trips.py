@@ -178,3 +178,25 @@ def test_housing_of_other_areas_is_refused(country, tmp_path, ids, problem):
     topdown.run(homes, tmp_path / "homes", input=units, geography=units, workers=1)
     with pytest.raises(UserError, match=problem):
         export(country / "persons", tmp_path / "out", format="pl94", housing=tmp_path / "homes")
+
+
+@pytest.mark.slow
+def test_a_dealt_release_is_exported_and_what_nothing_measured_is_empty(tmp_path, caplog):
+    folder = topdown.synth(40, tmp_path / "input", schema="dhc").parent
+    queries = {"origin": ["voting_age", "hispanic"], "race": ["race"], "quarters": ["gq_type"]}
+    split = dict.fromkeys(["nation", "state", "county", "tract"], 1)
+    split |= {level: {"weight": 1, "queries": {"origin": 1}} for level in ("block_group", "block")}
+    changes = {"ties": None, "tables": None, "queries": queries, "privacy.split": split}
+    made = release(folder / "detailed.yaml", tmp_path / "release", changes)
+    summary = read_summary(export(made, tmp_path / "out", format="pl94"))
+    people, tract = counts(made, "block"), summary[summary.SUMLEV == "140"].iloc[0]
+    hispanic_adults = blocks(summary, "P0040002").astype(int)
+    assert hispanic_adults[hispanic_adults > 0].to_dict() == tally(
+        people.query("age >= 18 and hispanic == 2"), "area"
+    )
+    assert set(blocks(summary, "P0010003")) == set(blocks(summary, "P0050001")) == {""}
+    assert int(tract.P0010003) == people.query("race == 1")["count"].sum() and tract.P0030003 == ""
+    assert "did not measure all of P1 in every block_group and block," in caplog.text
+    assert "did not measure all of P1" in " ".join((tmp_path / "out" / "methods.txt").read_text().split())
+    rows = pd.read_csv(export(made, tmp_path / "ppmf.csv", format="ppmf"))
+    assert (rows.VOTING_AGE == 2).sum() == people.query("age >= 18")["count"].sum()

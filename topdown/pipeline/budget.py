@@ -9,9 +9,10 @@ import numpy as np
 from topdown.common.arrays import Floats, Ints
 from topdown.common.errors import UserError
 from topdown.common.margins import Margin
-from topdown.pipeline.medians import median_queries, share_of
+from topdown.pipeline.medians import median_queries
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.privacy import LevelSplit, Privacy
+from topdown.pipeline.sums import side_share
 from topdown.privacy.accounting import REPORTING_DELTA, epsilon_for, rho_for
 from topdown.privacy.mechanisms import Exact, Gaussian, Geometric, RandomisedResponse, Rappor
 from topdown.privacy.proposal import Budget, Query
@@ -25,7 +26,7 @@ RESPONDENTS, REPORTS = "respondents", "reports"
 def allocate(pipeline: Pipeline) -> Budget:
     """The proposal for the kernel, which checks it for itself."""
     privacy, nothing = pipeline.privacy, ((),) * len(pipeline.levels)
-    contribution = Contribution(privacy.neighbours, privacy.records_per_person)
+    contribution = _contribution(pipeline)
     budget = Budget(*_guarantee(privacy), contribution, _invariants(pipeline), nothing, nothing, nothing)
     if privacy.local:
         return replace(budget, levels=(*nothing[1:], _reports(pipeline, budget.epsilon)))
@@ -35,7 +36,13 @@ def allocate(pipeline: Pipeline) -> Budget:
         for level, shares in zip(pipeline.levels, _shares(pipeline), strict=True)
     )
     medians = median_queries(pipeline.medians or (), pipeline.cells, budget)
-    return replace(budget, levels=levels, medians=medians)
+    return replace(budget, levels=levels, medians=medians, sums=_sums(pipeline, budget))
+
+
+def amounts_of(pipeline: Pipeline) -> dict[str, Amount]:
+    """Each sum's amount, as the kernel is told of it."""
+    shared = pipeline.joined.shared_sums if pipeline.joined else ()
+    return {name: Amount(name, *each.ends, name in shared) for name, each in (pipeline.sums or {}).items()}
 
 
 def noisy_query(
@@ -61,6 +68,31 @@ def variances(queries: Sequence[Query], answers: Ints) -> Floats:
     return np.array([query.noise.variances(totals) for query in queries]).reshape(-1, len(answers)).T
 
 
+def _contribution(pipeline: Pipeline) -> Contribution:
+    privacy, joined = pipeline.privacy, pipeline.joined
+    own = Contribution(privacy.neighbours, privacy.records_per_person)
+    if joined is None:
+        return own
+    return replace(
+        own,
+        record=joined.record,
+        protect=privacy.protect or "person",
+        cap=joined.max_persons or 1,
+        shared=frozenset(pipeline.cells.axis(name).attribute for name in joined.shared),
+    )
+
+
+def _sums(pipeline: Pipeline, budget: Budget) -> tuple[tuple[Query, ...], ...]:
+    """Each level's queries of sums."""
+    amounts = amounts_of(pipeline)
+    levels: dict[str, tuple[Query, ...]] = dict.fromkeys(pipeline.levels, ())
+    for name, each in (pipeline.sums or {}).items():
+        margin, share = pipeline.cells.margin(each.by), each.share / len(each.levels)
+        for level in each.levels:
+            levels[level] += (noisy_query(budget, level, name, margin, share, amounts[name]),)
+    return tuple(levels.values())
+
+
 def _guarantee(privacy: Privacy) -> tuple[Fraction, Fraction, Fraction]:
     if privacy.rho is not None:
         delta = privacy.delta or REPORTING_DELTA
@@ -72,10 +104,10 @@ def _guarantee(privacy: Privacy) -> tuple[Fraction, Fraction, Fraction]:
 
 
 def _shares(pipeline: Pipeline) -> list[dict[str, Fraction]]:
-    """For each level, the share of each measured query. With the medians' share, they sum to 1."""
+    """For each level, the share of each measured query. With those of sums and medians, they sum to 1."""
     split = pipeline.privacy.split or dict.fromkeys(pipeline.levels, LevelSplit(weight=Fraction(1)))
     whole = sum(level.weight for level in split.values())
-    whole /= 1 - share_of(pipeline.medians)
+    whole /= 1 - side_share(pipeline)
     shares = []
     for level in (split[name] for name in pipeline.levels):
         weights = level.queries or dict.fromkeys(pipeline.queries, Fraction(1))
@@ -110,9 +142,3 @@ def _reports(pipeline: Pipeline, epsilon: Fraction) -> tuple[Query, Query]:
         Query(RESPONDENTS, schema.margin([]), Fraction(0), Exact(Fraction(0))),
         Query(REPORTS, schema.margin(list(pipeline.attributes)), Fraction(1), response),
     )
-
-
-def amounts_of(pipeline: Pipeline) -> dict[str, Amount]:
-    """Each sum's amount, as the kernel is told of it."""
-    shared = pipeline.joined.shared_sums if pipeline.joined else ()
-    return {name: Amount(name, *each.ends, name in shared) for name, each in (pipeline.sums or {}).items()}

@@ -2,15 +2,13 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from topdown.common.arrays import Ints
 from topdown.common.errors import UserError
-from topdown.common.margins import Value
+from topdown.common.margins import Axis, Margin, Value
 from topdown.common.schema import Schema
-from topdown.inputs.columns import matches
+from topdown.inputs.text import matches
 from topdown.release.reader import Release
 from topdown.us.census import ATTRIBUTES, RACE_NAMES, RACES
 from topdown.us.layouts import OCCUPANCY
@@ -39,19 +37,19 @@ _STATES = """
 POSTAL_CODES = {state[:2]: state[2:] for state in _STATES.split()}
 
 
-def bureau_index(schema: Schema, names: Sequence[str]) -> Ints | None:
-    """Each cell's entry in the Bureau's margin by `names`: `(cells,)`.
+def bureau_margin(schema: Schema, names: Sequence[str]) -> Margin | None:
+    """The margin by `names`, with each one's values in the Bureau's order.
 
     It is None unless each name is an attribute or a recode with exactly the Bureau's values, in any order.
     """
-    axes = {axis.name: axis for axis in schema.attributes + schema.recodes}
-    index = np.zeros(schema.size, np.int64)
+    own, axes = {axis.name: axis for axis in schema.attributes + schema.recodes}, []
     for name in names:
-        if name not in axes or set(axes[name].values) != set(VALUES[name]):
+        if name not in own or set(own[name].values) != set(VALUES[name]):
             return None
-        positions = np.array([VALUES[name].index(value) for value in axes[name].values])
-        index = index * len(VALUES[name]) + positions[schema.codes(axes[name])]
-    return index
+        positions = [VALUES[name].index(value) for value in own[name].values]
+        codes = tuple(positions[code] for code in own[name].codes)
+        axes.append(Axis(name, tuple(VALUES[name]), own[name].attribute, codes))
+    return Margin(tuple(axes), schema.shape)
 
 
 def needed(names: Sequence[str]) -> str:

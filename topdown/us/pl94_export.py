@@ -3,62 +3,33 @@
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
-from scipy import sparse
 
-from topdown.common.arrays import Counts, Ints
+from topdown.common.arrays import Ints
 from topdown.common.errors import UserError
 from topdown.publish.exports.areas import AreaTables, open_tables
 from topdown.publish.exports.destination import Destination
 from topdown.publish.exports.notes import listed, write_notes
 from topdown.release.reader import Release
 from topdown.us import layouts
-from topdown.us.census import PREFIXES
-from topdown.us.codes import POSTAL_CODES, bureau_index, geoids, needed
+from topdown.us.codes import POSTAL_CODES
 from topdown.us.pl94_dictionary import describe_files
 from topdown.us.pl94_header import SummaryAreas, header_fields
+from topdown.us.pl94_tables import Source
 
 _FIELDS = sum(len(layouts.segment_fields(segment)) for segment in layouts.SEGMENTS)
 _PIPES = pyarrow.csv.WriteOptions(include_header=False, delimiter="|", quoting_style="none")
-
-
-@dataclass(frozen=True, eq=False)
-class _Source:
-    """A release, and for each table that it gives, the matrix `(cells, table cells)` that makes it."""
-
-    release: Release
-    ids: pa.Array
-    tables: dict[str, sparse.csr_array]
-
-    @staticmethod
-    def of(release: Release, names: Sequence[str]) -> "_Source":
-        tables = {}
-        for table in (layouts.TABLES[name] for name in names):
-            if (index := bureau_index(release.pipeline.cells, table.by)) is not None:
-                tables[table.name] = sparse.csr_array(table.members.T.astype(np.int64))[index]
-        if not tables:
-            margins = dict.fromkeys(needed(layouts.TABLES[name].by) for name in names)
-            raise UserError(
-                f"{release.folder} gives none of {', '.join(names)}, which need {'; or '.join(margins)}"
-            )
-        return _Source(release, geoids(release, list(PREFIXES.values())), tables)
-
-    def cells(self, counts: Counts, rows: int) -> dict[str, Ints]:
-        """Each table's cells, `(rows, table cells)`."""
-        shape = rows, self.release.pipeline.cells.size
-        table = sparse.csr_array((counts.counts, (counts.areas, counts.cells)), shape=shape)
-        return {name: (table @ matrix).toarray() for name, matrix in self.tables.items()}
 
 
 def export_pl94(release: Release, housing: Release | None, destination: Destination) -> None:
     sources = _sources(release, housing)
     releases = [source.release for source in sources]
     areas, private = SummaryAreas.of(sources[0].ids), all(each.private for each in releases)
+    depths = [{level: source.area_depths(areas, level) for level in areas.levels} for source in sources]
     with ExitStack() as stack:
         stores = [stack.enter_context(open_tables(each, destination.folder)) for each in releases]
         for source, own in zip(sources, stores, strict=True):
@@ -66,7 +37,7 @@ def export_pl94(release: Release, housing: Release | None, destination: Destinat
                 own.add_up(level, areas.rows_of(level, source.ids))
         for state in areas.states:
             name = POSTAL_CODES.get(state, state)
-            for number, fields in _files(areas, state, sources, stores, private):
+            for number, fields in _files(areas, state, sources, stores, depths, private):
                 part = f"{number:05}" if number else "geo"
                 names = layouts.segment_fields(number) if number else layouts.GEO_FIELDS
                 _append(destination.folder / f"{name.lower()}{part}2020.pl", names, fields)
@@ -77,15 +48,19 @@ def export_pl94(release: Release, housing: Release | None, destination: Destinat
             "The release does not give %s, so those fields are empty.", listed(absent)
         )
         about += f" The fields of {listed(absent)} are empty, which does not mean zero."
+    for source, own in zip(sources, depths, strict=True):
+        for gap in source.gaps(own):
+            logging.getLogger("topdown").warning("%s", gap)
+            about += f" {gap}"
     write_notes(destination, releases, about, describe_files(present))
 
 
-def _sources(release: Release, housing: Release | None) -> list[_Source]:
+def _sources(release: Release, housing: Release | None) -> list[Source]:
     if housing is None:
-        return [_Source.of(release, list(layouts.TABLES))]
+        return [Source.of(release, list(layouts.TABLES))]
     sources = [
-        _Source.of(release, [name for name in layouts.TABLES if name != "H1"]),
-        _Source.of(housing, ["H1"]),
+        Source.of(release, [name for name in layouts.TABLES if name != "H1"]),
+        Source.of(housing, ["H1"]),
     ]
     if not sources[0].ids.sort().equals(sources[1].ids.sort()):
         raise UserError(f"{release.folder} and {housing.folder} must list the same smallest areas")
@@ -100,7 +75,12 @@ def _sources(release: Release, housing: Release | None) -> list[_Source]:
 
 
 def _files(
-    areas: SummaryAreas, state: str, sources: Sequence[_Source], stores: Sequence[AreaTables], private: bool
+    areas: SummaryAreas,
+    state: str,
+    sources: Sequence[Source],
+    stores: Sequence[AreaTables],
+    depths: Sequence[Mapping[str, Ints]],
+    private: bool,
 ) -> Iterator[tuple[int, dict[str, pa.Array]]]:
     """Runs of a state's records, as the fields of the header, which is file 0, and of each segment."""
     written = 0
@@ -109,15 +89,12 @@ def _files(
         for runs in zip(*(own.read(level, rows, _FIELDS) for own in stores), strict=True):
             part = runs[0][0]
             size = part.stop - part.start
-            tables: dict[str, Ints] = {}
-            for source, (_, counts) in zip(sources, runs, strict=True):
-                tables |= source.cells(counts, size)
             constants = {"FILEID": "PLST", "STUSAB": POSTAL_CODES.get(state, state), "CHARITER": "000"}
             fields = {name: pa.repeat(text, size) for name, text in constants.items()}
             fields["LOGRECNO"] = pa.array(written + 1 + np.arange(size))
             fields |= header_fields(areas, level, part, sources[0].release, private)
-            for name, cells in tables.items():
-                fields |= dict(zip(layouts.TABLES[name].fields, map(pa.array, cells.T), strict=True))
+            for source, own, (_, counts) in zip(sources, depths, runs, strict=True):
+                fields |= source.fields(counts, own[level][part])
             totals = {"POP100": "P0010001", "HU100": "H0010001"}
             fields |= {name: fields[total] for name, total in totals.items() if total in fields}
             for number in 0, *layouts.SEGMENTS:

@@ -13,7 +13,7 @@ from topdown.publish.exports.microdata import ABOUT, records, spelled, write_are
 from topdown.publish.exports.notes import Entry, write_notes
 from topdown.release.reader import Release
 from topdown.us.census import ATTRIBUTES, PREFIXES, SHAPE
-from topdown.us.codes import LABELS, bureau_index, geoids, needed
+from topdown.us.codes import LABELS, bureau_margin, geoids, needed
 from topdown.us.layouts import PPMF_ATTRIBUTES, PPMF_FILE
 
 _AREA = {  # The digits of a block's id that each column holds.
@@ -27,14 +27,14 @@ _RECORD_TYPES = {"3": "In a housing unit", "5": "In group quarters"}
 
 
 def export_ppmf(release: Release, destination: Destination) -> None:
-    index = bureau_index(release.pipeline.cells, list(ATTRIBUTES))
-    if index is None:
+    margin = bureau_margin(release.pipeline.cells, list(ATTRIBUTES))
+    if margin is None:
         raise UserError(
             f"{release.folder}: a PPMF needs {needed(list(ATTRIBUTES))}, as attributes or recodes. "
             "Use --format microdata for any other schema"
         )
     geoids(release, [PREFIXES["block"]])
-    positions = np.unravel_index(index, SHAPE)
+    positions = np.unravel_index(np.arange(margin.size), SHAPE)
     columns = {"RTYPE": (np.sign(positions[0]), _RECORD_TYPES)}
     for (name, values), own in zip(ATTRIBUTES.items(), positions, strict=True):
         codes = [str(value).zfill(len(str(values[-1]))) for value in values]
@@ -45,8 +45,9 @@ def export_ppmf(release: Release, destination: Destination) -> None:
             parts = {
                 name: spelled(pc.utf8_slice_codeunits(ids, *part[1:]), areas) for name, part in _AREA.items()
             }
+            entries = margin.entries(cells)
             values = {
-                name: spelled(pa.array(list(codes)), own[cells]) for name, (own, codes) in columns.items()
+                name: spelled(pa.array(list(codes)), own[entries]) for name, (own, codes) in columns.items()
             }
             yield pa.table(parts | values)
 

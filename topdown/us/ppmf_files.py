@@ -1,7 +1,6 @@
 """Parsing a microdata file (PPMF), and the public list of blocks that may go with it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +10,14 @@ import pyarrow.compute as pc
 from topdown.common import limits
 from topdown.common.arrays import Ints
 from topdown.common.errors import UserError
-from topdown.common.margins import Axis
-from topdown.inputs.columns import Column, Labels, fold, matches, whole_numbers
-from topdown.inputs.header import Request
+from topdown.inputs.cells import Decoder
+from topdown.inputs.columns import Column
 from topdown.inputs.ids import area_column
-from topdown.inputs.tables import Chunk, read_chunks
+from topdown.inputs.numbers import whole_numbers
+from topdown.inputs.tables import Chunk, read_table
+from topdown.inputs.text import matches
+from topdown.pipeline.attributes import Attribute
+from topdown.pipeline.reading import TableFile
 from topdown.us.census import ATTRIBUTES, FACILITY_COLUMNS, PREFIXES, SHAPE, padded
 from topdown.us.layouts import IN_NONE, PPMF_AREA, PPMF_ATTRIBUTES, PPMF_OLD_SPELLINGS
 
@@ -31,37 +33,20 @@ _AMOUNTS = ("housing_units", *FACILITY_COLUMNS)
 _NURSING_FACILITY = 3
 
 
-@dataclass(frozen=True)
-class _Request(Request):
-    """Also finds columns under their older spellings, and reads the `optional` ones that are there."""
-
-    optional: Sequence[str] = ()
-
-    def locate(self, headings: Sequence[str], place: str) -> dict[str, int]:
-        headings = _respelled(headings)
-        present = [name for name in self.optional if name in fold(headings)]
-        return Request.locate(replace(self, columns=[*self.columns, *present]), headings, place)
-
-    def best_row(self, rows: Sequence[Sequence[str]]) -> tuple[int, int]:
-        return super().best_row([_respelled(row) for row in rows])
-
-
 def read_persons(path: Path, encoding: str | None, listed: Ints | None) -> Iterator[tuple[Ints, Ints]]:
     """Batches of people: each one's block id as a number, and their cell. `listed` blocks are sorted."""
-    labels = {
-        PPMF_ATTRIBUTES[name]: Labels(
-            Axis(PPMF_ATTRIBUTES[name], tuple(values), k, tuple(range(len(values))))
-        )
-        for k, (name, values) in enumerate(ATTRIBUTES.items())
+    decoders = {
+        PPMF_ATTRIBUTES[name]: Decoder(PPMF_ATTRIBUTES[name], Attribute.model_validate(tuple(values)))
+        for name, values in ATTRIBUTES.items()
     }
-    for chunk in _chunks(path, _Request([*PPMF_AREA, *labels], "ppmf", encoding)):
+    for chunk in _chunks(path, encoding, [*PPMF_AREA, *decoders]):
         ids = area_column(chunk, PPMF_AREA)
         blocks = _block_numbers(ids)
         if listed is not None:
             nearest = listed.take(np.searchsorted(listed, blocks), mode="clip")
             ids.refuse(nearest != blocks, "is not in the list of blocks")
-        columns = {name: chunk.column(name) for name in labels}
-        positions = [labels[name].positions(column)[column.codes] for name, column in columns.items()]
+        columns = {name: chunk.column(name) for name in decoders}
+        positions = [decoders[name].positions(column)[column.codes] for name, column in columns.items()]
         for row in np.flatnonzero((positions[0] == _NURSING_FACILITY) & (positions[1] == 0)):
             raise UserError(f"{chunk.place(int(row))}: the 2020 rules allow nobody under 18 in GQTYPE_PL 3")
         yield blocks[ids.codes], np.ravel_multi_index(positions, SHAPE)
@@ -69,10 +54,11 @@ def read_persons(path: Path, encoding: str | None, listed: Ints | None) -> Itera
 
 def read_blocks(path: Path, encoding: str | None) -> pa.Table:
     """The column `geoid`, and whichever overlays and counts of living quarters the file has, by id."""
-    request = _Request(
-        ["geoid"], "ppmf", encoding, most_rows=limits.AREAS, optional=(*OVERLAY_WIDTHS, *_AMOUNTS)
-    )
-    parts = [_block_rows(chunk) for chunk in _chunks(path, request)]
+    parts, blocks = [], 0
+    for chunk in _chunks(path, encoding, ["geoid"], [*OVERLAY_WIDTHS, *_AMOUNTS]):
+        if (blocks := blocks + len(chunk)) > limits.AREAS:
+            raise UserError(f"{path}: over the limit of {limits.AREAS:,} areas")
+        parts.append(_block_rows(chunk))
     if not parts:
         raise UserError(f"{path}: lists no blocks")
     table = pa.concat_tables(parts, promote_options="default").sort_by("geoid")
@@ -111,12 +97,12 @@ def _block_numbers(ids: Column) -> Ints:
     return np.asarray(ids.values.cast(pa.int64()))
 
 
-def _chunks(path: Path, request: Request) -> Iterator[Chunk]:
+def _chunks(
+    path: Path, encoding: str | None, columns: Sequence[str], optional: Sequence[str] = ()
+) -> Iterator[Chunk]:
+    file = TableFile(path=path, encoding=encoding)
     try:
-        yield from read_chunks(path, request)
-    except UserError as error:  # The readers point to a pipeline's key, where an import has an option.
-        raise UserError(str(error).replace(f"{request.key}.encoding", "--encoding")) from None
-
-
-def _respelled(headings: Sequence[str]) -> list[str]:
-    return [PPMF_OLD_SPELLINGS.get(heading.strip().upper(), heading) for heading in headings]
+        yield from read_table(file, columns, "ppmf", optional=optional, spellings=PPMF_OLD_SPELLINGS)
+    except UserError as error:  # The readers point to a pipeline's keys, where an import has one option.
+        message = str(error).replace("ppmf.encoding", "--encoding")
+        raise UserError(message.partition(". To count such rows")[0]) from None
