@@ -184,7 +184,7 @@ def test_workers_that_cannot_use_the_storage_or_have_other_code_are_refused(dask
         cluster.open_scheduler(1, dask_cluster.address, study.folder / "not-mounted"),
     ):
         pass
-    monkeypatch.setattr("topdown.release.manifest.version", lambda package: "99")
+    monkeypatch.setattr("topdown.release.manifest.VERSION", "99")
     with pytest.raises(UserError, match="but this is 99"):
         study.run(scheduler=dask_cluster.address)
     assert study.charges() == 0

@@ -13,7 +13,7 @@ from topdown.common.scratch import READING, WRITING, Scratch
 from topdown.geography.batches import Areas, Batch, BatchedGeography
 from topdown.pipeline.design import Design
 from topdown.pipeline.rules import Facts
-from topdown.release.manifest import restore_pipeline
+from topdown.release.manifest import FORMAT_VERSION, restore_pipeline
 from topdown.release.measurements import Layout, read_measurements
 from topdown.release.parts import Parts
 from topdown.release.reader import load_facts
@@ -27,7 +27,7 @@ class Job:
     workspace: Path
     pipeline: str = field(repr=False)
     """The public pipeline, as JSON."""
-    format_version: int = 1
+    format_version: int = FORMAT_VERSION
     """Of the release. A run ends in the version in which it began, or that of the measurements it uses."""
     threads: int = 1
     """How many threads may share the work of one large parent."""
