@@ -80,6 +80,15 @@ def test_weights_of_levels_and_of_queries_are_kept():
     assert measured({"privacy.split": split}) == [{"T2": "1/4"}, {}, {"total": "3/8", "T1": "3/8"}]
 
 
+def test_the_records_behind_a_sum_are_measured_as_far_down_as_it_is():
+    pay = {"from": 0, "to": 100, "by": ["job"], "levels": ["ward"], "share": "1/2"}
+    assert [list(level) for level in measured({"tables": None, "sums.pay": pay})] == [
+        ["total", "pay_count"],
+        ["total", "pay_count"],
+        ["total"],
+    ]
+
+
 def test_the_release_stores_the_choice(tmp_path):
     people = pd.DataFrame({"id": ["11", "22"], "age": 5, "job": "none", "sex": "f"})
     targets = {"targets": [{"geography": "ward", "query": "T3", "error": 2}], "invariants.country": ["total"]}

@@ -17,6 +17,7 @@ from topdown.pipeline.attributes import Recode
 from topdown.pipeline.crosstabs import Crosstab, coarsest_axis
 from topdown.pipeline.fields import KeyProblem, at
 from topdown.pipeline.privacy import LevelSplit
+from topdown.pipeline.sums import check_sums
 from topdown.pipeline.tables import Table
 from topdown.pipeline.targets import TOTAL
 
@@ -46,11 +47,22 @@ def with_default_queries(pipeline: "Pipeline") -> "Pipeline":
     return chosen.model_copy(update={"privacy": privacy})
 
 
+def records_of_sums(pipeline: "Pipeline") -> dict[str, Table]:
+    """The counts to which each sum is fitted, unless that is the total."""
+    return {
+        name: Table.model_construct(by=each.by, where=each.where, geographies=each.levels)
+        for name, each in (pipeline.sums or {}).items()
+        if each.by or each.where
+    }
+
+
 def _choose_queries(pipeline: "Pipeline") -> _Choice:
     """A query has its table's name. One for a table with a `where` counts more, and is named NAME_all."""
     choice = _Choice({TOTAL: ()}, {TOTAL: len(pipeline.levels) - 1}, {})
-    for name, table in pipeline.tables.items():
-        query = _unused(f"{name}_all", [*pipeline.tables, *choice.queries]) if table.where else name
+    needed = [(name, "_all" * bool(table.where), table) for name, table in pipeline.tables.items()]
+    needed += [(name, "_count", table) for name, table in records_of_sums(pipeline).items()]
+    for name, suffix, table in needed:
+        query = _unused(name + suffix, [*pipeline.tables, *choice.queries]) if suffix else name
         choice.queries[query] = _axes(pipeline.cells, name, table, choice.recodes)
         lowest = max(_depth(pipeline, place) for place in table.geographies or pipeline.geographies)
         choice.depths[query] = max(lowest, choice.depths.get(query, 0))
@@ -72,13 +84,14 @@ def _choose_split(pipeline: "Pipeline", choice: _Choice) -> dict[str, LevelSplit
 
 
 def _check(pipeline: "Pipeline") -> None:
-    if not pipeline.tables and pipeline.attributes:
+    if pipeline.attributes and not (pipeline.tables or pipeline.sums):
         raise KeyProblem(
             "is missing. Declare the `tables` to publish, which then decide what is measured, "
             "or the `queries` to measure",
             "queries",
         )
     pipeline.check_tables(pipeline.tables)
+    check_sums(pipeline)
     for number, tie in enumerate(pipeline.ties):
         with at("ties", number, "by"):
             pipeline.cells.margin(tie.by)

@@ -1,4 +1,4 @@
-"""`topdown plan`: check a pipeline and say what it will give, without reading its input."""
+"""`topdown plan`: check a pipeline and say what it will give, without reading any record."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,8 +12,10 @@ from topdown.common.schedule import progress, worker_count
 from topdown.engine.cluster import processes_for
 from topdown.engine.costs import estimate_costs
 from topdown.engine.memory import thread_pools
+from topdown.engine.sums import refuse_unfit_sums
 from topdown.geography.batches import BatchedGeography
 from topdown.inputs.geography import read_geography
+from topdown.inputs.headings import with_headings
 from topdown.lab.planning.accuracy import find_errors
 from topdown.lab.planning.advice import overlay_advice
 from topdown.lab.planning.losses import find_losses
@@ -46,13 +48,14 @@ def plan(
     The time and memory are for so many `workers`. `groups` are numbers of people whose joint loss is
     shown. In the local model, errors depend on the number of `respondents` that are expected in all.
     """
-    design = Design.of(load_pipeline(pipeline, overrides, geography=geography))
+    design = Design.of(with_headings(load_pipeline(pipeline, overrides, geography=geography)))
     _check_options(design, workers, groups, respondents)
     earlier = [Release.open(each.release) for each in design.rules.borrowed]
     check_ledger(design, earlier)
     with progress("Reading the geography"):
         batched = design.batched(read_geography(design.pipeline))
     check_rules(design, batched, earlier)
+    refuse_unfit_sums(design, batched.geography)
     determined = with_ties(design, batched.geography, tied_parts(design, batched.geography, earlier))
     smallest = len(batched.geography.table)
     with progress("Working out the variances"), thread_pools().limit(limits=1):
@@ -83,6 +86,12 @@ def plan(
 def _caveats(design: Design, earlier: Sequence[Release], respondents: int | None) -> Iterator[str]:
     if not all(release.private for release in earlier):
         yield "NOT PRIVATE: this pipeline takes counts from a seeded release, and so will be marked"
+    source = design.pipeline.input
+    if source and source.households and source.households.columns is None:
+        yield (
+            "The headings of the input could not be read, so every column is taken for the household's. "
+            "A run may add less noise than this. List the household's in input.households.columns"
+        )
     if design.budget.response and not respondents:
         yield (
             f"These errors are for one respondent in each {design.pipeline.levels[-1]}. They grow with the "
@@ -127,8 +136,9 @@ def _medians(design: Design) -> list[Median]:
 
 
 def _sums(design: Design) -> list[Sum]:
+    units = {name: float(each.unit) for name, each in (design.pipeline.sums or {}).items()}
     return [
-        Sum(level, query.name, *_terms(query), _axes(query), math.sqrt(query.noise.variance))
+        Sum(level, query.name, *_terms(query), _axes(query), units[query.name] * query.noise.variance**0.5)
         for level, queries in zip(design.pipeline.levels, design.budget.sums, strict=True)
         for query in queries
     ]

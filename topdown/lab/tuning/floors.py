@@ -5,6 +5,7 @@ import numpy as np
 from topdown.common.arrays import Floats
 from topdown.geography.tree import Geography
 from topdown.pipeline.crosstabs import Crosstab, finest
+from topdown.pipeline.default_queries import records_of_sums
 from topdown.pipeline.design import Design
 from topdown.pipeline.determined import Determined
 
@@ -45,10 +46,10 @@ def _finest(design: Design, queries: list[Crosstab]) -> Floats:
 
 
 def _declared(design: Design, geography: Geography, queries: list[Crosstab]) -> Floats:
-    """Each declared table's own query, at the level that each of its geographies needs."""
+    """Each declared table's own query, and each sum's, at the level that each of its geographies needs."""
     pipeline, determined = design.pipeline, Determined.of(design, geography)
     kept = np.zeros((len(pipeline.levels), len(queries)))
-    for table in pipeline.tables.values():
+    for table in [*pipeline.tables.values(), *records_of_sums(pipeline).values()]:
         for place in table.geographies or pipeline.geographies:
             support = determined.support(table.by, table.where, place)
             if not support.exact and (number := most_direct(queries, support.wanted)) is not None:

@@ -12,8 +12,10 @@ import pandas as pd
 from topdown.common.errors import UserError
 from topdown.common.terminal import printable
 from topdown.engine.memory import thread_pools
+from topdown.engine.sums import refuse_unfit_sums
 from topdown.geography.tree import Geography
 from topdown.inputs.geography import read_geography
+from topdown.inputs.headings import with_headings
 from topdown.lab.tuning import writing
 from topdown.lab.tuning.approximation import Approximation
 from topdown.lab.tuning.evaluators import ClosedForm, Evaluator, Simulation
@@ -56,13 +58,14 @@ def optimize(
     with `overwrite`. The other arguments are those of `run`; DataFrames are not written to `out`.
     """
     document = open_document(pipeline, overrides, input, geography)
-    design, file = Design.of(document.validate(Pipeline)), None if out is None else Path(out)
+    design, file = Design.of(with_headings(document.validate(Pipeline))), None if out is None else Path(out)
     _check_request(design.pipeline, document.name, trials, smallest_budget)
     if file:
         writing.check_out(file, None if isinstance(pipeline, Mapping) else Path(pipeline), overwrite)
     aim = Aim.BUDGET if smallest_budget else Aim.WORST if design.pipeline.targets else Aim.SUM
     areas = read_geography(design.pipeline)
     design.batched(areas)
+    refuse_unfit_sums(design, areas)
     with thread_pools().limit(limits=1):
         evaluator = _evaluator(design, areas, trials)
         targets = design.pipeline.targets or _table_limits(design, areas, evaluator, trials or TRIALS)

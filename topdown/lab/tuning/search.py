@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from topdown.common.arrays import Floats
+from topdown.inputs.headings import with_headings
 from topdown.lab.tuning.allocation import Changes, allocation_of, budget_for, split_for
 from topdown.lab.tuning.approximation import Approximation
 from topdown.lab.tuning.evaluators import Evaluation, Evaluator
@@ -105,7 +106,7 @@ class Search:
         return after
 
     def _evaluated(self, changes: Changes, rounds: int) -> Candidate:
-        design = Design.of(self.document.changed(changes).validate(Pipeline))
+        design = Design.of(with_headings(self.document.changed(changes).validate(Pipeline)))
         allocation, evaluation = allocation_of(design), self.evaluator(design, self.goals, rounds)
         if self.approximation.measures(allocation).all() and np.isfinite(evaluation.errors).all():
             self._trials.append(Trial(allocation, evaluation.errors, evaluation.std_errors))
