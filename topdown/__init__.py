@@ -17,7 +17,9 @@ if TYPE_CHECKING:
     from topdown.lab.experiments.experiment import experiment
     from topdown.lab.planning.plan import plan
     from topdown.lab.tuning.optimize import optimize
+    from topdown.models.fit import fit
     from topdown.publish.export import export
+    from topdown.publish.replicate import replicate
     from topdown.publish.tabulate import tabulate
     from topdown.release.spending import ledger
     from topdown.us.pl94 import import_pl94
@@ -32,12 +34,14 @@ __all__ = [
     "evaluate",
     "experiment",
     "export",
+    "fit",
     "import_pl94",
     "import_ppmf",
     "ledger",
     "optimize",
     "plan",
     "randomise",
+    "replicate",
     "run",
     "synth",
     "tabulate",
@@ -53,12 +57,14 @@ _HOMES = {
     "evaluate": "lab.evaluation.evaluate",
     "experiment": "lab.experiments.experiment",
     "export": "publish.export",
+    "fit": "models.fit",
     "import_pl94": "us.pl94",
     "import_ppmf": "us.ppmf",
     "ledger": "release.spending",
     "optimize": "lab.tuning.optimize",
     "plan": "lab.planning.plan",
     "randomise": "inputs.reports",
+    "replicate": "publish.replicate",
     "run": "engine.run",
     "synth": "us.synth",
     "tabulate": "publish.tabulate",

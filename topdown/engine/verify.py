@@ -18,7 +18,7 @@ from topdown.release.ties import borrowed_answers
 _log = logging.getLogger("topdown")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Replayed(Summary):
     """`distances` gives each level's sum, over areas and cells, of |published - replayed|."""
 

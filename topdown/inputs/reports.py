@@ -18,13 +18,15 @@ import pyarrow.compute as pc
 from topdown.common.arrays import Counts, Ints
 from topdown.common.errors import UserError
 from topdown.geography.tree import Geography
-from topdown.inputs.columns import Column, Labels, matches
-from topdown.inputs.header import Request
+from topdown.inputs.cells import CellReader
+from topdown.inputs.columns import Column
 from topdown.inputs.ids import AreaIndex, area_column
-from topdown.inputs.tables import read_chunks
+from topdown.inputs.tables import read_table
+from topdown.inputs.text import matches
 from topdown.pipeline.budget import allocate
 from topdown.pipeline.load import PipelineSource, load_pipeline
 from topdown.pipeline.model import Pipeline
+from topdown.pipeline.reading import TableFile
 from topdown.pipeline.sources import Input
 from topdown.privacy.mechanisms import Response
 from topdown.privacy.randomness import Stream
@@ -49,22 +51,19 @@ def randomise(
     again, so a respondent who must send a report twice should send the same one.
     """
     loaded = load_pipeline(pipeline, overrides)
-    form, schema, stream = _Form.of(loaded), loaded.cells, Stream.open(None)
+    form, stream = _Form.of(loaded), Stream.open(None)
     frame = record if isinstance(record, pd.DataFrame) else pd.DataFrame([dict(record)])
-    reports = []
-    for chunk in read_chunks(frame, Request(list(loaded.attributes), "record", None, None)):
-        columns = [(Labels(axis), chunk.column(axis.name)) for axis in schema.attributes]
-        positions = [labels.positions(column).take(column.codes) for labels, column in columns]
-        for cell in np.ravel_multi_index(positions, schema.shape).tolist():
-            reports.append(form.write(form.response.respond(cell, stream)))
+    reader = CellReader(loaded, {name: name for name in loaded.attributes})
+    chunks = read_table(TableFile(path=frame), list(loaded.attributes), "record")
+    cells = (cell for chunk in chunks for cell in reader.cells(chunk).tolist())
+    reports = [form.write(form.response.respond(cell, stream)) for cell in cells]
     return reports if isinstance(record, pd.DataFrame) else reports[0]
 
 
 def read_reports(pipeline: Pipeline, source: Input, geography: Geography) -> Iterator[Counts]:
     """The input's reports in chunks, as the entries that are stored: the respondents, then each cell."""
     form, index, name = _Form.of(pipeline), AreaIndex(geography.levels[-1].ids), str(source.reports)
-    request = Request([*source.area_columns, name], "input", source.encoding, source.sheet)
-    for chunk in read_chunks(source.path, request):
+    for chunk in read_table(source, [*source.area_columns, name], "input"):
         areas = index.positions(area_column(chunk, source.area))
         yield Counts(areas, np.zeros(len(areas), np.int64), np.ones(len(areas), np.int64))
         for rows, cells in form.read(chunk.column(name)):

@@ -27,7 +27,7 @@ def allocate(pipeline: Pipeline) -> Budget:
     """The proposal for the kernel, which checks it for itself."""
     privacy, nothing = pipeline.privacy, ((),) * len(pipeline.levels)
     contribution = _contribution(pipeline)
-    budget = Budget(*_guarantee(privacy), contribution, _invariants(pipeline), nothing, nothing, nothing)
+    budget = Budget(*guarantee_of(privacy), contribution, _invariants(pipeline), nothing, nothing, nothing)
     if privacy.local:
         return replace(budget, levels=(*nothing[1:], _reports(pipeline, budget.epsilon)))
     margins = {name: pipeline.cells.margin(axes) for name, axes in pipeline.queries.items()}
@@ -93,7 +93,7 @@ def _sums(pipeline: Pipeline, budget: Budget) -> tuple[tuple[Query, ...], ...]:
     return tuple(levels.values())
 
 
-def _guarantee(privacy: Privacy) -> tuple[Fraction, Fraction, Fraction]:
+def guarantee_of(privacy: Privacy) -> tuple[Fraction, Fraction, Fraction]:
     if privacy.rho is not None:
         delta = privacy.delta or REPORTING_DELTA
         return privacy.rho, epsilon_for(privacy.rho, delta), delta

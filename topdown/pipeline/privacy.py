@@ -3,7 +3,7 @@
 from fractions import Fraction
 from typing import Any, Literal, Self
 
-from pydantic import PositiveInt, model_validator
+from pydantic import Field, PositiveInt, model_validator
 
 from topdown.pipeline.fields import KeyProblem, Location, Positive, Section, Weight
 from topdown.privacy.ledger import Terms
@@ -48,7 +48,7 @@ class Privacy(Section):
     neighbours: Literal["replace", "add-remove", "local"] = "replace"
     mechanism: Literal["randomised-response", "rappor"] | None = None
     """How each record is randomised in the local model. The first is the default."""
-    records_per_person: PositiveInt = 1
+    records_per_person: PositiveInt = Field(default=1, le=10**6)
     protect: Literal["person", "household"] | None = None
     """The unit that is hidden where persons are joined to households. The first is the default."""
     split: dict[str, LevelSplit] | None = None

@@ -70,7 +70,7 @@ def guarantee(statement: Statement) -> list[str]:
         return [statement["void"]]
     unit, records = statement["protect"], statement["records_per_person"]
     sentences = [
-        f"What this release drew is differentially private, with {budget_text(statement)}, for inputs that "
+        f"What was drawn is differentially private, with {budget_text(statement)}, for inputs that "
         f"differ by one {unit}'s records {_CHANGES[statement['neighbours']]}.",
         f"That a {unit} appears at most {'once' if records == 1 else f'{records} times'} in the input is the "
         "publisher's assertion, and is unchecked.",
@@ -91,7 +91,10 @@ def guarantee(statement: Statement) -> list[str]:
             else "Their history is incomplete: they spend at least"
         )
         sentences.append(f"{known} {budget_text(combined)}, and that is the loss from these tables.")
-    return [*sentences, "The guarantee holds only for a release that is marked private."]
+    return [
+        *sentences,
+        "The guarantee holds only where no seed was used, which is recorded as private: true.",
+    ]
 
 
 def invariants(statement: Statement) -> list[str]:

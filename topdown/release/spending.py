@@ -6,8 +6,10 @@ from decimal import ROUND_FLOOR
 from fractions import Fraction
 from pathlib import Path
 
+import pandas as pd
 from pydantic import TypeAdapter, ValidationError
 
+from topdown.common.display import Displayed
 from topdown.common.errors import UserError
 from topdown.common.terminal import printable, table
 from topdown.pipeline.fields import Positive
@@ -16,8 +18,8 @@ from topdown.privacy.accounting import REPORTING_DELTA, figure
 from topdown.privacy.ledger import Account, Charge, read
 
 
-@dataclass(frozen=True)
-class Statement(Account):
+@dataclass(frozen=True, repr=False)
+class Statement(Displayed, Account):
     delta: Fraction = REPORTING_DELTA
 
     @property
@@ -32,13 +34,37 @@ class Statement(Account):
             "Rényi": accounting.renyi_composition(epsilons, rhos, self.delta),
         }
 
+    @property
+    def charges(self) -> pd.DataFrame:
+        """A row for each charge. Budgets are text, rounded up."""
+        rows = [
+            [
+                f"{entry.time:%Y-%m-%d %H:%M}",
+                entry.charge.release,
+                figure(entry.charge.cost("rho")),
+                "-" if entry.charge.epsilon is None else figure(entry.charge.epsilon),
+                entry.charge.records_per_person,
+            ]
+            for entry in self.entries
+        ]
+        return pd.DataFrame(
+            rows, columns=["charged (UTC)", "release", "rho", "pure epsilon", "records per person"]
+        )
+
     def __str__(self) -> str:
-        balance = (
+        charges = table(self.charges.to_numpy(), list(self.charges.columns))
+        return "\n\n".join([self._balance, charges, _compositions(self), *_disclosures(self)])
+
+    def _brief(self) -> tuple[str, pd.DataFrame]:
+        return "\n".join([self._balance, *_disclosures(self)]), self.charges
+
+    @property
+    def _balance(self) -> str:
+        return (
             f"Limit: {self.unit} {figure(self.limit, ROUND_FLOOR)}, with {self.neighbours} neighbours\n"
             f"Spent: {self.unit} {figure(self.spent)}\n"
             f"Left:  {self.unit} {figure(self.left, ROUND_FLOOR)}"
         )
-        return "\n\n".join([balance, _entries(self), _compositions(self), *_disclosures(self)])
 
 
 def ledger(path: str | os.PathLike[str], *, delta: Fraction | float | str = REPORTING_DELTA) -> Statement:
@@ -58,20 +84,6 @@ def _delta(given: Fraction | float | str) -> Fraction:
     except ValidationError:
         pass
     raise UserError(f"delta: must be a number between 0 and 1, such as 1e-10, not {str(given)!r}")
-
-
-def _entries(statement: Statement) -> str:
-    rows = [
-        [
-            f"{entry.time:%Y-%m-%d %H:%M}",
-            entry.charge.release,
-            figure(entry.charge.cost("rho")),
-            "-" if entry.charge.epsilon is None else figure(entry.charge.epsilon),
-            str(entry.charge.records_per_person),
-        ]
-        for entry in statement.entries
-    ]
-    return table(rows, ["charged (UTC)", "release", "rho", "pure epsilon", "records per person"])
 
 
 def _compositions(statement: Statement) -> str:

@@ -4,6 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import pandas as pd
+
+from topdown.common.display import Displayed
 from topdown.common.terminal import printable
 from topdown.privacy.statement import Statement, budget_text, invariants
 from topdown.release.ancestry import statement_of
@@ -13,15 +16,15 @@ SEEDED = (
     "NOT PRIVATE: this release was made with a seed, or from one that was. Whoever guesses the seed can "
     "subtract the noise, so it is as confidential as its input."
 )
-_LEDGER = {
+LEDGER = {
     True: "charged when the noise was drawn",
     False: "none was charged, so nothing adds this budget to that of other releases",
     None: "this release does not record whether one was charged",
 }
 
 
-@dataclass(frozen=True)
-class Summary:
+@dataclass(frozen=True, repr=False)
+class Summary(Displayed):
     """A release that passed `checks`. If it is `private`, what it drew is `rho`-zCDP and
     (`epsilon`, `delta`)-DP."""
 
@@ -42,7 +45,13 @@ class Summary:
     """The manifest's privacy statement. Its `combined` is the loss of a tied release with its sources."""
 
     def __str__(self) -> str:
-        lines = [
+        return "\n".join(f"{title:<12}{printable(text)}" for title, text in self._lines())
+
+    def _brief(self) -> tuple[str, pd.DataFrame]:
+        return str(self), pd.DataFrame()
+
+    def _lines(self) -> list[tuple[str, str]]:
+        return [
             ("Release", f"{self.folder}" + ("" if self.private else "  (NOT PRIVATE: seeded)")),
             *_privacy(self.statement),
             ("Tables", f"{self.folder / 'counts'}: {_files(self.levels)}"),
@@ -50,7 +59,6 @@ class Summary:
             *[("Sums", f"{self.folder / 'sums'}: {_files(self.sums)}")] * bool(self.sums),
             ("Checks", f"passed: {', '.join(self.checks)}"),
         ]
-        return "\n".join(f"{title:<12}{printable(text)}" for title, text in lines)
 
 
 def summarise(release: Release, checks: tuple[str, ...]) -> Summary:
@@ -89,7 +97,7 @@ def _privacy(statement: Statement) -> Iterator[tuple[str, str]]:
         yield "Disclosed", "each respondent's area, and so every area's total"
     if exact := invariants(statement):
         yield "Invariants", f"{', '.join(exact)} (exact, outside the guarantee)"
-    yield "Ledger", _LEDGER[statement["ledger_charged"]]
+    yield "Ledger", LEDGER[statement["ledger_charged"]]
 
 
 def _relation(terms: Statement) -> str:

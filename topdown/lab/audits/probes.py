@@ -17,7 +17,6 @@ import numpy as np
 import pyarrow as pa
 
 from topdown.common.arrays import Counts, Ints
-from topdown.common.errors import CheckError
 from topdown.common.schedule import Scheduler
 from topdown.engine.job import Job
 from topdown.engine.measuring import add_up, draw_all, partitions
@@ -31,8 +30,8 @@ from topdown.privacy.curator import Curator, store_input
 from topdown.privacy.ledger import Run
 from topdown.privacy.proposal import Query
 from topdown.release.manifest import public_pipeline, restore_pipeline
+from topdown.release.measurements import read_measurements
 from topdown.release.medians import read_medians
-from topdown.release.parts import read_answers
 
 TARGET, SIBLING, ORIGIN = 0, 1, -1
 """Positions among a trial's areas of one level."""
@@ -101,12 +100,10 @@ class Probe:
             return tables
 
     def _read(self, job: Job, batch: Batch) -> list[Ints]:
-        budget, path = self.design.budget, job.published.path("measurements", batch)
+        budget = self.design.budget
         sizes = [query.margin.size for query in budget.levels[batch.depth]]
-        answers = read_answers(path, 1)
-        if answers.size != len(batch) * sum(sizes):
-            raise CheckError("the measuring stage left out some area or cell, which shows that it is empty")
-        tables = split_columns(answers.reshape(len(batch), -1), sizes)
+        answers = read_measurements(job.published.path("measurements", batch), len(batch))
+        tables = split_columns(answers, sizes)
         if medians := budget.medians[batch.depth]:
             ids = self._batched.areas(batch).ids
             tables += read_medians(job.published.path("medians", batch), ids, medians)

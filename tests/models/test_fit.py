@@ -1,0 +1,136 @@
+"""Regressions agree with ordinary ones at a huge budget, and spend what they say, once."""
+
+import json
+import shutil
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.optimize import minimize
+
+import topdown
+from topdown.cli import main
+from topdown.models.learner import Learner
+from topdown.privacy.gradients import clipped_sum
+from topdown.privacy.mechanisms import Gaussian
+
+ROOT = Path(__file__).parents[2]
+PEOPLE = pd.read_csv(ROOT / "examples/models/people.csv")
+TERMS = np.column_stack(
+    [np.ones(len(PEOPLE)), PEOPLE["age"], *(PEOPLE["education"] == each for each in ("secondary", "degree"))]
+)
+QUICK = {"training": {"epochs": 2, "batches": 3}}
+
+
+def fit(out, seed=None, input=PEOPLE, **overrides):
+    return topdown.fit(
+        ROOT / "examples/models/pension.yaml", out, overrides=overrides, input=input, seed=seed
+    )
+
+
+def estimates(fitted):
+    return fitted.coefficients.query("category != 'basic'")["coefficient"].to_numpy()
+
+
+def test_a_logistic_model_at_a_huge_budget_is_the_maximum_likelihood_one(tmp_path):
+    sign = np.where(PEOPLE["pension"] == "yes", 1, -1)
+    best = minimize(lambda weights: np.logaddexp(0, -sign * (TERMS @ weights)).sum(), np.zeros(4)).x
+    assert estimates(fit(tmp_path / "out", 1, privacy={"rho": 10**6})) == pytest.approx(best, rel=0.02)
+
+
+def test_a_linear_model_at_a_huge_budget_is_least_squares_on_the_clipped_values(tmp_path):
+    outcome = {"column": "pay", "number": {"from": 0, "to": 50_000}}
+    best = np.linalg.lstsq(TERMS, PEOPLE["pay"].clip(0, 50_000))[0]
+    fitted = fit(tmp_path / "out", 1, privacy={"rho": 10**6}, outcome=outcome)
+    assert estimates(fitted) == pytest.approx(best, rel=0.02)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_no_gradient_however_wild_adds_more_than_the_reach(seed):
+    class Wild:
+        def gradients(self, records):
+            return records
+
+    rng = np.random.default_rng(seed)
+    rows = rng.normal(size=(50, 7)) * 10.0 ** rng.integers(-3, 300, (50, 1))
+    rows[rng.integers(50), rng.integers(7, size=2)] = np.nan, -np.inf
+    with np.errstate(all="ignore"):
+        whole = clipped_sum(Wild(), rows, 1000)
+        changes = [whole - clipped_sum(Wild(), np.delete(rows, k, 0), 1000) for k in range(50)]
+    assert 990**2 < max(int(each @ each) for each in changes) <= 1000**2
+
+
+@pytest.mark.parametrize(("neighbours", "reaches"), [("replace", 2), ("add-remove", 1)])
+def test_each_epoch_uses_each_record_once_and_the_noise_spends_the_budget(
+    tmp_path, monkeypatch, neighbours, reaches
+):
+    variances, seen = [], []
+    draw, gradients = Gaussian.draw, Learner.gradients
+    monkeypatch.setattr(
+        Gaussian, "draw", lambda self, *rest: variances.append(self.parameter) or draw(self, *rest)
+    )
+    monkeypatch.setattr(
+        Learner, "gradients", lambda self, rows: seen.append(len(rows)) or gradients(self, rows)
+    )
+    fit(tmp_path / "out", **{"privacy": {"rho": "1/3", "neighbours": neighbours}}, **QUICK)
+    assert len(variances) == 6 and sum(seen[:3]) == sum(seen[3:]) == len(PEOPLE)
+    assert sum((reaches * 2**16) ** 2 / (2 * each) for each in variances[::3]) == Fraction(1, 3)
+
+
+def test_an_interrupted_fit_is_charged_once_and_a_finished_one_is_never_drawn_again(tmp_path, monkeypatch):
+    settings = {
+        "privacy": {"rho": 1, "ledger": {"path": tmp_path / "ledger", "limit": {"rho": "3/2"}}},
+        **QUICK,
+    }
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Learner, "coefficients", lambda self: 1 / 0)
+        fit(tmp_path / "out", **settings)
+    assert not any((tmp_path / "out").iterdir())
+    first, again = fit(tmp_path / "out", **settings), fit(tmp_path / "out", **settings)
+    assert first.coefficients.equals(again.coefficients) and topdown.ledger(tmp_path / "ledger").spent == 1
+    with pytest.raises(topdown.UserError, match=r"only 0\.5 is left"):
+        fit(tmp_path / "other", **settings)
+    with pytest.raises(topdown.UserError, match="holds another model"):
+        fit(tmp_path / "out", **QUICK)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["ledger", "out"]
+
+
+def test_the_command_writes_a_statement_and_nothing_of_the_input(tmp_path, capsys):
+    model = ROOT / "examples/models/pension.yaml"
+    assert main(["fit", str(model), "--out", str(tmp_path / "out"), "--set", "training.epochs=1"]) == 0
+    files = {path.name: " ".join(path.read_text().split()) for path in (tmp_path / "out").iterdir()}
+    assert set(files) == {"model.json", "coefficients.csv", "methods.txt"}
+    for text in " ".join(capsys.readouterr().out.split()), files["methods.txt"]:
+        assert "epsilon 1 at delta 1e-06" in text and "no standard errors" in text
+    assert "people.csv" not in files["model.json"] and json.loads(files["model.json"])["private"]
+
+
+def test_a_seeded_fit_repeats_and_is_marked_and_for_its_owner_alone(tmp_path):
+    first, second = (fit(tmp_path / name, 3, **QUICK) for name in "ab")
+    assert first.coefficients.equals(second.coefficients) and "NOT PRIVATE" in str(first)
+    assert (tmp_path / "a").stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"input": PEOPLE.assign(age=PEOPLE["age"].where(PEOPLE.index != 5))}, "age.* is missing"),
+        ({"input": PEOPLE.replace("degree", "doctorate")}, "unknown value of education"),
+        ({"privacy.delta": None}, "give delta"),
+        ({"outcome.event": ["maybe"]}, "unknown category"),
+        ({"predictors.pension": {"categories": ["no", "yes"]}}, "is a predictor too"),
+    ],
+)
+def test_a_bad_model_or_record_is_refused_and_leaves_nothing(tmp_path, change, message):
+    ledger = {"privacy.ledger": {"path": tmp_path / "ledger", "limit": {"rho": 9}}}
+    with pytest.raises(topdown.UserError, match=message):
+        fit(tmp_path / "out", **ledger, **change)
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_stored_model_of_format_1_opens(tmp_path):
+    shutil.copytree(ROOT / "tests/fixtures/model-1", tmp_path / "out")
+    stored = json.loads((tmp_path / "out/model.json").read_text())["coefficients"]
+    assert fit(tmp_path / "out").coefficients.to_dict("records") == stored

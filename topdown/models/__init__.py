@@ -1,0 +1,1 @@
+"""Regressions on the confidential records, for the question that no table answers."""
