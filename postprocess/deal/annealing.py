@@ -1,90 +1,134 @@
-"""How long, and at what temperatures, the records of one family are moved."""
+"""How long, and at what temperatures, the records of one family are moved.
 
-from collections.abc import Sequence
+A move that raises the error by `d` is made with probability exp(−d / temperature), as in Kirkpatrick,
+Gelatt and Vecchi (1983). At a temperature of 1 the moves sample the posterior, under the prior that
+records are dealt at random. A *round* offers the records each kind of move once.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import count
 
 import numpy as np
 
 from topdown.common.arrays import Floats, Ints
-from topdown.postprocess.deal.changing import change, interchange
+from topdown.postprocess.deal.changing import change, copy, interchange
 from topdown.postprocess.deal.exchanging import exchange, shuffle
 from topdown.postprocess.deal.moves import Moves
-from topdown.postprocess.deal.records import Coding, Fit, Room, add_up
+from topdown.postprocess.deal.records import Records, State, add_up
 
-P = {
-    "top_rounds": 12,
-    "top_hot": 3,
-    "top_cold": 0.2,
-    "rounds": 5,
-    "hot": 2,
-    "cold": 0.2,
-    "swaps": 4,
-    "sample": 10,
-    "refit": 6,
-    "refit_hot": 0.3,
-    "T": 1,
-    "show": 0,
-}
-_OFFERS = 1024
+_FEWEST_ROUNDS, _MOST_ROUNDS, _ROUNDS_AT_UNIT_NOISE = 6, 20, 16
+"""Rounds go with 1 / σ. What the fewest leave unfitted is lost in noise of σ = 3, and even without noise
+more than the most gain little."""
+_EXTRA_ROUNDS, _STILL_FALLING = 20, 0.1
+"""A round is repeated if it lowered the error by more than this part of what is left, so often at most."""
+_COOLING = 10
+"""The first temperature over the last. The first leaves counts about σ from their estimates, so the last
+leaves them a tenth of that."""
+_RARE_EVERY = 6
+"""The moves other than the usual ones only free what those leave stuck, so each has a turn in so many."""
+_FEW_PAIRS = 0.03
+"""A move that finds partners for a smaller part of the records is not worth its time, and is dropped."""
+_SETTLING, _SAMPLES = 3, 12
+"""Rounds before the posterior is sampled, and samples. Twice as many take about 1% more off the error."""
+_REFITTING = np.geomspace(0.3, 0.05, 6)
+"""Temperatures for the fit to the samples' mean, over a weight. It is near, and has next to no noise."""
+_OFFERS_PER_VALUE = 64
+"""The length of the list that values are offered from. The rarest value then stands in it six times."""
+_AT_ONCE = 10_000_000
+"""Offers in one call of compiled code. They take under a second, after which Python can heed a signal."""
+
+Round = Callable[[float], float]
+"""Makes a round at a temperature, and returns the rise in error."""
 
 
 @dataclass(frozen=True, eq=False)
 class Annealing:
-    records: Ints
-    coding: Coding
-    fit: Fit
-    room: Room
+    """Its methods alter `records` and `state` in place."""
+
+    records: Records
+    state: State
+    sizes: Sequence[int]
+    """The entries of each query."""
     rng: np.random.Generator
 
     def change(self, shares: Sequence[Floats], interchanged: Sequence[int]) -> None:
-        records, state = self.records, (self.coding, self.fit, self.room)
-        for temperature in self._temperatures(P["top_hot"], P["top_cold"], P["top_rounds"]):
-            size = max(_OFFERS, *(16 * len(each) for each in shares))
-            offers = np.array(
-                [
-                    first + np.searchsorted(np.cumsum(each)[:-1], (np.arange(size) + 0.5) / size)
-                    for first, each in zip(self.coding.firsts, shares, strict=False)
-                ],
-                np.int32,
-            )
+        """Fit an area of the top level. Values are offered by their `shares`, `(values,)` each."""
+        records, state, temperatures = self.records, self.state, self._temperatures()
+        offers = _offers(shares) + state.coding.firsts[:-1, None].astype(np.uint32)
+
+        def make_round(temperature: float) -> float:
+            # Copies make records more alike, so later rounds are left to undo that.
+            early = temperature >= temperatures[len(temperatures) // 2]
+            rise = copy(records, state, self._seed()) if early else 0.0
             for a in range(len(shares)):
-                change(records, a, offers, *state, temperature, self._seed())
-            for a in interchanged:
-                interchange(records, a, *state, temperature, self._seed())
-            if P["show"]:
-                print(temperature, np.abs(self.fit.excess).sum())
+                rise += change(records, a, offers, state, temperature, self._seed())
+            return rise + sum(interchange(records, a, state, temperature, self._seed()) for a in interchanged)
+
+        self._cool(make_round, temperatures)
 
     def exchange(self, moves: Moves, bayes: bool) -> None:
-        self.__dict__["useful"] = np.ones(len(moves.keys), bool)
-        for temperature in self._temperatures(P["hot"], P["cold"], P["rounds"]):
-            self._round(moves, temperature)
-        if bayes:
-            ones = np.ones(len(self.records), np.int64)
-            now, mean = np.zeros(self.fit.excess.shape), np.zeros(self.fit.excess.shape)
-            for k in range(P["sample"] + 2):
-                self._round(moves, P["T"])
-                if k >= 2:
-                    add_up(self.coding, self.records, ones, mean)
-            add_up(self.coding, self.records, ones, now)
-            self.fit.excess[:] = now - mean / P["sample"]
-            for temperature in self._temperatures(P["refit_hot"], P["cold"] / 2, P["refit"]):
-                self._round(moves, temperature)
+        """Fit the children of one parent to their estimates or, with `bayes`, to their posterior means."""
+        make_round = partial(self._exchange, moves, np.full(len(moves.keys), len(self.records)), count())
+        temperatures = self._temperatures()
+        if bayes and temperatures[-1] < 1:  # Otherwise the noise is so slight that the two are the same.
+            self._cool(make_round, [each for each in temperatures if each > 1] + [1.0] * _SETTLING)
+            self.state.excess[:] = self._from_posterior_mean(make_round)
+            temperatures = list(self.state.weights.mean(dtype=np.float64) * _REFITTING)
+        self._cool(make_round, temperatures)
 
-    def _round(self, moves: Moves, temperature: float) -> None:
+    def _exchange(self, moves: Moves, found: Ints, turns: Iterator[int], temperature: float) -> float:
+        """A round of two swaps, the usual trades and some rare ones. A swap stands in for a dropped trade."""
         shuffle(self.records, self._seed())
-        out = []
-        for m in [0] * P["swaps"] + np.flatnonzero(self.useful)[1:].tolist():
-            pairs, made = exchange(
-                self.records, moves, m, self.coding, self.fit, self.room, temperature, self._seed()
-            )
-            self.useful[m] = m == 0 or pairs > len(self.records) / 10
-            out.append(f"{m}:{100 * pairs // len(self.records)}/{100 * made // len(self.records)}")
-        if P["show"] and len(self.records) > 20000:
-            print(temperature, np.abs(self.fit.excess).sum(), (self.fit.excess**2).sum(), *out)
+        useful, usual = found > _FEW_PAIRS * len(self.records), np.flatnonzero(moves.usual)
+        rare = np.flatnonzero(useful & ~moves.usual)[next(turns) % _RARE_EVERY :: _RARE_EVERY]
+        chosen, step = np.concatenate([[0], usual * useful[usual], rare]), 1 + _AT_ONCE // len(self.records)
+        return sum(
+            exchange(self.records, moves, chosen[k : k + step], self.state, temperature, self._seed(), found)
+            for k in range(0, len(chosen), step)
+        )
 
-    def _temperatures(self, hot: float, cold: float, rounds: int) -> list[float]:
-        weights = self.fit.weights.mean(axis=0)
-        return np.geomspace(hot * np.median(weights), cold * weights.min(), rounds).tolist()
+    def _from_posterior_mean(self, make_round: Round) -> Floats:
+        """Sample the posterior, and return the last sample's answers less the mean's: `(areas, entries)`."""
+        sums, ones = np.zeros(self.state.excess.shape), np.ones(len(self.records), np.int64)
+        for _ in range(_SAMPLES):
+            make_round(1.0)
+            add_up(self.state.coding, self.records, -ones, sums)
+        add_up(self.state.coding, self.records, _SAMPLES * ones, sums)
+        return sums / _SAMPLES
+
+    def _cool(self, make_round: Round, temperatures: Sequence[float]) -> None:
+        starts = np.cumsum([0, *self.sizes[:-1]])
+        squares = np.add.reduceat(np.square(self.state.excess), starts, axis=1, dtype=np.float64)
+        error, spare = float((squares * self.state.weights).sum()) / 2, _EXTRA_ROUNDS
+        for temperature in temperatures:
+            while True:
+                fall = -make_round(temperature)
+                error -= fall
+                if not spare or fall <= _STILL_FALLING * max(error, 0):
+                    break
+                spare -= 1
+
+    def _temperatures(self) -> list[float]:
+        """From one that suits a typical query to one that suits the noisiest.
+
+        At a temperature of k / σ², a count is left about k from its estimate. So k starts at σ or, since
+        counts are whole, at 1.
+        """
+        weights = self.state.weights.mean(axis=0, dtype=np.float64)
+        ends = np.array([np.median(weights), weights.min()])
+        sigmas = ends**-0.5
+        first, last = ends * np.maximum(sigmas, 1) / [1, _COOLING]
+        rounds = np.clip(_ROUNDS_AT_UNIT_NOISE / sigmas[0], _FEWEST_ROUNDS, _MOST_ROUNDS)
+        return [float(each) for each in np.geomspace(first, last, int(rounds))]
 
     def _seed(self) -> int:
-        return int(self.rng.integers(2**62))
+        return int(self.rng.integers(2**61))
+
+
+def _offers(shares: Sequence[Floats]) -> Records:
+    """For each attribute, a list in which its values stand as often as their shares say."""
+    length = min(_OFFERS_PER_VALUE * max(map(len, shares)), max(2**20, *map(len, shares)))
+    quantiles = (np.arange(length) + 0.5) / length
+    return np.array([np.searchsorted(np.cumsum(each)[:-1], quantiles) for each in shares], np.uint32)

@@ -9,7 +9,7 @@ import numpy as np
 
 from topdown.common.arrays import Counts, Floats, Ints
 
-_RATIO = 8
+RATIO = 8
 """The bundles of a stage hold so many of the next stage's."""
 _FEWEST, _MOST = 2**15, 2**19
 """The range of `capacity`. The fewest keep the sampling error of an unmeasured share under 1%, and the
@@ -31,7 +31,7 @@ def bundle_sizes(records: int, most: int) -> list[int]:
     """The size of the bundles in each stage. The first stage has at most `most` of them."""
     sizes = [1]
     while records // sizes[0] > most:
-        sizes.insert(0, sizes[0] * _RATIO)
+        sizes.insert(0, sizes[0] * RATIO)
     return sizes
 
 
@@ -40,11 +40,11 @@ def to_move(counts: Ints, size: int, leaving: Floats, most: int, rng: np.random.
 
     `leaving` is, for each row, the largest share of any of its entries that is in excess.
     """
-    larger, rest = np.divmod(counts, size * _RATIO)
-    sampled = most / _RATIO / max(larger.sum(), 1)
+    larger, rest = np.divmod(counts, size * RATIO)
+    sampled = most / RATIO / max(larger.sum(), 1)
     wanted = _SURPLUS * leaving
-    wanted *= min(1, most / _RATIO / max(wanted @ larger, 1))
-    return np.asarray(rest // size + _RATIO * rng.binomial(larger, np.minimum(sampled + wanted, 1)))
+    wanted *= min(1, most / RATIO / max(wanted @ larger, 1))
+    return np.asarray(rest // size + RATIO * rng.binomial(larger, np.minimum(sampled + wanted, 1)))
 
 
 def deal_at_random(parent: Counts, children: Counts, size: int, rng: np.random.Generator) -> Counts:

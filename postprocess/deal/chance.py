@@ -34,4 +34,4 @@ def tolerated(bits: int, temperature: float) -> float:
 @compiled
 def scatter(key: int, shift: int) -> int:
     """A key's place in a table of 2^(64 − shift) places, by Fibonacci hashing."""
-    return np.int64(np.uint64(key) * _STEP >> np.uint64(shift))  # type: ignore[return-value]
+    return np.uint64(key) * _STEP >> np.uint64(shift)  # type: ignore[return-value]

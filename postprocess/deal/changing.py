@@ -1,114 +1,146 @@
-"""The loop that fits an area of the top level, by changing the values of its records."""
+"""The loops that fit an area of the top level, by changing its records. Each returns the rise in error."""
 
 import numpy as np
 
-from topdown.common.arrays import Ints
+from topdown.common.arrays import Floats, Ints
 from topdown.postprocess.compiled import compiled
 from topdown.postprocess.deal.chance import below, random_bits, tolerated
-from topdown.postprocess.deal.records import CORE, Coding, Fit, Room, broken_zero, shift
+from topdown.postprocess.deal.records import CORE, Coding, Records, Room, State, broken_zero, shift
 
 _REPAIRS = 8
 """Draws for each attribute, in search of values that go with a new one. A child who is made an adult needs
 a marital status, say, and each draw finds one with a fair chance."""
+_REPAIR_EVERY = 8
+"""Such a search costs about as much as so many other offers, so only one in so many is made."""
 
 
 @compiled
-def change(
-    records: Ints, a: int, offers: Ints, coding: Coding, fit: Fit, room: Room, temperature: float, seed: int
-) -> None:
+def change(records: Records, a: int, offers: Records, state: State, temperature: float, seed: int) -> float:
     """Offer each record another value of attribute `a`, from its row of `offers`, `(attributes, any)`."""
+    coding, excess, weights, room = state.coding, state.excess[0], state.weights[0], state.room
     attributes, terms, zeros = len(offers), coding.terms, coding.zeros
-    excess, weights = fit.excess[0], fit.weights[0]
-    queries = np.flatnonzero(_varying(terms[coding.firsts[a] : coding.firsts[a + 1], :-1]))
-    linked = coding.named[:, a].any()
-    trial = np.empty((1, records.shape[1]), np.int32)
+    queries, linked = _queries_of(coding, a), coding.named[:, a].any()
+    trial, total = np.empty((1, records.shape[1]), np.uint32), 0.0
     for r in range(len(records)):
         bits = random_bits(seed, r)
         old, new = records[r, a], offers[a, below(bits, offers.shape[1])]
         if old == new:
             continue
-        allowance, simple = tolerated(bits, temperature), True
-        if linked:
-            records[r, a] = new
-            simple = broken_zero(zeros, attributes, records, r) < 0
-            records[r, a] = old
-        if simple:  # Most offers end here, having looked at this attribute's queries alone.
-            rise = 0.0
-            for q in queries:
-                entry, step = records[r, attributes + q], terms[new, q] - terms[old, q]
-                rise += weights[q] * (step != 0) * (excess[entry + step] - excess[entry] + 1)
-            if rise >= allowance:
-                continue
+        records[r, a] = new
+        possible = not linked or broken_zero(zeros, attributes, records, r) < 0
+        records[r, a] = old
+        allowance, rise = tolerated(bits, temperature), 0.0
+        if possible:  # Most offers end here, having looked at this attribute's queries alone.
+            for k in range(len(queries)):
+                q = queries[k]
+                entry, step = records[r, np.uint32(attributes + q)], terms[new, q] - terms[old, q]
+                rise += weights[q] * (step != 0) * (excess[np.uint32(entry + step)] - excess[entry] + 1)
+        if rise >= allowance or (not possible and (bits >> 12) % _REPAIR_EVERY):
+            continue
         for field in range(records.shape[1]):
             trial[0, field] = records[r, field]
-        _set(terms, attributes, trial, 0, a, new)
-        if not simple and not (
-            _repair(trial, a, offers, coding, bits) and _rise(fit, attributes, records, r, trial) < allowance
+        _set(terms, trial, 0, a, new)
+        if not possible:
+            repaired = _repair(trial, a, offers, coding, bits)
+            rise = _rise(excess, weights, records, r, trial, 0) if repaired else np.inf
+        if rise < allowance and (
+            records[r, CORE] == trial[0, CORE] or _admitted(room, records[r, CORE], trial[0, CORE])
         ):
-            continue
-        if records[r, CORE] == trial[0, CORE] or shift(room, 0, records[r, CORE], trial[0, CORE]):
-            _replace(fit, attributes, records, r, trial)
-        else:
-            shift(room, 0, trial[0, CORE], records[r, CORE])
+            _replace(excess, len(weights), records, r, trial, 0)
+            total += rise
+    return total
 
 
 @compiled
-def interchange(
-    records: Ints, a: int, coding: Coding, fit: Fit, room: Room, temperature: float, seed: int
-) -> None:
+def copy(records: Records, state: State, seed: int) -> float:
+    """Let each record become a copy of a random other, if that lowers the error.
+
+    It shifts records between groups that differ in many attributes, such as children and workers, where
+    single changes would have to pass through records that nobody has.
+    """
+    excess, weights, room, total = state.excess[0], state.weights[0], state.room, 0.0
+    for r in range(len(records)):
+        s = below(random_bits(seed, r), len(records))
+        rise = _rise(excess, weights, records, r, records, s)
+        if rise < 0 and _admitted(room, records[r, CORE], records[s, CORE]):
+            _replace(excess, len(weights), records, r, records, s)
+            total += rise
+    return total
+
+
+@compiled
+def interchange(records: Records, a: int, state: State, temperature: float, seed: int) -> float:
     """Let each record exchange its value of attribute `a` with a random other.
 
     Where invariants fix both the sexes and the ages, say, no single change can alter ages by sex.
     """
-    attributes = len(coding.firsts) - 1
+    coding, excess, weights, room = state.coding, state.excess[0], state.weights[0], state.room
+    before, total = np.empty((2, records.shape[1]), np.uint32), 0.0
+    after = before.copy()
     for r in range(len(records)):
         bits = random_bits(seed, r)
-        s = below(bits, len(records))
-        if records[r, a] == records[s, a]:
+        pair = r, below(bits, len(records))
+        if records[r, a] == records[pair[1], a]:
             continue
-        before = records[np.array([r, s])]
-        after = before.copy()
-        for k in 0, 1:
-            _set(coding.terms, attributes, after, k, a, before[1 - k, a])
-        if max([broken_zero(coding.zeros, attributes, after, k) for k in (0, 1)]) >= 0:
-            continue
-        rise = _rise(fit, attributes, records, r, after)
-        _replace(fit, attributes, records, r, after)
-        rise += _rise(fit, attributes, records, s, after[1:])
-        _replace(fit, attributes, records, s, after[1:])
-        for k in 0, 1:
+        rise, valid = 0.0, True
+        for k in range(2):
+            for field in range(records.shape[1]):
+                before[k, field] = after[k, field] = records[pair[k], field]
+        for k in range(2):
+            _set(coding.terms, after, k, a, before[1 - k, a])
+            valid &= broken_zero(coding.zeros, len(coding.firsts) - 1, after, k) < 0
+            rise += _rise(excess, weights, records, pair[k], after, k)
+            _replace(excess, len(weights), records, pair[k], after, k)
             shift(room, 0, before[k, CORE], after[k, CORE])
-        if rise >= tolerated(bits, temperature) or not _within(room, before[:, CORE], after[:, CORE]):
-            for k, t in enumerate((r, s)):
-                shift(room, 0, after[k, CORE], before[k, CORE])
-                _replace(fit, attributes, records, t, before[k:])
+        if valid and rise < tolerated(bits, temperature) and _within(room, before) and _within(room, after):
+            total += rise
+            continue
+        for k in range(2):
+            shift(room, 0, after[k, CORE], before[k, CORE])
+            _replace(excess, len(weights), records, pair[k], before, k)
+    return total
 
 
 @compiled
-def _varying(terms: Ints) -> Ints:
-    return (terms != terms[0]).sum(axis=0)  # type: ignore[no-any-return]
+def _queries_of(coding: Coding, a: int) -> Records:
+    terms, first = coding.terms, coding.firsts[a]
+    used = np.zeros(terms.shape[1] - 1, np.bool_)
+    for value in range(first, coding.firsts[a + 1]):
+        for q in range(len(used)):
+            used[q] |= terms[value, q] != terms[first, q]
+    return np.flatnonzero(used).astype(np.uint32)
 
 
 @compiled
-def _within(room: Room, before: Ints, after: Ints) -> bool:
-    """Whether every row that holds one of these core cells is within its bounds."""
-    for cells in before, after:
-        for cell in cells:
-            for k in range(room.starts[room.kinds[cell]], room.starts[room.kinds[cell] + 1]):
-                if min(room.spare[0, room.rows[k], 0], room.spare[0, room.rows[k], 1]) < 0:
-                    return False
+def _admitted(room: Room, source: int, target: int) -> bool:
+    """Count a record in another core cell, unless that breaks a bound."""
+    if shift(room, 0, source, target):
+        return True
+    shift(room, 0, target, source)
+    return False
+
+
+@compiled
+def _within(room: Room, records: Records) -> bool:
+    """Whether every row that holds one of these records is within its bounds."""
+    for r in range(len(records)):
+        kind = room.kinds[records[r, CORE]]
+        for k in range(room.starts[kind], room.starts[kind + 1]):
+            if min(room.spare[0, room.rows[k], 0], room.spare[0, room.rows[k], 1]) < 0:
+                return False
     return True
 
 
 @compiled
-def _set(terms: Ints, attributes: int, records: Ints, r: int, a: int, value: int) -> None:
+def _set(terms: Ints, records: Records, r: int, a: int, value: int) -> None:
+    first, old = records.shape[1] - 1 - terms.shape[1], records[r, a]
     for q in range(terms.shape[1]):
-        records[r, attributes + q] += terms[value, q] - terms[records[r, a], q]
+        records[r, np.uint32(first + q)] += terms[value, q] - terms[old, q]
     records[r, a] = value
 
 
 @compiled
-def _repair(trial: Ints, changed: int, offers: Ints, coding: Coding, seed: int) -> bool:
+def _repair(trial: Records, changed: int, offers: Records, coding: Coding, seed: int) -> bool:
     """Draw other attributes again until the record lies in no structural zero, and say whether it does."""
     attributes = len(offers)
     zero = broken_zero(coding.zeros, attributes, trial, 0)
@@ -121,7 +153,7 @@ def _repair(trial: Ints, changed: int, offers: Ints, coding: Coding, seed: int) 
             a = a + 1 if a + 1 < attributes else 0
         else:
             return False
-        _set(coding.terms, attributes, trial, 0, a, offers[a, below(bits, offers.shape[1])])
+        _set(coding.terms, trial, 0, a, offers[a, below(bits, offers.shape[1])])
         zero = broken_zero(coding.zeros, attributes, trial, 0)
         if zero < 0:
             return True
@@ -129,19 +161,19 @@ def _repair(trial: Ints, changed: int, offers: Ints, coding: Coding, seed: int) 
 
 
 @compiled
-def _rise(fit: Fit, attributes: int, records: Ints, r: int, trial: Ints) -> float:
-    """The rise in error if the first record of `trial` took the place of record `r`."""
-    rise = 0.0
-    for q in range(fit.weights.shape[1]):
-        old, new = records[r, attributes + q], trial[0, attributes + q]
-        rise += fit.weights[0, q] * (old != new) * (fit.excess[0, new] - fit.excess[0, old] + 1)
+def _rise(excess: Floats, weights: Floats, records: Records, r: int, others: Records, s: int) -> float:
+    """The rise in error if `others[s]` took the place of `records[r]`."""
+    rise, first = 0.0, records.shape[1] + CORE - len(weights)
+    for q in range(len(weights)):
+        old, new = records[r, np.uint32(first + q)], others[s, np.uint32(first + q)]
+        rise += weights[q] * (old != new) * (excess[new] - excess[old] + 1)
     return rise
 
 
 @compiled
-def _replace(fit: Fit, attributes: int, records: Ints, r: int, trial: Ints) -> None:
-    for q in range(fit.weights.shape[1]):
-        fit.excess[0, records[r, attributes + q]] -= 1
-        fit.excess[0, trial[0, attributes + q]] += 1
+def _replace(excess: Floats, queries: int, records: Records, r: int, others: Records, s: int) -> None:
+    for field in range(records.shape[1] + CORE - queries, records.shape[1] + CORE):
+        excess[records[r, np.uint32(field)]] -= 1
+        excess[others[s, np.uint32(field)]] += 1
     for field in range(records.shape[1]):
-        records[r, field] = trial[0, field]
+        records[r, field] = others[s, field]

@@ -1,16 +1,24 @@
-"""The loop that fits the children of one parent, by letting their records swap and trade."""
+"""The loop that fits the children of one parent, by letting their records swap and trade.
+
+Its indices are unsigned where they can be, which spares Numba a test for negative ones at every look-up.
+"""
 
 import numpy as np
 
-from topdown.common.arrays import Ints
+from topdown.common.arrays import Bools, Ints
 from topdown.postprocess.compiled import compiled
 from topdown.postprocess.deal.chance import below, random_bits, scatter, tolerated
 from topdown.postprocess.deal.moves import Moves
-from topdown.postprocess.deal.records import AREA, CORE, Coding, Fit, Room, broken_zero, shift
+from topdown.postprocess.deal.records import AREA, CORE, Records, Room, State, broken_zero, shift
+
+_CHUNK = 1024
+"""So many records are paired and then tried, while they are still in the processor's cache."""
+_TABLE_BITS = 15
+"""The records that wait for a partner fill at most 512 kB, for the same reason."""
 
 
 @compiled
-def shuffle(records: Ints, seed: int) -> None:
+def shuffle(records: Records, seed: int) -> None:
     for r in range(len(records) - 1, 0, -1):
         s = below(random_bits(seed, r), r + 1)
         for field in range(records.shape[1]):
@@ -19,64 +27,126 @@ def shuffle(records: Ints, seed: int) -> None:
 
 @compiled
 def exchange(
-    records: Ints, moves: Moves, m: int, coding: Coding, fit: Fit, room: Room, temperature: float, seed: int
-) -> tuple[int, int]:
-    """Offer move `m` to each record and an earlier one with the same key."""
-    attributes, excess, weights = len(coding.firsts) - 1, fit.excess, fit.weights
-    keys, keyed = moves.keys[m], np.flatnonzero(moves.keyed[m])
-    fields = np.flatnonzero(moves.exchanged[m])
-    values, entries = fields[fields < attributes], fields[fields >= attributes]
-    linked = len(values) < attributes and coding.named[:, values].any()
-    bounded = room.spare.size > 0
-    size = min(16, max(4, int(np.log2(len(records) + 1))))
-    waiting = np.full((1 << size, 2), -1, np.int64)
-    pairs = made = 0
-    for r in range(len(records)):
+    records: Records, moves: Moves, chosen: Ints, state: State, temperature: float, seed: int, found: Ints
+) -> float:
+    """Offer each `chosen` move in turn to every record and an earlier one with the same key.
+
+    Returns the rise in error, and sets `found[m]` to the number of pairs that could make move `m`.
+    """
+    attributes, rise = len(state.coding.firsts) - 1, 0.0
+    waiting = np.empty((1 << min(_TABLE_BITS, 1 + int(np.log2(len(records) + 1))), 2), np.int64)
+    pairs = np.empty((_CHUNK, 2), np.uint32)
+    for turn, m in enumerate(chosen):
+        keyed, fields = _listed(moves.keyed[m]), _listed(moves.exchanged[m])
+        values, entries = fields[fields < attributes], fields[fields >= attributes]
+        waiting[:], found[m] = -1, 0
+        for start in range(0, len(records), _CHUNK):
+            stream = random_bits(seed + turn, start)
+            count = _pair(records, start, moves.keys[m], keyed, values, waiting, pairs, stream)
+            rise += _try(records, pairs[:count], values, entries, state, temperature, stream + 1)
+            found[m] += count
+    return rise
+
+
+@compiled
+def _listed(flags: Bools) -> Records:
+    return np.flatnonzero(flags).astype(np.uint32)
+
+
+@compiled
+def _pair(
+    records: Records,
+    start: int,
+    keys: Ints,
+    keyed: Records,
+    values: Records,
+    waiting: Ints,
+    pairs: Records,
+    seed: int,
+) -> int:
+    """Fill `pairs` for one chunk, and return their number. `waiting` holds a key and a record in each row."""
+    count, shift_by = 0, 64 - int(np.log2(len(waiting)))
+    single, first = len(values) == 1, values[0]
+    for r in range(np.uint32(start), np.uint32(min(start + _CHUNK, len(records)))):
         key = 0
-        for a in keyed:
-            key += keys[records[r, a]]
-        place, bits = scatter(key, 64 - size), random_bits(seed, r)
-        s, found = waiting[place, 1], waiting[place, 0] == key
-        waiting[place, 0], waiting[place, 1] = key, s if found & (bits >> 12 & 3 == 0) else r
-        if not found:
-            continue
+        for k in range(len(keyed)):
+            key += keys[records[r, keyed[k]]]
+        place = scatter(key, shift_by)
+        alike = waiting[place, 0] == key
+        s = np.uint32(waiting[place, 1] if alike else r)
+        # The earlier record sometimes stays, so that the next sweep makes other pairs.
+        waiting[place, 0], waiting[place, 1] = key, s if random_bits(seed, r) & 3 == 0 else r
+        pairs[count, 0], pairs[count, 1] = r, s
+        count += (records[r, AREA] != records[s, AREA]) & (
+            (records[r, first] != records[s, first]) | (not single)
+        )
+    return count
+
+
+@compiled
+def _try(
+    records: Records,
+    pairs: Records,
+    values: Records,
+    entries: Records,
+    state: State,
+    temperature: float,
+    seed: int,
+) -> float:
+    """Let each pair exchange these values and entries, if Metropolis's rule and the release's allow it.
+
+    Returns the rise in error.
+    """
+    coding, excess, weights, room = state
+    attributes = len(coding.firsts) - 1
+    terms, zeros, one = coding.terms, coding.zeros, np.float32(1)
+    linked, bounded, total = False, room.spare.size > 0, 0.0
+    for a in values:
+        for zero in range(len(coding.named)):
+            linked |= coding.named[zero, a] and len(values) < attributes
+    for k in range(len(pairs)):
+        r, s = pairs[k, 0], pairs[k, 1]
         here, there, rise = records[r, AREA], records[s, AREA], np.float32(0)
-        if here == there:
-            continue
-        pairs += 1
-        for field in entries:
-            ours, theirs, q = records[r, field], records[s, field], field - attributes
-            rise += np.float32(ours != theirs) * (
-                weights[here, q] * (excess[here, theirs] - excess[here, ours] + np.float32(1))
-                + weights[there, q] * (excess[there, ours] - excess[there, theirs] + np.float32(1))
+        for j in range(len(entries)):
+            ours, theirs, q = (
+                records[r, entries[j]],
+                records[s, entries[j]],
+                np.uint32(entries[j] - attributes),
             )
-        if rise >= tolerated(bits, temperature):
+            rise += np.float32(ours != theirs) * (
+                weights[here, q] * (excess[here, theirs] - excess[here, ours] + one)
+                + weights[there, q] * (excess[there, ours] - excess[there, theirs] + one)
+            )
+        if rise >= tolerated(random_bits(seed, k), temperature):
             continue
         step = 0
-        for a in values:
-            step += coding.terms[records[s, a], -1] - coding.terms[records[r, a], -1]
-            records[r, a], records[s, a] = records[s, a], records[r, a]
-        valid = not linked or (
-            broken_zero(coding.zeros, attributes, records, r) < 0
-            and broken_zero(coding.zeros, attributes, records, s) < 0
-        )
+        for j in range(len(values)):
+            ours, theirs = records[r, values[j]], records[s, values[j]]
+            records[r, values[j]], records[s, values[j]] = theirs, ours
+            step += terms[theirs, -1] - terms[ours, -1]
+        valid = True
+        if linked:
+            valid = (
+                max(broken_zero(zeros, attributes, records, r), broken_zero(zeros, attributes, records, s))
+                < 0
+            )
         if valid and bounded and step:
             valid = _shift_both(room, here, records[r, CORE], there, records[s, CORE], step)
         if not valid:
-            for a in values:
-                records[r, a], records[s, a] = records[s, a], records[r, a]
+            for j in range(len(values)):
+                records[r, values[j]], records[s, values[j]] = records[s, values[j]], records[r, values[j]]
             continue
         records[r, CORE] += step
         records[s, CORE] -= step
-        made += 1
-        for field in entries:
-            ours, theirs = records[r, field], records[s, field]
-            records[r, field], records[s, field] = theirs, ours
-            excess[here, ours] -= 1
-            excess[here, theirs] += 1
-            excess[there, theirs] -= 1
-            excess[there, ours] += 1
-    return pairs, made
+        total += rise
+        for j in range(len(entries)):
+            ours, theirs = records[r, entries[j]], records[s, entries[j]]
+            records[r, entries[j]], records[s, entries[j]] = theirs, ours
+            excess[here, ours] -= one
+            excess[here, theirs] += one
+            excess[there, theirs] -= one
+            excess[there, ours] += one
+    return total
 
 
 @compiled

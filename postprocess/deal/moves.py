@@ -6,6 +6,7 @@ can trade it: each area's table of disability changes, and no table of their par
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,8 @@ class Moves(NamedTuple):
     """`(moves, attributes)`: where the keys are not all zero."""
     exchanged: Bools
     """`(moves, attributes + queries)`: the values and the entries that change places."""
+    usual: Bools
+    """`(moves,)`: the swap, and the trades of single attributes. They do most of the work."""
 
 
 def plan_moves(
@@ -33,49 +36,46 @@ def plan_moves(
     """The moves that can improve the areas' `queries`, and change none of the parent's `kept` margins,
     nor any area's counts by the `fixed` axes."""
     sizes = [len(classes) for classes in zeros.classes]
-    moves: dict[bytes, tuple[Ints, Bools, Bools]] = {}
-    for attributes, agreed in _candidates(queries, zeros):
-        inside = _classes(sizes, [axis for axis in (*fixed, *agreed) if axis.attribute in attributes])
-        altered = [_alters(margin, attributes, inside) for margin in queries]
+    moves: dict[bytes, Moves] = {}
+    for attributes, agreed, usual in _candidates(queries, zeros):
+        inside = [axis for axis in (*fixed, *agreed) if axis.attribute in attributes]
+        alters = partial(_alters, attributes, _classes(sizes, inside))
+        # The two records exchange their entries of a margin that the move alters only if they agree on
+        # the rest of its axes.
         outside = [
-            axis
-            for margin in kept
-            if _alters(margin, attributes, inside)
-            for axis in margin.axes
-            if axis.attribute not in attributes
+            axis for each in filter(alters, kept) for axis in each.axes if axis.attribute not in attributes
         ]
-        classes = [
-            own if a in attributes else other
-            for a, (own, other) in enumerate(zip(inside, _classes(sizes, outside), strict=True))
-        ]
+        keys, keyed = _keys(_classes(sizes, inside + outside))
+        altered = [alters(margin) for margin in queries]
         if any(altered):
-            counts = np.array([each.max() + 1 for each in classes])
-            strides = np.cumprod([1, *counts[:-1]])
-            keys = np.concatenate([each * stride for each, stride in zip(classes, strides, strict=True)])
             exchanged = np.array([a in attributes for a in range(len(sizes))] + altered)
-            moves.setdefault(
-                keys.tobytes() + exchanged[len(sizes) :].tobytes(), (keys, counts > 1, exchanged)
-            )
-    keys, keyed, exchanged = ([move[k] for move in moves.values()] for k in range(3))
-    return Moves(np.array(keys), np.array(keyed), np.array(exchanged))
+            moves.setdefault(keys.tobytes() + bytes(altered), Moves(keys, keyed, exchanged, np.array(usual)))
+    return Moves(*(np.array([move[k] for move in moves.values()]) for k in range(len(Moves._fields))))
 
 
-def _candidates(queries: Sequence[Margin], zeros: Zeros) -> Iterator[tuple[set[int], Sequence[Axis]]]:
-    """Attributes to exchange, and axes of theirs on which the two records are to agree."""
+def _keys(classes: Sequence[Ints]) -> tuple[Ints, Bools]:
+    """The values' keys that number the combinations of these classes, and the attributes that have any."""
+    counts = np.array([each.max() + 1 for each in classes])
+    strides = np.cumprod([1, *counts[:-1]])
+    return np.concatenate([each * stride for each, stride in zip(classes, strides, strict=True)]), counts > 1
+
+
+def _candidates(queries: Sequence[Margin], zeros: Zeros) -> Iterator[tuple[set[int], Sequence[Axis], bool]]:
+    """Attributes to exchange, axes of theirs on which the records are to agree, and whether it is usual."""
     everything = set(range(len(zeros.classes)))
     axes = sorted(
         dict.fromkeys(axis for margin in queries for axis in margin.axes), key=lambda x: len(x.values)
     )
-    yield everything, ()
+    yield everything, (), True
     for a in sorted({axis.attribute for axis in axes}):
         own = [axis for axis in axes if axis.attribute == a]
         for coarser in range(len(own)):  # Single years can be traded within an age band, and so on.
-            yield {a}, own[:coarser]
-        yield everything, [axis for axis in axes if axis.attribute != a]
+            yield {a}, own[:coarser], coarser in (0, len(own) - 1)
+        yield everything, [axis for axis in axes if axis.attribute != a], False
     for margin in queries:
-        yield {axis.attribute for axis in margin.axes}, ()
+        yield {axis.attribute for axis in margin.axes}, (), False
     for rule in zeros.rules:
-        yield set(rule.chosen), ()
+        yield set(rule.chosen), (), False
 
 
 def _classes(sizes: Sequence[int], axes: Sequence[Axis]) -> list[Ints]:
@@ -86,7 +86,7 @@ def _classes(sizes: Sequence[int], axes: Sequence[Axis]) -> list[Ints]:
     ]
 
 
-def _alters(margin: Margin, attributes: set[int], agreed: Sequence[Ints]) -> bool:
+def _alters(attributes: set[int], agreed: Sequence[Ints], margin: Margin) -> bool:
     """Whether exchanging these attributes within their agreed classes can change a record's entry."""
     return any(
         common_classes(len(axis.codes), [agreed[axis.attribute], np.array(axis.codes)]).max()

@@ -1,6 +1,6 @@
 """Records as the compiled loops hold them, and the tests that a changed record must pass.
 
-A record is a row of int32: its value of each attribute, its entry of each query, its core cell, its area.
+A record is a row of uint32: its value of each attribute, its entry of each query, its core cell, its area.
 Values are numbered through all attributes, and entries through all queries, so that each is one look-up.
 """
 
@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from topdown.common.arrays import Bools, Counts, Floats, Ints
 from topdown.common.margins import Margin
@@ -15,6 +16,7 @@ from topdown.postprocess.compiled import compiled
 from topdown.postprocess.deal.chance import Bits
 from topdown.postprocess.deal.zeros import Zeros
 
+Records = NDArray[np.uint32]
 CORE, AREA = -2, -1
 """Where a record holds its core cell and its area."""
 
@@ -32,15 +34,6 @@ class Coding(NamedTuple):
     """`(zeros, attributes)`: the attributes that each structural zero speaks of."""
 
 
-class Fit(NamedTuple):
-    """How far the areas are from their estimates. The error is ½ Σ weight × excess²."""
-
-    excess: Floats
-    """`(areas, entries)`: the count less its estimate."""
-    weights: Floats
-    """`(areas, queries)`."""
-
-
 class Room(NamedTuple):
     """How far the areas are from their bounds. Core cell `c` counts towards the rows
     `rows[starts[k] : starts[k + 1]]`, where `k` is `kinds[c]`."""
@@ -50,6 +43,17 @@ class Room(NamedTuple):
     rows: Ints
     spare: Floats
     """`(areas, rows, 2)`: how many records may leave, and how many may come."""
+
+
+class State(NamedTuple):
+    """All that a move reads and keeps up to date. The error to be lowered is ½ Σ weight × excess²."""
+
+    coding: Coding
+    excess: Floats
+    """`(areas, entries)`: the count less its estimate."""
+    weights: Floats
+    """`(areas, queries)`."""
+    room: Room
 
 
 def code(queries: Sequence[Margin], core: Margin, zeros: Zeros) -> Coding:
@@ -75,10 +79,10 @@ def terms_of(margin: Margin) -> Ints:
 
 
 @compiled
-def to_records(coding: Coding, areas: Ints, cells: Ints) -> Ints:
+def to_records(coding: Coding, areas: Ints, cells: Ints) -> Records:
     firsts, terms = coding.firsts, coding.terms
     attributes = len(firsts) - 1
-    records = np.zeros((len(cells), attributes + terms.shape[1] + 1), np.int32)
+    records = np.zeros((len(cells), attributes + terms.shape[1] + 1), np.uint32)
     for r in range(len(cells)):
         rest, records[r, AREA] = cells[r], areas[r]
         for a in range(attributes - 1, -1, -1):
@@ -89,7 +93,7 @@ def to_records(coding: Coding, areas: Ints, cells: Ints) -> Ints:
     return records
 
 
-def to_counts(coding: Coding, records: Ints, size: int) -> Counts:
+def to_counts(coding: Coding, records: Records, size: int) -> Counts:
     """The table of these records, where each stands for `size` alike. It is not yet summed."""
     cells = np.zeros(len(records), np.int64)
     for a, values in enumerate(np.diff(coding.firsts)):
@@ -98,7 +102,7 @@ def to_counts(coding: Coding, records: Ints, size: int) -> Counts:
 
 
 @compiled
-def add_up(coding: Coding, records: Ints, counts: Ints, into: Floats) -> None:
+def add_up(coding: Coding, records: Records, counts: Ints, into: Floats) -> None:
     """Add `counts[r]` of each record `r` to the answers `(areas, entries)`."""
     first = len(coding.firsts) - 1
     for r in range(len(records)):
@@ -107,7 +111,7 @@ def add_up(coding: Coding, records: Ints, counts: Ints, into: Floats) -> None:
 
 
 @compiled
-def broken_zero(zeros: Bits, attributes: int, records: Ints, r: int) -> int:
+def broken_zero(zeros: Bits, attributes: int, records: Records, r: int) -> int:
     """The number of a structural zero that record `r` lies in, or -1."""
     for word in range(zeros.shape[1]):
         bits = zeros[records[r, 0], word]

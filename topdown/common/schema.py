@@ -104,7 +104,14 @@ class Schema:
 
 
 def common_classes(size: int, marks: Sequence[Ints]) -> Ints:
-    """Number `size` values by first appearance, so that those with the same marks have the same number."""
-    stacked = np.array([np.zeros(size, np.int64), *marks])
-    _, firsts, kinds = np.unique(stacked, axis=1, return_index=True, return_inverse=True)
-    return np.asarray(np.argsort(np.argsort(firsts))[kinds.ravel()])
+    """Number `size` values by first appearance, so that those with the same marks have the same number.
+
+    No mark is negative.
+    """
+    classes = np.zeros(size, np.int64)
+    for mark in marks:
+        _, firsts, kinds = np.unique(
+            classes * (mark.max() + 1) + mark, return_index=True, return_inverse=True
+        )
+        classes = np.argsort(np.argsort(firsts))[kinds]
+    return classes

@@ -12,12 +12,14 @@ from topdown.geography.batches import Areas, Batch
 from topdown.pipeline.budget import variances
 from topdown.pipeline.fields import Where
 from topdown.pipeline.rules import first_broken, split_columns
+from topdown.pipeline.sums import sums_at
 from topdown.release.claims import check_claims
 from topdown.release.clutter import pass_over_clutter
 from topdown.release.manifest import NAME, list_files
 from topdown.release.measurements import Layout
 from topdown.release.parts import Parts
 from topdown.release.reader import GEOGRAPHY, Release, drawn_kinds, exact_kinds
+from topdown.release.sum_checks import check_sums
 
 CHECKS = ("hashes", "budget arithmetic", "measurements", "integers", "sums", "invariants", "constraints")
 
@@ -31,6 +33,7 @@ def check_release(release: Release, workers: int) -> None:
         Scheduler(threads=workers).run(
             "Verifying", graph, [f"verify-{batch.key}" for batch in release.batched.batches[0]]
         )
+        check_sums(release, workers)
     except (KeyError, IndexError, TypeError, ValueError, ArithmeticError, pa.ArrowException) as error:
         raise CheckError(f"{release.folder} is malformed: {type(error).__name__}: {error}") from error
 
@@ -44,6 +47,8 @@ def _check_listing(release: Release) -> None:
     for batch in release.batched.all:
         kinds = (*drawn_kinds(release.design.budget, batch), *exact_kinds(rules, batch))
         expected |= {parts.path(kind, batch).as_posix() for kind in ("counts", *kinds)}
+        if sums_at(release.pipeline, batch.depth):
+            expected.add(parts.path("fitted_sums", batch).as_posix())
     found = pass_over_clutter(release.folder, list_files(release.folder)) - {NAME}
     listed = set(release.manifest["files"])
     faults = {
