@@ -18,33 +18,25 @@ geography:
     district: {column: District}
     enumeration area: {column: Code}
   overlays: [health_zone]
+  align: [health_zone]
 
 attributes:
   sex: [F, M]
   age: [0-14, 15-29, 30-49, 50-64, 65+]
+
+labels:
+  sex: {F: Female, M: Male}
 
 recodes:
   stage:
     of: age
     groups: {Children: [0-14], Working age: [15-29, 30-49, 50-64], Older people: [65+]}
 
-queries:
-  total: []
-  detailed: [sex, age]
-
-privacy:
-  epsilon: 4
-  delta: 1e-9
-
-invariants:
-  country: [total]
-
 tables:
   T1:
     title: Residents by sex and age
     by: [sex, age]
     geographies: [country, region, district]
-    labels: {sex: {F: Female, M: Male}}
     note: Age is in completed years on census day.
   T2:
     title: Residents by stage of life
@@ -55,3 +47,10 @@ tables:
     by: [age]
     where: {sex: [F], age: [15-29, 30-49]}
     geographies: [country, health_zone]
+
+privacy:
+  epsilon: 4
+  delta: 1e-9
+
+invariants:
+  country: [total]

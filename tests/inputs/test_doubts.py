@@ -108,3 +108,10 @@ def test_real_places_and_chance_sums_pass(country, caplog):
     assert (counts[::3] + counts[1::3] == counts[2::3]).all(axis=1).any()
     from_one_table(country, "id,f,m" + rows, {"top": {"prefix": 3}, "id": {"prefix": 4}})
     assert not caplog.text
+
+
+def test_a_folder_that_stands_for_an_unread_column_is_named_and_not_refused(country, caplog):
+    table = pd.DataFrame({"id": 1001, "age": 7, "male": 1, "female": 0, "year": [2011, 2021]})
+    table.to_parquet(country.folder / "parts", partition_cols=["year"])
+    assert country.counted(country.folder / "parts", input__count=None, input__wide="sex") == [(0, 7, 2)]
+    assert "the column 'year' is not read" in caplog.text

@@ -82,10 +82,13 @@ def test_labelled_values_are_read_by_label_or_else_by_code(country):
     assert country.counted(path) == country.counted(path, attributes__sex=[1, 2]) == COUNTED
     for chosen in 2, "female":
         assert country.counted(path, input__where={"sex": chosen}) == COUNTED[1:2]
-    with pytest.raises(UserError, match="row 3: unknown value of age 'Nine or more'"):
-        country.counted(path, attributes__age={"from": 0, "to": 8, "top_code": True})
+    capped = {"attributes__age": {"from": 0, "to": 8, "top_code": True}, "attributes__sex": [1, 2]}
+    with pytest.raises(UserError, match=r"row 3 .*input\.codes.*: unknown value of age 'Nine or more'"):
+        country.counted(path, **capped)
+    assert country.counted(path, **capped, input__codes=True)[-1] == (3, 8, 2)
 
 
+@pytest.mark.filterwarnings("ignore::pandas.errors.ValueLabelTypeMismatch")
 def test_the_codes_of_a_category_are_not_taken_for_its_numbers(country):
     frame(COUNTS, dtype={"age": "category", "sex": "category"}).to_stata(country.folder / "a.dta")
     assert country.counted(country.folder / "a.dta") == COUNTED
@@ -113,6 +116,7 @@ def test_a_typed_column_is_read_as_it_prints(country, column, values):
     assert country.counted(country.folder / "a.parquet", attributes__sex=values) == COUNTED
 
 
+@pytest.mark.skipif(int(pa.__version__.split(".")[0]) < 21, reason="this pyarrow cannot write string views")
 def test_parquet_as_spark_and_polars_write_it(country):
     table = {
         "id": pa.array(["01001", "01002", "11001"], pa.string_view()),

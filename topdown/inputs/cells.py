@@ -15,7 +15,7 @@ from topdown.geography.ids import ranked
 from topdown.inputs.columns import Column
 from topdown.inputs.numbers import parsed
 from topdown.inputs.tables import Chunk
-from topdown.inputs.text import flags, fold, folded
+from topdown.inputs.text import composed, flags, fold, folded
 from topdown.pipeline.attributes import Attribute
 from topdown.pipeline.model import Pipeline
 
@@ -27,7 +27,7 @@ class Decoder:
         self._name, self._attribute = name, attribute
         texts = list(map(str, attribute.values))
         self._not_stated = texts.index(attribute.not_stated) if attribute.not_stated else -1
-        self._exact = pc.utf8_normalize(pa.array(texts, pa.string()), "NFC")
+        self._exact = composed(pa.array(texts, pa.string()))
         self._folded = folded(self._exact)
         self._alike = _repeated(self._folded)
         self._twins = _repeated(pc.utf8_lower(self._exact))
@@ -58,7 +58,11 @@ class Decoder:
     def _spelled(self, column: Column) -> Ints:
         """The declared value that each text spells, or -1."""
         exact = pc.index_in(column.values, self._exact)
-        found = pc.coalesce(exact, pc.index_in(folded(column.values), self._folded))
+        found = (
+            pc.coalesce(exact, pc.index_in(folded(column.values), self._folded))
+            if exact.null_count
+            else exact
+        )
         positions: Ints = found.fill_null(-1).to_numpy().astype(np.int64)
         doubtful = self._twins[positions] | self._alike[positions] & flags(exact.is_null())
         if (row := column.first(doubtful & (positions >= 0))) is not None:

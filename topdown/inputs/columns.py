@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +16,8 @@ from topdown.pipeline.reading import EVERY_COLUMN
 
 Place = Callable[[int], str]
 """Names a row for a message, as in `persons.csv, line 7`. It may read the file again to do so."""
+
+_SMALL_CODES = 1 << 16  # A table of so many stays in the processor's cache.
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,9 +45,8 @@ class Column:
             if runs and not array.null_count:
                 first = changes(array)
                 return Column(name, as_texts(array.filter(first)), run_numbers(first), place)
-            encoded = pc.dictionary_encode(array, null_encoding="encode")
-            codes = encoded.indices.fill_null(0).to_numpy()
-            return Column(name, as_texts(encoded.dictionary), codes, place)
+            values, codes = _encoded(array)
+            return Column(name, as_texts(values), codes, place)
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
             raise UserError(f"{place(0)}: {name} holds {array.type}, not text, numbers or dates") from None
 
@@ -63,9 +63,14 @@ class Column:
 
     def labelled(self, labels: Mapping[str, str]) -> "Column":
         """The column as the program that saved it shows it. A label that is a number hides its code."""
-        shown = pa.array([labels.get(code, code) for code in self.values.to_pylist()], pa.string())
-        shown = as_texts(shown)
-        return replace(self, values=shown, unlabelled=pc.if_else(matches(shown, WHOLE), shown, self.values))
+        shown = as_texts(pa.array([labels.get(code, code) for code in self.values.to_pylist()], pa.string()))
+        hint = f" (by its label; {self.request.key}.codes reads codes)"
+        return replace(
+            self,
+            values=shown,
+            place=lambda row: self.place(row) + hint * (self.text(row) in labels),
+            unlabelled=pc.if_else(matches(shown, WHOLE), shown, self.values),
+        )
 
     def marked(self, marks: Mapping[str, Sequence[str]]) -> Bools:
         """Which `values` are among the marks that are declared for this column, or for every column."""
@@ -110,10 +115,12 @@ class Column:
             raise UserError(f"{self.place(row)}: {self.name} is missing")
 
 
-def __getattr__(name: str) -> Any:  # LEGACY
-    from topdown.inputs import cells, numbers, text
-    from topdown.pipeline.attributes import Attribute
-
-    if name == "Labels":
-        return lambda axis: cells.Decoder(axis.name, Attribute.model_validate(axis.values))
-    return getattr(numbers if name in ("whole_numbers", "amounts") else text, name)
+def _encoded(array: pa.Array) -> tuple[pa.Array, Ints]:
+    """The distinct values, and each row's position among them. Small codes are counted, not hashed."""
+    if pa.types.is_signed_integer(array.type) and len(array) and not array.null_count:
+        numbers = array.to_numpy()
+        if numbers.min() >= 0 and numbers.max() < _SMALL_CODES:
+            used = np.bincount(numbers) > 0
+            return pa.array(np.flatnonzero(used)), run_numbers(used).take(numbers)
+    encoded = pc.dictionary_encode(array, null_encoding="encode")
+    return encoded.dictionary, encoded.indices.fill_null(0).to_numpy()

@@ -33,10 +33,10 @@ class DelimitedFile(TextFile):
         headers = {each: header for each in _DELIMITERS if (header := self._header_under(each))}
         if not headers:
             raise UserError(f"{file}: no header is found; is the file empty, or a quote left open?")
-        self._delimiter = max(headers, key=lambda each: (headers[each].named, len(headers[each].headings)))
+        self._delimiter = min(headers, key=lambda each: (headers[each].missing, -len(headers[each].headings)))
         self._header = headers[self._delimiter]
-        garbled = not self._header.named and (request.file.encoding or "\0" in "".join(self.headings))
-        if garbled:
+        nameless = self._header.missing == len(request.wanted)
+        if nameless and (request.file.encoding or "\0" in "".join(self.headings)):
             raise self._wrong_encoding(f"{file}: no header is found in it as {self._encoding} text")
         self.found = self._header.locate(request, self._name, self._encoding_hint(self.headings))
         self._first = next(self._body(), None)

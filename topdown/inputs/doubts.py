@@ -34,7 +34,8 @@ class Doubts:
     def add(self, chunk: Chunk, rows: Counts) -> None:
         """`rows` has an entry for each row of the chunk."""
         self._unread |= dict.fromkeys(chunk.unread)
-        if self._source.wide and (lost := self._unexplained(chunk.unread)):
+        stored = [heading for heading in chunk.unread if heading not in chunk.folders]
+        if self._source.wide and (lost := self._unexplained(stored)):
             raise UserError(
                 f"{self._name}: {_columns(lost)} not read, so anyone counted there would be lost. Declare "
                 'each, or list it in input.ignore, where "*" stands for all'
@@ -51,13 +52,13 @@ class Doubts:
         if not (self._source.count or self._source.wide):
             # Records that fill half of the table would surely meet in some cell.
             self._warn_of_counts(unread, not repeats and distinct >= max(_FEWEST, entries / 2))
-        elif self._source.count:
-            if unread and (repeats or self._rows > _SAMPLE):
-                self._warn_of_sums(unread)
+            return
+        if unread and (repeats or self._rows > _SAMPLE):
+            self._warn_of_sums(unread)
+        if self._source.count:
             explained = self._unread and not unread and EVERY_COLUMN not in self._source.ignore
-            self._warn_of_weights(
-                repeats >= max(_FEWEST, distinct / 2) and sample.counts.max() > 1 and not explained
-            )
+            repetitive = repeats >= max(_FEWEST, distinct / 2) and sample.counts.max() > 1
+            self._warn_of_weights(repetitive and not explained)
 
     def _warn_of_counts(self, unread: Sequence[str], like_a_table: bool) -> None:
         named = [each for each, key in zip(unread, fold(unread), strict=True) if re.fullmatch(_COUNT, key)]

@@ -50,7 +50,10 @@ def read_geography(pipeline: Pipeline) -> Geography:
 def _warn_if_confidential(pipeline: Pipeline) -> None:
     source = pipeline.input
     tables = [pipeline.geography, *pipeline.geography.lookups]
-    if source and not source.public and any(same_table(source, table) for table in tables):
+    if source is None or source.public:
+        return
+    confidential = filter(None, [source, source.members, source.households])
+    if any(same_table(own, table) for own in confidential for table in tables):
         _log.warning(
             "The geography is read from the input's own file. Its areas and columns are published exactly, "
             "with no protection: a list drawn from the records discloses which areas are inhabited. Take it "

@@ -13,7 +13,7 @@ from topdown.geography.ids import ranked, run_numbers
 from topdown.inputs.columns import Column
 from topdown.inputs.index import TextIndex
 from topdown.inputs.tables import Chunk
-from topdown.inputs.text import SPREADSHEET_ERROR, as_texts, flags, folded, matches
+from topdown.inputs.text import SPREADSHEET_ERROR, composed, flags, folded, matches
 from topdown.pipeline.reading import EVERY_COLUMN
 from topdown.pipeline.sources import Ids, id_columns
 
@@ -147,7 +147,7 @@ class AreaIndex:
     """Finds areas by id, forgiving letter case, a `.0`, and lost zeros if all ids have one width."""
 
     def __init__(self, ids: pa.Array) -> None:
-        ids = as_texts(ids)
+        ids = composed(ids)
         lower = pc.utf8_lower(ids)
         self._cased = not lower.equals(pc.utf8_upper(ids))
         self._index = TextIndex(lower if self._cased else ids)

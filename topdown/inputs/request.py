@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import islice
 
 from topdown.common.errors import UserError, unknown
 from topdown.inputs.text import fold
@@ -29,12 +30,11 @@ class Request:
     def wanted(self) -> list[str]:
         return list(dict.fromkeys([*self.columns, *self.file.where]))
 
-    def count_named(self, headings: Sequence[str]) -> int:
-        """How many of the wanted columns are among the headings."""
-        return len(self._folded & set(self._keys(headings)))
-
-    def named_by(self, headings: Sequence[str]) -> bool:
-        return self.count_named(headings) == len(self._folded)
+    def count_missing(self, headers: Sequence[Sequence[str]]) -> list[int]:
+        """How many of the wanted columns each of these headers lacks."""
+        wanted = set(fold(self.wanted))
+        keys = iter(self._keys([heading for headings in headers for heading in headings]))
+        return [len(wanted - set(islice(keys, len(headings)))) for headings in headers]
 
     def locate(self, headings: Sequence[str], place: str) -> dict[str, int]:
         """The position of each column that is read. An exact heading is preferred to a similar one."""
@@ -54,10 +54,6 @@ class Request:
             if positions:
                 found[name] = positions[0]
         return found
-
-    @cached_property
-    def _folded(self) -> set[str]:
-        return set(fold(self.wanted))
 
     def _keys(self, headings: Sequence[str]) -> list[str]:
         respelled = dict(zip(fold([*self.spellings]), fold([*self.spellings.values()]), strict=True))

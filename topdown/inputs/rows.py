@@ -29,10 +29,10 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Header:
-    """`named` of the wanted columns are among the `headings`. `title` is the rows above them."""
+    """`missing` of the wanted columns are not among the `headings`. `title` is the rows above them."""
 
     headings: list[str]
-    named: int
+    missing: int
     line: int
     last_line: int
     title: Sequence[Row] = ()
@@ -42,15 +42,16 @@ class Header:
         """The first header that has all the wanted columns, or else the likeliest."""
         height = request.file.header_rows
         top = list(islice((row for row in rows if row.line > request.file.skip.above), TITLE_ROWS))
-        headers = []
-        for start in range(len(top) - height + 1):
-            own = top[start : start + height]
-            headings = _joined([row.cells for row in own])
-            named = request.count_named(headings)
-            headers.append(Header(headings, named, own[0].line, own[-1].last_line, top[:start]))
-            if request.named_by(headings):
-                return headers[-1]
-        return max(headers, key=lambda each: (each.named, sum(map(bool, each.headings))), default=None)
+        starts = range(len(top) - height + 1)
+        texts = [_joined([row.cells for row in top[start : start + height]]) for start in starts]
+        headers = [
+            Header(texts[start], missing, top[start].line, top[start + height - 1].last_line, top[:start])
+            for start, missing in enumerate(request.count_missing(texts))
+        ]
+        likeliest = min(
+            headers, key=lambda each: (each.missing, -sum(map(bool, each.headings))), default=None
+        )
+        return next((each for each in headers if not each.missing), likeliest)
 
     def locate(self, request: Request, name: str, note: str = "") -> dict[str, int]:
         """The position of each column that is read. Rows are called `name` and their number.

@@ -29,14 +29,9 @@ _log = logging.getLogger(__name__)
 
 def check_own_ancestors(ids: Column, ancestors: Column, level: LevelSource) -> None:
     """Look for smallest areas that have siblings, and the id of their ancestor at this level."""
-    if level.prefix:
-        own = (id_lengths(ids.values) == level.prefix)[ids.codes]
-    else:
-        own = (
-            np.asarray(pc.index_in(ids.values, ancestors.values).fill_null(-1))[ids.codes] == ancestors.codes
-        )
-    if not own.any():
+    if pc.max(pc.binary_length(ancestors.values)).as_py() < pc.min(pc.binary_length(ids.values)).as_py():
         return
+    own = np.asarray(pc.index_in(ids.values, ancestors.values).fill_null(-1))[ids.codes] == ancestors.codes
     families = np.bincount(ancestors.codes) > 1
     if not len(rows := np.flatnonzero(own & families[ancestors.codes])):
         return

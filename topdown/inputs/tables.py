@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import pandas as pd
@@ -46,6 +46,8 @@ class Chunk:
     request: Request = field(default_factory=Request)
     unread: Sequence[str] = ()
     """The headings of the other columns, but for those that have been empty so far."""
+    folders: Sequence[str] = ()
+    """The columns that the names of folders supply."""
     labels: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -136,15 +138,16 @@ def _open(part: Path | pd.DataFrame, request: Request) -> Table:
 def _chunks(part: Path | pd.DataFrame, request: Request) -> Iterator[Chunk]:
     with reading(table_name(part, request.key)):
         table, start = _open(part, request), 0
-        labels = table.labels if isinstance(table, typed.PackageFile) else {}
+        labels = table.labels if isinstance(table, typed.PackageFile) and not request.file.codes else {}
+        folders = list(table.constants) if isinstance(table, typed.ParquetFile) else []
         # pandas stores an index without a name as such a column.
-        empty = {at for at, name in enumerate(table.headings) if not name.startswith("__index_level_")}
-        others = sorted(empty - set(table.found.values()))
+        named = {at for at, name in enumerate(table.headings) if not name.startswith("__index_level_")}
+        empty = others = sorted(named - set(table.found.values()))
         for batch in table.batches():
-            empty = {at for at in empty & set(others) if at in batch and not filled(batch[at]).any()}
+            empty = [at for at in empty if at in batch and not filled(batch[at]).any()]
             arrays = {name: batch[position] for name, position in table.found.items()}
-            unread = [table.headings[at] for at in others if at not in empty]
-            chunk = Chunk(arrays, _shifted(table.place, start), request, unread, labels)
+            unread = [table.headings[at] for at in sorted({*others} - {*empty})]
+            chunk = Chunk(arrays, _shifted(table.place, start), request, unread, folders, labels)
             start += len(chunk)
             if len(chunk):
                 yield chunk
@@ -181,8 +184,3 @@ def _chosen(chunks: Iterator[Chunk], request: Request) -> Iterator[Chunk]:
     for name, values in unseen.items():
         if read and len(values):
             _log.warning("%s.%s: no row of %s has %.200s", key, name, table, values.to_pylist())
-
-
-def read_chunks(path: Any, old: Any) -> Iterator[Chunk]:  # LEGACY
-    file = TableFile(path=path, encoding=old.encoding, sheet=old.sheet)
-    return read_table(file, old.columns, old.key, optional=getattr(old, "optional", ()))

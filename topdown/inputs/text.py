@@ -1,6 +1,7 @@
 """Values as the text that a clean CSV file would hold, and text without what saving a file may change."""
 
 import math
+import unicodedata
 from collections.abc import Sequence
 from datetime import datetime, time
 from decimal import Decimal
@@ -42,7 +43,7 @@ def folded(texts: pa.Array) -> pa.Array:
 
 
 def fold(texts: Sequence[str]) -> list[str]:
-    return list(folded(pa.array(texts, pa.string())).to_pylist())
+    return list(folded(pa.array(texts, pa.string())).to_pylist()) if texts else []
 
 
 def among(texts: pa.Array, others: Sequence[str]) -> Bools:
@@ -60,9 +61,16 @@ def as_texts(values: pa.Array) -> pa.Array:
     texts = values.cast(pa.string()).fill_null("")
     if pa.types.is_integer(kind):
         return texts
-    if np.frombuffer(texts.buffers()[2] or b"", np.uint8).max(initial=0) > 0x7F:
-        texts = pc.utf8_normalize(texts, "NFC")
-    return pc.utf8_trim_whitespace(texts)
+    return pc.utf8_trim_whitespace(composed(texts))
+
+
+def composed(texts: pa.Array) -> pa.Array:
+    """Unicode's form NFC. Some versions of pyarrow decompose when asked for it."""
+    if np.frombuffer(texts.buffers()[2] or b"", np.uint8).max(initial=0) <= 0x7F:
+        return texts
+    accented = pc.invert(pc.string_is_ascii(texts))
+    own = [unicodedata.normalize("NFC", text) for text in texts.filter(accented).to_pylist()]
+    return pc.replace_with_mask(texts, accented, pa.array(own, pa.string()))
 
 
 def cell_text(value: object) -> str:

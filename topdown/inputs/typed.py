@@ -40,12 +40,12 @@ class ParquetFile:
         with pq.ParquetFile(self._source) as parquet:
             self._stored = parquet.schema_arrow.names
         pairs = (unquote(folder).partition("=") for folder in file.path.parent.parts if "=" in folder)
-        self._constants = {
+        self.constants = {
             key: "" if value == "__HIVE_DEFAULT_PARTITION__" else value
             for key, _, value in pairs
             if fold([key])[0] not in fold(self._stored)
         }
-        self.headings = [*self._stored, *self._constants]
+        self.headings = [*self._stored, *self.constants]
         self.found = request.locate(self.headings, str(file))
 
     def place(self, row: int) -> str:
@@ -53,15 +53,15 @@ class ParquetFile:
 
     def batches(self) -> Iterator[dict[int, pa.Array]]:
         wanted = {position: self.headings[position] for position in self.found.values()}
-        stored = sorted(set(wanted.values()) - set(self._constants))
+        stored = sorted(set(wanted.values()) - set(self.constants))
         # Buffered reads, and none ahead, keep a huge row group out of memory.
         with pq.ParquetFile(self._source, buffer_size=1 << 20, pre_buffer=False) as parquet:
             for batch in parquet.iter_batches(_batch_rows(self._request), columns=stored, use_threads=False):
                 yield {position: self._column(batch, heading) for position, heading in wanted.items()}
 
     def _column(self, batch: pa.RecordBatch, heading: str) -> pa.Array:
-        if heading in self._constants:
-            return pa.repeat(self._constants[heading], len(batch))
+        if heading in self.constants:
+            return pa.repeat(self.constants[heading], len(batch))
         field = batch.schema.field(heading)
         if isinstance(field.type, pa.BaseExtensionType) or b"ARROW:extension:name" in (field.metadata or {}):
             return _array(_as_pandas_wrote(batch, heading))

@@ -27,11 +27,11 @@ class Worksheet:
         headers = {name: each for name in grids if (each := Header.find(_rows(grids[name]), request))}
         if not headers:
             raise UserError(f"{file}: the sheet is empty; it needs at least a header")
-        name = max(headers, key=lambda name: headers[name].named)
+        name = min(headers, key=lambda name: headers[name].missing)
         header, grid = headers[name], grids[name]
         self._name, self._request = f"{file}, sheet {name!r}, row", request
         self.headings, self.found = header.headings, header.locate(request, self._name)
-        if len(rivals := [other for other in headers if headers[other].named == header.named]) > 1:
+        if len(rivals := [other for other in headers if headers[other].missing == header.missing]) > 1:
             raise UserError(
                 f"{file}: the sheets {rivals} all have the columns; choose with {request.key}.sheet"
             )

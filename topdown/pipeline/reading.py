@@ -87,6 +87,8 @@ class TableFile(Section):
     header_rows: int = Field(default=1, ge=1, le=5, exclude=True)
     positions: dict[str, Span] = Field(default_factory=dict, exclude=True)
     """The columns of a fixed-width file, which has no header."""
+    codes: bool = Field(default=False, exclude=True)
+    """Whether the value labels of a Stata or SPSS file are passed over."""
     thousands: Literal[",", "."] | None = Field(default=None, exclude=True)
     zero: Marks = Field(default=(), exclude=True)
     none: ColumnMarks = Field(default_factory=dict, exclude=True)
