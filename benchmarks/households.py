@@ -1,0 +1,203 @@
+"""Households and sums: accuracy on real data, and what the join costs.
+
+Usage: python benchmarks/households.py agreement|sizes|income [--runs N] [--data FOLDER]
+       python benchmarks/households.py speed [--persons N] [--workers N]
+"""
+
+import argparse
+import resource
+import runpy
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import yaml
+from tabulate import tabulate
+
+import topdown
+from topdown.common.arrays import Counts, Floats
+from topdown.engine.simulation import Simulator
+from topdown.inputs.geography import read_geography
+from topdown.inputs.records import read_truth
+from topdown.pipeline.design import Design
+from topdown.pipeline.load import load_pipeline
+
+EXAMPLE = Path(__file__).parents[1] / "examples" / "households"
+CAP = 7
+"""That of semcog-households."""
+TOP_INCOME = 250_000
+
+
+def agreement(args: argparse.Namespace, scratch: Path) -> None:
+    """The two releases agree in every zone and, at a huge budget, equal a plain pandas join."""
+    folder = Path(shutil.copytree(args.data / "semcog-households", scratch / "semcog"))
+    folder.chmod(0o700)
+    for title, changes in ("as written", {}), ("at a huge budget", {"privacy.rho": "1e14"}):
+        shutil.rmtree(folder / "out", ignore_errors=True)
+        for name in "households", "persons":
+            topdown.run(folder / f"{name}.yaml", folder / "out" / name, overrides=changes, workers=1)
+        topdown.verify(folder / "out" / "persons", tied_to=[folder / "out" / "households"], workers=1)
+        homes, people = (
+            pd.read_parquet(folder / "out" / name / "counts" / "zone.parquet")
+            for name in ("households", "persons")
+        )
+        by = ["area", "size", "type"]
+        households, persons = (each.groupby(by)["count"].sum() for each in (homes, people))
+        heads = people[people.relationship == 0].groupby(by)["count"].sum()
+        sizes = households.index.get_level_values("size")
+        print(f"{title}: heads equal households: {heads.equals(households)};", end=" ")
+        print(f"persons equal households times size: {persons.equals(households * sizes)}")
+    true_homes, true_people = plain_join(folder)
+    cell, incomes = (
+        [*by, "children", "cars"],
+        pd.read_parquet(folder / "out/households/sums/district.parquet"),
+    )
+    pairs = {
+        "households": (homes.set_index(cell)["count"], true_homes.groupby(cell).size()),
+        "persons": (persons, true_people.groupby(by).size()),
+        "incomes": (
+            incomes.set_index(["area", "size"]).value,
+            true_homes.groupby(["district", "size"]).income.sum(),
+        ),
+    }
+    for name, (ours, theirs) in pairs.items():
+        print(f"{name} equal the plain join: {ours.to_dict() == theirs.to_dict()}")
+
+
+def plain_join(folder: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
+    homes = pd.read_csv(folder / "households.csv", dtype={"zone": str}, index_col="household")
+    people = pd.read_csv(folder / "persons.csv")
+    homes = homes.assign(
+        area=homes.zone,
+        district=homes.zone.map(pd.read_csv(folder / "areas.csv", dtype=str).set_index("zone").district),
+        size=people.groupby("household").size().clip(upper=CAP),
+        children=(people.age < 18).groupby(people.household).sum().clip(upper=3),
+        cars=homes.cars.clip(upper=3),
+        income=homes.income.clip(0, TOP_INCOME),
+    )
+    return homes, people.sort_values("relationship").groupby("household").head(CAP).join(
+        homes, on="household"
+    )
+
+
+def sizes(args: argparse.Namespace, _: Path) -> None:
+    """Persons by household type, and the mean household size, beside independent noise on a join."""
+    rows, rng = [], np.random.default_rng(0)
+    aimed = {"queries": {"size_type": ["size", "type"]}, "sums": None}
+    for title, changes, share in ("as written", {}, 1 / 4), ("these tables alone", aimed, 1):
+        pipeline = load_pipeline(args.data / "semcog-households" / "households.yaml", changes)
+        geography, margin = read_geography(pipeline), pipeline.cells.margin(["size", "type"])
+        truth = read_truth(pipeline, geography)
+        simulator = Simulator.of(Design.of(pipeline), geography, truth)
+        runs = [simulator.run(seed) for seed in range(args.runs)]
+        for depth, level in enumerate(geography.levels):
+
+            def figures(counts: Counts) -> tuple[Floats, Floats]:
+                table = counts._replace(cells=margin.entries(counts.cells)).into(geography.ancestors(depth))  # noqa: B023
+                homes = table.dense(len(level), margin.size).reshape(-1, *margin.shape)  # noqa: B023
+                return np.arange(1, CAP + 1) @ homes, homes.sum(axis=(1, 2))
+
+            true, rho = figures(truth), float(pipeline.privacy.rho or 0) * share / len(geography.levels)
+            theirs = [independent_noise(*true, rho, rng) for _ in range(200)]
+            ours, bureau = (size_errors(true, each) for each in (list(map(figures, runs)), theirs))
+            rows.append([title, level.name, ours[0], bureau[0], ours[1], bureau[1]])
+    headers = ["pipeline", "level", "persons by type", "Bureau's way", "mean size", "Bureau's way"]
+    print(tabulate(rows, headers, "github", floatfmt=["", "", ".1f", ".1f", ".4f", ".4f"]))
+
+
+def independent_noise(
+    persons: Floats, households: Floats, rho: float, rng: np.random.Generator
+) -> tuple[Floats, Floats]:
+    """Sensitivities of 2 tau + 2 and of 2, whose squares double where a person is replaced.
+
+    Nine tenths of rho go to the persons. Negative counts are set to 0, which only helps.
+    """
+    scales = (2 * CAP + 2) / np.sqrt(0.9 * rho), 2 / np.sqrt(0.1 * rho)
+    return np.rint(rng.normal(persons, scales[0])).clip(0), np.rint(rng.normal(households, scales[1])).clip(0)
+
+
+def size_errors(true: tuple[Floats, Floats], runs: list[tuple[Floats, Floats]]) -> tuple[float, float]:
+    """The mean absolute error of a count of persons, and of an inhabited area's mean household size."""
+
+    def mean_size(persons: Floats, households: Floats) -> Floats:
+        return (persons.sum(axis=1) / np.maximum(households, 1)).clip(1, CAP)[true[1] > 0]
+
+    counts = np.mean([np.abs(persons - true[0]) for persons, _ in runs])
+    return float(counts), float(np.mean([np.abs(mean_size(*each) - mean_size(*true)) for each in runs]))
+
+
+def income(args: argparse.Namespace, scratch: Path) -> None:
+    """Mean income by area at rho 1 in all, and how often its 90% margin covers the clipped truth."""
+    folder = args.data / "acs-2019"
+    declared = {"column": "PINCP", "from": 0, "to": TOP_INCOME, "levels": ["nation", "puma"], "share": "1/4"}
+    changes = {"privacy.rho": 1, "sums": {"income": declared | {"where": {"age": {"from": 15, "to": 99}}}}}
+    if not args.whole:
+        changes |= {"attributes": {"age": {"from": 0, "to": 99}, "sex": [1, 2]}, "constraints": None}
+        changes |= {"input.columns": {"age": "AGEP", "sex": "SEX"}}
+        changes |= {"queries": {"total": [], "stage_sex": ["stage", "sex"]}}
+    adults = pd.read_csv(folder / "persons.csv.gz", na_values="N").query("AGEP >= 15")
+    truth, rows = adults.PINCP.clip(0, TOP_INCOME).groupby(adults.PUMA).mean(), []
+    for seed in range(args.runs):
+        release, replicates = scratch / f"release-{seed}", scratch / f"replicates-{seed}"
+        topdown.run(folder / "pipeline.yaml", release, overrides=changes, workers=1, seed=seed)
+        topdown.replicate(release, replicates, workers=1)
+        rows.append(
+            topdown.tabulate(release, geography="puma", mean="income", interval=0.9, replicates=replicates)
+        )
+    means = pd.concat(rows).set_index("area")
+    true = truth.reindex(means.index)
+    error = (means["mean"] - true).abs()
+    print(
+        f"error: mean {(error / true).mean():.2%}, worst {(error / true).max():.2%}, over {len(error)} means"
+    )
+    print(
+        f"margins: mean {means.mean_margin.mean():,.0f}, covering {(error <= means.mean_margin).mean():.1%}"
+    )
+    bias = truth / adults.groupby("PUMA").PINCP.mean() - 1
+    print(f"clipping moves an area's mean by {bias.mean():.1%} on average, and by {bias.min():.1%} at most")
+
+
+def speed(args: argparse.Namespace, scratch: Path) -> None:
+    """Persons joined to their households, beside the same persons with the same columns in one file."""
+    tables = runpy.run_path(str(EXAMPLE / "make_data.py"))["make_up"](int(args.persons / 2.53))
+    persons = tables["persons"].merge(tables["households"]).drop(columns="income")
+    persons["size"] = persons.groupby("household").age.transform("size")
+    for name, table in (tables | {"alone": persons.drop(columns="household")}).items():
+        table.to_parquet(scratch / f"{name}.parquet", index=False)
+    print(
+        f"{len(persons):,} persons, {len(tables['households']):,} households, {len(tables['areas']):,} wards"
+    )
+    del tables, persons
+    joined: dict[str, Any] = yaml.safe_load(
+        (EXAMPLE / "persons.yaml").read_text().replace(".csv", ".parquet")
+    )
+    joined = {key: value for key, value in joined.items() if key not in ("ties", "sums")}
+    alone = joined | {"input": {"path": "alone.parquet", "area": "ward"}}
+    for name, content in ("alone", alone), ("joined", joined):
+        (scratch / f"{name}.yaml").write_text(yaml.safe_dump(content, sort_keys=False))
+        command = ["run", scratch / f"{name}.yaml", "--out", scratch / name, "--workers", str(args.workers)]
+        start, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_CHILDREN)
+        subprocess.run([sys.executable, "-m", "topdown", *command], check=True, stdout=subprocess.DEVNULL)
+        after = resource.getrusage(resource.RUSAGE_CHILDREN)
+        cpu = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+        print(f"{name}: {time.perf_counter() - start:.1f} s, {cpu:.1f} CPU seconds")
+
+
+if __name__ == "__main__":
+    benchmarks = {each.__name__: each for each in (agreement, sizes, income, speed)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("benchmark", choices=benchmarks)
+    parser.add_argument("--runs", type=int, default=10)
+    parser.add_argument("--whole", action="store_true", help="income: with all nine attributes of acs-2019")
+    parser.add_argument("--persons", type=int, default=10_000_000)
+    parser.add_argument("--workers", type=int, default=1)
+    parser.add_argument("--data", type=Path, default=Path(__file__).parents[2] / "shared" / "data")
+    arguments = parser.parse_args()
+    with TemporaryDirectory() as temporary:
+        benchmarks[arguments.benchmark](arguments, Path(temporary))
