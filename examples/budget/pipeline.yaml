@@ -13,6 +13,9 @@ geography:
     block_group: {prefix: 12}
     block: {prefix: 15}
   overlays: [place, district]
+  coordinates: [east, north]  # For the maps in `topdown evaluate`.
+  lookups:
+    - {path: points.csv, area: geoid, columns: {east: east, north: north}}
 
 attributes:
   gq_type: {from: 0, to: 7}
@@ -31,8 +34,7 @@ privacy: {epsilon: 8, delta: 1e-10}
 invariants:
   state: [total]
 
-# The most that an area's absolute errors in a query may add up to, on average.
+# The accuracy that the users need.
 targets:
-  - {geography: tract, query: hispanic_race, error: 70}
-  - {geography: block, query: total, error: 2}
-  - {geography: block, query: detailed, error: 18}
+  - {geography: block, query: hispanic_race, within: 10%, share: 90%, min_total: 50}
+  - {geography: block, query: total, within: 5, share: 95%}

@@ -17,4 +17,4 @@ methods:  # For comparison only: they have no epsilon, and make no release.
   swapping 10%: {method: swapping, rate: 10%, similar: [gq_type, voting_age], within: tract}
 
 reconstruction: {areas: 100}  # The blocks that are attacked in each trial.
-replicates: 2
+replicates: 2  # Enough for a first look. Use 10 or more to decide.

@@ -258,7 +258,7 @@ def test_a_folder_that_is_busy_or_holds_another_report_is_refused(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "count"),
-    [("budget/experiment.yaml", 15), ("budget/local.yaml", 12), ("comparison/experiment.yaml", 8)],
+    [("budget/experiment.yaml", 6), ("budget/local.yaml", 12), ("comparison/experiment.yaml", 8)],
 )
 def test_the_examples_are_ready_to_run(name, count):
     document = Document.read(Path(__file__).parents[3] / "examples" / name)

@@ -15,6 +15,7 @@ from topdown.common.errors import UserError
 from topdown.common.schedule import progress
 from topdown.engine.simulation import Simulator
 from topdown.inputs.geography import read_geography
+from topdown.inputs.headings import with_headings
 from topdown.inputs.records import read_truth
 from topdown.lab.audits.matching import AREAS, Attack
 from topdown.lab.audits.resolution import Resolution
@@ -94,7 +95,7 @@ def audit_reconstruction(
     for name, value, least in ("replicates", replicates, 1), ("areas", areas, 1), ("seed", seed, 0):
         if value < least:
             raise UserError(f"{name} must be at least {least}, not {value}")
-    own = Design.of(load_pipeline(pipeline, overrides, input, geography))
+    own = Design.of(with_headings(load_pipeline(pipeline, overrides, input, geography)))
     if own.pipeline.input is None:
         raise UserError("the pipeline has no input section, so there are no records to rebuild")
     resolution = Resolution.of(own.pipeline, [_axes(own.pipeline, each) for each in margins])
@@ -102,7 +103,7 @@ def audit_reconstruction(
     for epsilon in epsilons:
         changes = {**(overrides or {}), "privacy.rho": None, "privacy.epsilon": str(epsilon)}
         changes |= {"privacy.delta": str(own.budget.delta)} if own.budget.delta else {}
-        design = Design.of(load_pipeline(pipeline, changes, input, geography))
+        design = Design.of(with_headings(load_pipeline(pipeline, changes, input, geography)))
         designs.setdefault(design.budget.epsilon, design)
     tree = read_geography(own.pipeline)
     truth = read_truth(own.pipeline, tree)

@@ -8,28 +8,26 @@ from typing import Any
 
 import pandas as pd
 
-from topdown.common.arrays import Counts
 from topdown.common.display import Displayed
 from topdown.common.errors import UserError, unknown
 from topdown.common.schedule import progress
-from topdown.inputs.geography import read_geography
-from topdown.inputs.records import read_truth
 from topdown.lab.audits.matching import Attack
 from topdown.lab.audits.resolution import Resolution
-from topdown.lab.evaluation import report, sides
+from topdown.lab.evaluation import report
 from topdown.lab.evaluation.areas import area_errors, error_maps
+from topdown.lab.evaluation.cap import cap_rows
 from topdown.lab.evaluation.findings import Findings
 from topdown.lab.evaluation.impossible import impossible_areas
 from topdown.lab.evaluation.metrics import Score, require_truth, score
 from topdown.lab.evaluation.opening import opening
-from topdown.lab.evaluation.publication import Records
 from topdown.lab.evaluation.queries import Queries
 from topdown.lab.evaluation.risk import attack_rows
+from topdown.lab.evaluation.sides import Sides
+from topdown.lab.evaluation.sums import sum_rows
 from topdown.lab.evaluation.targets import target_rows
 from topdown.lab.reports import output
 from topdown.lab.reports.page import CONFIDENTIAL, Grid, Page, as_text
 from topdown.pipeline.load import PathName, PipelineSource, load_pipeline
-from topdown.pipeline.model import Pipeline
 from topdown.release.reader import Release
 from topdown.release.summary import SEEDED
 
@@ -91,32 +89,41 @@ def evaluate(
     if folder:
         output.check_folder(folder, "evaluate", {METRICS: "geography", AREAS: "geography"})
     with progress("Reading the protected tables and the input"):
-        tree = read_geography(settings)
-        if protected is not None:
-            published = sides.read_protected(settings, tree, protected, count)
-        elif opened:
-            published = sides.read_release(settings, tree, opened)
-        truth = read_truth(settings, tree)
-    records, seeded = Records.of(settings.cells, tree, truth, published), bool(opened and not opened.private)
-    marking = CONFIDENTIAL + "; NOT PRIVATE (seeded release)" * seeded
+        if opened:
+            sides = Sides.of_release(settings, opened)
+        elif protected is not None:
+            sides = Sides.of_file(settings, protected, count)
     with progress("Measuring the errors"):
-        scores = [*score(records, settings.geographies, queries, groups), *target_rows(settings, records)]
-        scores += [*_attack(settings, records, truth, published), *impossible_areas(settings, records)]
-        metrics, areas = (
-            t.assign(marking=marking) for t in (pd.DataFrame(scores), area_errors(settings, records))
-        )
-    found, name = Findings(settings, queries, groups, metrics, areas), _name(opened, protected)
-    summary = opening(found, name, opened)
-    warnings = [_WARNING, *[SEEDED] * seeded, *(sides.other_input(opened, records) if opened else ())]
+        tables = pd.DataFrame(_scores(sides, queries, groups)), area_errors(settings, sides.records)
+    marking = CONFIDENTIAL + "; NOT PRIVATE (seeded release)" * sides.seeded
+    metrics, areas = (table.assign(marking=marking) for table in tables)
+    return _reported(Findings(settings, queries, groups, metrics, areas), sides, folder)
+
+
+def _scores(sides: Sides, queries: Queries, groups: str) -> Iterator[Score]:
+    pipeline, geography, truth, published = sides.pipeline, sides.geography, sides.truth, sides.published
+    yield from score(sides.records, pipeline.geographies, queries, groups)
+    yield from target_rows(pipeline, sides.records)
+    # Protected records need no rebuilding: an attacker takes them as they stand.
+    attack = Attack.of(Resolution.of(pipeline), geography, seed=0)
+    yield from attack_rows(attack, truth, [attack.as_published(published)], attack.baseline(published))
+    yield from cap_rows(pipeline, geography, truth)
+    if sides.release:
+        yield from sum_rows(pipeline, geography, sides.release, truth, published)
+    yield from impossible_areas(pipeline, sides.records)
+
+
+def _reported(found: Findings, sides: Sides, folder: Path | None) -> Evaluation:
+    summary, overview = opening(found, sides.name, sides.release), report.overview(found)
+    warnings = [_WARNING, *[SEEDED] * sides.seeded, *sides.other_input()]
     if folder:
-        sections = report.sections(found, error_maps(settings, records))
-        sections += [report.privacy_statement(opened)] if opened else []
-        page = Page("evaluate", f"How accurate is “{name}”?", True, warnings, summary, sections)
-        output.write(folder, {METRICS: metrics, AREAS: areas}, page)
+        sections = report.sections(found, error_maps(found.pipeline, sides.records))
+        sections += [report.privacy_statement(sides.release)] if sides.release else []
+        page = Page("evaluate", f"How accurate is “{sides.name}”?", True, warnings, summary, sections)
+        output.write(folder, {METRICS: found.metrics, AREAS: found.areas}, page)
     for warning in warnings:
         logging.getLogger("topdown").warning("%s", warning)
-    overview = report.overview(found)
-    return Evaluation(metrics, folder, areas, found.targets, as_text(summary, overview), overview)
+    return Evaluation(found.metrics, folder, found.areas, found.targets, as_text(summary, overview), overview)
 
 
 def _groups(queries: Queries, given: str | None) -> str:
@@ -124,19 +131,3 @@ def _groups(queries: Queries, given: str | None) -> str:
     if given is not None and given not in with_attributes:
         raise UserError(f"groups: {unknown('query with attributes', given, with_attributes)}")
     return given or queries.detailed
-
-
-def _attack(pipeline: Pipeline, records: Records, truth: Counts, published: Counts) -> Iterator[Score]:
-    """Protected records need no rebuilding: an attacker takes them as they stand."""
-    attack = Attack.of(Resolution.of(pipeline), records.geography, seed=0)
-    return attack_rows(attack, truth, [attack.as_published(published)], attack.baseline(published))
-
-
-def _name(release: Release | None, protected: PathName | pd.DataFrame | None) -> str:
-    if release:
-        return release.folder.resolve().name
-    return (
-        "the protected table"
-        if protected is None or isinstance(protected, pd.DataFrame)
-        else Path(protected).name
-    )

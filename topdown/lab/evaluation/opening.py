@@ -4,6 +4,7 @@ import math
 
 from topdown.lab.audits.resolution import Resolution
 from topdown.lab.evaluation.areas import worst_areas
+from topdown.lab.evaluation.cap import cap_sentence
 from topdown.lab.evaluation.findings import Findings
 from topdown.lab.evaluation.metrics import ALL, ERROR
 from topdown.lab.evaluation.risk import CERTAINTY, GUESSED
@@ -31,8 +32,9 @@ def _subject(found: Findings, name: str, release: Release | None) -> str:
     records = int(found.areas.loc[found.areas["geography"] == level, "true"].sum())
     by = f", by {listed(attributes)}" if attributes else ""
     how = f"topdown added noise and made the release “{name}”" if release else f"Another system made “{name}”"
+    cap = cap_sentence(found)
     areas = counted(found.geographies[level], f"{level} area")
-    return f"The input has {counted(records, 'record')} in {areas}{by}. {how} from it."
+    return f"The input has {counted(records, 'record')} in {areas}{by}. {how} from it. {cap}".strip()
 
 
 def _accuracy(found: Findings) -> str:

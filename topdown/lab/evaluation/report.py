@@ -3,8 +3,10 @@
 from collections.abc import Callable, Sequence
 
 from topdown.lab.evaluation.areas import worst_grid
+from topdown.lab.evaluation.cap import cap_section
 from topdown.lab.evaluation.findings import Findings
 from topdown.lab.evaluation.metrics import ERROR, QUERY_ERROR, RELIABLE_SIZE, WORST_ENTRY
+from topdown.lab.evaluation.sums import sums_section
 from topdown.lab.evaluation.targets import is_met, shown
 from topdown.lab.reports.page import Grid, Plots, Section
 from topdown.lab.reports.plots import Bars, Lines, Map, Series
@@ -30,6 +32,8 @@ def sections(found: Findings, maps: Sequence[Map]) -> list[Section]:
         Section("Targets", "What the pipeline asks for, and what was reached.", [_targets(found)]),
         Section("Errors", text, errors),
         Section("Which areas are off", "A plus means too many.", [*places, worst_grid(found.areas)]),
+        cap_section(found),
+        sums_section(found),
         _size(found),
         _diversity(found),
         _reliability(found),

@@ -1,5 +1,7 @@
 """The two sides of an evaluation: the true counts, and those of a release or of another system's file."""
 
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import pandas as pd
@@ -8,6 +10,7 @@ import pyarrow.compute as pc
 from topdown.common.arrays import Counts
 from topdown.common.errors import UserError
 from topdown.geography.tree import Geography
+from topdown.inputs.geography import read_geography
 from topdown.inputs.records import read_truth
 from topdown.lab.evaluation.comparison import reordered
 from topdown.lab.evaluation.publication import Records
@@ -16,39 +19,65 @@ from topdown.pipeline.model import Pipeline
 from topdown.release.reader import Release
 
 
-def read_release(pipeline: Pipeline, geography: Geography, release: Release) -> Counts:
-    """The release's smallest areas, as rows of the pipeline's geography."""
-    _check_attributes(pipeline, release)
-    _check_areas(geography, release)
-    return reordered(Counts.join(list(release.smallest_counts())), release.geography, geography)
+@dataclass(frozen=True, eq=False)
+class Sides:
+    """Two tables of the smallest areas, as rows of `geography`. `name` is that of the release or the file."""
 
+    pipeline: Pipeline
+    geography: Geography
+    truth: Counts
+    published: Counts
+    name: str
+    release: Release | None = None
 
-def read_protected(
-    pipeline: Pipeline, geography: Geography, source: PathName | pd.DataFrame, count: str | None
-) -> Counts:
-    """A table that is laid out as the input is, but for its column of counts if `count` names one."""
-    assert pipeline.input is not None
-    path = source if isinstance(source, pd.DataFrame) else Path(source)
-    layout = pipeline.input.model_copy(
-        update={"path": path} | ({"count": count, "wide": None} if count else {})
-    )
-    try:
-        return read_truth(pipeline.model_copy(update={"input": layout}), geography)
-    except UserError as error:
-        raise UserError(f"the protected table must be laid out as the input is: {error}") from None
+    @staticmethod
+    def of_release(pipeline: Pipeline, release: Release) -> "Sides":
+        _check_attributes(pipeline, release)
+        geography = read_geography(pipeline)
+        _check_areas(geography, release)
+        published = reordered(Counts.join(list(release.smallest_counts())), release.geography, geography)
+        name = release.folder.resolve().name
+        return Sides(pipeline, geography, read_truth(pipeline, geography), published, name, release)
 
+    @staticmethod
+    def of_file(pipeline: Pipeline, source: PathName | pd.DataFrame, count: str | None) -> "Sides":
+        """From a table that is laid out as the input is, but for the column of counts named `count`."""
+        assert pipeline.input is not None
+        geography, path = (
+            read_geography(pipeline),
+            source if isinstance(source, pd.DataFrame) else Path(source),
+        )
+        truth = read_truth(pipeline, geography)
+        changes = {"path": path, **({"count": count, "wide": None} if count else {})}
+        theirs = pipeline.model_copy(
+            update={"input": pipeline.input.model_copy(update=changes), "sums": None}
+        )
+        try:
+            published = read_truth(theirs, geography)
+        except UserError as error:
+            raise UserError(f"the protected table, read with the input's settings: {error}") from None
+        return Sides(
+            pipeline, geography, truth, published, path.name if isinstance(path, Path) else "DataFrame"
+        )
 
-def other_input(release: Release, records: Records) -> list[str]:
-    """A warning, if any. Invariants are exact, so an error in one shows that the input is another."""
-    levels = {level.name for level in records.geography.levels}
-    for level, invariants in release.design.budget.invariants.items():
-        for name, margin in invariants.items() if level in levels else ():
-            if records.smallest.within(records.geography, level).by(margin).absolute.any():
-                return [
-                    f"The invariant {name} of {level} differs between the input and the release, so the "
-                    "release was made from another input, and these are not its true errors."
-                ]
-    return []
+    @cached_property
+    def records(self) -> Records:
+        return Records.of(self.pipeline.cells, self.geography, self.truth, self.published)
+
+    @property
+    def seeded(self) -> bool:
+        return self.release is not None and not self.release.private
+
+    def other_input(self) -> list[str]:
+        """A warning, if any. Invariants are exact, so an error in one shows that the input is another."""
+        for level, invariants in self.release.design.budget.invariants.items() if self.release else ():
+            for name, margin in invariants.items() if level in self.pipeline.levels else ():
+                if self.records.smallest.within(self.geography, level).by(margin).absolute.any():
+                    return [
+                        f"The invariant {name} of {level} differs between the input and the release, so the "
+                        "release was made from another input, and these are not its true errors."
+                    ]
+        return []
 
 
 def _check_attributes(pipeline: Pipeline, release: Release) -> None:

@@ -10,6 +10,7 @@ from typing import Annotated, Any, NamedTuple, Self
 from pydantic import BeforeValidator, Field, PlainValidator, PositiveInt, model_validator
 
 from topdown.common.errors import UserError
+from topdown.inputs.headings import with_headings
 from topdown.lab.experiments.methods import MethodSettings
 from topdown.pipeline.document import Document
 from topdown.pipeline.fields import KeyProblem, Section
@@ -184,7 +185,7 @@ def _variant(base: Document, source: str, choices: Sequence[_Choice]) -> Variant
     try:
         for choice in choices:
             base = _changed(base, choice.settings)
-        pipeline = base.validate(Pipeline)
+        pipeline = with_headings(base.validate(Pipeline))
     except UserError as error:
         raise UserError(f"{place}: {error}") from None
     grid = {each.key: each.label for each in choices if each.key}

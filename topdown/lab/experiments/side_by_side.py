@@ -38,20 +38,23 @@ def sections(study: Study) -> list[Section]:
 
 def overview(study: Study) -> Grid:
     """It is empty unless there are other methods."""
-    shown = {QUERY_ERROR: number, WORST_ENTRY: number, NOT_ADDING_UP: percent, WITHHELD: percent}
     rows = [
         [
             runs.arm.variant.name,
             epsilon_text(runs.arm),
-            *(show(runs.mean(_key(study.level, metric))) for metric, show in shown.items()),
-            percent(_not_adding_up_above(study, runs)),
             percent(runs.mean(attack_key(study.level, CERTAINTY))),
+            *(number(runs.mean(_key(study.level, metric))) for metric in (QUERY_ERROR, WORST_ENTRY)),
+            *(percent(runs.mean(_key(study.level, metric))) for metric in (WITHHELD, NOT_ADDING_UP)),
+            percent(_not_adding_up_above(study, runs)),
         ]
         for runs in (study.finished if study.others else ())
     ]
-    headings = ["variant", "ε", "mean error", "worst figure", "not adding up", "withheld"]
-    headings += ["not adding up above", "risk"]
-    return Grid(f"The {study.level} tables under each method.", headings, rows)
+    headings = ["variant", "ε", "risk", "mean error", "worst figure", "withheld", "not adding up", "above"]
+    caption = (
+        f"The {study.level} tables under each method. The last column is the largest share of tables that do "
+        "not add up in any larger geography."
+    )
+    return Grid(caption, headings, rows)
 
 
 def _not_adding_up_above(study: Study, runs: Runs) -> float:

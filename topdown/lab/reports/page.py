@@ -97,5 +97,10 @@ def render(page: Page) -> str:
 
 def as_text(summary: Mapping[str, str], *grids: Grid) -> str:
     """The opening of a report, for a terminal."""
-    paragraphs = [textwrap.fill(terminal.printable(text), 100) for text in summary.values()]
-    return "\n\n".join([*paragraphs, *(f"{grid.caption}\n{grid}" for grid in grids if grid)])
+    return "\n\n".join(
+        [*map(_wrapped, summary.values()), *(f"{_wrapped(grid.caption)}\n{grid}" for grid in grids if grid)]
+    )
+
+
+def _wrapped(text: str) -> str:
+    return textwrap.fill(terminal.printable(text), 100)

@@ -27,7 +27,7 @@ def percent(share: float) -> str:
     """Only all is 100%."""
     if math.isnan(share):
         return "n/a"
-    if share < 0.01 or share == 1:
+    if share < 0.01 or share >= 1:
         return f"{number(100 * share, figures=2)}%"
     return f"{min(share, 0.999):.1%}"
 
