@@ -1,6 +1,7 @@
 """The entries of a table: the values of `by`, among the cells that `where` leaves."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -82,13 +83,15 @@ class Breakdown:
         return margin, np.arange(margin.size).reshape(margin.shape)[kept].ravel()
 
 
-def example_cells(margin: Margin) -> Ints:
-    """One cell of each entry: `(entries,)`."""
+def example_cells(margin: Margin, chosen: Mapping[int, Bools] | None = None) -> Ints:
+    """One cell of each entry, `(entries,)`. It takes `chosen` values of the attributes where it can."""
+    sizes, chosen = margin.attribute_sizes, dict(chosen or {})
     cells = np.zeros(1, np.int64)
     for axis in margin.axes:
-        stride = math.prod(margin.attribute_sizes[axis.attribute + 1 :])
-        cells = (cells[:, None] + np.unique(axis.codes, return_index=True)[1] * stride).ravel()
-    return cells
+        values = np.argsort(~chosen.pop(axis.attribute, np.ones(len(axis.codes), bool)), kind="stable")
+        examples = values[np.unique(np.array(axis.codes)[values], return_index=True)[1]]
+        cells = (cells[:, None] + examples * math.prod(sizes[axis.attribute + 1 :])).ravel()
+    return cells + sum(int(own.argmax()) * math.prod(sizes[each + 1 :]) for each, own in chosen.items())
 
 
 def _restricted(axis: Axis, shown: Ints, chosen: Bools | None) -> Axis:

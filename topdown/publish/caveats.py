@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from topdown.common.errors import UserError
 from topdown.pipeline.load import PathName
+from topdown.pipeline.model import Pipeline
+from topdown.publish.exports.notes import condition
 from topdown.publish.figures import GroupTables
 from topdown.publish.replicates.folder import Replicates
 from topdown.release.reader import Release
@@ -68,3 +70,14 @@ def about_bias(name: str, tables: GroupTables) -> list[str]:
         f"The margins are too narrow for {len(severe):,} of the areas of {name}, such as {examples}: the "
         "measurements show that totals of their size are far more biased than the repeats are."
     ]
+
+
+def about_sum(pipeline: Pipeline, name: str) -> str:
+    """Clipping is part of what a sum means."""
+    declared = (pipeline.sums or {})[name]
+    low, high = (f"{float(end):,.15g}" for end in (declared.low, declared.high))
+    among = f", and only records where {condition(declared.where)} are counted" if declared.where else ""
+    return (
+        f"Each amount of {name} was clipped to between {low} and {high} before it was summed{among}. Sums "
+        "and means have noise, and no margin of error covers what clipping took away."
+    )

@@ -10,6 +10,7 @@ import pandas as pd
 from topdown.common.errors import UserError, unknown
 from topdown.common.schedule import progress
 from topdown.pipeline.load import PathName, PipelineSource
+from topdown.pipeline.sums import Sum
 from topdown.pipeline.tables import Table
 from topdown.publish.breakdown import Breakdown
 from topdown.publish.caveats import UNRELIABLE_MEANS, Showing
@@ -95,14 +96,14 @@ def _check_options(format: str, options: Mapping[str, object]) -> None:
 def _export_tables(publication: Publication, showing: Showing, format: str, destination: Destination) -> None:
     release, pipeline = publication.release, publication.pipeline
     tables = publication.tables or default_tables(pipeline, release.design.dealt)
-    sums: dict[str, Table] = {}
-    used = [Breakdown(pipeline.cells, table.by, table.where) for table in (*tables.values(), *sums.values())]
+    asked: list[Table | Sum] = [*tables.values(), *(pipeline.sums or {}).values()]
+    used = [Breakdown(pipeline.cells, each.by, each.where) for each in asked]
     with TemporaryDirectory(dir=destination.folder) as scratch:
         layout = Layout(publication, Source.of(release, showing.replicates, used, Path(scratch)), showing)
         if not publication.tables:
             tables = {name: layout.where_measured(table) for name, table in tables.items()}
         grids = [layout.grid(name, table) for name, table in tables.items()]
-        grids += [layout.grid(name, table, name) for name, table in sums.items()]
+        grids += map(layout.sum_grid, pipeline.sums or ())
         grids += median_grids(publication, bool(showing.replicates))
         for grid in grids:
             for warning in grid.warnings:

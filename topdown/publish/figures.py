@@ -1,9 +1,9 @@
 """A release's figures for some groups of areas, beside those of its replicates, in bounded memory."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from tempfile import mkdtemp
 
@@ -59,6 +59,15 @@ class Source:
             return (into_groups(self._projected(part), holders) for part in parts)
         return self._published(groups)
 
+    def spilled(self, terms: Callable[[int], Iterable[Counts]]) -> Scratch:
+        """The sum of each run's terms, sorted on disk under the run's number."""
+        scratch = Scratch(Path(mkdtemp(dir=self.folder)))
+        with progress("Adding up", len(self.runs), "table") as advance:
+            for run in self.runs:
+                scratch.spill(str(run), terms(run))
+                advance()
+        return scratch
+
     def _published(self, groups: Groups) -> Iterator[Counts]:
         release = self.release
         depth, holders = groups.coarsest(release.geography)
@@ -99,12 +108,7 @@ class GroupTables:
 
     @cached_property
     def _scratch(self) -> Scratch:
-        scratch = Scratch(Path(mkdtemp(dir=self.source.folder)))
-        with progress("Adding up", len(self.source.runs), "table") as advance:
-            for run in self.source.runs:
-                scratch.spill(str(run), self.source.counts(run, self.groups))
-                advance()
-        return scratch
+        return self.source.spilled(partial(self.source.counts, groups=self.groups))
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from topdown.common.errors import UserError, unknown
 from topdown.engine.memory import Measured
 from topdown.pipeline.load import PathName
-from topdown.publish.caveats import MODELLED_MEANS, Showing, about_bias
+from topdown.publish.caveats import MODELLED_MEANS, Showing, about_bias, about_sum
 from topdown.publish.exports.destination import open_destination
 from topdown.publish.exports.files import MARK, write_rows
 from topdown.publish.exports.long_sheet import write_long_sheet
@@ -25,7 +25,7 @@ from topdown.publish.inference.unbiased import Unbiased
 from topdown.publish.lists import read_list
 from topdown.publish.questions import ask
 from topdown.publish.rows import LongTable, check_size
-from topdown.publish.sums import SumFigures
+from topdown.publish.sums import SumFigures, summed_records
 from topdown.release.reader import Release
 from topdown.release.summary import SEEDED
 
@@ -72,6 +72,10 @@ def tabulate(
     opened = Release.open(release)
     showing = Showing.of(opened, replicates, interval, modelled)
     pipeline, breakdown = ask(opened.pipeline, [by] if isinstance(by, str) else by, where, recodes)
+    if mean is not None:
+        if modelled:
+            raise UserError("--modelled cannot go with --mean: no sum is made up where none was measured")
+        breakdown = summed_records(pipeline, mean, breakdown)
     listed = {"path": areas, "area": area_column, "encoding": encoding, "sheet": sheet}
     groups, estimated = _groups(opened, geography, listed), interval is not None and replicates is None
     pair = _pair(groups, difference, estimated)
@@ -83,7 +87,7 @@ def tabulate(
         figures = Figures(
             GroupTables(Source.of(opened, showing.replicates, [breakdown], folder), groups), [breakdown]
         )
-        sums = None if mean is None else SumFigures.of(figures, mean)
+        sums = None if mean is None else SumFigures(figures, mean)
         table = LongTable(pipeline, figures, showing, zeros or estimated or bool(replicates), share, sums)
         table = _with_estimates(table, folder) if estimated else table
         rows = [table.difference(*pair)] if pair else table.rows()
@@ -157,6 +161,8 @@ def _caveats(table: LongTable, geography: str | None) -> Iterator[str]:
         yield f"{table.reason}, so figures in {count:,} of the rows are not determined. {advice}"
     if count := table.noticed["no estimate"]:
         yield f"The release's own measurements give no unbiased estimate for {count:,} of the counts."
+    if table.sums:
+        yield about_sum(table.pipeline, table.sums.name)
     if table.unbiased:
         ties = ", which ignores the ties" * bool(table.pipeline.ties)
         yield (

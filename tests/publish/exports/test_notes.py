@@ -41,3 +41,13 @@ def test_every_file_of_a_seeded_release_is_marked_and_for_its_owner_only(seeded,
     assert len(files) > 3 and "NOT PRIVATE" in caplog.text
     for file in files:
         assert re.search("NOT.PRIVATE", file.read_text("utf-8")[:1000]) and not file.stat().st_mode & 0o077
+
+
+def test_a_tied_release_states_the_loss_of_its_whole_chain_and_its_ancestors_invariants(tmp_path):
+    earlier = make_release(tmp_path / "a", 1, privacy={"rho": 100}, invariants={"village": ["total"]})
+    for name in "bc":
+        ties = [{"release": earlier, "by": ["sex"]}]
+        earlier = make_release(tmp_path / name, 1, privacy={"rho": "0.001"}, invariants=None, ties=ties)
+    text = note(earlier, tmp_path / "out")
+    assert "differential privacy: 100.002 " in text and "village total in a" in text
+    assert "no invariants" not in text

@@ -108,3 +108,13 @@ def test_a_table_too_wide_for_a_sheet_is_refused_before_any_run():
     wide = {"attributes.sex": {"from": 1, "to": 4000}, "tables.t": {"by": ["sex", "age"]}}
     with pytest.raises(UserError, match=r"tables\.t: the table has 20,001 columns; the limit is 16,000"):
         load_pipeline(SETTINGS, wide)
+
+
+def test_each_median_is_a_table_with_a_column_for_each_of_its_groups(tmp_path):
+    medians = [{"attribute": name, "levels": ["region"], "share": "1/4"} for name in ("age", "band")]
+    medians[0]["by"] = ["sex"]
+    export(make_release(tmp_path / "release", 1, medians=medians), tmp_path / "out", format="csv")
+    drawn = pd.read_parquet(tmp_path / "release" / "medians" / "region.parquet").query("of == 'age'")
+    found = read_csv(tmp_path / "out" / "median age by sex.csv")[["Median age / f", "Median age / m"]]
+    assert found.to_numpy().ravel().tolist() == drawn["median"].astype(int).tolist()
+    assert (tmp_path / "out" / "median band.csv").exists()

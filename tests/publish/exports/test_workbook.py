@@ -74,3 +74,11 @@ def test_every_sheet_of_a_seeded_release_is_marked(seeded, tmp_path):
     assert all(
         "NOT PRIVATE" in sheet["A1"].value and "NOT PRIVATE" in sheet.oddHeader.center.text for sheet in found
     )
+
+
+def test_every_printed_page_has_its_headings_and_its_areas(release, tmp_path):
+    found = book(release, tmp_path, t={"by": ["sex", "age", "job"]})
+    sheet = found["t"]
+    assert sheet.print_title_rows == f"$1:${int(sheet.freeze_panes[1:]) - 1}"
+    assert sheet.print_title_cols == "$A:$C"
+    assert found["Contents"].print_title_rows and found["Dictionary"].print_title_rows

@@ -19,6 +19,7 @@ from topdown.publish.caveats import (
     UNRELIABLE_MEANS,
     Showing,
     about_bias,
+    about_sum,
 )
 from topdown.publish.exports.destination import distinct
 from topdown.publish.exports.files import as_array
@@ -31,6 +32,7 @@ from topdown.publish.sums import SumFigures
 
 _DEFAULT_CELLS = 64
 """A larger query makes too wide a table to publish unasked, if it is there only to inform the others."""
+_SUM_WIDTH = len("1,000,000,000,000.00")
 _MARKS = pa.array(["", UNRELIABLE, MODELLED])
 _NOTE = Column(("note",), "Why figures of this row are empty or modelled, if any are", "text", width=40)
 
@@ -79,11 +81,24 @@ class Layout:
             table if self.showing.modelled else table.model_copy(update={"geographies": tuple(whole) or None})
         )
 
+    def sum_grid(self, name: str) -> Grid:
+        """A declared sum and its mean, in the geographies that are made of the areas that have it."""
+        pipeline = self.publication.pipeline
+        declared = (pipeline.sums or {})[name]
+        title = f"Sum and mean of {name}" + (f" by {listed(declared.by)}" if declared.by else "")
+        table = Table(title=title, by=declared.by, where=declared.where, note=about_sum(pipeline, name))
+        whole = [
+            each
+            for each in self.publication.geographies
+            if not SumFigures(self.figures(table, each), name).reason
+        ]
+        return self.grid(name, table.model_copy(update={"geographies": whole}), name)
+
     def grid(self, name: str, table: Table, amount: str | None = None) -> Grid:
         """The table's counts, or else the sums and means of an `amount`."""
         places = list(table.geographies or self.publication.geographies)
         counts = {place: self.figures(table, place) for place in places}
-        sums = {place: SumFigures.of(own, amount) for place, own in counts.items() if amount}
+        sums = {place: SumFigures(own, amount) for place, own in counts.items() if amount}
         reasons = {place: own.reason or (sums[place].reason if sums else "") for place, own in counts.items()}
         marked = bool(self.showing.replicates) or (self.showing.modelled and any(reasons.values()))
         keys = _keys(counts[places[0]].parts)
@@ -197,7 +212,7 @@ def _figure_columns(
         where = table.where | {axis.name: (axis.values[at],) for axis, at, _ in fixed}
         among = f" where {condition(where)}" if where else ""
         if amount:
-            yield Column((*headings, "sum"), f"The sum of {amount}{among}", "decimal")
+            yield Column((*headings, "sum"), f"The sum of {amount}{among}", "decimal", width=_SUM_WIDTH)
             yield Column(
                 (*headings, "mean"), f"The mean of {amount}{among}, if anybody is counted", "decimal"
             )

@@ -112,6 +112,11 @@ def _making(release: Release) -> Iterator[str]:
             "fit the noisy tables, and were dealt among the areas. That leaves a small error even with "
             "little noise."
         )
+    if pipeline.sums:
+        yield (
+            f"The sums of {listed(pipeline.sums)} have noise too. Each amount was first clipped to declared "
+            "ends. The sums add up, and lie between the count times those ends."
+        )
     if medians := dict.fromkeys(query.name for level in release.design.budget.medians for query in level):
         yield (
             f"The medians of {listed(medians)} were drawn at random, favouring values near the true median. "

@@ -5,11 +5,11 @@ totals.parquet      each smallest area's total in the release, and the unbiased 
 run-001/
     counts.parquet/ the smallest areas' tables, laid out as the release's are
     totals.parquet
-    sums/           if the release has any
+    sum-1.parquet   the first declared sum, if any, at its lowest level
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,9 +23,11 @@ from topdown.common.errors import CheckError, UserError
 from topdown.common.files import flush, hash_file, replacing
 from topdown.geography.batches import Batch
 from topdown.pipeline.load import PathName
+from topdown.pipeline.model import Pipeline
 from topdown.release.manifest import list_files
 from topdown.release.parts import read_counts, write_counts
 from topdown.release.reader import Release
+from topdown.release.sums import read_sums, write_sums
 
 FORMAT_VERSION = 1
 NAME = "replicates.json"
@@ -55,6 +57,11 @@ class Replicates:
             path = self._checked(_part(run_folder(self.folder, run), batch))
             counts = read_counts(path, batched.areas(batch).ids, self.release.pipeline.cells)
             yield counts._replace(areas=counts.areas + batch.start)
+
+    def sums(self, run: int, name: str) -> Counts:
+        """As `level_sums`, at the sum's lowest level."""
+        path, ids, pipeline, depth = _sum_file(run_folder(self.folder, run), self.release, name)
+        return read_sums(self._checked(path), ids, pipeline, depth)[name]
 
     def totals(self, run: int) -> tuple[Ints, Floats]:
         """Each smallest area's total and its unbiased estimate. Run 0 is the release."""
@@ -116,8 +123,11 @@ def run_folder(folder: Path, run: int) -> Path:
     return folder / f"run-{run:03}"
 
 
-def write_tables(folder: Path, release: Release, counts: Counts) -> None:
+def write_tables(folder: Path, release: Release, counts: Counts, sums: Mapping[str, Counts]) -> None:
     """`counts` are sorted, with areas as rows of the geography."""
+    for name, own in sums.items():
+        path, ids, pipeline, _ = _sum_file(folder, release, name)
+        write_sums(path, ids, pipeline, {name: own})
     for batch in release.batched.batches[-1]:
         path, ids = _part(folder, batch), release.batched.areas(batch).ids
         path.parent.mkdir(exist_ok=True)
@@ -131,3 +141,18 @@ def write_totals(path: Path, release: Release, totals: Ints, estimates: Floats) 
 
 def _part(folder: Path, batch: Batch) -> Path:
     return folder / "counts.parquet" / f"part-{batch.number:06}.parquet"
+
+
+def _sum_file(folder: Path, release: Release, name: str) -> tuple[Path, pa.Array, Pipeline, int]:
+    """The path of a sum's file, its areas, the pipeline with no other sum, and the depth of its level."""
+    sums = release.pipeline.sums or {}
+    depth, alone = (
+        sums[name].depth(release.pipeline.levels),
+        release.pipeline.model_copy(update={"sums": {name: sums[name]}}),
+    )
+    return (
+        folder / f"sum-{list(sums).index(name) + 1}.parquet",
+        release.geography.official(depth)[0],
+        alone,
+        depth,
+    )

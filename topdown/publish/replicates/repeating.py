@@ -20,10 +20,12 @@ from topdown.common.files import hash_file
 from topdown.common.scratch import Scratch
 from topdown.engine.memory import Measured, postprocess
 from topdown.engine.simulation import Simulator
+from topdown.engine.sum_simulation import simulate_sums, spread_sums
 from topdown.geography.batches import Batch
 from topdown.publish.inference.unbiased import smallest_totals
 from topdown.release.manifest import NAME
 from topdown.release.reader import Release
+from topdown.release.sums import level_sums
 
 _ATTEMPTS = 20
 """A replicated source may contradict an invariant or a bound, where the real one happened not to."""
@@ -78,15 +80,26 @@ class Original:
                 fault = error
         raise UserError(f"{self.release.folder} cannot be replicated: {fault}")
 
+    def repeat_sums(self, run: int, replica: Replica) -> dict[str, Counts]:
+        """Each declared sum at its lowest level, fitted to the replica's counts."""
+        release, design = self.release, self.release.design
+        levels, declared = release.pipeline.levels, release.pipeline.sums or {}
+        sums = {name: level_sums(release, name, each.depth(levels)) for name, each in declared.items()}
+        truth = spread_sums(design, release.geography, sums, self.truth)
+        return simulate_sums(design, release.batched, truth, self.truth, replica.tables, self._seed(str(run)))
+
+    def _seed(self, draw: str) -> int:
+        """The noise protects nothing, as its truth is published. So anybody may make it again."""
+        return int.from_bytes(hashlib.sha256(f"{self.release.identity} {draw}".encode()).digest()[:7])
+
     def _repeat(self, draw: str, within: Path, made: dict[str, Replica]) -> Replica:
         """A release that several others borrow from is `made` once."""
         release, identity = self.release, self.release.identity
         if identity not in made:
             sources = [source._repeat(draw, within, made) for source in self.sources]
             simulator = Simulator.of(release.design, release.geography, self.truth, sources)
-            seed = int.from_bytes(hashlib.sha256(f"{identity} {draw}".encode()).digest()[:7])
             with TemporaryDirectory(dir=within) as folder:
-                measured = _kept(simulator.measured(seed), Scratch(Path(folder)))
+                measured = _kept(simulator.measured(self._seed(draw)), Scratch(Path(folder)))
                 tables = postprocess(release.design, simulator.batched, measured)
                 if (number := self._totals_source) is None:
                     estimates = _estimates(release, measured, within, simulator)

@@ -1,0 +1,27 @@
+import pytest
+
+from topdown.common.errors import UserError
+from topdown.release.outputs import check_folder, staged
+
+
+def test_files_appear_only_if_all_are_written(tmp_path):
+    with pytest.raises(KeyError), staged(tmp_path / "out") as scratch:
+        (scratch / "first").write_text("new")
+        raise KeyError
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_file_is_replaced_only_if_that_is_asked_for(tmp_path):
+    (tmp_path / "report").write_text("old")
+    with pytest.raises(UserError, match="never overwritten"), staged(tmp_path) as scratch:
+        (scratch / "report").write_text("new")
+    assert (tmp_path / "report").read_text() == "old"
+    with staged(tmp_path, replace=True, confidential=True) as scratch:
+        (scratch / "report").write_text("new")
+    assert (tmp_path / "report").read_text() == "new" and not (tmp_path / "report").stat().st_mode & 0o077
+
+
+def test_a_folder_under_a_file_is_refused(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(UserError, match="file is a file, not a folder"):
+        check_folder(tmp_path / "file" / "out" / "deeper")
