@@ -164,7 +164,7 @@ def _examples(attribute: int, exact: Sequence[Crosstab], known: Sequence[Crossta
     marks = [each.groups[attribute] for each in exact if attribute in each.groups]
     for each in known:
         if (groups := each.groups.get(attribute)) is not None:
-            marks.append(groups if each.sizes[attribute] < len(groups) else groups < 0)
+            marks.append(groups if each.sizes[attribute] < len(groups) else groups.clip(max=0))
     return np.unique(np.array(marks), axis=1, return_index=True)[1]
 
 

@@ -224,7 +224,7 @@ def _area_depths(geography: Geography, members: csr_array) -> Ints:
     for depth in reversed(range(len(geography.levels) - 1)):
         parents = geography.levels[depth + 1].parents
         held = held @ members_of(parents, len(geography.levels[depth])).T
-        sizes = np.bincount(parents, sizes)
+        sizes = np.bincount(parents, sizes).astype(np.float64)
         parts = held.tocoo()
         partial = np.bincount(parts.row[parts.data < sizes[parts.col]], minlength=len(depths))
         depths[partial == 0] = depth

@@ -25,7 +25,7 @@ class _Sum(NamedTuple):
 
 def table_warnings(determined: Determined) -> list[str]:
     """Sentences with no last full stop, on tables that are not determined or that clipping will swamp."""
-    pipeline, warnings = determined.design.pipeline, []
+    pipeline, warnings = determined.design.pipeline, list[str]()
     for name, table in pipeline.tables.items():
         places = [each for each in pipeline.geographies if each in (table.geographies or [each])]
         supports = {place: determined.support(table.by, table.where, place) for place in places}

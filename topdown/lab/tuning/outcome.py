@@ -79,7 +79,7 @@ class Optimum(Displayed):
         return f"Budget before  {lines[0]}\nBudget after   {lines[1]}  ({percent}% of the {unit})"
 
     def _split_table(self) -> str:
-        rows = []
+        rows: list[list[object]] = []
         for level, shares in self.split.groupby("level", sort=False):
             measured = shares.loc[shares["after"] > 0, ["query", "after"]].to_numpy()
             queries = ", ".join(f"{query} {_percent(share)}" for query, share in measured)

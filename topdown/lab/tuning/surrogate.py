@@ -52,8 +52,8 @@ class Surrogate:
     def of(approximation: Approximation, limits: Floats, trials: Sequence[Trial]) -> "Surrogate":
         if not trials:
             size = len(approximation.free) * len(approximation.loads)
-            features, residuals = np.zeros((0, size)), np.zeros((len(limits), 0))
-            return Surrogate(approximation, limits, features, residuals, np.zeros((len(limits), 0, 0)))
+            shapes = (0, size), (len(limits), 0), (len(limits), 0, 0)
+            return Surrogate(approximation, limits, *map(np.zeros, shapes))
         allocations, errors, std_errors = map(np.array, zip(*trials, strict=True))
         variances = approximation.variances(allocations)
         features = _features(variances)
