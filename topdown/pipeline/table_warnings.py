@@ -51,12 +51,12 @@ def _swamped(name: str, supports: dict[str, Support]) -> Iterator[str]:
         if each.terms >= _MANY_TERMS and each.bias >= _NOTABLE_BIAS
     }
     if bad:
-        place = max(bad, key=lambda place: bad[place].bias)
+        place = next(iter(bad))  # The highest. In small areas, their parents' counts limit the bias.
         worst, lowest = bad[place], max((supports[each] for each in bad), key=lambda support: support.needed)
         yield (
             f"Small figures of the table {name} may be far too large for {', '.join(bad)}, and large ones "
             f"too small. Each is best measured as a sum of {worst.terms:,.0f} counts of the query "
-            f"{worst.query}. No count is published below zero, so empty ones can add about "
+            f"{worst.query}. No count is published below zero, so empty ones can add up to about "
             f"{worst.bias:,.0f} to a figure for {place}. {lowest.direct_measurement}"
         )
 
