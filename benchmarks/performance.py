@@ -1,27 +1,42 @@
 """Whole runs, each verified: time, memory and disk. Run it with nothing else running.
 
-    python benchmarks/performance.py CASE... --scratch DIR [--data DATA]
+    python benchmarks/performance.py CASE... --scratch DIR [--data DATA] [--old CHECKOUT]
 
 Synthetic countries are written to DIR once. DATA holds a folder with a pipeline.yaml for each real data set.
+With --old, the cases `blocks` and `nation` run on that checkout of an earlier version too.
 """
 
 import argparse
 import json
 import shutil
+import signal
+import tempfile
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from processes import GIB, Usage, measure
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from processes import GIB, Usage, measure, start
 from wide_data import wide_data
 
 import topdown
+
+HERE = Path(__file__).resolve().parents[1]
+PREFIXES = {"county": 5, "tract": 11, "block_group": 12, "block": 15}
 
 
 @dataclass(frozen=True)
 class Bench:
     scratch: Path
     data: Path
+    old: Path | None
+
+    @property
+    def out(self) -> Path:
+        return self.scratch / "release"
 
     def country(self, blocks: int) -> Path:
         folder = self.scratch / f"country-{blocks}"
@@ -29,16 +44,27 @@ class Bench:
             topdown.synth(blocks, folder)
         return folder / "pipeline.yaml"
 
-    def run(self, name: str, pipeline: Path, *settings: str, workers: int = 2) -> Usage:
-        out = self.scratch / "release"
-        shutil.rmtree(out, ignore_errors=True)
-        options = [f"--set={each}" for each in settings]
-        usage = measure("run", pipeline, "--out", out, "--workers", workers, *options, disk=self.scratch)
-        size = sum(path.stat().st_size for path in out.rglob("*"))
-        fallbacks = json.loads((out / "manifest.json").read_text())["fallbacks"]
+    def clear(self) -> None:
+        for folder in self.out, self.scratch / ".release.topdown":
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def warm_up(self) -> None:
+        """Compile the inner loops, which a checkout does once."""
+        for checkout in filter(None, [HERE, self.old]):
+            self.clear()
+            measure("run", self.country(2000), "--out", self.out, "--workers", 1, checkout=checkout)
+
+    def run(
+        self, name: str, pipeline: Path, *settings: str, workers: int = 2, checkout: Path = HERE
+    ) -> Usage:
+        self.clear()
+        options = ["--out", self.out, "--workers", workers, *(f"--set={each}" for each in settings)]
+        usage = measure("run", pipeline, *options, disk=self.scratch, checkout=checkout)
+        size = sum(path.stat().st_size for path in self.out.rglob("*"))
+        fallbacks = json.loads((self.out / "manifest.json").read_text())["fallbacks"]
         print(
             f"{name}, {workers} workers: {usage.seconds:.1f} s, {usage.memory / GIB:.2f} GiB, "
-            f"disk {usage.disk / 1e9:.2f} GB, release {size / 1e9:.2f} GB, fallbacks {fallbacks}\n"
+            f"disk {usage.disk / GIB:.2f} GiB, release {size / GIB:.2f} GiB, fallbacks {fallbacks}\n"
             f"    {usage.stages}",
             flush=True,
         )
@@ -47,6 +73,75 @@ class Bench:
     def real(self, name: str, *settings: str, workers: int = 2) -> Usage:
         pipeline = self.data / name / "pipeline.yaml"
         return self.run(" ".join([name, *settings]), pipeline, *settings, workers=workers)
+
+    def side_by_side(self, blocks: int, scored: bool) -> None:
+        pipeline, usages = self.country(blocks), []
+        for name, checkout in ("this", HERE), ("old", self.old):
+            if checkout:
+                usages.append(self.run(f"{blocks:,} blocks, {name} version", pipeline, checkout=checkout))
+                if scored:
+                    print("    mean error of the total / L1 error:", errors(pipeline.parent, self.out))
+        if self.old:
+            new, old = usages
+            print(f"{old.seconds / new.seconds:.2f} times as fast, in {new.disk / old.disk:.2f} of the disk")
+
+
+def errors(country: Path, release: Path) -> str:
+    """For each area of each level of a synthetic country."""
+    truth, geography = (
+        pq.read_table(each) for each in (country / "counts.parquet", release / "geography.parquet")
+    )
+    published = pq.read_table(release / "counts" / "block.parquet")
+    attributes = published.column_names[1:-1]
+    truth = truth.select(["geoid", *attributes, "count"]).rename_columns(published.column_names)
+    negated = truth.cast(published.schema).set_column(
+        len(attributes) + 1, "count", pc.negate(truth["count"].cast(pa.int64()))
+    )
+    gaps, found = pa.concat_tables([published, negated]), []
+    for level, digits in reversed(PREFIXES.items()):
+        gaps = _summed(
+            gaps.set_column(0, "area", pc.utf8_slice_codeunits(gaps["area"], 0, digits)), attributes
+        )
+        areas = pc.count_distinct(geography[level].cast(pa.string())).as_py()
+        total, cells = (pc.sum(pc.abs(each["count"])).as_py() / areas for each in (_summed(gaps, []), gaps))
+        found.append(f"{level} {total:.2f} / {cells:.1f}")
+    return ", ".join(found)
+
+
+def _summed(table: pa.Table, by: list[str]) -> pa.Table:
+    return table.group_by(["area", *by]).aggregate([("count", "sum")]).rename_columns({"count_sum": "count"})
+
+
+def blocks(bench: Bench) -> None:
+    bench.side_by_side(600_000, scored=True)
+
+
+def nation(bench: Bench) -> None:
+    bench.side_by_side(5_900_000, scored=False)
+
+
+def workers(bench: Bench) -> None:
+    """The middle of three runs on each."""
+    runs = [[bench.real("cook-pl94", workers=count).seconds for count in (1, 2)] for _ in range(3)]
+    one, two = (sorted(each)[1] for each in zip(*runs, strict=True))
+    print(f"two workers are {one / two:.2f} times as fast as one: {two:.1f} s and {one:.1f} s")
+
+
+def signals(bench: Bench) -> None:
+    """How long a run takes to stop, at moments spread over all its stages."""
+    pipeline, waits = bench.country(60_000), []
+    seconds = bench.run("60,000 blocks", pipeline).seconds
+    for tenth in range(1, 10):
+        bench.clear()
+        with tempfile.TemporaryFile("w+") as log:
+            process = start(["run", pipeline, "--out", bench.out, "--workers", 1 + tenth % 2], log, HERE)
+            time.sleep(seconds * tenth / 10)
+            process.send_signal(signal.SIGTERM)
+            sent, status = time.monotonic(), process.wait()
+            waits.append(time.monotonic() - sent)
+            log.seek(0)
+            print(f"{waits[-1]:.2f} s, status {status}: {log.read().splitlines()[-2:]}")
+    print(f"the longest wait was {max(waits):.2f} s")
 
 
 def real(bench: Bench) -> None:
@@ -77,10 +172,6 @@ def scaling(bench: Bench) -> None:
     print(f"two workers are {alone.seconds / large.seconds:.2f} times as fast as one")
 
 
-def nation(bench: Bench) -> None:
-    bench.run("5,900,000 blocks", bench.country(5_900_000))
-
-
 def wide(bench: Bench) -> None:
     folder = bench.scratch / "wide"
     bench.run("29,232 cells", folder / "pipeline.yaml" if folder.exists() else wide_data(folder))
@@ -93,7 +184,8 @@ def fan_out(bench: Bench) -> None:
 
 
 CASES: dict[str, Callable[[Bench], None]] = {
-    case.__name__: case for case in (real, options, reference, scaling, nation, wide, fan_out)
+    case.__name__: case
+    for case in (blocks, nation, workers, signals, real, options, reference, scaling, wide, fan_out)
 }
 
 if __name__ == "__main__":
@@ -101,7 +193,10 @@ if __name__ == "__main__":
     parser.add_argument("cases", nargs="+", choices=CASES)
     parser.add_argument("--scratch", type=Path, required=True)
     parser.add_argument("--data", type=Path, default=Path("DATA"))
+    parser.add_argument("--old", type=Path)
     args = parser.parse_args()
     args.scratch.mkdir(exist_ok=True)
+    bench = Bench(args.scratch, args.data, args.old)
+    bench.warm_up()
     for name in args.cases:
-        CASES[name](Bench(args.scratch, args.data))
+        CASES[name](bench)

@@ -21,6 +21,7 @@ from topdown.privacy.proposal import Draw, Partition
 from topdown.release.medians import encode_medians
 from topdown.release.parts import encode_answers
 from topdown.release.reader import drawn_kinds
+from topdown.release.sums import encode_noisy_sums
 
 _Result = TypeVar("_Result")
 
@@ -75,6 +76,8 @@ def measure(shared: tuple[Job, Measurer], batch: Batch) -> dict[Draw, str]:
         if draw == "medians":  # They are of official areas, as those of pieces could not be put together.
             ids, groups = areas.official
             encode, masks = partial(encode_medians, ids, queries), None
+        elif draw == "sums":
+            encode, masks, groups = partial(encode_noisy_sums, areas.ids, queries), None, None
         else:
             layout, groups = job.layout(areas), None
             encode, masks = layout.encode, layout.masks

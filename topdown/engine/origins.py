@@ -18,12 +18,14 @@ from topdown.engine.charging import check_ledger, run_of
 from topdown.engine.job import Job
 from topdown.engine.measuring import add_up, draw_all, partitions
 from topdown.engine.stages import Stages
+from topdown.engine.sums import refuse_unfit_sums
 from topdown.geography.batches import BatchedGeography
 from topdown.inputs.geography import read_geography
-from topdown.inputs.records import read_records
 from topdown.inputs.reports import read_reports
+from topdown.inputs.sums import read_input
 from topdown.pipeline.design import Design
 from topdown.privacy.curator import Curator, store_input
+from topdown.privacy.measure import Rows
 from topdown.privacy.statement import Statement, state
 from topdown.release.ancestry import lineage, statement_of
 from topdown.release.manifest import differences, public_pipeline
@@ -72,13 +74,19 @@ class FromInput:
         }
 
     def batched(self) -> BatchedGeography:
-        return self.design.batched(read_geography(self.design.pipeline))
+        geography = read_geography(self.design.pipeline)
+        refuse_unfit_sums(self.design, geography)
+        return self.design.batched(geography)
 
     def read(self, job: Job, batched: BatchedGeography, run_id: str) -> dict[str, str]:
         """Sort the input into scratch files, and return the fingerprints of all that a resume must keep."""
         pipeline, geography = self.design.pipeline, batched.geography
         reports = pipeline.input if pipeline.input and pipeline.input.reports else None
-        records = read_reports(pipeline, reports, geography) if reports else read_records(pipeline, geography)
+        records: Iterable[Counts | Rows] = (
+            read_reports(pipeline, reports, geography)
+            if reports
+            else read_input(pipeline, geography, self._confidential(job))
+        )
         with progress("Reading the input") as advance:
             chunks = _counted(records, advance)
             fingerprint = store_input(
@@ -184,7 +192,7 @@ def _hash_table(table: pa.Table) -> str:
     return digest.hexdigest()
 
 
-def _counted(chunks: Iterable[Counts], advance: Any) -> Iterator[Counts]:
+def _counted(chunks: Iterable[Counts | Rows], advance: Any) -> Iterator[Counts | Rows]:
     for chunk in chunks:
         yield chunk
         advance()

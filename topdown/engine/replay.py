@@ -13,6 +13,7 @@ from topdown.engine.cluster import open_scheduler, processes_for
 from topdown.engine.costs import check_disk, estimate_costs
 from topdown.engine.job import Job
 from topdown.engine.stages import Stages
+from topdown.engine.sum_tasks import replayed_sum_distance
 from topdown.geography.batches import Batch
 from topdown.release.parts import read_counts
 from topdown.release.reader import Release
@@ -51,4 +52,4 @@ def _distance(job: Job, batch: Batch) -> int:
         read_counts(parts.path("counts", batch), ids, cells) for parts in (job.published, job.staged)
     )
     difference = Counts.join([published, replayed._replace(counts=-replayed.counts)]).summed()
-    return int(np.abs(difference.counts).sum())
+    return int(np.abs(difference.counts).sum()) + replayed_sum_distance(job, batch)

@@ -16,6 +16,7 @@ from topdown.engine import refusals
 from topdown.engine.cluster import open_scheduler, processes_for
 from topdown.engine.costs import check_disk, estimate_costs
 from topdown.engine.job import Job
+from topdown.engine.joins import with_known_join
 from topdown.engine.origins import FromInput, FromRelease, Origin
 from topdown.engine.resuming import FromUnfinished, resumed
 from topdown.engine.reviewing import review_tables
@@ -53,7 +54,8 @@ def run(
     An interrupted run that has measured everything may be finished with other `postprocess` settings and
     `if_any` rules, and without its input.
     """
-    design, folder = Design.of(load_pipeline(pipeline, overrides, input, geography)), Path(out).resolve()
+    loaded, folder = load_pipeline(pipeline, overrides, input, geography), Path(out).resolve()
+    design = Design.of(with_known_join(loaded, folder, measurements))
     if measurements is not None and seed is not None:
         raise UserError("a seed cannot go with another release's measurements, which are drawn already")
     threads = worker_count(workers)

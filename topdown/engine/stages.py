@@ -15,6 +15,7 @@ from topdown.common.files import create_exclusively, flush, hash_file, replacing
 from topdown.common.schedule import Scheduler, downward_graph, flat_graph, progress, upward_graph
 from topdown.engine import tasks
 from topdown.engine.job import Job
+from topdown.engine.sum_tasks import stage_sums
 from topdown.geography.batches import Batch, BatchedGeography
 from topdown.privacy.store import commit_once, receipt_of
 from topdown.release import manifest
@@ -91,6 +92,7 @@ class Stages:
             "Fitting and rounding", downward_graph("split", batches, tasks.split, self.job)
         )
         self.scheduler.run_light("Writing tables", "publish", batches, tasks.publish, self.job)
+        stage_sums(self.job, self.batched, self.scheduler)
         return sum(events.values(), Counter[str]())
 
     def commit_facts(self, drawn: dict[Path, str]) -> dict[str, str]:

@@ -16,7 +16,9 @@ from topdown.common.errors import CheckError
 from topdown.common.schema import Schema
 from topdown.geography.batches import Batch
 
-Kind = Literal["counts", "measurements", "medians", "sums", "invariants", "ties"]
+Kind = Literal["counts", "measurements", "medians", "sums", "fitted_sums", "invariants", "ties"]
+_FOLDERS = {"sums": "sum_measurements", "fitted_sums": "sums"}
+"""The kernel's draw of sums is noisy, and users look for the fitted ones under the plain name."""
 _VALUES = pa.list_(pa.field("element", pa.int64(), nullable=False))
 
 
@@ -28,7 +30,8 @@ class Parts:
     levels: Sequence[str]
 
     def path(self, kind: Kind, batch: Batch) -> Path:
-        return self.folder / kind / f"{self.levels[batch.depth]}.parquet" / f"part-{batch.number:06}.parquet"
+        level = self.folder / _FOLDERS.get(kind, kind) / f"{self.levels[batch.depth]}.parquet"
+        return level / f"part-{batch.number:06}.parquet"
 
 
 def encode_answers(
