@@ -71,3 +71,9 @@ def test_an_empty_input_is_a_census_whose_every_area_is_measured(run, tmp_path):
     measured = pd.read_parquet(tmp_path / "out" / "measurements" / "block.parquet")
     assert len(measured) == 4 * 2 and any(values.any() for values in measured["values"])
     assert json.loads((tmp_path / "out" / "manifest.json").read_text())["private"] is True
+
+
+def test_totals_alone_make_a_release_that_verifies(run, tmp_path):
+    assert run("attributes=null", "queries.detailed=null", "privacy.rho=1e9")[0] == 0
+    table = pd.read_parquet(tmp_path / "out" / "counts" / "block.parquet")
+    assert table.values.tolist() == [["01001", 3], ["01002", 1250], ["11001", 2]]

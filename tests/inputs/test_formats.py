@@ -4,6 +4,7 @@ import bz2
 import gzip
 import io
 import lzma
+import tarfile
 import tracemalloc
 import unicodedata
 import zipfile
@@ -67,8 +68,10 @@ def test_a_format_is_read_as_it_is_or_from_a_zip_and_named_under_another_suffix(
         ("a.sas7bdat", COUNTS, "cannot be read as a SAS file"),
         ("a.zip", zipped(a=COUNTS, b=COUNTS), r"one table, but this holds \['a', 'b'\]"),
         ("a.zip", COUNTS, "cannot be read"),
+        ("a.tar.gz", gzip.compress(tarfile.TarInfo("a.csv").tobuf()), "a tar archive"),
+        ("a.bin", b"\xff\x01" + bytes(20), "nor a format that is read"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_a_file_that_cannot_be_read_is_named_for_what_it_is(country, name, content, problem):
     with pytest.raises(UserError, match=problem):
@@ -140,6 +143,7 @@ def test_text_is_the_same_in_either_normal_form(country):
 def test_a_quoted_value_may_hold_line_breaks_and_delimiters(country):
     noted = COUNTS.replace("\n", ',"1, High Street,\nAlton, North, 01, UK"\n')
     assert country.counted(noted) == COUNTED
+    assert country.counted(noted.replace("1, High Street,", "Flat 1").replace("UK", "UK, Earth")) == COUNTED
 
 
 @pytest.mark.parametrize("second", ['b"', '"b"', "b"])

@@ -1,6 +1,7 @@
 """Ordinary files that need a setting: a message points to it, and with it the counts are right."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from user_files import AREAS, COUNTED, COUNTS, frame
 
@@ -161,3 +162,12 @@ def test_cells_are_numbered_past_32_bits(country):
         "id,a,b,c,d,e,n\n01001,999,8,7,6,5,1", attributes=attributes, queries={"a": ["a"]}
     )
     assert counted == [(0, 999_008_007_006_005, 1)]
+
+
+def test_a_pivot_table_is_read_as_pandas_holds_it_and_as_it_saves_it(country):
+    cells = pd.MultiIndex.from_product([["male", "female"], range(10)])
+    pivot = frame(COUNTS).pivot(index="id", columns=["sex", "age"], values="n").reindex(columns=cells)
+    pivot.to_excel(country.folder / "pivot.xlsx", engine="openpyxl")
+    wide = {"input__count": None, "input__wide": ["sex", "age"], "input__zero": ""}
+    assert country.counted(pivot, **wide) == COUNTED
+    assert country.counted(country.folder / "pivot.xlsx", **wide, input__header_rows=3) == COUNTED

@@ -41,6 +41,7 @@ SAVED = {
     "zeros": COUNTS.replace(",7,", ",07,").replace("\n0", "\n"),
     "notes": COUNTS.replace("\n", ',"two\nlines"\n'),
     "trailing delimiters": COUNTS.replace("\n", ",,\n"),
+    "a long value": COUNTS.replace("\n", f",{'x' * 140_000}\n"),
     "no final newline": COUNTS.strip(),
     "integers": frame(COUNTS),
     "floats": frame(COUNTS, dtype={"id": float, "age": float, "n": "float32"}),

@@ -1,6 +1,7 @@
 """Delimited text. The csv module reads the header and counts lines for messages; pyarrow parses the rest."""
 
 import csv
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -30,6 +31,7 @@ class DelimitedFile(TextFile):
 
     def __init__(self, file: File, request: Request) -> None:
         super().__init__(file, request)
+        csv.field_size_limit(max(csv.field_size_limit(), limits.LINE))  # An area's boundary may be a value.
         headers = {each: header for each in _DELIMITERS if (header := self._header_under(each))}
         if not headers:
             raise UserError(f"{file}: no header is found; is the file empty, or a quote left open?")
@@ -96,7 +98,7 @@ class DelimitedFile(TextFile):
         reader, line = csv.reader(self._lines(), delimiter=self._delimiter, strict=True), 0
         while True:
             try:
-                stray = any(self._holds_rows(at, cell) for at, cell in enumerate(next(reader)))
+                stray = self._holds_rows(next(reader))
             except csv.Error:
                 stray = reader.line_num > line + 1
             except StopIteration:
@@ -105,16 +107,17 @@ class DelimitedFile(TextFile):
                 raise UserError(f"{self._name} {line + 1}: {OPEN_QUOTE}")
             line = reader.line_num
 
-    def _holds_rows(self, position: int, value: str) -> bool:
-        """Whether the value's lines would be whole rows, but for a quote at each end."""
-        if "\n" not in value and "\r" not in value:
+    def _holds_rows(self, cells: list[str]) -> bool:
+        """Whether the row would be several whole rows that begin alike, but for its quotes."""
+        lines = [line for line in self._delimiter.join(cells).splitlines() if line.strip()]
+        if len(lines) < 2 or any(line.count(self._delimiter) != self._width - 1 for line in lines):
             return False
-        counts = [line.count(self._delimiter) for line in value.splitlines() if line.strip()]
-        return counts == [self._width - 1 - position, *[self._width - 1] * (len(counts) - 2), position]
+        starts = {re.sub(r"\D+", "a", re.sub(r"\d+", "0", line.split(self._delimiter)[0])) for line in lines}
+        return len(starts) == 1
 
     def _header_under(self, delimiter: str) -> Header | None:
         def readable() -> Iterator[Row]:
-            with suppress(_OverlongError):  # The wrong delimiter can make one overlong value of a wide row.
+            with suppress(_OverlongError):  # Under the wrong delimiter, a quote may never close.
                 yield from self._rows(delimiter)
 
         return Header.find(readable(), self._request)

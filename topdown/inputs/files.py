@@ -18,6 +18,7 @@ _BESIDE_DATA = (".", "~$", "_SUCCESS", "_metadata", "_common_metadata", "_tempor
 """How the names of the files begin that programs leave beside data."""
 _DOCUMENTS = {".pdf", ".doc", ".docx", ".md", ".htm", ".html", ".xml", ".json"}
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
+_TAR_MARK = slice(257, 262)
 _RENAME, _CONVERT = "End its name in", "Save the table as CSV or Parquet"
 _SIGNATURES = {
     b"PK\x03\x04": f"a zip archive or a workbook. {_RENAME} .zip, .xlsx or .ods",
@@ -93,10 +94,14 @@ class File:
     def require_text(self) -> None:
         """Refuse a file that is plainly in another format, for which no encoding would help."""
         with self.stream() as stream:
-            start = stream.read(max(map(len, _SIGNATURES)))
+            start = stream.read(_TAR_MARK.stop)
+        if start[_TAR_MARK] == b"ustar":
+            raise UserError(f"{self}: this is not a text table, but a tar archive. Unpack it")
         for signature, what in _SIGNATURES.items():
             if start.startswith(signature):
                 raise UserError(f"{self}: this is not a text table, but {what}")
+        if bytes(8) in start.partition(b"\n")[0]:  # No encoding of text has so many zeros in a row.
+            raise UserError(f"{self}: this is not a text table, nor a format that is read. {_CONVERT}")
 
     @contextmanager
     def _stored(self) -> Iterator[Path | IO[bytes]]:

@@ -67,7 +67,7 @@ class Request:
                     "than the rest. Split it, so that each has its own heading"
                 )
         problem = unknown("column", name, (heading[:80] for heading in headings if heading))
-        if len(headings) == 1 < len(self.wanted):
+        if len(headings) == 1 < len(self.wanted) and not self.file.positions:
             hint = f"If it has columns of fixed width, give their characters in {self.key}.positions"
             return f"{problem}. The file has no delimiter, or no header. {hint}"
         return problem

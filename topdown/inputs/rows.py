@@ -108,7 +108,7 @@ def _joined(rows: Sequence[Sequence[str]]) -> list[str]:
     for column in zip_longest(*rows, fillvalue=""):
         cells = [cell.strip() for cell in column]
         first = next((depth for depth, cell in enumerate(cells) if cell), 0)
-        if left and left[-1]:
+        if any(left[first:]):
             cells[:first] = left[:first]
         headings.append(" ".join(filter(None, cells)))
         left = cells

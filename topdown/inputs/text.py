@@ -19,7 +19,6 @@ GROUPED = r"^[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}$"
 SPREADSHEET_ERROR = r"^#[A-Z][A-Z/0_]*[!?]$|^#N/A$"
 
 _EXACT = 1e15  # Spreadsheets keep fifteen digits.
-_EXACT_SINGLE = 2**24  # Past this, a 32-bit float skips whole numbers.
 
 
 def flags(mask: pa.Array | Bools) -> Bools:
@@ -86,7 +85,7 @@ def cell_text(value: object) -> str:
 
 def _float_texts(values: pa.Array) -> pa.Array:
     stored = values.to_numpy(zero_copy_only=False)
-    exact = _EXACT_SINGLE if values.type == pa.float32() else _EXACT
+    exact = min(_EXACT, 2.0 ** (np.finfo(stored.dtype).nmant + 1))  # Past this, it skips whole numbers.
     whole = (np.abs(stored) < exact) & (stored == np.trunc(stored))
     integers = pa.array(np.where(whole, stored, 0).astype(np.int64)).cast(pa.string())
     others = pa.array([_float_text(number, exact) for number in stored[~whole]], pa.string())

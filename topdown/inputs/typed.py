@@ -132,9 +132,8 @@ def _heading(label: object) -> str:
 
 
 def _as_pandas_wrote(batch: pa.RecordBatch, heading: str) -> "pd.Series[Any]":
-    """Intervals and periods. Arrow knows their types only once pandas has registered them."""
-    import pandas.core.arrays.arrow.extension_types  # noqa: F401
-
+    """Intervals and periods. Arrow knows their types only once it has converted one from pandas."""
+    pa.array(pd.arrays.IntervalArray.from_breaks([0]))
     stored = pa.record_batch([batch[heading]], schema=pa.schema([batch.schema.field(heading)]))
     typed = pa.ipc.read_record_batch(stored.serialize(), pa.ipc.read_schema(stored.schema.serialize()))
     series: pd.Series[Any] = typed.to_pandas()[heading]
@@ -149,5 +148,7 @@ def _array(series: "pd.Series[Any]") -> pa.Array:
             return array.cast(pa.string()) if pa.types.is_string_view(kind) else array
     except (pa.ArrowException, OverflowError):  # Python objects of several types.
         pass
-    codes, values = pd.factorize(series)
+    codes, values = pd.factorize(
+        series.map(cell_text, na_action="ignore") if series.dtype == object else series
+    )
     return pa.array([*map(cell_text, values), ""], pa.string()).take(codes % (len(values) + 1))

@@ -86,6 +86,8 @@ class Document:
             message = str(cause)
         elif problem["type"] == "missing":
             message = "this key is required"
+        elif problem["type"] in ("model_type", "dict_type"):
+            message = f"expected keys and their values; got {problem['input']!r:.80}"
         else:
             message = f"{problem['msg'].replace('Input should', 'should')}; got {problem['input']!r:.80}"
         line = next((self.lines[keys[:k]] for k in range(len(keys), 0, -1) if keys[:k] in self.lines), None)

@@ -117,6 +117,7 @@ def _values(given: Any, info: ValidationInfo) -> tuple[Value, ...]:
 def typed_values(items: Iterable[Any]) -> tuple[Value, ...]:
     """Integers if all are written as plain integers, and otherwise text."""
     texts = [str(item) for item in items]
+    "".join(texts).encode()  # Half of a surrogate pair raises a ValueError here, and not in a library.
     value, times = Counter(texts).most_common(1)[0]
     if times > 1:
         raise ValueError(f"the value {value!r} is repeated")
@@ -128,12 +129,16 @@ def typed_values(items: Iterable[Any]) -> tuple[Value, ...]:
 def _source(given: Any, info: ValidationInfo) -> Path | pd.DataFrame:
     if isinstance(given, pd.DataFrame):
         return given
+    if hasattr(given, "to_pandas"):  # Its text would show its rows.
+        raise ValueError(
+            f"expected a path or a pandas DataFrame; call to_pandas() on this {type(given).__name__}"
+        )
     return _location(given, info)
 
 
 def _location(given: Any, info: ValidationInfo) -> Path:
     if not isinstance(given, str | Path) or not str(given) or "\0" in str(given):
-        raise ValueError(f"expected a path, not {given!r}")
+        raise ValueError(f"expected a path, not {given!r:.80}")
     try:
         return Path((info.context or {}).get("folder", "")) / Path(given).expanduser()
     except RuntimeError:

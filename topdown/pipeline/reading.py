@@ -17,7 +17,8 @@ def _encoding(name: str) -> str:
 
 
 def _span(given: Any) -> tuple[int, int]:
-    found = re.fullmatch(r"([1-9][0-9]{0,6})(?: *- *([0-9]{1,7}))?", str(given))
+    text = "-".join(map(str, given)) if isinstance(given, list | tuple) else str(given)
+    found = re.fullmatch(r"([1-9][0-9]{0,6})(?: *- *([0-9]{1,7}))?", text)
     if not found or int(found[2] or found[1]) < int(found[1]):
         raise ValueError(f"expected the first and the last character, counted from 1, as in 3-7, not {given}")
     return int(found[1]), int(found[2] or found[1])

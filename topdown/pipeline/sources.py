@@ -1,9 +1,9 @@
 """The `input` and `geography` sections: where the files are, and what their columns mean."""
 
 from collections.abc import Iterable
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, model_validator
 
 from topdown.common.errors import unknown
 from topdown.geography.tree import PIECE, name_column
@@ -11,8 +11,24 @@ from topdown.pipeline.fields import FileName, KeyProblem, Section, known
 from topdown.pipeline.households import Derived, Households, JoinedFile
 from topdown.pipeline.reading import Marks, TableFile
 
+_TEXT = ConfigDict(coerce_numbers_to_str=True)
 Width = Annotated[int, Field(gt=0, le=100)]
-Ids = str | Annotated[dict[str, Width], Field(min_length=1)] | Annotated[tuple[str, ...], Field(min_length=1)]
+_WIDTHS: TypeAdapter[dict[str, int]] = TypeAdapter(
+    Annotated[dict[str, Width], Field(min_length=1)], config=_TEXT
+)
+_PARTS: TypeAdapter[tuple[str, ...]] = TypeAdapter(
+    Annotated[tuple[str, ...], Field(min_length=1)], config=_TEXT
+)
+
+
+def _in_its_form(given: Any) -> Any:
+    """Check a mapping or a list as what it is, since a union would report a fault once for each form."""
+    if isinstance(given, dict | list):
+        return (_WIDTHS if isinstance(given, dict) else _PARTS).validate_python(given)
+    return given
+
+
+Ids = Annotated[str | dict[str, int] | tuple[str, ...], BeforeValidator(_in_its_form)]
 """A column of ids, or the columns of their parts: with the width of each, or to be joined by hyphens."""
 
 
