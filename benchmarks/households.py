@@ -166,7 +166,7 @@ def income(args: argparse.Namespace, scratch: Path) -> None:
 def speed(args: argparse.Namespace, scratch: Path) -> None:
     """Persons joined to their households, beside the same persons with the same columns in one file."""
     tables = runpy.run_path(str(EXAMPLE / "make_data.py"))["make_up"](int(args.persons / 2.53))
-    persons = tables["persons"].merge(tables["households"]).drop(columns="income")
+    persons = tables["persons"].merge(tables["households"]).drop(columns=["income", "weight"])
     persons["size"] = persons.groupby("household").age.transform("size")
     for name, table in (tables | {"alone": persons.drop(columns="household")}).items():
         table.to_parquet(scratch / f"{name}.parquet", index=False)
@@ -177,7 +177,11 @@ def speed(args: argparse.Namespace, scratch: Path) -> None:
     joined: dict[str, Any] = yaml.safe_load(
         (EXAMPLE / "persons.yaml").read_text().replace(".csv", ".parquet")
     )
-    joined = {key: value for key, value in joined.items() if key not in ("ties", "sums")}
+    # One small table is quick to fit, so that the join counts for as much of the time as it can.
+    joined = {key: value for key, value in joined.items() if key not in ("ties", "sums", "tables")}
+    del joined["attributes"]["relationship"]
+    joined["queries"] = {"detailed": list(joined["attributes"])}
+    joined["input"]["households"]["head"] = {"relationship": ["head"]}
     alone = joined | {"input": {"path": "alone.parquet", "area": "ward"}}
     for name, content in ("alone", alone), ("joined", joined):
         (scratch / f"{name}.yaml").write_text(yaml.safe_dump(content, sort_keys=False))

@@ -26,6 +26,7 @@ def make_up(count: int, seed: int = 0) -> dict[str, pd.DataFrame]:
     households = pd.DataFrame({"household": np.arange(count) + 1, "ward": areas.ward.to_numpy()[ward]})
     households["tenure"] = np.where(rng.normal(wealth + 0.3, 0.8) > 0, "owned", "rented")
     households["income"] = np.round(np.exp(wealth) * (18_000 + 20_000 * workers), -2).astype(int)
+    households["weight"] = np.rint(rng.lognormal(3, 0.4, count)).astype(int)  # As if they were a sample.
     return {"areas": areas, "households": households, "persons": persons}
 
 

@@ -18,7 +18,7 @@ def with_known_join(pipeline: Pipeline, out: Path, measurements: PathName | None
 
     No noise can be drawn on the second kind, as there is no input to read.
     """
-    pipeline = with_headings(pipeline)
+    pipeline = with_headings(pipeline, warn=False)  # A run that needs the files fails when it reads them.
     source, own = pipeline.input, pipeline.joined
     if source and not (source.households and source.households.columns is None):
         return pipeline

@@ -1,6 +1,6 @@
 """Which of a person's columns come from the household's file. Only the files' headings are read."""
 
-from contextlib import suppress
+import logging
 
 from topdown.common.errors import UserError
 from topdown.inputs.tables import read_headings
@@ -9,19 +9,27 @@ from topdown.pipeline.households import attribute_columns, sum_columns, with_joi
 from topdown.pipeline.model import Pipeline
 
 
-def with_headings(pipeline: Pipeline) -> Pipeline:
+def with_headings(pipeline: Pipeline, warn: bool = True) -> Pipeline:
     """The pipeline with `input.households.columns` filled in, so that a person's own columns stay cheap.
 
     If the headings cannot be read it is unchanged, and every column is taken for the household's. That gives
     more noise, and never less.
     """
     source = pipeline.input
-    if source and source.households and source.households.columns is None:
-        with suppress(UserError):
-            households = source.households.model_copy(update={"columns": household_columns(pipeline)})
-            source = source.model_copy(update={"households": households})
-            return with_joined(pipeline.model_copy(update={"input": source}))
-    return pipeline
+    if not (source and source.households and source.households.columns is None):
+        return pipeline
+    try:
+        households = source.households.model_copy(update={"columns": household_columns(pipeline)})
+    except UserError as error:
+        if warn:
+            logging.getLogger(__name__).warning(
+                "%s\nSo every column is taken for the household's, and a run may have less noise than is "
+                "shown. List the household's columns in input.households.columns to see its real noise.",
+                error,
+            )
+        return pipeline
+    source = source.model_copy(update={"households": households})
+    return with_joined(pipeline.model_copy(update={"input": source}))
 
 
 def household_columns(pipeline: Pipeline) -> tuple[str, ...]:

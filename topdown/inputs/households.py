@@ -13,7 +13,7 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-import pyarrow.compute as pc
+import pyarrow as pa
 
 from topdown.common.arrays import Bools, Counts, Ints, run_starts
 from topdown.common.errors import UserError
@@ -71,11 +71,14 @@ class _Matches:
             raise join.no_member(int(households["row"].min()))
         if not (households and persons):
             return None
-        firsts = pc.index_in(households.keys, households.keys).to_numpy()
-        if (repeat := _earliest(households, firsts != np.arange(len(households)))) is not None:
-            raise join.repeated(*households["row"][[repeat, firsts[repeat]]].tolist())
-        homes = pc.index_in(persons.keys, households.keys).fill_null(-1).to_numpy()
-        if (stray := _earliest(persons, homes < 0)) is not None:
+        # Keys are numbered as they first appear, so each household's number should be its position.
+        numbers = pa.concat_arrays([households.keys, persons.keys]).dictionary_encode().indices.to_numpy()
+        own, homes = np.split(numbers.astype(np.int64), [len(households)])
+        if (
+            repeat := _earliest(households, own <= np.maximum.accumulate(np.append(-1, own[:-1])))
+        ) is not None:
+            raise join.repeated(*households["row"][[repeat, np.argmax(own == own[repeat])]].tolist())
+        if (stray := _earliest(persons, homes >= len(households))) is not None:
             raise join.no_household(int(persons["row"][stray]))
         matches = _Matches(join, households, persons, homes)
         if (empty := _earliest(households, matches.sizes == 0)) is not None:

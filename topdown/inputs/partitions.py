@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 
 from topdown.common.arrays import Ints
 from topdown.common.files import owner_only
-from topdown.common.scratch import READING, WRITING
+from topdown.common.scratch import READING
 from topdown.inputs.columns import Column
 from topdown.inputs.index import hashes
 
 _PART_BITS = 7  # 128 parts, so that one part of a nation has under three million persons.
 _PARTS = 1 << _PART_BITS
-_ROWS_AT_ONCE = 500_000  # Smaller parts are joined together, up to about this many rows.
+_ROWS_AT_ONCE = 100_000  # Smaller parts are joined together, while their keys fit the processor's cache.
 _SEPARATOR = "\N{INFORMATION SEPARATOR ONE}"
 
 Fields = Mapping[str, NDArray[Any]]
@@ -89,7 +89,7 @@ def _write(chunks: Iterable[tuple[Sequence[Column], Fields]], sink: pa.NativeFil
         order, own = np.argsort(parts, kind="stable"), np.bincount(parts, minlength=_PARTS)
         ordered = {name: field[order] for name, field in fields.items()}
         batch = pa.record_batch({"key": keys.take(codes[order]), "row": order + sizes.sum(), **ordered})
-        writer = writer or pa.ipc.new_file(sink, batch.schema, options=WRITING)
+        writer = writer or pa.ipc.new_file(sink, batch.schema)
         for start, stop in pairwise([0, *np.cumsum(own).tolist()]):
             writer.write(batch[start:stop])
         sizes += own
