@@ -27,12 +27,16 @@ class Store(Protocol):
     def load(self, name: str) -> Sequence[NDArray[Any]]: ...
 
 
-def refuse_unfit_sums(design: Design, geography: Geography) -> None:
-    """Raise a `UserError` for a sum that would rest on invented counts, or that would not fit in memory."""
+def refuse_unfit_sums(design: Design, geography: Geography, known: Determined | None = None) -> None:
+    """Raise a `UserError` for a sum that would rest on invented counts, or that would not fit in memory.
+
+    `known` also says what the sources of ties left undetermined.
+    """
     pipeline = design.pipeline
     for name, each in (pipeline.sums or {}).items():
         depth = each.depth(pipeline.levels)
-        support = Determined.of(design, geography).support(each.by, each.where, pipeline.levels[depth])
+        known = known or Determined.of(design, geography)
+        support = known.support(each.by, each.where, pipeline.levels[depth])
         if not support.complete:
             raise UserError(
                 f"sums.{name}: a sum is fitted to the number of its records. {support.reason}. "
