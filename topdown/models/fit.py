@@ -42,8 +42,7 @@ def fit(
     of its records. A `seed` makes the fit repeatable and **not private**. An interrupted fit is finished by
     the same call, and is charged once.
     """
-    document = open_document(model, overrides).changed({} if input is None else {"input.path": input})
-    settings, folder = document.validate(Regression), Path(out).resolve()
+    settings, folder = open_document(model, overrides, input).validate(Regression), Path(out).resolve()
     terms = settings.privacy.ledger_terms
     if terms and folder in terms.path.resolve().parents:
         raise UserError(f"privacy.ledger.path: {terms.path} lies inside {out}, which is to be published")

@@ -9,10 +9,13 @@ import pytest
 
 from topdown import UserError
 from topdown.cli.entry import main
-from topdown.engine import job, measuring
+from topdown.engine import job
+from topdown.inputs import households
 from topdown.lab.audits.noise import audit_noise
 from topdown.privacy import mechanisms, randomness, samplers
+from topdown.privacy.measure import Rows
 from topdown.privacy.sensitivity import Contribution, Sensitivity
+from topdown.release import measurements
 
 MEDIANS = {"attribute": "age", "levels": ["block"], "share": "1/2"}
 MODELS = {
@@ -22,6 +25,21 @@ MODELS = {
     "medians": {"privacy": {"epsilon": 3}, "medians": MEDIANS},
     "randomised-response": {"privacy": {"epsilon": 1, "neighbours": "local"}},
     "rappor": {"privacy": {"epsilon": 1, "neighbours": "local", "mechanism": "rappor"}},
+}
+SUMS = {"pay": {"from": 0, "to": 900, "by": ["age"], "levels": ["block"], "share": "4/5"}}
+OTHER_FILE = {"path": "absent.csv", "key": "home"}
+MEMBERS = {"path": "absent.csv", "area": "id", "members": OTHER_FILE}
+HOUSEHOLDS = {"path": "absent.csv", "area": "id", "households": OTHER_FILE | {"max_persons": 2}}
+JOINS_AND_SUMS = {
+    "sum": {"privacy": {"rho": "1/2"}, "sums": SUMS},
+    "pure sum": {"privacy": {"epsilon": 2, "neighbours": "add-remove"}, "sums": SUMS},
+    "households": {"privacy": {"rho": 1}, "input": MEMBERS, "sums": SUMS},
+    "members": {"privacy": {"rho": 1}, "input": HOUSEHOLDS},
+    "whole households": {"privacy": {"rho": "1/2", "protect": "household"}, "input": HOUSEHOLDS},
+    "wide": {
+        "privacy": {"rho": "1/2"},
+        "attributes": {"age": [0, 1, 2]} | dict.fromkeys("abcdefgh", range(30)),
+    },
 }
 
 
@@ -35,7 +53,7 @@ def pipeline(model):
         },
         "attributes": {"age": [0, 1, 2]},
         "queries": {"total": [], "detailed": ["age"]},
-        **MODELS[model],
+        **(MODELS | JOINS_AND_SUMS)[model],
     }
 
 
@@ -70,7 +88,7 @@ def plant(monkeypatch):
     return plant
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", MODELS | JOINS_AND_SUMS)
 def test_the_real_stage_passes_with_bounds_that_are_not_trivial(model):
     result = audit(model)
     epsilon, rho = result.bounds[:2].itertuples()
@@ -102,19 +120,36 @@ def test_a_sensitivity_that_forgets_the_records_per_person_is_caught(monkeypatch
         job._design.cache_clear()
 
 
+@pytest.mark.parametrize("model", ["members", "whole households"])
+def test_a_join_that_passes_its_cap_is_caught(model, monkeypatch):
+    monkeypatch.setattr(households._Matches, "_kept", lambda self, cap: np.ones(len(self.homes), bool))
+    assert "likelihood ratio" in culprits(audit(model))
+
+
+@pytest.mark.parametrize("model", ["sum", "pure sum", "households"])
+def test_a_sum_that_is_not_clipped_is_caught(model, monkeypatch):
+    def unclipped(rows, amount):
+        return rows.counts._replace(counts=rows.counts.counts * (rows.amounts[amount.name] - amount.centre))
+
+    monkeypatch.setattr(Rows, "weighted", unclipped)
+    assert "sum of pay" in set(audit(model).bounds.query("lower_bound > claim")["query"])
+
+
 def test_an_empty_area_without_noise_is_caught(plant):
     plant(lambda table, noise: table + noise * table.any(axis=1, keepdims=True))
     assert "no noise where nobody lives" in culprits(audit())
 
 
 def test_an_area_left_out_of_the_measurements_is_caught(monkeypatch, tmp_path, capsys):
-    encode = measuring.encode_answers
+    encode = measurements.encode_rows
     monkeypatch.setattr(
-        measuring, "encode_answers", lambda ids, sizes, *rows: encode(ids[1:], sizes, *(r[1:] for r in rows))
+        measurements,
+        "encode_rows",
+        lambda columns, **options: encode({name: rows[1:] for name, rows in columns.items()}, **options),
     )
     (tmp_path / "p.yaml").write_text(json.dumps(pipeline("gaussian")))
     assert main(["audit", "noise", str(tmp_path / "p.yaml"), "--trials", "100"]) == 1
-    assert "left out some area" in capsys.readouterr().err
+    assert "leaves out some area" in capsys.readouterr().err
 
 
 def test_noise_shared_between_areas_is_caught(plant):

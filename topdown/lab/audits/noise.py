@@ -3,19 +3,20 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from tabulate import tabulate
 
+from topdown.common.display import Displayed
 from topdown.common.errors import UserError
 from topdown.common.schedule import progress
+from topdown.common.terminal import table
+from topdown.inputs.headings import with_headings
 from topdown.lab.audits import attacks
 from topdown.lab.audits.evidence import Implied, least_epsilon, least_rho, lower_bound
-from topdown.lab.audits.probes import Part, Probe, probed, values_per_trial
+from topdown.lab.audits.probes import Claimed, Probe, probed, values_per_trial
 from topdown.pipeline.load import PipelineSource, load_pipeline
 from topdown.privacy.accounting import figure
 from topdown.privacy.proposal import Budget
@@ -28,8 +29,8 @@ _RUN_VALUES = 8_000_000
 _ALL = "(all)"
 
 
-@dataclass(frozen=True, eq=False)
-class NoiseAudit:
+@dataclass(frozen=True, eq=False, repr=False)
+class NoiseAudit(Displayed):
     """`bounds` has a row per claim: its `level`, `query` and `unit`, the `claim`, and the highest
     `lower_bound` with its `attack`. The first two rows are the whole release's ε, at `delta`, and its ρ."""
 
@@ -46,6 +47,11 @@ class NoiseAudit:
     def _disproved(self) -> "pd.Series[bool]":
         return self.bounds["lower_bound"] > self.bounds["claim"]
 
+    def _brief(self) -> tuple[str, pd.DataFrame]:
+        verdict = "no claim was disproved" if self.passed else "a claim was DISPROVED"
+        shown = self.bounds[self._disproved | (self.bounds.index < 2)]
+        return f"In {self.trials:,} trials, {verdict}", shown.assign(claim=shown["claim"].map(figure))
+
     def __str__(self) -> str:
         shown = self.bounds[self._disproved | (self.bounds.index < 2)]
         rows = [
@@ -53,7 +59,7 @@ class NoiseAudit:
                 level,
                 query,
                 unit,
-                figure(Fraction(f"{claim:.14g}")),
+                figure(claim),
                 f"{bound:.4g}",
                 attack,
                 "DISPROVED" if bound > claim else "not disproved",
@@ -63,7 +69,7 @@ class NoiseAudit:
         headings = ["level", "query", "unit", "claim", "at least", "best attack", ""]
         return (
             f"{self.trials:,} trials of each input; delta {self.delta:g}; confidence {CONFIDENCE:.0%}\n\n"
-            f"{tabulate(rows, headings, disable_numparse=True)}\n\n"
+            f"{table(rows, headings)}\n\n"
             f"Each level's queries were also tested against their own shares: "
             f"{self._disproved[2:].sum()} of {len(self.bounds) - 2} disproved."
         )
@@ -75,7 +81,7 @@ class _Claim:
     query: str
     unit: str
     amount: float
-    parts: slice
+    queries: slice
 
 
 def audit_noise(
@@ -83,22 +89,22 @@ def audit_noise(
 ) -> NoiseAudit:
     """Measure two neighbouring inputs at least `trials` times each, as a run would, and tell them apart.
 
-    The inputs are invented: no file but the pipeline is read and no ledger is charged, so the result may
+    The inputs are invented: no record is read and no ledger is charged, so the result may
     be published. By default there are 1,000 to 50,000 trials, and fewer for a larger schema.
     """
     if trials is not None and not FEWEST_TRIALS <= trials <= MOST_TRIALS:
         raise UserError(f"trials must be from {FEWEST_TRIALS} to {MOST_TRIALS:,}, not {trials}")
-    design = probed(load_pipeline(pipeline, overrides))
+    design = probed(with_headings(load_pipeline(pipeline, overrides)))
     values = values_per_trial(design)
     trials = trials or min(max(_DEFAULT_VALUES // values, 1000), 50_000)
     pairs = math.ceil(trials / 2 / max(_RUN_VALUES // values, 1))
     probe = Probe(design, math.ceil(trials / 2 / pairs))
-    scores, claims = _attack(probe, pairs), _claims(design.budget, probe.parts)
+    scores, claims = _attack(probe, pairs), _claims(design.budget, probe.queries)
     risk, delta = (1 - CONFIDENCE) / len(claims) / len(scores), float(design.budget.delta)
     implied: dict[str, Implied] = {"epsilon": least_epsilon(delta), "rho": least_rho}
     rows = []
     for claim in claims:
-        totals = {name: each[claim.parts].sum(axis=0, dtype=np.float64) for name, each in scores.items()}
+        totals = {name: each[claim.queries].sum(axis=0, dtype=np.float64) for name, each in scores.items()}
         found = {name: lower_bound(a, b, implied[claim.unit], risk) for name, (a, b) in totals.items()}
         best = max(found, key=found.__getitem__)
         rows.append((claim.level, claim.query, claim.unit, claim.amount, found[best], best))
@@ -107,29 +113,29 @@ def audit_noise(
 
 
 def _attack(probe: Probe, pairs: int) -> dict[str, NDArray[Any]]:
-    """Each attack's scores, `(parts, 2, trials)`, over so many pairs of runs."""
-    privacy, found = probe.design.pipeline.privacy, []
+    """Each attack's scores, `(queries, 2, trials)`, over so many pairs of runs."""
+    found = []
     with progress("Measuring neighbouring inputs", pairs) as advance:
         for _ in range(pairs):
-            runs = zip(probe.parts, probe.measure(), probe.measure(), strict=True)
-            found.append([attacks.scores(privacy, part.query, *answers) for part, *answers in runs])
+            runs = zip(probe.queries, probe.measure(), probe.measure(), strict=True)
+            found.append([attacks.scores(each, *answers) for each, *answers in runs])
             advance()
     return {
-        name: np.concatenate([[part[name] for part in pair] for pair in found], axis=2)
+        name: np.concatenate([[each[name] for each in pair] for pair in found], axis=2)
         for name in found[0][0]
     }
 
 
-def _claims(budget: Budget, parts: list[Part]) -> list[_Claim]:
+def _claims(budget: Budget, queries: list[Claimed]) -> list[_Claim]:
     """They come from the shares, and not from the noise, so a wrong sensitivity would show.
 
-    Pure parts of ε each are together ρ-zCDP with ρ = Σ ε²/2, which is far easier to disprove than their sum.
+    Pure queries of ε each are together ρ-zCDP with ρ = Σ ε²/2, which is easier to disprove than their sum.
     """
-    unit, whole = ("epsilon", budget.epsilon) if budget.pure else ("rho", budget.rho)
+    unit, whole = "epsilon" if budget.pure else "rho", budget.whole
     own = [
-        _Claim(part.level, part.name, unit, float(part.query.share * whole), slice(k, k + 1))
-        for k, part in enumerate(parts)
-        if part.query.share
+        _Claim(each.level, each.name, unit, float(each.query.share * whole), slice(k, k + 1))
+        for k, each in enumerate(queries)
+        if each.query.share
     ]
     rho = sum(claim.amount**2 / 2 for claim in own) if budget.pure else float(budget.rho)
     together = {"epsilon": float(budget.epsilon), "rho": rho}

@@ -1,9 +1,7 @@
 """An invented country in which one run of the measuring stage makes many trials of two neighbouring inputs.
 
 Each trial has a small tree of its own. At every level it has a *target* area, a *sibling* of the target,
-and a distant *origin*. On the first input, one person lives in the origin, in the first cell, and on the
-second in the target, in the last cell. Under add-remove the first input lacks the person. In the local
-model nobody may move, so the person changes cell within the target.
+and a distant *origin*. `neighbours` puts the records there.
 """
 
 import json
@@ -16,52 +14,53 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from topdown.common.arrays import Counts, Ints
+from topdown.common.arrays import Floats, Ints
 from topdown.common.schedule import Scheduler
 from topdown.engine.job import Job
 from topdown.engine.measuring import add_up, draw_all, partitions
 from topdown.engine.stages import Stages, stage_geography
 from topdown.geography.batches import Batch, BatchedGeography
 from topdown.geography.tree import from_table
+from topdown.lab.audits.neighbours import INPUTS, invent
 from topdown.pipeline.design import Design
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.rules import split_columns
 from topdown.privacy.curator import Curator, store_input
 from topdown.privacy.ledger import Run
-from topdown.privacy.proposal import Query
+from topdown.privacy.measure import Rows, answer
+from topdown.privacy.proposal import DRAWS, Query
 from topdown.release.manifest import public_pipeline, restore_pipeline
 from topdown.release.measurements import read_measurements
 from topdown.release.medians import read_medians
+from topdown.release.parts import read_answers
 
-TARGET, SIBLING, ORIGIN = 0, 1, -1
-"""Positions among a trial's areas of one level."""
-INPUTS = 3
-"""Each level has three batches: trials of the first input, of the second, and of the first again."""
+_TITLES = {"measurements": "", "medians": "median of ", "sums": "sum of "}
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
-    """One mechanism of a release: a query at a level, or a level's medians."""
+class Claimed:
+    """One query at one level, and its true answers on the first two inputs: `(2, areas, entries)`."""
 
     level: str
     name: str
     query: Query
+    truth: Floats
 
 
 def probed(pipeline: Pipeline) -> Design:
     """The same schema, levels and budget. Rules are dropped, as they are outside the guarantee."""
     public = public_pipeline(pipeline)
-    kept: dict[str, Any] = {
-        key: public[key]
-        for key in ("attributes", "recodes", "queries", "privacy", "medians")
-        if key in public
-    }
+    sections = ("attributes", "recodes", "queries", "privacy", "medians", "joined")
+    kept: dict[str, Any] = {key: public[key] for key in sections if key in public}
+    if "sums" in public:
+        kept["sums"] = {name: each | {"where": {}} for name, each in public["sums"].items()}
     levels = [{"name": level, "column": level} for level in pipeline.levels]
     return Design.of(restore_pipeline({**kept, "geography": {"area": pipeline.levels[-1], "levels": levels}}))
 
 
 def values_per_trial(design: Design) -> int:
-    sizes = (sum(query.margin.size for query in queries) for queries in design.budget.levels)
+    depths = range(len(design.budget.levels))
+    sizes = (sum(query.margin.size for query in design.budget.at(depth)) for depth in depths)
     return INPUTS * sum(_areas(depth) * (size + 8) for depth, size in enumerate(sizes))
 
 
@@ -71,23 +70,22 @@ class Probe:
     trials: int
 
     @cached_property
-    def parts(self) -> list[Part]:
+    def queries(self) -> list[Claimed]:
         """In the order of `measure`."""
-        budget, parts = self.design.budget, []
-        for level, queries, medians in zip(
-            self.design.pipeline.levels, budget.levels, budget.medians, strict=True
-        ):
-            parts += [Part(level, query.name, query) for query in queries]
-            parts += [Part(level, f"median of {query.name}", query) for query in medians]
-        return parts
+        return [
+            Claimed(level, _TITLES[draw] + query.name, query, self._truth(depth, query))
+            for depth, level in enumerate(self.design.pipeline.levels)
+            for draw in DRAWS
+            for query in self.design.budget.queries(draw, depth)
+        ]
 
     def measure(self) -> list[Ints]:
-        """Run the measuring stage with fresh keys. For each part: `(inputs, trials, areas, entries)`."""
+        """Run the measuring stage with fresh keys. For each query: `(inputs, trials, areas, entries)`."""
         with TemporaryDirectory(prefix="topdown-audit-") as name:
             pipeline = json.dumps(public_pipeline(self.design.pipeline))
             job, folder = Job(Path(name) / "release", Path(name), pipeline), Path(name) / "confidential"
             stages, budget = Stages(job, self._batched, Scheduler()), self.design.budget
-            store_input(folder, budget, [self._records()], salt="")
+            store_input(folder, budget, self._rows, salt="")
             curator = Curator.open(folder, budget, partitions(self._batched))
             stage_geography(job, self._batched)
             stages.prepare()
@@ -100,14 +98,24 @@ class Probe:
             return tables
 
     def _read(self, job: Job, batch: Batch) -> list[Ints]:
-        budget = self.design.budget
-        sizes = [query.margin.size for query in budget.levels[batch.depth]]
-        answers = read_measurements(job.published.path("measurements", batch), len(batch))
-        tables = split_columns(answers, sizes)
-        if medians := budget.medians[batch.depth]:
-            ids = self._batched.areas(batch).ids
-            tables += read_medians(job.published.path("medians", batch), ids, medians)
+        tables = []
+        for draw in DRAWS:
+            queries, path = self.design.budget.queries(draw, batch.depth), job.published.path(draw, batch)
+            sizes = [query.margin.size for query in queries]
+            if queries and draw == "medians":
+                tables += read_medians(path, self._batched.areas(batch).ids, queries)
+            elif queries:
+                read = read_measurements if draw == "measurements" else read_answers
+                tables += split_columns(read(path, len(batch)), sizes)
         return tables
+
+    def _truth(self, depth: int, query: Query) -> Floats:
+        """Averaged over the trials, since whom a cap leaves out differs between them."""
+        tables = (rows.weighted(query.amount) if query.amount else rows.counts for rows in self._rows)
+        ancestors, areas = self._batched.geography.ancestors(depth), _areas(depth)
+        places = ancestors // (self.trials * areas) * areas + ancestors % areas
+        totals = answer((table.into(places) for table in tables), INPUTS * areas, query.margin)
+        return totals.reshape(INPUTS, areas, -1)[:2] / self.trials
 
     @cached_property
     def _batched(self) -> BatchedGeography:
@@ -123,16 +131,11 @@ class Probe:
         starts = [[n * self.trials * _areas(depth) for n in range(INPUTS)] for depth in range(len(levels))]
         return BatchedGeography(from_table(pa.table(ids), levels, aligned=False), starts, [])
 
-    def _records(self) -> Counts:
-        pipeline = self.design.pipeline
-        cells = np.full((INPUTS, self.trials, _areas(len(pipeline.levels) - 1)), -1)
-        if pipeline.privacy.local:
-            cells[:] = 0
-        elif pipeline.privacy.neighbours == "replace":
-            cells[::2, :, ORIGIN] = 0
-        cells[1, :, TARGET] = pipeline.cells.size - 1
-        areas = np.flatnonzero(cells >= 0)
-        return Counts(areas, cells.ravel()[areas], np.full(len(areas), pipeline.privacy.records_per_person))
+    @cached_property
+    def _rows(self) -> list[Rows]:
+        geography = self._batched.geography
+        areas = np.arange(len(geography.levels[-1])).reshape(INPUTS, self.trials, -1)
+        return invent(self.design.pipeline, geography, areas)
 
 
 def _areas(depth: int) -> int:
