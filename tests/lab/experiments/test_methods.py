@@ -13,6 +13,7 @@ from topdown.lab.audits import differencing
 from topdown.lab.audits.certainty import certainty
 from topdown.lab.audits.matching import Attack
 from topdown.lab.audits.resolution import Resolution
+from topdown.lab.evaluation.evaluate import evaluate
 from topdown.lab.evaluation.publication import Records
 from topdown.lab.evaluation.queries import Queries
 from topdown.lab.experiments.experiment import experiment
@@ -188,3 +189,30 @@ def test_an_experiment_sets_the_methods_beside_topdown_with_no_epsilon(tmp_path,
         assert set(result.results["variant"][result.results["metric"] == metric]) == set(variants["variant"])
     assert report.self_contained and "They have no ε" in report.text and HOSTILE[0] in report.text
     assert len(repr(result)) < 1500 and "<script" not in result._repr_html_()
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"attributes": None, "queries": {"total": []}, "input.ignore": ["age"]},
+        {"geography.levels": {"block": {"prefix": 2}}, "invariants": None},
+        {
+            "queries": None,
+            "invariants": None,
+            "tables": {"T": {"by": ["age"], "geographies": ["ward", "block"]}},
+        },
+        {"geography.align": ["town"], "invariants": None},
+        {"input.where": {"n": [0]}},
+    ],
+    ids=["totals alone", "one level", "tables first", "aligned", "nobody"],
+)
+def test_every_method_and_the_evaluation_cope_with_a_bare_pipeline(tmp_path, monkeypatch, changes):
+    monkeypatch.setattr(plots, "draw", lambda *_: "<svg/>")
+    settings, frames = village(targets=[{"geography": "block", "within": "5%"}])
+    frames["input"].loc[len(frames["input"])] = ["b3", "adult", 0]
+    methods = {kind: {"method": kind} for kind in ("cell-key", "rounding", "suppression", "swapping")}
+    file = {"pipeline": settings, "set": changes, "methods": methods, "replicates": 1}
+    result = experiment(file, tmp_path / "tried", workers=1, **frames)
+    assert not result.failures and "nan" not in Report(tmp_path / "tried" / "report.html").text.split()
+    same = evaluate(settings, out=tmp_path / "same", protected=frames["input"], overrides=changes, **frames)
+    assert not same.areas["error"].any() and "exact in every" in str(same)

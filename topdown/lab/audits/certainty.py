@@ -8,7 +8,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from topdown.common.arrays import Ints
-from topdown.lab.evaluation.comparison import Table
+from topdown.lab.evaluation.comparison import Table, ones_of
 
 _WIDEST = 15
 """Values further from zero than this are pooled, since each alone is too rare to learn from."""
@@ -31,9 +31,9 @@ def certainty(clues: Iterable[Clues]) -> float:
     """
     every, ones = np.zeros((2, 2 * _WIDEST + 1))
     for seen, true, size in clues:
-        lone = true == 1
+        lone = ones_of(true)
         every += _histogram(seen, size)
-        ones += _histogram(csr_array(seen.multiply(lone)), int(lone.sum()))
+        ones += _histogram(csr_array(seen.multiply(lone)), lone.nnz)
     return float((ones**2 / np.maximum(every, 1)).sum() / ones.sum()) if ones.any() else math.nan
 
 

@@ -12,7 +12,7 @@ from topdown.common.arrays import Counts, Floats, Ints
 from topdown.geography.tree import Geography
 from topdown.lab.audits.rebuilding import Figures, proportional_fit, rebuild, rebuild_near
 from topdown.lab.audits.resolution import Resolution
-from topdown.lab.evaluation.comparison import Table, sparse
+from topdown.lab.evaluation.comparison import Table, ones_of, row_sums, sparse
 from topdown.lab.evaluation.publication import Publication
 from topdown.lab.evaluation.queries import Axes
 
@@ -50,7 +50,7 @@ class Attack:
         """Each area's total, shared out in its parent's proportions. It uses none of the area's detail."""
         kept = np.isin(self._parents[records.areas], self._parents[self.areas])
         parents = self.resolution.coarsened(Counts(*(each[kept] for each in records)).into(self._parents))
-        totals = self.as_published(records).sum(axis=1)
+        totals = row_sums(self.as_published(records))
         tables = (parents.between(parent, parent + 1) for parent in self._parents[self.areas])
         return self._joined(
             (table.cells, _share_out(int(total), table.counts))
@@ -107,11 +107,11 @@ class Attack:
         is the share of the guess's unique records that are truly unique. A share of nobody is NaN.
         """
         true = self.as_published(truth)
-        unique, claimed = true == 1, guess == 1
+        unique, claimed = ones_of(true), ones_of(guess)
         shares = {
             "match_rate": (true.minimum(guess).sum(), true.sum()),
-            "unique_match_rate": (unique.multiply(guess > 0).sum(), unique.sum()),
-            "unique_precision": (unique.multiply(claimed).sum(), claimed.sum()),
+            "unique_match_rate": (unique.minimum(guess).sum(), unique.sum()),
+            "unique_precision": (unique.minimum(claimed).sum(), claimed.sum()),
         }
         return {name: float(part / whole) if whole else math.nan for name, (part, whole) in shares.items()}
 

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from topdown.lab.evaluation.comparison import membership
+from topdown.lab.evaluation.comparison import membership, row_sums
 from topdown.lab.evaluation.publication import Records
 from topdown.lab.reports.page import Grid
 from topdown.lab.reports.plots import Map
@@ -58,7 +58,7 @@ def error_maps(pipeline: Pipeline, records: Records) -> list[Map]:
     land = points[known][:: 1 + len(points) // _LAND_POINTS]
     for name in pipeline.geographies:
         members = membership(records.geography, name)[:, np.flatnonzero(known)]
-        counts = members.sum(axis=1)
+        counts = row_sums(members)
         shown = counts > 0
         x, y = (members @ points[known])[shown].T / counts[shown]
         errors = records.table(name, ()).signed[shown].astype(float)

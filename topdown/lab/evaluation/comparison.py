@@ -139,6 +139,15 @@ def row_sums(table: Table, values: Ints | None = None) -> Ints:
     return np.diff(running[table.indptr])
 
 
+def ones_of(table: Table) -> Table:
+    """The table with only its counts of 1."""
+    ones = csr_array(
+        ((table.data == 1).astype(np.int64), table.indices, table.indptr), table.shape, copy=True
+    )
+    ones.eliminate_zeros()
+    return ones
+
+
 def membership(geography: Geography, name: str) -> Table:
     """`(areas of a level or an overlay, smallest areas)`: one where the second lies in the first."""
     ids, positions = geography.areas_of(name)

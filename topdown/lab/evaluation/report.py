@@ -95,7 +95,11 @@ def _diversity(found: Findings) -> Section:
         for name in found.geographies
     ]
     means = Grid("Mean diversity, weighted by population.", ["geography", "true", "published"], rows)
-    items = [_bias(found, "diversity", "true diversity"), means, _band_table(found, "diversity")]
+    items: list[Grid | Plots] = [
+        _bias(found, "diversity", "true diversity"),
+        means,
+        _band_table(found, "diversity"),
+    ]
     return Section("By diversity", text, items if found.queries.axes[found.groups] else [])
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
+import pyarrow.compute as pc
 
 from topdown.common.arrays import Counts, Ints
 from topdown.common.errors import UserError
@@ -95,7 +96,8 @@ def _first_members(release: Release, depth: int, geography: Geography) -> Ints:
     """For each area of a level of the release, a row of `geography` that lies in it, to carry its sums."""
     firsts = np.unique(release.geography.areas_of(release.pipeline.levels[depth])[1], return_index=True)[1]
     ids = release.geography.levels[-1].ids.take(firsts)
-    return pd.Index(geography.levels[-1].ids.to_pandas()).get_indexer(ids.to_pandas())
+    ours = geography.levels[-1].ids
+    return np.array(pc.index_in(ids.cast(ours.type), ours), np.int64)
 
 
 def _check_sums(pipeline: Pipeline, release: Release) -> None:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, is_dataclass
 from typing import Any
 
 import numpy as np
@@ -127,8 +127,7 @@ def _settings(recipe: Recipe) -> list[Any]:
     settings["privacy"].pop("ledger", None)
     if not recipe.pipeline.targets:
         settings["tables"] = None
-    method = recipe.method and [type(recipe.method).__name__, asdict(recipe.method)]  # type: ignore[call-overload]
-    return [settings, asdict(recipe.queries), recipe.reconstruction, recipe.compared, method]
+    return [settings, recipe.queries, recipe.reconstruction, recipe.compared, recipe.method]
 
 
 @dataclass
@@ -170,6 +169,8 @@ def _plain(value: Any) -> Any:
     """What JSON cannot hold. A DataFrame stands for itself."""
     if isinstance(value, pd.DataFrame):
         return id(value)
+    if is_dataclass(value) and not isinstance(value, type):
+        return [type(value).__name__, asdict(value)]
     if isinstance(value, np.ndarray):
         return value.tolist()
     return dict(value) if isinstance(value, Section) else str(value)

@@ -15,7 +15,7 @@ from topdown.lab.experiments.perturbing import CellKey, RandomRounding, Suppress
 from topdown.lab.experiments.swapping import Swapping
 from topdown.pipeline.fields import KeyProblem, Location, Positive, Section
 from topdown.pipeline.model import Pipeline
-from topdown.pipeline.sources import TableFile
+from topdown.pipeline.reading import TableFile
 from topdown.pipeline.targets import Share
 
 _MOST = 100

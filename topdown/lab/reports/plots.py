@@ -137,7 +137,7 @@ class Map:
         # A few extreme areas would wash out all the others.
         most = max(float(np.quantile(sizes, 0.99, method="higher")), 1.0)
         many = len(order) > 1000
-        axes.scatter(*self.land.T, 14, "#dde2e8", linewidths=0, rasterized=True)
+        axes.scatter(self.land[:, 0], self.land[:, 1], 14, "#dde2e8", linewidths=0, rasterized=True)
         dots = axes.scatter(
             self.x[order],
             self.y[order],
