@@ -55,8 +55,8 @@ def plan(
     with progress("Reading the geography"):
         batched = design.batched(read_geography(design.pipeline))
     check_rules(design, batched, earlier)
-    refuse_unfit_sums(design, batched.geography)
     determined = with_ties(design, batched.geography, tied_parts(design, batched.geography, earlier))
+    refuse_unfit_sums(design, batched.geography, determined)
     smallest = len(batched.geography.table)
     with progress("Working out the variances"), thread_pools().limit(limits=1):
         queries, overlays = find_errors(design, batched.geography, (respondents or smallest) / smallest)
