@@ -184,3 +184,9 @@ def test_a_folder_that_links_to_itself_is_refused(country):
     (country.save("all/a.csv", COUNTS).parent / "again").symlink_to(".")
     with pytest.raises(UserError, match="are the same folder"):
         country.counted(country.folder / "all")
+
+
+def test_a_32_bit_number_is_the_decimal_that_was_typed(country):
+    frame(COUNTS).assign(age=0.7).astype({"age": "float32"}).to_stata(country.folder / "a.dta")
+    counted = country.counted(country.folder / "a.dta", attributes__age={"breaks": [0, 0.7]})
+    assert [cell for _, cell, _ in counted] == [1, 3, 1]

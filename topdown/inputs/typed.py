@@ -103,7 +103,11 @@ class PackageFile:
 
     def batches(self) -> Iterator[dict[int, pa.Array]]:
         positions = sorted(set(self.found.values()))
-        frame = self._read(usecols=[self.headings[at] for at in positions])[0]
+        frame, about = self._read(usecols=[self.headings[at] for at in positions])
+        # Stata's 32-bit 0.7 arrives as 0.69999999, which would fall below a break at 0.7.
+        frame = frame.astype(
+            {name: "float32" for name in frame if about.readstat_variable_types[name] == "float"}
+        )
         return _frame_batches(frame, {at: own for own, at in enumerate(positions)}, self._request)
 
     def _read(self, **options: Any) -> Any:
