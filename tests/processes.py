@@ -23,8 +23,8 @@ import psutil
 import topdown
 from topdown.cli.entry import main
 
-ENVIRONMENT = {"PYTHONPATH": str(Path(__file__).parent)}
-PATIENCE = 300
+ENVIRONMENT = {"PYTHONPATH": os.pathsep.join(map(str, Path(__file__).parents[:2]))}
+PATIENCE = 120
 """Seconds. It only turns a hang into a failure."""
 
 

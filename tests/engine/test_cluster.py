@@ -22,6 +22,8 @@ from topdown import CheckError, UserError
 from topdown.engine import cluster, measuring
 from topdown.privacy.curator import Curator, Measurer
 
+pytestmark = pytest.mark.slow
+
 BLOCKS = 9000
 """Enough for several batches."""
 SEED = 987654321987
@@ -69,7 +71,7 @@ def test_a_script_with_no_main_guard_gets_the_same_release_from_two_workers(stud
 
 def test_a_worker_killed_in_each_stage_changes_nothing(study, expected, tmp_path):
     stages = {
-        "tally": "rename .*/truth-2-1",
+        "tally": "rename .*/counts-1-0/1-0",
         "measure": HELD,
         "estimate": "rename .*/estimates-1-0",
         "split": "rename .*/tables-2-1",

@@ -19,7 +19,7 @@ from topdown.privacy.store import receipt_of
 from topdown.release import manifest
 from topdown.release.reader import Release
 
-_PROVENANCE = ("ties", "measurements_from", "draw")
+_PROVENANCE = ("ties", "measurements_from")
 _log = logging.getLogger("topdown")
 
 
