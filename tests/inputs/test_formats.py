@@ -44,6 +44,7 @@ WRITERS = {
     "a.PARQUET": pd.DataFrame.to_parquet,
     "a.XLSX": lambda table, path: table.to_excel(path, engine="openpyxl"),
     "a.CSV.GZ": lambda table, path: path.write_bytes(gzip.compress(table.to_csv().encode())),
+    "a.csv.zst": lambda table, path: path.write_bytes(pa.compress(table.to_csv().encode(), "zstd")),
     "a.csv.bz2": lambda table, path: path.write_bytes(bz2.compress(table.to_csv().encode())),
 }
 

@@ -109,7 +109,7 @@ def test_a_slip_in_where_does_not_lose_rows_in_silence(country, caplog):
     with pytest.raises(UserError, match="line 8: year '#REF!' is a spreadsheet's error"):
         country.counted(f"{YEARS}\n#REF!,{ROWS[0]}", input__where={"year": 2021})
     assert country.counted(f"{YEARS}\n,{ROWS[0]}", input__where={"year": [2021, 2012]}) == COUNTED
-    assert "has ['2012']" in caplog.text and "line 8: year is empty" in caplog.text
+    assert "has ['2012']" in caplog.text and "line 8: year '' is empty" in caplog.text
 
 
 def test_the_geography_and_its_lookups_take_the_same_settings(country):
@@ -171,3 +171,10 @@ def test_a_pivot_table_is_read_as_pandas_holds_it_and_as_it_saves_it(country):
     wide = {"input__count": None, "input__wide": ["sex", "age"], "input__zero": ""}
     assert country.counted(pivot, **wide) == COUNTED
     assert country.counted(country.folder / "pivot.xlsx", **wide, input__header_rows=3) == COUNTED
+
+
+def test_a_range_chooses_numbers_of_any_size_and_names_other_text(country, caplog):
+    table = frame(COUNTS + "01001,male,1,1\n01001,male,2,1").assign(pay=["0", "17.5", "9e8", "-0.5", "N"])
+    assert country.counted(table, input__where={"pay": {"from": 0, "to": 10**9}}) == COUNTED
+    assert "pay 'N' is not a number, so input.where.pay leaves out" in caplog.text
+    assert country.counted(table, input__where={"pay": {"from": 0, "to": 17}}) == COUNTED[:2]

@@ -1,6 +1,5 @@
 """A user's table, in whatever files and format, as chunks of the rows that count."""
 
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,20 +8,18 @@ from typing import Protocol
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from topdown.common.arrays import Bools
 from topdown.common.errors import UserError, unknown
 from topdown.inputs import typed, workbook
+from topdown.inputs.choices import Slips, meets
 from topdown.inputs.columns import Column, Place
 from topdown.inputs.delimited import DelimitedFile
 from topdown.inputs.files import File, list_files, reading
 from topdown.inputs.lines import FixedWidthFile
 from topdown.inputs.request import Request
-from topdown.inputs.text import SPREADSHEET_ERROR, among, filled, flags, matches
+from topdown.inputs.text import filled
 from topdown.pipeline.reading import EVERY_COLUMN, Choice, Skip, TableFile
-
-_log = logging.getLogger(__name__)
 
 
 class Table(Protocol):
@@ -108,10 +105,7 @@ def matching(chunk: Chunk, where: Mapping[str, Choice]) -> Bools:
     """Whether each row meets the choice for every named column."""
     chosen = np.ones(len(chunk), bool)
     for name, choice in where.items():
-        column = chunk.column(name)
-        listed = column.marked({name: choice.texts})
-        column.refuse(matches(column.values, SPREADSHEET_ERROR) & ~listed, "is a spreadsheet's error")
-        chosen &= (listed != choice.negated)[column.codes]
+        chosen &= meets(chunk.column(name), choice)
     return chosen
 
 
@@ -158,22 +152,13 @@ def _shifted(place: Place, start: int) -> Place:
 
 
 def _chosen(chunks: Iterator[Chunk], request: Request) -> Iterator[Chunk]:
-    """The rows that `where` chooses. A slip in it would lose rows, so say what it does not find."""
+    """The rows that `where` chooses."""
     where, key = request.file.where, f"{request.key}.where"
-    unseen = {name: pa.array(choice.texts) for name, choice in where.items() if choice.listed}
-    blanks = {name for name, choice in where.items() if not (choice.blank or choice.negated)}
+    slips = {name: Slips(choice, f"{key}.{name}") for name, choice in where.items()}
     read = kept = 0
     for chunk in chunks:
         for name in where:
-            column = chunk.column(name)
-            if len(unseen.get(name, ())):
-                seen = [*column.values.to_pylist(), *(column.unlabelled or column.values[:0]).to_pylist()]
-                unseen[name] = unseen[name].filter(~among(unseen[name], seen))
-            if name in blanks and (row := column.first(flags(pc.equal(column.values, "")))) is not None:
-                _log.warning(
-                    "%s: %s is empty, so %s leaves out this row and its like", chunk.place(row), name, key
-                )
-                blanks.remove(name)
+            slips[name].watch(chunk.column(name))
         chosen = chunk.only(matching(chunk, where))
         read, kept = read + len(chunk), kept + len(chosen)
         if len(chosen):
@@ -181,6 +166,5 @@ def _chosen(chunks: Iterator[Chunk], request: Request) -> Iterator[Chunk]:
     table = table_name(request.file.path, request.key)
     if read and not kept:
         raise UserError(f"{table}: no row meets {key}")
-    for name, values in unseen.items():
-        if read and len(values):
-            _log.warning("%s.%s: no row of %s has %.200s", key, name, table, values.to_pylist())
+    for each in slips.values() if read else ():
+        each.warn(table)

@@ -91,7 +91,7 @@ def _not_negative(number: Fraction) -> Fraction:
     return number
 
 
-def _range(given: dict[str, Any]) -> range:
+def whole_range(given: dict[str, Any]) -> range:
     if set(given) != {"from", "to"} or not all(re.fullmatch(r"-?\d{1,18}", str(v)) for v in given.values()):
         raise ValueError(f"a range is two whole numbers, as in {{from: 0, to: 17}}, not {given}")
     return range(int(given["from"]), int(given["to"]) + 1)
@@ -99,7 +99,7 @@ def _range(given: dict[str, Any]) -> range:
 
 def _values(given: Any, info: ValidationInfo) -> tuple[Value, ...]:
     """A list, a range, or one value."""
-    items = _range(given) if isinstance(given, dict) else given
+    items = whole_range(given) if isinstance(given, dict) else given
     items = items if isinstance(items, list | tuple | range) else [items]
     if len(items) > limits.ENTRIES:
         raise ValueError(f"has {len(items):,} values; the limit is {limits.ENTRIES:,}")

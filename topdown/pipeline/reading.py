@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, model_validator
 
-from topdown.pipeline.fields import KeyProblem, Section, Source, Values
+from topdown.pipeline.fields import KeyProblem, Section, Source, whole_range
 
 
 def _encoding(name: str) -> str:
@@ -43,12 +43,10 @@ ColumnMarks = Annotated[dict[str, Marks], BeforeValidator(_by_column)]
 class Choice(Section):
     """The values that a row must have in some column or, under `not`, those that it must not have."""
 
-    values: Values | None = None
-    blank: bool = False
-    """Whether an empty cell is among the values."""
+    texts: tuple[str, ...] = ()
+    ends: tuple[int, int] | None = None
+    """The first and the last number of a range, in place of `texts`."""
     negated: bool = False
-    listed: bool = False
-    """Whether the values were written out, and not as a range."""
 
     @model_validator(mode="before")
     @classmethod
@@ -57,16 +55,13 @@ class Choice(Section):
             return given
         negated = isinstance(given, dict) and given.keys() == {"not"}
         values = given["not"] if negated else given
-        if isinstance(values, dict | range):
-            return {"values": values, "negated": negated}
-        filled = [value for value in _marks(values) if value != ""]
-        blank = len(filled) < len(_marks(values))
-        values = None if blank and not filled else filled
-        return {"values": values, "blank": blank, "negated": negated, "listed": True}
-
-    @property
-    def texts(self) -> list[str]:
-        return [*map(str, self.values or ()), *[""] * self.blank]
+        values = whole_range(values) if isinstance(values, dict) else values
+        if isinstance(values, range) and values and values.step == 1:
+            return {"ends": (values[0], values[-1]), "negated": negated}
+        values = list(values if isinstance(values, range) else _marks(values))
+        if not values or any(each is None or isinstance(each, list | dict) for each in values):
+            raise ValueError(f'expected values, such as [2021, ""], or a range, not {given!r:.80}')
+        return {"texts": list(map(str, values)), "negated": negated}
 
 
 class Skip(Section):
