@@ -169,8 +169,8 @@ class BatchedGeography:
         """Each column's sums in the areas of each level above the lowest."""
         sums = {}
         for name in self._columns:
-            levels = [np.asarray(self.geography.table[name], np.float64)]
+            levels: list[Floats] = [np.asarray(self.geography.table[name], np.float64)]
             for level in reversed(self.geography.levels[1:]):
-                levels.insert(0, np.bincount(level.parents, levels[0]))
+                levels.insert(0, np.bincount(level.parents, levels[0]).astype(np.float64))
             sums[name] = levels[:-1]
         return sums

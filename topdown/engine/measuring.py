@@ -73,15 +73,15 @@ def measure(shared: tuple[Job, Measurer], batch: Batch) -> dict[Draw, str]:
     areas, budget, hashes = job.areas(batch), job.design.budget, {}
     for draw in drawn_kinds(budget, batch):
         queries, part = budget.queries(draw, batch.depth), job.published.path(draw, batch)
+        commit = partial(measurer.commit, draw, batch.depth, batch.number, part)
         if draw == "medians":  # They are of official areas, as those of pieces could not be put together.
             ids, groups = areas.official
-            encode, masks = partial(encode_medians, ids, queries), None
+            commit = partial(commit, partial(encode_medians, ids, queries), groups=groups)
         elif draw == "sums":
-            encode, masks, groups = partial(encode_noisy_sums, areas.ids, queries), None, None
+            commit = partial(commit, partial(encode_noisy_sums, areas.ids, queries))
         else:
-            layout, groups = job.layout(areas), None
-            encode, masks = layout.encode, layout.masks
-        commit = partial(measurer.commit, draw, batch.depth, batch.number, part, encode, masks, groups)
+            layout = job.layout(areas)
+            commit = partial(commit, layout.encode, layout.masks)
         hashes[draw] = _censored(commit)
     return hashes
 
