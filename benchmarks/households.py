@@ -5,6 +5,7 @@ Usage: python benchmarks/households.py agreement|sizes|income [--runs N] [--data
 """
 
 import argparse
+import logging
 import resource
 import runpy
 import shutil
@@ -135,7 +136,7 @@ def size_errors(true: tuple[Floats, Floats], runs: list[tuple[Floats, Floats]]) 
 def income(args: argparse.Namespace, scratch: Path) -> None:
     """Mean income by area at rho 1 in all, and how often its 90% margin covers the clipped truth."""
     folder = args.data / "acs-2019"
-    declared = {"column": "PINCP", "from": 0, "to": TOP_INCOME, "levels": ["nation", "puma"], "share": "1/4"}
+    declared = {"column": "PINCP", "from": 0, "to": TOP_INCOME, "levels": args.levels, "share": args.share}
     changes = {"privacy.rho": 1, "sums": {"income": declared | {"where": {"age": {"from": 15, "to": 99}}}}}
     if not args.whole:
         changes |= {"attributes": {"age": {"from": 0, "to": 99}, "sex": [1, 2]}, "constraints": None}
@@ -199,9 +200,12 @@ if __name__ == "__main__":
     parser.add_argument("benchmark", choices=benchmarks)
     parser.add_argument("--runs", type=int, default=10)
     parser.add_argument("--whole", action="store_true", help="income: with all nine attributes of acs-2019")
+    parser.add_argument("--share", default="1/2", help="income: the sum's share of the budget")
+    parser.add_argument("--levels", nargs="+", default=["puma"], help="income: where the sum is measured")
     parser.add_argument("--persons", type=int, default=10_000_000)
     parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--data", type=Path, default=Path(__file__).parents[2] / "shared" / "data")
     arguments = parser.parse_args()
+    logging.getLogger("topdown").setLevel(logging.ERROR)
     with TemporaryDirectory() as temporary:
         benchmarks[arguments.benchmark](arguments, Path(temporary))
