@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow.compute as pc
 
-from topdown.common.arrays import Counts, Ints
+from topdown.common.arrays import Counts, Ints, run_starts
 from topdown.common.errors import UserError
 from topdown.geography.ids import changes, ranked
 from topdown.geography.tree import Geography
@@ -82,16 +82,17 @@ class Subtotals:
                 f"the other areas of its {level.name}",
             )
         yield *self._halves(np.zeros(self._sums.shape[1], np.int32)), "all the other areas"
-        yield *self._beginnings(), "the areas whose ids begin with its own"
+        if np.ptp(id_lengths(self._geography.levels[-1].ids)):
+            yield *self._beginnings(), "the areas whose ids begin with its own"
 
     def _halves(self, groups: Ints) -> tuple[Ints, int]:
-        sums = np.zeros((2, groups.max() + 1), np.int64)
-        for own, whole in zip(self._sums, sums, strict=True):
-            np.add.at(whole, groups, own)
-        tried = np.bincount(groups, self._sums[0] > 0) > 2  # Two equal areas are no sum.
-        return np.flatnonzero((2 * self._sums == sums[:, groups]).all(axis=0) & tried[groups]), int(
-            tried.sum()
-        )
+        """The areas that are half of their group, and the groups tried. A group's areas stand together."""
+        starts = run_starts(groups)
+        sums = np.add.reduceat(self._sums, starts, axis=1)
+        tried = np.add.reduceat(self._sums[0] > 0, starts, dtype=np.int32) > 2  # Two equal areas are no sum.
+        halves = np.flatnonzero(2 * self._sums[1] == sums[1].take(groups))
+        own = groups[halves]
+        return halves[(2 * self._sums[0, halves] == sums[0, own]) & tried[own]], int(tried.sum())
 
     def _beginnings(self) -> tuple[Ints, int]:
         """Codes such as NUTS, where XA1 is the sum of XA11 and XA12 though no level says so."""
