@@ -50,7 +50,7 @@ def test_rates_agree_with_a_count_by_hand():
     truth = Counts(np.array([0, 0, 1]), np.array([0, 1, 3]), np.array([3, 1, 1]))
     published = truth._replace(cells=np.array([0, 1, 2]))
     attack = Attack.of(Resolution.of(pipeline), read_geography(pipeline), 0)
-    assert match_rates(attack, truth, published, attack.rebuilt(published)) == {
+    assert match_rates(attack, truth, published) == {
         "match_rate": 4 / 5,
         "unique_match_rate": 1 / 2,
         "unique_precision": 1 / 2,

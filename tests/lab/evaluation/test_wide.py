@@ -54,6 +54,12 @@ def test_an_attack_tells_apart_only_what_its_margins_show():
     assert resolution.shows(("half", "c")) and not resolution.shows(("a",))
 
 
+def test_exact_tables_have_all_the_risk_though_no_query_has_every_attribute():
+    result = evaluate(SETTINGS, protected=people(0), **FRAMES)
+    assert result.metrics.query("metric == 'unique_certainty'")["value"].item() == 1
+    assert "going by b and c" in " ".join(str(result).split())
+
+
 @pytest.mark.slow
 def test_dealt_releases_are_attacked_and_compared(tmp_path, monkeypatch):
     monkeypatch.setattr(plots, "draw", lambda *_: "<svg/>")

@@ -19,7 +19,6 @@ from topdown.inputs.headings import with_headings
 from topdown.inputs.records import read_truth
 from topdown.lab.audits.matching import AREAS, Attack
 from topdown.lab.audits.resolution import Resolution
-from topdown.lab.evaluation.comparison import Table
 from topdown.lab.reports.words import percent
 from topdown.pipeline.design import Design
 from topdown.pipeline.load import PipelineSource, load_pipeline
@@ -109,8 +108,7 @@ def audit_reconstruction(
     truth = read_truth(own.pipeline, tree)
 
     def rates(published: Counts) -> dict[str, float]:
-        attack = Attack.of(resolution, tree, seed, areas)
-        return match_rates(attack, truth, published, attack.rebuilt(published))
+        return match_rates(Attack.of(resolution, tree, seed, areas), truth, published)
 
     rows = []
     for budget, design in sorted(designs.items(), reverse=True):
@@ -127,11 +125,11 @@ def audit_reconstruction(
     return ReconstructionAudit(means, resolution.margins, sampled, confidential, attributes)
 
 
-def match_rates(attack: Attack, truth: Counts, published: Counts, rebuilt: Table) -> dict[str, float]:
-    """`Attack.rates` of the records `rebuilt` from margins of `published`, of the baseline, and of the
+def match_rates(attack: Attack, truth: Counts, published: Counts) -> dict[str, float]:
+    """`Attack.rates` of the records rebuilt from margins of `published`, of the baseline, and of the
     `full_table`, which is `published` itself."""
     guesses = {
-        "": rebuilt,
+        "": attack.rebuilt(published),
         "baseline_": attack.baseline(published),
         "full_table_": attack.as_published(published),
     }

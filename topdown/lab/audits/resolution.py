@@ -38,6 +38,16 @@ class Resolution:
             )
         return Resolution(pipeline, chosen, kinds)
 
+    @staticmethod
+    def published(pipeline: Pipeline, queries: Queries) -> "Resolution":
+        """That of the most detailed table of the smallest areas, in which exact figures would show every
+        unique record. On more attributes than that, no method would seem to have any risk."""
+        schema, tables = pipeline.cells, queries.published(pipeline.levels[-1]).values()
+        finest = max(tables, key=lambda axes: schema.margin(axes).size)
+        if schema.margin(finest).size == schema.size:
+            return Resolution.of(pipeline)
+        return Resolution(pipeline, (finest,), _refinement(schema, [finest]))
+
     @property
     def attributes(self) -> list[str]:
         return [axis.name for axis in self.kinds.axes]

@@ -105,7 +105,7 @@ def _scores(sides: Sides, queries: Queries, groups: str) -> Iterator[Score]:
     yield from score(sides.records, pipeline.geographies, queries, groups)
     yield from target_rows(pipeline, sides.records)
     # Protected records need no rebuilding: an attacker takes them as they stand.
-    attack = Attack.of(Resolution.of(pipeline), geography, seed=0)
+    attack = Attack.of(Resolution.published(pipeline, queries), geography, seed=0)
     yield from attack_rows(attack, truth, [attack.as_published(published)], attack.baseline(published))
     yield from cap_rows(pipeline, geography, truth)
     if sides.release:

@@ -7,7 +7,7 @@ from topdown.lab.evaluation.areas import worst_areas
 from topdown.lab.evaluation.cap import cap_sentence
 from topdown.lab.evaluation.findings import Findings
 from topdown.lab.evaluation.metrics import ALL, ERROR
-from topdown.lab.evaluation.risk import CERTAINTY, GUESSED
+from topdown.lab.evaluation.risk import CERTAINTY, GUESSED, UNIQUE
 from topdown.lab.reports import words
 from topdown.lab.reports.words import counted, listed, number
 from topdown.release.ancestry import statement_of
@@ -17,13 +17,17 @@ from topdown.release.reader import Release
 def opening(found: Findings, name: str, release: Release | None) -> dict[str, str]:
     """`name` is that of the release, or of the file that another system protected."""
     level = found.pipeline.levels[-1]
-    shares = (found.banded(level, "", "attack", metric).get(ALL, math.nan) for metric in (CERTAINTY, GUESSED))
+    attacked = (
+        found.banded(level, "", "attack", metric).get(ALL, math.nan)
+        for metric in (UNIQUE, CERTAINTY, GUESSED)
+    )
+    attributes = Resolution.published(found.pipeline, found.queries).attributes
     return {
         "What was protected": _subject(found, name, release),
         "How accurate it is": _accuracy(found),
         "Targets": _targets(found),
         "What is promised": _promise(release),
-        "What an attack found": words.attack(level, Resolution.of(found.pipeline).attributes, *shares),
+        "What an attack found": words.attack(level, attributes, *attacked),
     }
 
 
@@ -44,10 +48,10 @@ def _accuracy(found: Findings) -> str:
     sentences = [f"The totals are exact in every {listed(exact)}."] if exact else []
     if off:
         worst = worst_areas(found.areas, 1).sort_values("error", key=abs).iloc[-1]
+        area = " ".join(dict.fromkeys([worst["geography"], worst["label"]]))  # A lone top area is named so.
         sentences += [
             f"On average, the total is off by {listed(off)}.",
-            f"Furthest off is {worst['geography']} {worst['label']}, published as {worst['published']:,} "
-            f"for a true {worst['true']:,}.",
+            f"Furthest off is {area}, published as {worst['published']:,} for a true {worst['true']:,}.",
         ]
     return " ".join(sentences)
 

@@ -3,7 +3,7 @@
 import math
 
 from topdown.lab.evaluation.metrics import ALL, ERROR, QUERY_ERROR
-from topdown.lab.evaluation.risk import CERTAINTY, GUESSED, attack_key
+from topdown.lab.evaluation.risk import CERTAINTY, GUESSED, UNIQUE, attack_key
 from topdown.lab.experiments.results import Runs
 from topdown.lab.experiments.study import Study
 from topdown.lab.reports import words
@@ -15,12 +15,14 @@ def opening(study: Study) -> dict[str, str]:
     if study.ours:
         runs = study.featured
         assert runs.arm.statement is not None
-        shares = (runs.mean(attack_key(study.level, metric)) for metric in (CERTAINTY, GUESSED))
+        attacked = (runs.mean(attack_key(study.level, metric)) for metric in (UNIQUE, CERTAINTY, GUESSED))
         summary |= {
             "Targets": _targets(study),
             "How accurate it is": _accuracy(runs),
             "What is promised": words.odds(runs.arm.statement),
-            "What an attack found": words.attack(study.level, runs.arm.recipe.resolution.attributes, *shares),
+            "What an attack found": words.attack(
+                study.level, runs.arm.recipe.resolution.attributes, *attacked
+            ),
         }
         summary |= {"The other methods": _others(study)} if study.others else {}
     return summary

@@ -13,6 +13,7 @@ from topdown.lab.experiments.trials import RECONSTRUCTION
 from topdown.lab.reports.page import Grid, Plots, Section
 from topdown.lab.reports.plots import Bars, Lines
 from topdown.lab.reports.words import number, percent
+from topdown.privacy.accounting import figure
 
 _MOST_BUDGETS = 3
 _MOST_TICKS = 7
@@ -110,7 +111,7 @@ def _ticks(study: Study) -> dict[float, str]:
     apart, kept = np.log(study.ours[-1].arm.epsilon / first.epsilon) / _MOST_TICKS, [first]
     for arm in others:
         kept += [arm] * bool(np.log(arm.epsilon / kept[-1].epsilon) > apart)
-    return {arm.epsilon: epsilon_text(arm) for arm in kept}
+    return {arm.epsilon: figure(arm.epsilon, digits=4) for arm in kept}
 
 
 def _splits(study: Study) -> Section:

@@ -74,7 +74,13 @@ class Study:
 
 
 def epsilon_text(arm: Arm) -> str:
-    return figure(arm.epsilon, digits=4) if arm.statement else "none"
+    """A tied variant's true loss includes that of the releases that it rests on."""
+    if not arm.statement:
+        return "none"
+    combined = arm.statement.get("combined")
+    return figure(arm.epsilon, digits=4) + (
+        f" ({figure(combined['epsilon'], digits=4)} with ties)" if combined else ""
+    )
 
 
 def targets_text(runs: Runs) -> tuple[str, str]:

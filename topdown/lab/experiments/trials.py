@@ -59,7 +59,10 @@ class Recipe:
 
     @property
     def resolution(self) -> Resolution:
-        return Resolution.of(self.pipeline, self.reconstruction.margins if self.reconstruction else ())
+        """That at which risk is measured."""
+        if self.reconstruction and self.reconstruction.margins:
+            return Resolution.of(self.pipeline, self.reconstruction.margins)
+        return Resolution.published(self.pipeline, self.queries)
 
 
 @dataclass(frozen=True, repr=False)
@@ -100,15 +103,19 @@ def _topdown(data: Data, recipe: Recipe, attack: Attack, seed: int) -> tuple[Pub
     published = _simulate(data, recipe, pipeline.postprocess.estimator, seed)
     guesses = [attack.as_published(published)]
     if recipe.reconstruction:
-        rebuilt = attack.rebuilt(published)
-        rates = match_rates(attack, data.truth, published, rebuilt)
-        rows = [
-            Score(pipeline.levels[-1], "", RECONSTRUCTION, ALL, name, len(attack.areas), rate)
-            for name, rate in rates.items()
-        ]
-        guesses += [rebuilt, *_refitted(data, recipe, attack, seed)]
+        rows = list(_audited(data, recipe, recipe.reconstruction, published, seed))
+        guesses += [attack.rebuilt(published), *_refitted(data, recipe, attack, seed)]
     rows += attack_rows(attack, data.truth, guesses, attack.baseline(published))
     return Records.of(pipeline.cells, data.geography, data.truth, published), rows
+
+
+def _audited(
+    data: Data, recipe: Recipe, asked: Reconstruction, published: Counts, seed: int
+) -> Iterator[Score]:
+    """The rates that `topdown audit reconstruction` gives."""
+    attack = Attack.of(Resolution.of(recipe.pipeline, asked.margins), data.geography, seed, asked.areas)
+    for name, rate in match_rates(attack, data.truth, published).items():
+        yield Score(recipe.pipeline.levels[-1], "", RECONSTRUCTION, ALL, name, len(attack.areas), rate)
 
 
 def _refitted(data: Data, recipe: Recipe, attack: Attack, seed: int) -> Iterator[Table]:

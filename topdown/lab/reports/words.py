@@ -66,16 +66,16 @@ def odds(terms: Statement) -> str:
     )
 
 
-def attack(level: str, attributes: Sequence[str], sure: float, guessed: float) -> str:
-    """The certainty about unique records that the attack gave, and that a guess alone does."""
+def attack(level: str, attributes: Sequence[str], unique: float, sure: float, guessed: float) -> str:
+    """The certainty about so many `unique` records that the attack gave, and that a guess alone does."""
     if math.isnan(sure):
         return f"No record in the attack's sample is the only one of its kind in its {level}."
     kind = listed(attributes) or "area alone"
     return (
         f"Take a record that is the only one of its kind in its {level}, going by {kind}. Somebody who saw "
-        f"the true records would be 100% sure of that. From these tables our attack was {percent(sure)} sure "
-        f"on average, and a guess from the surrounding area alone was {percent(guessed)} sure. Another "
-        "attack may do better."
+        f"the true records would be 100% sure of that. Over {counted(round(unique), 'such record')}, our "
+        f"attack on these tables was {percent(sure)} sure on average, and a guess from the surrounding area "
+        f"alone was {percent(guessed)} sure. Another attack may do better."
     )
 
 
