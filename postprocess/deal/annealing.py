@@ -8,12 +8,13 @@ records are dealt at random. A *round* offers the records each kind of move once
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import count
+from itertools import count, pairwise
 
 import numpy as np
 
 from topdown.common.arrays import Floats, Ints
 from topdown.postprocess.deal.changing import change, copy, interchange
+from topdown.postprocess.deal.dispersion import dispersion
 from topdown.postprocess.deal.exchanging import exchange, shuffle
 from topdown.postprocess.deal.moves import Moves
 from topdown.postprocess.deal.records import Records, State, add_up
@@ -21,6 +22,8 @@ from topdown.postprocess.deal.records import Records, State, add_up
 _FEWEST_ROUNDS, _MOST_ROUNDS, _ROUNDS_AT_UNIT_NOISE = 6, 20, 16
 """Rounds go with 1 / σ. What the fewest leave unfitted is lost in noise of σ = 3, and even without noise
 more than the most gain little."""
+_TOP_WORK = 1_500_000
+"""Records times rounds that an area of the top level gets in any case, which take about a second."""
 _EXTRA_ROUNDS, _STILL_FALLING = 20, 0.1
 """A round is repeated if it lowered the error by more than this part of what is left, so often at most."""
 _COOLING = 10
@@ -51,11 +54,17 @@ class Annealing:
     state: State
     sizes: Sequence[int]
     """The entries of each query."""
+    is_last: bool
+    """Whether these are single records. Bundles need only a rough fit, which later stages mend."""
     rng: np.random.Generator
 
     def change(self, shares: Sequence[Floats], interchanged: Sequence[int]) -> None:
         """Fit an area of the top level. Values are offered by their `shares`, `(values,)` each."""
-        records, state, temperatures = self.records, self.state, self._temperatures()
+        records, state, temperatures = (
+            self.records,
+            self.state,
+            self._temperatures(_TOP_WORK // len(self.records)),
+        )
         offers = _offers(shares) + state.coding.firsts[:-1, None].astype(np.uint32)
 
         def make_round(temperature: float) -> float:
@@ -71,12 +80,15 @@ class Annealing:
     def exchange(self, moves: Moves, bayes: bool) -> None:
         """Fit the children of one parent to their estimates or, with `bayes`, to their posterior means."""
         make_round = partial(self._exchange, moves, np.full(len(moves.keys), len(self.records)), count())
-        temperatures = self._temperatures()
-        if bayes and temperatures[-1] < 1:  # Otherwise the noise is so slight that the two are the same.
-            self._cool(make_round, [each for each in temperatures if each > 1] + [1.0] * _SETTLING)
-            self.state.excess[:] = self._from_posterior_mean(make_round)
-            temperatures = list(self.state.weights.mean(dtype=np.float64) * _REFITTING)
-        self._cool(make_round, temperatures)
+        # A last temperature above 1 means noise so slight that the posterior is the estimate.
+        if bayes and self.is_last and self._temperatures()[-1] < 1:
+            weights = self.state.weights.copy()
+            self._weaken_prior()
+            self._cool(make_round, [each for each in self._temperatures() if each > 1] + [1.0] * _SETTLING)
+            self.state.excess[:], self.state.weights[:] = self._from_posterior_mean(make_round), weights
+            self._cool(make_round, list(weights.mean(dtype=np.float64) * _REFITTING))
+        else:
+            self._cool(make_round, self._temperatures())
 
     def _exchange(self, moves: Moves, found: Ints, turns: Iterator[int], temperature: float) -> float:
         """A round of two swaps, the usual trades and some rare ones. A swap stands in for a dropped trade."""
@@ -88,6 +100,14 @@ class Annealing:
             exchange(self.records, moves, chosen[k : k + step], self.state, temperature, self._seed(), found)
             for k in range(0, len(chosen), step)
         )
+
+    def _weaken_prior(self) -> None:
+        """Weigh each query more by as much as the areas differ in it, beyond what chance would give."""
+        counts, (_, excess, weights, _) = np.zeros(self.state.excess.shape), self.state
+        add_up(self.state.coding, self.records, np.ones(len(self.records), np.int64), counts)
+        for q, (start, stop) in enumerate(pairwise(np.cumsum([0, *self.sizes]))):
+            own = counts[:, start:stop]
+            weights[:, q] *= dispersion(own, own - excess[:, start:stop], weights[:, q])
 
     def _from_posterior_mean(self, make_round: Round) -> Floats:
         """Sample the posterior, and return the last sample's answers less the mean's: `(areas, entries)`."""
@@ -110,8 +130,8 @@ class Annealing:
                     break
                 spare -= 1
 
-    def _temperatures(self) -> list[float]:
-        """From one that suits a typical query to one that suits the noisiest.
+    def _temperatures(self, rounds: int = 0) -> list[float]:
+        """From one that suits a typical query to one that suits the noisiest, in `rounds` or more.
 
         At a temperature of k / σ², a count is left about k from its estimate. So k starts at σ or, since
         counts are whole, at 1.
@@ -120,8 +140,9 @@ class Annealing:
         ends = np.array([np.median(weights), weights.min()])
         sigmas = ends**-0.5
         first, last = ends * np.maximum(sigmas, 1) / [1, _COOLING]
-        rounds = np.clip(_ROUNDS_AT_UNIT_NOISE / sigmas[0], _FEWEST_ROUNDS, _MOST_ROUNDS)
-        return [float(each) for each in np.geomspace(first, last, int(rounds))]
+        wanted = max(rounds, _ROUNDS_AT_UNIT_NOISE / sigmas[0]) if self.is_last else 0
+        rounds = int(np.clip(wanted, _FEWEST_ROUNDS, _MOST_ROUNDS))
+        return [float(each) for each in np.geomspace(first, last, rounds)]
 
     def _seed(self) -> int:
         return int(self.rng.integers(2**61))

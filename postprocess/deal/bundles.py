@@ -41,7 +41,8 @@ def to_move(counts: Ints, size: int, leaving: Floats, most: int, rng: np.random.
     `leaving` is, for each row, the largest share of any of its entries that is in excess.
     """
     larger, rest = np.divmod(counts, size * RATIO)
-    sampled = most / RATIO / max(larger.sum(), 1)
+    # All are opened if there is room. Otherwise a small sample does, beside those that are wanted.
+    sampled = 1 if RATIO * larger.sum() <= most else most / RATIO**2 / larger.sum()
     wanted = _SURPLUS * leaving
     wanted *= min(1, most / RATIO / max(wanted @ larger, 1))
     return np.asarray(rest // size + RATIO * rng.binomial(larger, np.minimum(sampled + wanted, 1)))

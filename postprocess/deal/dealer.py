@@ -78,7 +78,7 @@ class Dealer:
         pieces = bundles.deal_at_random(area.core._replace(areas=area.core.cells), area.core, sizes[0], rng)
         table = pieces._replace(cells=to_cells(self.zeros.draw(pieces.cells, shares, rng), shape))
         interchanged = sorted({axis.attribute for axis in self.fixed}) if self.crossing else []
-        return self._fit(table, area, sizes, rng, lambda annealing, _: annealing.change(shares, interchanged))
+        return self._fit(table, area, sizes, rng, lambda annealing: annealing.change(shares, interchanged))
 
     def deal(self, parent: Counts, family: Family) -> Counts:
         """The tables of a parent's children."""
@@ -89,11 +89,9 @@ class Dealer:
         )
         if family.core.areas[0] == family.core.areas[-1] or not len(self._moves.keys):
             return table.summed()
-
-        def anneal(annealing: Annealing, size: int) -> None:
-            annealing.exchange(self._moves, self.bayes and size == 1)
-
-        return self._fit(table, family, sizes, rng, anneal)
+        return self._fit(
+            table, family, sizes, rng, lambda annealing: annealing.exchange(self._moves, self.bayes)
+        )
 
     @cached_property
     def _coding(self) -> Coding:
@@ -109,7 +107,7 @@ class Dealer:
         family: Family,
         sizes: Sequence[int],
         rng: np.random.Generator,
-        anneal: Callable[[Annealing, int], None],
+        anneal: Callable[[Annealing], None],
     ) -> Counts:
         """Anneal a table in stages, with bundles of these sizes."""
         if not self.queries:
@@ -122,7 +120,7 @@ class Dealer:
                 moved = bundles.to_move(table.counts, size, leaving, family.capacity, rng)
             records = rows if (moved == 1).all() else np.repeat(rows, moved, axis=0)
             if len(records):
-                anneal(Annealing(records, state, [margin.size for margin in self.queries], rng), size)
+                anneal(Annealing(records, state, [margin.size for margin in self.queries], size == 1, rng))
             rest = table._replace(counts=table.counts - size * moved)
             staying = Counts(*(field[rest.counts > 0] for field in rest))
             table = Counts.join([staying, to_counts(self._coding, records, size)]).summed()

@@ -13,7 +13,7 @@ import numpy as np
 
 from topdown.common.arrays import Bools, Ints
 from topdown.common.margins import Axis, Margin
-from topdown.common.schema import common_classes
+from topdown.common.schema import common_classes, follows_from
 from topdown.postprocess.deal.zeros import Zeros
 
 
@@ -88,9 +88,5 @@ def _classes(sizes: Sequence[int], axes: Sequence[Axis]) -> list[Ints]:
 
 def _alters(attributes: set[int], agreed: Sequence[Ints], margin: Margin) -> bool:
     """Whether exchanging these attributes within their agreed classes can change a record's entry."""
-    return any(
-        common_classes(len(axis.codes), [agreed[axis.attribute], np.array(axis.codes)]).max()
-        > agreed[axis.attribute].max()
-        for axis in margin.axes
-        if axis.attribute in attributes
-    )
+    axes = (axis for axis in margin.axes if axis.attribute in attributes)
+    return not all(follows_from(np.array(axis.codes), agreed[axis.attribute]) for axis in axes)

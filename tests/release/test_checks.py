@@ -93,7 +93,7 @@ def test_a_broken_structural_zero_is_found(release):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda manifest: manifest["queries"][0].update(parameter="1/100"), "spend rho"),
+        (lambda manifest: manifest["queries"][0].update(parameter="1/100"), "is not the pipeline's"),
         (lambda manifest: manifest["privacy"].update(epsilon=0.1), "privacy.epsilon should be"),
         (lambda manifest: manifest["privacy"].update(invariants={}), "privacy.invariants should be"),
         (lambda manifest: manifest.pop("queries"), "malformed"),

@@ -115,3 +115,10 @@ def common_classes(size: int, marks: Sequence[Ints]) -> Ints:
         )
         classes = np.argsort(np.argsort(firsts))[kinds]
     return classes
+
+
+def follows_from(coarse: Ints, fine: Ints) -> bool:
+    """Whether values of the same `fine` class always have the same `coarse` one."""
+    implied = np.zeros(fine.max() + 1, np.int64)
+    implied[fine] = coarse
+    return bool((implied[fine] == coarse).all())

@@ -68,16 +68,17 @@ def _dealer(design: Design, depth: int) -> Dealer:
     pipeline, rules = design.pipeline, design.rules
     invariants = [list(level.values()) for level in rules.invariants]
     exact = [margin for level in invariants[depth:] for margin in level]
-    exact += [pipeline.cells.margin(tie.by) for tie in pipeline.ties if tie.persons or not tie.head]
-    loose = design.implications or any(not rule.exact for rule in rules.levels[-1])
-    loose = loose or any(tie.head for tie in pipeline.ties)
+    exact += [pipeline.cells.margin(tie.by) for tie in pipeline.ties if tie.persons or tie.head is None]
+    # Records that agree on the exact margins can be exchanged freely, unless some rule is not a margin.
+    has_sets = any(not each.is_structural_zero for each in pipeline.constraints)
+    has_sets |= any(tie.head is not None for tie in pipeline.ties)
     return Dealer(
         queries=tuple(design.informed(depth).values()),
         kept=(*design.informed(0).values(), *(margin for level in invariants for margin in level)),
         fixed=tuple(axis for margin in exact for axis in margin.axes),
         core=design.core.margin,
         zeros=rules.zeros,
-        bounded=Bounded.of(design.rows[depth], design.implications) if loose or not depth else None,
+        bounded=Bounded.of(design.rows[depth], design.implications) if has_sets or not depth else None,
         crossing=sum(margin.size > 1 for margin in exact) > 1,
         bayes=pipeline.postprocess.estimator == "bayes" and depth == len(pipeline.levels) - 1,
     )

@@ -11,9 +11,9 @@ from functools import cached_property
 
 import numpy as np
 
-from topdown.common.arrays import Bools, Counts, Ints
+from topdown.common.arrays import Bools, Counts, Floats, Ints
 from topdown.common.margins import Axis, Margin
-from topdown.common.schema import Schema, common_classes
+from topdown.common.schema import Schema, common_classes, follows_from
 from topdown.pipeline.fields import Where
 from topdown.postprocess.estimate.observed import Observed
 from topdown.postprocess.groups import sum_rows
@@ -95,7 +95,7 @@ class Core:
         """What answers say about the core. Those that say the same are pooled by their precision."""
         if self.is_whole:
             return observed
-        sums: dict[tuple[Axis, ...], list[tuple[np.ndarray, np.ndarray]]] = {}
+        sums: dict[tuple[Axis, ...], list[tuple[Floats, Floats]]] = {}
         start = 0
         for q, margin in enumerate(observed.margins):
             part, own = observed.values[:, start : start + margin.size], self.restrict(margin)
@@ -123,13 +123,12 @@ class Core:
         there, and the position on that of each of its own positions."""
         for number, axis in enumerate(margin.axes):
             a, codes = axis.attribute, np.array(axis.codes)
-            classes = np.zeros(len(axis.values), np.int64)
-            classes[codes] = self.classes[a]
             if axis in self.kept:
                 kept = Axis(axis.name, axis.values, a, tuple(codes[self._examples[a]].tolist()))
                 yield number, kept, np.arange(len(axis.values))
-            elif classes.any() and (classes[codes] == self.classes[a]).all():
-                yield number, self.schema.attributes[a], classes
+            elif self.classes[a].any() and follows_from(self.classes[a], codes):
+                examples = np.unique(codes, return_index=True)[1]
+                yield number, self.schema.attributes[a], self.classes[a][examples]
 
     def _targets(self, margin: Margin) -> Ints:
         """The entry of `restrict(margin)` that each entry of the margin counts towards."""

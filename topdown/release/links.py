@@ -100,8 +100,7 @@ def _persons(name: str, ours: Pipeline, theirs: Pipeline) -> Ints:
     values, declared = theirs.cells.axis(name).values, theirs.attributes.get(name) or theirs.recodes[name]
     if not all(isinstance(value, int) and value >= 0 for value in values):
         raise UserError(f"persons: the values of its {name} must all be whole numbers, and none negative")
-    joined = getattr(ours, "joined", None)
-    sizes, cap = np.array(values, np.int64), joined and joined.max_persons
+    sizes, cap = np.array(values, np.int64), ours.joined and ours.joined.max_persons
     if declared.top_code and not (cap and cap <= sizes.max()):
         raise UserError(
             f"persons: its {name} is top-coded at {sizes.max()}, so it does not say how many persons the "

@@ -1,0 +1,56 @@
+import numpy as np
+import pytest
+
+from topdown.common.arrays import Counts
+from topdown.common.margins import Axis, Margin
+from topdown.common.schema import Bounds
+from topdown.postprocess.deal.dealer import Dealer, Family
+from topdown.postprocess.deal.pooling import Pooled, pool
+from topdown.postprocess.deal.zeros import Zero, Zeros
+
+SHAPE, AREAS = (6, 2, 3, 4, 3), 4
+AXES = [Axis(f"a{a}", tuple(range(size)), a, tuple(range(size))) for a, size in enumerate(SHAPE)]
+AXES += [Axis("halves", (0, 1), 0, (0, 0, 0, 1, 1, 1)), Axis("thirds", (0, 1, 2), 0, (0, 0, 1, 1, 2, 2))]
+
+
+def random_margin(rng):
+    axes = {axis.attribute: axis for axis in (AXES[k] for k in rng.choice(len(AXES), rng.integers(1, 4)))}
+    return Margin(tuple(axes.values()), SHAPE)
+
+
+def answers(counts, margin, areas=AREAS):
+    return counts._replace(cells=margin.entries(counts.cells)).dense(areas, margin.size)
+
+
+@pytest.mark.parametrize(("seed", "scale"), [*((seed, 3) for seed in range(12)), (12, 10**6)])
+def test_dealing_keeps_the_parents_margins_the_cores_and_the_zeros_and_nears_the_estimates(seed, scale):
+    rng, values = np.random.default_rng(seed), np.indices(SHAPE).reshape(len(SHAPE), -1)
+    zero = Zero("zero", {0: np.arange(6) < 2, 3: np.arange(4) > 1})
+    allowed = ~(zero.chosen[0][values[0]] & zero.chosen[3][values[3]])
+    table = rng.poisson(scale * rng.gamma(0.3, 1, (AREAS, len(allowed))) * allowed)
+    truth = Counts(*np.nonzero(table), table[table > 0])
+    queries, above = (tuple(random_margin(rng) for _ in range(3)) for _ in range(2))
+    core = Margin((AXES[1],), SHAPE)
+    zeros = Zeros((zero,), tuple(np.arange(size) * (a == 1) for a, size in enumerate(SHAPE)))
+    dealer = Dealer(queries, queries + above, core.axes, core, zeros, None, False, False)
+    estimates = Pooled(np.hstack([answers(truth, each) for each in queries]), np.ones((AREAS, 3)))
+    nothing = np.zeros((AREAS, 0))
+    fitted = truth._replace(cells=core.entries(truth.cells)).summed()
+    parent = truth.into(np.zeros(AREAS, int))
+
+    dealt = dealer.deal(parent, Family(fitted, Bounds(nothing, nothing), estimates))
+
+    assert allowed[dealt.cells].all() and (dealt.counts > 0).all()
+    assert (answers(dealt, core) == answers(truth, core)).all()
+    for margin in queries + above:
+        assert (answers(dealt, margin).sum(axis=0) == answers(parent, margin, 1)).all()
+    gaps = np.hstack([answers(dealt, each) for each in queries]) - estimates.means
+    assert np.abs(gaps).mean() < 0.5
+
+
+def test_estimates_are_pooled_by_their_precision_and_a_query_may_have_only_one():
+    own = Pooled(np.array([[10.0, 20.0]]), np.array([[1.0]]))
+    below = Pooled(np.array([[7.0, 14.0, 28.0]]), np.array([[5.0, 3.0]]))
+    pooled = pool([1, 2], [([1], own), ([0, 1], below)])
+    np.testing.assert_allclose(pooled.means, [[7, 11, 22]])
+    np.testing.assert_allclose(pooled.variances, [[5, 0.75]])
