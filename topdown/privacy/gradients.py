@@ -15,7 +15,7 @@ from topdown.common.arrays import Floats, Ints
 from topdown.privacy import ledger
 from topdown.privacy.choices import uniform
 from topdown.privacy.mechanisms import Gaussian, Refused
-from topdown.privacy.proposal import Budget, check_budget
+from topdown.privacy.proposal import Budget, Query, check_budget
 from topdown.privacy.randomness import Stream
 from topdown.privacy.store import commit_once
 
@@ -48,9 +48,7 @@ def train_once(
     Each query of the budget is an epoch. `files` are the part and its receipt.
     """
     check_budget(budget)
-    epochs = [(query.noise, query.amount.reach) for query in budget.every_query if query.amount]
-    if not all(isinstance(noise, Gaussian) and reach <= _LARGEST_REACH for noise, reach in epochs):
-        raise Refused("gradients are bounded in length, so they need Gaussian noise")
+    epochs = [(query.noise, _reach(query)) for query in budget.every_query]
     if budget.contribution.record != "person":
         raise Refused("a gradient must come from one row alone")
     terms, run = account
@@ -80,3 +78,15 @@ def clipped_sum(learner: Learner, records: Floats, reach: int) -> Ints:
         sums.append(whole[np.einsum("ij,ij->i", whole, whole) <= reach**2].sum(axis=0))
     total: Ints = np.sum(sums, axis=0)
     return total
+
+
+def _reach(query: Query) -> int:
+    """A gradient may point any way, so it costs as much as an amount whose ends are equally far."""
+    amount = query.amount
+    if not (
+        amount and isinstance(query.noise, Gaussian) and amount.low == -amount.high and not amount.offset
+    ):
+        raise Refused("gradients are bounded in length alone, so they need equal ends and Gaussian noise")
+    if amount.reach > _LARGEST_REACH:
+        raise Refused("a sum of gradients could overflow")
+    return amount.reach

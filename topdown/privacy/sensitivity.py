@@ -25,15 +25,17 @@ class Amount:
     high: int
     shared: bool = False
     """Whether another member of the record's household can change it."""
+    offset: int = 0
+    """How far the centre lies above the middle of the range."""
 
     @property
     def centre(self) -> int:
-        return (self.low + self.high) // 2
+        return (self.low + self.high) // 2 + self.offset
 
     @property
     def reach(self) -> int:
         """The farthest that a clipped value lies from the centre."""
-        return self.high - self.centre
+        return max(self.high - self.centre, self.centre - self.low)
 
 
 @dataclass(frozen=True)
@@ -56,9 +58,10 @@ class Contribution:
         come, go = (self.records_per_person * each for each in self._records_moved(margin, amount))
         if self.neighbours != "add-remove":
             come = go = come + go
-        if amount:  # Amounts have either sign, so all the changes may add up in one entry.
-            shift = (come + go) * amount.reach
-            return Sensitivity(shift, shift**2)
+        if amount:  # Amounts have either sign. At worst all changes share an entry, or are split as above.
+            far, near = amount.reach, abs(amount.high - amount.low - amount.reach)
+            together = max(come, go) * far + min(come, go) * near
+            return Sensitivity((come + go) * far, max(together**2, (come**2 + go**2) * far**2))
         if self.neighbours == "local" and not margin.axes:
             return Sensitivity(0, 0, in_place=True)
         return Sensitivity(come + go, come**2 + go**2, in_place=self.neighbours == "local")
