@@ -10,13 +10,14 @@ never summed.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from scipy import sparse
 
 from topdown.common.arrays import Bools, Ints
 from topdown.common.schema import Bounds, Rule
-from topdown.postprocess.clusters import Clusters, Implied, Narrowing, incidence, row_of, subsets
+from topdown.postprocess.clusters import Clusters, Implied, Narrowing, incidence
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,11 +42,25 @@ class Rows:
     """`(cells,)`: cells of one atom lie in the same rows."""
     members: sparse.csr_array
     """`(atoms, rows)`."""
-    basic: Bools
-    """`(rows,)`: single atoms, whole clusters and the top level's own sets. The others seldom bind."""
+    layers: Ints
+    """`(layers, atoms)`: the *basic* rows of each atom, or -1. Those are a cluster's single atoms, whole
+    clusters and the top level's own sets."""
+    unions: Ints
+    """The other rows, which seldom bind."""
+    crossing: bool
+    """Whether the top level's rules cross in such a way that a linear program's vertex need not be whole."""
     clusters: Clusters
     steps: tuple[_Step, ...]
     """How each of the level's own rules changes the bounds."""
+
+    @cached_property
+    def atoms_of_rows(self) -> sparse.csr_array:
+        """`(rows, atoms)`."""
+        return self.members.T.tocsr()
+
+    def open_atoms(self, bounds: Bounds) -> Bools:
+        """`(areas, atoms)`: false where some row that holds the atom must be empty."""
+        return np.asarray((bounds.high == 0) @ self.atoms_of_rows == 0)
 
     def bound(self, inherited: Bounds, given: Sequence[Bounds]) -> tuple[Bounds, Ints]:
         """The areas' bounds, from the sums of their children's and the values of the level's own rules.
@@ -77,24 +92,46 @@ def plan_rows(allowed: Bools, rules: Sequence[Sequence[Rule]]) -> tuple[Rows, ..
 
 def _rows(allowed: Bools, clusters: Clusters, steps: Sequence[_Step], top: Sequence[Rule]) -> Rows:
     """The rules `top` divide the clusters' atoms further."""
-    labels, held, singles = np.full(len(allowed), -1), [], []
-    for cluster, start in zip(clusters.each, clusters.starts, strict=False):
-        for atom, rows in zip(cluster, subsets(len(cluster)).T, strict=True):
-            labels[atom] = len(held)
-            held.append(start + np.flatnonzero(rows))
-        if cluster:
-            singles += [*(start + row_of(np.eye(len(cluster), dtype=bool))), start + 2 ** len(cluster) - 1]
-    owners = [np.full(len(rows), label) for label, rows in enumerate(held)]
-    memberships = [incidence(owners, held, len(held), clusters.starts[-1])]
-    memberships += [sparse.eye_array(rule.size, format="csr") for rule in top]
-    marks = [labels, *(rule.sets for rule in top)]
+    marks = [clusters.labels(len(allowed)), *(rule.sets for rule in top)]
     examples, atoms = _common_refinement(marks)
-    members = [
-        _selector(mark[examples], each.shape[0]) @ each for mark, each in zip(marks, memberships, strict=True)
-    ]
-    basic = np.arange(sum(each.shape[1] for each in members)) >= clusters.starts[-1]
-    basic[singles] = True
-    return Rows(allowed, atoms, sparse.hstack(members, "csr").sorted_indices(), basic, clusters, tuple(steps))
+    labels, *sets = (mark[examples] for mark in marks)
+    members = [_selector(labels, clusters.members.shape[0]) @ clusters.members]
+    members += [_selector(own, rule.size) for own, rule in zip(sets, top, strict=True)]
+    firsts = np.cumsum([each.shape[1] for each in members])
+    layers = np.vstack(
+        [
+            np.pad(clusters.basic, [(0, 0), (0, 1)], constant_values=-1)[:, labels],
+            *(np.where(own < 0, -1, first + own) for own, first in zip(sets, firsts, strict=False)),
+        ]
+    )
+    unions = np.setdiff1d(np.arange(firsts[0]), [*clusters.starts, *clusters.basic.ravel()])
+    # Two families of nested or disjoint sets, of which the clusters are one, leave whole vertices.
+    crossing = _families(sets) + bool(clusters.each) > 2
+    layers = layers[(layers >= 0).any(axis=1)]
+    return Rows(
+        allowed, atoms, sparse.hstack(members, "csr"), layers, unions, crossing, clusters, tuple(steps)
+    )
+
+
+def _families(rules: Sequence[Ints]) -> int:
+    """Into how many families of nested or disjoint sets these rules fall, at most. Totals fit in any."""
+    families: list[list[Ints]] = []
+    for sets in rules:
+        if sets.any():
+            fitting = (own for own in families if all(_nested(sets, other) for other in own))
+            if own := next(fitting, None):
+                own.append(sets)
+            else:
+                families.append([sets])
+    return len(families)
+
+
+def _nested(first: Ints, second: Ints) -> bool:
+    """Whether every set of one rule that meets a set of the other holds it, or lies in it."""
+    examples, _ = _common_refinement([first, second])
+    first, second = first[examples] + 1, second[examples] + 1
+    divided = [(np.bincount(sets)[sets] > 1) & (sets > 0) for sets in (first, second)]
+    return not (divided[0] & divided[1]).any()
 
 
 def _common_refinement(marks: Sequence[Ints]) -> tuple[Ints, Ints]:

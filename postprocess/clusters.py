@@ -49,6 +49,32 @@ class Clusters:
         """The first row of each cluster, and then the number of rows."""
         return [0, *accumulate(2 ** len(cluster) for cluster in self.each)]
 
+    @cached_property
+    def members(self) -> sparse.csr_array:
+        """`(atoms, rows)`, with the atoms of one cluster after another."""
+        blocks = [_members(len(cluster)) for cluster in self.each]
+        firsts = [0, *accumulate(map(len, self.each))]
+        atoms = [first + own for first, (own, _) in zip(firsts, blocks, strict=False)]
+        rows = [start + own for start, (_, own) in zip(self.starts, blocks, strict=False)]
+        return incidence(atoms, rows, firsts[-1], self.starts[-1])
+
+    @cached_property
+    def basic(self) -> Ints:
+        """`(2, atoms)`: each atom's own row, and that of its whole cluster, or -1 if that is the same."""
+        rows = [
+            (start + 2**atom, start + 2 ** len(cluster) - 1 if len(cluster) > 1 else -1)
+            for cluster, start in zip(self.each, self.starts, strict=False)
+            for atom in range(len(cluster))
+        ]
+        return np.array(rows, np.int64).reshape(-1, 2).T
+
+    def labels(self, cells: int) -> Ints:
+        """`(cells,)`: each cell's atom, or -1."""
+        labels = np.full(cells, -1)
+        for label, atom in enumerate(atom for cluster in self.each for atom in cluster):
+            labels[atom] = label
+        return labels
+
     def lie_within(self, sets: Ints) -> bool:
         """Whether no cluster is divided by these sets, `(cells,)`."""
         return all(len(_touched(cluster, sets)) <= 1 for cluster in self.each)
@@ -144,6 +170,11 @@ def incidence(
     """The matrix with a one at each place, from the places' rows and columns in runs."""
     nothing = np.zeros(0, np.int64)
     return tally(np.concatenate([nothing, *rows]), np.concatenate([nothing, *columns]), height, width)
+
+
+@cache
+def _members(atoms: int) -> tuple[Ints, ...]:
+    return np.nonzero(subsets(atoms).T)
 
 
 def _touched(cluster: Cluster, sets: Ints) -> set[int]:

@@ -1,27 +1,32 @@
 """The downward pass: split each parent's integer table among its children."""
 
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
-from topdown.common.arrays import Counts, Floats, Ints, run_starts
+from topdown.common.arrays import Counts, Floats, Ints
 from topdown.common.errors import CheckError
 from topdown.common.schema import Bounds
 from topdown.postprocess.bounds import Rows
+from topdown.postprocess.constraints import Constraints, each_family
 from topdown.postprocess.estimate.symmetry import Symmetry
 from topdown.postprocess.family import Objective, Region
 from topdown.postprocess.fit import native
 from topdown.postprocess.fit.evidence import Evidence
-from topdown.postprocess.fit.regions import Regions
-from topdown.postprocess.implications import Implication, obey
-from topdown.postprocess.round.nearest import nearest_table
-from topdown.postprocess.round.rounding import round_table
+from topdown.postprocess.implications import Implication
+from topdown.postprocess.round import repair, top
+from topdown.postprocess.round.mending import obey
+from topdown.postprocess.round.rounding import number_chain, round_table
+from topdown.postprocess.round.stacks import Fitted, round_tables
 
-_NO_PARENT = np.zeros(0, np.int64)
 _SLACK = 0.01
 """How far a fitted total may move while the cells are fitted, which absorbs the solver's tolerance."""
+_TIGHTENINGS = 20
+"""How often a family is solved again with rows that it broke. Two or three times are usual."""
+_CVXPY_COUNTS = 5_000
+"""The largest table that cvxpy takes over from the native solver. It needs about a second for one."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,81 +45,95 @@ class Splitter:
 
         At the top level there are no parents, and each area is a family of its own.
         """
-        edges = [*run_starts(families).tolist(), len(families)]
-        shares = np.searchsorted(parents.areas, np.arange(len(edges))).tolist() if parents else []
-        everything, tables = np.flatnonzero(self.rows.allowed), []
-        for k, first in enumerate(edges[:-1]):
-            cells, parent = everything, _NO_PARENT
-            if parents:
-                cells, parent = (part[shares[k] : shares[k + 1]] for part in parents[1:])
-            if not len(cells):
-                continue
-            children = slice(first, edges[k + 1])
-            if parents and children.stop - first == 1:
-                table = parent[:, None]
+        tables, fitted, pending = {}, [], []
+        everything = np.flatnonzero(self.rows.allowed)
+        for children, constraints in each_family(self.rows, bounds, families, parents, everything):
+            region, cells = constraints.region, constraints.cells
+            if parents and region.open.shape[1] == 1:
+                tables[children.start] = _as_counts(region.parent[:, None], children.start, cells)
             else:
-                regions = Regions(self.rows, cells, parent, bounds.low[children], bounds.high[children])
-                table = self._split_family(evidence, children, regions)
-            child, cell = np.nonzero(table.T)
-            tables.append(Counts(child + first, cells[cell], table[cell, child]))
-        return Counts.join(tables)
+                fitted.append(Fitted(self._fit_family(evidence, children, constraints), region, cells))
+                pending.append((children.start, constraints))
+        stacked = [None] * len(fitted) if self.rows.crossing else round_tables(fitted, self._numbered_chain)
+        for (first, constraints), (table, _, cells), rounded in zip(pending, fitted, stacked, strict=True):
+            rounded = self._round(table, constraints, rounded)
+            if self.implications:
+                rounded = obey(rounded, table, constraints, self.implications)
+            tables[first] = _as_counts(rounded, first, cells)
+        return Counts.join([tables[first] for first in sorted(tables)])
 
-    def _split_family(self, evidence: Evidence, children: slice, regions: Regions) -> Ints:
-        objective = evidence.objective(self.symmetry, children, regions.cells, regions.parent)
-        if evidence.first and len(regions.parent):
-            weights, values = evidence.first.weights[children], evidence.first.values[children]
-            only_totals = objective._replace(
-                coefficients=np.zeros((1, *self.symmetry.shape)),
-                kinds=np.zeros_like(objective.kinds),
-                total_weights=weights,
-                linear=np.tile(weights * values, (len(regions.cells), 1)),
-            )
-            totals = self._fit(only_totals, regions).sum(axis=0)
-            table = self._fit(
-                objective, regions, lambda region: region.with_totals(totals - _SLACK, totals + _SLACK)
-            )
-        else:
-            table = self._fit(objective, regions)
-        rounded = self._round(table, regions)
-        if self.implications:
-            mended = obey(rounded, table, regions.region, regions.cells, self.implications)
-            while regions.tighten(mended):
-                mended = obey(rounded, table, regions.region, regions.cells, self.implications)
-            return mended
-        return rounded
+    @cached_property
+    def _numbered_chain(self) -> Ints:
+        return number_chain(self.chain)
 
-    def _fit(
-        self,
-        objective: Objective,
-        regions: Regions,
-        narrowed: Callable[[Region], Region] = lambda region: region,
-    ) -> Floats:
-        table = self._least_squares(objective, narrowed(regions.region))
-        while regions.tighten(table):
-            table = self._least_squares(objective._replace(start=table), narrowed(regions.region))
+    def _fit_family(self, evidence: Evidence, children: slice, constraints: Constraints) -> Floats:
+        region = constraints.region
+        objective = evidence.objective(self.symmetry, children, constraints.cells, region.parent)
+        if evidence.first and len(region.parent):
+            totals = self._fit(evidence.first.objective(children, objective), region, constraints).sum(axis=0)
+            region = region.with_row(np.ones(len(region.open), bool), totals - _SLACK, totals + _SLACK)
+        return self._fit(objective, region, constraints)
+
+    def _fit(self, objective: Objective, region: Region, constraints: Constraints) -> Floats:
+        table = self._least_squares(objective, region)
+        for _ in range(_TIGHTENINGS):
+            if (tighter := constraints.tighten(region, table)) is None:
+                break
+            region = tighter
+            table = self._least_squares(objective._replace(start=table), region)
         return table
 
     def _least_squares(self, objective: Objective, region: Region) -> Floats:
         """Each solver falls back on the other. Rounding can make a valid table of any outcome."""
-        solvers = {"native": native.solve, "cvxpy": _reference}
+        solvers = {"native": native.solve}
+        if self.solver == "cvxpy" or region.open.size <= _CVXPY_COUNTS:
+            solvers["cvxpy"] = _reference
         outcomes = {}
         for name in sorted(solvers, key=lambda name: name != self.solver):
             outcomes[name], solved = solvers[name](objective, region)
             if solved:
                 return outcomes[name]
             self.events[f"{name}_failed"] += 1
+        self.events["fit_unfinished"] += 1
         return np.where(region.open, np.nan_to_num(outcomes["native"], posinf=0), 0.0)
 
-    def _round(self, table: Floats, regions: Regions) -> Ints:
-        while True:
-            rounded = round_table(table, regions.region, self.chain.take(regions.cells, axis=1))
+    def _round(self, table: Floats, constraints: Constraints, rounded: Ints | None) -> Ints:
+        """A whole table that meets every bound. `rounded` is the first try, if there has been one."""
+        if self.rows.crossing:
+            return self._round_widely(table, constraints)
+        region = constraints.region
+        for _ in range(_TIGHTENINGS):
             if rounded is None:
-                self.events["rounding_widened"] += 1
-                rounded = nearest_table(table, regions.region)
+                rounded = round_table(table, region, self._numbered_chain.take(constraints.cells, axis=1))
             if rounded is None:
-                raise CheckError("HiGHS found no integer table for a family; the measurements are kept")
-            if not regions.tighten(rounded):
+                break
+            if (tighter := constraints.tighten(region, rounded)) is None:
                 return rounded
+            region, rounded = tighter, None
+        self.events["rounding_widened"] += 1
+        return self._round_widely(table, constraints)
+
+    def _round_widely(self, table: Floats, constraints: Constraints) -> Ints:
+        """Round with no regard to the bounds, and then move records until they are met."""
+        region = constraints.region.without_rows()
+        rounded = round_table(table, region, self._numbered_chain.take(constraints.cells, axis=1))
+        if rounded is None:
+            rounded = repair.round_in_turn(table, region.parent)
+        if len(region.parent):
+            return repair.with_atoms(rounded, repair.split_atoms(rounded, constraints), constraints)
+        counts = top.nearest_atoms(constraints.by_atom(table), self.rows, constraints.bounds)
+        if counts is None:
+            self.events["invariants_only"] += 1
+            counts = top.any_atoms(self.rows, constraints.bounds)
+        if counts is None:
+            raise CheckError("HiGHS found no table for an area of the top level; the measurements are kept")
+        return repair.with_atoms(rounded, counts, constraints)
+
+
+def _as_counts(table: Ints, first: int, cells: Ints) -> Counts:
+    """From a family's table, whose first child is this area of the batch."""
+    child, cell = np.nonzero(table.T)
+    return Counts(child + first, cells[cell], table[cell, child])
 
 
 def _reference(objective: Objective, region: Region) -> tuple[Floats, bool]:

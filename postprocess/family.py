@@ -24,39 +24,42 @@ class Region(NamedTuple):
     """The tables `(cells, children)` that a family may take, on the parent's non-zero cells.
 
     They are non-negative, zero where not `open`, and sum to `parent`, which is empty at the top level.
-    Row `r` holds the cells `cells[starts[r] : starts[r + 1]]`; `low` and `high` are `(rows, children)`.
+    A *row* is a set of cells whose sum lies between `low` and `high`, which are `(rows, children)`. Rows
+    come in layers of disjoint sets: `rows` is `(layers, cells)`, and gives each cell's row, or -1.
     """
 
     parent: Ints
     open: Bools
-    starts: Ints
-    cells: Ints
+    rows: Ints
     low: Floats
     high: Floats
 
-    @property
-    def rows(self) -> Ints:
-        """The row of each entry of `cells`."""
-        return np.repeat(np.arange(len(self.low)), np.diff(self.starts))
+    def sums(self, table: Floats | Ints) -> Floats:
+        """What a table holds in each row: `(rows, children)`. Whole numbers add up exactly."""
+        children = table.shape[1]
+        layer, cell = np.nonzero(self.rows >= 0)
+        places = self.rows[layer, cell, None] * children + np.arange(children)
+        sums = np.bincount(places.ravel(), table[cell].ravel(), self.low.size)
+        return np.asarray(sums, np.float64).reshape(self.low.shape)
 
     def holds(self, table: Ints) -> bool:
-        """Whether an integer table lies in the region, in exact arithmetic."""
+        """Whether an integer table lies in the region."""
         if table.min(initial=0) < 0 or table[~self.open].any():
             return False
         if len(self.parent) and (table.sum(axis=1) != self.parent).any():
             return False
         if not len(self.low):
             return True
-        sums = np.zeros(self.low.shape, np.int64)
-        np.add.at(sums, self.rows, table[self.cells])
+        sums = self.sums(table)
         return bool(((self.low <= sums) & (sums <= self.high)).all())
 
-    def with_totals(self, low: Floats, high: Floats) -> "Region":
-        """The region with one more row, of all cells."""
-        size = len(self.open)
+    def without_rows(self) -> "Region":
+        return self._replace(rows=self.rows[:0], low=self.low[:0], high=self.high[:0])
+
+    def with_row(self, cells: Bools, low: Floats, high: Floats) -> "Region":
+        """The region with one more row, whose bounds are `(children,)`."""
         return self._replace(
-            starts=np.append(self.starts, self.starts[-1] + size),
-            cells=np.append(self.cells, np.arange(size)),
+            rows=np.vstack([self.rows, np.where(cells, len(self.low), -1)]),
             low=np.vstack([self.low, low]),
             high=np.vstack([self.high, high]),
         )

@@ -5,11 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from topdown.common.arrays import Bools, Counts, Floats, Ints
-from topdown.postprocess.family import Region
-from topdown.postprocess.round.nearest import nearest_table
-
-_PARTNERS = 2
+from topdown.common.arrays import Bools, Counts, Ints
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,44 +22,6 @@ class Implication:
         broken[counts.areas[self.if_any[counts.cells]]] = True
         broken[counts.areas[self.then_some[counts.cells]]] = False
         return broken
-
-
-def obey(rounded: Ints, table: Floats, region: Region, cells: Ints, rules: Sequence[Implication]) -> Ints:
-    """A table of the region near `table` in which every child obeys the rules, or else `rounded`.
-
-    The children that break a rule are first solved with a few partners, which is far quicker than the
-    whole family and nearly always enough.
-    """
-    sets = [(rule.if_any[cells], rule.then_some[cells]) for rule in rules]
-    broken = _broken(rounded, sets)
-    if not broken.any() or any(first.any() and not second.any() for first, second in sets):
-        return rounded
-    partners = _partners(rounded, table, broken, sets)
-    count = int(broken.sum()) + _PARTNERS
-    while True:
-        chosen = partners[:count]
-        share = rounded[:, chosen].sum(axis=1)
-        local = region._replace(
-            parent=share[: len(region.parent)],
-            open=region.open[:, chosen] & ((share > 0)[:, None] | (not len(region.parent))),
-            low=region.low[:, chosen],
-            high=region.high[:, chosen],
-        )
-        # A small multiplier keeps the relaxation tight; the last try allows every table.
-        last = count >= len(partners)
-        room = [share[first].sum() if last else count for first, _ in sets]
-        ratios = [
-            (a, b, rounded[a][:, chosen].sum(axis=0) + 1.0 * more)
-            for (a, b), more in zip(sets, room, strict=True)
-        ]
-        mended = nearest_table(table[:, chosen] * local.open, local, ratios)
-        if mended is not None and not _broken(mended, sets).any():
-            rounded = rounded.copy()
-            rounded[:, chosen] = mended
-            return rounded
-        if last:
-            return rounded
-        count *= 4
 
 
 def find_twins(rules: Sequence[Implication], marks: Ints, allowed: Bools) -> list[Ints]:
@@ -103,14 +61,3 @@ def _sides(other: Implication, rule: Implication) -> list[Bools]:
     if not (rule.then_some & ~other.then_some).any():
         return []  # Every such move satisfies `other` too.
     return [other.if_any, other.then_some]
-
-
-def _broken(table: Ints, sets: Sequence[tuple[Bools, Bools]]) -> Bools:
-    return np.asarray(np.any([table[a].any(axis=0) & ~table[b].any(axis=0) for a, b in sets], axis=0))
-
-
-def _partners(rounded: Ints, table: Floats, broken: Bools, sets: Sequence[tuple[Bools, Bools]]) -> Ints:
-    """The children in order of use: the broken, then those that can spare a record and were rounded up."""
-    spare = np.min([rounded[second].sum(axis=0) for _, second in sets], axis=0)
-    surplus = np.sum([(rounded - table)[second].sum(axis=0) for _, second in sets], axis=0)
-    return np.lexsort((-surplus, spare <= broken.sum(), ~broken))

@@ -152,3 +152,50 @@ def random_where(world, rng):
         n: sorted(rng.choice(sizes[n], rng.integers(1, max(2, sizes[n])), replace=False).tolist())
         for n in names
     }
+
+
+def random_world(rng):
+    """Any small tree, schema, budget and estimator, with no rules."""
+    shape = tuple(rng.integers(1, 5, rng.integers(1, 4)).tolist())
+    world = make_world(rng, rng.integers(1, 5), shape, mean=rng.choice([0.3, 3, 300, 3e6]))
+    random_split(world, rng, unmeasured=rng.choice([0, 0.4]))
+    world.settings["privacy"] |= {
+        "rho": None,
+        rng.choice(["rho", "epsilon"]): rng.choice(["0.01", "1", "30"]),
+    }
+    world.settings["postprocess"] = {"estimator": rng.choice(["full", "classic", "bayes"])}
+    return world
+
+
+def random_rules(world, rng):
+    """The world with rules of every kind, which its people obey but which may cross."""
+    if rng.random() < 0.4:
+        world.forbid(random_where(world, rng))
+    for _ in range(rng.integers(0, 4)):
+        world.bound(random_where(world, rng), rng)
+    for level in rng.choice(world.levels, rng.integers(0, 3)).tolist():
+        world.settings["invariants"][level] = [rng.choice(["total", *world.settings["queries"]])]
+    if rng.random() < 0.3:
+        world.settings["constraints"].append(
+            {"if_any": random_where(world, rng), "then_some": random_where(world, rng)}
+        )
+    return world
+
+
+def check_tables(world, smallest):
+    """The smallest areas' tables meet every rule, by NumPy's sums alone."""
+    assert smallest.min() >= 0
+    for level, queries in world.settings["invariants"].items():
+        ours, true = (world.sums(table, level) for table in (smallest, world.truth))
+        for query in queries:
+            assert (world.margin(ours, query) == world.margin(true, query)).all()
+    for rule in world.settings["constraints"]:
+        if "if_any" in rule:
+            lacking = world.count(smallest, rule["then_some"]) == 0
+            assert not world.count(smallest, rule["if_any"])[lacking].any()
+        elif "min" in rule:
+            count = world.count(smallest, rule["where"])
+            assert (world.areas[rule["min"]["column"]] <= count).all()
+            assert (count <= world.areas[rule["max"]["column"]]).all()
+        else:
+            assert not world.count(smallest, rule["where"]).any()

@@ -8,12 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
-from topdown.common.arrays import Floats, Ints
+from topdown.common.arrays import Bools, Floats, Ints
 from topdown.common.margins import Margin
 from topdown.postprocess.compiled import compiled
 from topdown.postprocess.estimate.symmetry import Symmetry
 from topdown.postprocess.groups import combine
-from topdown.postprocess.groups import sum_rows as sum_rows
 
 LEAST_VARIANCE = 1e-4
 """At huge budgets the true variance underflows, and a weight must stay finite."""
@@ -48,10 +47,11 @@ class Observed:
         grams = np.array([symmetry.gram(margin) for margin in self.margins]).reshape(-1, *symmetry.shape)
         return np.tensordot(self.weights if weights is None else weights, grams, 1)
 
-    def pull(self, tables: Floats, allowed: NDArray[np.bool_]) -> Floats:
+    def pull(self, tables: Floats, allowed: Bools) -> Floats:
         """Σ weight Qᵀ(answers − Q table) on the allowed cells, else zero: `(areas, cells)`."""
-        columns = np.ascontiguousarray(self.columns(tables.shape[1]).T)
-        return _pull(self.values.astype(np.float64), self.weights, columns, tables, allowed)
+        columns, pulls = self.columns(tables.shape[1]).T.astype(np.uint64, order="C"), np.zeros(tables.shape)
+        _pull(self.values.astype(np.float64, order="C"), self.weights, columns, tables, allowed, pulls)
+        return pulls
 
     def __getitem__(self, areas: slice) -> "Observed":
         return Observed(self.margins, self.values[areas], self.weights[areas])
@@ -63,9 +63,13 @@ class Observed:
 
 @compiled
 def _pull(
-    residuals: Floats, weights: Floats, columns: Ints, tables: Floats, allowed: NDArray[np.bool_]
-) -> Floats:
-    pulls = np.zeros(tables.shape)
+    residuals: Floats,
+    weights: Floats,
+    columns: NDArray[np.uint64],
+    tables: Floats,
+    allowed: Bools,
+    pulls: Floats,
+) -> None:
     for i in range(len(tables)):
         for c in range(len(columns)):
             if tables[i, c] != 0:
@@ -73,6 +77,7 @@ def _pull(
                     residuals[i, columns[c, q]] -= tables[i, c]
         for c in range(len(columns)):
             if allowed[i, c]:
+                pull = 0.0
                 for q in range(columns.shape[1]):
-                    pulls[i, c] += weights[i, q] * residuals[i, columns[c, q]]
-    return pulls
+                    pull += weights[i, q] * residuals[i, columns[c, q]]
+                pulls[i, c] = pull

@@ -15,9 +15,11 @@ transposes of matrices are the same operations on their blocks.
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from topdown.common import limits
 from topdown.common.arrays import Bools, Floats, Ints
@@ -60,6 +62,11 @@ class Symmetry:
     def shape(self) -> tuple[int, int, int]:
         return len(self.parts), len(self.examples), len(self.examples)
 
+    @cached_property
+    def _differences(self) -> Floats:
+        """The Möbius function of the parts."""
+        return np.linalg.inv(self.within).round()
+
     def gram(self, margin: Margin) -> Floats:
         """The operator QᵀQ of a margin Q that this symmetry was built for."""
         part = self.parts.index(_told_apart(margin) & self.parts[0])
@@ -74,15 +81,31 @@ class Symmetry:
 
     def coefficients(self, operators: Floats) -> Floats:
         flat = operators.reshape(*operators.shape[:-2], -1)
-        return np.asarray((np.linalg.inv(self.within).round() @ flat).reshape(operators.shape) / self.scale)
+        return np.asarray((self._differences @ flat).reshape(operators.shape) / self.scale)
 
     def apply(self, operators: Floats, tables: Floats) -> Floats:
         """Each area's operator times its table, `(areas, cells)`. One operator may serve all areas."""
         coefficients = self.coefficients(operators).reshape(-1, *self.shape)
-        return _apply(coefficients, np.ascontiguousarray(tables, np.float64), self.everything)
+        nonzero = coefficients.any(axis=1)
+        touched, products = nonzero.any(axis=1) | nonzero.any(axis=2), np.zeros(tables.shape)
+        scratch = np.empty(len(self.classes), np.uint64), *np.zeros((2, len(self.everything.classes)))
+        _apply(
+            coefficients,
+            touched,
+            np.ascontiguousarray(tables, np.float64),
+            self.everything,
+            *scratch,
+            products,
+        )
+        return products
 
     def layout(self, cells: Ints) -> Layout:
-        return Layout(*_layout(self.keys, cells, len(self.examples)))
+        """The part of `everything` that these cells need."""
+        entry, classes, start, stop = self.everything
+        entry, used = entry.take(cells, axis=1), np.zeros(len(classes), bool)
+        used[entry] = True
+        kept = np.flatnonzero(used)
+        return Layout(kept.searchsorted(entry), classes[kept], *kept.searchsorted([start[kept], stop[kept]]))
 
 
 def find_symmetry(schema: Schema, margins: Sequence[Margin], sets: Iterable[Bools]) -> Symmetry:
@@ -112,7 +135,7 @@ def find_symmetry(schema: Schema, margins: Sequence[Margin], sets: Iterable[Bool
                 roots[t] *= np.sqrt(sizes[a][orbits[a][value[examples]]])
     keys = keys * count + classes
     within = np.array([[row <= column for column in parts] for row in parts], float)
-    everything = Layout(*_layout(keys, np.arange(schema.size), count))
+    everything = _layout(keys, count)
     return Symmetry(classes, examples, parts, keys, roots[:, :, None] * roots[:, None], within, everything)
 
 
@@ -127,12 +150,31 @@ def span(operators: Floats) -> Floats:
 
 
 def inverse_on(operators: Floats, projectors: Floats) -> Floats:
-    """The inverses within the projectors' ranges, and zero outside them."""
-    inside = projectors @ operators @ projectors
-    size = np.einsum("...ii->...", inside)[..., None, None] / inside.shape[-1]
-    filler = np.where(np.einsum("...ii->...", projectors)[..., None, None] > 0.5, size, 1.0)
-    inverse = np.linalg.inv(inside + filler * (np.eye(inside.shape[-1]) - projectors))
-    return np.asarray(projectors @ inverse @ projectors)
+    """The inverses within the projectors' ranges, and zero outside them.
+
+    Only the classes that a range touches take part. Known zeros make those few.
+    """
+    shape = np.broadcast_shapes(operators.shape, projectors.shape)
+    operators, projectors = (np.broadcast_to(each, shape).ravel() for each in (operators, projectors))
+    size, inverses = shape[-1], np.zeros(len(operators))
+    touched = projectors.reshape(-1, size, size).diagonal(0, 1, 2) > 1e-12
+    counts = touched.sum(axis=1)
+    for count in np.unique(counts[counts > 0]):
+        blocks = np.flatnonzero(counts == count)
+        classes = np.nonzero(touched[blocks])[1].reshape(-1, count)
+        places = (blocks[:, None] * size + classes)[:, :, None] * size + classes[:, None]
+        inverses[places] = _inverse_on(operators[places], projectors[places])
+    return inverses.reshape(shape)
+
+
+def _inverse_on(blocks: Floats, projectors: Floats) -> Floats:
+    """Outside the range, a block is filled in with numbers of its own size, so that it has an inverse."""
+    outside = np.eye(blocks.shape[-1]) - projectors
+    if not outside.any():
+        return np.asarray(np.linalg.inv(blocks))
+    inside = projectors @ blocks @ projectors
+    size = np.einsum("aii->a", inside)[:, None, None] / inside.shape[-1]
+    return np.asarray(projectors @ np.linalg.inv(inside + size * outside) @ projectors)
 
 
 def _told_apart(margin: Margin) -> frozenset[int]:
@@ -163,44 +205,43 @@ def _intersections(sets: Iterable[frozenset[int]]) -> tuple[frozenset[int], ...]
     return tuple(sorted(closed, key=lambda part: (-len(part), sorted(part))))
 
 
-@compiled
-def _layout(keys: Ints, cells: Ints, classes: int) -> tuple[Ints, Ints, Ints, Ints]:
-    entry = np.empty((len(keys), len(cells)), np.int64)
-    kinds, start = np.empty(entry.size, np.int64), np.empty(entry.size, np.int64)
-    e = -1
-    for t in range(len(keys)):
-        own, last, first = keys[t][cells], -1, 0
-        for j in np.argsort(own):
-            if own[j] != last:
-                e += 1
-                if last < 0 or own[j] // classes != last // classes:
-                    first = e
-                kinds[e], start[e], last = own[j] % classes, first, own[j]
-            entry[t, j] = e
-    stop = np.empty(e + 1, np.int64)
-    for k in range(e, -1, -1):
-        stop[k] = stop[k + 1] if k < e and start[k + 1] == start[k] else k + 1
-    return entry, kinds[: e + 1], start[: e + 1], stop
+def _layout(keys: Ints, classes: int) -> Layout:
+    cells, entry, sums, first = keys.shape[1], np.empty_like(keys), [], 0
+    for part, own in enumerate(keys):
+        distinct, numbers = np.unique(own, return_inverse=True)
+        entry[part], first = first + numbers, first + len(distinct)
+        sums.append(distinct + part * cells * classes)
+    groups, kinds = np.divmod(np.concatenate(sums), classes)
+    return Layout(entry, kinds, np.searchsorted(groups, groups), np.searchsorted(groups, groups, "right"))
 
 
 @compiled
-def _apply(coefficients: Floats, tables: Floats, layout: Layout) -> Floats:
+def _apply(
+    coefficients: Floats,
+    touched: Bools,
+    tables: Floats,
+    layout: Layout,
+    cells: NDArray[np.uint64],
+    sums: Floats,
+    mixed: Floats,
+    products: Floats,
+) -> None:
+    """Fill in `products`, on the classes that each operator has `touched`. The three before are scratch."""
     entry, classes, start, stop = layout
-    products = np.zeros(tables.shape)
-    sums, mixed = np.zeros(len(classes)), np.zeros(len(classes))
     for i in range(len(tables)):
-        own = coefficients[i % len(coefficients)]
-        mixed[:] = 0
+        own, count = i % len(coefficients), 0
+        for c in range(tables.shape[1]):
+            cells[count] = c
+            count += touched[own, classes[entry[0, c]]]
         for t in range(len(entry)):
-            for c in range(tables.shape[1]):
-                if tables[i, c] != 0:  # Known zeros leave most cells empty.
-                    sums[entry[t, c]] += tables[i, c]
-            for c in range(tables.shape[1]):
-                e = entry[t, c]
+            for k in range(count):
+                sums[entry[t, cells[k]]] += tables[i, cells[k]]
+                mixed[entry[t, cells[k]]] = 0
+            for k in range(count):
+                e = entry[t, cells[k]]
                 if sums[e] != 0:
                     for f in range(start[e], stop[e]):
-                        mixed[f] += own[t, classes[e], classes[f]] * sums[e]
+                        mixed[f] += coefficients[own, t, classes[e], classes[f]] * sums[e]
                     sums[e] = 0
-            for c in range(tables.shape[1]):
-                products[i, c] += mixed[entry[t, c]]
-    return products
+            for k in range(count):
+                products[i, cells[k]] += mixed[entry[t, cells[k]]]

@@ -10,9 +10,9 @@ import numpy as np
 from topdown.common.arrays import Bools, Floats, Ints
 from topdown.postprocess.estimate.observed import Observed
 from topdown.postprocess.estimate.symmetry import Symmetry, inverse_on, span
-from topdown.postprocess.groups import distinct_rows, sum_rows, tally
+from topdown.postprocess.groups import combine, distinct_rows, tally
 
-_SLICE_NUMBERS = 200_000
+_SLICE_NUMBERS = 400_000
 """Areas are merged in slices of about this many numbers, which stay in the processor's cache."""
 
 
@@ -40,7 +40,8 @@ class Estimate(NamedTuple):
 
     def into(self, groups: Ints, size: int) -> "Estimate":
         """The estimates of sums of areas, where area `i` belongs to `groups[i]`."""
-        return Estimate(*(sum_rows(field, groups, size) for field in self))
+        members = tally(groups, np.arange(len(groups)), size, len(groups))
+        return Estimate(*(combine(members, field) for field in self))
 
 
 class Merged(NamedTuple):
@@ -108,7 +109,7 @@ def merge(symmetry: Symmetry, below: Estimate, own: Observed, exact: Observed) -
     everything measured in the subtree, for any table x that has the exactly known parts right.
     """
     free = span(below.free)
-    allowed = (np.einsum("atkk->ak", free) > 1e-9)[:, symmetry.classes]
+    allowed = (np.einsum("atkk->ak", free) > 1e-9).take(symmetry.classes, axis=1)
     informed = free - span(below.unknown) if below.unknown.any() else free
     inherited = inverse_on(below.covariance, informed)
     start, pull = below.mean, np.zeros_like(below.mean)
@@ -145,5 +146,6 @@ def _zeros(symmetry: Symmetry, areas: int) -> Estimate:
 def _add(sums: Estimate, estimate: Estimate, groups: Ints) -> None:
     """Add area `i` of the estimate to area `groups[i]` of the sums. The groups are in order."""
     first, stop = int(groups[0]), int(groups[-1]) + 1
-    for total, part in zip(sums, estimate.into(groups - first, stop - first), strict=True):
-        total[first:stop] += part
+    members = tally(groups - first, np.arange(len(groups)), stop - first, len(groups))
+    for total, field in zip(sums, estimate, strict=True):
+        combine(members, field, into=total[first:stop])

@@ -11,7 +11,7 @@ from topdown.postprocess.compiled import compiled
 from topdown.postprocess.estimate.observed import Observed
 from topdown.postprocess.estimate.symmetry import Symmetry
 from topdown.postprocess.family import Objective
-from topdown.postprocess.groups import distinct_rows as distinct_rows
+from topdown.postprocess.groups import distinct_rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +20,16 @@ class Totals:
 
     values: Floats
     weights: Floats
+
+    def objective(self, children: slice, whole: Objective) -> Objective:
+        """A family's objective with these statements in place of all that it has."""
+        weights = self.weights[children]
+        return whole._replace(
+            coefficients=np.zeros_like(whole.coefficients[:1]),
+            kinds=np.zeros_like(whole.kinds),
+            total_weights=weights,
+            linear=np.tile(weights * self.values[children], (len(whole.linear), 1)),
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +74,12 @@ class Evidence:
     def objective(self, symmetry: Symmetry, children: slice, cells: Ints, parent: Ints) -> Objective:
         """The objective of one family, on the given cells."""
         values, kinds = self.values[children], self.kinds[children]
-        linear, start = _gather(values, self.weights[children], self.columns, self.guess, cells, parent)
+        linear = np.zeros((len(cells), len(kinds)))
+        _gather(values, self.weights[children], self.columns.take(cells, axis=1), linear)
+        if len(self.guess):
+            start = values.take(self.guess[cells], axis=1).T.astype(np.float64, order="C")
+        else:
+            start = np.zeros(linear.shape) + (parent[:, None] / len(kinds) if len(parent) else 0)
         total_weights: Floats = np.zeros(len(kinds))
         if self.prior:
             total_weights = self.prior.weights[children]
@@ -73,16 +88,8 @@ class Evidence:
 
 
 @compiled
-def _gather(
-    values: NDArray[Any], weights: Floats, columns: Ints, guess: Ints, cells: Ints, parent: Ints
-) -> tuple[Floats, Floats]:
-    linear, start = np.zeros((len(cells), len(values))), np.zeros((len(cells), len(values)))
+def _gather(values: NDArray[Any], weights: Floats, columns: Ints, linear: Floats) -> None:
     for i in range(len(values)):
-        for j, c in enumerate(cells):
-            for q in range(len(columns)):
-                linear[j, i] += weights[i, q] * values[i, columns[q, c]]
-            if len(guess):
-                start[j, i] = values[i, guess[c]]
-            elif len(parent):
-                start[j, i] = parent[j] / len(values)
-    return linear, start
+        for q in range(len(columns)):
+            for j in range(len(linear)):
+                linear[j, i] += weights[i, q] * values[i, columns[q, j]]

@@ -49,9 +49,8 @@ def _solve(
         square = cp.quad_form(step, sums.T @ mixing @ sums, assume_PSD=True)
     error = square / 2 + slope @ step
 
-    rows = sparse.csr_array(
-        (np.ones(len(region.cells)), region.cells, region.starts), (len(region.low), cells)
-    )
+    layer, cell = np.nonzero(region.rows >= 0)
+    rows = sparse.csr_array((np.ones(len(cell)), (region.rows[layer, cell], cell)), (len(region.low), cells))
     bounded = sparse.vstack([sparse.eye_array(len(free)), for_each_child(rows)], "csr")
     least = np.append(np.zeros(len(free)), np.where(region.low > 0, region.low, -np.inf)) - bounded @ origin
     most = np.append(np.full(len(free), np.inf), region.high) - bounded @ origin

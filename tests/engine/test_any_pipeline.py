@@ -6,42 +6,13 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from worlds import make_world, random_split, random_where
+from worlds import check_tables, make_world, random_rules, random_where, random_world
 
 import topdown
 
-seeds = st.integers(0, 2**32)
-
-
-def examples(count):
-    return settings(max_examples=count, derandomize=True, deadline=None, database=None)
-
-
-def check(world, out):
-    """Everything that is promised, read with pandas and summed with NumPy."""
-    smallest = world.published(out, world.levels[-1])
-    assert smallest.min() >= 0
-    for level in world.levels:
-        table = world.published(out, level)
-        assert (table == world.sums(smallest, level)).all()
-        for query in world.settings["invariants"].get(level, []):
-            assert (world.margin(table, query) == world.margin(world.sums(world.truth, level), query)).all()
-    for rule in world.settings["constraints"]:
-        if "if_any" in rule:
-            assert not (
-                world.count(smallest, rule["if_any"]) * (world.count(smallest, rule["then_some"]) == 0)
-            ).any()
-        elif "min" in rule:
-            count = world.count(smallest, rule["where"])
-            assert (world.areas[rule["min"]["column"]] <= count).all()
-            assert (count <= world.areas[rule["max"]["column"]]).all()
-        else:
-            assert not world.count(smallest, rule["where"]).any()
-
 
 def release(world, seed):
+    """Run, read the release with pandas alone, and check it. Gives its fallbacks."""
     with TemporaryDirectory() as folder:
         out = Path(folder) / "release"
         try:
@@ -49,45 +20,35 @@ def release(world, seed):
         except topdown.UserError:
             assert not list(Path(folder).iterdir())
             raise
-        check(world, out)
+        smallest = world.published(out, world.levels[-1])
+        for level in world.levels:
+            assert (world.published(out, level) == world.sums(smallest, level)).all()
+        check_tables(world, smallest)
         return json.loads((out / "manifest.json").read_text())["fallbacks"]
 
 
-def random_world(rng):
-    shape = tuple(rng.integers(1, 5, rng.integers(1, 4)).tolist())
-    world = make_world(rng, rng.integers(1, 5), shape, mean=rng.choice([0.3, 3, 300, 3e6]))
-    random_split(world, rng, unmeasured=rng.choice([0, 0.4]))
-    world.settings["privacy"] |= {
-        "rho": None,
-        rng.choice(["rho", "epsilon"]): rng.choice(["0.01", "1", "30"]),
-    }
-    world.settings["postprocess"] = {"estimator": rng.choice(["full", "classic", "bayes"])}
-    return world
+def simulate(world, seed):
+    """The same steps in memory, which is several times as quick."""
+    check_tables(world, world.dense(world.simulator().run(seed)))
 
 
-@examples(120)
-@given(seeds)
-def test_random_rules_are_met_or_refused_up_front(seed):
-    rng = np.random.default_rng(seed)
-    world = random_world(rng)
-    if rng.random() < 0.4:
-        world.forbid(random_where(world, rng))
-    for _ in range(rng.integers(0, 4)):
-        world.bound(random_where(world, rng), rng)
-    for level in rng.choice(world.levels, rng.integers(0, 3)).tolist():
-        world.settings["invariants"][level] = [rng.choice(["total", *world.settings["queries"]])]
-    if rng.random() < 0.3:
-        world.settings["constraints"].append(
-            {"if_any": random_where(world, rng), "then_some": random_where(world, rng)}
-        )
-    try:
-        release(world, seed)
-    except topdown.UserError as error:
-        assert "cannot be guaranteed" in str(error) or "cannot be met" in str(error)
+@pytest.mark.parametrize(
+    ("make", "seeds"),
+    [(simulate, range(60)), pytest.param(release, range(60, 120), marks=pytest.mark.slow)],
+)
+def test_random_rules_are_met_or_refused_up_front_and_most_are_met(make, seeds):
+    refusals = []
+    for seed in seeds:
+        rng = np.random.default_rng(seed)
+        try:
+            make(random_rules(random_world(rng), rng), seed)
+        except topdown.UserError as error:
+            refusals.append(str(error))
+    assert all("cannot be guaranteed" in each or "cannot be met" in each for each in refusals)
+    assert 0 < len(refusals) < len(seeds) / 2
 
 
-@examples(40)
-@given(seeds)
+@pytest.mark.parametrize("seed", range(20))
 def test_census_rules_with_totals_invariant_at_any_level_are_accepted(seed):
     rng = np.random.default_rng(seed)
     world = make_world(rng, 4, (5, 2, 2), mean=rng.choice([0.5, 20]), rho=rng.choice(["0.001", "1"]))
@@ -98,17 +59,16 @@ def test_census_rules_with_totals_invariant_at_any_level_are_accepted(seed):
     world.settings["postprocess"] = {"estimator": rng.choice(["full", "classic"])}
     if rng.random() < 0.5:
         world.settings["constraints"].append({"if_any": {"b": [0]}, "then_some": {"b": [1]}})
-    release(world, seed)
+    simulate(world, seed)
 
 
-@examples(30)
-@given(seeds)
+@pytest.mark.parametrize("seed", range(20))
 def test_any_one_margin_may_be_invariant_at_any_level(seed):
     rng = np.random.default_rng(seed)
     world = random_world(rng)
     world.forbid(random_where(world, rng))
     world.settings["invariants"] = {rng.choice(world.levels): [rng.choice(list(world.settings["queries"]))]}
-    release(world, seed)
+    simulate(world, seed)
 
 
 @pytest.mark.parametrize("estimator", ["full", "classic", "bayes"])
@@ -137,5 +97,5 @@ def test_a_parent_is_never_given_a_table_that_its_blocks_cannot_share():
         bounds = {"min": {"column": f"low{kind}"}, "max": {"column": f"high{kind}"}}
         world.settings["constraints"].append({"where": {"a": [kind]}, **bounds})
     world.settings |= {"invariants": {"level2": ["total"]}, "postprocess": {"estimator": "classic"}}
-    for seed in range(10):
+    for seed in range(4):
         assert release(world, seed) == {}

@@ -3,11 +3,12 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 
 from topdown.common.arrays import Bools, Counts
-from topdown.common.schema import Bounds
+from topdown.common.schema import Bounds, Rule
 from topdown.engine.observing import observe_invariants, smallest
 from topdown.geography.batches import Areas
 from topdown.pipeline.design import Design, decides
@@ -17,12 +18,11 @@ from topdown.postprocess.estimate.observed import LEAST_VARIANCE, Observed
 from topdown.postprocess.estimate.upward import Estimate, merge_upper
 from topdown.postprocess.estimate.upward import Merged as Merged
 from topdown.postprocess.fit.evidence import Evidence, Totals
-from topdown.postprocess.fit.regions import Regions
 from topdown.postprocess.groups import sum_rows
 from topdown.postprocess.implications import move_to_twins
 from topdown.postprocess.prior.posterior import posterior_totals
 from topdown.postprocess.prior.siblings import Siblings
-from topdown.postprocess.round.nearest import nearest_table
+from topdown.postprocess.round.top import without_table
 
 
 def bound(design: Design, facts: Facts, children: Sequence[Bounds]) -> tuple[Bounds, str | None]:
@@ -35,25 +35,40 @@ def bound(design: Design, facts: Facts, children: Sequence[Bounds]) -> tuple[Bou
     rules, values = design.rules.levels[depth], design.rules.values(facts)
     bounds, failed = design.rows[depth].bound(inherited, values)
     faults = {rule.name: failed == number for number, rule in enumerate(rules)}
-    for each in design.implications:
-        for rule, (counts, _) in zip(rules, values, strict=True):
-            if decides(rule, each):
-                some = [
-                    counts[:, np.unique(rule.sets[cells])].any(axis=1)
-                    for cells in (each.if_any, each.then_some)
-                ]
-                faults[f"{each.name}, with {rule.name},"] = some[0] & ~some[1]
-    # Otherwise the input itself shows that the rules can be met.
-    if depth == 0 and (design.rules.borrowed or design.budget.response):
-        faults["the rules of the top level"] = ~_have_tables(design, bounds)
-    for name, broken in faults.items():
+    for name, broken in (faults | _contradictions(design, rules, values)).items():
         if broken.any():
-            area = areas.ids[int(broken.argmax())]
-            return (
-                bounds,
-                f"{name} cannot be met in {design.pipeline.levels[depth]} {area}, given the other rules",
+            area = f"{design.pipeline.levels[depth]} {areas.ids[int(broken.argmax())]}"
+            return bounds, f"{name} cannot be met in {area}, given the other rules"
+    return bounds, None if depth else _top_fault(design, areas, bounds)
+
+
+def _contradictions(design: Design, rules: Sequence[Rule], values: Sequence[Bounds]) -> dict[str, Bools]:
+    """The areas in which an exact rule's counts break an if_any rule, under the names of both."""
+    found = {}
+    for each, (rule, (counts, _)) in product(design.implications, zip(rules, values, strict=True)):
+        if decides(rule, each):
+            if_any, then_some = (
+                counts[:, np.unique(rule.sets[cells])].any(axis=1) for cells in (each.if_any, each.then_some)
             )
-    return bounds, None
+            found[f"{each.name}, with {rule.name},"] = if_any & ~then_some
+    return found
+
+
+def _top_fault(design: Design, areas: Areas, bounds: Bounds) -> str | None:
+    """What is wrong if no table is found for some area of the top level, whose rules may have any shape."""
+    rows = design.rows[0]
+    # Otherwise the input itself shows that there is a table, and a linear program finds one.
+    if not (rows.crossing or design.rules.borrowed or design.budget.response):
+        return None
+    if (missing := without_table(rows, bounds)) is None:
+        return None
+    area = f"{design.pipeline.levels[0]} {areas.ids[missing]}"
+    if rows.crossing:
+        return (
+            f"the rules of the top level cannot be guaranteed in {area}: they cross, and a search of bounded "
+            "length found no table of whole numbers that meets them all. Declare fewer invariants there"
+        )
+    return f"the rules of the top level cannot be met in {area}, given the other rules"
 
 
 def sum_bounds(areas: Areas, bounds: Bounds) -> Bounds:
@@ -102,9 +117,10 @@ def split(
 
 def _prior(design: Design, areas: Areas, own: Observed, bounds: Bounds, parents: Counts) -> Totals | None:
     rows, size = design.rows[-1], design.pipeline.geography.size
-    is_open = (bounds.high == 0) @ rows.members.T == 0
     hints = areas.column(size) if size else np.zeros(len(areas))
-    return posterior_totals(own, Siblings.of(areas.families, parents, rows.atoms, is_open), hints)
+    return posterior_totals(
+        own, Siblings.of(areas.families, parents, rows.atoms, rows.open_atoms(bounds)), hints
+    )
 
 
 def _passed_up(design: Design, areas: Areas, sums: Estimate) -> Estimate:
@@ -118,18 +134,3 @@ def _passed_up(design: Design, areas: Areas, sums: Estimate) -> Estimate:
         ):
             total[ignored] = blank
     return sums
-
-
-def _have_tables(design: Design, bounds: Bounds) -> Bools:
-    """Whether each top-level area has any integer table within its bounds."""
-    rows = design.rows[0]
-    cells = np.flatnonzero(rows.allowed)
-    cells = cells[np.unique(rows.atoms[cells], return_index=True)[1]]
-    found = []
-    for low, high in zip(*bounds, strict=True):
-        regions = Regions(rows, cells, cells[:0], low[None], high[None])
-        table = nearest_table(np.zeros((len(cells), 1)), regions.region)
-        while table is not None and regions.tighten(table):
-            table = nearest_table(np.zeros((len(cells), 1)), regions.region)
-        found.append(table is not None)
-    return np.array(found)

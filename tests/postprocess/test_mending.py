@@ -1,0 +1,60 @@
+"""Rules of the form "if any of these, then some of those"."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from worlds import World, check_tables
+
+from topdown.engine import steps
+
+RULE = {"if_any": {"a": [0]}, "then_some": {"a": [1]}}
+
+
+def village(rng, homes, adults=0.6, **settings):
+    """One parent with many small children, each of which has an adult or nobody."""
+    truth = rng.poisson([[0.5], [adults]], (homes, 2, 3))
+    truth[:, 1, 0] += truth.any(axis=(1, 2))
+    base = {
+        "input": {"area": "id", "count": "n"},
+        "geography": {"area": "id", "levels": {"village": {"prefix": 1}, "home": {"prefix": 5}}},
+        "attributes": {"a": [0, 1], "b": [0, 1, 2]},
+        "queries": {"total": [], "a": ["a"], "ab": ["a", "b"]},
+        "privacy": {"rho": "1/2"},
+        "invariants": {},
+        "constraints": [RULE],
+    }
+    ids = [f"v{k:04}" for k in range(homes)]
+    return World(base | settings, pd.DataFrame({"id": ids, "village": "v", "home": ids}), truth)
+
+
+@pytest.fixture
+def no_last_resort(monkeypatch):
+    monkeypatch.setattr(steps, "move_to_twins", lambda counts, *others: counts)
+
+
+@pytest.mark.parametrize("invariants", [{}, {"home": ["total"]}])
+def test_a_wide_family_is_mended_by_trades_that_keep_its_parent_and_its_accuracy(invariants, no_last_resort):
+    world = village(np.random.default_rng(0), 600, invariants=invariants)
+    free, mended = (world.dense(world.simulator(constraints=rules).run(1)) for rules in ([], [RULE]))
+    assert (free[:, 0].any(axis=1) & ~free[:, 1].any(axis=1)).sum() > 20
+    check_tables(world, mended)
+    assert (mended.sum(axis=0) == free.sum(axis=0)).all()
+    assert np.abs(mended - world.truth).sum() < 1.01 * np.abs(free - world.truth).sum()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_rule_that_an_invariant_decides_is_met_with_no_record_to_spare(seed):
+    rng = np.random.default_rng(seed)
+    world = village(rng, 40, invariants={"village": ["a"]}, privacy={"rho": "1/100"})
+    world.truth[:, 1] = 0
+    world.truth[0, 1, 0] = 1 + seed % 2
+    check_tables(world, world.dense(world.simulator().run(seed)))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_mending_one_rule_breaks_no_other(seed):
+    other = {"if_any": {"a": [1], "b": [2]}, "then_some": {"a": [1], "b": [0]}}
+    world = village(
+        np.random.default_rng(seed), 80, constraints=[{**RULE, "then_some": other["then_some"]}, other]
+    )
+    check_tables(world, world.dense(world.simulator().run(seed)))
