@@ -3,6 +3,7 @@ import pandas as pd
 import pytest
 import yaml
 
+import topdown
 from topdown.us.dhc import RELGQ
 from topdown.us.synth import synth
 
@@ -16,7 +17,10 @@ def country(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def people(country):
-    rows = pd.read_parquet(country / "detailed.parquet")
+    return recoded(pd.read_parquet(country / "detailed.parquet"))
+
+
+def recoded(rows):
     gq_types = np.repeat(range(8), [18, 6, 3, 1, 5, 1, 2, 6])
     return rows.assign(gq_type=gq_types[rows.relgq], voting_age=1 + (rows.age >= 18))
 
@@ -52,3 +56,16 @@ def test_the_people_are_plausible(people):
     )
     assert mean(people.age > 85, people.sex == 2) > 0.6
     assert people[people.gq_type > 0].groupby(["geoid", "gq_type"]).relgq.nunique().max() == 1
+
+
+@pytest.mark.slow
+def test_the_two_releases_agree_in_every_block_and_every_table_is_measured(tmp_path, caplog):
+    folder = synth(60, tmp_path, schema="dhc").parent
+    for name, out in ("pipeline", "redistricting"), ("detailed", "detailed"):
+        topdown.run(folder / f"{name}.yaml", folder / out, workers=1, seed=1)
+    first, second = (
+        pd.read_parquet(folder / out / "counts" / "block.parquet") for out in ("redistricting", "detailed")
+    )
+    cell = ["area", *CELL[1:]]
+    assert recoded(second).groupby(cell)["count"].sum().to_dict() == first.set_index(cell)["count"].to_dict()
+    assert "Nothing measures" not in caplog.text

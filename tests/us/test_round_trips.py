@@ -85,7 +85,7 @@ def country(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(params=["synthetic", pytest.param("providence", marks=needs_shared_data)])
+@pytest.fixture(params=["synthetic", pytest.param("providence", marks=[needs_shared_data, pytest.mark.slow])])
 def summary_files(request):
     real = request.param == "providence"
     return SHARED_DATA / "providence-2018" if real else request.getfixturevalue("country") / "pl94"
@@ -103,6 +103,7 @@ def test_at_a_huge_budget_summary_files_come_back_cell_for_cell(summary_files, t
     assert set(ours.P0050001) == {""} and set(ours.NAME) == {"NOT PRIVATE (seeded)"}
 
 
+@pytest.mark.slow
 def test_at_the_2020_budget_every_subtotal_and_level_adds_up(summary_files, tmp_path):
     persons = release(topdown.import_pl94(summary_files, tmp_path / "input"), tmp_path / "persons", seed=None)
     summary = read_summary(export(persons, tmp_path / "out", format="pl94"))
@@ -140,7 +141,7 @@ def test_the_dictionary_names_every_field_in_order(country):
     assert meanings["P0020008"].endswith("Not Hispanic or Latino: Asian alone")
 
 
-@pytest.mark.parametrize("real", [False, pytest.param(True, marks=needs_shared_data)])
+@pytest.mark.parametrize("real", [False, pytest.param(True, marks=[needs_shared_data, pytest.mark.slow])])
 def test_an_exported_ppmf_imports_as_the_releases_own_counts(request, real, tmp_path):
     source = (
         SHARED_DATA / "perry-ppmf" / "persons.csv" if real else request.getfixturevalue("country") / "ppmf"

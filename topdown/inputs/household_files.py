@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -32,19 +33,25 @@ class Columns:
         return iter([*self.attributes.values(), *self.sums.values()])
 
 
-@dataclass(frozen=True, eq=False)
-class KeyedFile:
-    """A file with a row for each household. `section` is its place in the pipeline, for messages."""
+class KeyedTable(NamedTuple):
+    """A table's settings, their `section` of the pipeline, and the columns that name a household."""
 
-    pipeline: Pipeline
     file: TableFile
     section: str
     key: Sequence[str]
+
+
+@dataclass(frozen=True, eq=False)
+class KeyedFile:
+    """A file whose rows each name a household, and give the columns `own`."""
+
+    pipeline: Pipeline
+    table: KeyedTable
     own: Columns
 
     @property
     def name(self) -> str:
-        return table_name(self.file.path, self.section)
+        return table_name(self.table.file.path, self.table.section)
 
     def read(self, index: AreaIndex) -> Iterator[tuple[list[Column], Fields]]:
         """Each chunk's key, and its rows' `area`, their part of the `cell`, and each `amount NAME`."""
@@ -55,7 +62,7 @@ class KeyedFile:
             areas = index.positions(area_column(chunk, source.area)) if has_area else NO_AREA
             fields = {"area": np.full(len(chunk), areas, np.int32), "cell": reader.cells(chunk)}
             fields |= self._amounts(chunk, self.own)
-            keys = [chunk.column(name, runs=True) for name in self.key]
+            keys = [chunk.column(name, runs=True) for name in self.table.key]
             yield keys, fields | self._further(chunk, fields["cell"])
 
     def error(self, row: int, cause: str, column: str | None = None) -> UserError:
@@ -63,7 +70,7 @@ class KeyedFile:
         chunk, at = self._find(row)
         if column:
             return chunk.column(column).error(at, cause)
-        key = ", ".join(f"{name} {chunk.column(name).text(at)!r:.80}" for name in self.key)
+        key = ", ".join(f"{name} {chunk.column(name).text(at)!r:.80}" for name in self.table.key)
         return UserError(f"{chunk.place(at)}: {key} {cause}")
 
     def place(self, row: int) -> str:
@@ -81,9 +88,9 @@ class KeyedFile:
     def _chunks(self) -> Iterator[Chunk]:
         assert self.pipeline.input
         columns, numbers = self._wanted()
-        columns = list(dict.fromkeys([*self.key, *columns]))
+        columns = list(dict.fromkeys([*self.table.key, *columns]))
         areas = [name for name in self.pipeline.input.area_columns if name not in columns]
-        return read_table(self.file, columns, self.section, optional=areas, numbers=numbers)
+        return read_table(self.table.file, columns, self.table.section, optional=areas, numbers=numbers)
 
     def _amounts(self, chunk: Chunk, columns: Columns) -> dict[str, Ints]:
         declared = self.pipeline.sums or {}

@@ -77,7 +77,8 @@ class _Matches:
         if (
             repeat := _earliest(households, own <= np.maximum.accumulate(np.append(-1, own[:-1])))
         ) is not None:
-            raise join.repeated(*households["row"][[repeat, np.argmax(own == own[repeat])]].tolist())
+            rows = households["row"][own == own[repeat]].tolist()
+            raise join.repeated(rows[1], rows[0])
         if (stray := _earliest(persons, homes >= len(households))) is not None:
             raise join.no_household(int(persons["row"][stray]))
         matches = _Matches(join, households, persons, homes)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from topdown.common.errors import UserError
 from topdown.inputs.headings import household_columns
-from topdown.inputs.household_files import Columns, KeyedFile, PersonsFile
+from topdown.inputs.household_files import Columns, KeyedFile, KeyedTable, PersonsFile
 from topdown.pipeline.households import attribute_columns, attributes_in, sum_columns, tied_head
 from topdown.pipeline.model import Pipeline
 
@@ -32,16 +32,18 @@ class Join:
         of_household = _columns(pipeline, lambda column: column if column in shared else None)
         own = _columns(pipeline, lambda column: None if column in shared or column in derive else column)
         of_head = _columns(pipeline, lambda column: derive[column].head if column in derive else None)
-        ours = source, "input", list(other.key)
-        theirs = other, "input.members" if source.members else "input.households", list(other.key.values())
+        section = "input.members" if source.members else "input.households"
+        tables = [
+            KeyedTable(source, "input", list(other.key)),
+            KeyedTable(other, section, list(other.key.values())),
+        ]
+        households, persons = tables if source.members else reversed(tables)
         head_cells = tied_head(pipeline) if source.households and not other.head else None
         _check_own(pipeline, own, attributes_in(pipeline, head_cells or {}))
         return Join(
             pipeline,
-            KeyedFile(pipeline, *(ours if source.members else theirs), of_household),
-            PersonsFile(
-                pipeline, *(theirs if source.members else ours), own, counted, of_head, other.head, head_cells
-            ),
+            KeyedFile(pipeline, households, of_household),
+            PersonsFile(pipeline, persons, own, counted, of_head, other.head, head_cells),
             {name: column for name, column in used.attributes.items() if column in counted},
             source.households.max_persons if source.households else None,
         )
@@ -50,7 +52,7 @@ class Join:
         return self.persons.error(person, f"is not a household of {self.households.name}{self._chosen}")
 
     def no_member(self, household: int) -> UserError:
-        hint = self._chosen or f". Leave out empty homes with {self.households.section}.where"
+        hint = self._chosen or f". Leave out empty homes with {self.households.table.section}.where"
         return self.households.error(household, f"has no member in {self.persons.name}{hint}")
 
     def repeated(self, household: int, first: int) -> UserError:
@@ -72,7 +74,9 @@ class Join:
     @property
     def _chosen(self) -> str:
         """A row may be absent only because `where` leaves it out."""
-        keys = [f"{each.section}.where" for each in (self.households, self.persons) if each.file.where]
+        keys = [
+            f"{each.section}.where" for each in (self.households.table, self.persons.table) if each.file.where
+        ]
         return f", among the rows chosen by {' and '.join(keys)}" if keys else ""
 
 

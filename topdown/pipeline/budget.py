@@ -1,5 +1,6 @@
 """From a budget and its split to the noise that is proposed for every query. All of it is exact."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
@@ -42,7 +43,21 @@ def allocate(pipeline: Pipeline) -> Budget:
 def amounts_of(pipeline: Pipeline) -> dict[str, Amount]:
     """Each sum's amount, as the kernel is told of it."""
     shared = pipeline.joined.shared_sums if pipeline.joined else ()
-    return {name: Amount(name, *each.ends, name in shared) for name, each in (pipeline.sums or {}).items()}
+    return {
+        name: Amount(name, *each.ends, name in shared, _centre_offset(pipeline.privacy, *each.ends))
+        for name, each in (pipeline.sums or {}).items()
+    }
+
+
+def _centre_offset(privacy: Privacy, low: int, high: int) -> int:
+    """The centre is as near to 0 as it can be without more noise, since a count's error is multiplied by it.
+
+    Gaussian noise for a replaced record is the same for any centre within range / √2 of both ends.
+    """
+    if privacy.neighbours != "replace" or (privacy.rho is None and privacy.delta is None):
+        return 0
+    reach, middle = math.isqrt((high - low) ** 2 // 2), (low + high) // 2
+    return min(max(0, high - reach), low + reach) - middle if 2 * reach >= high - low else 0
 
 
 def noisy_query(

@@ -48,8 +48,8 @@ def export_pl94(release: Release, housing: Release | None, destination: Destinat
             "The release does not give %s, so those fields are empty.", listed(absent)
         )
         about += f" The fields of {listed(absent)} are empty, which does not mean zero."
-    for source, own in zip(sources, depths, strict=True):
-        for gap in source.gaps(own):
+    for source, needed in zip(sources, depths, strict=True):
+        for gap in source.gaps(needed):
             logging.getLogger("topdown").warning("%s", gap)
             about += f" {gap}"
     write_notes(destination, releases, about, describe_files(present))
