@@ -149,7 +149,7 @@ def test_a_failed_solver_falls_back_on_the_same_measurements_and_is_recorded(stu
     study.run("sound", seed=1)
     command = study.start("--seed", 1, fault=partial(break_solvers, *broken))
     assert command.wait() == 0
-    assert "fallback" in command.text
+    assert "Fallback native_failed" in command.text
     fallbacks = json.loads((study.out / "manifest.json").read_text())["fallbacks"]
     assert fallbacks["native_failed"] > 0
     assert ("cvxpy_failed" in fallbacks) == ("reference" in broken)

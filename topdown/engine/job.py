@@ -29,8 +29,6 @@ class Job:
     """The public pipeline, as JSON."""
     format_version: int = FORMAT_VERSION
     """Of the release. A run ends in the version in which it began, or that of the measurements it uses."""
-    threads: int = 1
-    """How many threads may share the work of one large parent."""
 
     @property
     def design(self) -> Design:

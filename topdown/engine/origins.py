@@ -139,7 +139,7 @@ class FromRelease:
         if changed:
             raise UserError(
                 f"{other.folder} was measured with other {', '.join(changed)}; to use its measurements, only "
-                "postprocess, if_any rules, tables and targets may differ"
+                "postprocess, if_any rules, labels, tables and targets may differ"
             )
         before = statement_of(other)
         return FromRelease(
@@ -176,7 +176,11 @@ Origin = FromInput | FromRelease
 def _measured_part(pipeline: Any) -> dict[str, Any]:
     public = public_pipeline(pipeline)
     return {
-        **{key: value for key, value in public.items() if key not in ("postprocess", "tables", "targets")},
+        **{
+            key: value
+            for key, value in public.items()
+            if key not in ("postprocess", "labels", "tables", "targets")
+        },
         "constraints": [each for each in public["constraints"] if "if_any" not in each],
         "privacy": {key: value for key, value in public["privacy"].items() if key != "ledger"},
     }

@@ -25,6 +25,7 @@ from topdown.engine.workspace import Journal, Workspace, open_workspace
 from topdown.geography.batches import BatchedGeography
 from topdown.pipeline.design import Design
 from topdown.pipeline.load import PathName, PipelineSource, load_pipeline
+from topdown.postprocess import fallbacks
 from topdown.release import manifest
 from topdown.release.checks import CHECKS, check_release
 from topdown.release.reader import Release
@@ -96,8 +97,7 @@ def _make(workspace: Workspace, origin: Origin, workers: int | None, address: st
     if not earlier:
         check_disk(workspace.folder, costs.disk_bytes)
     version = earlier.format_version if earlier else _format_version(origin)
-    pipeline, threads = json.dumps(manifest.public_pipeline(design.pipeline)), worker_count(workers)
-    job = Job(out, workspace.folder / run_id, pipeline, version, threads=1 if address else threads)
+    job = Job(out, workspace.folder / run_id, json.dumps(manifest.public_pipeline(design.pipeline)), version)
     with open_scheduler(processes_for(costs, workers), address, job.workspace) as scheduler:
         scheduler.warm_up(Job.load, job)
         journal = _read(workspace, origin, job, batched, earlier)
@@ -107,11 +107,11 @@ def _make(workspace: Workspace, origin: Origin, workers: int | None, address: st
         measured = _measure(workspace, origin, stages, journal, new=not earlier)
         with _doubting_work(workspace, bool(earlier)):
             events = stages.postprocess()
-    if events:
-        _log.warning("Some parents needed a fallback, as the manifest records: %s", dict(events))
+    for line in fallbacks.explain(events):
+        _log.warning("%s", line)
     made = {"fallbacks": dict(sorted(events.items())), "versions": manifest.versions()}
     with _doubting_work(workspace, bool(earlier)):
-        return stages.finish(measured | made, threads)
+        return stages.finish(measured | made, worker_count(workers))
 
 
 def _format_version(origin: Origin) -> int:

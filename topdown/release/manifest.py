@@ -30,24 +30,27 @@ def public_pipeline(pipeline: Pipeline) -> dict[str, Any]:
     levels = content["geography"]["levels"]
     content["geography"]["levels"] = [{"name": name, **source} for name, source in levels.items()]
     content["attributes"] = [
-        {"name": name, "values": values} for name, values in content["attributes"].items()
+        {"name": name, **(stored if isinstance(stored, dict) else {"values": stored})}
+        for name, stored in content["attributes"].items()
     ]
     return dict(json.loads(json.dumps(content)))
 
 
 def restore_pipeline(public: dict[str, Any]) -> Pipeline:
     """The inverse of `public_pipeline`, as far as there is one."""
-    levels = {
-        each["name"]: {k: v for k, v in each.items() if k != "name"} for each in public["geography"]["levels"]
-    }
+    levels = _by_name(public["geography"]["levels"])
     return Pipeline.model_validate(
         {
             **public,
             "geography": {**public["geography"], "levels": levels},
-            "attributes": {each["name"]: each["values"] for each in public["attributes"]},
+            "attributes": _by_name(public["attributes"]),
             "privacy": {**public["privacy"], "ledger": None},
         }
     )
+
+
+def _by_name(entries: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    return {each["name"]: {key: value for key, value in each.items() if key != "name"} for each in entries}
 
 
 def differences(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
