@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from topdown.common.arrays import Bools, Ints
 from topdown.common.errors import UserError
 from topdown.inputs.amounts import read_amounts
 from topdown.inputs.cells import CellReader
+from topdown.inputs.choices import Slips
 from topdown.inputs.columns import Column
 from topdown.inputs.ids import AreaIndex, area_column
 from topdown.inputs.partitions import Fields
@@ -123,6 +125,20 @@ class PersonsFile(KeyedFile):
     def has_heads(self) -> bool:
         return bool(self.head_rows or self.head_cells)
 
+    def read(self, index: AreaIndex) -> Iterator[tuple[list[Column], Fields]]:
+        yield from super().read(index)
+        for _, slips in self._slips:
+            slips.warn(self.name)
+
+    @cached_property
+    def _slips(self) -> list[tuple[str, Slips]]:
+        """A slip in a derived count's condition would leave members uncounted, with no other sign."""
+        return [
+            (column, Slips(choice, f"input.derive.{name}.members.{column}"))
+            for name, where in self.counted.items()
+            for column, choice in where.items()
+        ]
+
     def _wanted(self) -> tuple[list[str], list[str]]:
         conditions = [name for where in (*self.counted.values(), self.head_rows or {}) for name in where]
         amounts = [*self.own.sums.values(), *self.of_head.sums.values()]
@@ -133,6 +149,8 @@ class PersonsFile(KeyedFile):
         fields: dict[str, Ints | Bools] = {
             f"count {name}": matching(chunk, where) for name, where in self.counted.items()
         }
+        for column, slips in self._slips:
+            slips.watch(chunk.column(column))
         heads = np.zeros(len(chunk), bool)
         if self.head_rows:
             heads = matching(chunk, self.head_rows)

@@ -5,8 +5,6 @@ more than `max_persons` of them are kept. And the order in which they are kept d
 alone, so that adding a person puts out at most one other.
 """
 
-import logging
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -29,7 +27,6 @@ from topdown.pipeline.households import sum_columns
 from topdown.pipeline.model import Pipeline
 from topdown.privacy.measure import Rows
 
-_log = logging.getLogger(__name__)
 _ODD = np.uint64(0x9E3779B97F4A7C15)  # Multiplying by it spreads any change over the upper bits.
 
 
@@ -41,17 +38,13 @@ def read_joined(
     Both files wait in the confidential folder `scratch`, or without one in memory.
     """
     join, index = Join.of(pipeline), AreaIndex(geography.levels[-1].ids)
-    matched: Counter[str] = Counter()
     with (
         partitioned(join.households.read(index), scratch and scratch / "join-households") as households,
         partitioned(join.persons.read(index), scratch and scratch / "join-persons") as persons,
     ):
         for parts in rounds(households, persons):
             if matches := _Matches.of(join, households.read(parts), persons.read(parts)):
-                matched.update({name: int(counts.sum()) for name, counts in matches.derived.items()})
                 yield matches.records(capped)
-    for name in (name for name, count in matched.items() if not count):
-        _log.warning("input.derive.%s: no row of %s matches, so it is always 0", name, join.persons.name)
 
 
 @dataclass(frozen=True, eq=False)
