@@ -15,6 +15,7 @@ import numpy as np
 from topdown.common.arrays import Floats, Ints
 from topdown.postprocess.deal.changing import change, copy, interchange
 from topdown.postprocess.deal.dispersion import dispersion
+from topdown.postprocess.deal.drawing import Offers
 from topdown.postprocess.deal.exchanging import exchange, shuffle
 from topdown.postprocess.deal.moves import Moves
 from topdown.postprocess.deal.records import Records, State, add_up
@@ -37,8 +38,6 @@ _SETTLING, _SAMPLES = 3, 12
 """Rounds before the posterior is sampled, and samples. Twice as many take about 1% more off the error."""
 _REFITTING = np.geomspace(0.3, 0.05, 6)
 """Temperatures for the fit to the samples' mean, over a weight. It is near, and has next to no noise."""
-_OFFERS_PER_VALUE = 64
-"""The length of the list that values are offered from. The rarest value then stands in it six times."""
 _AT_ONCE = 10_000_000
 """Offers in one call of compiled code. They take under a second, after which Python can heed a signal."""
 
@@ -58,20 +57,19 @@ class Annealing:
     """Whether these are single records. Bundles need only a rough fit, which later stages mend."""
     rng: np.random.Generator
 
-    def change(self, shares: Sequence[Floats], interchanged: Sequence[int]) -> None:
-        """Fit an area of the top level. Values are offered by their `shares`, `(values,)` each."""
+    def change(self, offers: Offers, interchanged: Sequence[int]) -> None:
+        """Fit an area of the top level."""
         records, state, temperatures = (
             self.records,
             self.state,
             self._temperatures(_TOP_WORK // len(self.records)),
         )
-        offers = _offers(shares) + state.coding.firsts[:-1, None].astype(np.uint32)
 
         def make_round(temperature: float) -> float:
             # Copies make records more alike, so later rounds are left to undo that.
             early = temperature >= temperatures[len(temperatures) // 2]
             rise = copy(records, state, self._seed()) if early else 0.0
-            for a in range(len(shares)):
+            for a in np.flatnonzero(offers.free).tolist():
                 rise += change(records, a, offers, state, temperature, self._seed())
             return rise + sum(interchange(records, a, state, temperature, self._seed()) for a in interchanged)
 
@@ -146,10 +144,3 @@ class Annealing:
 
     def _seed(self) -> int:
         return int(self.rng.integers(2**61))
-
-
-def _offers(shares: Sequence[Floats]) -> Records:
-    """For each attribute, a list in which its values stand as often as their shares say."""
-    length = min(_OFFERS_PER_VALUE * max(map(len, shares)), max(2**20, *map(len, shares)))
-    quantiles = (np.arange(length) + 0.5) / length
-    return np.array([np.searchsorted(np.cumsum(each)[:-1], quantiles) for each in shares], np.uint32)

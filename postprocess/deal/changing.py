@@ -3,9 +3,20 @@
 import numpy as np
 
 from topdown.common.arrays import Floats, Ints
-from topdown.postprocess.compiled import compiled
+from topdown.postprocess.compiled import compiled, inner
 from topdown.postprocess.deal.chance import below, random_bits, tolerated
-from topdown.postprocess.deal.records import CORE, Coding, Records, Room, State, broken_zero, shift
+from topdown.postprocess.deal.drawing import Offers
+from topdown.postprocess.deal.records import (
+    CORE,
+    Coding,
+    Records,
+    Room,
+    State,
+    broken_zero,
+    flagged,
+    has_zeros,
+    shift,
+)
 
 _REPAIRS = 8
 """Draws for each attribute, in search of values that go with a new one. A child who is made an adult needs
@@ -15,15 +26,17 @@ _REPAIR_EVERY = 8
 
 
 @compiled
-def change(records: Records, a: int, offers: Records, state: State, temperature: float, seed: int) -> float:
-    """Offer each record another value of attribute `a`, from its row of `offers`, `(attributes, any)`."""
+def change(records: Records, a: int, offers: Offers, state: State, temperature: float, seed: int) -> float:
+    """Offer each record another value of attribute `a`."""
     coding, excess, weights, room = state.coding, state.excess[0], state.weights[0], state.room
-    attributes, terms, zeros = len(offers), coding.terms, coding.zeros
-    queries, linked = _queries_of(coding, a), coding.named[:, a].any()
+    attributes, terms, zeros = len(offers.free), coding.terms, coding.zeros
+    listed, starts, lengths, _ = offers
+    queries, linked = flagged(coding.used[a], 0, len(weights)), has_zeros(coding, a)
     trial, total = np.empty((1, records.shape[1]), np.uint32), 0.0
     for r in range(len(records)):
         bits = random_bits(seed, r)
-        old, new = records[r, a], offers[a, below(bits, offers.shape[1])]
+        old = records[r, a]
+        new = listed[np.uint32(starts[old] + below(bits, lengths[old]))]
         if old == new:
             continue
         records[r, a] = new
@@ -76,7 +89,7 @@ def interchange(records: Records, a: int, state: State, temperature: float, seed
     """
     coding, excess, weights, room = state.coding, state.excess[0], state.weights[0], state.room
     before, total = np.empty((2, records.shape[1]), np.uint32), 0.0
-    after = before.copy()
+    after = np.empty((2, records.shape[1]), np.uint32)
     for r in range(len(records)):
         bits = random_bits(seed, r)
         pair = r, below(bits, len(records))
@@ -101,17 +114,7 @@ def interchange(records: Records, a: int, state: State, temperature: float, seed
     return total
 
 
-@compiled
-def _queries_of(coding: Coding, a: int) -> Records:
-    terms, first = coding.terms, coding.firsts[a]
-    used = np.zeros(terms.shape[1] - 1, np.bool_)
-    for value in range(first, coding.firsts[a + 1]):
-        for q in range(len(used)):
-            used[q] |= terms[value, q] != terms[first, q]
-    return np.flatnonzero(used).astype(np.uint32)
-
-
-@compiled
+@inner
 def _admitted(room: Room, source: int, target: int) -> bool:
     """Count a record in another core cell, unless that breaks a bound."""
     if shift(room, 0, source, target):
@@ -120,7 +123,7 @@ def _admitted(room: Room, source: int, target: int) -> bool:
     return False
 
 
-@compiled
+@inner
 def _within(room: Room, records: Records) -> bool:
     """Whether every row that holds one of these records is within its bounds."""
     for r in range(len(records)):
@@ -131,7 +134,7 @@ def _within(room: Room, records: Records) -> bool:
     return True
 
 
-@compiled
+@inner
 def _set(terms: Ints, records: Records, r: int, a: int, value: int) -> None:
     first, old = records.shape[1] - 1 - terms.shape[1], records[r, a]
     for q in range(terms.shape[1]):
@@ -139,10 +142,10 @@ def _set(terms: Ints, records: Records, r: int, a: int, value: int) -> None:
     records[r, a] = value
 
 
-@compiled
-def _repair(trial: Records, changed: int, offers: Records, coding: Coding, seed: int) -> bool:
+@inner
+def _repair(trial: Records, changed: int, offers: Offers, coding: Coding, seed: int) -> bool:
     """Draw other attributes again until the record lies in no structural zero, and say whether it does."""
-    attributes = len(offers)
+    attributes = len(offers.free)
     zero = broken_zero(coding.zeros, attributes, trial, 0)
     for attempt in range(_REPAIRS * attributes):
         bits = random_bits(seed, attempt)
@@ -153,14 +156,15 @@ def _repair(trial: Records, changed: int, offers: Records, coding: Coding, seed:
             a = a + 1 if a + 1 < attributes else 0
         else:
             return False
-        _set(coding.terms, trial, 0, a, offers[a, below(bits, offers.shape[1])])
+        old = trial[0, a]
+        _set(coding.terms, trial, 0, a, offers.values[offers.starts[old] + below(bits, offers.lengths[old])])
         zero = broken_zero(coding.zeros, attributes, trial, 0)
         if zero < 0:
             return True
     return False
 
 
-@compiled
+@inner
 def _rise(excess: Floats, weights: Floats, records: Records, r: int, others: Records, s: int) -> float:
     """The rise in error if `others[s]` took the place of `records[r]`."""
     rise, first = 0.0, records.shape[1] + CORE - len(weights)
@@ -170,7 +174,7 @@ def _rise(excess: Floats, weights: Floats, records: Records, r: int, others: Rec
     return rise
 
 
-@compiled
+@inner
 def _replace(excess: Floats, queries: int, records: Records, r: int, others: Records, s: int) -> None:
     for field in range(records.shape[1] + CORE - queries, records.shape[1] + CORE):
         excess[records[r, np.uint32(field)]] -= 1

@@ -16,8 +16,8 @@ from topdown.common.schema import Bounds
 from topdown.postprocess.deal import bundles
 from topdown.postprocess.deal.annealing import Annealing
 from topdown.postprocess.deal.bounded import Bounded, unbounded
-from topdown.postprocess.deal.drawing import to_cells, value_shares, with_twins
-from topdown.postprocess.deal.moves import Moves, plan_moves
+from topdown.postprocess.deal.drawing import Offers, to_cells, value_shares, with_twins
+from topdown.postprocess.deal.moves import Moves, classes_by, plan_moves
 from topdown.postprocess.deal.pooling import Pooled
 from topdown.postprocess.deal.records import (
     AREA,
@@ -77,8 +77,9 @@ class Dealer:
         shares, sizes = value_shares(shape, self.queries, area.estimates.means), area.bundle_sizes(new=True)
         pieces = bundles.deal_at_random(area.core._replace(areas=area.core.cells), area.core, sizes[0], rng)
         table = pieces._replace(cells=to_cells(self.zeros.draw(pieces.cells, shares, rng), shape))
+        offers = Offers.of(shares, classes_by(shape, self.fixed))
         interchanged = sorted({axis.attribute for axis in self.fixed}) if self.crossing else []
-        return self._fit(table, area, sizes, rng, lambda annealing: annealing.change(shares, interchanged))
+        return self._fit(table, area, sizes, rng, lambda annealing: annealing.change(offers, interchanged))
 
     def deal(self, parent: Counts, family: Family) -> Counts:
         """The tables of a parent's children."""

@@ -2,15 +2,44 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
-from topdown.common.arrays import Counts, Floats, Ints
+from topdown.common.arrays import Bools, Counts, Floats, Ints
 from topdown.common.margins import Margin
+from topdown.postprocess.deal.records import Records
 from topdown.postprocess.deal.zeros import Zeros
 
 _EVEN_SHARE = 0.1
 """This part of an attribute's shares is spread evenly, so that even its rarest values are often offered."""
+_OFFERS_PER_VALUE, _MOST_OFFERS = 64, 2**22
+"""The length of a list of offers. With the even share, the rarest value stands in it six times."""
+
+
+class Offers(NamedTuple):
+    """The values that may take a value's place, each listed about as often as its share says.
+
+    Those for value `v` are the `lengths[v]` from `starts[v]` on. Values are numbered as in records.
+    """
+
+    values: Records
+    starts: Ints
+    lengths: Ints
+    free: Bools
+    """`(attributes,)`: whether there is any choice."""
+
+    @staticmethod
+    def of(shares: Sequence[Floats], fixed: Sequence[Ints]) -> "Offers":
+        """A value is only replaced by another of its class by the exact rules, which is `fixed[a][v]`."""
+        firsts = np.cumsum([0, *(classes.max() + 1 for classes in fixed)])
+        classes, odds = np.concatenate([*map(np.add, fixed, firsts)]), np.concatenate(shares)
+        sizes, order = np.bincount(classes), np.argsort(classes, kind="stable")
+        times = min(_OFFERS_PER_VALUE, 1 + _MOST_OFFERS // len(classes))
+        copies = np.ceil(odds * (times * sizes / np.bincount(classes, odds))[classes]).astype(np.int64)
+        lengths = np.bincount(classes, copies).astype(np.int64)
+        values, starts = np.repeat(order, copies[order]).astype(np.uint32), np.cumsum(lengths) - lengths
+        return Offers(values, starts[classes], lengths[classes], np.diff(firsts) < [*map(len, fixed)])
 
 
 def value_shares(sizes: Sequence[int], queries: Sequence[Margin], means: Floats) -> list[Floats]:

@@ -5,11 +5,21 @@ Its indices are unsigned where they can be, which spares Numba a test for negati
 
 import numpy as np
 
-from topdown.common.arrays import Bools, Ints
-from topdown.postprocess.compiled import compiled
+from topdown.common.arrays import Ints
+from topdown.postprocess.compiled import compiled, inner
 from topdown.postprocess.deal.chance import below, random_bits, scatter, tolerated
 from topdown.postprocess.deal.moves import Moves
-from topdown.postprocess.deal.records import AREA, CORE, Records, Room, State, broken_zero, shift
+from topdown.postprocess.deal.records import (
+    AREA,
+    CORE,
+    Records,
+    Room,
+    State,
+    broken_zero,
+    flagged,
+    has_zeros,
+    shift,
+)
 
 _CHUNK = 1024
 """So many records are paired and then tried, while they are still in the processor's cache."""
@@ -33,27 +43,27 @@ def exchange(
 
     Returns the rise in error, and sets `found[m]` to the number of pairs that could make move `m`.
     """
-    attributes, rise = len(state.coding.firsts) - 1, 0.0
-    waiting = np.empty((1 << min(_TABLE_BITS, 1 + int(np.log2(len(records) + 1))), 2), np.int64)
-    pairs = np.empty((_CHUNK, 2), np.uint32)
-    for turn, m in enumerate(chosen):
-        keyed, fields = _listed(moves.keyed[m]), _listed(moves.exchanged[m])
-        values, entries = fields[fields < attributes], fields[fields >= attributes]
-        waiting[:], found[m] = -1, 0
+    attributes, rise, table_bits = len(state.coding.firsts) - 1, 0.0, 1
+    while table_bits < _TABLE_BITS and 1 << table_bits <= len(records):
+        table_bits += 1
+    waiting, pairs = np.empty((1 << table_bits, 2), np.int64), np.empty((_CHUNK, 2), np.uint32)
+    for turn in range(len(chosen)):
+        m = chosen[turn]
+        keyed = flagged(moves.keyed[m], 0, attributes)
+        values = flagged(moves.exchanged[m], 0, attributes)
+        entries = flagged(moves.exchanged[m], attributes, moves.exchanged.shape[1])
+        found[m] = 0
+        for place in range(len(waiting)):
+            waiting[place, 0] = -1
         for start in range(0, len(records), _CHUNK):
             stream = random_bits(seed + turn, start)
-            count = _pair(records, start, moves.keys[m], keyed, values, waiting, pairs, stream)
+            count = _pair(records, start, moves.keys[m], keyed, values, waiting, table_bits, pairs, stream)
             rise += _try(records, pairs[:count], values, entries, state, temperature, stream + 1)
             found[m] += count
     return rise
 
 
-@compiled
-def _listed(flags: Bools) -> Records:
-    return np.flatnonzero(flags).astype(np.uint32)
-
-
-@compiled
+@inner
 def _pair(
     records: Records,
     start: int,
@@ -61,21 +71,22 @@ def _pair(
     keyed: Records,
     values: Records,
     waiting: Ints,
+    table_bits: int,
     pairs: Records,
     seed: int,
 ) -> int:
     """Fill `pairs` for one chunk, and return their number. `waiting` holds a key and a record in each row."""
-    count, shift_by = 0, 64 - int(np.log2(len(waiting)))
-    single, first = len(values) == 1, values[0]
+    count, single, first = 0, len(values) == 1, values[0]
     for r in range(np.uint32(start), np.uint32(min(start + _CHUNK, len(records)))):
         key = 0
         for k in range(len(keyed)):
             key += keys[records[r, keyed[k]]]
-        place = scatter(key, shift_by)
+        place = scatter(key, table_bits)
         alike = waiting[place, 0] == key
         s = np.uint32(waiting[place, 1] if alike else r)
         # The earlier record sometimes stays, so that the next sweep makes other pairs.
         waiting[place, 0], waiting[place, 1] = key, s if random_bits(seed, r) & 3 == 0 else r
+        # A pair is kept unless it is of one area, or has the same value to trade. A branch would be slower.
         pairs[count, 0], pairs[count, 1] = r, s
         count += (records[r, AREA] != records[s, AREA]) & (
             (records[r, first] != records[s, first]) | (not single)
@@ -83,7 +94,7 @@ def _pair(
     return count
 
 
-@compiled
+@inner
 def _try(
     records: Records,
     pairs: Records,
@@ -102,8 +113,7 @@ def _try(
     terms, zeros, one = coding.terms, coding.zeros, np.float32(1)
     linked, bounded, total = False, room.spare.size > 0, 0.0
     for a in values:
-        for zero in range(len(coding.named)):
-            linked |= coding.named[zero, a] and len(values) < attributes
+        linked |= has_zeros(coding, a) and len(values) < attributes  # A whole record lies in no zero.
     for k in range(len(pairs)):
         r, s = pairs[k, 0], pairs[k, 1]
         here, there, rise = records[r, AREA], records[s, AREA], np.float32(0)
@@ -149,7 +159,7 @@ def _try(
     return total
 
 
-@compiled
+@inner
 def _shift_both(room: Room, here: int, ours: int, there: int, theirs: int, step: int) -> bool:
     """Move one record's core cell up by `step` and the other's down, if both areas stay in their bounds."""
     if shift(room, here, ours, ours + step) & shift(room, there, theirs, theirs - step):

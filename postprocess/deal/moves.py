@@ -39,13 +39,13 @@ def plan_moves(
     moves: dict[bytes, Moves] = {}
     for attributes, agreed, usual in _candidates(queries, zeros):
         inside = [axis for axis in (*fixed, *agreed) if axis.attribute in attributes]
-        alters = partial(_alters, attributes, _classes(sizes, inside))
+        alters = partial(_alters, attributes, classes_by(sizes, inside))
         # The two records exchange their entries of a margin that the move alters only if they agree on
         # the rest of its axes.
         outside = [
             axis for each in filter(alters, kept) for axis in each.axes if axis.attribute not in attributes
         ]
-        keys, keyed = _keys(_classes(sizes, inside + outside))
+        keys, keyed = _keys(classes_by(sizes, inside + outside))
         altered = [alters(margin) for margin in queries]
         if any(altered):
             exchanged = np.array([a in attributes for a in range(len(sizes))] + altered)
@@ -78,7 +78,7 @@ def _candidates(queries: Sequence[Margin], zeros: Zeros) -> Iterator[tuple[set[i
         yield set(rule.chosen), (), False
 
 
-def _classes(sizes: Sequence[int], axes: Sequence[Axis]) -> list[Ints]:
+def classes_by(sizes: Sequence[int], axes: Sequence[Axis]) -> list[Ints]:
     """For each attribute, the classes of values that these axes tell apart."""
     return [
         common_classes(size, [np.array(axis.codes) for axis in set(axes) if axis.attribute == a])

@@ -2,6 +2,9 @@
 
 A record is a row of uint32: its value of each attribute, its entry of each query, its core cell, its area.
 Values are numbered through all attributes, and entries through all queries, so that each is one look-up.
+
+Numba does not see that the loops of other modules hold copies of the `inner` functions here and in `chance`.
+After changing one, delete this folder's `__pycache__`.
 """
 
 from collections.abc import Sequence
@@ -12,7 +15,7 @@ from numpy.typing import NDArray
 
 from topdown.common.arrays import Bools, Counts, Floats, Ints
 from topdown.common.margins import Margin
-from topdown.postprocess.compiled import compiled
+from topdown.postprocess.compiled import compiled, inner
 from topdown.postprocess.deal.chance import Bits
 from topdown.postprocess.deal.zeros import Zeros
 
@@ -28,6 +31,8 @@ class Coding(NamedTuple):
     """`(attributes + 1,)`: the number of each attribute's first value."""
     terms: Ints
     """`(values, queries + 1)`: a record's entries, and last its core cell, are the sums of its values'."""
+    used: Bools
+    """`(attributes, queries)`: whether the query has an axis of the attribute."""
     zeros: Bits
     """`(values, words)`: a bit for each structural zero, which is set unless the value rules it out."""
     named: Bools
@@ -66,7 +71,10 @@ def code(queries: Sequence[Margin], core: Margin, zeros: Zeros) -> Coding:
         named[k, list(rule.chosen)] = True
         sides = [rule.chosen.get(a, np.ones(size, bool)) for a, size in enumerate(core.attribute_sizes)]
         bits[np.concatenate(sides), k // 64] |= np.uint64(1 << k % 64)
-    return Coding(firsts, terms.astype(np.int32), bits, named)
+    used = np.zeros((len(firsts) - 1, len(queries)), bool)
+    for q, margin in enumerate(queries):
+        used[[axis.attribute for axis in margin.axes], q] = True
+    return Coding(firsts, terms.astype(np.int32), used, bits, named)
 
 
 def terms_of(margin: Margin) -> Ints:
@@ -111,6 +119,25 @@ def add_up(coding: Coding, records: Records, counts: Ints, into: Floats) -> None
 
 
 @compiled
+def flagged(flags: Bools, start: int, stop: int) -> Records:
+    """The positions from `start` to `stop` whose flags are set. It compiles faster than `flatnonzero`."""
+    positions, count = np.empty(stop, np.uint32), 0
+    for k in range(start, stop):
+        positions[count] = k
+        count += flags[k]
+    return positions[:count]
+
+
+@inner
+def has_zeros(coding: Coding, a: int) -> bool:
+    """Whether any structural zero speaks of attribute `a`."""
+    found = False
+    for zero in range(len(coding.named)):
+        found |= coding.named[zero, a]
+    return found
+
+
+@inner
 def broken_zero(zeros: Bits, attributes: int, records: Records, r: int) -> int:
     """The number of a structural zero that record `r` lies in, or -1."""
     for word in range(zeros.shape[1]):
@@ -125,7 +152,7 @@ def broken_zero(zeros: Bits, attributes: int, records: Records, r: int) -> int:
     return -1
 
 
-@compiled
+@inner
 def shift(room: Room, area: int, source: int, target: int) -> bool:
     """Count a record of an area in another core cell, and say whether the area is within its bounds."""
     old, new = room.kinds[source], room.kinds[target]

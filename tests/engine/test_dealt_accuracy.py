@@ -48,6 +48,15 @@ def test_a_rule_on_a_group_that_no_query_measures_does_not_bend_the_tables():
     assert errors(world, world.simulate()).max() < 0.01 * len(QUERIES) * len(world.records)
 
 
+def test_values_within_a_small_invariant_group_are_fitted_too():
+    world = world_of(0, depth=1, people=1, rho="1e6")
+    rare = np.repeat([14, 15, 19], [20, 60, 10])
+    ages = np.concatenate([rare, np.random.default_rng(0).integers(0, 14, 30_000)])
+    world.records = world.records.iloc[[0] * len(ages)].assign(age=ages)
+    world.settings["queries"] = {"band": ["band"], "age": ["age"]}
+    assert world.error(world.simulate(dealt=True, invariants={"level0": ["band"]}), "level0", ["age"]) == 0
+
+
 @pytest.mark.parametrize(("alike", "most"), [(True, 0.85), (False, 1.0)])
 def test_bayes_helps_small_areas_that_are_alike_and_does_no_harm_to_others(alike, most):
     world = world_of(0, people=30, fan_out=9, rho="1/2")

@@ -56,21 +56,21 @@ class Design:
         """
         budget = allocate(pipeline)
         if dealt is not None:
-            return Design._by(Rules(pipeline, dealt), budget, "it was asked for")
+            return Design._by(Rules(pipeline, budget, dealt), "it was asked for")
         dealt, reason = _choose_method(pipeline, budget)
         try:
-            return Design._by(Rules(pipeline, dealt), budget, reason)
+            return Design._by(Rules(pipeline, budget, dealt), reason)
         except UserError as refusal:
             if pipeline.privacy.local or pipeline.cells.size > limits.ENTRIES:
                 raise
             with suppress(UserError):
                 reason = f"the other method cannot serve ({refusal})"
-                return Design._by(Rules(pipeline, not dealt), budget, reason)
+                return Design._by(Rules(pipeline, budget, not dealt), reason)
             raise
 
     @staticmethod
-    def _by(rules: Rules, budget: Budget, reason: str) -> "Design":
-        pipeline, core = rules.pipeline, rules.core
+    def _by(rules: Rules, reason: str) -> "Design":
+        pipeline, budget, core = rules.pipeline, rules.budget, rules.core
         _check_core(core)
         margins = [core.restrict(pipeline.cells.margin(axes)) for axes in pipeline.queries.values()]
         symmetry = find_symmetry(core.schema, margins, rules.emptiable)

@@ -12,12 +12,12 @@ from topdown.common.arrays import Bools, Counts, Floats, Ints
 from topdown.common.margins import Margin
 from topdown.common.schema import Bounds, Rule, Schema
 from topdown.geography.batches import Areas
-from topdown.pipeline.budget import RESPONDENTS
 from topdown.pipeline.constraints import Bound, Constraint, Tie
 from topdown.pipeline.core import Core
 from topdown.pipeline.fields import Where
 from topdown.pipeline.model import Pipeline
 from topdown.postprocess.deal.zeros import Zero, Zeros
+from topdown.privacy.proposal import Budget
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,21 +48,13 @@ class Rules:
     """Sets of cells are given in the core, which is the whole table unless records are `dealt`."""
 
     pipeline: Pipeline
-    dealt: bool = True
+    budget: Budget
+    dealt: bool
 
     @cached_property
     def invariants(self) -> tuple[dict[str, Margin], ...]:
         """For each level, the invariants declared there. The local model's totals imply all others."""
-        pipeline = self.pipeline
-        if pipeline.privacy.local:
-            return (*({} for _ in pipeline.levels[1:]), {RESPONDENTS: pipeline.cells.margin([])})
-        return tuple(
-            {
-                name: pipeline.cells.margin(pipeline.queries[name])
-                for name in pipeline.invariants.get(level, ())
-            }
-            for level in pipeline.levels
-        )
+        return tuple(dict(self.budget.invariants.get(level, {})) for level in self.pipeline.levels)
 
     @cached_property
     def core(self) -> Core:
