@@ -30,7 +30,7 @@ def table_warnings(determined: Determined) -> list[str]:
         places = [each for each in pipeline.geographies if each in (table.geographies or [each])]
         supports = {place: determined.support(table.by, table.where, place) for place in places}
         warnings += _undetermined(name, {place: s for place, s in supports.items() if not s.complete})
-        warnings += _swamped(name, {place: s for place, s in supports.items() if s.complete})
+        warnings += swamped(name, {place: s for place, s in supports.items() if s.complete})
     return warnings
 
 
@@ -43,7 +43,8 @@ def _undetermined(name: str, supports: dict[str, Support]) -> Iterator[str]:
         )
 
 
-def _swamped(name: str, supports: dict[str, Support]) -> Iterator[str]:
+def swamped(name: str, supports: dict[str, Support], advise: bool = True) -> Iterator[str]:
+    """A warning for a table that is determined in these places. Its readers have no use for advice."""
     sums = {place: found for place, support in supports.items() if (found := _least_biased(support))}
     bad = {
         place: each
@@ -57,8 +58,8 @@ def _swamped(name: str, supports: dict[str, Support]) -> Iterator[str]:
             f"Small figures of the table {name} may be far too large for {', '.join(bad)}, and large ones "
             f"too small. Each is best measured as a sum of {worst.terms:,.0f} counts of the query "
             f"{worst.query}. No count is published below zero, so empty ones can add up to about "
-            f"{worst.bias:,.0f} to a figure for {place}. {lowest.direct_measurement}"
-        )
+            f"{worst.bias:,.0f} to a figure for {place}"
+        ) + f". {lowest.direct_measurement}" * advise
 
 
 def _least_biased(support: Support) -> _Sum | None:
