@@ -76,15 +76,26 @@ class Evidence:
         values, kinds = self.values[children], self.kinds[children]
         linear = np.zeros((len(cells), len(kinds)))
         _gather(values, self.weights[children], self.columns.take(cells, axis=1), linear)
-        if len(self.guess):
-            start = values.take(self.guess[cells], axis=1).T.astype(np.float64, order="C")
-        else:
-            start = np.zeros(linear.shape) + (parent[:, None] / len(kinds) if len(parent) else 0)
+        start = self._start(values, cells, parent)
         total_weights: Floats = np.zeros(len(kinds))
         if self.prior:
             total_weights = self.prior.weights[children]
             linear += total_weights * self.prior.values[children]
         return Objective(self.coefficients, kinds, total_weights, symmetry.layout(cells), linear, start)
+
+    def _start(self, values: NDArray[Any], cells: Ints, parent: Ints) -> Floats:
+        if not len(self.guess):
+            return np.zeros((len(cells), len(values))) + (parent[:, None] / len(values) if len(parent) else 0)
+        guess = values.take(self.guess[cells], axis=1).T.astype(np.float64, order="C")
+        # With no parent to hold it down, a sparse table's clipped noise would add up to far too much.
+        return guess if len(parent) else _lowered(guess)
+
+
+def _lowered(tables: Floats) -> Floats:
+    """The nearest non-negative columns with the same sums, or zeros where a sum is negative."""
+    running = np.cumsum(-np.sort(-tables, axis=0), axis=0)
+    levels = (running - np.maximum(running[-1], 0)) / np.arange(1, len(tables) + 1)[:, None]
+    return np.asarray(np.maximum(tables - levels.max(axis=0), 0))
 
 
 @compiled

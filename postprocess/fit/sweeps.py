@@ -19,8 +19,8 @@ _LONG, _LAST_GAIN = 1 / 8, 0.1
 a share of `_LAST_GAIN` that grows to all of it. The objective is half a χ², so what is left is then a small
 part of the counts' standard errors. That ends the drift in what a lopsided split all but leaves
 unmeasured."""
-_RUNS = 4096
-"""More cells than this are shuffled in so many runs, which spares a cache miss for every number read."""
+_MANY_CELLS, _RUN = 20_000, 8
+"""So many cells are shuffled in runs of a cache line. Longer runs share margins, which slows the descent."""
 _STILL = 1e-10
 """A smaller change is the rounding error of a count that stays where it is."""
 _PLAIN_SWEEPS = 4
@@ -81,7 +81,7 @@ class State(NamedTuple):
             sums=moving[first_row:],
             previous=np.zeros(moving.shape),
             curvature=curvature,
-            penalties=np.where((region.low > 0) | (region.high < np.inf), curvature[0], 0.0),
+            penalties=_penalties(curvature[0], region),
             multipliers=np.zeros(region.low.shape),
             aims=np.zeros(region.low.shape),
             prices=np.zeros(cells),
@@ -101,6 +101,14 @@ def _curvature(objective: Objective) -> Floats:
     return np.asarray(by_class[objective.layout.classes[objective.layout.entry[0]]])
 
 
+def _penalties(curvatures: Floats, region: Region) -> Floats:
+    """As stiff as a child's first cell, or as the softest of its siblings, one of which must move with it."""
+    if not len(region.low):
+        return np.zeros(region.low.shape)
+    least = np.sort(curvatures)[:2].max()
+    return np.where((region.low > 0) | (region.high < np.inf), np.maximum(curvatures, least), 0.0)
+
+
 @compiled
 def descend(objective: Objective, region: Region, state: State, first: int, stop: int) -> bool:
     """Make the sweeps `first` to `stop`, and say whether the table has converged."""
@@ -114,10 +122,13 @@ def descend(objective: Objective, region: Region, state: State, first: int, stop
         momentum = counters[_MOMENTUM] / (counters[_MOMENTUM] + 3)
         _push(state.moving, state.previous, momentum)
         _shuffle(state.order, counters)
-        step, gain, movers = _sweep(objective, region, state, sweep == 0)
+        step, gain, downhill, movers = _sweep(objective, region, state, sweep == 0)
         excess, strain = _update_rows(region, state, step, sweep, 1 - momentum if sweep else 0.0)
         # Momentum is dropped when it leads uphill, or when the rows have more to do than the table.
-        counters[_MOMENTUM] = 0 if gain < strain or sweep < _PLAIN_SWEEPS else counters[_MOMENTUM] + 1
+        dropped = (
+            (downhill < 0 and counters[_MOMENTUM] >= _PLAIN_SWEEPS) or gain < strain or sweep < _PLAIN_SWEEPS
+        )
+        counters[_MOMENTUM] = 0 if dropped else counters[_MOMENTUM] + 1
         if _is_near(state.history, sweep, step, gain / max(movers, 1), excess):
             if complete:
                 return True
@@ -137,7 +148,7 @@ def _push(moving: Floats, previous: Floats, momentum: float) -> None:
 @inner
 def _shuffle(order: Ints, counters: Ints) -> None:
     """By Lehmer's generator from a fixed seed, so that the same problem always gets the same answer."""
-    seed, run = counters[_SEED], 1 + counters[_ACTIVE] // _RUNS
+    seed, run = counters[_SEED], _RUN if counters[_ACTIVE] > _MANY_CELLS else 1
     for k in range(1, counters[_ACTIVE] // run):
         seed = seed * 48271 % 2147483647
         other = seed * (k + 1) // 2147483648
@@ -148,12 +159,14 @@ def _shuffle(order: Ints, counters: Ints) -> None:
 
 
 @inner
-def _sweep(objective: Objective, region: Region, state: State, starting: bool) -> tuple[float, float, int]:
+def _sweep(
+    objective: Objective, region: Region, state: State, starting: bool
+) -> tuple[float, float, float, int]:
     """Share out each active cell in turn, and keep active those that move. The first sweep only projects
     the start. Gives the length of the step from the last sweep's table, its gain, and the counts that
     moved."""
     table, scratch, order = state.table, state.scratch, state.order
-    squares, movers, gain, active = 0.0, 0, 0.0, 0
+    squares, movers, gain, downhill, active = 0.0, 0, 0.0, 0.0, 0
     for k in range(state.counters[_ACTIVE]):
         j, before = order[k], movers
         _slopes(objective, region, state, j)
@@ -173,11 +186,12 @@ def _sweep(objective: Objective, region: Region, state: State, starting: bool) -
                 squares += step * step
                 movers += 1
                 gain += change * step * state.curvature[j, i] * (count > 0)
+                downhill += change * (step - change) * state.curvature[j, i] * (count > 0)
         if movers > before:
             order[active] = j
             active += 1
     state.counters[_ACTIVE] = active
-    return math.sqrt(squares / movers) if movers else 0.0, gain, movers
+    return math.sqrt(squares / movers) if movers else 0.0, gain, downhill, movers
 
 
 @inner

@@ -10,7 +10,6 @@ from topdown.postprocess.round.highs import Program
 
 WHOLE = 1e-6
 """A number this near to an integer is taken for it."""
-TOTAL_WEIGHT = 1.0
 
 
 class Choices(NamedTuple):
@@ -95,7 +94,7 @@ class Fractions(NamedTuple):
         fractions = _sums(rows, self.values, len(sizes))
         low = np.floor(fractions)
         slopes = 1 - 2 * (fractions - low)
-        cost = TOTAL_WEIGHT * slopes[rows[0]]
+        cost = slopes[rows[0]]
         # An entry needs no row if it rounds with its one cell, or with the coarser entry that holds it.
         members = sizes[rows]
         rows[1:] *= members[1:] < members[:-1]

@@ -7,7 +7,6 @@ import pytest
 
 from topdown.postprocess.family import Region
 from topdown.postprocess.round import rounding, tiles
-from topdown.postprocess.round.choices import TOTAL_WEIGHT
 from topdown.postprocess.round.rounding import number_chain, round_table
 from topdown.postprocess.round.stacks import Fitted, round_tables
 
@@ -30,7 +29,7 @@ def errors(rounded, table):
 
 
 def distance(rounded, table):
-    return np.array([1, 1, 1, 1, TOTAL_WEIGHT, 1]) @ errors(rounded, table).sum(axis=1)
+    return errors(rounded, table).sum()
 
 
 def controlled_roundings(table, region):
