@@ -112,7 +112,7 @@ def test_a_wrong_question_is_named(release, options, message, capsys):
     assert message in capsys.readouterr().err
 
 
-def test_labels_and_names_that_are_declared_once_are_in_every_output(tmp_path):
+def test_labels_and_names_that_are_declared_once_are_in_every_output(tmp_path, caplog):
     settings = {
         "input": {"area": "id"},
         "geography": {"area": "id", "levels": {"village": {"column": "id"}}, "names": {"village": "called"}},
@@ -142,6 +142,10 @@ def test_labels_and_names_that_are_declared_once_are_in_every_output(tmp_path):
     ]
     found = read_csv(export(tmp_path / "r", tmp_path / "csv", format="csv") / "all.csv")
     assert (found["name"][0], found["Women / share 1+"][0]) == ("Ash", 1)
+    assert "The value 1 of share stands for 1 or more" in caplog.text
+    french = {"labels": {"sex": {1: "Hommes"}}, "tables": {"t": {"by": ["sex"]}}}
+    found = read_csv(export(tmp_path / "r", tmp_path / "french", format="csv", tables=french) / "t.csv")
+    assert list(found)[-2:] == ["Hommes", "Women"]
     records = export(tmp_path / "r", tmp_path / "records", format="microdata")
     assert (
         "Women" in (records / "dictionary.csv").read_text() and "Ash" in (records / "areas.csv").read_text()

@@ -66,4 +66,4 @@ def test_means_have_margins_that_cover_and_an_export_shows_the_same(tmp_path):
     table = read_csv(export(release, tmp_path / "out", format="csv", replicates=replicates) / "pay.csv")
     assert set(table.geography) == {"nation", "tract"} and table["Total / sum / margin"].gt(0).all()
     shown = table.query("geography == 'tract'")[["f / sum", "f / mean", "f / mean / margin"]]
-    np.testing.assert_allclose(shown, found.query("sex == 'f'")[["sum", "mean", "mean_margin"]])
+    np.testing.assert_allclose(shown, found.query("sex == 'f'")[["sum", "mean", "mean_margin"]], atol=1e-6)

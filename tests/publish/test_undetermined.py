@@ -4,7 +4,7 @@ import numpy as np
 import openpyxl
 import pandas as pd
 import pytest
-from exported import read_csv
+from exported import make_release, read_csv
 from least_squares import add_places
 from worlds import make_world, random_split
 
@@ -116,3 +116,14 @@ def test_every_output_works_where_the_cells_are_too_many_to_list(tmp_path):
     assert book.sheetnames[1:-2] == [*names, "ab"]
     with pytest.raises(UserError, match="1,000,000,000,000 entries in each area"):
         tabulate(release, "ward", names)
+
+
+def test_a_table_that_clipping_swamps_says_so_wherever_it_is_shown(tmp_path, caplog):
+    sparse = {"attributes.age": {"from": 0, "to": 99}, "recodes": None, "privacy": {"rho": "1/10"}}
+    release = make_release(
+        tmp_path / "release", queries={"total": [], "all": ["sex", "age", "job"]}, **sparse
+    )
+    tabulate(release, "region", "job")
+    assert "Small figures of the table by job may be far too large for region" in caplog.text
+    dictionary = export(release, tmp_path / "out", format="csv") / "dictionary.csv"
+    assert "Small figures of the table job may be far too large" in dictionary.read_text("utf-8")

@@ -1,12 +1,12 @@
 """What a reader must be told beside the figures, in the same words in every output."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from topdown.common.errors import UserError
 from topdown.pipeline.load import PathName
-from topdown.pipeline.model import Pipeline
-from topdown.publish.exports.notes import condition
-from topdown.publish.figures import GroupTables
+from topdown.pipeline.table_warnings import swamped
+from topdown.publish.figures import Figures, GroupTables
 from topdown.publish.replicates.folder import Replicates
 from topdown.release.reader import Release
 
@@ -72,12 +72,7 @@ def about_bias(name: str, tables: GroupTables) -> list[str]:
     ]
 
 
-def about_sum(pipeline: Pipeline, name: str) -> str:
-    """Clipping is part of what a sum means."""
-    declared = (pipeline.sums or {})[name]
-    low, high = (f"{float(end):,.15g}" for end in (declared.low, declared.high))
-    among = f", and only records where {condition(declared.where)} are counted" if declared.where else ""
-    return (
-        f"Each amount of {name} was clipped to between {low} and {high} before it was summed{among}. Sums "
-        "and means have noise, and no margin of error covers what clipping took away."
-    )
+def about_clipping(name: str, places: Mapping[str, Figures]) -> list[str]:
+    """A warning if the table is measured only as sums of many counts that are mostly zero."""
+    supports = {place: figures.supports[-1] for place, figures in places.items() if not figures.reason}
+    return [f"{warning}." for warning in swamped(name, supports, advise=False)]

@@ -79,8 +79,9 @@ class Publication:
             geography: GeographySource | None = None
 
             def extended(self) -> Pipeline:
-                labelled = pipeline.model_copy(update={"labels": (pipeline.labels or {}) | self.labels})
-                return labelled.with_recodes(self.recodes)
+                old = pipeline.labels or {}
+                labels = old | {name: old.get(name, {}) | new for name, new in self.labels.items()}
+                return pipeline.model_copy(update={"labels": labels}).with_recodes(self.recodes)
 
             @model_validator(mode="after")
             def _fit_the_release(self) -> Self:

@@ -15,10 +15,11 @@ import pyarrow.compute as pc
 from topdown.common.errors import UserError, unknown
 from topdown.engine.memory import Measured
 from topdown.pipeline.load import PathName
-from topdown.publish.caveats import MODELLED_MEANS, Showing, about_bias, about_sum
+from topdown.publish.caveats import MODELLED_MEANS, Showing, about_bias, about_clipping
 from topdown.publish.exports.destination import open_destination
 from topdown.publish.exports.files import MARK, write_rows
 from topdown.publish.exports.long_sheet import write_long_sheet
+from topdown.publish.exports.notes import about_sum
 from topdown.publish.figures import Figures, GroupTables, Source
 from topdown.publish.groups import Groups
 from topdown.publish.inference.unbiased import Unbiased
@@ -95,10 +96,10 @@ def tabulate(
         if path is None:
             frame = pa.concat_tables(rows).to_pandas()
         elif path.suffix == ".xlsx":
-            write_long_sheet(path, table, rows, lambda: list(_caveats(table, geography)))
+            write_long_sheet(path, table, rows, lambda: list(_caveats(table, geography or "the list")))
         else:
             write_rows(path, rows, opened.private)
-        for caveat in _caveats(table, geography):
+        for caveat in _caveats(table, geography or "the list"):
             _log.warning("%s", caveat)
     return frame if frame is None or opened.private else frame.assign(**{MARK: "seeded"})
 
@@ -150,17 +151,22 @@ def _with_estimates(table: LongTable, folder: Path) -> LongTable:
     )
 
 
-def _caveats(table: LongTable, geography: str | None) -> Iterator[str]:
+def _caveats(table: LongTable, place: str) -> Iterator[str]:
     """What the reader should know of the rows that have been written."""
+    declared = table.pipeline.attributes | table.pipeline.recodes
+    for name in table.breakdown.by:
+        yield from (f"The value {top} of {name} stands for {top} or more." for top in declared[name].labels)
     if count := table.noticed["undetermined"]:
-        advice = (
-            MODELLED_MEANS
-            if table.showing.modelled
-            else "With --modelled, the fit's guess is shown and marked."
-        )
-        yield f"{table.reason}, so figures in {count:,} of the rows are not determined. {advice}"
+        yield f"{table.reason}, so figures in {count:,} of the rows are not determined."
+        if not table.sums:
+            yield (
+                MODELLED_MEANS
+                if table.showing.modelled
+                else "--modelled shows the fit's guesses, and marks them."
+            )
     if count := table.noticed["no estimate"]:
         yield f"The release's own measurements give no unbiased estimate for {count:,} of the counts."
+    yield from about_clipping(f"by {', '.join(table.breakdown.by) or 'area'}", {place: table.figures})
     if table.sums:
         yield about_sum(table.pipeline, table.sums.name)
     if table.unbiased:
@@ -170,4 +176,4 @@ def _caveats(table: LongTable, geography: str | None) -> Iterator[str]:
             "published counts lie outside it. For a margin of error around each count, give --replicates."
         )
     yield from table.showing.about_margins()
-    yield from about_bias(geography or "the list", table.figures.tables)
+    yield from about_bias(place, table.figures.tables)

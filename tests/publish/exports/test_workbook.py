@@ -81,4 +81,6 @@ def test_every_printed_page_has_its_headings_and_its_areas(release, tmp_path):
     sheet = found["t"]
     assert sheet.print_title_rows == f"$1:${int(sheet.freeze_panes[1:]) - 1}"
     assert sheet.print_title_cols == "$A:$C"
+    *_, sexes, ages, _ = sheet.iter_rows(max_row=int(sheet.freeze_panes[1:]) - 1, min_col=5, values_only=True)
+    assert set(sexes) == {"f", "m"} and ages.count("age 3") == 8  # It is several pages across.
     assert found["Contents"].print_title_rows and found["Dictionary"].print_title_rows

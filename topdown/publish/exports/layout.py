@@ -19,12 +19,12 @@ from topdown.publish.caveats import (
     UNRELIABLE_MEANS,
     Showing,
     about_bias,
-    about_sum,
+    about_clipping,
 )
 from topdown.publish.exports.destination import distinct
 from topdown.publish.exports.files import as_array
 from topdown.publish.exports.grids import TOTAL, Column, Grid, Rows, stubs_of
-from topdown.publish.exports.notes import condition, listed
+from topdown.publish.exports.notes import about_sum, condition, listed
 from topdown.publish.figures import Figures, GroupTables, Source
 from topdown.publish.questions import Publication
 from topdown.publish.replicates.margins import Statistic
@@ -32,6 +32,7 @@ from topdown.publish.sums import SumFigures
 
 _DEFAULT_CELLS = 64
 """A larger query makes too wide a table to publish unasked, if it is there only to inform the others."""
+_DECIMALS = 6
 _SUM_WIDTH = len("1,000,000,000,000.00")
 _MARKS = pa.array(["", UNRELIABLE, MODELLED])
 _NOTE = Column(("note",), "Why figures of this row are empty or modelled, if any are", "text", width=40)
@@ -120,7 +121,7 @@ class Layout:
             for figure in _figure_columns(self.publication.pipeline, table, sorted(keys), amount)
             for each in self._columns(figure, marked)
         ]
-        warnings = list(self._warnings(reasons))
+        warnings = [*self._warnings(reasons), *about_clipping(name, counts)]
         notes = [*filter(None, [table.note]), *warnings, *self._legend(any(reasons.values()))]
         length = sum(len(self.areas(place)[0].groups) for place in places)
         columns += [_NOTE] * any(reasons.values())
@@ -146,9 +147,9 @@ class Layout:
     def _arrays(self, statistic: Statistic, marked: bool) -> Iterator[list[pa.Array]]:
         """For the figures, their margins and their flags, an array for each column."""
         shown, marks = statistic.shown(self.showing.modelled), np.zeros(statistic.published.shape, np.int8)
-        yield list(map(as_array, statistic.published.T, shown.T))
+        yield list(map(as_array, statistic.published.T.round(_DECIMALS), shown.T))
         if self.showing.replicates:
-            margins = statistic.margins(self.showing.interval)
+            margins = statistic.margins(self.showing.interval).round(_DECIMALS)
             marks[statistic.unreliable(margins)] = 1
             yield list(
                 map(as_array, np.nan_to_num(margins.T).astype(statistic.values.dtype), np.isfinite(margins.T))

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from topdown.pipeline.constraints import Bound, Constraint, Tie
 from topdown.pipeline.fields import Where
-from topdown.pipeline.table_warnings import table_warnings
+from topdown.pipeline.model import Pipeline
 from topdown.privacy import statement
 from topdown.privacy.accounting import figure
 from topdown.publish.exports.destination import DICTIONARY, METHODS, Destination
@@ -90,6 +90,17 @@ def condition(where: Where) -> str:
     return " and ".join(parts)
 
 
+def about_sum(pipeline: Pipeline, name: str) -> str:
+    """Clipping is part of what a sum means."""
+    declared = (pipeline.sums or {})[name]
+    low, high = (f"{float(end):,.15g}" for end in (declared.low, declared.high))
+    among = f", and only records where {condition(declared.where)} are counted" if declared.where else ""
+    return (
+        f"Each amount of {name} was clipped to between {low} and {high} before it was summed{among}. Sums "
+        "and means have noise, and no margin of error covers what clipping took away."
+    )
+
+
 def _making(release: Release) -> Iterator[str]:
     pipeline = release.pipeline
     noise = (
@@ -112,11 +123,7 @@ def _making(release: Release) -> Iterator[str]:
             "fit the noisy tables, and were dealt among the areas. That leaves a small error even with "
             "little noise."
         )
-    if pipeline.sums:
-        yield (
-            f"The sums of {listed(pipeline.sums)} have noise too. Each amount was first clipped to declared "
-            "ends. The sums add up, and lie between the count times those ends."
-        )
+    yield from (about_sum(pipeline, name) for name in pipeline.sums or ())
     if medians := dict.fromkeys(query.name for level in release.design.budget.medians for query in level):
         yield (
             f"The medians of {listed(medians)} were drawn at random, favouring values near the true median. "
@@ -127,18 +134,16 @@ def _making(release: Release) -> Iterator[str]:
 
 def _supported(release: Release) -> Iterator[str]:
     """Levels that determine the same tables are named together."""
-    known = determined(release)
     levels: dict[str, list[str]] = {}
-    for level, tables in known.supported():
+    for level, tables in determined(release).supported():
         levels.setdefault("; ".join(" by ".join(by) or "the total" for by in tables), []).append(level)
-    for tables, names in levels.items():
-        yield f"In each {listed(names)}: {tables or 'none'}."
+    for text, names in levels.items():
+        yield f"In each {listed(names)}: {text or 'none'}."
     yield (
         "The release supports those tables, and any that add up their figures. An area that is made of "
         "smaller ones has the tables of those. Any other cross-tabulation shows only what the fit assumed, "
         "and may be wrong by any amount."
     )
-    yield from (f"{warning}." for warning in table_warnings(known))
 
 
 def _guarantee(release: Release) -> Iterator[str]:
@@ -159,10 +164,9 @@ def _guarantee(release: Release) -> Iterator[str]:
         yield f"Rho (ρ), in zero-concentrated differential privacy: {least}{figure(rho)}"
         yield f"Neighbours: {stated['neighbours']}."
     yield " ".join(statement.guarantee(stated))
-    yield (
-        "Where a record is a home or another unit, it is the unit that is protected. Copying or adding up "
-        "the figures costs no further privacy, but other releases from the same data do."
-    )
+    if not release.pipeline.joined:
+        yield "Where a record is a home or another unit, it is the unit that is protected."
+    yield "Copying or adding up the figures costs no privacy, but other releases from the same data do."
 
 
 def _exact(release: Release) -> Iterator[str]:

@@ -3,11 +3,14 @@
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from typing import Any
 
 from topdown.common.errors import UserError
 
 _LONGEST_TEXT = 32_767
+_PAGE_WIDTH = 220
+"""In characters. Shrunk to one page, a wider sheet would be too small to read."""
 _NOTE_WIDTH = 120
 _WARNING = "NOT PRIVATE: made with a seed, and as confidential as the input. Do not publish."
 _HEADING = {
@@ -31,10 +34,10 @@ _STYLES: dict[str, dict[str, Any]] = {
     "text": {"num_format": "@"},
     "number": {"num_format": "#,##0", "align": "right", "indent": 2},
     "decimal": {"num_format": "#,##0.00", "align": "right", "indent": 2},
-    "share": {"num_format": "0.0%", "align": "right", "indent": 2},
+    "share": {"num_format": "0.00%", "align": "right", "indent": 2},
     "margin": {**_MARGIN, "num_format": '"± "#,##0'},
     "decimal margin": {**_MARGIN, "num_format": '"± "#,##0.00'},
-    "share margin": {**_MARGIN, "num_format": '"± "0.0%'},
+    "share margin": {**_MARGIN, "num_format": '"± "0.00%'},
     "flag": {"num_format": "@", "italic": True, "font_size": 9, "font_color": "#9C5700"},
     "total": {"num_format": "#,##0", "align": "right", "indent": 2, "bold": True},
 }
@@ -71,8 +74,12 @@ class Sheet:
         self.column_widths = widths
         for column, width in enumerate(widths):
             self.sheet.set_column(column, column, width)
-        if sum(widths) < 220:
+        if self.fits_across:
             self.sheet.fit_to_pages(1, 0)
+
+    @property
+    def fits_across(self) -> bool:
+        return sum(self.column_widths) < _PAGE_WIDTH
 
     def skip(self) -> None:
         self.row += 1
@@ -82,11 +89,9 @@ class Sheet:
             self._text(column, text, self.styles[style])
 
     def line(self, texts: Sequence[str], style: str, start: int = 0) -> None:
-        """Write cells, and go to the next row. Not every spreadsheet makes room for wrapped text itself."""
+        """Write cells, and go to the next row."""
         if _STYLES[style].get("text_wrap"):
-            sizes = zip(texts, self.column_widths[start:], strict=False)
-            lines = max(len(textwrap.wrap(text, width - 3)) for text, width in sizes)
-            self.sheet.set_row(self.row, min(15 * max(lines, 1) + 4, 409))
+            self._make_room(zip(texts, self.column_widths[start:], strict=False))
         self.cells(texts, style, start)
         self.skip()
 
@@ -94,9 +99,13 @@ class Sheet:
         """Begin the row with a link to the sheet of this name."""
         self.sheet.write_url(self.row, 0, f"internal:'{name}'!A1", self.styles["link"], name)
 
-    def spans(self, spans: Iterable[tuple[str, int]]) -> None:
+    def spans(self, spans: Sequence[tuple[str, int]]) -> None:
         """A row of headings, each over some number of columns."""
         column, style = 0, self.styles["shared heading"]
+        edges = pairwise(accumulate((width for _, width in spans), initial=0))
+        self._make_room(
+            (text, sum(self.column_widths[a:b])) for (text, _), (a, b) in zip(spans, edges, strict=True)
+        )
         for text, width in spans:
             if width > 1:
                 self.sheet.merge_range(self.row, column, self.row, column + width - 1, "", style)
@@ -131,6 +140,11 @@ class Sheet:
                 elif value is not None:
                     self._text(column, value, formats[column])
             self.skip()
+
+    def _make_room(self, texts: Iterable[tuple[str, int]]) -> None:
+        """Not every spreadsheet makes a row tall enough for wrapped text. Each comes with its width."""
+        lines = max(len(textwrap.wrap(text, width - 3)) for text, width in texts)
+        self.sheet.set_row(self.row, min(15 * max(lines, 1) + 4, 409))
 
     def _text(self, column: int, text: str, style: Any) -> None:
         if len(text) > _LONGEST_TEXT:

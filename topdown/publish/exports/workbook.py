@@ -114,7 +114,7 @@ def _contents(sheet: Sheet, pages: Sequence[_Page]) -> None:
 
 def _width(column: Column, digits: int) -> int:
     """Room for the longest text or for so many digits, and for the longest word of the column's heading."""
-    words = max(map(len, (column.part or column.headings[-1]).split(" ")))
+    words = max(map(len, (column.part or " ".join(column.headings)).split(" ")))
     figures = {"number": digits, "total": digits, "decimal": digits + 8}.get(column.style, 0)
     return min(max(column.width, words, figures, 6), 40) + 5
 
@@ -131,12 +131,16 @@ def _table(sheet: Sheet, page: _Page, rows: Iterator[tuple[Any, ...]], digits: i
 
 
 def _headings(sheet: Sheet, grid: Grid) -> None:
-    """A row for each attribute. A column's own heading is in the last, under those that it shares."""
+    """A row for each attribute. A column's own heading is in the last, under those that it shares.
+
+    A page break may fall anywhere in a sheet of several pages across. There each figure has all its headings.
+    """
     depth, stubs = max(len(column.headings) for column in grid.columns), len(grid.stubs)
     padded = [(*each.headings[:-1], *[""] * (depth - len(each.headings))) for each in grid.columns]
+    figures = [() if sheet.fits_across else each.headings for each in grid.columns]
     for row in range(depth - 1):
-        runs = groupby(own[: row + 1] for own in padded)
-        sheet.spans([("", stubs), *((key[-1], len(list(run))) for key, run in runs)])
+        runs = groupby((own[: row + 1], figure) for own, figure in zip(padded, figures, strict=True))
+        sheet.spans([("", stubs), *((shared[-1], len(list(run))) for (shared, _), run in runs)])
     sheet.cells([each.headings[0].capitalize() for each in grid.stubs], "left heading")
     sheet.line([each.part or each.headings[-1] for each in grid.columns], "heading", start=stubs)
 

@@ -128,6 +128,11 @@ class Direct:
             upward(top)
             yield from downward(top, None)
 
+    @property
+    def _possible(self) -> Floats:
+        """0 for the representatives that are structural zeros, and otherwise 1."""
+        return np.asarray(np.all([terms > 0 for terms in self.terms.values()], axis=0), np.float64)
+
     def _precisions(self, depth: int, noise: Floats) -> dict[str, Floats]:
         """Of each measured query's answer for an entry, `(representatives,)`, or 0 for a known zero."""
         variances = dict(zip(self.design.pipeline.queries, noise[depth], strict=True))
@@ -139,13 +144,12 @@ class Direct:
 
     def _own_variances(self, noise: Floats) -> list[Floats]:
         """For each level down to the lowest that knows the margin, that of an area's own pooled answers."""
-        possible = np.all([terms > 0 for terms in self.terms.values()], axis=0)
-        levels = []
+        levels: list[Floats] = []
         for depth, invariants in enumerate(self.design.rules.invariants):
             if invariants.keys() & self.sums.keys():
                 levels.append(np.zeros(self.count))
             elif precisions := list(self._precisions(depth, noise).values()):
-                levels.append(_ratio(possible * 1.0, np.sum(precisions, axis=0)))
+                levels.append(_ratio(self._possible, np.sum(precisions, axis=0)))
             else:
                 levels.append(np.full(self.count, np.inf))
         while levels and np.isinf(levels[-1]).all():
@@ -175,7 +179,7 @@ class Direct:
                 if query.name in precisions:
                     weights = _ratio(precisions[query.name], whole)[self.representatives]
                     pooled += own @ self.sums[query.name] * weights
-        return pooled * np.all([terms > 0 for terms in self.terms.values()], axis=0)[self.representatives]
+        return pooled * self._possible[self.representatives]
 
     def _below(self, own: Sequence[Floats]) -> list[Floats]:
         """For each level, the variance of the sum of an area's children: `(areas, representatives)`."""
