@@ -25,7 +25,7 @@ _FEWEST_ROUNDS, _MOST_ROUNDS, _ROUNDS_AT_UNIT_NOISE = 6, 20, 16
 more than the most gain little."""
 _TOP_WORK = 1_500_000
 """Records times rounds that an area of the top level gets in any case, which take about a second."""
-_EXTRA_ROUNDS, _STILL_FALLING = 20, 0.1
+_EXTRA_ROUNDS, _STILL_FALLING = 20, 0.3
 """A round is repeated if it lowered the error by more than this part of what is left, so often at most."""
 _COOLING = 10
 """The first temperature over the last. The first leaves counts about σ from their estimates, so the last

@@ -107,6 +107,7 @@ def try_random_products(seed, folder):
     return "met"
 
 
+@pytest.mark.slow
 def test_random_ties_are_met_or_else_refused_before_measuring(tmp_path):
     outcomes = [try_random_products(seed, tmp_path / str(seed)) for seed in range(12)]
     assert {"met", "infeasible"} <= set(outcomes)
@@ -199,3 +200,24 @@ def test_both_releases_must_list_the_same_areas(world, earlier, tmp_path):
     frames = {name: frame[frame.id != last] for name, frame in world.frames.items()}
     with pytest.raises(UserError, match=f"same smallest areas, but {last} is in only one"):
         topdown.run(world.settings | {"ties": [{"release": earlier, "by": []}]}, tmp_path / "out", **frames)
+
+
+def test_a_tie_may_be_by_a_recode_that_the_earlier_release_lacks(world, tmp_path):
+    plain = {"recodes": {}, "queries": {"all": ["a", "b", "c"]}}
+    earlier = release(world, tmp_path / "earlier", **plain)
+    for recode in world.settings["recodes"]["band"], {"of": "a", "breaks": [0, 2]}:
+        out, ties = tmp_path / str(list(recode)[1]), [{"release": earlier, "by": ["band", "b"]}]
+        later = release(world, out, 2, recodes={"band": recode}, ties=ties)
+        assert (
+            world.margin(in_rows(world, later), "band") == world.margin(in_rows(world, earlier), "band")
+        ).all()
+        assert "ties to earlier releases" in topdown.verify(later, tied_to=[earlier], workers=1).checks
+
+
+def test_recodes_that_share_a_name_but_not_their_groups_are_refused(world, tmp_path):
+    ties = [{"release": release(world, tmp_path / "earlier"), "by": ["band"]}]
+    other = {"band": {"of": "a", "groups": {"low": [0], "high": [1, 2, 3]}}}
+    with pytest.raises(
+        UserError, match="the a 1 in the group 'low' of band, and this pipeline has it in 'high'"
+    ):
+        release(world, tmp_path / "later", recodes=other, ties=ties)
