@@ -66,7 +66,8 @@ class Doubts:
             _log.warning(
                 "%s: each row is counted as one record, and %s not read. If a column holds counts, name it "
                 "in input.count; if none does, list them in input.ignore.",
-                *(self._name, _columns(suspects)),
+                self._name,
+                _columns(suspects),
             )
 
     def _warn_of_sums(self, unread: Sequence[str]) -> None:
@@ -74,7 +75,8 @@ class Doubts:
             "%s: %s not read, so rows that differ only there are added up. That counts people twice if it "
             "holds several years, or a total. Choose rows with input.where or, if the sum is meant, list the "
             "column in input.ignore.",
-            *(self._name, _columns(unread)),
+            self._name,
+            _columns(unread),
         )
 
     def _warn_of_weights(self, like_records: bool) -> None:
@@ -83,7 +85,8 @@ class Doubts:
                 "%s: these rows look like records, with a survey weight in %r. If so, THE GUARANTEE DOES NOT "
                 "HOLD: the noise hides one counted person, and a respondent counts for many. Remove "
                 "input.count, and declare the weight under sums.",
-                *(self._name, self._source.count),
+                self._name,
+                self._source.count,
             )
 
     def _unexplained(self, headings: Sequence[str]) -> list[str]:

@@ -112,7 +112,11 @@ def _overlay(
         _log.warning(
             "geography.overlays: %s has the same code in several areas of %s, and they are taken for one. "
             "%s; if they do not, to {%s: %s}.",
-            *(name, level, _in_parts(source, level, name), name, name),
+            name,
+            level,
+            _in_parts(source, level, name),
+            name,
+            name,
         )
     return ids, rows
 

@@ -84,7 +84,10 @@ def warn_of_data(skipped: Iterable[Row], found: Mapping[str, int], request: Requ
     for row in islice((row for row in skipped if _could_be_data(row, found)), 1):
         _log.warning(
             "%s %d: %s.skip.below leaves out this row, which looks like data: %.80r",
-            *(name, row.line, request.key, row.cells),
+            name,
+            row.line,
+            request.key,
+            row.cells,
         )
 
 

@@ -77,10 +77,8 @@ class Subtotals:
     def _searches(self) -> Iterator[tuple[Ints, int, str]]:
         """For each kind of group: the areas that equal the rest of theirs, the groups tried, and its name."""
         for level in self._geography.levels[-2::-1]:
-            yield (
-                *self._halves(self._geography.areas_of(level.name)[1]),
-                f"the other areas of its {level.name}",
-            )
+            groups = self._geography.areas_of(level.name)[1]
+            yield *self._halves(groups), f"the other areas of its {level.name}"
         yield *self._halves(np.zeros(self._sums.shape[1], np.int32)), "all the other areas"
         if np.ptp(id_lengths(self._geography.levels[-1].ids)):
             yield *self._beginnings(), "the areas whose ids begin with its own"

@@ -24,19 +24,11 @@ class Worksheet:
     def __init__(self, file: File, request: Request) -> None:
         sheets = _sheets(file, request.file.sheet)
         grids = {name: _grid(sheet) for name, sheet in sheets.items()}
-        headers = {name: each for name in grids if (each := Header.find(_rows(grids[name]), request))}
-        if not headers:
-            raise UserError(f"{file}: the sheet is empty; it needs at least a header")
-        name = min(headers, key=lambda name: headers[name].missing)
-        header, grid = headers[name], grids[name]
-        self._name, self._request = f"{file}, sheet {name!r}, row", request
+        name, header = _choose_sheet(file, grids, request)
+        self._name, self._request, grid = f"{file}, sheet {name!r}, row", request, grids[name]
         self.headings, self.found = header.headings, header.locate(request, self._name)
-        if len(rivals := [other for other in headers if headers[other].missing == header.missing]) > 1:
-            raise UserError(
-                f"{file}: the sheets {rivals} all have the columns; choose with {request.key}.sheet"
-            )
         if file.suffix in _OPEN_XML:
-            self._add(grid, hidden_cells(file, name))
+            self._restore(grid, hidden_cells(file, name))
         skipped: list[Row] = []
         self._rows = list(header.body(_rows(grid), request, skipped))
         warn_of_data(skipped, self.found, request, self._name)
@@ -51,7 +43,8 @@ class Worksheet:
     def batches(self) -> Iterator[dict[int, pa.Array]]:
         yield columns_of(self._rows, len(self.headings))
 
-    def _add(self, grid: list[list[str]], cells: dict[tuple[int, int], str]) -> None:
+    def _restore(self, grid: list[list[str]], cells: dict[tuple[int, int], str]) -> None:
+        """Put in the cells that calamine took for empty, which may lie below its last row."""
         for (row, column), text in cells.items():
             grid.extend([""] * len(self.headings) for _ in range(row + 1 - len(grid)))
             if column < len(self.headings):
@@ -83,7 +76,9 @@ class Worksheet:
                 _log.warning(
                     "%s %d: %s is read as empty. In this format, so is an error such as #N/A, and a merged "
                     "cell may be. Save the workbook as .xlsx to have them told apart.",
-                    *(self._name, self._rows[texts.index("")].line, name),
+                    self._name,
+                    self._rows[texts.index("")].line,
+                    name,
                 )
 
 
@@ -95,6 +90,16 @@ def _sheets(file: File, only: str | None) -> dict[str, CalamineSheet]:
             return {name: book.get_sheet_by_name(name) for name in ([only] if only else book.sheet_names)}
     except CalamineError as error:
         raise UserError(f"{file}: not a readable workbook: {error}") from None
+
+
+def _choose_sheet(file: File, grids: dict[str, list[list[str]]], request: Request) -> tuple[str, Header]:
+    """The one sheet that has the wanted columns or, so that a message can name what it lacks, the nearest."""
+    headers = {name: each for name, grid in grids.items() if (each := Header.find(_rows(grid), request))}
+    if not headers:
+        raise UserError(f"{file}: the sheet is empty; it needs at least a header")
+    if len(rivals := [name for name, header in headers.items() if not header.missing]) > 1:
+        raise UserError(f"{file}: the sheets {rivals} all have the columns; choose with {request.key}.sheet")
+    return min(headers.items(), key=lambda item: item[1].missing)
 
 
 def _grid(sheet: CalamineSheet) -> list[list[str]]:

@@ -48,9 +48,8 @@ class Attribute(Section):
         ends = {key: value for key, value in given.items() if key in ("from", "to")}
         if ends and "values" in given:
             raise KeyProblem("give values, or from and to, but not both", "values")
-        return {key: value for key, value in given.items() if key not in ends} | (
-            {"values": ends} if ends else {}
-        )
+        others = {key: value for key, value in given.items() if key not in ends}
+        return others | {"values": ends} if ends else others
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -60,7 +60,8 @@ class Document:
             _log.warning(
                 "%s was written for other data, so this input is taken for confidential. If it is public "
                 "too, set %s to true along with it.",
-                *(PUBLIC, PUBLIC),
+                PUBLIC,
+                PUBLIC,
             )
             content = _with(content, tuple(PUBLIC.split(".")), None, PUBLIC)
         lost = lost_safeguards(self.content, content, overrides, self.lost)
@@ -115,7 +116,7 @@ def _with(content: Any, keys: tuple[str, ...], value: Any, dotted: str) -> Any:
         at = int(key)
         return [
             *content[:at],
-            *([] if removing else [_with(content[at], rest, value, dotted)]),
+            [] if removing else [_with(content[at], rest, value, dotted)],
             *content[at + 1 :],
         ]
     if content is not None and not isinstance(content, Mapping):

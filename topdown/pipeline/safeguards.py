@@ -10,7 +10,6 @@ _SAFEGUARDS = {
     "privacy.neighbours": "replace",
     "privacy.protect": "person",
     "input.households.max_persons": None,
-    "input.members.max_persons": None,
 }
 """Each key, and its default. To remove a key that only states its default changes nothing."""
 
@@ -51,12 +50,11 @@ def _is_set(content: Mapping[str, Any], key: str, default: str | None) -> bool:
 
 
 def _named(key: str, overrides: Mapping[str, Any]) -> bool:
-    """Whether an override sets the key, or sets it or a mapping around it, below its section, to null."""
+    """Whether an override gives the key, or removes a mapping that holds it other than the whole section."""
     for dotted, value in overrides.items():
         if not f"{key}.".startswith(f"{dotted}."):
             continue
-        path = key.split(".")
-        depth = len(dotted.split("."))
+        path, depth = key.split("."), len(dotted.split("."))
         while depth < len(path) and isinstance(value, Mapping):
             value, depth = value.get(path[depth], _ABSENT), depth + 1
         if value is not _ABSENT and (depth == len(path) or (value is None and depth > 1)):
