@@ -11,6 +11,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     options.add_pipeline(parser)
     parser.add_argument("--json", action="store_true", help="print JSON in place of tables")
     options.add_workers(parser)
+    parser.add_argument("--records", type=int, metavar="N", help="how many are expected, for the time")
     parser.add_argument(
         "--group", type=int, nargs="+", default=GROUPS, metavar="K", help="show the loss for K people at once"
     )
@@ -26,5 +27,6 @@ def execute(args: argparse.Namespace) -> None:
         workers=args.workers,
         groups=args.group,
         respondents=args.respondents,
+        records=args.records,
     )
     print(json.dumps(result.as_dict(), indent=2, allow_nan=False) if args.json else result)

@@ -1,4 +1,8 @@
-"""What a run will take, estimated from public facts. docs/performance.md compares it with real runs."""
+"""What a run will take, estimated from public facts.
+
+The times are those of one core of a reference machine, fitted to the stages of runs on census data.
+`benchmarks/plan_time.py` compares them with real runs.
+"""
 
 import math
 import shutil
@@ -7,62 +11,213 @@ from pathlib import Path
 
 from topdown.common.errors import UserError
 from topdown.geography.batches import BatchedGeography
+from topdown.geography.tree import Geography
+from topdown.pipeline import zeros
 from topdown.pipeline.design import Design
+from topdown.pipeline.sums import sums_at
 
-_SECONDS_PER_VALUE = 3e-8
-_SECONDS_PER_SMALLEST_AREA = 6e-5
-_SECONDS_PER_UPPER_NUMBER = 3e-7
-_PROCESS_BYTES = 350 * 2**20
+_START_SECONDS, _CLUSTER_SECONDS = 2.5, 3.0
+_BUSY = 0.85
+"""The part of the time in which a cluster's workers are not waiting for each other."""
+_SECONDS = {
+    "drawn value": 7.5e-8,
+    "answer": 5e-9,
+    "area": 1.5e-5,
+    "row": 2e-6,
+    "record": 1.5e-7,
+    "family": 3.5e-4,
+    "parent's number": 2e-7,
+    "unknown": 8e-7,
+    "unknown's sweep": 4e-8,
+    "dealt attribute": 7e-8,
+    "sum": 1e-6,
+}
+"""Per unit of each kind of work, in all stages together."""
+_PROCESS_BYTES = 400 * 2**20
+
+_RECORDS_PER_AREA, _RECORDS_PER_SIZE, _LARGEST_COUNTRY = (10, 5000), (1, 4), 1e9
+"""From city blocks to tracts, and from one to four persons in a dwelling."""
+_CACHED_CELLS = 100_000
+"""Least squares on a larger table outgrows the processor's cache, and takes three times as long a step."""
+_SAMPLED_BATCHES = 16
 
 
 @dataclass(frozen=True)
 class Costs:
     values: int
-    """Noisy values drawn."""
+    """Noisy values drawn. For a large geography with public zeros, it is scaled from a sample of batches."""
     core_seconds: float
+    batches: int
+    """Those of the smallest areas, and so the most workers that can be kept busy."""
     main_bytes: int
     worker_bytes: int
     release_bytes: int
     scratch_bytes: int
 
     def seconds(self, workers: int) -> float:
-        """A cluster takes some seconds to start, and its workers wait for each other at times."""
-        return 3 + self.core_seconds if workers == 1 else 7 + self.core_seconds / (0.85 * workers)
+        if workers == 1:
+            return _START_SECONDS + self.core_seconds
+        return (
+            _START_SECONDS + _CLUSTER_SECONDS + self.core_seconds / max(_BUSY * min(workers, self.batches), 1)
+        )
 
     def memory_bytes(self, workers: int) -> int:
-        return self.main_bytes + workers * self.worker_bytes
+        """One worker is the main process itself."""
+        return self.main_bytes + workers * self.worker_bytes - _PROCESS_BYTES * (workers == 1)
 
     @property
     def disk_bytes(self) -> int:
         return self.release_bytes + self.scratch_bytes
 
 
-def estimate_costs(design: Design, batched: BatchedGeography) -> Costs:
-    """The input is not read, so its tables are taken to be as sparse as a census's."""
-    sizes, cells = [len(level) for level in batched.geography.levels], design.core.schema.size
-    values, bits, widest = 0, 0.0, 0
-    numbers = cells + math.prod(design.symmetry.shape)
-    for size, queries, batches in zip(sizes, design.budget.levels, batched.batches, strict=True):
-        answers = sum(query.margin.size for query in queries)
-        values += size * answers
-        bits += size * sum(
-            16 + query.margin.size * (4 + math.log2(1 + query.noise.variance) / 2) for query in queries
-        )
-        widest = max(
-            widest, max(map(len, batches)) * (2 * answers + (6 * numbers if batches[0].children else 0))
-        )
-    smallest, upper = sizes[-1], sum(sizes[:-1])
-    seconds = values * _SECONDS_PER_VALUE + smallest * _SECONDS_PER_SMALLEST_AREA
-    seconds += upper * (3e-4 + numbers * _SECONDS_PER_UPPER_NUMBER)
-    rows = smallest * min(cells, 16)
+def likely_records(design: Design, geography: Geography) -> tuple[float, float]:
+    """The fewest and the most records that the geography suggests."""
+    if size := design.pipeline.geography.size:
+        units = max(float(geography.table[size].to_numpy().sum()), 1)
+        return units * _RECORDS_PER_SIZE[0], units * _RECORDS_PER_SIZE[1]
+    fewest, most = (len(geography.table) * each for each in _RECORDS_PER_AREA)
+    return fewest, max(min(most, _LARGEST_COUNTRY), fewest)
+
+
+def estimate_costs(
+    design: Design, batched: BatchedGeography, records: float | None = None, variety: float = 1
+) -> Costs:
+    """For so many `records`, which fill `variety` times as many cells as those of a census would."""
+    fewest, most = (records, records) if records else likely_records(design, batched.geography)
+    levels = [
+        _Level(design, batched, depth, math.sqrt(fewest * most), variety, _drawn(design, batched, depth))
+        for depth in range(len(batched.batches))
+    ]
+    smallest = levels[-1].areas
+    # A run is refused for lack of disk, so that is reckoned for the fewest records.
+    rows = sum(level.areas * _filled(fewest / level.areas, design.pipeline.cells.size, 1) for level in levels)
+    sums = sum(level.sums for level in levels)
+    scratch = 48 * rows + 200 * smallest + 20 * sums + 40 * fewest * bool(design.pipeline.joined)
     return Costs(
-        values,
-        seconds,
-        _PROCESS_BYTES + 300 * smallest,
-        _PROCESS_BYTES + 8 * widest,
-        int(bits / 8) + 4 * rows + 20 * smallest,
-        48 * rows + 200 * smallest + 4 * upper * numbers,
+        values=round(sum(level.areas * sum(level.drawn) for level in levels)),
+        core_seconds=sum(_SECONDS[kind] * units for level in levels for kind, units in level.work.items()),
+        batches=len(batched.batches[-1]),
+        main_bytes=_PROCESS_BYTES + 300 * smallest,
+        worker_bytes=_PROCESS_BYTES
+        + 600 * design.core.schema.size
+        + max(level.batch_bytes for level in levels),
+        release_bytes=int(sum(level.noise_bytes for level in levels) + 4 * rows + 20 * smallest + 10 * sums),
+        scratch_bytes=int(scratch + 4 * sum(level.areas * level.numbers for level in levels[:-1])),
     )
+
+
+@dataclass(frozen=True)
+class _Level:
+    design: Design
+    batched: BatchedGeography
+    depth: int
+    records: float
+    variety: float
+    drawn: list[float]
+    """For each query, the entries that are drawn in an average area."""
+
+    @property
+    def areas(self) -> int:
+        return len(self.batched.geography.levels[self.depth])
+
+    @property
+    def answers(self) -> int:
+        return sum(query.margin.size for query in self.design.budget.levels[self.depth])
+
+    @property
+    def numbers(self) -> int:
+        """Those of one area's estimate."""
+        return self.design.core.schema.size + math.prod(self.design.symmetry.shape)
+
+    @property
+    def sums(self) -> int:
+        pipeline = self.design.pipeline
+        return self.areas * sum(
+            pipeline.cells.margin(each.by).size for each in sums_at(pipeline, self.depth).values()
+        )
+
+    @property
+    def work(self) -> dict[str, float]:
+        """The units of each kind of work."""
+        pipeline, is_lowest = self.design.pipeline, self.depth == len(self.batched.batches) - 1
+        parents = len(self.batched.geography.levels[self.depth - 1]) if self.depth else self.areas
+        cells = self.design.core.schema.size
+        # A child is fitted on the cells that its parent fills, and the top level on all.
+        unknowns = self.areas * (
+            _filled(self.records / parents, cells, self.variety) if self.depth else cells
+        )
+        fitting = (3 if cells > _CACHED_CELLS else 1) * (20 if pipeline.postprocess.solver == "cvxpy" else 1)
+        by_row = is_lowest and not (pipeline.input and pipeline.input.count)
+        return {
+            "drawn value": self.areas * sum(self.drawn),
+            "answer": self.areas * self.answers,
+            "area": self.areas,
+            "row": self.areas * _filled(self.records / self.areas, pipeline.cells.size, self.variety),
+            "record": self.records * by_row * (4 if pipeline.joined else 1),
+            "family": parents * fitting,
+            "parent's number": parents * self.numbers,
+            "unknown": unknowns * fitting,
+            "unknown's sweep": unknowns * fitting * self._sweeps,
+            "dealt attribute": self.records
+            * self._rounds
+            * (len(pipeline.attributes) + 2)
+            * self.design.dealt,
+            "sum": self.sums,
+        }
+
+    @property
+    def _sweeps(self) -> float:
+        """Of least squares. They grow as the most detailed query gets less of the level's budget."""
+        queries, core = self.design.budget.levels[self.depth], self.design.core
+        detailed = sum(
+            query.share for query in queries if core.restrict(query.margin).size == core.schema.size
+        )
+        sweeps = (
+            min(8 * math.sqrt(sum(query.share for query in queries) / detailed), 500) if detailed else 150
+        )
+        return sweeps * (3 if self.design.pipeline.postprocess.estimator == "classic" else 1)
+
+    @property
+    def _rounds(self) -> float:
+        """Of dealing. They grow as the noise falls."""
+        variance = min((query.noise.variance for query in self.design.budget.levels[self.depth]), default=9)
+        return min(max(16 / math.sqrt(variance + 1e-9), 6), 20)
+
+    @property
+    def noise_bytes(self) -> float:
+        queries = zip(self.design.budget.levels[self.depth], self.drawn, strict=True)
+        bits = sum(16 + drawn * (4 + math.log2(1 + query.noise.variance) / 2) for query, drawn in queries)
+        return self.areas * bits / 8
+
+    @property
+    def batch_bytes(self) -> int:
+        """Dealing holds a batch's records, which it bundles beyond a few million."""
+        batches = self.batched.batches[self.depth]
+        areas = max(map(len, batches))
+        dealt = min(self.records * areas / self.areas, 3e6) * self.design.dealt
+        return int(
+            8 * areas * (2 * self.answers + 6 * self.numbers * bool(batches[0].children)) + 200 * dealt
+        )
+
+
+def _filled(records: float, cells: int, variety: float) -> float:
+    """The cells that so many records fill. In censuses it goes with their root, until cells are plenty."""
+    return min(0.7 * variety * math.sqrt(records) * max(1, cells / 5000), (records + 1) / 2, cells)
+
+
+def _drawn(design: Design, batched: BatchedGeography, depth: int) -> list[float]:
+    """For each query, the entries that public zeros leave to be drawn in an average area."""
+    batches, queries = batched.batches[depth], design.budget.levels[depth]
+    sample = batches[:: math.ceil(len(batches) / _SAMPLED_BATCHES)]
+    drawn = [0] * len(queries)
+    for batch in sample:
+        for k, (query, mask) in enumerate(
+            zip(queries, zeros.masks(design, batched.areas(batch)), strict=True)
+        ):
+            drawn[k] += (
+                int(mask.patterns.sum(axis=1)[mask.kinds].sum()) if mask else len(batch) * query.margin.size
+            )
+    return [each / sum(map(len, sample)) for each in drawn]
 
 
 def check_disk(folder: Path, needed: int) -> None:

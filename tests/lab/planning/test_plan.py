@@ -42,6 +42,7 @@ def written(world, folder):
     return str(folder / "pipeline.yaml")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("privacy", [{"rho": "1/2"}, {"epsilon": 8}])
 @pytest.mark.parametrize("align", [False, True])
 def test_standard_errors_match_simulation_on_an_uneven_tree_with_invariants(privacy, align, tmp_path):
@@ -218,7 +219,7 @@ def test_a_tie_is_checked_against_the_earlier_release(world, tmp_path):
         planned(world, {"constraints": [{"where": {"a": [0]}, "min": 1000}]})
 
 
-@pytest.mark.parametrize("option", [{"groups": [0]}, {"respondents": 5}, {"workers": 0}])
+@pytest.mark.parametrize("option", [{"groups": [0]}, {"respondents": 5}, {"workers": 0}, {"records": 0}])
 def test_bad_options_are_refused(world, option):
     with pytest.raises(UserError):
         planned(world, **option)

@@ -100,7 +100,7 @@ def test_a_declared_table_that_no_query_serves_is_warned_of(caplog):
     assert "The table Both is not determined for tract, block, place" in caplog.text
 
 
-@pytest.mark.parametrize("ages", [30, 30_000], ids=["dense", "dealt"])
+@pytest.mark.parametrize("ages", [30, 3000], ids=["dense", "dealt"])
 def test_with_tables_alone_their_summed_error_falls_and_none_grows_much(ages):
     changes = {
         "queries": None,

@@ -84,6 +84,7 @@ def test_medians_keep_their_share_and_the_tables_still_meet_their_targets():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("budget", [{"rho": "1/2"}, {"epsilon": 2}])
 @pytest.mark.parametrize("seed", range(2))
 def test_no_random_or_nearby_split_is_better_on_an_uneven_tree(seed, budget):
@@ -178,6 +179,7 @@ def test_input_is_read_only_if_it_is_public(tmp_path, public, trials):
         optimize(given, overrides=changes | {"input.public": True}, geography=AREAS)
 
 
+@pytest.mark.slow
 def test_simulation_finds_a_far_smaller_budget_for_sparse_tables_which_holds_on_other_seeds():
     given, frames = (
         settings(("block", "cells", 2.5), ("block", "total", 1.5)),
@@ -212,7 +214,7 @@ def test_extreme_targets_and_budgets_get_an_answer(privacy, error):
     assert (optimum.budgets.loc["after", "rho"] < optimum.budgets.loc["before", "rho"]) == optimum.met
 
 
-@pytest.mark.parametrize("public", [False, True])
+@pytest.mark.parametrize("public", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_starts_from_a_split_that_does_not_measure_a_target(public):
     split = {"tract": 0, "block": {"weight": 1, "queries": {"total": 1}}}
     changes = {"privacy.split": split, "input.public": public}

@@ -9,8 +9,6 @@ import pandas as pd
 from topdown.common import limits
 from topdown.common.errors import UserError
 from topdown.common.schedule import progress, worker_count
-from topdown.engine.cluster import processes_for
-from topdown.engine.costs import estimate_costs
 from topdown.engine.memory import thread_pools
 from topdown.engine.sums import refuse_unfit_sums
 from topdown.geography.batches import BatchedGeography
@@ -19,8 +17,9 @@ from topdown.inputs.headings import with_headings
 from topdown.lab.planning.accuracy import find_errors
 from topdown.lab.planning.advice import overlay_advice
 from topdown.lab.planning.losses import find_losses
+from topdown.lab.planning.needs import find_needs
 from topdown.lab.planning.refusals import check_ledger, check_rules
-from topdown.lab.planning.result import Level, Median, Needs, Plan, Sum
+from topdown.lab.planning.result import Level, Median, Plan, Sum
 from topdown.lab.planning.waste import find_waste
 from topdown.pipeline.design import Design
 from topdown.pipeline.load import PipelineSource, load_pipeline
@@ -42,14 +41,16 @@ def plan(
     workers: int | None = None,
     groups: Sequence[int] = GROUPS,
     respondents: int | None = None,
+    records: int | None = None,
 ) -> Plan:
     """A pipeline's budget, noise, standard errors and costs. Raises a `UserError` where a run would.
 
-    The time and memory are for so many `workers`. `groups` are numbers of people whose joint loss is
-    shown. In the local model, errors depend on the number of `respondents` that are expected in all.
+    The time and memory are for so many `workers`, and so many `records` if that is known. `groups` are
+    numbers of people whose joint loss is shown. In the local model, errors depend on the number of
+    `respondents` that are expected in all.
     """
     design = Design.of(with_headings(load_pipeline(pipeline, overrides, geography=geography)))
-    _check_options(design, workers, groups, respondents)
+    _check_options(design, workers, groups, respondents, records)
     earlier = [Release.open(each.release) for each in design.rules.borrowed]
     check_ledger(design, earlier)
     with progress("Reading the geography"):
@@ -69,7 +70,7 @@ def plan(
         medians=_medians(design),
         losses=find_losses(design, groups),
         respondents=(respondents or smallest) if design.budget.response else None,
-        costs=_needs(design, batched, workers),
+        costs=find_needs(design, batched, earlier, workers, records or respondents),
         warnings=[
             *_caveats(design, earlier, respondents),
             *table_warnings(determined),
@@ -100,12 +101,13 @@ def _caveats(design: Design, earlier: Sequence[Release], respondents: int | None
 
 
 def _check_options(
-    design: Design, workers: int | None, groups: Sequence[int], respondents: int | None
+    design: Design, workers: int | None, groups: Sequence[int], respondents: int | None, records: int | None
 ) -> None:
     worker_count(workers)
     for option, numbers in (
         ("--group", groups),
         ("--respondents", [] if respondents is None else [respondents]),
+        ("--records", [] if records is None else [records]),
     ):
         for number in numbers:
             if not 1 <= number <= limits.POPULATION:
@@ -158,17 +160,3 @@ def _sensitivities(design: Design) -> dict[str, float]:
         q.name: budget.contribution.sensitivity(q.margin) for own in budget.levels for q in own if q.share
     }
     return {name: own.l1 if budget.pure else math.sqrt(own.l2_squared) for name, own in each.items()}
-
-
-def _needs(design: Design, batched: BatchedGeography, asked: int | None) -> Needs:
-    costs = estimate_costs(design, batched)
-    workers = processes_for(costs, asked)
-    return Needs(
-        costs.values,
-        workers,
-        costs.seconds(workers),
-        costs.memory_bytes(workers),
-        costs.disk_bytes,
-        costs.release_bytes,
-        [costs.seconds(workers)] * 2,
-    )

@@ -57,8 +57,7 @@ def _facts(plan: "Plan") -> dict[str, str]:
         "Invariants": f"{', '.join(invariants)} (exact, outside the guarantee)" if invariants else "none",
         "Method": f"{plan.method}: {_METHODS[plan.method]}, because {plan.method_reason}",
         "Noise": f"{mechanism}; {costs.noisy_values:,} values, for {plan.cells:,} cells an area",
-        "Time": time
-        + f"; from {_duration(least)} to {_duration(most)}, by the input's size" * (most > 1.5 * least),
+        "Time": f"{time}; from {_duration(least)} to {_duration(most)}, depending on the input",
         "Memory": f"about {_size(costs.memory_bytes)}",
         "Disk": f"about {_size(costs.disk_bytes)}, of which the release keeps {_size(costs.release_bytes)}",
     }

@@ -9,6 +9,7 @@ from topdown.common.display import Displayed
 from topdown.lab.planning import report
 from topdown.lab.planning.accuracy import LevelQuery, Overlay
 from topdown.lab.planning.losses import Losses
+from topdown.lab.planning.needs import Needs
 
 
 @dataclass(frozen=True)
@@ -42,20 +43,6 @@ class Sum:
     parameter: str
     by: list[str]
     noise: float
-
-
-@dataclass(frozen=True)
-class Needs:
-    """Estimates of what the run will take. `disk_bytes` includes its scratch files."""
-
-    noisy_values: int
-    workers: int
-    seconds: float
-    memory_bytes: int
-    disk_bytes: int
-    release_bytes: int
-    seconds_range: list[float]
-    """The least and the most, for as few and as many records as are likely."""
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,0 +1,108 @@
+"""The time, memory and disk that a run will need on this machine."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from topdown.engine.cluster import processes_for
+from topdown.engine.costs import estimate_costs, likely_records
+from topdown.geography.batches import BatchedGeography
+from topdown.pipeline.design import Design
+from topdown.postprocess.deal.exchanging import exchange
+from topdown.postprocess.fit.sweeps import descend
+from topdown.release.reader import Release
+
+_REFERENCE_SECONDS = 0.025
+"""What `_sample_work` takes on the machine on which the costs were measured."""
+_SAMPLES = 7
+_COMPILING_SECONDS = 9
+"""For the loops of least squares and rounding, and as much again for those of dealing."""
+_LEAST_PART, _HOUSEHOLD = 0.1, 3
+"""The part of a source that a tie with a `where` may keep, and the persons that a household stands for."""
+_VARIETY = 3
+"""Records may fill so many times more cells, or fewer, than a census's do."""
+_MODEL_ERROR = 1.3
+"""The factor by which estimates miss, either way, even when the input is as they assume."""
+
+
+@dataclass(frozen=True)
+class Needs:
+    """Estimates of what the run will take. `disk_bytes` includes its scratch files."""
+
+    noisy_values: int
+    workers: int
+    seconds: float
+    memory_bytes: int
+    disk_bytes: int
+    release_bytes: int
+    seconds_range: list[float]
+    """The least and the most, for as few and as many records as are likely."""
+
+
+def find_needs(
+    design: Design,
+    batched: BatchedGeography,
+    earlier: Sequence[Release],
+    workers: int | None,
+    records: int | None,
+) -> Needs:
+    """`workers` and `records` are None where the user has not said."""
+    fewest, most = (records, records) if records else _records(design, batched, earlier)
+    inputs = (fewest, 1 / _VARIETY), (math.sqrt(fewest * most), 1), (most, _VARIETY)
+    low, middle, high = (estimate_costs(design, batched, *each) for each in inputs)
+    workers = processes_for(estimate_costs(design, batched), workers)  # As `run` decides it.
+    slowness, compiling = machine_slowness(), _compiling_seconds(design)
+    least, likely, longest = (slowness * (each.seconds(workers) + compiling) for each in (low, middle, high))
+    return Needs(
+        middle.values,
+        workers,
+        likely,
+        middle.memory_bytes(workers),
+        middle.disk_bytes,
+        middle.release_bytes,
+        [least / _MODEL_ERROR, longest * _MODEL_ERROR],
+    )
+
+
+def machine_slowness() -> float:
+    """How many times longer work takes here and now than on the reference machine. Nothing is stored."""
+    seconds = []
+    for _ in range(_SAMPLES):
+        start = time.perf_counter()
+        _sample_work()
+        seconds.append(time.perf_counter() - start)
+    return float(np.median(seconds)) / _REFERENCE_SECONDS
+
+
+def _sample_work() -> None:
+    """A run's mix: sorting, scattered sums over large arrays, and interpreted Python."""
+    keys = np.random.default_rng(0).integers(0, 2**18, 2**18)
+    np.bincount(keys, np.sqrt(keys)).cumsum()
+    np.argsort(keys[: 2**16], kind="stable")
+    sorted({str(key): key for key in range(2**15)})
+
+
+def _records(design: Design, batched: BatchedGeography, earlier: Sequence[Release]) -> tuple[float, float]:
+    """A tie's source has published how many there are."""
+    if not design.pipeline.ties:
+        return likely_records(design, batched.geography)
+    tie, source = design.pipeline.ties[0], earlier[0]
+    tables = (source.counts(source.batched.areas(batch)) for batch in source.batched.batches[0])
+    total = max(sum(int(each.counts.sum()) for each in tables), 1)
+    return total * (_LEAST_PART if tie.where else 1), total * (_HOUSEHOLD if tie.persons else 1)
+
+
+def _compiling_seconds(design: Design) -> float:
+    """What a first run waits for. Where no folder is writable, every run is a first one."""
+    loops: list[Any] = [descend, exchange] if design.dealt else [descend]
+    return _COMPILING_SECONDS * sum(not _is_cached(loop) for loop in loops)
+
+
+def _is_cached(loop: Any) -> bool:
+    folder = loop.stats.cache_path
+    return bool(folder and any(Path(folder).glob(f"*.{loop.__name__}-*.nbi")))
