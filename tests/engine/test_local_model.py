@@ -4,6 +4,8 @@ import json
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from worlds import make_world
 
@@ -136,9 +138,10 @@ def test_verify_rejects_reports_that_the_respondents_cannot_have_made(tmp_path):
         next(out.glob("measurements/level2.parquet/*")),
         json.loads((out / "manifest.json").read_text()),
     )
-    table = pd.read_parquet(part)
-    table.at[1, "values"] = table.at[1, "values"] + 1
-    table.astype({"area": object, "query": object}).to_parquet(part, index=False)
+    table = pq.read_table(part)
+    values = table["values"].to_pylist()
+    values[-1][0] += 1
+    pq.write_table(table.set_column(2, table.field("values"), pa.array(values, table["values"].type)), part)
     manifest["files"][part.relative_to(out).as_posix()] = hash_file(part)
     (out / "manifest.json").write_text(json.dumps(manifest))
     with pytest.raises(topdown.CheckError, match="do not fit the numbers of respondents"):

@@ -35,7 +35,8 @@ def read_medians(path: Path, ids: pa.Array, queries: Sequence[Query]) -> list[In
     with pq.ParquetFile(path) as file:
         table = file.read(use_threads=False)
     keys = _keys(ids, queries)
-    if table.column_names != [*keys.column_names, "median"] or not table.drop_columns("median").equals(keys):
+    names = keys.column_names
+    if table.column_names != [*names, "median"] or not table.select(names).cast(keys.schema).equals(keys):
         raise CheckError(f"{path} does not give each of its areas one median")
     found, start = [], 0
     for query in queries:
