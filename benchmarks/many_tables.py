@@ -61,6 +61,7 @@ def alone(simulator: Simulator, name: str, margin: Margin) -> Simulator:
     records = pd.DataFrame(
         {levels[-1]: areas[levels[-1]].to_numpy()[truth.areas], "entry": margin.entries(truth.cells)}
     )
+    summed = records.assign(count=truth.counts).groupby(list(records), as_index=False).sum()
     settings = {
         "input": {"area": levels[-1], "count": "count"},
         "geography": {"area": levels[-1], "levels": {level: {"column": level} for level in levels}},
@@ -71,7 +72,7 @@ def alone(simulator: Simulator, name: str, margin: Margin) -> Simulator:
             "split": {level: str(share) for level, share in zip(levels, shares, strict=False)},
         },
     }
-    return simulator_of(load_pipeline(settings, None, records.assign(count=truth.counts), areas))
+    return simulator_of(load_pipeline(settings, None, summed, areas))
 
 
 def accuracy(path: Path, runs: int) -> None:

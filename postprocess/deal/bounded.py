@@ -45,11 +45,8 @@ class Bounded:
         low[:, given + 1 :: 2] = has_some
         high[:, given::2] = np.where(has_some, np.inf, sums[:, given::2])
         spare = np.floor(np.stack([sums - low, high - sums], axis=-1) / size)
-        return Room(
-            self.kinds,
-            *(each.astype(np.int64) for each in (self.members.indptr, self.members.indices)),
-            spare,
-        )
+        starts, rows = self.members.indptr.astype(np.int64), self.members.indices.astype(np.int64)
+        return Room(self.kinds, starts, rows, spare)
 
 
 def unbounded() -> Room:

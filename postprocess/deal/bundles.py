@@ -44,7 +44,7 @@ def to_move(counts: Ints, size: int, leaving: Floats, most: int, rng: np.random.
     # All are opened if there is room. Otherwise a small sample does, beside those that are wanted.
     sampled = 1 if RATIO * larger.sum() <= most else most / RATIO**2 / larger.sum()
     wanted = _SURPLUS * leaving
-    wanted *= min(1, most / RATIO / max(wanted @ larger, 1))
+    wanted *= min(1, most / RATIO / max(float(wanted @ larger), 1))
     return np.asarray(rest // size + RATIO * rng.binomial(larger, np.minimum(sampled + wanted, 1)))
 
 

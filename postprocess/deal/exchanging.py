@@ -148,7 +148,7 @@ def _try(
             continue
         records[r, CORE] += step
         records[s, CORE] -= step
-        total += rise
+        total += float(rise)
         for j in range(len(entries)):
             ours, theirs = records[r, entries[j]], records[s, entries[j]]
             records[r, entries[j]], records[s, entries[j]] = theirs, ours

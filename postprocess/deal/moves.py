@@ -50,7 +50,7 @@ def plan_moves(
         if any(altered):
             exchanged = np.array([a in attributes for a in range(len(sizes))] + altered)
             moves.setdefault(keys.tobytes() + bytes(altered), Moves(keys, keyed, exchanged, np.array(usual)))
-    return Moves(*(np.array([move[k] for move in moves.values()]) for k in range(len(Moves._fields))))
+    return Moves._make(np.array([move[k] for move in moves.values()]) for k in range(len(Moves._fields)))
 
 
 def _keys(classes: Sequence[Ints]) -> tuple[Ints, Bools]:

@@ -8,8 +8,10 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from topdown.common.arrays import Bools, Floats, Ints
 from topdown.common.errors import UserError
@@ -126,8 +128,8 @@ class Zeros:
         shapes = [shape, *(each.shape for each in tables if each.shape[a] > 1)]
         return math.prod(map(max, zip(*shapes, strict=True)))
 
-    def _on_axis(self, a: int, values: Floats | Bools) -> Floats:
-        return np.asarray(values).reshape([-1 if b == a else 1 for b in range(len(self.classes))])
+    def _on_axis(self, a: int, values: NDArray[Any]) -> NDArray[Any]:
+        return values.reshape([-1 if b == a else 1 for b in range(len(self.classes))])
 
 
 def _along(table: Floats, axis: int, positions: Ints) -> Floats:

@@ -20,7 +20,7 @@ def errors(world, records):
     return np.array([sum(world.error(records, level, by) for by in queries) for level in world.levels])
 
 
-@pytest.mark.parametrize("estimator", ["full", "classic"])
+@pytest.mark.parametrize("estimator", ["full", pytest.param("classic", marks=pytest.mark.slow)])
 def test_dealing_comes_near_the_dense_method(estimator):
     world = world_of(0, sizes=NARROW)
     world.forbid({"age": [0, 1], "home": [3]})
@@ -68,7 +68,7 @@ def test_bayes_helps_small_areas_that_are_alike_and_does_no_harm_to_others(alike
     assert bayes < most * full
 
 
-@pytest.mark.parametrize("invariants", [[], ["age_sex", "faith"]])
+@pytest.mark.parametrize("invariants", [[], pytest.param(["age_sex", "faith"], marks=pytest.mark.slow)])
 def test_what_nothing_measures_stays_near_independence(invariants):
     world = world_of(0, people=2000, depth=2)
     world.records["faith"] = world.records["age"]  # The truth is as far from it as can be.

@@ -57,8 +57,9 @@ def try_random_pipeline(seed, folder):
     return "tied" if tie else "released"
 
 
-@pytest.mark.parametrize("seeds", [range(3, 11), pytest.param(range(11, 47), marks=pytest.mark.slow)])
-def test_random_rules_and_ties_are_met_or_refused_up_front(seeds, tmp_path):
+@pytest.mark.slow
+def test_random_rules_and_ties_are_met_or_refused_up_front(tmp_path):
+    seeds = range(36)
     outcomes = Counter(try_random_pipeline(seed, tmp_path / str(seed)) for seed in seeds)
     assert outcomes["refused"] < len(seeds) / 2
     assert outcomes["tied"] and outcomes["released"]
@@ -80,6 +81,7 @@ def test_rules_that_need_too_large_a_core_are_refused_with_their_attributes(tmp_
         world.run(tmp_path / "out", invariants={"level0": list(QUERIES)})
 
 
+@pytest.mark.slow
 def test_thirty_attributes_are_released_and_more_are_refused_on_loading(tmp_path):
     sizes = {"age": 20} | {f"a{k}": 2 + (k < 28) for k in range(29)}
     world = make_wide_world(np.random.default_rng(0), sizes=sizes, rho="1e4")

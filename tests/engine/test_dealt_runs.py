@@ -68,6 +68,7 @@ def test_aligned_geographies_are_dealt_too(world, tmp_path):
     world.check_rules(world.published(world.run(tmp_path / "out", geography=geography)))
 
 
+@pytest.mark.slow
 def test_a_dense_release_ties_to_a_dealt_one_and_back(world, release, tmp_path):
     narrow = {"attributes": {name: world.settings["attributes"][name] for name in ("age", "home")}}
     narrow |= {"queries": {"all": ["age", "home"]}, "invariants": {}, "constraints": []}

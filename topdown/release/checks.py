@@ -1,6 +1,7 @@
 """The checks on a release. They use plain sums, and none of the machinery that made the tables."""
 
 from pathlib import Path
+from typing import SupportsInt
 
 import numpy as np
 import pyarrow as pa
@@ -99,7 +100,7 @@ def _check_rules(release: Release, areas: Areas, counts: Counts) -> None:
     def having(where: Where | None) -> Ints:
         return counts.areas[release.pipeline.cells.matches(where or {}, counts.cells)]
 
-    broken: dict[str, int | None] = {}
+    broken: dict[str, SupportsInt | None] = {}
     for rule, each in rules.bounded:
         if each.is_structural_zero and not areas.batch.children:  # The sums then have none either.
             broken[f"a structural zero, {rule.name}"] = next(iter(having(each.where)), None)

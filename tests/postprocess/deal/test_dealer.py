@@ -22,7 +22,9 @@ def answers(counts, margin, areas=AREAS):
     return counts._replace(cells=margin.entries(counts.cells)).dense(areas, margin.size)
 
 
-@pytest.mark.parametrize(("seed", "scale"), [*((seed, 3) for seed in range(12)), (12, 10**6)])
+@pytest.mark.parametrize(
+    ("seed", "scale"), [*((seed, 3) for seed in range(12)), pytest.param(12, 10**6, marks=pytest.mark.slow)]
+)
 def test_dealing_keeps_the_parents_margins_the_cores_and_the_zeros_and_nears_the_estimates(seed, scale):
     rng, values = np.random.default_rng(seed), np.indices(SHAPE).reshape(len(SHAPE), -1)
     zero = Zero("zero", {0: np.arange(6) < 2, 3: np.arange(4) > 1})
