@@ -129,6 +129,13 @@ def test_verify_finds_a_wrong_sum_whose_hash_is_right(noisy, tmp_path, level, ch
         topdown.verify(folder, workers=1)
 
 
+def test_a_stored_release_with_a_join_and_a_sum_still_opens():
+    folder = Path(__file__).parents[1] / "fixtures" / "release-2-sums"
+    assert topdown.verify(folder, workers=1).private
+    means = topdown.tabulate(folder, "region", by=["tenure"], mean="rent")
+    assert means["sum"].tolist() == [1, 3090, 71.5, 1679.5] and means["count"].tolist() == [8, 11, 4, 5]
+
+
 def fail(*_):
     raise KeyboardInterrupt
 
