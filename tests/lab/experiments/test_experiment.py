@@ -69,6 +69,7 @@ def test_results_are_those_of_seeded_releases_and_the_input_is_read_once(tmp_pat
     np.testing.assert_allclose(found["difference_std_error"], (aligned - plain).sem(axis=1), atol=1e-9)
 
 
+@pytest.mark.slow
 def test_an_interrupted_experiment_resumes_and_a_changed_one_reuses_only_what_still_holds(
     tmp_path, monkeypatch
 ):

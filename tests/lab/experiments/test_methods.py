@@ -191,6 +191,7 @@ def test_an_experiment_sets_the_methods_beside_topdown_with_no_epsilon(tmp_path,
     assert len(repr(result)) < 1500 and "<script" not in result._repr_html_()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [
