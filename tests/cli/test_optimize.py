@@ -76,6 +76,7 @@ def test_every_path_leads_where_it_did(source, out):
     assert [path.resolve() for path in paths] == list(paths.values())
 
 
+@pytest.mark.slow
 def test_only_its_own_output_is_replaced_unasked(source, tmp_path, capsys):
     (tmp_path / "link.yaml").symlink_to(source)
     refusals = {

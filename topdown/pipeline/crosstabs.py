@@ -113,10 +113,11 @@ def finest(crosstabs: Sequence[Crosstab]) -> list[Crosstab]:
     return kept
 
 
-def coarsest_axis(schema: Schema, wanted: Crosstab, attribute: int) -> Axis:
-    """Of an attribute and its recodes, the one of fewest values that tells apart what the table does."""
+def coarsest_axis(schema: Schema, tables: Sequence[Crosstab], attribute: int) -> Axis:
+    """Of an attribute and its recodes, the one of fewest values that tells apart all that the tables do."""
     own = [axis for axis in schema.attributes + schema.recodes if axis.attribute == attribute]
-    serving = [axis for axis in own if Crosstab.of(schema, [axis.name]).covers(wanted.along(attribute))]
+    parts = [table.along(attribute) for table in tables if attribute in table.groups]
+    serving = [axis for axis in own if all(map(Crosstab.of(schema, [axis.name]).covers, parts))]
     return min(serving, key=lambda axis: len(axis.values))
 
 

@@ -184,7 +184,9 @@ class Support:
             name = min(terms, key=terms.__getitem__)
             measured = any(query.name == name for query in self.determined.design.budget.levels[self.needed])
             return f"Give the query {name} {'more' if measured else 'a'} weight in privacy.split.{level}"
-        by = (coarsest_axis(pipeline.cells, self.wanted, attribute).name for attribute in self.wanted.groups)
+        by = (
+            coarsest_axis(pipeline.cells, [self.wanted], attribute).name for attribute in self.wanted.groups
+        )
         weight = f", with a weight in privacy.split.{level}" if pipeline.privacy.split else ""
         return f"Add a query by [{', '.join(by)}]{weight}"
 

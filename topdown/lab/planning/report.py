@@ -118,7 +118,11 @@ def _errors(plan: "Plan") -> str:
     title = "Standard error of the unbiased estimate (root mean square over areas and entries)"
     title += f", for {plan.respondents:,} respondents" if plan.respondents else ""
     errors = _by_query(plan, title, lambda each: _number(each.std_error), plan.overlays)
-    return errors + "\nDealing adds an error of its own, which no budget removes." * (plan.method == "dealt")
+    return (
+        errors
+        + "\nDealing adds an error of its own, which no budget removes. It shows where these are under 1."
+        * (plan.method == "dealt")
+    )
 
 
 def _by_query(

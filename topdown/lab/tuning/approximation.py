@@ -108,7 +108,7 @@ class Approximation:
 
 def _axes(goal: Goal) -> tuple[str, ...]:
     """The coarsest declared axes on which the goal's figures are sums of entries."""
-    return tuple(coarsest_axis(goal.schema, goal.table, attribute).name for attribute in goal.table.groups)
+    return tuple(coarsest_axis(goal.schema, [goal.table], attribute).name for attribute in goal.table.groups)
 
 
 def _squared_error(goal: Goal) -> float:
