@@ -31,9 +31,14 @@ def combine(
     """
     starts, stops, size = counts.indptr[:-1][part], counts.indptr[1:][part], math.prod(rows.shape[1:])
     sums = np.zeros((len(starts), *rows.shape[1:])) if into is None else into
-    flat = np.ascontiguousarray(rows).reshape(len(rows), size)
+    flat = narrow_or_float(rows).reshape(len(rows), size)
     _combine(starts, stops, counts.indices, counts.data, flat, sums.reshape(len(starts), size))
     return sums
+
+
+def narrow_or_float(values: NDArray[Any]) -> NDArray[Any]:
+    """Answers as they are read, and all else as floats, since a loop is compiled anew for each type."""
+    return np.require(values, np.int32 if values.dtype == np.int32 else np.float64, ["C", "W"])
 
 
 def distinct_rows(rows: NDArray[Any]) -> tuple[Ints, Ints]:

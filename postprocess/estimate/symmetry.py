@@ -28,6 +28,9 @@ from topdown.common.margins import Margin
 from topdown.common.schema import Schema
 from topdown.postprocess.compiled import compiled
 
+_STEPS_AT_ONCE = 10_000_000
+"""A product returns to Python after about this many steps, so that it can act on a signal."""
+
 
 class Layout(NamedTuple):
     """The sums that a product with an operator needs, for some of the cells.
@@ -86,17 +89,14 @@ class Symmetry:
     def apply(self, operators: Floats, tables: Floats) -> Floats:
         """Each area's operator times its table, `(areas, cells)`. One operator may serve all areas."""
         coefficients = self.coefficients(operators).reshape(-1, *self.shape)
-        nonzero = coefficients.any(axis=1)
-        touched, products = nonzero.any(axis=1) | nonzero.any(axis=2), np.zeros(tables.shape)
-        scratch = np.empty(len(self.classes), np.uint64), *np.zeros((2, len(self.everything.classes)))
-        _apply(
-            coefficients,
-            touched,
-            np.ascontiguousarray(tables, np.float64),
-            self.everything,
-            *scratch,
-            products,
-        )
+        nonzero, tables = np.asarray(coefficients.any(axis=1)), np.ascontiguousarray(tables, np.float64)
+        touched, products = np.asarray(nonzero.any(axis=1) | nonzero.any(axis=2)), np.zeros(tables.shape)
+        sums = len(self.everything.classes)
+        scratch = np.empty(len(self.classes), np.uint64), np.zeros(sums), np.zeros(sums)
+        at_once = 1 + _STEPS_AT_ONCE // self.keys.size
+        for some in (slice(first, first + at_once) for first in range(0, len(tables), at_once)):
+            own = some if len(coefficients) > 1 else slice(None)
+            _apply(coefficients[own], touched[own], tables[some], self.everything, *scratch, products[some])
         return products
 
     def layout(self, cells: Ints) -> Layout:

@@ -11,7 +11,7 @@ from topdown.postprocess.compiled import compiled
 from topdown.postprocess.estimate.observed import Observed
 from topdown.postprocess.estimate.symmetry import Symmetry
 from topdown.postprocess.family import Objective
-from topdown.postprocess.groups import distinct_rows
+from topdown.postprocess.groups import distinct_rows, narrow_or_float
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +59,7 @@ class Evidence:
         detailed = [q for q, margin in enumerate(own.margins) if margin.size == len(symmetry.classes)]
         guess = columns[detailed[0]] if detailed else np.zeros(0, np.int64)
         coefficients = symmetry.coefficients(own.precision(symmetry, own.weights[weights]))
-        return Evidence(coefficients, kinds, own.values, own.weights, columns, guess)
+        return Evidence(coefficients, kinds, narrow_or_float(own.values), own.weights, columns, guess)
 
     @staticmethod
     def estimated(symmetry: Symmetry, mean: Floats, precision: Floats) -> "Evidence":

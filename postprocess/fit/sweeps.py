@@ -14,7 +14,7 @@ TOLERANCE = 2e-3
 counts that still move. Rounding moves them a hundred times as far."""
 _FASTEST, _SLOWEST = 0.2, 0.99
 """The estimated rate is kept between these: a quick start can hide a slow end, and a series must converge."""
-_LONG, _LAST_GAIN = 1 / 8, 0.1
+_LONG, _LAST_GAIN = 1 / 20, 0.1
 """Past this share of its sweeps, a descent also stops once its second half has gained little for each count:
 a share of `_LAST_GAIN` that grows to all of it. The objective is half a χ², so what is left is then a small
 part of the counts' standard errors. That ends the drift in what a lopsided split all but leaves

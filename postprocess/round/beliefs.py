@@ -41,8 +41,9 @@ class Beliefs(NamedTuple):
             choices.cost + np.arange(size) * _GOLDEN % 1 * _JITTER, starts, members, np.zeros(rows.size)
         )
 
-    def refine(self, choices: Choices) -> None:
-        """Pass a few more rounds of messages."""
+    def refine(self, choices: Choices, reinforcement: float) -> None:
+        """Add so much of each belief to its choice's cost, and pass a few more rounds of messages."""
+        self.values[:] *= 1 + reinforcement
         _pass_messages(self, choices.low, choices.high, np.empty(len(self.values)))
 
 

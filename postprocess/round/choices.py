@@ -84,7 +84,8 @@ class Fractions(NamedTuple):
             layers.append(sum(map(len, lows)) + self.cells[None])
             lows.append(left)
             highs.append(left)
-        return Choices(1 - 2 * self.values + slopes, *map(np.concatenate, (layers, lows, highs)))
+        cost = 1 - 2 * self.values + slopes
+        return Choices(cost, np.concatenate(layers), np.concatenate(lows), np.concatenate(highs))
 
     def _margins(self, chain: Ints) -> tuple[Floats, Ints, Floats, Floats]:
         """What the chain adds to each choice's cost, and its rows with their bounds, from row 0 on."""

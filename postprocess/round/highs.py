@@ -1,6 +1,7 @@
 """The one boundary with HiGHS, for linear and mixed-integer programs."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -70,8 +71,18 @@ def _pivot(program: Program) -> Floats | None:
 
 
 def _search(program: Program) -> Floats | None:
+    """HiGHS would swallow an interrupt that came during a callback, so this thread only waits for another."""
+    stop = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            return pool.submit(_branch_and_bound, program, stop).result()
+        finally:
+            stop.set()
+
+
+def _branch_and_bound(program: Program, stop: threading.Event) -> Floats | None:
     solver, calls = _solver(**{f"mip_heuristic_run_{name}": False for name in _NO_INNER_SEARCH}), count()
-    solver.cbMipInterrupt.subscribe(lambda event: event.interrupt(next(calls) >= _CALLBACKS))
+    solver.cbMipInterrupt.subscribe(lambda event: event.interrupt(stop.is_set() or next(calls) >= _CALLBACKS))
     _load(solver, program, integer=True)
     solver.run()
     found = solver.getInfo().primal_solution_status == highspy.SolutionStatus.kSolutionStatusFeasible

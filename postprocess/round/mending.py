@@ -24,8 +24,8 @@ def obey(rounded: Ints, table: Floats, constraints: Constraints, rules: Sequence
     sets = [(rule.if_any[constraints.cells], rule.then_some[constraints.cells]) for rule in rules]
     family = _Family(rounded.copy(), table, constraints, sets)
     for if_any, then_some in sets:
-        has_some = family.rounded[then_some].any(axis=0)
-        for child in np.flatnonzero(family.rounded[if_any].any(axis=0) & ~has_some):
+        has_some = np.asarray(family.rounded[then_some].any(axis=0))
+        for child in np.flatnonzero(family.rounded[if_any].any(axis=0) & ~has_some).tolist():
             holders = np.flatnonzero(has_some)
             nearest = holders[np.argsort(np.abs(holders - child), kind="stable")[:_PARTNERS]]
             if len(nearest):

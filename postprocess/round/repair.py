@@ -90,7 +90,7 @@ def _common_point(near: Floats, one: Bounds, other: Bounds) -> Floats:
 def _apportion(weights: Ints, total: int) -> Ints:
     """Whole shares of a total in proportion to the weights, or even ones if those are all zero."""
     running = np.cumsum(weights + (not weights.any())).astype(object)  # The products may pass 64 bits.
-    return np.diff(running * int(total) // running[-1], prepend=0).astype(np.int64)
+    return np.asarray(np.diff(running * int(total) // running[-1], prepend=0), np.int64)
 
 
 def _north_west_corner(rows: Ints, columns: Ints) -> Ints:

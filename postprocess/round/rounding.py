@@ -17,10 +17,15 @@ from topdown.postprocess.round.beliefs import Beliefs
 from topdown.postprocess.round.choices import Choices, Fractions
 from topdown.postprocess.round.highs import minimise_whole
 
-_TRIES = ((1, 1 / 8), (6, 1 / 3))
-"""How often the beliefs are refined, and the share of the choices that HiGHS then decides."""
-_FEWEST, _MOST = 12, 4_000
-"""HiGHS takes no longer over the first than over one choice, and a tenth of a second over the second."""
+_TRIES = 10
+"""Each refines the beliefs further. Small families nearly always need one, and a county's tracts two."""
+_SHARE, _FEWEST, _MOST = 1 / 8, 12, 1_500
+"""Each try gives HiGHS so much more of the choices. It takes no longer over the fewest than over one, and a
+twentieth of a second over the most."""
+_CHOICES_PER_ROW = 8
+"""With fewer of its choices than this to each broken row, HiGHS seldom has room to mend them all."""
+_REINFORCEMENT = 0.2
+"""Each try strengthens the beliefs by so much more. That ends slow ties, at under 0.1% of the distance."""
 _SUSPICION = 4.0
 """The choices of a broken row are this many times more in doubt than their beliefs say."""
 
@@ -47,10 +52,10 @@ def round_table(table: Floats, region: Region, chain: Ints) -> Ints | None:
 def _attempts(choices: Choices, fractions: Fractions) -> Iterator[Floats | None]:
     """Solutions of the program, the quickest way first."""
     beliefs = Beliefs.of(choices)
-    for refinements, share in _TRIES:
-        for _ in range(refinements):
-            beliefs.refine(choices)
-        yield _decide(choices, beliefs.values, min(_FEWEST + int(share * len(choices.cost)), _MOST))
+    for tried in range(_TRIES):
+        beliefs.refine(choices, _REINFORCEMENT * tried)
+        count = _FEWEST + int((tried + 1) * _SHARE * len(choices.cost))
+        yield _decide(choices, beliefs.values, min(count, _MOST))
     yield tiles.minimise_in_tiles(choices, fractions)
 
 
@@ -59,6 +64,8 @@ def _decide(choices: Choices, beliefs: Floats, count: int) -> Floats | None:
     point = (beliefs < 0).astype(np.float64)
     sums, certainty = choices.sums(point), np.abs(beliefs)
     broken = (sums < choices.low) | (sums > choices.high)
+    if broken.sum() * _CHOICES_PER_ROW > count:
+        return None
     certainty[broken[choices.rows].any(axis=0)] /= _SUSPICION
     free = np.argsort(certainty, kind="stable")[:count]
     decided = minimise_whole(choices.program(free, point, sums)[0])

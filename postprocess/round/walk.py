@@ -105,7 +105,7 @@ def _broken_row(sums: Floats, low: Floats, high: Floats, first: int) -> int:
 def _cost(search: _Search, cell: int, change: float) -> float:
     """What a record more or fewer adds to the weighted excess, and to the distance from the target."""
     off = search.counts[cell] - search.targets[cell]
-    cost = _PULL * (abs(off + change) - abs(off))
+    cost: float = _PULL * (abs(off + change) - abs(off))
     for layer in range(len(search.rows)):
         row = search.rows[layer, cell]
         middle = search.sums[row] + change / 2

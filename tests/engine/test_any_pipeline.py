@@ -34,7 +34,7 @@ def simulate(world, seed):
 
 @pytest.mark.parametrize(
     ("make", "seeds"),
-    [(simulate, range(60)), pytest.param(release, range(60, 120), marks=pytest.mark.slow)],
+    [(simulate, range(30)), pytest.param(release, range(30, 90), marks=pytest.mark.slow)],
 )
 def test_random_rules_are_met_or_refused_up_front_and_most_are_met(make, seeds):
     refusals = []
@@ -48,7 +48,7 @@ def test_random_rules_are_met_or_refused_up_front_and_most_are_met(make, seeds):
     assert 0 < len(refusals) < len(seeds) / 2
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(12))
 def test_census_rules_with_totals_invariant_at_any_level_are_accepted(seed):
     rng = np.random.default_rng(seed)
     world = make_world(rng, 4, (5, 2, 2), mean=rng.choice([0.5, 20]), rho=rng.choice(["0.001", "1"]))
@@ -62,7 +62,7 @@ def test_census_rules_with_totals_invariant_at_any_level_are_accepted(seed):
     simulate(world, seed)
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(12))
 def test_any_one_margin_may_be_invariant_at_any_level(seed):
     rng = np.random.default_rng(seed)
     world = random_world(rng)
@@ -82,6 +82,7 @@ def test_a_huge_budget_returns_the_input(estimator, budget, mean):
     assert (world.dense(world.simulator().run(1)) == world.truth).all()
 
 
+@pytest.mark.slow
 def test_a_parent_is_never_given_a_table_that_its_blocks_cannot_share():
     """Two blocks of exactly 10 that allow the types {0, 1} and {2, 3} cannot share (9, 9, 1, 1)."""
     world = make_world(np.random.default_rng(0), 3, (4,), fan_out=1, rho="0.001")

@@ -1,11 +1,12 @@
 """Real census data. benchmarks/performance.py runs the larger sets."""
 
 import pandas as pd
+import pytest
 from worlds import SHARED_DATA, needs_shared_data
 
 import topdown
 
-pytestmark = needs_shared_data
+pytestmark = [needs_shared_data, pytest.mark.slow]
 
 
 def test_person_records_come_back_at_a_huge_budget(tmp_path):

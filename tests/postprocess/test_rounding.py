@@ -44,7 +44,7 @@ def controlled_roundings(table, region):
 
 def exactly(table, region, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(rounding, "_TRIES", ())
+        patch.setattr(rounding, "_TRIES", 0)
         return round_table(table, region, CHAIN)
 
 

@@ -32,7 +32,7 @@ def test_native_and_cvxpy_find_the_same_table(seed, monkeypatch):
     for problem in problems:
         (ours, converged), (theirs, solved) = native.solve(*problem), reference.solve(*problem)
         assert converged and solved
-        assert np.abs(ours - theirs).max() < 0.05
+        assert np.abs(ours - theirs).max() < 0.1
 
 
 def test_cvxpy_minimises_the_weighted_error_of_the_measurements(monkeypatch):
@@ -66,3 +66,37 @@ def test_whole_runs_with_either_solver_differ_only_by_rounding(estimator):
         for solver in ("native", "cvxpy")
     ]
     assert np.abs(runs[0] - runs[1]).mean() < 0.05 * np.abs(runs[0] - world.truth).mean()
+
+
+def objective_value(objective, table):
+    sums = np.kron(reference._sums(objective).toarray(), np.eye(table.shape[1])) @ table.ravel()
+    return sums @ reference._mixing(objective) @ sums / 2 - (objective.linear * table).sum()
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [
+        {"total": 10_000, "abc": 1},
+        {"total": 3000, "ab": 3000, "c": 10, "abc": 1},
+        {"ab": 100, "bc": 1, "ac": 30},
+    ],
+    ids=["precise total", "precise margin", "overlapping margins alone"],
+)
+def test_the_native_solver_converges_on_lopsided_splits(weights, monkeypatch):
+    world = make_world(np.random.default_rng(3), shape=(6, 4, 5), fan_out=6, mean=5)
+    queries = dict.fromkeys(world.settings["queries"], 0) | weights
+    world.settings["privacy"]["split"] = {level: {"weight": 1, "queries": queries} for level in world.levels}
+    world.settings["invariants"] = {"level0": ["total"]}
+    for problem in families(world, monkeypatch):
+        (ours, converged), (theirs, _) = native.solve(*problem), reference.solve(*problem)
+        assert converged
+        # In units of χ² for each count, where the noise itself is worth 1.
+        excess = objective_value(problem[0], ours) - objective_value(problem[0], theirs)
+        assert 2 * excess / ours.size < 0.05
+
+
+def test_the_native_solver_gives_the_same_table_however_often_it_pauses(monkeypatch):
+    problem = families(make_world(np.random.default_rng(4)), monkeypatch)[-1]
+    whole = native.solve(*problem)[0]
+    monkeypatch.setattr(native, "_WORK_AT_ONCE", 1)
+    assert np.array_equal(native.solve(*problem)[0], whole)

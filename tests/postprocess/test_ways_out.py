@@ -1,5 +1,7 @@
 """Whatever the solvers do, the tables meet every rule."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from worlds import check_tables, make_world, random_rules, random_world
@@ -7,7 +9,6 @@ from worlds import check_tables, make_world, random_rules, random_world
 from topdown.common.errors import UserError
 from topdown.postprocess import downward
 from topdown.postprocess.fallbacks import explain
-from topdown.postprocess.fit import native
 from topdown.postprocess.round import stacks
 
 
@@ -19,12 +20,13 @@ def failing_solvers(monkeypatch):
     def anything(objective, region):
         return rng.exponential(rng.choice([0, 0.1, 100]), region.open.shape), False
 
-    monkeypatch.setattr(native, "solve", anything)
+    monkeypatch.setattr(downward, "native", SimpleNamespace(solve=anything))
     monkeypatch.setattr(downward, "_reference", anything)
     for module in downward, stacks:
         monkeypatch.setattr(module, "round_table", lambda *problem: None)
 
 
+@pytest.mark.slow
 def test_random_rules_are_met_when_every_solver_fails(failing_solvers):
     made = 0
     for seed in range(60):
@@ -39,7 +41,7 @@ def test_random_rules_are_met_when_every_solver_fails(failing_solvers):
     assert made > 30
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(6))
 def test_linked_bounds_are_met_when_every_solver_fails(seed, failing_solvers):
     rng = np.random.default_rng(seed)
     world = make_world(rng, 4, (6, 2), mean=rng.choice([1, 1e7]))

@@ -50,7 +50,7 @@ def _contradictions(design: Design, rules: Sequence[Rule], values: Sequence[Boun
             if_any, then_some = (
                 counts[:, np.unique(rule.sets[cells])].any(axis=1) for cells in (each.if_any, each.then_some)
             )
-            found[f"{each.name}, with {rule.name},"] = if_any & ~then_some
+            found[f"{each.name}, with {rule.name},"] = np.asarray(if_any & ~then_some)
     return found
 
 
