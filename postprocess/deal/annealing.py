@@ -26,7 +26,7 @@ more than the most gain little."""
 _TOP_WORK = 1_500_000
 """Records times rounds that an area of the top level gets in any case, which take about a second."""
 _EXTRA_ROUNDS, _STILL_FALLING = 20, 0.3
-"""A round is repeated if it lowered the error by more than this part of what is left, so often at most."""
+"""The most repeats of rounds. One is repeated if it lowered the error by this part of what is left."""
 _COOLING = 10
 """The first temperature over the last. The first leaves counts about σ from their estimates, so the last
 leaves them a tenth of that."""
@@ -35,9 +35,10 @@ _RARE_EVERY = 6
 _FEW_PAIRS = 0.03
 """A move that finds partners for a smaller part of the records is not worth its time, and is dropped."""
 _SETTLING, _SAMPLES = 3, 12
-"""Rounds before the posterior is sampled, and samples. Twice as many take about 1% more off the error."""
+"""Rounds before the posterior is sampled, and samples. Twice as many take only 2% off the error."""
 _REFITTING = np.geomspace(0.3, 0.05, 6)
-"""Temperatures for the fit to the samples' mean, over a weight. It is near, and has next to no noise."""
+"""Temperatures, in units of a query's weight, for the fit to the samples' mean. They are low because the
+last sample is near it already."""
 _AT_ONCE = 10_000_000
 """Offers in one call of compiled code. They take under a second, after which Python can heed a signal."""
 
@@ -59,11 +60,8 @@ class Annealing:
 
     def change(self, offers: Offers, interchanged: Sequence[int]) -> None:
         """Fit an area of the top level."""
-        records, state, temperatures = (
-            self.records,
-            self.state,
-            self._temperatures(_TOP_WORK // len(self.records)),
-        )
+        records, state = self.records, self.state
+        temperatures = self._temperatures(_TOP_WORK // len(records))
 
         def make_round(temperature: float) -> float:
             # Copies make records more alike, so later rounds are left to undo that.

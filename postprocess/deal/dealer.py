@@ -38,6 +38,8 @@ class Family:
     """What is known of the children of one parent, or of one area of the top level."""
 
     core: Counts
+    """The areas' core tables, as least squares fitted them. Their totals are final. Records may still move
+    between core cells, as far as the `bounds` allow."""
     bounds: Bounds
     estimates: Pooled
 
@@ -70,6 +72,7 @@ class Dealer:
     crossing: bool
     """Whether there are several exact rules, which may then leave no single record free to change."""
     bayes: bool
+    """Whether the areas are fitted to their posterior means."""
 
     def make(self, area: Family) -> Counts:
         """The table of an area of the top level."""
@@ -85,10 +88,10 @@ class Dealer:
         """The tables of a parent's children."""
         rng, sizes = family.generator(), family.bundle_sizes(new=False)
         parent = parent._replace(areas=self.core.entries(parent.cells))
-        table = bundles.deal_at_random(
-            with_twins(parent, family.core, self.zeros, rng), family.core, sizes[0], rng
-        )
-        if family.core.areas[0] == family.core.areas[-1] or not len(self._moves.keys):
+        parent = with_twins(parent, family.core, self.zeros, rng)
+        table = bundles.deal_at_random(parent, family.core, sizes[0], rng)
+        all_in_one = family.core.areas[0] == family.core.areas[-1]
+        if all_in_one or not len(self._moves.keys):
             return table.summed()
         return self._fit(
             table, family, sizes, rng, lambda annealing: annealing.exchange(self._moves, self.bayes)
