@@ -91,6 +91,7 @@ def summary_files(request):
     return SHARED_DATA / "providence-2018" if real else request.getfixturevalue("country") / "pl94"
 
 
+@pytest.mark.slow
 def test_at_a_huge_budget_summary_files_come_back_cell_for_cell(summary_files, tmp_path):
     pipeline = topdown.import_pl94(summary_files, tmp_path / "input")
     persons = release(pipeline, tmp_path / "persons", HUGE)

@@ -35,7 +35,8 @@ def read_joined(
 ) -> Iterator[Rows]:
     """The records in chunks of bounded size. A fault is a `UserError`, which may come after earlier chunks.
 
-    Both files wait in the confidential folder `scratch`, or without one in memory.
+    Both files wait in the confidential folder `scratch`, or without one in memory. Records that are not
+    `capped` are for reporting whom the cap leaves out, and must never be measured.
     """
     join, index = Join.of(pipeline), AreaIndex(geography.levels[-1].ids)
     with (
@@ -58,6 +59,7 @@ class _Matches:
 
     @staticmethod
     def of(join: Join, households: Keyed | None, persons: Keyed | None) -> "_Matches | None":
+        """Raises a `UserError` unless keys are distinct and each has a match. None if there are no rows."""
         if persons and not households:
             raise join.no_household(int(persons["row"].min()))
         if households and not persons:
@@ -67,9 +69,8 @@ class _Matches:
         # Keys are numbered as they first appear, so each household's number should be its position.
         numbers = pa.concat_arrays([households.keys, persons.keys]).dictionary_encode().indices.to_numpy()
         own, homes = np.split(numbers.astype(np.int64), [len(households)])
-        if (
-            repeat := _earliest(households, own <= np.maximum.accumulate(np.append(-1, own[:-1])))
-        ) is not None:
+        seen_before = own <= np.maximum.accumulate(np.append(-1, own[:-1]))
+        if (repeat := _earliest(households, seen_before)) is not None:
             rows = households["row"][own == own[repeat]].tolist()
             raise join.repeated(rows[1], rows[0])
         if (stray := _earliest(persons, homes >= len(households))) is not None:
@@ -172,19 +173,18 @@ class _Matches:
         return kept
 
     def _amounts(self, name: str, column: str, cells: Ints, homes: Ints, members: Ints, heads: Ints) -> Ints:
-        """Each record's amount: a count of members, the household's own, the person's own or the head's."""
+        """Each record's amount: a count of members, the household's own, the person's own or the head's.
+
+        Record `i` is of household `homes[i]` and, if records are persons, is person `members[i]`.
+        """
         join = self.join
         assert join.pipeline.sums
         file, rows, chosen = join.households, self.households, homes
         if name in join.persons.own.sums:
             file, rows, chosen = join.persons, self.persons, members
         elif name in join.persons.of_head.sums:
-            file, rows, chosen, column = (
-                join.persons,
-                self.persons,
-                heads[homes],
-                join.persons.of_head.sums[name],
-            )
+            file, rows, chosen = join.persons, self.persons, heads[homes]
+            column = join.persons.of_head.sums[name]
         stored = rows.fields.get(f"amount {name}")
         amounts = in_units(self.derived[column], join.pipeline.sums[name]) if stored is None else stored
 

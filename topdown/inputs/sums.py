@@ -16,10 +16,9 @@ from topdown.privacy.measure import Rows
 
 def read_input(pipeline: Pipeline, geography: Geography, scratch: Path | None = None) -> Iterator[Rows]:
     """As `read_records`, with each record's amount for every sum. `scratch` is a confidential folder."""
+    chunks = read_joined(pipeline, geography, scratch) if pipeline.joined else _one_file(pipeline, geography)
     records = 0
-    for rows in (
-        read_joined(pipeline, geography, scratch) if pipeline.joined else _single(pipeline, geography)
-    ):
+    for rows in chunks:
         records += len(rows.counts.counts)
         for name, each in (pipeline.sums or {}).items():
             if records > each.most_records:
@@ -51,7 +50,7 @@ def read_left_out(pipeline: Pipeline, geography: Geography) -> Counts:
     return Counts.join([*everybody, *(part._replace(counts=-part.counts) for part in kept)]).summed()
 
 
-def _single(pipeline: Pipeline, geography: Geography) -> Iterator[Rows]:
+def _one_file(pipeline: Pipeline, geography: Geography) -> Iterator[Rows]:
     if not (pipeline.sums and pipeline.input):
         yield from (Rows(counts, {}) for counts in read_records(pipeline, geography))
         return
