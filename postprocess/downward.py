@@ -24,9 +24,9 @@ from topdown.postprocess.round.stacks import Fitted, round_tables
 _SLACK = 0.01
 """How far a fitted total may move while the cells are fitted, which absorbs the solver's tolerance."""
 _TIGHTENINGS = 20
-"""How often a family is solved again with rows that it broke. Two or three times are usual."""
+"""How often a family is solved again with rows that it broke. Rounding meets any that are left."""
 _CVXPY_COUNTS = 5_000
-"""The largest table that cvxpy takes over from the native solver. It needs about a second for one."""
+"""The largest table that cvxpy takes over from the native solver. Its work cannot be bounded otherwise."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,7 +114,10 @@ class Splitter:
         return self._round_widely(table, constraints)
 
     def _round_widely(self, table: Floats, constraints: Constraints) -> Ints:
-        """Round with no regard to the bounds, and then move records until they are met."""
+        """Round with no regard to the bounds, and then move records until they are met.
+
+        That is the usual path for rules that cross, and the way out for all others.
+        """
         region = constraints.region.without_rows()
         rounded = round_table(table, region, self._numbered_chain.take(constraints.cells, axis=1))
         if rounded is None:

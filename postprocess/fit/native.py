@@ -7,14 +7,15 @@ a total over thousands of cells does not slow it. A query far more precise than 
 sweeps gather momentum, which is dropped whenever it points uphill (O'Donoghue and Candès, 2015). Bounds
 on rows enter through an augmented Lagrangian.
 
-This module decides how long to go on. `sweeps` has the compiled loops.
+This module bounds the work. `sweeps` has the compiled loops.
 """
 
 import numpy as np
 
 from topdown.common.arrays import Floats
 from topdown.postprocess.family import Objective, Region
-from topdown.postprocess.fit.sweeps import State, descend
+from topdown.postprocess.fit.state import State
+from topdown.postprocess.fit.sweeps import descend
 
 _LEAST_SWEEPS, _MOST_SWEEPS = 300, 2_000
 _WORK = 300_000_000

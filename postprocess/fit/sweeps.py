@@ -1,13 +1,13 @@
-"""The compiled loops of the `native` solver. The children are the inner index of every array."""
+"""The compiled loops of the `native` solver."""
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
 from topdown.common.arrays import Floats, Ints
 from topdown.postprocess.compiled import compiled, inner
 from topdown.postprocess.family import Objective, Region
+from topdown.postprocess.fit.state import State
 
 TOLERANCE = 2e-3
 """The estimated distance from the optimum at which to stop, in records: the root mean square over the
@@ -24,7 +24,7 @@ _MANY_CELLS, _RUN = 20_000, 8
 _STILL = 1e-10
 """A smaller change is the rounding error of a count that stays where it is."""
 _PLAIN_SWEEPS = 4
-"""Most families of blocks are solved by then, and momentum would only overshoot."""
+"""Most families of blocks are solved by then, with no momentum. It then has as long to prove itself."""
 _REVISIT = 8
 """Cells that did not move are passed over, but for one sweep in this many. In a sparse table most are so."""
 _LAGGING = 10
@@ -37,76 +37,7 @@ _TOTALS = -1
 _SLOPE, _GIVE, _BEST = range(3)
 """The rows of `State.scratch`."""
 _SEED, _ACTIVE, _MOMENTUM = range(3)
-"""The places in `State.counters`: the shuffle's state, the cells to visit, and the sweeps since a restart."""
-
-
-class State(NamedTuple):
-    """All that one sweep hands to the next."""
-
-    moving: Floats
-    """All that is linear in the table, and so moves with its momentum. The next three are views of it."""
-    table: Floats
-    """`(cells, children)`."""
-    products: Floats
-    """`(sums of the layout, children)`: those of a cell add up to its entry of H times the table."""
-    sums: Floats
-    """`(rows + 1, children)`."""
-    previous: Floats
-    """`moving`, as the sweep before left it."""
-    curvature: Floats
-    """`(cells, children)`: the diagonal of H, kept positive. It sets the length of steps, not the optimum."""
-    penalties: Floats
-    """`(rows, children)`, as are the next two."""
-    multipliers: Floats
-    aims: Floats
-    """A row is pulled towards its aim, which is a point within its bounds less its scaled multiplier."""
-    prices: Floats
-    """`(cells,)`: the multipliers of the parent's counts."""
-    order: Ints
-    history: Floats
-    """`(2, sweeps)`: the length of the table's path so far, and the fall of the objective per count."""
-    scratch: Floats
-    counters: Ints
-
-    @staticmethod
-    def of(objective: Objective, region: Region, sweeps: int) -> "State":
-        (cells, children), layout = objective.linear.shape, objective.layout
-        first_row = cells + len(layout.classes)
-        moving = np.zeros((first_row + len(region.low) + 1, children))
-        curvature = _curvature(objective)
-        return State(
-            moving=moving,
-            table=moving[:cells],
-            products=moving[cells:first_row],
-            sums=moving[first_row:],
-            previous=np.zeros(moving.shape),
-            curvature=curvature,
-            penalties=_penalties(curvature[0], region),
-            multipliers=np.zeros(region.low.shape),
-            aims=np.zeros(region.low.shape),
-            prices=np.zeros(cells),
-            order=np.arange(cells),
-            history=np.empty((2, sweeps)),
-            scratch=np.empty((3, children)),
-            counters=np.array([1, cells, 0]),
-        )
-
-
-def _curvature(objective: Objective) -> Floats:
-    by_class = (
-        objective.coefficients.diagonal(0, 2, 3)[objective.kinds].sum(axis=1).T + objective.total_weights
-    )
-    largest = by_class.max() or 1.0
-    by_class[by_class <= 1e-12 * largest] = largest  # Nothing measures these, up to rounding error.
-    return np.asarray(by_class[objective.layout.classes[objective.layout.entry[0]]])
-
-
-def _penalties(curvatures: Floats, region: Region) -> Floats:
-    """As stiff as a child's first cell, or as the softest of its siblings, one of which must move with it."""
-    if not len(region.low):
-        return np.zeros(region.low.shape)
-    least = np.sort(curvatures)[:2].max()
-    return np.where((region.low > 0) | (region.high < np.inf), np.maximum(curvatures, least), 0.0)
+"""The places in `State.counters`."""
 
 
 @compiled
@@ -125,9 +56,8 @@ def descend(objective: Objective, region: Region, state: State, first: int, stop
         step, gain, downhill, movers = _sweep(objective, region, state, sweep == 0)
         excess, strain = _update_rows(region, state, step, sweep, 1 - momentum if sweep else 0.0)
         # Momentum is dropped when it leads uphill, or when the rows have more to do than the table.
-        dropped = (
-            (downhill < 0 and counters[_MOMENTUM] >= _PLAIN_SWEEPS) or gain < strain or sweep < _PLAIN_SWEEPS
-        )
+        uphill = downhill < 0 and counters[_MOMENTUM] >= _PLAIN_SWEEPS
+        dropped = uphill or gain < strain or sweep < _PLAIN_SWEEPS
         counters[_MOMENTUM] = 0 if dropped else counters[_MOMENTUM] + 1
         if _is_near(state.history, sweep, step, gain / max(movers, 1), excess):
             if complete:
@@ -162,9 +92,11 @@ def _shuffle(order: Ints, counters: Ints) -> None:
 def _sweep(
     objective: Objective, region: Region, state: State, starting: bool
 ) -> tuple[float, float, float, int]:
-    """Share out each active cell in turn, and keep active those that move. The first sweep only projects
-    the start. Gives the length of the step from the last sweep's table, its gain, and the counts that
-    moved."""
+    """Share out each active cell in turn, and keep active those that move. `starting` projects the start.
+
+    Gives the length of the step from the last sweep's table, the objective's fall along that step and
+    along the momentum's part of it, and the number of counts that moved.
+    """
     table, scratch, order = state.table, state.scratch, state.order
     squares, movers, gain, downhill, active = 0.0, 0, 0.0, 0.0, 0
     for k in range(state.counters[_ACTIVE]):

@@ -15,8 +15,7 @@ from topdown.pipeline.design import Design, decides
 from topdown.pipeline.rules import Facts
 from topdown.postprocess.downward import Splitter
 from topdown.postprocess.estimate.observed import LEAST_VARIANCE, Observed
-from topdown.postprocess.estimate.upward import Estimate, merge_upper
-from topdown.postprocess.estimate.upward import Merged as Merged
+from topdown.postprocess.estimate.upward import Estimate, Merged, merge_upper
 from topdown.postprocess.fit.evidence import Evidence, Totals
 from topdown.postprocess.groups import sum_rows
 from topdown.postprocess.implications import move_to_twins
