@@ -179,9 +179,10 @@ class _Level:
 
     @property
     def _rounds(self) -> float:
-        """Of dealing. They grow as the noise falls."""
+        """Of dealing. They grow as the noise falls, and at the top for few records."""
+        least = 6 if self.depth else max(min(1.5e6 * self.areas / self.records, 60), 6)
         variance = min((query.noise.variance for query in self.design.budget.levels[self.depth]), default=9)
-        return min(max(16 / math.sqrt(variance + 1e-9), 6), 20)
+        return max(min(16 / math.sqrt(variance + 1e-9), 20), least)
 
     @property
     def noise_bytes(self) -> float:

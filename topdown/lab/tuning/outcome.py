@@ -79,13 +79,13 @@ class Optimum(Displayed):
         return f"Budget before  {lines[0]}\nBudget after   {lines[1]}  ({percent}% of the {unit})"
 
     def _split_table(self) -> str:
-        rows: list[list[object]] = []
+        rows: list[list[str]] = []
         for level, shares in self.split.groupby("level", sort=False):
             measured = shares.loc[shares["after"] > 0, ["query", "after"]].to_numpy()
             queries = ", ".join(f"{query} {_percent(share)}" for query, share in measured)
             totals = [_percent(shares[side].sum()) for side in ("before", "after")]
             first, *rest = textwrap.wrap(queries or "not measured", _QUERIES_WIDTH, break_on_hyphens=False)
-            rows += [[level, *totals, first], *(["", "", "", line] for line in rest)]
+            rows += [[str(level), *totals, first], *(["", "", "", line] for line in rest)]
         return table(rows, ["level", "before", "after", "queries after"])
 
     def _error_table(self) -> str:
