@@ -184,7 +184,8 @@ def speed(args: argparse.Namespace, scratch: Path) -> None:
     joined["queries"] = {"detailed": list(joined["attributes"])}
     joined["input"]["households"]["head"] = {"relationship": ["head"]}
     alone = joined | {"input": {"path": "alone.parquet", "area": "ward"}}
-    for name, content in ("alone", alone), ("joined", joined):
+    # The first run may have to compile the solver, which would flatter the join.
+    for name, content in ("warm-up", alone), ("alone", alone), ("joined", joined):
         (scratch / f"{name}.yaml").write_text(yaml.safe_dump(content, sort_keys=False))
         command = ["run", scratch / f"{name}.yaml", "--out", scratch / name, "--workers", str(args.workers)]
         start, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_CHILDREN)
