@@ -3,6 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import numpy as np
+import pyarrow as pa
+
+from topdown.common.arrays import Bools
 from topdown.common.errors import UserError
 from topdown.pipeline.load import PathName
 from topdown.pipeline.table_warnings import swamped
@@ -41,9 +45,10 @@ class Showing:
     def percent(self) -> str:
         return f"{100 * self.interval:g}%"
 
-    def note(self, reason: str) -> str:
-        """For a row with figures that are not determined."""
-        return f"{MODELLED.capitalize() if self.modelled else 'Left empty'}: {reason[:1].lower()}{reason[1:]}"
+    def notes(self, reason: str, determined: Bools) -> pa.Array:
+        """For each row, what became of its figures and why, unless they are all `determined`."""
+        fate = MODELLED.capitalize() if self.modelled else "Left empty"
+        return pa.array([f"{fate}: {reason[:1].lower()}{reason[1:]}", ""]).take(determined.astype(np.int8))
 
     def about_margins(self) -> list[str]:
         """What the margins mean, and where they fall short."""

@@ -100,9 +100,8 @@ def _export_tables(publication: Publication, showing: Showing, format: str, dest
     used = [Breakdown(pipeline.cells, each.by, each.where) for each in asked]
     with TemporaryDirectory(dir=destination.folder) as scratch:
         layout = Layout(publication, Source.of(release, showing.replicates, used, Path(scratch)), showing)
-        if not publication.tables:
-            tables = {name: layout.where_measured(table) for name, table in tables.items()}
-        grids = [layout.grid(name, table) for name, table in tables.items()]
+        make = layout.grid if publication.tables else layout.default_grid
+        grids = [make(name, table) for name, table in tables.items()]
         grids += map(layout.sum_grid, pipeline.sums or ())
         grids += median_grids(publication, bool(showing.replicates))
         for grid in grids:

@@ -15,9 +15,10 @@ from topdown.common.arrays import Bools, Ints
 from topdown.common.errors import UserError
 from topdown.pipeline.model import Pipeline
 from topdown.publish.breakdown import Breakdown
-from topdown.publish.caveats import Showing
+from topdown.publish.caveats import MODELLED_MEANS, Showing, about_bias, about_clipping
 from topdown.publish.exports.destination import distinct
 from topdown.publish.exports.files import MARK, as_array, repeated
+from topdown.publish.exports.notes import about_sum
 from topdown.publish.figures import Figures
 from topdown.publish.inference.unbiased import Unbiased
 from topdown.publish.replicates.margins import Statistic
@@ -79,6 +80,36 @@ class LongTable:
         }
         return self._table(joined, np.arange(size), self._figures(statistics, np.ones((1, size), bool), None))
 
+    def caveats(self) -> Iterator[str]:
+        """What the reader should know of the rows that have been written."""
+        place = self.figures.tables.groups.geography or "your own areas"
+        declared = self.pipeline.attributes | self.pipeline.recodes
+        for name in self.breakdown.by:
+            yield from (
+                f"The value {top} of {name} stands for {top} or more." for top in declared[name].labels
+            )
+        if count := self.noticed["undetermined"]:
+            yield f"{self.reason}, so figures in {count:,} of the rows are not determined."
+            if not self.sums:
+                yield (
+                    MODELLED_MEANS
+                    if self.showing.modelled
+                    else "--modelled shows the fit's guesses, and marks them."
+                )
+        if count := self.noticed["no estimate"]:
+            yield f"The release's own measurements give no unbiased estimate for {count:,} of the counts."
+        yield from about_clipping(f"by {', '.join(self.breakdown.by) or 'area'}", {place: self.figures})
+        if self.sums:
+            yield about_sum(self.pipeline, self.sums.name)
+        if self.unbiased:
+            ties = ", which ignores the ties" * bool(self.pipeline.ties)
+            yield (
+                f"The interval is around the unbiased estimate{ties}, and {self.noticed['outside']:,} of the "
+                "published counts lie outside it. For a margin of error around each count, give --replicates."
+            )
+        yield from self.showing.about_margins()
+        yield from about_bias(place, self.figures.tables)
+
     def _counts_above_zero(self) -> Iterator[pa.Table]:
         """No array has a place for every entry, so the table may cross any number of attributes."""
         tables, breakdown, count = self.figures.tables, self.breakdown, len(self.figures.tables.groups)
@@ -137,7 +168,7 @@ class LongTable:
 
     def _notes(self, determined: Bools) -> pa.Array:
         self.noticed["undetermined"] += int((~determined).sum())
-        return pa.array([self.showing.note(self.reason), ""]).take(determined.astype(np.int8))
+        return self.showing.notes(self.reason, determined)
 
     def _areas(self, rows: Ints) -> Columns:
         groups = self.figures.tables.groups

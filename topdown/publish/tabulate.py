@@ -1,7 +1,7 @@
 """`topdown tabulate`: any table for any areas, from a release alone."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -15,11 +15,10 @@ import pyarrow.compute as pc
 from topdown.common.errors import UserError, unknown
 from topdown.engine.memory import Measured
 from topdown.pipeline.load import PathName
-from topdown.publish.caveats import MODELLED_MEANS, Showing, about_bias, about_clipping
+from topdown.publish.caveats import Showing
 from topdown.publish.exports.destination import open_destination
 from topdown.publish.exports.files import MARK, write_rows
 from topdown.publish.exports.long_sheet import write_long_sheet
-from topdown.publish.exports.notes import about_sum
 from topdown.publish.figures import Figures, GroupTables, Source
 from topdown.publish.groups import Groups
 from topdown.publish.inference.unbiased import Unbiased
@@ -85,23 +84,26 @@ def tabulate(
     with ExitStack() as stack:
         path = None if out is None else _new_file(stack, Path(out), opened.private)
         folder = Path(stack.enter_context(TemporaryDirectory(dir=path and path.parent)))
-        figures = Figures(
-            GroupTables(Source.of(opened, showing.replicates, [breakdown], folder), groups), [breakdown]
-        )
+        source = Source.of(opened, showing.replicates, [breakdown], folder)
+        figures = Figures(GroupTables(source, groups), [breakdown])
         sums = None if mean is None else SumFigures(figures, mean)
         table = LongTable(pipeline, figures, showing, zeros or estimated or bool(replicates), share, sums)
-        table = _with_estimates(table, folder) if estimated else table
-        rows = [table.difference(*pair)] if pair else table.rows()
-        frame = None
-        if path is None:
-            frame = pa.concat_tables(rows).to_pandas()
-        elif path.suffix == ".xlsx":
-            write_long_sheet(path, table, rows, lambda: list(_caveats(table, geography or "the list")))
-        else:
-            write_rows(path, rows, opened.private)
-        for caveat in _caveats(table, geography or "the list"):
-            _log.warning("%s", caveat)
-    return frame if frame is None or opened.private else frame.assign(**{MARK: "seeded"})
+        return _deliver(_with_estimates(table, folder) if estimated else table, pair, path)
+
+
+def _deliver(table: LongTable, pair: Sequence[int], path: Path | None) -> pd.DataFrame | None:
+    """Write the table or return it, and then give its caveats."""
+    rows = [table.difference(*pair)] if pair else table.rows()
+    private, frame = table.figures.tables.source.release.private, None
+    if path is None:
+        frame = pa.concat_tables(rows).to_pandas()
+    elif path.suffix == ".xlsx":
+        write_long_sheet(path, table, rows)
+    else:
+        write_rows(path, rows, private)
+    for caveat in table.caveats():
+        _log.warning("%s", caveat)
+    return frame if frame is None or private else frame.assign(**{MARK: "seeded"})
 
 
 def _new_file(stack: ExitStack, out: Path, private: bool) -> Path:
@@ -149,31 +151,3 @@ def _with_estimates(table: LongTable, folder: Path) -> LongTable:
             places,
         ),
     )
-
-
-def _caveats(table: LongTable, place: str) -> Iterator[str]:
-    """What the reader should know of the rows that have been written."""
-    declared = table.pipeline.attributes | table.pipeline.recodes
-    for name in table.breakdown.by:
-        yield from (f"The value {top} of {name} stands for {top} or more." for top in declared[name].labels)
-    if count := table.noticed["undetermined"]:
-        yield f"{table.reason}, so figures in {count:,} of the rows are not determined."
-        if not table.sums:
-            yield (
-                MODELLED_MEANS
-                if table.showing.modelled
-                else "--modelled shows the fit's guesses, and marks them."
-            )
-    if count := table.noticed["no estimate"]:
-        yield f"The release's own measurements give no unbiased estimate for {count:,} of the counts."
-    yield from about_clipping(f"by {', '.join(table.breakdown.by) or 'area'}", {place: table.figures})
-    if table.sums:
-        yield about_sum(table.pipeline, table.sums.name)
-    if table.unbiased:
-        ties = ", which ignores the ties" * bool(table.pipeline.ties)
-        yield (
-            f"The interval is around the unbiased estimate{ties}, and {table.noticed['outside']:,} of the "
-            "published counts lie outside it. For a margin of error around each count, give --replicates."
-        )
-    yield from table.showing.about_margins()
-    yield from about_bias(place, table.figures.tables)

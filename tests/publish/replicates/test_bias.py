@@ -32,7 +32,7 @@ def test_many_areas_show_how_much_is_hidden(hidden):
 
 
 def test_one_area_gets_the_usual_allowance_unless_its_count_is_its_unbiased_estimate():
-    assert 1.2 < bias(1, 0).inflation[0] < 1.7 and bias(1, 0, gap=0).inflation[0] == 1
+    assert 1.2 < bias(1, 0).inflation[0] < 1.8 and bias(1, 0, gap=0).inflation[0] == 1
 
 
 def test_a_bias_past_what_is_allowed_for_is_reported():

@@ -139,3 +139,29 @@ def test_tied_counts_have_the_margins_of_the_release_that_they_came_from(tmp_pat
     found = table((tmp_path / "tied", replicate(tmp_path / "tied", ours, runs=3)), "block", "sex")
     pd.testing.assert_frame_equal(found, table((source, theirs), "block", "sex"))
     assert found["margin"].mean() > 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"geography.align": ["town"], "postprocess.estimator": "bayes"},
+        {"privacy": {"epsilon": 2, "neighbours": "local"}},
+        {"privacy": {"epsilon": 1, "neighbours": "add-remove"}, "invariants": None},
+        {"attributes": None, "constraints": None, "queries": {"total": []}},
+        {
+            "medians": {"attribute": "age", "levels": ["tract"], "share": "1/4"},
+            "geography.overlays": ["none"],
+        },
+    ],
+)
+def test_every_kind_of_release_gets_margins_for_all_its_figures(overrides, tmp_path):
+    settings, frames = country(24)
+    frames["geography"]["none"] = ""
+    run(settings, tmp_path / "release", overrides=overrides, **frames, workers=1, seed=1)
+    made = tmp_path / "release", replicate(tmp_path / "release", tmp_path / "replicates", runs=2)
+    export(made[0], tmp_path / "out", format="csv", replicates=made[1])
+    found = read_csv(tmp_path / "out" / ("total.csv" if "attributes" in overrides else "sex.csv"))
+    assert (found.filter(like="margin") >= 0).all(axis=None) and found.filter(like="margin").any(axis=None)
+    overlay = overrides.get("geography.overlays", ["town"])[0]
+    assert table(made, overlay, share=True)["margin"].notna().all()

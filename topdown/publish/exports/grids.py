@@ -12,7 +12,6 @@ from topdown.publish.exports.notes import Entry
 from topdown.publish.groups import IN_NONE, Groups
 from topdown.publish.questions import Publication
 
-TOTAL = "Total"
 _STUBS = {
     "geography": "The level or overlay. Each covers everybody, so never add rows of two",
     "area": f"The area's id, as text. In an overlay, {IN_NONE} is everywhere outside its areas",
@@ -31,6 +30,9 @@ class Column:
     """What it says of the figure with those headings, such as its margin, if it is not the figure."""
     width: int = 0
     """The length of its longest text."""
+
+
+NOTE = Column(("note",), "Why figures of this row are empty or modelled, if any are", "text", width=40)
 
 
 @dataclass(frozen=True, eq=False)

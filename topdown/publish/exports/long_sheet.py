@@ -1,14 +1,14 @@
 """A table from `tabulate` as a workbook, with its caveats, methods and dictionary."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 
 import pyarrow as pa
 
 from topdown.common.errors import UserError
 from topdown.pipeline.tables import Table
-from topdown.publish.exports.grids import Column, Grid, longest
-from topdown.publish.exports.layout import title_of
+from topdown.publish.exports.grids import NOTE, Column, Grid, longest
+from topdown.publish.exports.headings import title_of
 from topdown.publish.exports.workbook import ROWS_PER_SHEET, export_workbook
 from topdown.publish.rows import LongTable
 
@@ -25,15 +25,12 @@ _FIGURES = {
     "sum": ("The sum of the amount, after clipping to its declared ends", "decimal"),
     "mean": ("The sum divided by the count", "decimal"),
     "mean_margin": ("The mean's margin of error", "decimal margin"),
-    "note": ("Why figures of this row are empty or modelled, if any are", "text"),
+    "note": (NOTE.meaning, NOTE.style),
 }
 _STUBS = {"area": "The area's id, as text", "area_name": "The area's name"}
 
 
-def write_long_sheet(
-    path: Path, table: LongTable, rows: Iterable[pa.Table], caveats: Callable[[], list[str]]
-) -> None:
-    """`caveats` is called once all the rows are made."""
+def write_long_sheet(path: Path, table: LongTable, rows: Iterable[pa.Table]) -> None:
     parts, length = [], 0
     for part in rows:
         if (length := length + len(part)) > ROWS_PER_SHEET:
@@ -55,7 +52,7 @@ def write_long_sheet(
     grid = Grid(
         "Table",
         title,
-        caveats(),
+        list(table.caveats()),
         geographies,
         length,
         stubs,

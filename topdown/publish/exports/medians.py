@@ -6,7 +6,7 @@ from itertools import product
 import pyarrow as pa
 
 from topdown.publish.exports.grids import Column, Grid, Rows, longest, stubs_of
-from topdown.publish.exports.layout import heading_of, labels_of
+from topdown.publish.exports.headings import heading_of, labels_of
 from topdown.publish.exports.notes import condition
 from topdown.publish.questions import Publication
 

@@ -17,9 +17,9 @@ from topdown.publish.replicates.folder import Replicates
 from topdown.publish.replicates.margins import SMALL
 
 _BANDS = np.array([SMALL, 50, 200, 1_000, 5_000, 20_000, 100_000])
-_PRIOR, _PRIOR_SPREAD = 0.4, 0.15
+_PRIOR, _PRIOR_SPREAD = 0.5, 0.15
 """The excess, as a part of the replicates' squared gap, where there are too few areas to measure it. It is
-on the safe side of what real censuses gave: 0.05 for blocks, 0.15 for districts and 0.45 for towns."""
+on the safe side of what a real census gave: 0.05 for blocks, 0.15 for districts and 0.45 for towns."""
 _BAND_SPREAD = 0.3
 """How far one band's excess is expected to be from that of all."""
 _MOST_INFLATION = 4.0
