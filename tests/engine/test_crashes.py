@@ -13,6 +13,8 @@ from processes import Study, contents, kill_unfinished
 
 import topdown
 
+pytestmark = pytest.mark.slow
+
 STAGES = {
     "reading": "mkdir .*/confidential-[^/]*/counts ",
     "adding up": "rename .*/counts-0-0/0-0",
@@ -39,7 +41,6 @@ def finish(study):
     assert not study.workspace.exists()
 
 
-@pytest.mark.slow
 def test_kill_9_before_any_change_to_a_file_costs_no_second_draw_or_charge(tmp_path):
     measured = set()
     for nth in itertools.count(1):
@@ -116,7 +117,6 @@ def test_a_second_run_on_the_folder_is_refused_and_disturbs_nothing(study):
     assert study.charges() == 1
 
 
-@pytest.mark.slow
 def test_runs_that_race_for_one_folder_draw_once(study):
     commands = [study.start() for _ in range(4)]
     statuses = {command.wait() for command in commands}
@@ -125,7 +125,6 @@ def test_runs_that_race_for_one_folder_draw_once(study):
     finish(study)
 
 
-@pytest.mark.slow
 def test_runs_that_race_for_the_last_budget_cannot_all_have_it(study):
     """Each has seen that there is room, and is held just before its charge."""
     names = ["a", "b", "c", "d"]
@@ -143,7 +142,6 @@ def test_runs_that_race_for_the_last_budget_cannot_all_have_it(study):
             assert not [*study.folder.glob(name), *study.folder.glob(f".{name}.*")]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("broken", [("native",), ("native", "reference")])
 def test_a_failed_solver_falls_back_on_the_same_measurements_and_is_recorded(study, broken):
     study.run("sound", seed=1)

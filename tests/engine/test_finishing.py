@@ -1,11 +1,14 @@
 """The way out for a run that has measured everything: other settings, and no need of the input."""
 
 import json
+import signal
 from contextlib import suppress
+from functools import partial
 from unittest.mock import patch
 
 import pandas as pd
 import pytest
+from faults import signal_at
 from processes import Study, contents
 
 import topdown
@@ -55,6 +58,13 @@ def test_the_input_may_be_left_out_and_the_settings_changed_again(study, caplog)
     assert "replay" in topdown.verify(study.out, replay=True).checks
     pipeline = json.loads((study.out / "manifest.json").read_text())["pipeline"]
     assert (pipeline["postprocess"]["estimator"], pipeline["constraints"]) == ("bayes", [])
+
+
+def test_the_input_is_not_needed_from_the_moment_of_the_last_draw(study):
+    study.start(fault=partial(signal_at, "link .*/out/measurements/", signal.SIGKILL, 2)).wait()
+    remove_sources(study)
+    assert len(study.draws()) == 1
+    assert study.run().private
 
 
 def test_without_its_input_a_seeded_run_is_still_not_private(study):

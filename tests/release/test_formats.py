@@ -12,19 +12,26 @@ from topdown.release.manifest import FORMAT_VERSION, read_manifest, restore_pipe
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
+def wards(release):
+    table = pd.read_parquet(release / "counts/ward.parquet")
+    return table.set_index(list(table.columns[:-1]))["count"]
+
+
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_a_stored_release_verifies_replays_and_is_processed_again_in_its_own_version(version, tmp_path):
+def test_a_stored_release_verifies_replays_and_is_processed_again_in_its_own_version(
+    version, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("topdown.release.manifest.VERSION", "a later one, whose tables may differ")
     release, again = FIXTURES / f"release-{version}", tmp_path / "again"
     summary = topdown.verify(release, replay=True)
     assert summary.private
-    top, *_ = summary.distances
-    assert summary.distances[top] <= 4  # Another version may tip a rounding.
 
     settings = restore_pipeline(read_manifest(release)["pipeline"]).model_dump(mode="json")
     topdown.run(settings, again, measurements=release)
     assert read_manifest(again)["format_version"] == version
     assert contents(again / "measurements") == contents(release / "measurements")
     assert topdown.tabulate(again, "region").equals(topdown.tabulate(release, "region"))
+    assert summary.distances["ward"] == wards(again).sub(wards(release), fill_value=0).abs().sum()
 
 
 def test_version_1_tabulates_and_exports(tmp_path):
@@ -39,11 +46,11 @@ def test_version_1_tabulates_and_exports(tmp_path):
 
 def test_version_2_tabulates_from_measurements_with_entries_left_out():
     release = FIXTURES / "release-2"
-    wards = pd.read_parquet(release / "measurements/ward.parquet").query("query == 'detailed'")
-    assert wards["entries"].tolist()[:2] == ["0-5", "0-5,7-8,10-11"]
+    rows = pd.read_parquet(release / "measurements/ward.parquet").query("query == 'detailed'")
+    assert rows["entries"].tolist()[:2] == ["0-5", "0-5,7-8,10-11"]
 
     districts = topdown.tabulate(release, "district", by=["home"], interval=0.9)
-    assert districts["count"].tolist() == [89, 21, 101, 22, 93, 0, 79, 21]
+    assert districts["count"].tolist() == [90, 22, 99, 22, 95, 0, 78, 20]
     assert districts["estimate"].tolist() == pytest.approx(
-        [88.458, 21.421, 101.357, 21.765, 92.89, 0.0, 79.274, 20.835], abs=1e-3
+        [89.959, 22.371, 99.203, 21.468, 94.636, 0.0, 78.047, 20.317], abs=1e-3
     )

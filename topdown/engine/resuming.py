@@ -25,7 +25,7 @@ _log = logging.getLogger("topdown")
 
 @dataclass(frozen=True, eq=False)
 class FromUnfinished(FromRelease):
-    """A run goes on from what it has measured. That is a release in all but its tables."""
+    """A run goes on from what it has measured. Each draw has its receipt, so none is copied."""
 
     journal: Journal
 
@@ -34,10 +34,10 @@ class FromUnfinished(FromRelease):
         """Only where the input is gone. While it is there, it is read, so that a change to it is noticed."""
         if workspace.finished or _has_input(design.pipeline) or not (journal := workspace.journal()):
             return None
-        measured = workspace.measured(journal)
-        if measured is None:
+        head = workspace.head(journal)
+        if head is None or not _all_drawn(workspace.receipts(journal), journal, design):
             return None
-        return FromUnfinished(design, Release(workspace.out, measured), measured["privacy"], journal)
+        return FromUnfinished(design, Release(workspace.out, head), head["privacy"], journal)
 
     @property
     def provenance(self) -> dict[str, Any]:
@@ -84,7 +84,7 @@ def _all_drawn(receipts: Path, journal: Journal, design: Design) -> bool:
         receipt_of(receipts, draw, depth, number).exists()
         for depth, starts in enumerate(journal.batches)
         for draw in DRAWS
-        if design.budget.queries(draw, depth)
+        if draw == "measurements" or design.budget.queries(draw, depth)
         for number in range(len(starts))
     )
 

@@ -144,9 +144,8 @@ def _measure(
     stages.bound()
     with progress("Reviewing the tables"):
         reviewed = review_tables(origin, batched.geography)
-    drawn = _commit_to(workspace, origin, stages, journal, new)()
-    workspace.remove_truth()
-    measured = {
+    draw = _commit_to(workspace, origin, stages, journal, new)
+    head = {
         "format_version": journal.format_version,
         "private": origin.private,
         "privacy": origin.statement,
@@ -154,10 +153,12 @@ def _measure(
         **reviewed,
         **origin.provenance,
         "batches": journal.batches,
-        "files": stages.commit_facts(drawn),
     }
-    workspace.record_measured(journal, measured)
-    return measured
+    facts = stages.commit_facts()
+    workspace.record_head(journal, head | {"files": facts})  # So the last draw leaves no need of the input.
+    drawn = {part.relative_to(workspace.out).as_posix(): digest for part, digest in draw().items()}
+    workspace.remove_truth()
+    return head | {"files": facts | drawn}
 
 
 @contextmanager
@@ -178,7 +179,7 @@ def _doubting_work(workspace: Workspace, kept: bool) -> Iterator[None]:
 def _commit_to(
     workspace: Workspace, origin: Origin, stages: Stages, journal: Journal, new: bool
 ) -> Callable[[], dict[Path, str]]:
-    """The last step before the first draw. Returns the stage that draws.
+    """Begin the journal and charge the ledger. Returns the stage that draws.
 
     The journal comes before the charge, so that a crash between them cannot be charged twice.
     """

@@ -95,13 +95,12 @@ class Stages:
         stage_sums(self.job, self.batched, self.scheduler)
         return sum(events.values(), Counter[str]())
 
-    def commit_facts(self, drawn: dict[Path, str]) -> dict[str, str]:
-        """Put the geography and the exact answers beside what is drawn, and return the hashes of all."""
+    def commit_facts(self) -> dict[str, str]:
+        """Put the geography and the exact answers in the release, and return their hashes."""
         out, rules = self.job.out, self.job.design.rules
         facts = [self.job.published.path(kind, b) for b in self.batched.all for kind in exact_kinds(rules, b)]
         names = [GEOGRAPHY, *(path.relative_to(out).as_posix() for path in facts)]
-        hashes = {path.relative_to(out).as_posix(): digest for path, digest in drawn.items()}
-        return hashes | self._copy_in("Storing the public facts", names)
+        return self._copy_in("Storing the public facts", names)
 
     def finish(self, measured: manifest.Manifest, workers: int) -> Release:
         """Copy the tables in, verify the release, and only then write its manifest."""

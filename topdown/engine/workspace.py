@@ -5,7 +5,7 @@
     journal.json
     RUN_ID/             a task left over from another run knows another name, and so can write nothing
         receipts/       which parts are drawn
-        measured.json   the start of the manifest, once all is measured
+        head.json       the manifest, but for the draws and the tables
         work/           results of post-processing, which can be made again
         confidential*/  true counts
 """
@@ -22,14 +22,14 @@ from pathlib import Path
 from typing import Any
 
 from topdown.common.errors import CheckError, UserError
-from topdown.common.files import create_exclusively
+from topdown.common.files import create_exclusively, flush, replacing, write_durably
 from topdown.common.locks import lock
 from topdown.common.stopping import if_forced_out
 from topdown.release import manifest
 
 _JOURNAL = "journal.json"
 _LOCK = "lock"
-_MEASURED = "measured.json"
+_HEAD = "head.json"
 
 
 @dataclass(frozen=True)
@@ -91,12 +91,13 @@ class Workspace:
     def receipts(self, journal: Journal) -> Path:
         return self.folder / journal.run_id / "receipts"
 
-    def record_measured(self, journal: Journal, measured: manifest.Manifest) -> None:
-        with suppress(FileExistsError):
-            create_exclusively(self.folder / journal.run_id / _MEASURED, json.dumps(measured).encode())
+    def record_head(self, journal: Journal, head: manifest.Manifest) -> None:
+        with replacing(self.folder / journal.run_id / _HEAD) as path:
+            write_durably(path, json.dumps(head).encode())
+        flush(path.parent)
 
-    def measured(self, journal: Journal) -> manifest.Manifest | None:
-        path = self.folder / journal.run_id / _MEASURED
+    def head(self, journal: Journal) -> manifest.Manifest | None:
+        path = self.folder / journal.run_id / _HEAD
         try:
             return dict(json.loads(path.read_bytes())) if path.exists() else None
         except (ValueError, TypeError):
