@@ -57,6 +57,13 @@ def test_the_smallest_budget_for_a_tolerance_is_the_normal_one(terms, deviations
     assert rho == pytest.approx((deviations / 10.5) ** 2, rel=0.01)
 
 
+def test_a_tolerance_under_a_pure_budget_allows_for_the_heavy_tails():
+    target = {"geography": "block", "query": "kind", "within": 10}
+    changes = ONE_QUERY | {"privacy": {"epsilon": 1}}
+    ratio = math.exp(-tuned([target], changes, smallest_budget=True).budgets.loc["after", "epsilon"] / 2)
+    assert (1 - 2 * ratio**11 / (1 + ratio)) ** (4 * len(AREAS)) == pytest.approx(0.9, abs=0.01)
+
+
 def test_a_named_area_gets_the_budget_that_its_own_size_needs():
     target = {"geography": "place", "query": "kind", "error": 200}
     city, village = (least_rho(target | {"areas": [name]}) for name in ("city", "v020"))

@@ -44,7 +44,7 @@ class Evaluator(Protocol):
 
 
 class ClosedForm:
-    """The errors of the unbiased estimate, taken as normal with the variances that `plan` shows."""
+    """The errors of the unbiased estimate, from the variances that `plan` shows."""
 
     noisy = False
 
@@ -56,7 +56,10 @@ class ClosedForm:
         variances, positions = self._variances(goals)
         means = variances.mean(noise_variances(design))
         pairs = zip(goals.each, positions, strict=True)
-        errors = np.array([_normal_error(goal, means[goal.place][k][goal.counted]) for goal, k in pairs])
+        pure = design.budget.pure
+        errors = np.array(
+            [_expected_error(goal, means[goal.place][k][goal.counted], pure) for goal, k in pairs]
+        )
         return Evaluation(errors, np.zeros(len(errors)))
 
     def _prepare(self, goals: Goals) -> tuple[Variances, list[int]]:
@@ -67,16 +70,26 @@ class ClosedForm:
         return variances, [list(margins).index(goal.margin.axes) for goal in goals.each]
 
 
-def _normal_error(goal: Goal, variances: Floats) -> float:
+def _expected_error(goal: Goal, variances: Floats, pure: bool) -> float:
     """From the entries' variances. Areas' sizes are not public, so each has the least that counts."""
     if goal.target.within is None:
         return float(np.sqrt(2 / np.pi * variances).sum())
-    spreads = np.sqrt(2 * variances[variances > 0])
-    if not len(spreads) or np.isinf(spreads).any():
-        return math.inf if len(spreads) else 0.0
+    noisy = variances[variances > 0]
+    if not len(noisy) or np.isinf(noisy).any():
+        return math.inf if len(noisy) else 0.0
     # Normal entries are all within a tolerance at least as often as independent ones (Šidák).
-    tolerance = brentq(lambda t: erf(t / spreads).prod() - goal.share, 0, 10 * spreads.max())
+    widest = 30 * math.sqrt(noisy.max()) + 30
+    tolerance = brentq(lambda t: _within(t, noisy, pure).prod() - goal.share, 0, widest)
     return float(100 * (tolerance + 0.5) / (goal.target.min_total or 1) if goal.percent else tolerance)
+
+
+def _within(tolerance: float, variances: Floats, pure: bool) -> Floats:
+    """Each entry's chance. Under a pure budget an error lies between one geometric draw, whose tails are
+    far heavier, and a normal sum of many, so the lower of their chances counts."""
+    normal = erf(tolerance / np.sqrt(2 * variances))
+    ratio = variances / (variances + 1 + np.sqrt(2 * variances + 1))
+    geometric = 1 - 2 * ratio ** (tolerance + 0.5) / (1 + ratio)
+    return np.asarray(np.minimum(normal, geometric) if pure else normal)
 
 
 class Simulation:
