@@ -184,6 +184,8 @@ def speed(args: argparse.Namespace, scratch: Path) -> None:
     joined["queries"] = {"detailed": list(joined["attributes"])}
     joined["input"]["households"]["head"] = {"relationship": ["head"]}
     alone = joined | {"input": {"path": "alone.parquet", "area": "ward"}}
+    # The same noise, which is 2 x 6 times a person's own, so that both runs have the same fit to make.
+    alone["privacy"] = {"rho": f"{joined['privacy']['rho']}/{(2 * 6) ** 2}"}
     # The first run may have to compile the solver, which would flatter the join.
     for name, content in ("warm-up", alone), ("alone", alone), ("joined", joined):
         (scratch / f"{name}.yaml").write_text(yaml.safe_dump(content, sort_keys=False))
