@@ -224,3 +224,8 @@ def test_coordinates_may_be_negative_or_missing(country):
     areas = frame(AREAS).assign(x=["-87.625", "-87.5", "", "1"], y="+41.9")
     table = country.geography(areas, geography__coordinates=["x", "y"]).table.to_pandas()
     assert table.x.fillna(0).tolist() == [-87.625, -87.5, 0, 1] and set(table.y) == {41.9}
+
+
+def test_an_overlay_that_spans_areas_is_not_taken_for_codes_that_restart(country, caplog):
+    country.geography(LOCAL.replace("N,2", "N,1") + "12001,W,2\n", **BY_DISTRICT)
+    assert not caplog.text

@@ -76,3 +76,9 @@ def test_other_data_is_not_public(change, caplog):
 )
 def test_the_same_data_stays_public_and_so_does_data_that_is_said_to_be(change):
     assert load_pipeline(PUBLIC, **change).input.public
+
+
+def test_a_number_selects_an_item_of_a_list():
+    rules = SETTINGS | {"constraints": [{"max": 1}, {"max": 2}, {"max": 3}]}
+    changed = load_pipeline(rules, {"constraints.2.max": 9, "constraints.0": None})
+    assert [rule.max.times for rule in changed.constraints] == [2, 9]

@@ -23,6 +23,8 @@ from topdown.pipeline.model import Pipeline
 from topdown.pipeline.sources import GeographySource
 
 _log = logging.getLogger(__name__)
+_DIVIDED = 1.5
+"""An overlay with fewer codes than this to each area of a level spans them, as a town does its tracts."""
 _Areas = tuple[pa.Array, Positions]
 """The ids of a level or an overlay, and each row's position among them."""
 
@@ -122,14 +124,18 @@ def _overlay(
 
 
 def _restarting_level(ids: pa.Array, rows: Positions, upper: Mapping[str, _Areas]) -> str | None:
-    """The highest level in most of whose areas the overlay's codes begin with the same number."""
+    """The highest level whose areas are divided by the overlay, mostly beginning with the same number."""
     if not len(ids) or not matches(ids, "^[0-9]{1,9}$").all():
         return None
-    lowest = np.flatnonzero(rows == np.argmin(ids.cast(pa.int64())))
-    for name, (own, parents) in upper.items():
-        starts = len(np.unique(parents[lowest]))
-        if starts > 1 and 2 * starts > np.count_nonzero(np.bincount(parents[rows >= 0], minlength=len(own))):
-            return name
+    lowest, inside = np.flatnonzero(rows == np.argmin(ids.cast(pa.int64()))), rows >= 0
+    for name, (_, parents) in upper.items():
+        if (starts := len(np.unique(parents[lowest]))) < 2:
+            continue
+        covered = np.count_nonzero(np.bincount(parents[inside]))
+        if 2 * starts > covered:
+            pieces = len(np.unique(parents[inside].astype(np.int64) * len(ids) + rows[inside]))
+            if pieces >= _DIVIDED * covered:
+                return name
     return None
 
 

@@ -114,11 +114,8 @@ def _with(content: Any, keys: tuple[str, ...], value: Any, dotted: str) -> Any:
     removing = value is None and not rest
     if isinstance(content, list | tuple) and key.isdecimal() and int(key) < len(content):
         at = int(key)
-        return [
-            *content[:at],
-            [] if removing else [_with(content[at], rest, value, dotted)],
-            *content[at + 1 :],
-        ]
+        replaced = [] if removing else [_with(content[at], rest, value, dotted)]
+        return [*content[:at], *replaced, *content[at + 1 :]]
     if content is not None and not isinstance(content, Mapping):
         raise UserError(f"cannot set {dotted}: {content!r:.80} has no key {key!r}")
     changed = dict(content or {})
