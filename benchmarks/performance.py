@@ -52,7 +52,7 @@ class Bench:
         """Compile the inner loops, which a checkout does once."""
         for checkout in filter(None, [HERE, self.old]):
             self.clear()
-            measure("run", self.country(2000), "--out", self.out, "--workers", 1, checkout=checkout)
+            measure("run", self.country(10_000), "--out", self.out, "--workers", 1, checkout=checkout)
 
     def run(
         self, name: str, pipeline: Path, *settings: str, workers: int = 2, checkout: Path = HERE
