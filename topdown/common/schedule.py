@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import shutil
 import sys
 import threading
 import time
@@ -155,9 +156,9 @@ def progress(title: str, total: int | None = None, unit: str = "batch") -> Itera
 
 def _show_bar(title: str, total: int | None, unit: str, steps: list[None], over: threading.Event) -> None:
     layout = None if total else "{desc} [{elapsed}]"
-    with tqdm(
-        desc=title, total=total, unit=unit, bar_format=layout, delay=_QUIET_SECONDS, miniters=0, leave=False
-    ) as bar:
+    columns, lines = shutil.get_terminal_size()  # On a terminal that states no size, tqdm would show nothing.
+    shape: dict[str, Any] = {"bar_format": layout, "ncols": columns - 1, "nrows": lines, "leave": False}
+    with tqdm(desc=title, total=total, unit=unit, delay=_QUIET_SECONDS, miniters=0, **shape) as bar:
         while not over.wait(_BAR_SECONDS):
             bar.update(len(steps) - bar.n)
 
