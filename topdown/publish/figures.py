@@ -16,7 +16,7 @@ from topdown.common.scratch import Scratch
 from topdown.pipeline.determined import Determined, Support
 from topdown.publish.breakdown import Breakdown
 from topdown.publish.groups import Groups
-from topdown.publish.replicates.bias import Bias
+from topdown.publish.replicates.bias import LEAST_PART_INFLATION, Bias
 from topdown.publish.replicates.folder import Replicates
 from topdown.publish.replicates.margins import Statistic, least_errors, small_errors
 from topdown.release.determination import determined
@@ -202,8 +202,11 @@ class Block:
 
     @property
     def inflation(self) -> Floats:
-        bias = self.figures.tables.bias
-        return bias.inflation[self.rows, None] if bias else np.ones((1, 1))
+        """`(groups, columns)`."""
+        bias, parts = self.figures.tables.bias, self.figures.parts
+        least = [LEAST_PART_INFLATION if part.by or part.where else 1.0 for part in parts]
+        of_totals = bias.inflation[self.rows, None] if bias else np.ones((1, 1))
+        return np.asarray(np.maximum(of_totals, np.repeat(least, [part.size for part in parts])))
 
 
 def into_groups(counts: Counts, holders: csr_array) -> Counts:

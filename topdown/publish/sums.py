@@ -16,6 +16,7 @@ from topdown.pipeline.sums import Sum
 from topdown.publish.breakdown import Breakdown, example_cells
 from topdown.publish.figures import Block, Figures, into_groups
 from topdown.publish.groups import holders_of
+from topdown.publish.replicates.bias import LEAST_PART_INFLATION
 from topdown.publish.replicates.margins import Statistic
 from topdown.release.sums import level_sums
 
@@ -61,9 +62,10 @@ class SumFigures:
         sums = declared.values(self.figures.columns(runs, rows)[0])
         means = sums / np.where(block.tallies > 0, block.tallies, np.nan)
         determined = block.counts.determined & self._holders[1][rows, None]
+        inflation = np.maximum(block.inflation, LEAST_PART_INFLATION)
         return {
-            "sum": Statistic(sums, determined, block.inflation, step=float(declared.unit)),
-            "mean": Statistic(means, determined, block.inflation, widest=float(declared.high - declared.low)),
+            "sum": Statistic(sums, determined, inflation, step=float(declared.unit)),
+            "mean": Statistic(means, determined, inflation, widest=float(declared.high - declared.low)),
         }
 
     @property

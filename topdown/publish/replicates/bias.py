@@ -24,6 +24,9 @@ _BAND_SPREAD = 0.3
 """How far one band's excess is expected to be from that of all."""
 _MOST_INFLATION = 4.0
 """An unbiased estimate can be far noisier than the count, and must not then decide the margin."""
+LEAST_PART_INFLATION = 1.25
+"""A part of a total is clipped too, even where the total is exact and shows no gap. For a county's counts
+by race, the true mean squared error was 1.2 times the replicates'."""
 _LARGE_EXCESS = 2.0
 """Past this, bias outweighs noise in the release, and one figure for a band no longer describes it."""
 
