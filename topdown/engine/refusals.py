@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from topdown.common.errors import UserError
+from topdown.common.errors import CheckError, UserError
 from topdown.engine.origins import Origin
 from topdown.engine.workspace import Journal, Workspace
 from topdown.pipeline.model import Pipeline
@@ -34,6 +34,16 @@ def refuse_unjournalled(workspace: Workspace) -> None:
         raise UserError(f"no permission to write in {out}")
     if out.exists() and not all(map(is_clutter, out.iterdir())):
         raise UserError(f"{out} is not empty, and is never overwritten; choose another folder")
+
+
+def refuse_lost_draws(workspace: Workspace, journal: Journal) -> None:
+    """The folder is not made anew, so that a backup can be moved into its place."""
+    if not workspace.out.exists() and any(workspace.receipts(journal).iterdir()):
+        raise CheckError(
+            f"{workspace.out} held measurements, but is now missing. Drawing them again would spend the "
+            "budget twice. Restore the folder from a backup, or start a new release in another folder, at "
+            "the price of a new budget"
+        )
 
 
 def refuse_other_pipeline(workspace: Workspace, before: dict[str, Any], now: dict[str, Any]) -> None:

@@ -54,6 +54,7 @@ def resumed(workspace: Workspace, design: Design) -> Journal | None:
     if not journal:
         refusals.refuse_unjournalled(workspace)
         return None
+    refusals.refuse_lost_draws(workspace, journal)
     pipeline = manifest.public_pipeline(design.pipeline)
     refusals.refuse_other_pipeline(workspace, *map(_without_settings, (journal.pipeline, pipeline)))
     changed = ", ".join(manifest.differences(journal.pipeline, pipeline))
