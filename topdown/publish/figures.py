@@ -187,7 +187,9 @@ class Block:
 
     @cached_property
     def counts(self) -> Statistic:
-        least = least_errors(self.tallies, self.totals, self.figures.typical_errors)
+        bias = self.figures.tables.bias
+        inhabitable = (self.totals > 0).any(axis=0) | (bias.noisy[self.rows, None] if bias else False)
+        least = least_errors(self.tallies, inhabitable, self.figures.typical_errors)
         return Statistic(self.tallies, self.figures.determined(self.rows), self.inflation, least, step=1)
 
     @property

@@ -82,6 +82,15 @@ def test_the_interval_is_around_the_count_and_what_is_exact_has_no_margin(made):
     assert table(made, "tract", interval=0.99)["margin"].sum() > table(made, "tract")["margin"].sum()
 
 
+def test_an_empty_area_has_no_margin_only_where_its_total_is_exact(tmp_path):
+    settings, frames = country(24)
+    frames["input"] = frames["input"][frames["input"]["id"] != "00000"]
+    run(settings | {"invariants": {"block": ["total"]}}, tmp_path / "release", **frames, workers=1, seed=1)
+    replicates = replicate(tmp_path / "release", tmp_path / "replicates", runs=2, workers=1)
+    margins = table((tmp_path / "release", replicates), "block", "sex").groupby("area")["margin"].max()
+    assert margins["00000"] == 0 and margins["00011"] > 0
+
+
 def test_a_difference_is_taken_within_each_replicate(made):
     tracts = table(made, "tract", "sex", share=True).set_index(["area", "sex"])
     found = table(made, "tract", "sex", share=True, difference=["001", "000"]).set_index("sex")

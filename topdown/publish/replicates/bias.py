@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from topdown.common.arrays import Floats, Ints
+from topdown.common.arrays import Bools, Floats, Ints
 from topdown.publish.groups import Groups
 from topdown.publish.replicates.folder import Replicates
 from topdown.publish.replicates.margins import SMALL
@@ -29,6 +29,7 @@ LEAST_PART_INFLATION = 1.25
 by race, the true mean squared error was 1.2 times the replicates'."""
 _LARGE_EXCESS = 2.0
 """Past this, bias outweighs noise in the release, and one figure for a band no longer describes it."""
+_NO_GAP = 1e-9
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +38,8 @@ class Bias:
     """`(groups,)`: each total's mean squared error, as a multiple of that in the replicates."""
     severe: Ints
     """The groups for which that is likely to be too little."""
+    noisy: Bools
+    """`(groups,)`: whether the total rests on noise, even if clipping makes it 0 in every replicate."""
 
     @staticmethod
     def of(replicates: Replicates, groups: Groups) -> "Bias":
@@ -59,7 +62,7 @@ class Bias:
         )
         inflation = 1 + _divided(excess * usual, errors)
         severe = np.flatnonzero((excess > _LARGE_EXCESS) & (inflation > _MOST_INFLATION))
-        return Bias(np.minimum(inflation, _MOST_INFLATION), severe)
+        return Bias(np.minimum(inflation, _MOST_INFLATION), severe, usual > _NO_GAP)
 
 
 def _excess(totals: Floats, gaps: Floats, usual: Floats, usual_by_band: Floats) -> Floats:

@@ -76,11 +76,11 @@ def small_errors(counts: Ints) -> Floats:
     return np.array([(errors * small).sum(axis=0), small.sum(axis=0)])
 
 
-def least_errors(counts: Ints, totals: Ints, typical: Floats) -> Floats:
+def least_errors(counts: Ints, inhabitable: Bools, typical: Floats) -> Floats:
     """A small count is given at least the `typical` error of its column's: `(areas, columns)`.
 
     A count that no replicate moves is left alone, unless it is a zero in an area where somebody may live.
     """
     moved = (counts[1:] != counts[0]).any(axis=0)
-    doubtful = (counts[0] == 0) & (totals > 0).any(axis=0)
+    doubtful = (counts[0] == 0) & inhabitable
     return np.where((counts[0] < SMALL) & (moved | doubtful), typical, 0.0)
