@@ -188,7 +188,8 @@ class Block:
     @cached_property
     def counts(self) -> Statistic:
         bias = self.figures.tables.bias
-        inhabitable = (self.totals > 0).any(axis=0) | (bias.noisy[self.rows, None] if bias else False)
+        noisy = bias.noisy[self.rows, None] if bias else False
+        inhabitable = np.asarray((self.totals > 0).any(axis=0) | noisy)
         least = least_errors(self.tallies, inhabitable, self.figures.typical_errors)
         return Statistic(self.tallies, self.figures.determined(self.rows), self.inflation, least, step=1)
 

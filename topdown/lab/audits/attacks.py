@@ -37,10 +37,11 @@ def _likelihood(claimed: Claimed, answers: Ints) -> Floats:
     noise, parameter = claimed.query.noise, float(claimed.query.noise.parameter)
     drawn = answers.reshape(*answers.shape[:2], -1)
     if isinstance(noise, Median):
-        first, second = (
+        scores = [
             noise.scores(each.round().astype(np.int64).reshape(-1, noise.values)) for each in claimed.truth
-        )
-        return np.asarray((first - second)[np.arange(len(first)), drawn].sum(axis=-1) * parameter)
+        ]
+        gaps = scores[0] - scores[1]
+        return np.asarray(gaps[np.arange(len(gaps)), drawn].sum(axis=-1) * parameter)
     first, second = claimed.truth.reshape(2, -1)
     moved = np.flatnonzero(first != second)
     first, second, drawn = first[moved], second[moved], drawn[..., moved]

@@ -79,7 +79,7 @@ class WideTable:
                 block = figures.read(rows)
                 statistics = self.sums[place].statistics(block).values() if self.sums else [block.counts]
                 arrays = [each for statistic in statistics for each in self._arrays(statistic)]
-                notes = self.showing.notes(figures.reason, block.counts.determined.all(axis=1))
+                notes = self.showing.notes(figures.reason, np.asarray(block.counts.determined.all(axis=1)))
                 body = [each[column] for column in order for each in arrays]
                 yield [*self.rows[place].stubs(self._stubs, rows), *body, *[notes] * self._incomplete]
 
