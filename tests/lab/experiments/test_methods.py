@@ -187,7 +187,7 @@ def test_an_experiment_sets_the_methods_beside_topdown_with_no_epsilon(tmp_path,
     assert variants["meets_targets"].tolist() == [False, False, False, True, True]
     for metric in "unique_certainty", "differencing_certainty", "max_entry_error", "withheld_share":
         assert set(result.results["variant"][result.results["metric"] == metric]) == set(variants["variant"])
-    assert report.self_contained and "They have no ε" in report.text and HOSTILE[0] in report.text
+    assert report.self_contained and "methods have no ε" in report.text and HOSTILE[0] in report.text
     assert len(repr(result)) < 1500 and "<script" not in result._repr_html_()
 
 

@@ -69,7 +69,7 @@ def _others(study: Study) -> str:
     error, sure = (level, "", ALL, ALL, QUERY_ERROR), attack_key(level, CERTAINTY)
     closer = [_name(runs) for runs in study.others if runs.mean(error) < ours.mean(error)]
     sentences = [
-        "They have no ε: nothing limits what an attacker can learn from them.",
+        "The other methods have no ε: nothing limits what an attacker can learn from them.",
         f"More accurate than {_name(ours)} in the {level} tables: {listed(closer) or 'none of them'}.",
     ]
     shares = [f"{percent(runs.mean(sure))} under {_name(runs)}" for runs in study.others]
