@@ -141,6 +141,11 @@ def test_text_is_the_same_in_either_normal_form(country):
     assert country.geography(areas, **settings).areas_of("place")[0].to_pylist() == ["Alton", composed]
 
 
+def test_padding_with_nuls_makes_no_other_area(country):
+    padded = country.geography(AREAS.replace("Bath", "Bath\0\0", 1))
+    assert padded.areas_of("place")[0].to_pylist() == ["Alton", "Bath"]
+
+
 def test_a_quoted_value_may_hold_line_breaks_and_delimiters(country):
     noted = COUNTS.replace("\n", ',"1, High Street,\nAlton, North, 01, UK"\n')
     assert country.counted(noted) == COUNTED

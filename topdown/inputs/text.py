@@ -60,7 +60,7 @@ def as_texts(values: pa.Array) -> pa.Array:
     texts = values.cast(pa.string()).fill_null("")
     if pa.types.is_integer(kind):
         return texts
-    return pc.utf8_trim_whitespace(composed(texts))
+    return pc.utf8_trim_whitespace(pc.ascii_rtrim(composed(texts), "\0"))  # Some databases pad with NULs.
 
 
 def composed(texts: pa.Array) -> pa.Array:
