@@ -139,7 +139,8 @@ class FromRelease:
         if changed:
             raise UserError(
                 f"{other.folder} was measured with other {', '.join(changed)}; to use its measurements, only "
-                "postprocess, if_any rules, labels, tables and targets may differ"
+                "postprocess, if_any rules, labels, tables and targets may differ. In a pipeline with no "
+                "queries, the tables decide what is measured, so give new ones to export --tables instead"
             )
         before = statement_of(other)
         return FromRelease(
