@@ -30,6 +30,7 @@ by race, the true mean squared error was 1.2 times the replicates'."""
 _LARGE_EXCESS = 2.0
 """Past this, bias outweighs noise in the release, and one figure for a band no longer describes it."""
 _NO_GAP = 1e-9
+"""A squared gap below this is the rounding of floats: the total and its unbiased estimate are both exact."""
 
 
 @dataclass(frozen=True, eq=False)
