@@ -89,28 +89,9 @@ def test_the_records_behind_a_sum_are_measured_as_far_down_as_it_is():
     ]
 
 
-def test_with_next_to_no_noise_tables_that_cross_come_out_exact(tmp_path):
-    world = make_world(np.random.default_rng(3), shape=(4, 3, 3), mean=9, rho=10**7)
-    tables = {name: {"by": list(name)} for name in ("ab", "bc", "ac")}
-    run(
-        world.settings,
-        tmp_path / "out",
-        overrides={"queries": None, "tables": tables},
-        **world.frames,
-        workers=1,
-    )
-    published = world.published(tmp_path / "out", "level2")
-    for name in tables:
-        assert (world.margin(published, name) == world.margin(world.truth, name)).all()
-
-
-def test_a_split_that_names_a_joint_query_keeps_it_at_any_budget():
-    assert [name for name in loaded({"privacy.rho": 100}).queries if "joint" in name] == [
-        "joint_country",
-        "joint_ward",
-    ]
-    split = {"country": 1, "ward": {"weight": 1, "queries": {"joint_ward": 1}}, "block": 1}
-    assert loaded({"privacy.split": split}).queries["joint_ward"] == ("age_in_T3", "job", "sex")
+@pytest.mark.parametrize("privacy", [{"rho": 10**6}, {"epsilon": 100}])
+def test_a_trial_at_a_huge_budget_measures_what_a_real_run_does(privacy):
+    assert measured({"privacy": privacy}) == measured()
 
 
 def test_the_release_stores_the_choice(tmp_path):

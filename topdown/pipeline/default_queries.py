@@ -14,7 +14,7 @@ import numpy as np
 
 from topdown.common.schema import Schema
 from topdown.pipeline.attributes import Recode
-from topdown.pipeline.crosstabs import Crosstab, coarsest_axis, finest
+from topdown.pipeline.crosstabs import Crosstab, coarsest_axis
 from topdown.pipeline.fields import KeyProblem, at
 from topdown.pipeline.privacy import LevelSplit
 from topdown.pipeline.sums import check_sums
@@ -25,13 +25,6 @@ if TYPE_CHECKING:
     from topdown.pipeline.model import Pipeline
 
 _NOT_COUNTED = "(not counted)"
-_TRIAL_BUDGET = 100
-"""From this ρ or ε on, a run is a trial with next to no noise, and its tables should come out right."""
-_JOINT_SHARE, _JOINT_ENTRIES = Fraction(1, 50), 20_000
-"""Of a level's weight, and the most entries that are quick to fit."""
-
-_Joints = dict[str, tuple[str, tuple[str, ...]]]
-"""For a level, the name and the axes of a query that crosses all of its others."""
 
 
 @dataclass(frozen=True)
@@ -50,9 +43,8 @@ def with_default_queries(pipeline: "Pipeline") -> "Pipeline":
     recodes = pipeline.recodes | {name: Recode.model_validate(each) for name, each in choice.recodes.items()}
     chosen = pipeline.model_copy(update={"recodes": recodes})
     chosen.__dict__.pop("cells", None)  # The copy holds the cached schema too.
-    joints = _joints(chosen, choice)
-    privacy = pipeline.privacy.model_copy(update={"split": _choose_split(chosen, choice, joints)})
-    return chosen.model_copy(update={"queries": choice.queries | dict(joints.values()), "privacy": privacy})
+    privacy = pipeline.privacy.model_copy(update={"split": _choose_split(chosen, choice)})
+    return chosen.model_copy(update={"queries": choice.queries, "privacy": privacy})
 
 
 def records_of_sums(pipeline: "Pipeline") -> dict[str, Table]:
@@ -77,7 +69,7 @@ def _choose_queries(pipeline: "Pipeline") -> _Choice:
     return choice
 
 
-def _choose_split(pipeline: "Pipeline", choice: _Choice, joints: _Joints) -> dict[str, LevelSplit] | None:
+def _choose_split(pipeline: "Pipeline", choice: _Choice) -> dict[str, LevelSplit] | None:
     """For a pipeline that has the chosen recodes. Whatever its own split says is kept."""
     given = pipeline.privacy.split
     if pipeline.privacy.local or (given is not None and given.keys() != set(pipeline.levels)):
@@ -87,29 +79,8 @@ def _choose_split(pipeline: "Pipeline", choice: _Choice, joints: _Joints) -> dic
         names = _measured(pipeline, choice, depth)
         own = given[level] if given else LevelSplit(weight=Fraction(len(names)))
         weights = own.queries or dict.fromkeys(names or [TOTAL], Fraction(1))
-        if level in joints and not own.queries:
-            weights[joints[level][0]] = _JOINT_SHARE * len(weights)
         split[level] = LevelSplit(weight=own.weight, queries=weights if own.weight else None)
     return split
-
-
-def _joints(pipeline: "Pipeline", choice: _Choice) -> _Joints:
-    """How a parent's tables cross is arbitrary unless it is measured, and its children can then miss their
-    own tables by a few records. That matters only where the noise is smaller still."""
-    privacy, schema, joints = pipeline.privacy, pipeline.cells, _Joints()
-    named = {name for level in (privacy.split or {}).values() for name in level.queries or ()}
-    is_trial = (privacy.rho or privacy.epsilon or 0) >= _TRIAL_BUDGET and not (named or privacy.local)
-    for depth, level in enumerate(pipeline.levels):
-        name = _unused(f"joint_{level}", [*choice.queries, *pipeline.tables])
-        if not (is_trial or name in named):
-            continue
-        own = [by for query, by in choice.queries.items() if choice.depths[query] >= depth]
-        tables = finest([Crosstab.of(schema, by) for by in [*own, *(tie.by for tie in pipeline.ties)]])
-        attributes = sorted({attribute for table in tables for attribute in table.groups})
-        by = tuple(coarsest_axis(schema, tables, attribute).name for attribute in attributes)
-        if len(tables) > 1 and schema.margin(by).size <= _JOINT_ENTRIES:
-            joints[level] = name, by
-    return joints
 
 
 def _check(pipeline: "Pipeline") -> None:
