@@ -315,7 +315,9 @@ def draw_scenario(seed, without=()):
     scenario = Scenario([form.__name__], census.areas, form(census))
     for option, chance in OPTIONS.items():
         rng = np.random.default_rng([seed, zlib.crc32(option.__name__.encode())])
+        before = repr([product.pipeline for product in scenario.products])
         if rng.random() < chance and option.__name__ not in without:
             option(rng, scenario.products)
+        if before != repr([product.pipeline for product in scenario.products]):
             scenario.features.append(option.__name__)
     return scenario
