@@ -95,6 +95,9 @@ def try_random_products(seed, folder):
         later = release(world, folder / "later", seed + 1)
     except UserError as error:
         assert not (folder / "later").exists()
+        if "has noise in them" in str(error):
+            assert world.settings["invariants"] and world.settings["ties"]
+            return "noisy"
         if "cannot be met" in str(error):
             assert "if_any" in str(error) or not is_feasible(world, limits)
             return "infeasible"

@@ -1,27 +1,48 @@
-"""Tell the user, before any noise is drawn, which declared tables the release will not support."""
+"""What a release's figures will rest on, reviewed from public facts before any noise is drawn."""
 
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 from topdown.common.terminal import printable
 from topdown.engine.origins import FromRelease, Origin
 from topdown.engine.sums import refuse_unfit_sums
 from topdown.geography.tree import Geography
-from topdown.pipeline.table_warnings import table_warnings
-from topdown.release.determination import KEY, tied_parts, with_ties
+from topdown.pipeline.determined import Determined
+from topdown.pipeline.table_warnings import refuse_wrong_tables, table_warnings
+from topdown.release.determination import (
+    manifest_entries,
+    refuse_noisy_invariants,
+    stored_parts,
+    tied_parts,
+    with_ties,
+)
+from topdown.release.reader import Release
 
 _log = logging.getLogger("topdown")
 
 
-def review_tables(origin: Origin, geography: Geography) -> dict[str, Any]:
-    """Log the warnings, and return what the manifest must keep of the ties. Those must fit their sources."""
+def review_tables(origin: Origin, geography: Geography, new: bool = True) -> dict[str, Any]:
+    """Refuse or warn, and return what the manifest must keep. The ties must fit their sources.
+
+    Only a `new` draw is refused. Budget that is spent already must still give its release.
+    """
+    design = origin.design
     if isinstance(origin, FromRelease):
-        parts = origin.measurements.manifest.get(KEY, [])
+        parts = stored_parts(origin.measurements)
     else:
-        parts = tied_parts(origin.design, geography, origin.earlier)
-    determined = with_ties(origin.design, geography, parts)
-    if parts:  # The earlier check of the sums took every tie for determined.
-        refuse_unfit_sums(origin.design, geography, determined)
+        parts = tied_parts(design, geography, origin.earlier)
+    determined = with_ties(design, geography, parts)
+    if new and not isinstance(origin, FromRelease):
+        refuse_wrong_figures(determined, origin.earlier)
     for warning in table_warnings(determined):
         _log.warning("%s.", printable(warning))
-    return {KEY: parts} if parts else {}
+    return manifest_entries(parts)
+
+
+def refuse_wrong_figures(determined: Determined, sources: Sequence[Release]) -> None:
+    """Raise a `UserError` if something that the pipeline declares could not come out right."""
+    design, geography = determined.design, determined.geography
+    refuse_noisy_invariants(design, geography, sources)
+    refuse_unfit_sums(design, geography, determined)
+    refuse_wrong_tables(determined)

@@ -37,7 +37,7 @@ def bound(design: Design, facts: Facts, children: Sequence[Bounds]) -> tuple[Bou
     for name, broken in (faults | _contradictions(design, rules, values)).items():
         if broken.any():
             area = f"{design.pipeline.levels[depth]} {areas.ids[int(broken.argmax())]}"
-            return bounds, f"{name} cannot be met in {area}, given the other rules"
+            return bounds, f"{name} cannot be met in {area}, {_given(design)}"
     return bounds, None if depth else _top_fault(design, areas, bounds)
 
 
@@ -67,7 +67,14 @@ def _top_fault(design: Design, areas: Areas, bounds: Bounds) -> str | None:
             f"the rules of the top level cannot be guaranteed in {area}: they cross, and a search of bounded "
             "length found no table of whole numbers that meets them all. Declare fewer invariants there"
         )
-    return f"the rules of the top level cannot be met in {area}, given the other rules"
+    return f"the rules of the top level cannot be met in {area}, {_given(design)}"
+
+
+def _given(design: Design) -> str:
+    """Borrowed counts have noise, so they are the likely cause of a conflict."""
+    borrowed = ", ".join(each.name for each in design.rules.borrowed)
+    noisy = f". These take noisy counts from an earlier release: {borrowed}" if borrowed else ""
+    return f"given the other rules{noisy}"
 
 
 def sum_bounds(areas: Areas, bounds: Bounds) -> Bounds:
@@ -123,10 +130,11 @@ def _prior(design: Design, areas: Areas, own: Observed, bounds: Bounds, parents:
 
 
 def _passed_up(design: Design, areas: Areas, sums: Estimate) -> Estimate:
-    """What the parents are told of their children. Under `classic`, a measured parent is told nothing."""
-    symmetry = design.symmetry
-    depth = areas.batch.depth
-    if design.pipeline.postprocess.estimator == "classic" and depth and design.budget.levels[depth - 1]:
+    """What the parents are told of their children. Under `classic`, nothing if they can do without."""
+    symmetry, above = design.symmetry, areas.batch.depth - 1
+    if design.pipeline.postprocess.estimator != "classic" or above < 0:
+        return sums
+    if design.budget.levels[above] and above not in design.dependent_depths:
         ignored = np.bincount(areas.families) > 1  # An only child is pooled with its parent.
         for total, blank in zip(
             sums, Estimate.blank(symmetry, np.ones((1, symmetry.shape[1]), bool)), strict=True

@@ -5,6 +5,8 @@ from typing import Any, Self
 from pydantic import Field, NonNegativeInt, model_validator
 
 from topdown.common import limits
+from topdown.common.schema import Schema
+from topdown.pipeline.crosstabs import Crosstab
 from topdown.pipeline.fields import Location, Section, Where
 
 
@@ -60,3 +62,12 @@ class Tie(Section):
     """The earlier release's attribute that says how many of this one's records each of its own stands for."""
     head: Where | None = None
     """The cells of this release that hold exactly one of the records that an earlier record stands for."""
+
+    def fixes(self, schema: Schema, margin: Crosstab | None = None) -> list[Crosstab]:
+        """The tables of this release that follow from the earlier one's `margin`, by default all of `by`."""
+        margin = margin or Crosstab.of(schema, self.by)
+        if self.head is None:
+            return [margin]
+        heads = margin.within(schema, self.head)
+        # Without `persons`, nothing says how many others live with each head.
+        return [margin, heads] if self.persons else [heads]

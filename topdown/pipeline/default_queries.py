@@ -95,6 +95,8 @@ def _check(pipeline: "Pipeline") -> None:
     for number, tie in enumerate(pipeline.ties):
         with at("ties", number, "by"):
             pipeline.cells.margin(tie.by)
+        with at("ties", number, "head"):
+            pipeline.cells.chosen(tie.head or {})
     if (table := pipeline.tables.get(TOTAL)) and (table.by or table.where):
         raise KeyProblem(
             f"{TOTAL!r} names the count of all records; give this table another name", "tables", TOTAL
@@ -151,11 +153,8 @@ def _depth(pipeline: "Pipeline", place: str) -> int:
 def _measured(pipeline: "Pipeline", choice: _Choice, depth: int) -> list[str]:
     """The queries that a level needs, without repeats and without what invariants or ties give."""
     exact = [name for level in pipeline.levels[depth:] for name in pipeline.invariants.get(level, ())]
-    given = [
-        *(choice.queries[name] for name in exact if name in choice.queries),
-        *(t.by for t in pipeline.ties),
-    ]
-    known = [Crosstab.of(pipeline.cells, by) for by in given]
+    known = [Crosstab.of(pipeline.cells, choice.queries[name]) for name in exact if name in choice.queries]
+    known += [table for tie in pipeline.ties for table in tie.fixes(pipeline.cells)]
     measured: dict[str, Crosstab] = {}
     # Of equal queries, the one that goes lowest stands for all, so that it has one name at every level.
     for name in sorted(choice.queries, key=lambda name: -choice.depths[name]):

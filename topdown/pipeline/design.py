@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from topdown.geography.batches import BatchedGeography, plan_starts
 from topdown.geography.tree import Geography
 from topdown.pipeline.budget import allocate
 from topdown.pipeline.core import Core
+from topdown.pipeline.crosstabs import Crosstab
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.rules import Rules, show
 from topdown.postprocess.bounds import Rows, plan_rows
@@ -102,6 +104,27 @@ class Design:
     def informed(self, depth: int) -> dict[str, Margin]:
         """The queries that are measured at a level or below it, by name."""
         return {query.name: query.margin for level in reversed(self.budget.levels[depth:]) for query in level}
+
+    def fixed(self, depth: int) -> list[Crosstab]:
+        """The tables that invariants and ties give in every area of a level, whatever is measured."""
+        invariants = [margin for level in self.rules.invariants[depth:] for margin in level.values()]
+        tied = [table for tie in self.pipeline.ties for table in tie.fixes(self.pipeline.cells)]
+        return [*map(Crosstab.of_margin, invariants), *tied]
+
+    @cached_property
+    def dependent_depths(self) -> list[int]:
+        """The measured levels that can learn some query only from the levels below them.
+
+        Under `classic` these use their children's estimates too. A parent's table binds its children, so a
+        guess there would overrule what they measured.
+        """
+        depths = []
+        for depth, queries in enumerate(self.budget.levels):
+            own = [*(Crosstab.of_margin(query.margin) for query in queries), *self.fixed(depth)]
+            below = map(Crosstab.of_margin, self.informed(depth + 1).values())
+            if queries and not all(any(each.covers(query) for each in own) for query in below):
+                depths.append(depth)
+        return depths
 
     @property
     def columns(self) -> list[str]:

@@ -5,13 +5,17 @@ the fit. What is known at a level is known at all above it, by summing. So each 
 lowest level at which it is determined, and each area a highest level of whose areas it is a union (for an
 only child, its parent's). The figure is determined if the first is at or below the second.
 
+Counts that are held to a guess overrule the measurements: no count is negative, so the fit cannot keep the
+error to the guessed margin. Below the lowest level at which all such counts are real, only exact rules count.
+
 Zeros that hold only in some areas are not counted, so a figure may be called undetermined that they settle.
 """
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -29,10 +33,16 @@ _FEW_TERMS = 4
 """A query is as good as direct if a figure is the sum of no more of its entries."""
 
 Tied = Mapping[int, Sequence[tuple[int, Crosstab]]]
-"""For a tie, by its position, the parts that its source determined, each with its lowest depth here.
+"""For a tie or a bound, by its position among the borrowed counts, the parts that its source determined,
+each with its lowest depth here. One that is not listed is determined whole, in the smallest areas."""
 
-A tie that is not listed is determined whole, in the smallest areas.
-"""
+
+class Guess(NamedTuple):
+    """Counts that nothing measured, and to which the fit was held in the levels below `depth`."""
+
+    depth: int
+    cause: str
+    remedy: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,17 +52,47 @@ class Determined:
     known: tuple[list[Crosstab], ...]
     """For each level, the finest tables that are known there or below."""
     zeros: list[Crosstab]
+    guess: Guess | None = None
+    """The one that reaches highest."""
 
     @staticmethod
-    def of(design: Design, geography: Geography, tied: Tied | None = None) -> "Determined":
+    def of(
+        design: Design, geography: Geography, tied: Tied | None = None, unpooled: int | None = None
+    ) -> "Determined":
+        """`unpooled` is the depth of a level that was fitted without the measurements that it depends on."""
+        measured = [[Crosstab.of_margin(query.margin) for query in level] for level in design.budget.levels]
+        guesses = _borrowed_guesses(design, tied or {})
+        if unpooled is not None:
+            level, total = design.pipeline.levels[unpooled], Crosstab.of(design.pipeline.cells)
+            # Totals were fitted first, so they are unharmed.
+            measured[unpooled + 1 :] = [[total] if own else [] for own in measured[unpooled + 1 :]]
+        if guess := min(guesses, default=None):
+            for depth in reversed(range(guess.depth + 1, len(measured))):
+                overruled, measured[depth] = measured[depth], []
+                if depth:  # They still inform the levels above.
+                    measured[depth - 1] += overruled
+        elif unpooled is not None:
+            cause = f"The estimator classic guessed what the level {level} did not measure"
+            guess = Guess(unpooled, cause, "Run it again with --measurements, at no cost in budget")
+        return Determined._from(design, geography, measured, tied or {}, guess)
+
+    @staticmethod
+    def by_rules(design: Design, geography: Geography) -> "Determined":
+        """What would be determined if nothing were measured."""
+        return Determined._from(design, geography, [[] for _ in design.budget.levels], {}, None)
+
+    @staticmethod
+    def _from(
+        design: Design, geography: Geography, measured: list[list[Crosstab]], tied: Tied, guess: Guess | None
+    ) -> "Determined":
         pipeline, schema = design.pipeline, design.pipeline.cells
         levels = [
-            [Crosstab.of_margin(margin) for margin in (*(query.margin for query in queries), *exact.values())]
-            for queries, exact in zip(design.budget.levels, design.budget.invariants.values(), strict=True)
+            [*own, *map(Crosstab.of_margin, exact.values())]
+            for own, exact in zip(measured, design.rules.invariants, strict=True)
         ]
         for number, tie in enumerate(pipeline.ties):
-            for depth, part in (tied or {}).get(number, [(-1, Crosstab.of(schema, tie.by))]):
-                levels[depth] += [part, part.within(schema, tie.head)]
+            for depth, part in tied.get(number, [(-1, Crosstab.of(schema, tie.by))]):
+                levels[depth] += tie.fixes(schema, part)
         zeros = []
         for rule in pipeline.constraints:
             if rule.is_structural_zero:
@@ -62,7 +102,12 @@ class Determined:
         known = [finest(levels[-1])]
         for own in reversed(levels[:-1]):
             known.insert(0, finest([*known[0], *own]))
-        return Determined(design, geography, tuple(known), zeros)
+        return Determined(design, geography, tuple(known), zeros, guess)
+
+    @cached_property
+    def without_guesses(self) -> "Determined":
+        """What would be determined if all that the fit was held to had been measured."""
+        return Determined.of(self.design, self.geography)
 
     def support(
         self,
@@ -141,9 +186,16 @@ class Support:
     @property
     def exact(self) -> bool:
         """Whether an invariant or a tie gives the table, so that measuring it would change nothing."""
-        invariants = list(self.determined.design.budget.invariants.values())[max(self.needed, 0) :]
-        given = (Crosstab.of_margin(margin) for level in invariants for margin in level.values())
-        return self.needed == NOWHERE or bool(self._tie) or any(each.covers(self.wanted) for each in given)
+        fixed = self.determined.design.fixed(max(self.needed, 0))
+        return self.needed == NOWHERE or any(each.covers(self.wanted) for each in fixed)
+
+    @cached_property
+    def overruled_by(self) -> Guess | None:
+        """The guess, if it is why some figures are not determined."""
+        if self.complete or not self.determined.guess:
+            return None
+        otherwise = replace(self, determined=self.determined.without_guesses)
+        return self.determined.guess if otherwise.complete else None
 
     def figures(self, rows: slice | Ints = slice(None)) -> Bools:
         """`(areas, entries)`, true where the figure is determined. It may be a read-only view."""
@@ -156,10 +208,10 @@ class Support:
         if self.complete:
             return ""
         what = " by ".join(self.names) or "the total"
-        where = "at any level" if self._lowest == NOWHERE else f"below the level {self._levels[self._lowest]}"
+        where = _below(self._levels, self._lowest)
         if self._tie:
             return f"Tie {self._tie} takes {what} from a release that did not measure it {where}"
-        return f"Nothing measures {what} {where}"
+        return self.overruled_by.cause if self.overruled_by else f"Nothing measures {what} {where}"
 
     @property
     def remedy(self) -> str:
@@ -169,7 +221,7 @@ class Support:
         if self._tie:
             level = self._levels[self.needed]
             return f"Measure it at the level {level} in that release, or tie by fewer attributes"
-        return self._measurement(most_terms=math.inf)
+        return self.overruled_by.remedy if self.overruled_by else self._measurement(most_terms=math.inf)
 
     @property
     def direct_measurement(self) -> str:
@@ -194,8 +246,10 @@ class Support:
     def _tie(self) -> int | None:
         """The number of a tie that fixes the table, so that no measurement here could change it."""
         pipeline = self.determined.design.pipeline
-        ties = enumerate(pipeline.ties, 1)
-        return next((k for k, tie in ties if Crosstab.of(pipeline.cells, tie.by).covers(self.wanted)), None)
+        for number, tie in enumerate(pipeline.ties, 1):
+            if any(table.covers(self.wanted) for table in tie.fixes(pipeline.cells)):
+                return number
+        return None
 
     @property
     def _levels(self) -> list[str]:
@@ -212,6 +266,28 @@ class Support:
     @cached_property
     def _area_depths(self) -> Ints:
         return self.determined.area_depths(self.areas)
+
+
+def _borrowed_guesses(design: Design, tied: Tied) -> list[Guess]:
+    """The ties and bounds whose sources did not determine them in the smallest areas."""
+    guesses, levels = [], design.pipeline.levels
+    for number, parts in tied.items():
+        borrowed = design.rules.borrowed[number]
+        whole = Crosstab.of(design.pipeline.cells, borrowed.by)
+        depth = max((depth for depth, part in parts if part.covers(whole)), default=NOWHERE)
+        if depth < len(levels) - 1:
+            what = " by ".join(dict.fromkeys([*borrowed.by, *borrowed.weighed_by])) or "the total"
+            cause = (
+                f"The measurements are overruled by {borrowed.name}, which takes {what} from a release that "
+                f"did not measure it {_below(levels, depth)}"
+            )
+            remedy = f"Measure that at the level {levels[-1]} in that release, or take less from it"
+            guesses.append(Guess(depth, cause, remedy))
+    return guesses
+
+
+def _below(levels: Sequence[str], depth: int) -> str:
+    return "at any level" if depth == NOWHERE else f"below the level {levels[depth]}"
 
 
 def members_of(positions: Ints, areas: int) -> csr_array:

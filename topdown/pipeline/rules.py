@@ -42,6 +42,11 @@ class Borrowed:
     persons: str | None = None
     head: Where | None = None
 
+    @property
+    def weighed_by(self) -> list[str]:
+        """The earlier release's attributes that say whether a record counts, and how many times."""
+        return [*self.where, *([self.persons] if self.persons else [])]
+
 
 @dataclass(frozen=True, eq=False)
 class Rules:

@@ -1,9 +1,14 @@
-"""Warnings, before any budget is spent, of declared tables that a release would not support."""
+"""Declared tables that a release would not support, found before any budget is spent.
+
+One that would be wrong, or whose measurements would be overruled, is refused. One that nothing measures is
+only left empty, so it gets a warning.
+"""
 
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from topdown.common.errors import UserError
 from topdown.pipeline.crosstabs import Crosstab
 from topdown.pipeline.determined import Determined, Support
 
@@ -25,13 +30,41 @@ class _Sum(NamedTuple):
 
 def table_warnings(determined: Determined) -> list[str]:
     """Sentences with no last full stop, on tables that are not determined or that clipping will swamp."""
-    pipeline, warnings = determined.design.pipeline, list[str]()
-    for name, table in pipeline.tables.items():
-        places = [each for each in pipeline.geographies if each in (table.geographies or [each])]
-        supports = {place: determined.support(table.by, table.where, place) for place in places}
+    warnings = list[str]()
+    for name, supports in _declared(determined):
         warnings += _undetermined(name, {place: s for place, s in supports.items() if not s.complete})
         warnings += swamped(name, {place: s for place, s in supports.items() if s.complete})
     return warnings
+
+
+def refuse_wrong_tables(determined: Determined) -> None:
+    """Raise a `UserError` for a table that a guess would overrule, or that clipping would swamp."""
+    for name, supports in _declared(determined):
+        _refuse_overruled(f"tables.{name}", supports)
+        for problem in swamped(name, {place: s for place, s in supports.items() if s.complete}):
+            raise UserError(f"tables.{name}: {problem}")
+    design = determined.design
+    if determined.guess and not design.pipeline.tables:  # Then the queries say what is wanted.
+        for level, queries in zip(design.pipeline.levels, design.budget.levels, strict=True):
+            for query in queries:
+                by = [axis.name for axis in query.margin.axes]
+                _refuse_overruled(f"queries.{query.name}", {level: determined.support(by, None, level)})
+
+
+def _declared(determined: Determined) -> Iterator[tuple[str, dict[str, Support]]]:
+    """Each table's name, and its support in each of its geographies."""
+    pipeline = determined.design.pipeline
+    for name, table in pipeline.tables.items():
+        places = [each for each in pipeline.geographies if each in (table.geographies or [each])]
+        yield name, {place: determined.support(table.by, table.where, place) for place in places}
+
+
+def _refuse_overruled(key: str, supports: dict[str, Support]) -> None:
+    for place, support in supports.items():
+        if support.overruled_by:
+            raise UserError(
+                f"{key}: its figures for {place} would be guesses. {support.reason}. {support.remedy}"
+            )
 
 
 def _undetermined(name: str, supports: dict[str, Support]) -> Iterator[str]:

@@ -1,9 +1,13 @@
 """What a release determines. Tied counts are only as real as they were in the release that they came from.
 
-Where a source did not determine all of a tie in the smallest areas, the manifest lists under `tied_parts`
-what it did determine, since the source need not be at hand later.
+Where a source did not determine all of a tie or a borrowed bound in the smallest areas, the manifest lists
+under `tied_parts` what it did determine, since the source need not be at hand later.
+
+A manifest with no `determination` is of version 1. Its `classic` guessed whatever a level did not measure
+itself, and its `tied_parts` may claim too much, so they are worked out again if the sources lie beside it.
 """
 
+import os
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
@@ -13,42 +17,106 @@ import pyarrow.compute as pc
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from topdown.common.errors import UserError
+from topdown.common.files import hash_file
 from topdown.common.margins import Axis
 from topdown.geography.tree import Geography
 from topdown.pipeline.crosstabs import Crosstab
 from topdown.pipeline.design import Design
 from topdown.pipeline.determined import Determined, members_of
 from topdown.release.links import Link
+from topdown.release.manifest import NAME
 from topdown.release.reader import Release
 
-KEY = "tied_parts"
+_VERSION = 2
 TiedParts = list[dict[str, Any]]
-"""Each has a `tie`, by number, and its `parts`: a lowest `level`, and for each axis its values' `groups`."""
+"""Each has a `tie`, by its number among the manifest's `ties`, and its `parts`: a lowest `level`, and for
+each axis its values' `groups`."""
 
 
 def determined(release: Release) -> Determined:
-    return with_ties(release.design, release.geography, release.manifest.get(KEY, []))
+    return with_ties(release.design, release.geography, stored_parts(release), _unpooled(release))
 
 
-def with_ties(design: Design, geography: Geography, stored: TiedParts) -> Determined:
+def manifest_entries(parts: TiedParts) -> dict[str, Any]:
+    return {"determination": _VERSION} | ({"tied_parts": parts} if parts else {})
+
+
+def stored_parts(release: Release) -> TiedParts:
+    if "determination" not in release.manifest and release.design.rules.borrowed:
+        manifests = release.folder.resolve().parent.glob(f"*/{NAME}")
+        beside = {hash_file(path): path.parent for path in manifests if os.access(path, os.R_OK)}
+        wanted = [tie["manifest_sha256"] for tie in release.manifest["ties"]]
+        if beside.keys() >= set(wanted):
+            sources = [Release.open(beside[identity]) for identity in wanted]
+            return tied_parts(release.design, release.geography, sources)
+    return list(release.manifest.get("tied_parts", []))
+
+
+def _unpooled(release: Release) -> int | None:
+    """The highest level at which the `classic` of version 1 guessed."""
+    design, levels = release.design, release.geography.levels
+    if "determination" in release.manifest or design.pipeline.postprocess.estimator != "classic":
+        return None
+    if design.core.schema.size == 1:  # Dealing pooled each query by itself, so only the core was guessed.
+        return None
+    # An only child was pooled with its parent.
+    return next(
+        (depth for depth in design.dependent_depths if len(levels[depth]) < len(levels[depth + 1])), None
+    )
+
+
+def with_ties(
+    design: Design, geography: Geography, stored: TiedParts, unpooled: int | None = None
+) -> Determined:
     pipeline, tied = design.pipeline, {}
     for each in stored:
-        axes = pipeline.cells.margin(pipeline.ties[each["tie"] - 1].by).axes
+        axes = pipeline.cells.margin(design.rules.borrowed[each["tie"] - 1].by).axes
         tied[each["tie"] - 1] = [
             (pipeline.levels.index(part["level"]), _grouped(axes, part["groups"])) for part in each["parts"]
         ]
-    return Determined.of(design, geography, tied)
+    return Determined.of(design, geography, tied, unpooled)
 
 
 def tied_parts(design: Design, geography: Geography, sources: Sequence[Release]) -> TiedParts:
-    """The manifest's entry. `sources` begin with those of the ties, which must fit them."""
-    stored, ties = [], design.rules.borrowed[: len(design.pipeline.ties)]
-    for number, (borrowed, source) in enumerate(zip(ties, sources, strict=False), 1):
+    """The manifest's entry. `sources` are those of the borrowed counts, which must fit them."""
+    stored = []
+    for number, (borrowed, source) in enumerate(zip(design.rules.borrowed, sources, strict=True), 1):
         link, theirs = Link.of(borrowed, design.pipeline, source.pipeline), determined(source)
         lowest = theirs.depths(Crosstab.of_margin(link.margin).crossed(_weights(link))).min()
         if lowest < len(source.pipeline.levels) - 1:
             stored.append({"tie": number, "parts": list(_parts(link, geography, theirs))})
     return stored
+
+
+def refuse_noisy_invariants(design: Design, geography: Geography, sources: Sequence[Release]) -> None:
+    """A count cannot be both the true one and that of an earlier release which has noise in it."""
+    pipeline, schema = design.pipeline, design.pipeline.cells
+    invariants = [
+        (level, name, Crosstab.of_margin(margin))
+        for level, own in design.budget.invariants.items()
+        for name, margin in own.items()
+    ]
+    if not invariants:
+        return
+    for tie, borrowed, source in zip(pipeline.ties, design.rules.borrowed, sources, strict=False):
+        link, axes = Link.of(borrowed, pipeline, source.pipeline), schema.margin(tie.by).axes
+        exact = Determined.by_rules(source.design, source.geography)
+        needs = _their_depths(geography, exact)
+        for level, name, invariant in invariants:
+            groups = [_shared_groups(axis, invariant) for axis in axes]
+            fixed_by_both = any(map(invariant.covers, tie.fixes(schema, _grouped(axes, groups))))
+            if fixed_by_both and _depth_in_source(link, groups, exact) < needs[level]:
+                raise UserError(
+                    f"the invariant {name} of {level} cannot be met: {borrowed.name} fixes some of the same "
+                    f"counts, and the release {source.folder} has noise in them. Drop it from "
+                    f"invariants.{level}, or tie to a release in which they are exact too"
+                )
+
+
+def _depth_in_source(link: Link, groups: Sequence[Sequence[int]], theirs: Determined) -> int:
+    """The lowest level at which the source determines these groups of the tie's margin."""
+    return int(theirs.depths(_grouped(link.margin.axes, groups).crossed(_weights(link))).min())
 
 
 def _weights(link: Link) -> Crosstab:
@@ -62,7 +130,7 @@ def _parts(link: Link, geography: Geography, theirs: Determined) -> Iterator[dic
     axes, needs = link.margin.axes, _their_depths(geography, theirs)
     tables = [*chain(*theirs.known), Crosstab.of_margin(link.margin), Crosstab.of(link.schema)]
     for groups in sorted({tuple(_shared_groups(axis, table) for axis in axes) for table in tables}):
-        depth = theirs.depths(_grouped(axes, groups).crossed(_weights(link))).min()
+        depth = _depth_in_source(link, groups, theirs)
         if levels := [name for name, need in needs.items() if need <= depth]:
             yield {"level": levels[-1], "groups": list(map(list, groups))}
 

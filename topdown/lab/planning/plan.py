@@ -10,7 +10,7 @@ from topdown.common import limits
 from topdown.common.errors import UserError
 from topdown.common.schedule import progress, worker_count
 from topdown.engine.memory import thread_pools
-from topdown.engine.sums import refuse_unfit_sums
+from topdown.engine.reviewing import refuse_wrong_figures
 from topdown.geography.batches import BatchedGeography
 from topdown.inputs.geography import read_geography
 from topdown.inputs.headings import with_headings
@@ -57,7 +57,7 @@ def plan(
         batched = design.batched(read_geography(design.pipeline))
     check_rules(design, batched, earlier)
     determined = with_ties(design, batched.geography, tied_parts(design, batched.geography, earlier))
-    refuse_unfit_sums(design, batched.geography, determined)
+    refuse_wrong_figures(determined, earlier)
     smallest = len(batched.geography.table)
     with progress("Working out the variances"), thread_pools().limit(limits=1):
         queries, overlays = find_errors(design, batched.geography, (respondents or smallest) / smallest)
