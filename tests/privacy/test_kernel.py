@@ -10,10 +10,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from topdown.common import runs
 from topdown.common.arrays import Counts
 from topdown.common.errors import UserError
 from topdown.common.margins import Axis, Margin
-from topdown.privacy import ledger, truth
+from topdown.privacy import ledger
 from topdown.privacy.curator import Curator, store_input
 from topdown.privacy.measure import Mask, Rows
 from topdown.privacy.mechanisms import Exact, Gaussian, Geometric, RandomisedResponse, Refused
@@ -158,7 +159,7 @@ def test_the_kernel_clips_and_centres_amounts_whatever_the_reader_gives(tmp_path
 
 @pytest.mark.parametrize("seed", range(5))
 def test_a_table_in_many_runs_adds_up_to_the_same_answers(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr(truth, "_RUN_ENTRIES", 2)
+    monkeypatch.setattr(runs, "_RUN_ENTRIES", 2)
     rng, budget = np.random.default_rng(seed), proposal(10**6)
     chunks = [Counts(*rng.integers([[0], [0], [1]], [[4], [3], [9]], (3, 5))) for _ in range(6)]
     store_input(tmp_path / "confidential", budget, chunks, "salt")

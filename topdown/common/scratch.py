@@ -1,6 +1,6 @@
 """Files that carry arrays from one task to another. Each appears whole or not at all."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from topdown.common.arrays import Counts
 from topdown.common.files import owner_only, replacing
+from topdown.common.runs import Runs, RunWriter, own_key
 
 WRITING = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
 READING = pa.ipc.IpcReadOptions(use_threads=False)
-_RUN_ENTRIES = 3_000_000
 
 
 @dataclass(frozen=True)
@@ -50,30 +50,16 @@ class Scratch:
         return Counts(*self.load(name))
 
     def spill(self, name: str, chunks: Iterable[Counts]) -> None:
-        """Store a table of any size as sorted runs, from which `gather` takes any range of areas."""
-        (self.folder / name).mkdir(mode=0o700)
-        for number, run in enumerate(_runs(chunks)):
-            with owner_only(self.folder / name / str(number)).open("wb") as file:
-                for field in run:
-                    file.write(field.data)
+        """Store a table of any size, from which this process can `gather` any range of areas."""
+        writer = RunWriter(self.folder / name, own_key())
+        writer.folder.mkdir(mode=0o700)
+        for chunk in chunks:
+            writer.add(chunk)
+        writer.flush()
 
     def gather(self, name: str, start: int, stop: int) -> Counts:
-        runs = (np.memmap(path, np.int64, "r").reshape(3, -1) for path in (self.folder / name).iterdir())
-        return Counts.join(
-            [Counts(*map(np.array, Counts(*run).between(start, stop))) for run in runs]
-        ).summed()
+        return Counts.join(list(Runs(self.folder / name, own_key(), range(start, stop)))).summed()
 
 
 def _one_row(array: NDArray[Any]) -> pa.Array:
     return pa.LargeListArray.from_arrays([0, array.size], np.ascontiguousarray(array).ravel())
-
-
-def _runs(chunks: Iterable[Counts]) -> Iterator[Counts]:
-    held: list[Counts] = []
-    for chunk in chunks:
-        held.append(chunk.summed())
-        if sum(len(each.areas) for each in held) >= _RUN_ENTRIES:
-            yield Counts.join(held).summed()
-            held = []
-    if any(len(each.areas) for each in held):
-        yield Counts.join(held).summed()

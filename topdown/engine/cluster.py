@@ -33,6 +33,7 @@ _SETTINGS = {
     "distributed.admin.system-monitor.gil.enabled": False,
 }
 _CONNECT_SECONDS = 10
+_TLS_SCHEMES = ("tls://", "wss://")
 SMALL_JOB_SECONDS = 10
 """Below this much work, starting a cluster costs more than it saves."""
 _log = logging.getLogger("topdown")
@@ -44,16 +45,18 @@ def processes_for(costs: Costs, asked: int | None) -> int:
 
 @contextmanager
 def open_scheduler(
-    workers: int, address: str | None = None, folder: Path | None = None
+    workers: int, address: str | None = None, folder: Path | None = None, *, public: bool = False
 ) -> Iterator[Scheduler]:
     """The cluster at `address`, or else `workers` processes. One worker means this process.
 
-    `folder` is the scratch folder, which every worker must be able to use.
+    `folder` is the scratch folder, which every worker must be able to use. Unless all that the tasks read
+    is `public`, a given cluster must require TLS, and keep its workers' data in memory.
     """
     if address is None and workers == 1:
         yield Scheduler()
         return
-    with _local_client(workers, folder) if address is None else _given_client(address, folder) as client:
+    opening = _local_client(workers, folder) if address is None else _given_client(address, folder, public)
+    with opening as client:
         yield Scheduler(client)
 
 
@@ -86,10 +89,12 @@ def _local_client(workers: int, folder: Path | None) -> Iterator[Any]:
 
 
 @contextmanager
-def _given_client(address: str, folder: Path | None) -> Iterator[Any]:
+def _given_client(address: str, folder: Path | None, public: bool) -> Iterator[Any]:
     from distributed import Client
     from distributed.utils import silence_logging_cmgr
 
+    if not public:
+        _require_tls("the scheduler", address)
     try:
         client = Client(address, set_as_default=False, timeout=_CONNECT_SECONDS)
     except (OSError, ValueError, TypeError, RuntimeError) as error:
@@ -99,9 +104,41 @@ def _given_client(address: str, folder: Path | None) -> Iterator[Any]:
             _log.warning("The scheduler at %s has no workers yet; waiting for one", address)
             client.wait_for_workers(1)
         _check_versions(client)
+        if not public:
+            _check_confidential(client)
         if folder:
             _check_storage(client, folder)
         yield client
+
+
+def _require_tls(name: str, address: str) -> None:
+    if not address.startswith(_TLS_SCHEMES):
+        raise UserError(
+            f"--scheduler: {name} at {address} does not use TLS, so whoever can connect to it could read "
+            "confidential data. Start the cluster with TLS and give its tls:// address, or leave out "
+            "--scheduler. If the input is public, say so with input.public: true"
+        )
+
+
+def _check_confidential(client: Any) -> None:
+    """A scheduler can listen at several addresses, and each worker listens at one of its own."""
+    for address in client.run_on_scheduler(_listening_at):
+        _require_tls("the scheduler", address)
+    for worker, spills in client.run(_spills).items():
+        _require_tls("the worker", worker)
+        if spills:
+            raise UserError(
+                f"--scheduler: the worker at {worker} may spill its memory to disk, which would leave "
+                "confidential data there unencrypted. Start every worker with --memory-limit 0"
+            )
+
+
+def _listening_at(dask_scheduler: Any) -> list[str]:
+    return [listener.contact_address for listener in dask_scheduler.listeners]
+
+
+def _spills(dask_worker: Any) -> bool:
+    return not isinstance(dask_worker.data, dict)
 
 
 def _check_versions(client: Any) -> None:

@@ -20,15 +20,16 @@ def with_known_join(pipeline: Pipeline, out: Path, measurements: PathName | None
     """
     pipeline = with_headings(pipeline, warn=False)  # A run that needs the files fails when it reads them.
     source, own = pipeline.input, pipeline.joined
-    if source and not (source.households and source.households.columns is None):
-        return pipeline
     stored = _stored_pipeline(Path(measurements or out).resolve()).get("joined")
     if not stored:
         return pipeline
     joined = Joined.model_validate(stored)
-    if own and (own.record, own.max_persons) != (joined.record, joined.max_persons):
-        return pipeline
-    return pipeline.model_copy(update={"joined": joined})
+    if source and not (source.households and source.households.columns is None):
+        # A run that began with no noise for a promoted head ends as it began, and its statement says so.
+        fits = own is not None and joined == own.model_copy(update={"promoted": None, "promoted_sums": None})
+    else:
+        fits = own is None or (own.record, own.max_persons) == (joined.record, joined.max_persons)
+    return pipeline.model_copy(update={"joined": joined}) if fits else pipeline
 
 
 def _stored_pipeline(folder: Path) -> dict[str, Any]:

@@ -2,7 +2,8 @@
 
 The kernel's sensitivities rest on three things that hold here. A household's members are in one area. No
 more than `max_persons` of them are kept. And the order in which they are kept depends on each one's own row
-alone, so that adding a person puts out at most one other.
+alone, so that adding a person puts out at most one other. The head is always kept, so a new head who demotes
+the old one brings in at most two records, and puts out at most two.
 """
 
 from collections.abc import Iterator
@@ -35,13 +36,13 @@ def read_joined(
 ) -> Iterator[Rows]:
     """The records in chunks of bounded size. A fault is a `UserError`, which may come after earlier chunks.
 
-    Both files wait in the confidential folder `scratch`, or without one in memory. Records that are not
+    Both files wait, encrypted, in the folder `scratch`, or without one in memory. Records that are not
     `capped` are for reporting whom the cap leaves out, and must never be measured.
     """
     join, index = Join.of(pipeline), AreaIndex(geography.levels[-1].ids)
     with (
-        partitioned(join.households.read(index), scratch and scratch / "join-households") as households,
-        partitioned(join.persons.read(index), scratch and scratch / "join-persons") as persons,
+        partitioned(join.households.read(index), scratch) as households,
+        partitioned(join.persons.read(index), scratch) as persons,
     ):
         for parts in rounds(households, persons):
             if matches := _Matches.of(join, households.read(parts), persons.read(parts)):

@@ -1,11 +1,13 @@
 """Rows set aside by the hash of a key, so that two large tables can be joined a part at a time."""
 
+import io
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryFile
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,8 +15,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from topdown.common.arrays import Ints
-from topdown.common.files import owner_only
-from topdown.common.scratch import READING
+from topdown.common.runs import Key
 from topdown.inputs.columns import Column
 from topdown.inputs.index import hashes
 
@@ -36,23 +37,45 @@ class Keyed:
     def __len__(self) -> int:
         return len(self.keys)
 
-    def __getitem__(self, field: str) -> NDArray[Any]:
-        return self.fields[field]
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        return self.fields[name]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Partitioned:
-    """A table's rows. Part `p` of chunk `c` is batch `c * _PARTS + p` of the `file`, if there are any."""
+    """A table's rows in a `file`, encrypted with a key that only this object holds."""
 
-    file: pa.ipc.RecordBatchFileReader | None
-    sizes: Ints
+    file: IO[bytes]
+    sizes: Ints = field(default_factory=lambda: np.zeros(_PARTS, np.int64))
     """The rows in each part."""
+    _key: Key = field(default_factory=Key)
+    _schema: pa.Schema | None = None
+    _edges: list[list[int]] = field(default_factory=list)
+    """For each chunk, where each of its parts starts in the file, and where the last one ends."""
+
+    def add(self, columns: Sequence[Column], fields: Fields) -> None:
+        keys, codes = _keys(columns)
+        parts = (hashes(keys) >> np.uint64(64 - _PART_BITS)).astype(np.uint8)[codes]
+        order, own = np.argsort(parts, kind="stable"), np.bincount(parts, minlength=_PARTS)
+        ordered = {name: values[order] for name, values in fields.items()}
+        batch = pa.record_batch({"key": keys.take(codes[order]), "row": order + self.sizes.sum(), **ordered})
+        edges = [self.file.tell()]
+        for start, stop in pairwise([0, *np.cumsum(own).tolist()]):
+            self.file.write(self._key.seal(batch[start:stop].serialize().to_pybytes(), str(edges[-1])))
+            edges.append(self.file.tell())
+        self._schema = batch.schema
+        self._edges.append(edges)
+        self.sizes += own
 
     def read(self, parts: range) -> Keyed | None:
-        if self.file is None:
+        if not self.sizes.any():
             return None
-        starts = range(0, self.file.num_record_batches, _PARTS)
-        batches = [self.file.get_batch(start + part) for start in starts for part in parts]
+        batches = []
+        for edges in self._edges:
+            self.file.seek(edges[parts.start])
+            for start, stop in pairwise(edges[parts.start : parts.stop + 1]):
+                content = self._key.open(self.file.read(stop - start), str(start))
+                batches.append(pa.ipc.read_record_batch(pa.py_buffer(content), self._schema))
         table = pa.Table.from_batches(batches)
         fields = {name: table[name].to_numpy() for name in table.column_names[1:]}
         return Keyed(table["key"].combine_chunks(), fields)
@@ -60,18 +83,17 @@ class Partitioned:
 
 @contextmanager
 def partitioned(
-    chunks: Iterable[tuple[Sequence[Column], Fields]], path: Path | None
+    chunks: Iterable[tuple[Sequence[Column], Fields]], folder: Path | None
 ) -> Iterator[Partitioned]:
-    """Set aside chunks, each the columns of a key and some fields, in a new file or else in memory."""
-    try:
-        sink = pa.OSFile(str(owner_only(path)), "wb") if path else pa.BufferOutputStream()
-        with sink:
-            sizes = _write(chunks, sink)
-        with pa.OSFile(str(path)) if path else pa.BufferReader(sink.getvalue()) as source:
-            yield Partitioned(pa.ipc.open_file(source, options=READING) if sizes.any() else None, sizes)
-    finally:
-        if path:
-            path.unlink(missing_ok=True)
+    """Set aside chunks, each the columns of a key and some fields, in a folder or else in memory.
+
+    The file has no name, so it goes with the process even if that is killed.
+    """
+    with TemporaryFile(dir=folder) if folder else io.BytesIO() as file:
+        table = Partitioned(file)
+        for columns, fields in chunks:
+            table.add(columns, fields)
+        yield table
 
 
 def rounds(*tables: Partitioned) -> list[range]:
@@ -79,23 +101,6 @@ def rounds(*tables: Partitioned) -> list[range]:
     before = np.cumsum(np.sum([table.sizes for table in tables], axis=0))[:-1]
     cuts = 1 + np.flatnonzero(np.diff(before // _ROWS_AT_ONCE, prepend=0))
     return [range(start, stop) for start, stop in pairwise([0, *cuts.tolist(), _PARTS])]
-
-
-def _write(chunks: Iterable[tuple[Sequence[Column], Fields]], sink: pa.NativeFile) -> Ints:
-    sizes, writer = np.zeros(_PARTS, np.int64), None
-    for columns, fields in chunks:
-        keys, codes = _keys(columns)
-        parts = (hashes(keys) >> np.uint64(64 - _PART_BITS)).astype(np.uint8)[codes]
-        order, own = np.argsort(parts, kind="stable"), np.bincount(parts, minlength=_PARTS)
-        ordered = {name: field[order] for name, field in fields.items()}
-        batch = pa.record_batch({"key": keys.take(codes[order]), "row": order + sizes.sum(), **ordered})
-        writer = writer or pa.ipc.new_file(sink, batch.schema)
-        for start, stop in pairwise([0, *np.cumsum(own).tolist()]):
-            writer.write(batch[start:stop])
-        sizes += own
-    if writer:
-        writer.close()
-    return sizes
 
 
 def _keys(columns: Sequence[Column]) -> tuple[pa.Array, Ints]:

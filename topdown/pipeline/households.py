@@ -1,11 +1,15 @@
 """The keys of `input` that join persons and households, and what the join means for privacy."""
 
+import unicodedata
+from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from topdown.pipeline.fields import KeyProblem, Section, Where
 from topdown.pipeline.reading import Choice, TableFile
+from topdown.privacy.sensitivity import Contribution
 
 if TYPE_CHECKING:
     from topdown.pipeline.model import Pipeline
@@ -55,11 +59,14 @@ class Joined(Section):
     """The attributes that another member of the household can change."""
     shared_sums: tuple[str, ...] = ()
     """The sums to which another member can change what a record adds."""
+    promoted: tuple[str, ...] | None = None
+    promoted_sums: tuple[str, ...] | None = None
+    """Of a person's own attributes and sums, those that may change when a new head is promoted."""
 
 
 def with_joined(pipeline: "Pipeline") -> "Pipeline":
     """The pipeline with `joined` as its `input` implies, whatever it held. A release's has no `input`."""
-    source, sums = pipeline.input, pipeline.sums or {}
+    source = pipeline.input
     if source is None or not (source.members or source.households or pipeline.joined):
         return pipeline
     if not (source.members or source.households):
@@ -69,18 +76,87 @@ def with_joined(pipeline: "Pipeline") -> "Pipeline":
     def is_shared(column: str) -> bool:
         return columns is None or column in columns or column in source.derive
 
-    shared = tuple(name for name, column in attribute_columns(pipeline).items() if is_shared(column))
+    shared, shared_sums = _reading(pipeline, is_shared)
+    promoted, promoted_sums = _reading(pipeline, _changed_by_promotion(pipeline))
     joined = Joined(
         record="member" if source.households else "household",
         max_persons=source.households.max_persons if source.households else None,
         shared=shared,
-        shared_sums=tuple(
-            name
-            for name, column in sum_columns(pipeline).items()
-            if is_shared(column) or set(shared) & attributes_in(pipeline, sums[name].where)
-        ),
+        shared_sums=shared_sums,
+        promoted=promoted or None,
+        promoted_sums=promoted_sums or None,
     )
     return pipeline.model_copy(update={"joined": joined})
+
+
+def _reading(pipeline: "Pipeline", chosen: Callable[[str], bool]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The attributes, and the sums, that depend on a chosen column."""
+    attributes = tuple(name for name, column in attribute_columns(pipeline).items() if chosen(column))
+    sums = tuple(
+        name
+        for name, each in (pipeline.sums or {}).items()
+        if chosen(each.column or name) or set(attributes) & attributes_in(pipeline, each.where)
+    )
+    return attributes, sums
+
+
+def _changed_by_promotion(pipeline: "Pipeline") -> Callable[[str], bool]:
+    """A household must have a head, so when one leaves, the columns that mark the head change in another."""
+    source = pipeline.input
+    if not (source and source.households):
+        return lambda column: False
+    households, columns = source.households, attribute_columns(pipeline)
+    marks = {columns[name] for tie in pipeline.ties for name in attributes_in(pipeline, tie.head or {})}
+    marks |= set(households.head or ())
+    if not marks and households.where and _same_file(source, households):
+        # The heads' rows serve as the households, but the cap does not know them. A member whose row
+        # changes then moves in the cap's order, and that can show in any of the person's own columns.
+        return lambda column: True
+    return lambda column: _heading(column) in set(map(_heading, marks))
+
+
+def _same_file(one: TableFile, other: TableFile) -> bool:
+    if isinstance(one.path, Path) and isinstance(other.path, Path):
+        return one.path.resolve() == other.path.resolve() and one.sheet == other.sheet
+    return one.path is other.path
+
+
+def _heading(column: str) -> str:
+    """Headings that differ only in case or spacing may name one column."""
+    return "".join(unicodedata.normalize("NFKC", column).lower().split())
+
+
+def contribution_of(pipeline: "Pipeline") -> Contribution:
+    """What the kernel is told of the protected unit. With no join, a row is that unit's own."""
+    privacy, joined = pipeline.privacy, pipeline.joined
+    protect = privacy.protect or "person"
+    if joined is None:
+        return Contribution(privacy.neighbours, privacy.records_per_person, protect, protect)
+
+    def numbers(names: tuple[str, ...] | None) -> frozenset[int]:
+        return frozenset(pipeline.cells.axis(name).attribute for name in names or ())
+
+    return Contribution(
+        privacy.neighbours,
+        privacy.records_per_person,
+        record=joined.record,
+        protect=protect,
+        cap=joined.max_persons or 1,
+        shared=numbers(joined.shared),
+        promoted=numbers(joined.promoted) | frozenset(joined.promoted_sums or ()),
+    )
+
+
+def household_sources(pipeline: "Pipeline") -> set[Path]:
+    """The earlier releases whose records, by the way that this pipeline uses them, are not persons."""
+    own = contribution_of(pipeline).record == "household"
+    sources = {tie.release for tie in pipeline.ties if own or tie.persons or tie.head}
+    names = pipeline.attributes.keys() | pipeline.recodes.keys()
+    for bound in (bound for each in pipeline.constraints for bound in (each.min, each.max)):
+        # Such as at least one person for each occupied home, or at most ten.
+        if bound and bound.release and not own and (bound.times != 1 or (bound.where or {}).keys() - names):
+            sources.add(bound.release)
+    return sources
 
 
 def attribute_columns(pipeline: "Pipeline") -> dict[str, str]:
@@ -112,10 +188,10 @@ def check_households(pipeline: "Pipeline") -> None:
     if other is None:
         if source.derive:
             raise KeyProblem("needs input.members or input.households", "input", "derive")
-        if pipeline.privacy.protect == "household":
+        if pipeline.privacy.protect == "household" and any(tie.persons or tie.head for tie in pipeline.ties):
             raise KeyProblem(
-                "household needs input.members or input.households, which say who lives together. If each "
-                "row is a household, it is protected already: remove this key",
+                "a tie with persons or head says that a row is a person, so household needs "
+                "input.households, which says who lives together",
                 *("privacy", "protect"),
             )
         return

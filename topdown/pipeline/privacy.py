@@ -50,7 +50,7 @@ class Privacy(Section):
     """How each record is randomised in the local model. The first is the default."""
     records_per_person: PositiveInt = Field(default=1, le=10**6)
     protect: Literal["person", "household"] | None = None
-    """The unit that is hidden where persons are joined to households. The first is the default."""
+    """The unit that is hidden. The first is the default. With no join, each row is that unit's own."""
     split: dict[str, LevelSplit] | None = None
     ledger: LedgerSettings | None = None
 
@@ -68,6 +68,8 @@ class Privacy(Section):
     def _one_model(self) -> Self:
         if self.mechanism and not self.local:
             raise KeyProblem(f"{self.mechanism} needs neighbours: local", "mechanism")
+        if self.local and self.protect == "household":
+            raise KeyProblem("cannot go with neighbours: local, where each person reports alone", "protect")
         for key in ("rho", "delta", "split"):
             if self.local and getattr(self, key) is not None:
                 raise KeyProblem(

@@ -1,6 +1,6 @@
 """The trusted curator: it holds the true tables, and draws only what it has checked and charged for.
 
-store_input   the input is sorted into the confidential folder
+store_input   the input is sorted into the confidential folder, encrypted with this process's key
 Curator.open  the proposal is checked
 tally         each batch is added into its parents, and gives up its invariants
 charge        the ledger is charged. Only this makes a `Measurer`
@@ -16,13 +16,14 @@ import numpy as np
 
 from topdown.common.arrays import Counts, Ints
 from topdown.common.errors import UserError
+from topdown.common.runs import Key, Runs, RunWriter, own_key
 from topdown.privacy import ledger
 from topdown.privacy.measure import Mask, Rows, answer, measure, streams
 from topdown.privacy.mechanisms import Refused, Response
 from topdown.privacy.proposal import Budget, Draw, Partition, Query, check_areas, check_budget, parent_batches
 from topdown.privacy.sensitivity import Amount
 from topdown.privacy.store import commit_once, receipt_of
-from topdown.privacy.truth import Fingerprint, Runs, RunWriter
+from topdown.privacy.truth import Fingerprint
 
 _COUNTS, _REPORTS = "counts", "reports"
 _LARGEST_SUM = 2**61  # Noise as large again would still fit in 64 bits.
@@ -40,7 +41,7 @@ def store_input(
     tables = [_COUNTS, *amounts.values(), *[_REPORTS] * randomised]
     for table in tables:
         (folder / table).mkdir(mode=0o700)
-    writers = {table: RunWriter(folder / table) for table in tables}
+    writers = {table: RunWriter(folder / table, own_key()) for table in tables}
     prints, records = {table: Fingerprint(salt) for table in (_COUNTS, *amounts.values())}, 0
     for chunk in chunks:
         rows = chunk if isinstance(chunk, Rows) else Rows(chunk, {})
@@ -71,10 +72,11 @@ class Curator:
     batches: tuple[tuple[range, ...], ...] = field(repr=False)
     above: tuple[tuple[int, ...], ...] = field(repr=False)
     """For each batch below the top level, the number of the batch that holds its parents."""
+    key: Key = field(default_factory=own_key, repr=False)
 
     @staticmethod
     def open(folder: Path, budget: Budget, levels: Sequence[Partition]) -> "Curator":
-        """Take charge of stored input, or raise `Refused`."""
+        """Take charge of the input that this process stored, or raise `Refused`."""
         check_budget(budget)
         check_areas(levels)
         if len(levels) != len(budget.levels):
@@ -94,7 +96,7 @@ class Curator:
         if depth:
             parents = np.load(self.folder / f"parents-{depth}.npy", "r")[areas.start : areas.stop]
             for table in _COUNTS, *_amounts(self.budget).values():
-                writer = RunWriter(self._place(table, depth - 1, self.above[depth][number]), number)
+                writer = RunWriter(self._place(table, depth - 1, self.above[depth][number]), self.key, number)
                 writer.folder.mkdir(mode=0o700, exist_ok=True)
                 for piece in self._table(table, depth, number):
                     writer.add(piece._replace(areas=np.array(parents, np.int64)[piece.areas]))
@@ -115,7 +117,7 @@ class Curator:
         return Measurer(self, receipts, seed)
 
     def _table(self, table: str, depth: int, number: int) -> Iterable[Counts]:
-        runs = Runs(self._place(table, depth, number), self.batches[depth][number])
+        runs = Runs(self._place(table, depth, number), self.key, self.batches[depth][number])
         if not runs.folder.is_dir():
             raise Refused("a batch must be added up after its children, and before it is measured")
         first = list(islice(runs, 2))

@@ -51,6 +51,8 @@ class Contribution:
     """The most members that are kept of one household."""
     shared: frozenset[int] = frozenset()
     """The attributes of a member, by number, that another member can change."""
+    promoted: frozenset[int | str] = frozenset()
+    """The attributes by number, and the amounts by name, that change in a member who becomes the head."""
 
     def sensitivity(self, margin: Margin, amount: Amount | None = None) -> Sensitivity:
         """A record counts towards one entry of one area. At worst, all that come share an entry, and all
@@ -76,4 +78,6 @@ class Contribution:
             return 1, 1  # Any of a household's attributes may depend on who lives there.
         if any(axis.attribute in self.shared for axis in margin.axes) or (amount and amount.shared):
             return self.cap, self.cap  # The record of every member who is kept may change.
+        if self.promoted & {*(axis.attribute for axis in margin.axes), amount and amount.name}:
+            return min(2, self.cap), min(2, self.cap)  # As below, and the newcomer may demote the head.
         return 1, 1  # The newcomer may push one other member past the cap.

@@ -34,6 +34,8 @@ def own_terms(budget: Budget) -> Statement:
         **_amounts(budget.rho, budget.epsilon, budget.delta),
         "neighbours": unit.neighbours,
         "protect": unit.protect,
+        "record": unit.record,
+        **({"covers_promotion": True} if unit.promoted else {}),
         "records_per_person": unit.records_per_person,
         **({"max_persons": unit.cap} if unit.record == "member" else {}),
         "invariants": invariants,
@@ -44,6 +46,7 @@ def own_terms(budget: Budget) -> Statement:
 def state(budget: Budget, ancestors: Sequence[Statement], charged: bool | None) -> Statement:
     """Each ancestor has a `name` and its `own_terms`, or only an `exact` budget if the rest is unknown.
 
+    One with `household_rows` took each row for a person's own, although its rows are households.
     `charged` is whether a ledger was. Raises a `UserError` for ancestors that leave no guarantee.
     """
     statement = own_terms(budget)
@@ -77,6 +80,8 @@ def guarantee(statement: Statement) -> list[str]:
     ]
     if cap := statement.get("max_persons"):
         sentences.append(f"At most {cap} persons of a household are counted, which the run enforced.")
+    if neighbours := household_neighbours(statement):
+        sentences.append(f"A person's change {neighbours}.")
     for each in statement["ancestors"]:
         terms = (
             f"under {each['neighbours']} neighbours" if "costs" in each else "on terms that are not recorded"
@@ -84,6 +89,10 @@ def guarantee(statement: Statement) -> list[str]:
         sentences.append(
             f"It also rests on the release {each['name']}, which spent {budget_text(each)} {terms}."
         )
+        if "household_rows" in each:
+            sentences.append(
+                "Its rows are taken for households, so it costs more: one person can change them."
+            )
     if combined := statement.get("combined"):
         known = (
             "Together they spend"
@@ -95,6 +104,26 @@ def guarantee(statement: Statement) -> list[str]:
         *sentences,
         "The guarantee holds only where no seed was used, which is recorded as private: true.",
     ]
+
+
+def household_neighbours(statement: Statement) -> str | None:
+    """What counts as one person's change, where persons are joined to households."""
+    releases = [statement, *statement["ancestors"]]
+    if statement["protect"] != "person" or all(each.get("record", "person") == "person" for each in releases):
+        return None
+    covers = "covers what follows from it in the household's own and derived columns"
+    of_persons = (
+        each for each in releases if each.get("record") != "household" and "household_rows" not in each
+    )
+    if all(each.get("covers_promotion") or each.get("protect") == "household" for each in of_persons):
+        return (
+            f"{covers}, and the promotion of one member when the head leaves. It does not cover a change of "
+            "the household's area, or other changes to the members' own columns"
+        )
+    return (
+        f"{covers}. It does not cover a change of the household's area, or of another member's own columns, "
+        "such as a promotion when the head leaves"
+    )
 
 
 def invariants(statement: Statement) -> list[str]:
@@ -127,7 +156,7 @@ def disclosures(statement: Statement) -> list[str]:
 
 def _combined(statement: Statement) -> Statement:
     """The loss of a release and its ancestors together, for the release's own neighbours."""
-    costs = [(_is_pure(each), _cost(each, statement)) for each in (statement, *statement["ancestors"])]
+    costs = [(_is_pure(each), cost_to(each, statement)) for each in (statement, *statement["ancestors"])]
     complete = {"complete": all("costs" in each for each in statement["ancestors"])}
     if all(pure for pure, _ in costs):
         epsilon = sum((cost for _, cost in costs), Fraction())
@@ -137,7 +166,7 @@ def _combined(statement: Statement) -> Statement:
     return _amounts(rho, epsilon_for(rho, delta), delta) | complete
 
 
-def _cost(terms: Statement, ours: Statement) -> Fraction:
+def cost_to(terms: Statement, ours: Statement) -> Fraction:
     """What a release spends on a pair of our neighbours. Local neighbours are a kind of replacement."""
     relation, name = "add-remove" if ours["neighbours"] == "add-remove" else "replace", terms.get("name")
     if relation == "add-remove" and relation not in terms.get("costs", {}):
@@ -153,7 +182,7 @@ def _cost(terms: Statement, ours: Statement) -> Fraction:
         )
     if "costs" not in terms:
         return Fraction(terms["exact"]["epsilon" if _is_pure(terms) else "rho"])
-    if terms["protect"] == ours["protect"]:
+    if terms["protect"] == ours["protect"] and "household_rows" not in terms:
         return Fraction(terms["costs"][relation])
     households = 1 if relation == "add-remove" else 2  # That many change when one person does.
     return Fraction(terms["costs"]["replace"]) * (households if _is_pure(terms) else households**2)

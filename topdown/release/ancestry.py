@@ -1,52 +1,144 @@
 """The earlier releases that a release rests on, however long the chain of ties."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from fractions import Fraction
 
 from topdown.common.errors import CheckError, UserError
-from topdown.privacy.statement import Statement, own_terms, state
+from topdown.pipeline.design import Design
+from topdown.pipeline.households import household_sources
+from topdown.privacy import ledger
+from topdown.privacy.accounting import figure
+from topdown.privacy.statement import Statement, cost_to, own_terms, state
 from topdown.release.reader import Release
 
 
 def statement_of(release: Release) -> Statement:
-    """The release's privacy statement. Format 1 left out the ancestry, so there it is worked out anew."""
+    """The release's privacy statement. If it does not say what a record is, it is worked out anew.
+
+    Format 1 left out the ancestry, and the first releases of format 2 took every source's rows for persons.
+    """
     stored: Statement = release.manifest["privacy"]
-    if "ancestors" in stored:
+    if "record" in stored:
         return stored
-    budget, ancestors = release.design.budget, _ancestors_of(release)
+    budget, ancestors, charged = release.design.budget, _ancestors_of(release), stored.get("ledger_charged")
     try:
-        return state(budget, ancestors, charged=None)
+        return state(budget, ancestors, charged)
     except UserError as error:
         void = f"This release has no guarantee as a whole. {error}."
-        return state(budget, [], charged=None) | {"ancestors": ancestors, "void": void}
+        return state(budget, [], charged) | {"ancestors": ancestors, "void": void}
+
+
+def statement_for(design: Design, sources: Sequence[Release]) -> Statement:
+    """The statement of a release that is yet to be made. `sources` match its borrowed counts."""
+    households = household_sources(design.pipeline)
+    ancestors = (
+        each
+        for borrowed, source in zip(design.rules.borrowed, sources, strict=False)
+        for each in _line_of(source, borrowed.release in households)
+    )
+    return state(design.budget, _distinct(ancestors), charged=bool(design.pipeline.privacy.ledger))
+
+
+def arrears(design: Design, run_id: str) -> list[ledger.Charge]:
+    """What the ledger is still owed for ancestors that it charged as if their rows were persons.
+
+    Each is owed once, whichever run finds it. Raises a `UserError` if the run cannot pay them and itself.
+    """
+    terms = design.pipeline.privacy.ledger_terms
+    account = ledger.read(terms.path) if terms and design.rules.borrowed else None
+    if not (terms and account):
+        return []
+    charges = {entry.charge.run_id: entry.charge for entry in account.entries}
+    if run_id in charges:  # It may have drawn already, so it must be able to finish.
+        return []
+    statement = statement_for(design, [Release.open(each.release) for each in design.rules.borrowed])
+    # Folders are renamed, so an ancestor is known by its budget. A chance match can only overcharge.
+    budgets = {(charge.rho, charge.epsilon is None) for charge in charges.values()}
+    owed = [
+        _arrear(each, statement, account.unit)
+        for each in statement["ancestors"]
+        if "household_rows" in each and (Fraction(each["exact"]["rho"]), each["delta"] > 0) in budgets
+    ]
+    unpaid = [each for each in owed if each and each.run_id not in charges]
+    own = design.budget.epsilon if account.unit == "epsilon" else design.budget.rho
+    total = account.spent + own + sum(each.cost(account.unit) for each in unpaid)
+    if unpaid and total > account.limit:
+        raise UserError(
+            f"privacy.ledger.limit: this run would bring {terms.path} to {account.unit} {figure(total)}, "
+            f"past its limit of {figure(account.limit)}. That includes more for {unpaid[0].release}: one "
+            "person who moves changes two households, but it was charged for one row. Nothing was spent"
+        )
+    return unpaid
+
+
+def _arrear(ancestor: Statement, ours: Statement, unit: ledger.Unit) -> ledger.Charge | None:
+    """The difference between what an ancestor costs a person and what it was charged."""
+    cost, exact = cost_to(ancestor, ours), {name: Fraction(x) for name, x in ancestor["exact"].items()}
+    if unit == "epsilon":
+        rho, epsilon = (cost - exact["epsilon"]) ** 2 / 2, cost - exact["epsilon"]
+    else:
+        rho, epsilon = (cost if exact["delta"] else cost**2 / 2) - exact["rho"], None
+    if rho <= 0 or (epsilon is not None and epsilon <= 0):
+        return None
+    name = f"{ancestor['name']}, whose rows are households"
+    return ledger.Charge(f"{name} {ancestor['manifest_sha256']}", name, rho, epsilon, ours["neighbours"])
 
 
 def lineage(sources: Iterable[Release]) -> list[Statement]:
-    """The ancestors of a release that borrows from these. One that several share is listed once."""
-    return _distinct(each for source in sources for each in (_entry(source), *_ancestors_of(source)))
+    return _distinct(each for source in sources for each in _line_of(source, False))
 
 
-def _entry(release: Release) -> Statement:
-    names = {"name": release.folder.resolve().name, "manifest_sha256": release.identity}
-    return names | own_terms(release.design.budget)
+def _line_of(source: Release, of_households: bool) -> list[Statement]:
+    """A source and its ancestors. If its rows turn out to be households, so may those that it rests on."""
+    names = {"name": source.folder.resolve().name, "manifest_sha256": source.identity}
+    line = [names | own_terms(source.design.budget), *_ancestors_of(source)]
+    return list(map(_as_households, line)) if of_households and line[0]["record"] == "person" else line
+
+
+def _as_households(ancestor: Statement) -> Statement:
+    """One that made the join, or that hides a whole household, has allowed for it already."""
+    joined = ancestor.get("record", "person") != "person" or "max_persons" in ancestor
+    return ancestor if joined or ancestor.get("protect") != "person" else ancestor | {"household_rows": True}
 
 
 def _ancestors_of(release: Release) -> list[Statement]:
-    if "ancestors" in release.manifest["privacy"]:
-        return list(release.manifest["privacy"]["ancestors"])
-    ties = zip(release.design.rules.borrowed, release.manifest["ties"], strict=True)
-    return _distinct(each for borrowed, tie in ties for each in _traced(release, borrowed.release.name, tie))
+    """What an older release does not record of a source is known if the source's folder lies alongside.
+
+    Without the folder, a source of households is taken to have made no join, which can only overstate.
+    """
+    privacy, households = release.manifest["privacy"], household_sources(release.pipeline)
+    stored: list[Statement] = privacy.get("ancestors", [])
+    if "record" in privacy:
+        return stored
+    found = []
+    for borrowed, tie in zip(release.design.rules.borrowed, release.manifest["ties"], strict=True):
+        name, identity = borrowed.release.name, tie["manifest_sha256"]
+        if source := _beside(release, name, identity):
+            found += _line_of(source, borrowed.release in households)
+        elif not stored:  # Format 1 keeps only a source's name, hash and budget.
+            found.append({"name": name, "manifest_sha256": identity, "exact": tie["privacy"]})
+        elif borrowed.release in households:
+            stored = list(map(_as_households, stored))
+    known = {each["manifest_sha256"]: each for each in _distinct(found)}
+    amended = [each | known.get(each["manifest_sha256"], {}) | {"name": each["name"]} for each in stored]
+    return amended or _distinct(found)
 
 
-def _traced(release: Release, name: str, tie: Statement) -> list[Statement]:
-    """Format 1 keeps a source's name, hash and budget. The rest is known if its folder lies alongside."""
+def _beside(release: Release, name: str, identity: str) -> Release | None:
     with suppress(UserError, CheckError):
         source = Release.open(release.folder.resolve().parent / name)
-        if source.identity == tie["manifest_sha256"]:
-            return lineage([source])
-    return [{"name": name, "manifest_sha256": tie["manifest_sha256"], "exact": tie["privacy"]}]
+        if source.identity == identity:
+            return source
+    return None
 
 
 def _distinct(ancestors: Iterable[Statement]) -> list[Statement]:
-    """Two small releases can draw the same noise by chance, so the hash alone does not show one release."""
-    return list({(each["name"], each["manifest_sha256"]): each for each in ancestors}.values())
+    """Each once, with all that any route says of it.
+
+    Two small releases can draw the same noise by chance, so the hash alone does not show one release.
+    """
+    merged: dict[tuple[str, str], Statement] = {}
+    for each in ancestors:
+        merged.setdefault((each["name"], each["manifest_sha256"]), {}).update(each)
+    return list(merged.values())

@@ -29,6 +29,8 @@ def check_claims(release: Release) -> None:
         statement = state(budget, privacy.get("ancestors", []), privacy.get("ledger_charged"))
     except (Refused, UserError) as error:
         raise CheckError(f"{NAME}: {error}") from None
+    if "record" not in privacy:  # The first releases of format 2 left it out.
+        del statement["record"]
     for key in statement.keys() - _PROSE if "ancestors" in privacy else _FORMAT_1_KEYS:
         if privacy.get(key) != statement[key]:
             raise CheckError(f"{NAME}: privacy.{key} should be {statement[key]}")

@@ -8,7 +8,7 @@ import pandas as pd
 
 from topdown.common.display import Displayed
 from topdown.common.terminal import printable
-from topdown.privacy.statement import Statement, budget_text, invariants
+from topdown.privacy.statement import Statement, budget_text, household_neighbours, invariants
 from topdown.release.ancestry import statement_of
 from topdown.release.reader import Release
 
@@ -91,6 +91,8 @@ def _privacy(statement: Statement) -> Iterator[tuple[str, str]]:
         yield "Rests on", f"{each['name']}: {budget_text(each)}; {terms}"
     if combined := statement.get("combined"):
         yield "Combined", f"{'' if combined['complete'] else 'at least '}{budget_text(combined)}"
+    if neighbours := household_neighbours(statement):
+        yield "Neighbours", f"a person's change {neighbours}"
     if "void" in statement:
         yield "WARNING", statement["void"]
     if any(each.get("neighbours") == "local" for each in (statement, *statement["ancestors"])):
@@ -104,6 +106,8 @@ def _relation(terms: Statement) -> str:
     parts = [f"neighbours: {terms['neighbours']}"]
     if terms["protect"] != "person":
         parts.append(f"hides a whole {terms['protect']}")
+    if "household_rows" in terms:
+        parts.append("its rows are taken for households, so it costs a person more")
     if terms["records_per_person"] > 1:
         parts.append(f"up to {terms['records_per_person']} records per {terms['protect']}")
     return "; ".join(parts)

@@ -29,8 +29,8 @@ from topdown.pipeline.design import Design
 from topdown.pipeline.fields import Section
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.sources import TableSource
-from topdown.privacy.statement import Statement, state
-from topdown.release.ancestry import lineage
+from topdown.privacy.statement import Statement
+from topdown.release.ancestry import statement_for
 from topdown.release.manifest import public_pipeline, versions
 from topdown.release.reader import Release
 
@@ -104,7 +104,7 @@ def _arm(variant: Variant, recipe: Recipe, data: Data, fingerprint: str) -> Arm:
         data,
         _hash(facts, simulator.borrowed),
         estimate_costs(design, simulator.batched).core_seconds + attacking,
-        state(budget, lineage(Release.open(each.release) for each in design.rules.borrowed), charged=None),
+        statement_for(design, [Release.open(each.release) for each in design.rules.borrowed]),
         float(budget.epsilon),
         float(budget.delta),
         float(budget.rho),

@@ -92,7 +92,7 @@ def experiment(
         _log.warning(DISCLOSURE)
     folder.mkdir(0o700 if confidential else 0o777, parents=True, exist_ok=True)
     with open_store(folder) as store:
-        failures = run_missing(arms, settings.seeds, store, workers, scheduler)
+        failures = run_missing(arms, settings.seeds, store, workers, scheduler, public=not confidential)
         finished = [Runs.load(arm, settings.seeds, store) for arm in arms if arm.digest not in failures]
         variants_frame = variants_table(arms, finished, failures, criteria)
         return _write(Study(arms, finished, variants_frame, criteria, settings.seeds), folder, confidential)

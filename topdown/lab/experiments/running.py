@@ -14,7 +14,12 @@ _KILLED = "it ended every worker that tried it, which usually means too little m
 
 
 def run_missing(
-    arms: Sequence[Arm], seeds: Sequence[int], store: Store, workers: int | None, address: str | None
+    arms: Sequence[Arm],
+    seeds: Sequence[int],
+    store: Store,
+    workers: int | None,
+    address: str | None,
+    public: bool,
 ) -> dict[str, str]:
     """Store the scores of every arm and seed. Returns why some arms failed, by their digests."""
     distinct = {arm.digest: arm for arm in arms}.values()
@@ -25,7 +30,8 @@ def run_missing(
         return {}
     small = workers is None and sum(arm.seconds + _SCORING_SECONDS for arm, _ in runs) < SMALL_JOB_SECONDS
     failures: dict[str, str] = {}
-    with open_scheduler(1 if small else min(worker_count(workers), len(runs)), address) as scheduler:
+    processes = 1 if small else min(worker_count(workers), len(runs))
+    with open_scheduler(processes, address, public=public) as scheduler:
         for (arm, seed), outcome in scheduler.each(
             "Running the variants",
             attempt,
