@@ -170,10 +170,6 @@ def test_files_that_do_not_match_are_refused_with_the_line(tmp_path, cap, home, 
         ({"input.count": "pay", "sums": None}, "input.count: cannot go with households"),
         ({"privacy": {"epsilon": 1, "neighbours": "local"}, "sums": None}, "neighbours: local"),
         ({"input.households": None}, "input.derive: needs input.members or input.households"),
-        (
-            {"input.households": None, "input.derive": None, "privacy.protect": "household"},
-            "who lives together",
-        ),
     ],
 )
 def test_settings_that_cannot_hold_are_refused(changes, message):

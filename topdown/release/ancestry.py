@@ -9,8 +9,9 @@ from topdown.pipeline.design import Design
 from topdown.pipeline.households import household_sources
 from topdown.privacy import ledger
 from topdown.privacy.accounting import figure
-from topdown.privacy.statement import Statement, cost_to, own_terms, state
+from topdown.privacy.statement import Statement, cost_to, own_terms
 from topdown.release.reader import Release
+from topdown.release.wording import worded
 
 
 def statement_of(release: Release) -> Statement:
@@ -23,10 +24,10 @@ def statement_of(release: Release) -> Statement:
         return stored
     budget, ancestors, charged = release.design.budget, _ancestors_of(release), stored.get("ledger_charged")
     try:
-        return state(budget, ancestors, charged)
+        return worded(budget, ancestors, charged)
     except UserError as error:
         void = f"This release has no guarantee as a whole. {error}."
-        return state(budget, [], charged) | {"ancestors": ancestors, "void": void}
+        return worded(budget, [], charged) | {"ancestors": ancestors, "void": void}
 
 
 def statement_for(design: Design, sources: Sequence[Release]) -> Statement:
@@ -37,7 +38,7 @@ def statement_for(design: Design, sources: Sequence[Release]) -> Statement:
         for borrowed, source in zip(design.rules.borrowed, sources, strict=False)
         for each in _line_of(source, borrowed.release in households)
     )
-    return state(design.budget, _distinct(ancestors), charged=bool(design.pipeline.privacy.ledger))
+    return worded(design.budget, _distinct(ancestors), charged=bool(design.pipeline.privacy.ledger))
 
 
 def arrears(design: Design, run_id: str) -> list[ledger.Charge]:

@@ -8,9 +8,10 @@ import pandas as pd
 
 from topdown.common.display import Displayed
 from topdown.common.terminal import printable
-from topdown.privacy.statement import Statement, budget_text, household_neighbours, invariants
+from topdown.privacy.statement import Statement
 from topdown.release.ancestry import statement_of
 from topdown.release.reader import Release
+from topdown.release.wording import budget_text, household_neighbours, invariants
 
 SEEDED = (
     "NOT PRIVATE: this release was made with a seed, or from one that was. Whoever guesses the seed can "

@@ -11,9 +11,9 @@ from topdown.lab.evaluation.targets import is_met, shown
 from topdown.lab.reports.page import Grid, Plots, Section
 from topdown.lab.reports.plots import Bars, Lines, Map, Series
 from topdown.lab.reports.words import number, percent, verdict
-from topdown.privacy.statement import disclosures, guarantee
 from topdown.release.ancestry import statement_of
 from topdown.release.reader import Release
+from topdown.release.wording import disclosures, guarantee
 
 _FEWEST_AREAS = 10
 """A level with fewer areas than this is not plotted by band."""

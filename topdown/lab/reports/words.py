@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 
 from topdown.privacy.accounting import figure
-from topdown.privacy.statement import Statement, invariants
+from topdown.privacy.statement import Statement
+from topdown.release.wording import invariants
 
 MET, MISSED = "met", "missed"
 _LONGEST_EPSILON = 27
