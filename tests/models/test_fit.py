@@ -13,6 +13,7 @@ from scipy.optimize import minimize
 import topdown
 from topdown.cli import main
 from topdown.models.learner import Learner
+from topdown.models.settings import SCALING_EPOCHS
 from topdown.privacy.gradients import clipped_sum
 from topdown.privacy.mechanisms import Gaussian
 
@@ -47,6 +48,30 @@ def test_a_linear_model_at_a_huge_budget_is_least_squares_on_the_clipped_values(
     assert estimates(fitted) == pytest.approx(best, rel=0.02)
 
 
+@pytest.mark.parametrize("ends", [(0, 500_000), (-(10**12), 10**15)])
+@pytest.mark.parametrize(
+    ("privacy", "error"), [({"rho": 10**6}, 0.01), ({"epsilon": 1, "delta": "1e-6"}, 0.15)]
+)
+def test_numbers_that_fill_little_of_their_ranges_are_fitted_as_well(tmp_path, ends, privacy, error):
+    rng, wide = np.random.default_rng(0), {"number": dict(zip(("from", "to"), ends, strict=True))}
+    people = pd.DataFrame({"pay": rng.lognormal(10, 0.5, 5000), "year": rng.integers(2015, 2025, 5000)})
+    people["spend"] = 0.3 * people["pay"] + 900 * (people["year"] - 2000) + rng.normal(0, 2000, 5000)
+    model = {"outcome": {"column": "spend", **wide}, "predictors": {"pay": wide, "year": wide}}
+    fitted = topdown.fit(model | {"privacy": privacy}, tmp_path / "out", input=people, seed=1)
+    best = np.linalg.lstsq(np.column_stack([np.ones(5000), people[["pay", "year"]]]), people["spend"])[0]
+    assert estimates(fitted) == pytest.approx(best, rel=error)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_number_that_nearly_all_records_share_is_not_scaled_to_that_value(tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    people = pd.DataFrame({"x": np.where(rng.random(5000) < 0.05, rng.uniform(0, 100, 5000), 7)})
+    number = {"number": {"from": 0, "to": 100}}
+    model = {"outcome": {"column": "y", **number}, "predictors": {"x": number}, "privacy": {"rho": "1/40"}}
+    fitted = topdown.fit(model, tmp_path / "out", input=people.assign(y=people["x"] / 2), seed=seed)
+    assert estimates(fitted)[1] == pytest.approx(0.5, abs=0.15)
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_no_gradient_however_wild_adds_more_than_the_reach(seed):
     class Wild:
@@ -75,7 +100,7 @@ def test_each_epoch_uses_each_record_once_and_the_noise_spends_the_budget(
         Learner, "gradients", lambda self, rows: seen.append(len(rows)) or gradients(self, rows)
     )
     fit(tmp_path / "out", **{"privacy": {"rho": "1/3", "neighbours": neighbours}}, **QUICK)
-    assert len(variances) == 6 and sum(seen[:3]) == sum(seen[3:]) == len(PEOPLE)
+    assert len(variances) == 3 * (SCALING_EPOCHS + 2) and sum(seen) == (SCALING_EPOCHS + 2) * len(PEOPLE)
     assert sum((reaches * 2**16) ** 2 / (2 * each) for each in variances[::3]) == Fraction(1, 3)
 
 

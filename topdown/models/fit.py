@@ -14,7 +14,7 @@ import pandas as pd
 from topdown.common.errors import UserError
 from topdown.common.files import create_exclusively
 from topdown.common.locks import lock
-from topdown.models.fitted import MODEL, Fitted, encode_model, read_model
+from topdown.models.fitted import MODEL, Fitted, read_model
 from topdown.models.learner import Learner
 from topdown.models.records import read_variables
 from topdown.models.settings import Regression
@@ -69,18 +69,14 @@ def _train(settings: Regression, folder: Path, private: Path, seed: int | None) 
     run = ledger.Run(hashlib.sha256(run_id + bytes(folder)).hexdigest()[:32], folder.name, seed is not None)
     if terms:
         ledger.check(terms, ledger.Charge.of(budget, run))
-    records, learner = read_variables(settings), Learner(settings)
+    records, learner = read_variables(settings), Learner(settings, private=seed is None)
     if not note.exists():
         create_exclusively(note, run_id)
     folder.mkdir(exist_ok=True)
     if seed is not None:
         folder.chmod(0o700)
-
-    def encode() -> bytes:
-        return encode_model(settings, learner.coefficients(), private=seed is None)
-
     files = folder / MODEL, private / "receipt"
-    train_once(budget, (terms, run), files, records, learner, settings.training.batches, encode, seed)
+    train_once(budget, (terms, run), files, records, learner, seed)
 
 
 @contextmanager

@@ -24,8 +24,8 @@ _COLUMNS = ["predictor", "category", "coefficient"]
 _CAVEAT = (
     "The coefficients carry privacy noise as well as sampling error, and no standard errors are given. Those "
     "of rare categories are the least reliable, and are pulled towards their predictor's average. Numbers "
-    "were clipped to their declared ends, and records with very large residuals count for less. Each "
-    "predictor's first category is its reference."
+    "were clipped to their declared ends, and records with very large residuals or outlying numbers "
+    "count for less. Each predictor's first category is its reference."
 )
 
 
@@ -67,7 +67,7 @@ class Fitted(Displayed):
 
 def encode_model(model: Regression, coefficients: Sequence[tuple[str, str, float]], private: bool) -> bytes:
     statement = state(model.budget(), [], charged=bool(model.privacy.ledger))
-    statement["exact_disclosures"] = "None. The scales and categories are declared in the model."
+    statement["exact_disclosures"] = "None. The ranges and categories are declared in the model."
     content = {
         "format_version": FORMAT_VERSION,
         "private": private,

@@ -17,7 +17,7 @@ MOST_VALUES = 250_000_000
 
 
 def read_variables(model: Regression) -> Floats:
-    """`(records, variables)`: a number scaled to lie from -1 to 1, and a category as its position."""
+    """`(records, variables)`: a number as its position in its range, and a category as its index."""
     variables = list(zip(model.columns, model.variables, strict=True))
     numeric = [name for name, variable in variables if variable.number]
     parts, values = [np.zeros((0, len(variables)), np.float32)], 0
@@ -43,4 +43,4 @@ def _scaled(column: Column, number: Number) -> Floats:
         column.refuse(missing, "is missing. Give its number a missing value, or choose rows with input.where")
     values = np.where(missing, float(number.missing or 0), values)
     column.refuse(~np.isfinite(values), "is not a number")
-    return np.asarray(2 * (values.clip(low, high) - low) / (high - low) - 1)
+    return number.position(values.clip(low, high))

@@ -1,12 +1,13 @@
-"""The model file of `topdown fit`. Every scale and category is declared here, and none is learned."""
+"""The model file of `topdown fit`. Every range and category is declared here, and is public."""
 
 import math
 from dataclasses import replace
 from fractions import Fraction
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from pydantic import Field, model_validator
 
+from topdown.common.arrays import Floats
 from topdown.common.errors import UserError, unknown
 from topdown.common.margins import Margin
 from topdown.pipeline.attributes import Attribute
@@ -17,9 +18,13 @@ from topdown.pipeline.reading import TableFile
 from topdown.privacy.proposal import Budget
 from topdown.privacy.sensitivity import Amount, Contribution
 
+_Values = TypeVar("_Values", float, Floats)
+
 MOST_TERMS = 2000
 _GRADIENT = Amount("gradient", -(2**16), 2**16)
 """The longest gradient is this many whole units, so rounding loses under a part in 10,000 of a term."""
+SCALING_EPOCHS, _SCALING_SHARE = 3, Fraction(1, 40)
+"""The epochs that find the numbers' scales before training, and the share of the budget that each takes."""
 
 
 class Number(Section):
@@ -35,6 +40,19 @@ class Number(Section):
         if float(self.low) >= float(self.high):
             raise KeyProblem(f"must be above from, which is {self.low}", "to")
         return self
+
+    @property
+    def width(self) -> float:
+        return float(self.high - self.low)
+
+    @property
+    def origin(self) -> float:
+        """The value nearest to zero. Measured from there, values keep their digits in any range."""
+        return min(max(0.0, float(self.low)), float(self.high))
+
+    def position(self, value: _Values) -> _Values:
+        """The distance from the origin, in widths."""
+        return (value - self.origin) / self.width
 
 
 class Variable(Section):
@@ -78,7 +96,7 @@ class Training(Section):
     """In each epoch. Each gets noise of its own, so more batches save time and cost accuracy."""
     learning_rate: Positive = Fraction(1, 10)
     clip: Positive = Fraction(1)
-    """The residual, on the outcome's scale from -1 to 1, past which a record's gradient may be cut."""
+    """The residual past which a record's gradient may be cut, as a probability or in the outcome's reach."""
 
 
 class Regression(Section):
@@ -121,20 +139,19 @@ class Regression(Section):
         hidden: Any = {"input": True, "privacy": {"ledger": {"path"}}}
         return self.model_dump(mode="json", exclude=hidden, exclude_none=True, by_alias=True)
 
-    @property
-    def step_noise(self) -> float:
+    def noise(self, epoch: int) -> float:
         """The standard deviation of the noise on a batch's sum, where the longest gradient is 1."""
-        return math.sqrt(self.budget().every_query[0].noise.variance) / _GRADIENT.reach
+        return math.sqrt(self.budget().every_query[epoch].noise.variance) / _GRADIENT.reach
 
     def budget(self) -> Budget:
-        """The proposal for the kernel: each epoch is one sum of gradients, with an equal share."""
-        unit, epochs = (
-            Contribution(self.privacy.neighbours, self.privacy.records_per_person),
-            self.training.epochs,
-        )
+        """The proposal for the kernel: each epoch is one sum, of histograms or of gradients."""
+        unit = Contribution(self.privacy.neighbours, self.privacy.records_per_person)
+        scalings = SCALING_EPOCHS if any(each.number for each in self.variables) else 0
+        share = (1 - scalings * _SCALING_SHARE) / self.training.epochs
         budget = Budget(*guarantee_of(self.privacy), unit, {"model": {}}, ((),), ((),), ((),))
         try:
-            epoch = noisy_query(budget, "model", "epoch", Margin((), ()), Fraction(1, epochs), _GRADIENT)
+            scaling = noisy_query(budget, "model", "scales", Margin((), ()), _SCALING_SHARE, _GRADIENT)
+            epoch = noisy_query(budget, "model", "epoch", Margin((), ()), share, _GRADIENT)
         except UserError:
             raise UserError("privacy: the budget is too small for any noise that can be drawn") from None
-        return replace(budget, sums=((epoch,) * epochs,))
+        return replace(budget, sums=((scaling,) * scalings + (epoch,) * self.training.epochs,))

@@ -5,7 +5,6 @@ changes one noisy sum, by a vector no longer than the amount's reach. So an epoc
 amount costs, and no amplification by sampling is claimed.
 """
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
@@ -19,18 +18,23 @@ from topdown.privacy.proposal import Budget, Query, check_budget
 from topdown.privacy.randomness import Stream
 from topdown.privacy.store import commit_once
 
-_RECORDS = 1 << 14  # Their gradients are held at once.
+_NUMBERS = 1 << 19  # Of the gradients that are held at once.
 _LARGEST_REACH = 1 << 20  # With 2^40 records and 2^20 coefficients, sums and squared norms fit in 64 bits.
 
 
 class Learner(Protocol):
     """Post-processing, but for `gradients`, each row of which must come from its own record alone."""
 
+    batches: int
+
     def gradients(self, records: Floats) -> Floats:
         """`(records, coefficients)`, at the present coefficients. What is longer than 1 is cut to 1."""
 
     def step(self, gradient: Floats) -> None:
         """Take the noisy sum of one batch's gradients."""
+
+    def encode(self) -> bytes:
+        """What is to be published."""
 
 
 def train_once(
@@ -39,11 +43,9 @@ def train_once(
     files: tuple[Path, Path],
     records: Floats,
     learner: Learner,
-    batches: int,
-    encode: Callable[[], bytes],
     seed: int | None,
 ) -> None:
-    """Check, charge, and commit what `encode` makes of the trained learner, unless that is done already.
+    """Check, charge, and commit the trained learner, unless that is done already.
 
     Each query of the budget is an epoch. `files` are the part and its receipt.
     """
@@ -58,25 +60,25 @@ def train_once(
     def train() -> bytes:
         stream = Stream.open(seed, "gradients")
         for noise, reach in epochs:
-            chosen = uniform(batches, len(records), stream)
-            for batch in range(batches):
+            chosen = uniform(learner.batches, len(records), stream)
+            for batch in range(learner.batches):
                 total = clipped_sum(learner, records[chosen == batch], reach)
                 learner.step(noise.draw(total, stream) / reach)
-        return encode()
+        return learner.encode()
 
     commit_once(*files, train)
 
 
 def clipped_sum(learner: Learner, records: Floats, reach: int) -> Ints:
     """The sum of the records' gradients, each scaled to whole numbers and no longer than `reach`."""
-    sums = []
-    for start in range(0, len(records) or 1, _RECORDS):
-        gradients = np.nan_to_num(learner.gradients(records[start : start + _RECORDS]))
+    total = np.zeros(learner.gradients(records[:0]).shape[1], np.int64)
+    at_once = 1 + _NUMBERS // len(total)
+    for start in range(0, len(records), at_once):
+        gradients = np.nan_to_num(learner.gradients(records[start : start + at_once]))
         lengths = np.sqrt(np.einsum("ij,ij->i", gradients, gradients))
         whole = (gradients * (reach / np.maximum(lengths, 1))[:, None]).clip(-reach, reach).astype(np.int64)
         # Rounding towards zero shortens a gradient. Integers, and no float, have the last word.
-        sums.append(whole[np.einsum("ij,ij->i", whole, whole) <= reach**2].sum(axis=0))
-    total: Ints = np.sum(sums, axis=0)
+        total += whole[np.einsum("ij,ij->i", whole, whole) <= reach**2].sum(axis=0)
     return total
 
 
