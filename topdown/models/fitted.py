@@ -14,9 +14,10 @@ from topdown.common.errors import UserError
 from topdown.common.files import replacing
 from topdown.common.terminal import table
 from topdown.models.settings import Regression
-from topdown.privacy.statement import Statement, budget_text, guarantee, state
+from topdown.privacy.statement import Statement
 from topdown.publish.exports.files import inert
 from topdown.release.summary import LEDGER, SEEDED
+from topdown.release.wording import budget_text, guarantee, worded
 
 MODEL = "model.json"
 FORMAT_VERSION = 1
@@ -66,7 +67,7 @@ class Fitted(Displayed):
 
 
 def encode_model(model: Regression, coefficients: Sequence[tuple[str, str, float]], private: bool) -> bytes:
-    statement = state(model.budget(), [], charged=bool(model.privacy.ledger))
+    statement = worded(model.budget(), [], charged=bool(model.privacy.ledger))
     statement["exact_disclosures"] = "None. The ranges and categories are declared in the model."
     content = {
         "format_version": FORMAT_VERSION,
