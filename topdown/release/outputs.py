@@ -1,15 +1,19 @@
 """Where a command may write, and how: never inside a release, and all of its files or none."""
 
+import errno
 import os
+import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, gettempdir
 
 from topdown.common.errors import UserError
+from topdown.common.locks import lock
 from topdown.release.manifest import release_around
 
 _UNFINISHED = ".unfinished-"
+_DRAFT = "topdown-draft"
 
 
 def check_folder(folder: Path) -> None:
@@ -33,42 +37,76 @@ def refuse_existing(paths: Iterable[Path]) -> None:
 
 @contextmanager
 def new_folder(out: Path, *, confidential: bool = False) -> Iterator[Path]:
-    """As `staged`, for a folder that must be new or empty. What a killed command left does not count."""
+    """As `staged`, for a folder that must be new or empty. What a killed command left there is deleted."""
     check_folder(out)
     if out.exists() and not all(path.name.startswith(_UNFINISHED) for path in out.iterdir()):
         raise UserError(f"{out}: exists and is not an empty folder; choose another --out")
-    with staged(out, confidential=confidential) as scratch:
-        yield scratch
+    for leftover in out.glob(f"{_UNFINISHED}*"):
+        shutil.rmtree(leftover, ignore_errors=True)
+    with staged(out, confidential=confidential) as draft:
+        yield draft
 
 
 @contextmanager
 def staged(folder: Path, *, replace: bool = False, confidential: bool = False) -> Iterator[Path]:
-    """An owner-only scratch folder, whose files move into `folder` if the block succeeds.
+    """A draft folder, whose files move into `folder` if the block succeeds.
 
+    The draft lies outside `folder`, so that a killed command leaves nothing there to be published.
     A file that is there already is refused, unless it is to be replaced. Confidential files are
     for their owner alone, and so is the folder if it is made here.
     """
     check_folder(folder)
     try:
-        existed = folder.exists()
-        folder.mkdir(0o700 if confidential else 0o777, parents=True, exist_ok=True)
-        try:
-            with TemporaryDirectory(prefix=_UNFINISHED, dir=folder) as scratch:
-                yield Path(scratch)
-                _move(Path(scratch), folder, replace, confidential)
-        finally:
-            if not existed and not any(folder.iterdir()):
-                folder.rmdir()
+        with _draft(_outside(folder.resolve())) as draft:
+            yield draft
+            if confidential:
+                for path in draft, *draft.iterdir():
+                    path.chmod(0o700 if path.is_dir() else 0o600)
+            _deliver(draft, folder, replace)
     except OSError as error:
         raise UserError(f"{error.filename or folder}: {error.strerror or error}") from None
 
 
-def _move(scratch: Path, folder: Path, replace: bool, confidential: bool) -> None:
-    # Pipelines come last, so that a folder that has one is whole.
-    files = sorted(scratch.iterdir(), key=lambda file: file.suffix == ".yaml")
+def _outside(folder: Path) -> Path:
+    """Where a draft is kept: above the folder, so that its files need no copying, if that can be."""
+    above = next((each for each in folder.parents if each.exists()), folder)
+    usable = os.access(above, os.W_OK | os.X_OK) and not os.path.ismount(folder)
+    return above if usable else Path(gettempdir())
+
+
+@contextmanager
+def _draft(place: Path) -> Iterator[Path]:
+    """A new folder that only its owner can reach. The drafts that killed commands left here are deleted."""
+    for other in place.glob(f"{_UNFINISHED}*/{_DRAFT}"):
+        with suppress(UserError, OSError), lock(other.with_name("lock"), "still being written"):
+            shutil.rmtree(other.parent)
+    with TemporaryDirectory(prefix=_UNFINISHED, dir=place) as holder, ExitStack() as held:
+        with suppress(OSError):  # A share may have no locks. Then no other command can delete it either.
+            held.enter_context(lock(Path(holder, "lock"), f"{holder} is in use"))
+        draft = Path(holder, _DRAFT)
+        draft.mkdir()
+        yield draft
+
+
+def _deliver(draft: Path, folder: Path, replace: bool) -> None:
+    """A new folder appears whole, in one step. In one that exists, each file does."""
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(OSError):  # Another command may have made it meanwhile.
+            draft.rename(folder)
+            return
     if not replace:
-        refuse_existing(folder / file.name for file in files)
-    for file in files:
-        if confidential:
-            file.chmod(0o700 if file.is_dir() else 0o600)
+        refuse_existing(folder / file.name for file in draft.iterdir())
+    try:
+        _move_files(draft, folder)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        with _draft(folder) as copy:
+            _move_files(shutil.copytree(draft, copy, dirs_exist_ok=True), folder)
+
+
+def _move_files(draft: Path, folder: Path) -> None:
+    # Pipelines come last, so that a folder that has one is whole.
+    for file in sorted(draft.iterdir(), key=lambda file: file.suffix == ".yaml"):
         file.replace(folder / file.name)

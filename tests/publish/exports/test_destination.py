@@ -1,4 +1,7 @@
 import shutil
+import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -42,7 +45,34 @@ def test_a_damaged_release_fails_its_check_and_leaves_nothing(release, tmp_path)
 
 def test_what_a_killed_export_left_does_not_block_the_next(release, tmp_path):
     (tmp_path / ".unfinished-1").mkdir()
-    assert (export(release, tmp_path, format="xlsx") / "tables.xlsx").is_file()
+    assert [path.name for path in export(release, tmp_path, format="xlsx").iterdir()] == ["tables.xlsx"]
+
+
+KILLED_BEFORE_DELIVERY = """
+import os, signal, sys
+from topdown.cli.entry import main
+
+def kill(event, arguments):
+    if event == "os.rename" and "public" in os.fspath(arguments[1]).split(os.sep):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+sys.addaudithook(kill)
+main(sys.argv[1:])
+"""
+
+
+@pytest.mark.parametrize(
+    ("command", "out", "files"),
+    [("export --format microdata", "public", 4), ("tabulate --geography region", "public/t.csv", 1)],
+)
+def test_a_killed_command_leaves_nothing_to_publish_and_can_run_again(release, tmp_path, command, out, files):
+    public = tmp_path / "public"
+    public.mkdir()
+    arguments = [*command.split(), str(release), "--out", str(tmp_path / out)]
+    killed = subprocess.run([sys.executable, "-c", KILLED_BEFORE_DELIVERY, *arguments], check=False)
+    assert killed.returncode == -signal.SIGKILL and not list(public.iterdir())
+    assert main(arguments) == 0
+    assert list(tmp_path.iterdir()) == [public] and len(list(public.iterdir())) == files
 
 
 @pytest.mark.parametrize(
