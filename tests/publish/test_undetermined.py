@@ -57,10 +57,15 @@ def test_an_export_keeps_the_subtotals_that_are_determined_and_says_why_the_rest
     assert "left empty, which does not mean zero" in rows[1][0] and rows[-1][2:6] == (1000, 500, None, None)
 
 
-def test_microdatas_notes_say_which_tables_it_supports(release, tmp_path):
-    text = " ".join(
-        (export(release, tmp_path, format="microdata") / "methods.txt").read_text("utf-8").split()
-    )
+def test_microdata_with_unmeasured_crossings_is_refused_or_marked(release, tmp_path):
+    with pytest.raises(UserError, match=r"Nothing measures age by job.*--modelled"):
+        export(release, tmp_path, format="microdata")
+    assert not list(tmp_path.iterdir())
+    export(release, tmp_path, format="microdata", modelled=True)
+    assert set(read_csv(tmp_path / "microdata.csv").MODELLED) == {"modelled"}
+    assert "MODELLED" in set(read_csv(tmp_path / "dictionary.csv").column)
+    text = " ".join((tmp_path / "methods.txt").read_text("utf-8").split())
+    assert "Modelled records. Nothing measures age by job" in text
     assert "In each country and ward: age; job." in text and "Any other cross-tabulation" in text
 
 
@@ -110,7 +115,7 @@ def test_every_output_works_where_the_cells_are_too_many_to_list(tmp_path):
     for options in {}, {"replicates": replicate(release, tmp_path / "replicates", runs=5)}:
         found = tabulate(release, "ward", "a", interval=0.99, **options)
         assert pd.Series(truth).between(found["lower"], found["upper"]).mean() > 0.9
-    records = pd.read_csv(export(release, tmp_path / "records.csv", format="microdata"))
+    records = pd.read_csv(export(release, tmp_path / "records.csv", format="microdata", modelled=True))
     assert len(records) == tabulate(release, "ward", names, modelled=True)["count"].sum()
     book = openpyxl.load_workbook(export(release, tmp_path / "t.xlsx", format="xlsx", **options))
     assert book.sheetnames[1:-2] == [*names, "ab"]

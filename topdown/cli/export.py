@@ -19,7 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--areas", metavar="FILE", help="csv, xlsx: your own list of areas, whose columns --tables may name")
     add("--replicates", metavar="DIR", help="csv, xlsx: add margins of error, from `topdown replicate`")
     add("--interval", type=float, metavar="0.9", help="the margins' coverage")
-    add("--modelled", action="store_true", help="csv, xlsx: show and mark figures that nothing measured")
+    add("--modelled", action="store_true", help="write and mark figures or records that nothing measured")
     add("--housing", metavar="DIR", help="pl94: a release of housing units, for table H1")
 
 

@@ -31,6 +31,8 @@ _RECORD_FILES = (".csv", ".txt", ".gz", ".parquet")
 FORMATS = {"microdata": _RECORD_FILES, "ppmf": _RECORD_FILES, "pl94": (), "csv": (), "xlsx": (".xlsx",)}
 """Each format, and the endings of a path that names its one main file."""
 _TABLES = ("csv", "xlsx")
+_OTHER_FORMATS = {"housing": ("pl94",), "modelled": (*_TABLES, "microdata", "ppmf")}
+"""For the options that do not go with tables alone."""
 _ABOUT = "Each table has a row for every area and a column for every figure, zeros included."
 _log = logging.getLogger("topdown")
 
@@ -53,7 +55,8 @@ def export(
     For `csv` and `xlsx`, `tables` is a YAML file, or its content, whose `tables` replace the release's own,
     with any new recodes, labels and overlays. Its tables may also name columns of your own list of `areas`.
     `replicates`, a folder made by `replicate`, adds margins of error for the `interval`, by default 0.9.
-    A figure that nothing measured is empty, or marked if `modelled` ones are asked for.
+    A figure that nothing measured is empty, or marked if `modelled` ones are asked for. Records whose
+    crossings were not all measured are refused unless `modelled`, and are then marked.
     For `pl94`, `housing` is a release of housing units that gives table H1.
     """
     options = {"tables": tables, "areas": areas, "interval": interval, "replicates": replicates}
@@ -67,9 +70,9 @@ def export(
         progress("Exporting"),
     ):
         if format == "microdata":
-            export_microdata(source, destination)
+            export_microdata(source, destination, modelled)
         elif format == "ppmf":
-            export_ppmf(source, destination)
+            export_ppmf(source, destination, modelled)
         elif format == "pl94":
             export_pl94(source, homes, destination)
         else:
@@ -86,7 +89,7 @@ def _check_options(format: str, options: Mapping[str, object]) -> None:
     if format not in FORMATS:
         raise UserError(unknown("format", format, FORMATS))
     for option, given in options.items():
-        formats = ("pl94",) if option == "housing" else _TABLES
+        formats = _OTHER_FORMATS.get(option, _TABLES)
         if given is not None and format not in formats:
             raise UserError(f"--{option} goes with --format {' or '.join(formats)}, not {format}")
     if options["interval"] is not None and options["replicates"] is None:
@@ -98,12 +101,13 @@ def _export_tables(publication: Publication, showing: Showing, format: str, dest
     tables = publication.tables or default_tables(pipeline, release.design.dealt)
     asked: list[Table | Sum] = [*tables.values(), *(pipeline.sums or {}).values()]
     used = [Breakdown(pipeline.cells, each.by, each.where) for each in asked]
+    used += [Breakdown(pipeline.cells, each.by or ()) for each in pipeline.medians or ()]
     with TemporaryDirectory(dir=destination.folder) as scratch:
         layout = Layout(publication, Source.of(release, showing.replicates, used, Path(scratch)), showing)
         make = layout.grid if publication.tables else layout.default_grid
         grids = [make(name, table) for name, table in tables.items()]
         grids += map(layout.sum_grid, pipeline.sums or ())
-        grids += median_grids(publication, bool(showing.replicates))
+        grids += median_grids(layout)
         for grid in grids:
             for warning in grid.warnings:
                 _log.warning("%s: %s", grid.name, warning)

@@ -93,7 +93,7 @@ def _complete(original: Original, job: _Job, runs: int, workers: int | None, add
     missing = [run for run in range(1, runs + 1) if not stored.run_folder(job.out, run).exists()]
     if missing:
         processes = min(_processes(release, len(missing), workers), len(missing))
-        with open_scheduler(processes, address, job.scratch) as scheduler:
+        with open_scheduler(processes, address, job.scratch, public=original.private) as scheduler:
             for _ in scheduler.each("Replicating", _make, {run: (job, run) for run in missing}):
                 pass
 

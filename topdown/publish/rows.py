@@ -1,5 +1,6 @@
 """A table laid out long, as `tabulate` gives it: a row for each area and entry."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -40,9 +41,7 @@ class LongTable:
     share: bool = False
     sums: SumFigures | None = None
     unbiased: tuple[Unbiased, Ints] | None = None
-    noticed: dict[str, int] = field(
-        default_factory=lambda: {"undetermined": 0, "no estimate": 0, "outside": 0}
-    )
+    noticed: Counter[str] = field(default_factory=Counter)
     """How many such counts have been written."""
 
     @property
@@ -99,6 +98,8 @@ class LongTable:
         if count := self.noticed["no estimate"]:
             yield f"The release's own measurements give no unbiased estimate for {count:,} of the counts."
         yield from about_clipping(f"by {', '.join(self.breakdown.by) or 'area'}", {place: self.figures})
+        if self.noticed["share of nobody"]:
+            yield "A share is left empty where the release counts nobody in the area."
         if self.sums:
             yield about_sum(self.pipeline, self.sums.name)
         if self.unbiased:
@@ -128,6 +129,8 @@ class LongTable:
 
     def _statistics(self, rows: slice) -> dict[str, Statistic]:
         block = self.figures.read(rows)
+        if self.share:
+            self.noticed["share of nobody"] += int((block.totals[0] == 0).sum())
         statistics = {"count": block.counts} | ({"share": block.shares} if self.share else {})
         return statistics | (self.sums.statistics(block) if self.sums else {})
 

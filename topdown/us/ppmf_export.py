@@ -8,8 +8,7 @@ import pyarrow.compute as pc
 
 from topdown.common.errors import UserError
 from topdown.publish.exports.destination import Destination
-from topdown.publish.exports.files import write_rows
-from topdown.publish.exports.microdata import ABOUT, records, spelled, write_areas
+from topdown.publish.exports.microdata import RecordFile, records, spelled, write_areas
 from topdown.publish.exports.notes import Entry, write_notes
 from topdown.release.reader import Release
 from topdown.us.census import ATTRIBUTES, PREFIXES, SHAPE
@@ -26,7 +25,7 @@ _AREA = {  # The digits of a block's id that each column holds.
 _RECORD_TYPES = {"3": "In a housing unit", "5": "In group quarters"}
 
 
-def export_ppmf(release: Release, destination: Destination) -> None:
+def export_ppmf(release: Release, destination: Destination, modelled: bool) -> None:
     margin = bureau_margin(release.pipeline.cells, list(ATTRIBUTES))
     if margin is None:
         raise UserError(
@@ -52,8 +51,14 @@ def export_ppmf(release: Release, destination: Destination) -> None:
             yield pa.table(parts | values)
 
     path = destination.main(PPMF_FILE)
-    write_rows(path, tables(), release.private, quoted=False)
+    file = RecordFile.of(release, path, [axis.name for axis in margin.axes], modelled)
+    file.write(tables(), quoted=False)
     entries = [Entry(path.name, name, f"{area} code, as text") for name, (area, _, _) in _AREA.items()]
     for name, (_, labels) in columns.items():
         entries += [Entry(path.name, name, label, code) for code, label in labels.items()]
-    write_notes(destination, [release], ABOUT, entries + write_areas(release, destination, "geoid"))
+    write_notes(
+        destination,
+        [release],
+        file.about,
+        entries + file.entries + write_areas(release, destination, "geoid"),
+    )

@@ -39,3 +39,11 @@ def test_more_records_than_the_limit_are_refused_at_once(tmp_path):
     with pytest.raises(UserError, match="records; the limit on rows is 5,000,000,000"):
         export(make_release(tmp_path / "release", 1, mean=10**8), tmp_path / "out", format="microdata")
     assert not (tmp_path / "out").exists()
+
+
+def test_records_are_modelled_unless_their_crossing_is_measured_in_the_smallest_areas(release, tmp_path):
+    assert list(read_csv(export(release, tmp_path / "all.csv", format="microdata", modelled=True))) == COLUMNS
+    split = {"nation": 1, "region": 1, "village": {"weight": 1, "queries": {"total": 1}}}
+    coarse = make_release(tmp_path / "release", privacy__split=split)
+    with pytest.raises(UserError, match="below the level region"):
+        export(coarse, tmp_path / "coarse.csv", format="microdata")

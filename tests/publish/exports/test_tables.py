@@ -1,4 +1,5 @@
 import numpy as np
+import openpyxl
 import pandas as pd
 import pytest
 from exported import AREAS, SETTINGS, counts, make_release, read_csv
@@ -78,10 +79,36 @@ def test_medians_are_a_table_too(seeded, tmp_path):
     found = read_csv(tmp_path / "medians.csv").replace("'=north", "=north")
     for level in "region", "village":
         drawn = pd.read_parquet(seeded / "medians" / f"{level}.parquet").set_index("area")["median"]
-        assert (
-            found[found.geography == level].set_index("area")["Median band"].to_dict()
-            == drawn.map(labels).to_dict()
-        )
+        shown = found[found.geography == level].set_index("area")["Median band"]
+        assert shown.to_dict() == {
+            area: "" if area == "003" else labels[each] for area, each in drawn.items()
+        }
+
+
+def test_a_median_of_nobody_is_left_empty_with_the_reason(seeded, tmp_path):
+    found = read_csv(export(seeded, tmp_path / "csv", format="csv") / "medians.csv").set_index("area")
+    assert found.note[found.note != ""].index.tolist() == ["003"] and "counts nobody" in found.note["003"]
+    sheet = openpyxl.load_workbook(export(seeded, tmp_path / "t.xlsx", format="xlsx"))["medians"]
+    assert next(row[-2:] for row in sheet.values if row[1] == "003") == (None, found.note["003"])
+
+
+def test_a_median_is_left_empty_if_noise_alone_could_have_filled_its_group(tmp_path):
+    medians = {"attribute": "age", "levels": ["village"], "share": "1/20"}
+    release = make_release(tmp_path / "release", 1, 100, medians=medians, privacy={"epsilon": 1})
+    assert counts(release, "village").query("area == '003'")["count"].sum() > 0
+    found = read_csv(export(release, tmp_path / "out", format="csv") / "medians.csv")
+    assert found.area[found["Median age"] == ""].tolist() == ["003"]
+
+
+def test_a_median_of_a_group_that_nothing_counted_is_shown_only_as_modelled(tmp_path):
+    medians = {"attribute": "age", "by": ["sex"], "levels": ["region"], "share": "1/4"}
+    queries = {"total": [], "job": ["job"]}
+    release = make_release(tmp_path / "release", 1, medians=medians, queries=queries)
+    for modelled, fate in (False, "Left empty"), (True, "Modelled"):
+        out = export(release, tmp_path / fate, format="csv", modelled=modelled)
+        found = read_csv(out / "medians.csv")
+        assert ((found["Median age / f"] != "") == modelled).all()
+        assert found.note.str.startswith(f"{fate}: nothing measures sex").all()
 
 
 @pytest.mark.parametrize(

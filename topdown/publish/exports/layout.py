@@ -57,7 +57,7 @@ class Layout:
     def default_grid(self, name: str, table: Table) -> Grid:
         """A table that nobody asked for has only the geographies that determine it, if any do."""
         places = self.publication.geographies
-        whole = [each for each in places if self.showing.modelled or not self._figures(table, each).reason]
+        whole = [each for each in places if self.showing.modelled or not self.figures(table, each).reason]
         return self._wide(name, table, whole or places).grid()
 
     def sum_grid(self, name: str) -> Grid:
@@ -66,16 +66,16 @@ class Layout:
         declared = (pipeline.sums or {})[name]
         title = f"Sum and mean of {name}" + (f" by {listed(declared.by)}" if declared.by else "")
         table = Table(title=title, by=declared.by, where=declared.where, note=about_sum(pipeline, name))
-        every = {each: SumFigures(self._figures(table, each), name) for each in self.publication.geographies}
+        every = {each: SumFigures(self.figures(table, each), name) for each in self.publication.geographies}
         sums = {place: own for place, own in every.items() if not own.reason}
         return replace(self._wide(name, table, list(sums)), sums=sums).grid()
 
     def _wide(self, name: str, table: Table, places: Sequence[str]) -> WideTable:
-        counts = {place: self._figures(table, place) for place in places}
+        counts = {place: self.figures(table, place) for place in places}
         rows = {place: self._rows[place] for place in places}
         return WideTable(name, self.publication.pipeline, table, self.showing, rows, counts)
 
-    def _figures(self, table: Table, place: str) -> Figures:
+    def figures(self, table: Table, place: str) -> Figures:
         if place not in self._rows:
             self._rows[place] = Rows.of(self.publication, place)
             self._tables[place] = GroupTables(self.source, self._rows[place].groups)

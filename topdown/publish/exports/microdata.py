@@ -1,6 +1,9 @@
 """A row for each record that a release counts."""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -8,23 +11,67 @@ import pyarrow as pa
 from topdown.common.arrays import Ints
 from topdown.common.errors import UserError
 from topdown.geography.tree import PIECE, name_column
+from topdown.publish.caveats import MODELLED
 from topdown.publish.exports.areas import population
 from topdown.publish.exports.destination import AREAS, Destination, distinct
-from topdown.publish.exports.files import write_rows
+from topdown.publish.exports.files import repeated, write_rows
 from topdown.publish.exports.notes import Entry, write_notes
+from topdown.release.determination import determined
 from topdown.release.reader import Release
 
 MOST_RECORDS = 5_000_000_000
 _ROWS_AT_ONCE = 500_000
 
-ABOUT = (
+_MARK = "MODELLED"
+_ABOUT = (
     "Each row is one record that the published tables count, so counting rows gives exactly those tables. "
     "The rows are made from the tables: none stands for a particular respondent."
 )
 
 
-def export_microdata(release: Release, destination: Destination) -> None:
+@dataclass(frozen=True)
+class RecordFile:
+    """Counting records gives every crossing of their attributes. `doubt` says why some are only guesses."""
+
+    release: Release
+    path: Path
+    doubt: str
+
+    @staticmethod
+    def of(release: Release, path: Path, attributes: Sequence[str], modelled: bool) -> "RecordFile":
+        reason = determined(release).support(attributes, None, release.pipeline.levels[-1]).reason
+        if not reason:
+            return RecordFile(release, path, "")
+        doubt = f"{reason}, so the records combine values in ways that the fit only assumed."
+        if not modelled:
+            raise UserError(
+                f"{doubt} Give --modelled to write them all the same, marked as such; or publish the "
+                "measured tables with --format csv or xlsx"
+            )
+        return RecordFile(release, path, f"Modelled records. {doubt} They may be wrong by any amount.")
+
+    @property
+    def about(self) -> list[str]:
+        return [self.doubt, _ABOUT] if self.doubt else [_ABOUT]
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [Entry(self.path.name, self._mark, self.doubt)] if self.doubt else []
+
+    def write(self, tables: Iterable[pa.Table], *, quoted: bool = True) -> None:
+        if self.doubt:
+            logging.getLogger("topdown").warning("%s", self.doubt)
+            tables = (each.append_column(self._mark, repeated(MODELLED, len(each))) for each in tables)
+        write_rows(self.path, tables, self.release.private, quoted=quoted)
+
+    @property
+    def _mark(self) -> str:
+        return distinct([_MARK], self.release.pipeline.attributes)[0]
+
+
+def export_microdata(release: Release, destination: Destination, modelled: bool) -> None:
     schema, path = release.pipeline.cells, destination.main("microdata.csv")
+    file = RecordFile.of(release, path, list(release.pipeline.attributes), modelled)
 
     def tables() -> Iterator[pa.Table]:
         for ids, areas, cells in records(release):
@@ -34,7 +81,7 @@ def export_microdata(release: Release, destination: Destination) -> None:
             }
             yield pa.table({"area": spelled(ids, areas), **values})
 
-    write_rows(path, tables(), release.private)
+    file.write(tables())
     entries = [Entry(path.name, "area", f"The id of the record's {release.pipeline.levels[-1]}, as text")]
     for axis in schema.attributes:
         for value, label in zip(map(str, axis.values), release.pipeline.labels_of(axis.name), strict=True):
@@ -43,7 +90,9 @@ def export_microdata(release: Release, destination: Destination) -> None:
                     path.name, axis.name, f"The record's {axis.name}" + f": {label}" * (label != value), value
                 )
             )
-    write_notes(destination, [release], ABOUT, entries + write_areas(release, destination, "area"))
+    write_notes(
+        destination, [release], file.about, entries + file.entries + write_areas(release, destination, "area")
+    )
 
 
 def records(release: Release) -> Iterator[tuple[pa.Array, Ints, Ints]]:

@@ -10,10 +10,10 @@ import pyarrow as pa
 from topdown.pipeline.constraints import Bound, Constraint, Tie
 from topdown.pipeline.fields import Where
 from topdown.pipeline.model import Pipeline
-from topdown.privacy import statement
 from topdown.privacy.accounting import figure
 from topdown.publish.exports.destination import DICTIONARY, METHODS, Destination
 from topdown.publish.exports.files import MARK, write_rows
+from topdown.release import wording
 from topdown.release.ancestry import statement_of
 from topdown.release.determination import determined
 from topdown.release.reader import Release
@@ -97,7 +97,8 @@ def about_sum(pipeline: Pipeline, name: str) -> str:
     among = f", and only records where {condition(declared.where)} are counted" if declared.where else ""
     return (
         f"Each amount of {name} was clipped to between {low} and {high} before it was summed{among}. Sums "
-        "and means have noise, and no margin of error covers what clipping took away."
+        "and means have noise, and no margin of error covers what clipping took away. A mean is left empty "
+        "where the release counts nobody."
     )
 
 
@@ -127,8 +128,8 @@ def _making(release: Release) -> Iterator[str]:
     if medians := dict.fromkeys(query.name for level in release.design.budget.medians for query in level):
         yield (
             f"The medians of {listed(medians)} were drawn at random, favouring values near the true median. "
-            "They do not come from the published counts and may disagree with them. In an area with few or "
-            "no people they mean little."
+            "They do not come from the published counts and may disagree with them. Where the release counts "
+            "nobody, or too few for a median to be more than chance, it is left empty."
         )
 
 
@@ -163,7 +164,7 @@ def _guarantee(release: Release) -> Iterator[str]:
         yield f"Delta (δ): {figure(delta)}" + " (pure differential privacy)" * (not delta)
         yield f"Rho (ρ), in zero-concentrated differential privacy: {least}{figure(rho)}"
         yield f"Neighbours: {stated['neighbours']}."
-    yield " ".join(statement.guarantee(stated))
+    yield " ".join(wording.guarantee(stated))
     if not release.pipeline.joined:
         yield "Where a record is a home or another unit, it is the unit that is protected."
     yield "Copying or adding up the figures costs no privacy, but other releases from the same data do."
@@ -178,7 +179,7 @@ def _exact(release: Release) -> Iterator[str]:
     ]
     if own:
         yield f"Invariants: {listed(own)}. They have no noise, nor do their sums for larger areas."
-    yield " ".join(statement.disclosures(stated))
+    yield " ".join(wording.disclosures(stated))
     if columns := [*pipeline.geography.overlays, *release.design.columns]:
         yield f"The geography's columns include {listed(columns)}."
 
