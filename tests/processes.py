@@ -89,7 +89,10 @@ class Command:
     def __init__(self, arguments, fault=None):
         context = _warm_context()
         self._output, writer = context.Pipe(duplex=False)
-        self._process = context.Process(target=_execute, args=(list(map(str, arguments)), fault, writer))
+        state = os.environ["XDG_STATE_HOME"]  # The server has that of the test which started it.
+        self._process = context.Process(
+            target=_execute, args=(list(map(str, arguments)), fault, writer, state)
+        )
         self._process.start()
         self.pid = self._process.pid
         self.text = ""
@@ -158,7 +161,8 @@ def _warm_context():
     return get_context("forkserver")
 
 
-def _execute(arguments, fault, output):
+def _execute(arguments, fault, output, state):
+    os.environ["XDG_STATE_HOME"] = state
     os.setsid()
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it ignored.
     for descriptor in (1, 2):

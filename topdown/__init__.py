@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from topdown.common.errors import CheckError, UserError
-    from topdown.engine.run import run
+    from topdown.engine.run import check, run
     from topdown.engine.verify import verify
     from topdown.inputs.reports import randomise
     from topdown.lab.audits.noise import audit_noise
@@ -31,6 +31,7 @@ __all__ = [
     "UserError",
     "audit_noise",
     "audit_reconstruction",
+    "check",
     "evaluate",
     "experiment",
     "export",
@@ -54,6 +55,7 @@ _HOMES = {
     "UserError": "common.errors",
     "audit_noise": "lab.audits.noise",
     "audit_reconstruction": "lab.audits.reconstruction",
+    "check": "engine.run",
     "evaluate": "lab.evaluation.evaluate",
     "experiment": "lab.experiments.experiment",
     "export": "publish.export",

@@ -3,6 +3,7 @@
 PURPOSES = {
     "run": "make a release, or finish an interrupted one",
     "plan": "show the budget, the noise, the expected errors and the cost of a pipeline",
+    "check": "read the input and refuse what run would, without spending anything",
     "verify": "check a release",
     "replicate": "repeat a release's method on its own tables, for margins of error",
     "tabulate": "make a table for a level, an overlay or your own areas",
@@ -21,6 +22,7 @@ EXAMPLES = (
     "topdown run pipeline.yaml --out release",
     "topdown run pipeline.yaml --out again --measurements release --set postprocess.estimator=bayes",
     "topdown plan pipeline.yaml --set privacy.rho=0.5",
+    "topdown check pipeline.yaml",
     "topdown verify release --replay",
     "topdown replicate release --out replicates",
     "topdown tabulate release --geography county --by hispanic --out counties.csv",

@@ -19,6 +19,13 @@ def add_workers(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--workers", type=int, metavar="N", help="default: the machine's cores")
 
 
+def add_noise(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--seed", type=int, metavar="N", help="repeatable noise: the result is NOT private")
+    parser.add_argument(
+        "--draw-again", action="store_true", help="spend the budget once more on the same confidential input"
+    )
+
+
 def overrides(args: argparse.Namespace) -> dict[str, Any]:
     from topdown.pipeline.document import parse_overrides  # It loads pandas, which `run` puts off.
 

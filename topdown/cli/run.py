@@ -12,7 +12,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", required=True, metavar="DIR", help="the release folder")
     options.add_workers(parser)
     parser.add_argument("--scheduler", metavar="ADDRESS", help="an existing Dask cluster on shared storage")
-    parser.add_argument("--seed", type=int, metavar="N", help="repeatable noise: the release is NOT private")
+    options.add_noise(parser)
     parser.add_argument(
         "--measurements", metavar="OTHER_DIR", help="post-process this release's measurements again"
     )
@@ -29,5 +29,6 @@ def execute(args: argparse.Namespace) -> None:
         scheduler=args.scheduler,
         seed=args.seed,
         measurements=args.measurements,
+        draw_again=args.draw_again,
     )
     print(summary)

@@ -2,7 +2,8 @@
 
 import hashlib
 import secrets
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -14,22 +15,28 @@ import pyarrow.csv
 from topdown.common.arrays import Counts
 from topdown.common.errors import UserError
 from topdown.common.schedule import progress
-from topdown.engine.charging import check_ledger, run_of
+from topdown.engine.counting import InputCounter
 from topdown.engine.job import Job
 from topdown.engine.measuring import add_up, draw_all, partitions
 from topdown.engine.stages import Stages
 from topdown.engine.sums import refuse_unfit_sums
 from topdown.geography.batches import BatchedGeography
+from topdown.geography.tree import Geography
 from topdown.inputs.geography import read_geography
 from topdown.inputs.reports import read_reports
 from topdown.inputs.sums import read_input
 from topdown.pipeline.design import Design
+from topdown.pipeline.model import Pipeline
+from topdown.privacy import ledger
 from topdown.privacy.curator import Curator, store_input
 from topdown.privacy.measure import Rows
 from topdown.privacy.statement import Statement, state
 from topdown.release.ancestry import lineage, statement_of
 from topdown.release.manifest import differences, public_pipeline
 from topdown.release.reader import Release
+
+RECORDED = "input_recorded"
+"""The manifest's key that says that its maker's history knows the input. Early releases lack it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +77,8 @@ class FromInput:
                     "privacy": release.manifest["privacy"]["exact"],
                 }
                 for each, release in ties
-            ]
+            ],
+            RECORDED: True,
         }
 
     def batched(self) -> BatchedGeography:
@@ -78,27 +86,19 @@ class FromInput:
         refuse_unfit_sums(self.design, geography)
         return self.design.batched(geography)
 
-    def read(self, job: Job, batched: BatchedGeography, run_id: str) -> dict[str, str]:
+    def read(self, job: Job, batched: BatchedGeography, run_id: str, counter: InputCounter) -> dict[str, str]:
         """Sort the input into scratch files, and return the fingerprints of all that a resume must keep."""
-        pipeline, geography = self.design.pipeline, batched.geography
-        reports = pipeline.input if pipeline.input and pipeline.input.reports else None
-        records: Iterable[Counts | Rows] = (
-            read_reports(pipeline, reports, geography)
-            if reports
-            else read_input(pipeline, geography, self._confidential(job))
-        )
-        with progress("Reading the input") as advance:
-            chunks = _counted(records, advance)
-            fingerprint = store_input(
-                self._confidential(job), self.design.budget, chunks, run_id, bool(reports)
-            )
-        ledger = pipeline.privacy.ledger
+        pipeline, folder = self.design.pipeline, self._confidential(job)
+        reports = bool(pipeline.input and pipeline.input.reports)
+        with closing(read_counting(pipeline, batched.geography, folder, counter)) as chunks:
+            fingerprint = store_input(folder, self.design.budget, chunks, run_id, reports)
+        terms = pipeline.privacy.ledger_terms
         return {
-            "geography": _hash_table(batched.geography.table),
+            "geography": hash_table(batched.geography.table),
             "input": fingerprint,
             "seed": hashlib.sha256(f"{run_id} {self.seed}".encode()).hexdigest(),
             "earlier release": " ".join(release.identity for release in self.earlier),
-            "ledger": str(ledger.path.resolve()) if ledger else "",
+            "ledger": str(terms.path.resolve()) if terms else "",
         }
 
     def stage_facts(self, stages: Stages) -> None:
@@ -107,15 +107,21 @@ class FromInput:
         stages.borrow(self.earlier)
 
     def check_ledger(self, run_id: str, out: Path) -> None:
-        check_ledger(self.design, run_id, out.name, self.private)
+        """Refuse what the ledger would refuse now. Nothing is written or reserved."""
+        if terms := self.design.pipeline.privacy.ledger_terms:
+            ledger.check(terms, ledger.Charge.of(self.design.budget, self._run(run_id, out)))
 
     def charge(self, stages: Stages, run_id: str) -> Callable[[], dict[Path, str]]:
         """Returns the stage that commits the draws, and gives their hashes."""
-        run = run_of(self.design, run_id, stages.job.out.name, self.private)
+        run = self._run(run_id, stages.job.out)
         terms = self.design.pipeline.privacy.ledger_terms
         return partial(
             draw_all, stages, self._curator(stages).charge(terms, run, stages.job.receipts, self.seed)
         )
+
+    def _run(self, run_id: str, out: Path) -> ledger.Run:
+        source = self.design.pipeline.input
+        return ledger.Run(run_id, out.name, unprotected=not self.private and not (source and source.public))
 
     def _curator(self, stages: Stages) -> Curator:
         return Curator.open(self._confidential(stages.job), self.design.budget, partitions(stages.batched))
@@ -127,7 +133,7 @@ class FromInput:
 
 @dataclass(frozen=True, eq=False)
 class FromRelease:
-    """Another release's measurements are post-processed again. No input is read, and nothing is spent."""
+    """Another release's measurements are post-processed again. Nothing is drawn, and nothing is spent."""
 
     design: Design
     measurements: Release
@@ -153,12 +159,13 @@ class FromRelease:
 
     @property
     def provenance(self) -> dict[str, Any]:
-        return {"ties": self.measurements.manifest["ties"], "measurements_from": self.measurements.identity}
+        kept = {key: value for key, value in self.measurements.manifest.items() if key in ("ties", RECORDED)}
+        return kept | {"measurements_from": self.measurements.identity}
 
     def batched(self) -> BatchedGeography:
         return self.measurements.batched
 
-    def read(self, job: Job, batched: BatchedGeography, run_id: str) -> dict[str, str]:
+    def read(self, job: Job, batched: BatchedGeography, run_id: str, counter: InputCounter) -> dict[str, str]:
         return {"source of measurements": self.measurements.identity}
 
     def stage_facts(self, stages: Stages) -> None:
@@ -187,7 +194,7 @@ def _measured_part(pipeline: Any) -> dict[str, Any]:
     }
 
 
-def _hash_table(table: pa.Table) -> str:
+def hash_table(table: pa.Table) -> str:
     """A hash of the values, which does not depend on how a library lays them out."""
     digest = hashlib.sha256()
     for batch in table.to_batches(max_chunksize=100_000):
@@ -197,7 +204,18 @@ def _hash_table(table: pa.Table) -> str:
     return digest.hexdigest()
 
 
-def _counted(chunks: Iterable[Counts | Rows], advance: Any) -> Iterator[Counts | Rows]:
-    for chunk in chunks:
-        yield chunk
-        advance()
+def read_counting(
+    pipeline: Pipeline, geography: Geography, scratch: Path, counter: InputCounter
+) -> Generator[Counts | Rows, None, None]:
+    """The input's chunks, each counted on its way. `scratch` is a confidential folder."""
+    source = pipeline.input
+    chunks: Iterable[Counts | Rows] = (
+        read_reports(pipeline, source, geography)
+        if source and source.reports
+        else read_input(pipeline, geography, scratch)
+    )
+    with progress("Reading the input") as advance:
+        for chunk in chunks:
+            counter.add(chunk)
+            yield chunk
+            advance()

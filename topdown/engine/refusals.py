@@ -1,16 +1,27 @@
-"""When a run may not use its folder: the folder holds other work, or a resumed run has changed."""
+"""When a run may not use a folder: it holds other work, or work that began with something else."""
 
+import hashlib
+import logging
 import os
+import secrets
+from glob import glob
 from pathlib import Path
 from typing import Any
 
 from topdown.common.errors import CheckError, UserError
-from topdown.engine.origins import Origin
+from topdown.engine.counting import InputCounter
+from topdown.engine.history import History
+from topdown.engine.origins import RECORDED, Origin, hash_table, read_counting
 from topdown.engine.workspace import Journal, Workspace
+from topdown.inputs.geography import read_geography
 from topdown.pipeline.model import Pipeline
+from topdown.pipeline.reading import TableFile
 from topdown.release import manifest
 from topdown.release.clutter import is_clutter
 from topdown.release.reader import Release
+
+_DRAWN = ("measurements/", "medians/", "sum_measurements/", "invariants/")
+_log = logging.getLogger("topdown")
 
 
 def refuse_nested(out: Path, pipeline: Pipeline) -> None:
@@ -38,7 +49,7 @@ def refuse_unjournalled(workspace: Workspace) -> None:
 
 def refuse_lost_draws(workspace: Workspace, journal: Journal) -> None:
     """The folder is not made anew, so that a backup can be moved into its place."""
-    if not workspace.out.exists() and any(workspace.receipts(journal).iterdir()):
+    if not workspace.out.exists() and workspace.has_drawn(journal):
         raise CheckError(
             f"{workspace.out} held measurements, but is now missing. Drawing them again would spend the "
             "budget twice. Restore the folder from a backup, or start a new release in another folder, at "
@@ -75,6 +86,70 @@ def refuse_other_release(release: Release, origin: Origin) -> None:
     else:
         return
     raise UserError(f"{release.folder} holds {what}. It is never overwritten; choose another folder")
+
+
+def refuse_other_input(release: Release, pipeline: Pipeline, history: History, workspace: Workspace) -> None:
+    """Old figures answer only the input that they were drawn on. Where there is no input, none has changed.
+
+    The release may hold no digest of its input, so only the history of the user who made it can tell.
+    """
+    figures, reused = figures_of(release.manifest), release.folder != workspace.out
+    other_way = (
+        "To use its measurements without regard to the input, add --set input=null"
+        if reused
+        else f"To check that release as it is, run topdown verify {release.folder}"
+    )
+    known = history.knows(figures)
+    # Measurements from before there was a history can be compared with nothing, and must stay usable.
+    if not is_there(pipeline.input) or (reused and not known and RECORDED not in release.manifest):
+        _log.warning("No input was read: the figures are of the input that %s was made from.", release.folder)
+        return
+    if not known:
+        raise UserError(
+            f"this user's history of draws does not know {release.folder}, so there is no telling whether "
+            f"the input has changed since it was made. {other_way}"
+        )
+    try:
+        changed = _what_changed(release, pipeline, history, workspace)
+    except UserError as error:
+        raise UserError(
+            f"{error}\nThe input was read to compare it with {release.folder}. {other_way}"
+        ) from None
+    if changed:
+        raise UserError(
+            f"the {changed} has changed since {release.folder} was made, and its figures are those of the "
+            f"old {changed}. For new figures, at the price of a new budget, choose another folder and give "
+            f"no --measurements. {other_way}"
+        )
+
+
+def figures_of(content: manifest.Manifest) -> str:
+    """A hash of all that a release took from its input, which re-processing leaves as it is."""
+    hashes = [digest for name, digest in sorted(content["files"].items()) if name.startswith(_DRAWN)]
+    return hashlib.sha256("".join(hashes).encode()).hexdigest()
+
+
+def is_there(source: TableFile | None) -> bool:
+    path = source.path if source else None
+    if not isinstance(path, Path):
+        return path is not None
+    return path.exists() or bool(glob(str(path), recursive=True))  # noqa: PTH207
+
+
+def _what_changed(release: Release, pipeline: Pipeline, history: History, workspace: Workspace) -> str | None:
+    geography = release.geography
+    if is_there(pipeline.geography) and hash_table(read_geography(pipeline).table) != hash_table(
+        geography.table
+    ):
+        return "geography"
+    counter, scratch = (
+        InputCounter(pipeline, geography),
+        workspace.folder / secrets.token_hex(4) / "confidential",
+    )
+    scratch.mkdir(mode=0o700, parents=True)
+    for _ in read_counting(pipeline, geography, scratch, counter):
+        pass
+    return None if history.came_from(figures_of(release.manifest), counter.fingerprint) else "input"
 
 
 def _changed(workspace: Workspace, name: str, where: str = "") -> UserError:

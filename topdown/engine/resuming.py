@@ -2,24 +2,23 @@
 
 import logging
 from dataclasses import dataclass
-from glob import glob
 from pathlib import Path
 from typing import Any
 
 from topdown.common.errors import UserError
 from topdown.engine import refusals
+from topdown.engine.counting import InputCounter
 from topdown.engine.job import Job
-from topdown.engine.origins import FromRelease
+from topdown.engine.origins import RECORDED, FromRelease
 from topdown.engine.workspace import Journal, Workspace
 from topdown.geography.batches import BatchedGeography
 from topdown.pipeline.design import Design
-from topdown.pipeline.model import Pipeline
 from topdown.privacy.proposal import DRAWS
 from topdown.privacy.store import receipt_of
 from topdown.release import manifest
 from topdown.release.reader import Release
 
-_PROVENANCE = ("ties", "measurements_from")
+_PROVENANCE = ("ties", "measurements_from", RECORDED)
 _log = logging.getLogger("topdown")
 
 
@@ -32,7 +31,11 @@ class FromUnfinished(FromRelease):
     @staticmethod
     def find(design: Design, workspace: Workspace) -> "FromUnfinished | None":
         """Only where the input is gone. While it is there, it is read, so that a change to it is noticed."""
-        if workspace.finished or _has_input(design.pipeline) or not (journal := workspace.journal()):
+        if (
+            workspace.finished
+            or refusals.is_there(design.pipeline.input)
+            or not (journal := workspace.journal())
+        ):
             return None
         head = workspace.head(journal)
         if head is None or not _all_drawn(workspace.receipts(journal), journal, design):
@@ -43,7 +46,7 @@ class FromUnfinished(FromRelease):
     def provenance(self) -> dict[str, Any]:
         return {key: value for key, value in self.measurements.manifest.items() if key in _PROVENANCE}
 
-    def read(self, job: Job, batched: BatchedGeography, run_id: str) -> dict[str, str]:
+    def read(self, job: Job, batched: BatchedGeography, run_id: str, counter: InputCounter) -> dict[str, str]:
         _log.warning("There is no input, and none is needed: the run is finished from its own measurements.")
         return self.journal.fingerprints
 
@@ -74,6 +77,14 @@ def resumed(workspace: Workspace, design: Design) -> Journal | None:
     return journal
 
 
+def goes_on(workspace: Workspace, journal: Journal, design: Design) -> bool:
+    """Whether a resumed run only completes a draw that has begun. A copy would make a second one."""
+    if _all_drawn(workspace.receipts(journal), journal, design):
+        return True
+    copied = journal.out != str(workspace.out) and Path(journal.out).exists()
+    return workspace.has_drawn(journal) and not copied
+
+
 def _without_settings(pipeline: dict[str, Any]) -> dict[str, Any]:
     """A public pipeline less what only post-processing uses."""
     constraints = [each for each in pipeline["constraints"] if "if_any" not in each]
@@ -88,10 +99,3 @@ def _all_drawn(receipts: Path, journal: Journal, design: Design) -> bool:
         if draw == "measurements" or design.budget.queries(draw, depth)
         for number in range(len(starts))
     )
-
-
-def _has_input(pipeline: Pipeline) -> bool:
-    path = pipeline.input.path if pipeline.input else None
-    if not isinstance(path, Path):
-        return path is not None
-    return path.exists() or bool(glob(str(path), recursive=True))  # noqa: PTH207

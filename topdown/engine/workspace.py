@@ -91,6 +91,9 @@ class Workspace:
     def receipts(self, journal: Journal) -> Path:
         return self.folder / journal.run_id / "receipts"
 
+    def has_drawn(self, journal: Journal) -> bool:
+        return any(self.receipts(journal).iterdir())
+
     def record_head(self, journal: Journal, head: manifest.Manifest) -> None:
         with replacing(self.folder / journal.run_id / _HEAD) as path:
             write_durably(path, json.dumps(head).encode())
@@ -155,7 +158,7 @@ def open_workspace(out: Path) -> Iterator[Workspace]:
     workspace = Workspace(out)
     if out.exists() and not out.is_dir():
         raise UserError(f"{out} is a file, not a folder")
-    _make_private(workspace.folder)
+    make_private(workspace.folder)
     with (
         lock(workspace.folder / _LOCK, f"another run is working on {out}"),
         if_forced_out(workspace.remove_truth),
@@ -171,7 +174,7 @@ def open_workspace(out: Path) -> Iterator[Workspace]:
                     workspace.folder.rmdir()
 
 
-def _make_private(folder: Path) -> None:
+def make_private(folder: Path) -> None:
     if folder.is_symlink() or (folder.exists() and folder.stat().st_uid != os.geteuid()):
         raise UserError(
             f"{folder} is a link or belongs to another user, so it cannot hold confidential files"
@@ -180,7 +183,7 @@ def _make_private(folder: Path) -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         folder.chmod(0o700)
     except OSError as error:
-        raise UserError(f"cannot make the run's private folder {folder}: {error.strerror}") from None
+        raise UserError(f"cannot make the private folder {folder}: {error.strerror}") from None
     if folder.stat().st_mode & 0o077:
         logging.getLogger("topdown").warning(
             "This file system ignores permissions, so other users may be able to read true counts in %s",

@@ -1,0 +1,121 @@
+"""What an input holds: its fingerprint, and the counts by which its owner can tell that it was read right."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from numpy.typing import NDArray
+from pandas.util import hash_array
+
+from topdown.common import terminal
+from topdown.common.arrays import Counts, Ints
+from topdown.common.display import Displayed
+from topdown.geography.tree import Geography
+from topdown.pipeline.model import Pipeline
+from topdown.privacy.measure import Rows
+
+Hashes = NDArray[np.uint64]
+_MOST_VALUES_SHOWN = 30
+_SLICE = 100_000
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Counted(Displayed):
+    """The true counts of an input that `run` would accept. They are as confidential as the input."""
+
+    records: int
+    areas: int
+    """The smallest areas of the geography."""
+    inhabited: int
+    """How many of them have a record."""
+    values: pd.DataFrame
+    """The `records` of each `attribute` and `value`."""
+    public: bool
+
+    def __str__(self) -> str:
+        rows: list[tuple[object, str, str]] = []
+        for name, values in self.values.groupby("attribute", sort=False):
+            shown, rest = values[:_MOST_VALUES_SHOWN], values[_MOST_VALUES_SHOWN:]
+            rows += [(name, value, f"{records:,}") for _, value, records in shown.to_numpy()]
+            if len(rest):
+                rows.append((name, f"({len(rest):,} more)", f"{rest['records'].sum():,}"))
+        table = terminal.table(rows, list(self.values.columns), right_from=2) if rows else ""
+        return f"{self._brief()[0]}\n\n{table}".strip()
+
+    def _brief(self) -> tuple[str, pd.DataFrame]:
+        lines = [
+            "The run would go ahead. Nothing was drawn, charged or written.",
+            f"Counted {self.records:,} records, in {self.inhabited:,} of the {self.areas:,} smallest areas.",
+        ]
+        if not self.public:
+            lines.append("CONFIDENTIAL: these are true counts, with no noise.")
+        return "\n".join(lines), self.values
+
+
+class InputCounter:
+    """Counts an input as it is read.
+
+    The fingerprint is a sum over the records, of a hash of their area's id, their values and their amounts.
+    So it does not depend on how the file is saved or ordered, nor on the order of the pipeline's lists.
+    """
+
+    def __init__(self, pipeline: Pipeline, geography: Geography) -> None:
+        self._schema, self._source = pipeline.cells, pipeline.input
+        self._reports = bool(self._source and self._source.reports)
+        self._axes = () if self._reports else self._schema.attributes
+        self._value_hashes = [
+            _hashes(pa.array(f"{axis.name}={value}" for value in axis.values)) for axis in self._axes
+        ]
+        self._area_hashes = _hashes(geography.levels[-1].ids)
+        self._by_value = [np.zeros(len(axis.values), np.int64) for axis in self._axes]
+        self._by_area = np.zeros(len(self._area_hashes), np.int64)
+        self._sum = 0
+
+    @property
+    def fingerprint(self) -> str:
+        return f"{self._sum % 2**64:016x}"
+
+    def counted(self) -> Counted:
+        rows = [
+            (axis.name, str(value), int(records))
+            for axis, counts in zip(self._axes, self._by_value, strict=True)
+            for value, records in zip(axis.values, counts, strict=True)
+        ]
+        return Counted(
+            records=int(self._by_area.sum()),
+            areas=len(self._by_area),
+            inhabited=int(np.count_nonzero(self._by_area)),
+            values=pd.DataFrame(rows, columns=["attribute", "value", "records"]),
+            public=bool(self._source and self._source.public),
+        )
+
+    def add(self, chunk: Counts | Rows) -> None:
+        (areas, cells, counts), amounts = chunk if isinstance(chunk, Rows) else Rows(chunk, {})
+        # Among reports, cell 0 counts the respondents.
+        np.add.at(self._by_area, areas, counts * (cells == 0) if self._reports else counts)
+        hashes = self._area_hashes[areas] + self._count_cells(cells, counts)
+        for name in sorted(amounts):
+            hashes = hash_array(hashes) + amounts[name].astype(np.uint64)
+        self._sum += int(hash_array(hashes) @ counts.astype(np.uint64))
+
+    def _count_cells(self, cells: Ints, counts: Ints) -> Hashes:
+        """Add to each value's count, and return each row's hash. Each distinct cell is decoded once."""
+        if self._reports:
+            return cells.astype(np.uint64)
+        numbers, distinct = pd.factorize(cells)
+        totals, hashes = np.zeros(len(distinct), np.int64), np.zeros(len(distinct), np.uint64)
+        np.add.at(totals, numbers, counts)
+        for axis, by_value, value_hashes in zip(self._axes, self._by_value, self._value_hashes, strict=True):
+            positions = self._schema.positions(axis, distinct)
+            np.add.at(by_value, positions, totals)
+            hashes += value_hashes[positions]
+        return hashes[numbers]
+
+
+def _hashes(texts: pa.Array) -> Hashes:
+    """In slices, as a nation's ids would take much memory as Python's strings."""
+    slices = (texts[start : start + _SLICE] for start in range(0, len(texts), _SLICE))
+    return np.concatenate(
+        [hash_array(each.to_numpy(zero_copy_only=False), categorize=False) for each in slices]
+    )
