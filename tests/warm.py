@@ -7,4 +7,4 @@ import distributed  # noqa: F401
 from processes import Study
 
 with TemporaryDirectory() as folder:
-    Study.write(Path(folder)).run(overrides={"privacy.ledger": None})
+    Study.write(Path(folder)).run(overrides={"privacy.ledger": None}, seed=1)

@@ -30,10 +30,11 @@ from topdown.pipeline.model import Pipeline
 from topdown.privacy import ledger
 from topdown.privacy.curator import Curator, store_input
 from topdown.privacy.measure import Rows
-from topdown.privacy.statement import Statement, state
-from topdown.release.ancestry import lineage, statement_of
+from topdown.privacy.statement import Statement
+from topdown.release.ancestry import arrears, statement_for, statement_of
 from topdown.release.manifest import differences, public_pipeline
 from topdown.release.reader import Release
+from topdown.release.wording import worded
 
 RECORDED = "input_recorded"
 """The manifest's key that says that its maker's history knows the input. Early releases lack it."""
@@ -59,12 +60,21 @@ class FromInput:
         if design.pipeline.input.reports and seed is not None:
             raise UserError("a seed cannot go with input.reports, which are randomised already")
         earlier = [Release.open(each.release) for each in design.rules.borrowed]
-        statement = state(design.budget, lineage(earlier), charged=bool(design.pipeline.privacy.ledger))
-        return FromInput(design, seed, earlier, statement)
+        return FromInput(design, seed, earlier, statement_for(design, earlier))
 
     @property
     def private(self) -> bool:
         return self.seed is None and all(release.private for release in self.earlier)
+
+    @property
+    def reads_public(self) -> bool:
+        """Whether all that the run's tasks read is public."""
+        return bool(self.design.pipeline.input and self.design.pipeline.input.public)
+
+    @property
+    def reports(self) -> bool:
+        """Whether the respondents drew the noise themselves."""
+        return bool(self.design.pipeline.input and self.design.pipeline.input.reports)
 
     @property
     def provenance(self) -> dict[str, Any]:
@@ -89,9 +99,8 @@ class FromInput:
     def read(self, job: Job, batched: BatchedGeography, run_id: str, counter: InputCounter) -> dict[str, str]:
         """Sort the input into scratch files, and return the fingerprints of all that a resume must keep."""
         pipeline, folder = self.design.pipeline, self._confidential(job)
-        reports = bool(pipeline.input and pipeline.input.reports)
         with closing(read_counting(pipeline, batched.geography, folder, counter)) as chunks:
-            fingerprint = store_input(folder, self.design.budget, chunks, run_id, reports)
+            fingerprint = store_input(folder, self.design.budget, chunks, run_id, self.reports)
         terms = pipeline.privacy.ledger_terms
         return {
             "geography": hash_table(batched.geography.table),
@@ -110,18 +119,20 @@ class FromInput:
         """Refuse what the ledger would refuse now. Nothing is written or reserved."""
         if terms := self.design.pipeline.privacy.ledger_terms:
             ledger.check(terms, ledger.Charge.of(self.design.budget, self._run(run_id, out)))
+            arrears(self.design, run_id)
 
     def charge(self, stages: Stages, run_id: str) -> Callable[[], dict[Path, str]]:
         """Returns the stage that commits the draws, and gives their hashes."""
         run = self._run(run_id, stages.job.out)
         terms = self.design.pipeline.privacy.ledger_terms
-        return partial(
-            draw_all, stages, self._curator(stages).charge(terms, run, stages.job.receipts, self.seed)
-        )
+        if terms:
+            for owed in arrears(self.design, run_id):
+                ledger.charge(terms, owed)
+        measurer = self._curator(stages).charge(terms, run, stages.job.receipts, self.seed)
+        return partial(draw_all, stages, measurer)
 
     def _run(self, run_id: str, out: Path) -> ledger.Run:
-        source = self.design.pipeline.input
-        return ledger.Run(run_id, out.name, unprotected=not self.private and not (source and source.public))
+        return ledger.Run(run_id, out.name, unprotected=not self.private and not self.reads_public)
 
     def _curator(self, stages: Stages) -> Curator:
         return Curator.open(self._confidential(stages.job), self.design.budget, partitions(stages.batched))
@@ -150,12 +161,16 @@ class FromRelease:
             )
         before = statement_of(other)
         return FromRelease(
-            design, other, state(other.design.budget, before["ancestors"], before["ledger_charged"])
+            design, other, worded(other.design.budget, before["ancestors"], before["ledger_charged"])
         )
 
     @property
     def private(self) -> bool:
         return self.measurements.private
+
+    @property
+    def reads_public(self) -> bool:
+        return self.private
 
     @property
     def provenance(self) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from topdown.pipeline.design import Design
 from topdown.privacy.proposal import DRAWS
 from topdown.privacy.store import receipt_of
 from topdown.release import manifest
+from topdown.release.ancestry import statement_of
 from topdown.release.reader import Release
 
 _PROVENANCE = ("ties", "measurements_from", RECORDED)
@@ -40,7 +41,8 @@ class FromUnfinished(FromRelease):
         head = workspace.head(journal)
         if head is None or not _all_drawn(workspace.receipts(journal), journal, design):
             return None
-        return FromUnfinished(design, Release(workspace.out, head), head["privacy"], journal)
+        measured = Release(workspace.out, head)
+        return FromUnfinished(design, measured, statement_of(measured), journal)
 
     @property
     def provenance(self) -> dict[str, Any]:

@@ -166,7 +166,8 @@ class _Attempt:
         version = earlier.format_version if earlier else _format_version(origin)
         public = json.dumps(manifest.public_pipeline(design.pipeline))
         job = Job(workspace.out, workspace.folder / run_id, public, version)
-        with open_scheduler(processes_for(costs, workers), address, job.workspace) as scheduler:
+        processes = processes_for(costs, workers)
+        with open_scheduler(processes, address, job.workspace, public=origin.reads_public) as scheduler:
             scheduler.warm_up(Job.load, job)
             counter = InputCounter(design.pipeline, batched.geography)
             journal = self._read(job, batched, earlier, counter)
@@ -180,7 +181,7 @@ class _Attempt:
                 stages.prepare()
             origin.stage_facts(stages)
             with progress("Reviewing the tables"):
-                reviewed = review_tables(origin, batched.geography)
+                reviewed = review_tables(origin, batched.geography, new=not earlier)
             stages.bound()
             yield _Ready(stages, journal, bool(earlier), counter, reviewed)
 
@@ -245,10 +246,8 @@ class _Attempt:
 
     def _claim(self, journal: Journal, counter: InputCounter) -> Claim | None:
         """None for a run that spends nothing: a trial, or one on public input, reports or measurements."""
-        design, source = self.origin.design, self.origin.design.pipeline.input
-        if not (isinstance(self.origin, FromInput) and self.origin.private and source):
-            return None
-        if source.public or source.reports:
+        origin, design = self.origin, self.origin.design
+        if not isinstance(origin, FromInput) or not origin.private or origin.reads_public or origin.reports:
             return None
         return Claim(
             counter.fingerprint, _questions(design), self._charge_id(journal.run_id), self.workspace.out
