@@ -15,6 +15,7 @@ import pyarrow.csv
 from topdown.common.arrays import Counts
 from topdown.common.errors import UserError
 from topdown.common.schedule import progress
+from topdown.engine.charging import check_ledger, run_of
 from topdown.engine.counting import InputCounter
 from topdown.engine.job import Job
 from topdown.engine.measuring import add_up, draw_all, partitions
@@ -116,23 +117,17 @@ class FromInput:
         stages.borrow(self.earlier)
 
     def check_ledger(self, run_id: str, out: Path) -> None:
-        """Refuse what the ledger would refuse now. Nothing is written or reserved."""
-        if terms := self.design.pipeline.privacy.ledger_terms:
-            ledger.check(terms, ledger.Charge.of(self.design.budget, self._run(run_id, out)))
-            arrears(self.design, run_id)
+        check_ledger(self.design, run_id, out.name, self.private)
 
     def charge(self, stages: Stages, run_id: str) -> Callable[[], dict[Path, str]]:
         """Returns the stage that commits the draws, and gives their hashes."""
-        run = self._run(run_id, stages.job.out)
+        run = run_of(self.design, run_id, stages.job.out.name, self.private)
         terms = self.design.pipeline.privacy.ledger_terms
         if terms:
             for owed in arrears(self.design, run_id):
                 ledger.charge(terms, owed)
         measurer = self._curator(stages).charge(terms, run, stages.job.receipts, self.seed)
         return partial(draw_all, stages, measurer)
-
-    def _run(self, run_id: str, out: Path) -> ledger.Run:
-        return ledger.Run(run_id, out.name, unprotected=not self.private and not self.reads_public)
 
     def _curator(self, stages: Stages) -> Curator:
         return Curator.open(self._confidential(stages.job), self.design.budget, partitions(stages.batched))
