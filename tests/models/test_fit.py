@@ -158,4 +158,17 @@ def test_a_bad_model_or_record_is_refused_and_leaves_nothing(tmp_path, change, m
 def test_a_stored_model_of_format_1_opens(tmp_path):
     shutil.copytree(ROOT / "tests/fixtures/model-1", tmp_path / "out")
     stored = json.loads((tmp_path / "out/model.json").read_text())["coefficients"]
-    assert fit(tmp_path / "out").coefficients.to_dict("records") == stored
+    opened = topdown.fit(ROOT / "examples/models/pension.yaml", tmp_path / "out", overrides={"input": None})
+    assert opened.coefficients.to_dict("records") == stored
+
+
+def test_a_second_fit_must_be_meant_and_changed_records_get_no_old_model(tmp_path):
+    first = fit(tmp_path / "out", **QUICK)
+    with pytest.raises(topdown.UserError, match=r"drawn noise on this input already.*--draw-again"):
+        fit(tmp_path / "second", input=PEOPLE[::-1], training={"epochs": 1})
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+    assert fit(tmp_path / "out", input=PEOPLE[::-1], **QUICK).coefficients.equals(first.coefficients)
+    with pytest.raises(topdown.UserError, match="input has changed"):
+        fit(tmp_path / "out", input=PEOPLE[1:], **QUICK)
+    model = ROOT / "examples/models/pension.yaml"
+    assert topdown.fit(model, tmp_path / "meant", overrides=QUICK, draw_again=True).private

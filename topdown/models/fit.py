@@ -9,11 +9,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
+from pandas.util import hash_array
 
+from topdown.common.arrays import Floats
 from topdown.common.errors import UserError
-from topdown.common.files import create_exclusively
+from topdown.common.files import create_exclusively, hash_file
 from topdown.common.locks import lock
+from topdown.engine.history import Claim, History
+from topdown.engine.refusals import is_there
 from topdown.models.fitted import MODEL, Fitted, read_model
 from topdown.models.learner import Learner
 from topdown.models.records import read_variables
@@ -35,31 +40,38 @@ def fit(
     overrides: Mapping[str, Any] | None = None,
     input: pd.DataFrame | None = None,
     seed: int | None = None,
+    draw_again: bool = False,
 ) -> Fitted:
     """Fit a linear or logistic regression by DP-SGD, and write it in the folder `out`.
 
     `model` is a model file or its content, `overrides` sets dotted keys of it, and `input` takes the place
     of its records. A `seed` makes the fit repeatable and **not private**. An interrupted fit is finished by
-    the same call, and is charged once.
+    the same call, and is charged once. A second fit of a model to the same records needs a ledger, or
+    `draw_again`.
     """
     settings, folder = open_document(model, overrides, input).validate(Regression), Path(out).resolve()
     terms = settings.privacy.ledger_terms
     if terms and folder in terms.path.resolve().parents:
         raise UserError(f"privacy.ledger.path: {terms.path} lies inside {out}, which is to be published")
     outputs.check_folder(folder.parent)
+    history = History.find(folder, "Use the model there, or finish that fit if it was interrupted. ")
     with _private(folder) as private:
-        if (folder / MODEL).exists():
-            _log.warning("%s already holds a model, so the input was not read and nothing was drawn.", out)
-        else:
-            _train(settings, folder, private, seed)
+        finished = (folder / MODEL).exists()
+        if not finished:
+            _train(settings, folder, private, seed, history, draw_again)
         fitted = read_model(Path(out), settings, private=seed is None)
         fitted.write_companions()
+    if finished:
+        _refuse_other_input(settings, folder, history)
+        _log.warning("%s already holds this model, so nothing was drawn.", out)
     if not fitted.private:
         _log.warning(SEEDED)
     return fitted
 
 
-def _train(settings: Regression, folder: Path, private: Path, seed: int | None) -> None:
+def _train(
+    settings: Regression, folder: Path, private: Path, seed: int | None, history: History, draw_again: bool
+) -> None:
     """Nothing leaves the private folder until training ends, so an attempt that was stopped shows nothing."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} is not an empty folder, and is never overwritten; choose another")
@@ -70,13 +82,43 @@ def _train(settings: Regression, folder: Path, private: Path, seed: int | None) 
     if terms:
         ledger.check(terms, ledger.Charge.of(budget, run))
     records, learner = read_variables(settings), Learner(settings, private=seed is None)
+    question = [str(budget.rho), settings.outcome.column, settings.outcome.event, sorted(settings.columns)]
+    claim = Claim(_fingerprint(settings, records), [question], run.id, folder)
+    may_repeat = draw_again or terms is not None
+    if seed is None and not may_repeat:
+        history.refuse_repeat(claim)
     if not note.exists():
         create_exclusively(note, run_id)
+    if seed is None:
+        history.record(claim, may_repeat)
     folder.mkdir(exist_ok=True)
     if seed is not None:
         folder.chmod(0o700)
-    files = folder / MODEL, private / "receipt"
-    train_once(budget, (terms, run), files, records, learner, seed)
+    receipt = private / "receipt"
+    trained_before = receipt.exists()  # By an attempt that was stopped, and perhaps on other records.
+    train_once(budget, (terms, run), (folder / MODEL, receipt), records, learner, seed)
+    if trained_before:
+        _refuse_other_input(settings, folder, history)
+    history.record_input(hash_file(folder / MODEL), claim.fingerprint)
+
+
+def _refuse_other_input(settings: Regression, folder: Path, history: History) -> None:
+    if not is_there(settings.input):
+        return
+    if not history.came_from(hash_file(folder / MODEL), _fingerprint(settings, read_variables(settings))):
+        raise UserError(
+            f"the input has changed since the model in {folder} was fitted, or this user's history of draws "
+            "does not know that model. For a new one, at the price of a new budget, choose another folder. "
+            "To see the old one, add --set input=null"
+        )
+
+
+def _fingerprint(settings: Regression, records: Floats) -> str:
+    """It does not depend on the order of the records or of the predictors."""
+    hashes = np.zeros(len(records), np.uint64)
+    for column in np.argsort(settings.columns, kind="stable"):
+        hashes = hash_array(hashes + hash_array(records[:, column]))
+    return f"{hashes.sum():016x}"
 
 
 @contextmanager
