@@ -25,7 +25,7 @@ SMALL_AREAS = ("tract", "block_group", "block")
 def real_data(folder: Path) -> Iterator[tuple[str, pd.DataFrame, int, tuple[str, ...]]]:
     """Each data set's name, counts, number of races and whole levels."""
     with TemporaryDirectory() as scratch:
-        perry = import_ppmf(folder / "perry-ppmf" / "persons.csv", Path(scratch, "perry")).parent
+        perry = import_ppmf(folder / "perry-ppmf" / "persons.csv", Path(scratch, "perry"), public=True).parent
         providence = import_pl94(folder / "providence-2018", Path(scratch, "providence")).parent
         for name, place, races, levels in (
             ("perry-ppmf", perry, 63, ("county", *SMALL_AREAS)),

@@ -94,7 +94,9 @@ def test_labelled_values_are_read_by_label_or_else_by_code(country):
 
 @pytest.mark.filterwarnings("ignore::pandas.errors.ValueLabelTypeMismatch")
 def test_the_codes_of_a_category_are_not_taken_for_its_numbers(country):
-    frame(COUNTS, dtype={"age": "category", "sex": "category"}).to_stata(country.folder / "a.dta")
+    frame(COUNTS, dtype={"age": "category", "sex": "category"}).to_stata(
+        country.folder / "a.dta", write_index=False
+    )
     assert country.counted(country.folder / "a.dta") == COUNTED
 
 
@@ -136,7 +138,11 @@ def test_parquet_as_spark_and_polars_write_it(country):
 def test_text_is_the_same_in_either_normal_form(country):
     composed, decomposed = "Peñón", unicodedata.normalize("NFD", "Peñón")
     areas = AREAS.replace("01001", decomposed).replace("Bath", composed, 1).replace("Bath", decomposed)
-    settings = {"geography__levels": {"id": {"column": "id"}}, "attributes__sex": [decomposed]}
+    settings = {
+        "geography__levels": {"id": {"column": "id"}},
+        "attributes__sex": [decomposed],
+        "geography__all_areas": True,
+    }
     assert country.counted(f"{HEADER}\n{composed},{composed},7,3", areas, **settings) == [(3, 7, 3)]
     assert country.geography(areas, **settings).areas_of("place")[0].to_pylist() == ["Alton", composed]
 
@@ -148,8 +154,13 @@ def test_padding_with_nuls_makes_no_other_area(country):
 
 def test_a_quoted_value_may_hold_line_breaks_and_delimiters(country):
     noted = COUNTS.replace("\n", ',"1, High Street,\nAlton, North, 01, UK"\n')
-    assert country.counted(noted) == COUNTED
-    assert country.counted(noted.replace("1, High Street,", "Flat 1").replace("UK", "UK, Earth")) == COUNTED
+    assert country.counted(noted, input__ignore="*") == COUNTED
+    assert (
+        country.counted(
+            noted.replace("1, High Street,", "Flat 1").replace("UK", "UK, Earth"), input__ignore="*"
+        )
+        == COUNTED
+    )
 
 
 @pytest.mark.parametrize("second", ['b"', '"b"', "b"])
@@ -194,5 +205,7 @@ def test_a_folder_that_links_to_itself_is_refused(country):
 
 def test_a_32_bit_number_is_the_decimal_that_was_typed(country):
     frame(COUNTS).assign(age=0.7).astype({"age": "float32"}).to_stata(country.folder / "a.dta")
-    counted = country.counted(country.folder / "a.dta", attributes__age={"breaks": [0, 0.7]})
+    counted = country.counted(
+        country.folder / "a.dta", attributes__age={"breaks": [0, 0.7]}, input__ignore="index"
+    )
     assert [cell for _, cell, _ in counted] == [1, 3, 1]

@@ -151,9 +151,10 @@ def test_a_mark_for_none_becomes_an_area_only_if_it_is_said_to_be_one(country, m
 
 
 def test_codes_that_only_look_like_marks_are_kept(country):
-    table = country.geography(
-        AREAS.replace("north", "NA").replace("Alton", "999").replace("Bath", "998")
-    ).table
+    areas = AREAS.replace("north", "NA").replace("Alton", "999").replace("Bath", "998")
+    with pytest.raises(UserError, match=r"set geography.none to \{region: \[\]\}"):
+        country.geography(areas)
+    table = country.geography(areas, geography__none={"region": []}).table
     assert (table["region"][0].as_py(), table["place"][0].as_py()) == ("NA", "999")
 
 
@@ -175,9 +176,9 @@ def test_an_overlay_is_put_together_from_parts(country, caplog, parts, expected)
     assert table["district"].to_pylist() == expected and not caplog.text
 
 
-def test_codes_that_restart_in_each_parent_are_not_merged_in_silence(country, caplog):
-    country.geography(LOCAL, **BY_DISTRICT)
-    assert "{district: [region, district]}" in caplog.text
+def test_codes_that_restart_in_each_parent_are_not_merged_in_silence(country):
+    with pytest.raises(UserError, match=r"same code.*\{district: \[region, district\]\}"):
+        country.geography(LOCAL, **BY_DISTRICT)
     levels = {name: {"column": name} for name in ("region", "district", "id")}
     areas, settings = LOCAL.replace("S,\n", "S,1\n"), {"geography": {"area": "id", "levels": levels}}
     settings["geography"]["path"] = country.save("local.csv", areas)
@@ -187,7 +188,7 @@ def test_codes_that_restart_in_each_parent_are_not_merged_in_silence(country, ca
     assert tree.levels[1].ids.to_pylist() == ["N-1", "N-2", "S-1"]
 
 
-def test_ids_that_all_lost_a_zero_are_warned_of_and_mended_by_a_width(country, caplog):
+def test_ids_that_all_lost_a_zero_are_refused_and_mended_by_a_width(country, caplog):
     areas = "id,place,homes\n1001,,1\n6037,,1\n"
     levels = {"geography__levels": {"state": {"prefix": 2}, "id": {"column": "id"}}}
     assert country.geography(areas, **levels, geography__area={"id": 5}).levels[0].ids.to_pylist() == [
@@ -195,8 +196,8 @@ def test_ids_that_all_lost_a_zero_are_warned_of_and_mended_by_a_width(country, c
         "06",
     ]
     assert not caplog.text
-    country.geography(areas, **levels)
-    assert "may have lost leading zeros" in caplog.text
+    with pytest.raises(UserError, match="may have lost leading zeros"):
+        country.geography(areas, **levels)
 
 
 def test_a_part_with_decimals_is_not_taken_for_another_code(country):
@@ -226,6 +227,16 @@ def test_coordinates_may_be_negative_or_missing(country):
     assert table.x.fillna(0).tolist() == [-87.625, -87.5, 0, 1] and set(table.y) == {41.9}
 
 
-def test_an_overlay_that_spans_areas_is_not_taken_for_codes_that_restart(country, caplog):
-    country.geography(LOCAL.replace("N,2", "N,1") + "12001,W,2\n", **BY_DISTRICT)
-    assert not caplog.text
+@pytest.mark.parametrize(
+    "districts",
+    ["11 11 22", "11 12 11 12 12 11 12", "01 01 01", "34 34 34"],
+    ids=["whole regions", "a border through some", "flags", "no first"],
+)
+def test_an_overlay_that_spans_areas_is_not_taken_for_codes_that_restart(country, districts):
+    rows = [
+        f"0{region}00{k},R{region},{code}"
+        for region, codes in enumerate(districts.split())
+        for k, code in enumerate(codes)
+    ]
+    table = country.geography("\n".join(["id,region,district", *rows]), **BY_DISTRICT).table
+    assert table["district"].to_pylist() == list(districts.replace(" ", ""))

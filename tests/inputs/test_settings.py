@@ -60,9 +60,15 @@ def test_a_number_with_two_marks_is_not_ambiguous(country, written):
     assert country.counted(f'{HEADER}\n01001,male,7,"{written}"') == [(0, 7, 1_234_567)]
 
 
-def test_one_line_too_many_skipped_is_warned_of(country, caplog):
-    assert country.counted(COUNTS + "Source: us\n", input__skip={"below": 2}) == COUNTED[:2]
-    assert "line 4: input.skip.below leaves out this row" in caplog.text
+def test_one_line_too_many_skipped_is_refused(country):
+    text, skip = COUNTS + "Source: us\n", {"below": 2}
+    with pytest.raises(UserError, match=r"line 4: input.skip.below leaves out this row.*skipped_rows"):
+        country.counted(text, input__skip=skip)
+    assert country.counted(text, input__skip=skip, input__intended="skipped_rows") == COUNTED[:2]
+    assert (
+        country.counted(COUNTS + "Total,all,all,1255\nSource: us,2021,table 3,p. 4", input__skip=skip)
+        == COUNTED
+    )
 
 
 def test_a_header_of_two_rows_names_each_column_by_both(country):
@@ -95,7 +101,9 @@ def test_where_chooses_the_rows_that_pandas_would(country, monkeypatch, seed):
     rows = rows.assign(year=rng.integers(5, size=200), kind=rng.choice(["a", "B", ""], 200))
     where = {"year": {"from": 1, "to": 3}, "KIND": {"not": ["b", ""]}}
     chosen = rows[rows.year.between(1, 3) & (rows.kind == "a")]
-    assert country.counted(rows.to_csv(index=False), input__where=where) == country.counted(chosen)
+    assert country.counted(rows.to_csv(index=False), input__where=where) == country.counted(
+        chosen, input__ignore="*"
+    )
 
 
 def test_a_fault_keeps_its_line_after_where(country):
@@ -103,13 +111,20 @@ def test_a_fault_keeps_its_line_after_where(country):
         country.counted(YEARS + "\n2021,01001,x,1,1", input__where={"year": 2021})
 
 
-def test_a_slip_in_where_does_not_lose_rows_in_silence(country, caplog):
+def test_a_slip_in_where_does_not_lose_rows_in_silence(country):
     with pytest.raises(UserError, match=r"no row meets input\.where"):
         country.counted(YEARS, input__where={"year": 2012})
     with pytest.raises(UserError, match="line 8: year '#REF!' is a spreadsheet's error"):
         country.counted(f"{YEARS}\n#REF!,{ROWS[0]}", input__where={"year": 2021})
-    assert country.counted(f"{YEARS}\n,{ROWS[0]}", input__where={"year": [2021, 2012]}) == COUNTED
-    assert "has ['2012']" in caplog.text and "line 8: year '' is empty" in caplog.text
+    blank = f"{YEARS}\n,{ROWS[0]}"
+    with pytest.raises(UserError, match=r"line 8: year '' is empty.*input.not_stated to \{year: \[''\]\}"):
+        country.counted(blank, input__where={"year": 2021})
+    assert country.counted(blank, input__where={"year": 2021}, input__not_stated={"year": [""]}) == COUNTED
+    slip = {"input__where": {"year": [2021, 2012]}}
+    with pytest.raises(UserError, match=r"has '2012'.*absent_values to input.intended"):
+        country.counted(YEARS, **slip)
+    assert country.counted(YEARS, **slip, input__intended="absent_values") == COUNTED
+    assert country.counted(frame(COUNTS).assign(year=2021), **slip) == COUNTED  # No row is left out.
 
 
 def test_the_geography_and_its_lookups_take_the_same_settings(country):
@@ -153,7 +168,11 @@ def test_raw_numbers_are_top_coded_and_banded(country):
 
 
 def test_totals_alone_need_no_attribute(country):
-    assert country.counted(attributes=None, queries={"total": []}) == [(0, 0, 3), (1, 0, 1250), (3, 0, 2)]
+    assert country.counted(attributes=None, queries={"total": []}, input__ignore="*") == [
+        (0, 0, 3),
+        (1, 0, 1250),
+        (3, 0, 2),
+    ]
 
 
 def test_cells_are_numbered_past_32_bits(country):
@@ -173,8 +192,11 @@ def test_a_pivot_table_is_read_as_pandas_holds_it_and_as_it_saves_it(country):
     assert country.counted(country.folder / "pivot.xlsx", **wide, input__header_rows=3) == COUNTED
 
 
-def test_a_range_chooses_numbers_of_any_size_and_names_other_text(country, caplog):
+def test_a_range_chooses_numbers_of_any_size_and_names_other_text(country):
     table = frame(COUNTS + "01001,male,1,1\n01001,male,2,1").assign(pay=["0", "17.5", "9e8", "-0.5", "N"])
-    assert country.counted(table, input__where={"pay": {"from": 0, "to": 10**9}}) == COUNTED
-    assert "pay 'N' is not a number, so input.where.pay leaves out" in caplog.text
-    assert country.counted(table, input__where={"pay": {"from": 0, "to": 17}}) == COUNTED[:2]
+    paid, marked = {"pay": {"from": 0, "to": 10**9}}, {"input__not_stated": {"pay": "N"}}
+    with pytest.raises(UserError, match=r"pay 'N' is not a number, so input.where.pay would leave out"):
+        country.counted(table, input__where=paid)
+    assert country.counted(table, input__where=paid, **marked) == COUNTED
+    assert (0, 2, 1) in country.counted(table, input__where={"pay": {"not": {"from": 0, "to": 17}}})
+    assert country.counted(table, input__where={"pay": {"from": 0, "to": 17}}, **marked) == COUNTED[:2]

@@ -53,7 +53,10 @@ SAVED = {
 
 @pytest.mark.parametrize("form", SAVED)
 def test_a_saved_form_gives_the_clean_counts(country, form):
-    assert country.counted(SAVED[form]) == COUNTED
+    assert (
+        country.counted(SAVED[form], input__ignore="*" if form in ("notes", "a long value") else None)
+        == COUNTED
+    )
 
 
 def test_gzip_is_read_and_refused_when_cut_short(country):
@@ -89,7 +92,7 @@ def test_lines_are_true_past_titles_blank_rows_long_values_and_chunks(country, m
     monkeypatch.setattr(delimited, "_BLOCK_BYTES", 256)
     above = f"Title\n\n{HEADER},note\n" + '01001,male,7,1,"a\nb"\n\n,,,,\n \n' * 60
     with pytest.raises(UserError, match=f"counts.csv, line 304: {problem}"):
-        country.counted(above.encode() + row + b"\n")
+        country.counted(above.encode() + row + b"\n", input__ignore="note")
 
 
 @pytest.mark.parametrize(

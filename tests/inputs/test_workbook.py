@@ -1,5 +1,7 @@
 """Cells that hold no plain value are never read as blanks."""
 
+import zipfile
+
 import openpyxl
 import pytest
 import xlsxwriter
@@ -59,7 +61,12 @@ def test_a_last_row_of_such_formulas_is_not_lost(country):
 
 
 def test_faults_in_other_columns_do_not_matter(country):
-    assert country.counted(saved(country, COUNTS, "E3:E4", E1="note", E2="=Z9", E3="#REF!")) == COUNTED
+    assert (
+        country.counted(
+            saved(country, COUNTS, "E3:E4", E1="note", E2="=Z9", E3="#REF!"), input__ignore="note"
+        )
+        == COUNTED
+    )
 
 
 def test_a_cell_merged_downward_stands_for_each_row(country):
@@ -79,7 +86,33 @@ def test_merged_titles_headers_and_notes(country):
     assert country.counted(input=layout, attributes__age=[7, 9]) == [(0, 0, 3), (0, 3, 1)]
 
 
-def test_a_format_that_hides_errors_is_warned_of_where_a_cell_is_empty(country, caplog, monkeypatch):
+def test_a_format_that_hides_errors_is_refused_where_a_cell_is_empty(country, monkeypatch):
     monkeypatch.setattr(workbook, "_OPEN_XML", set())
-    assert places(country, saved(country, AREAS)) == frame(AREAS).place.replace({float("nan"): None}).tolist()
-    assert "row 3: place is read as empty" in caplog.text
+    path = saved(country, AREAS)
+    with pytest.raises(UserError, match=r"row 3: place is read as empty.*empty_cells to geography.intended"):
+        country.geography(path)
+    assert country.geography(path, geography__intended="empty_cells").table["place"].null_count == 1
+
+
+def open_document(path, text, formula=""):
+    def cell(value):
+        content = f'office:value-type="string"><text:p>{value}</text:p></table:table-cell>'
+        return f"<table:table-cell {content}" if value else f"<table:table-cell {formula}/>"
+
+    rows = "".join(
+        f"<table:table-row>{''.join(map(cell, row.split(',')))}</table:table-row>" for row in text.split()
+    )
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        archive.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
+        table = f'<table:table table:name="areas">{rows}</table:table>'
+        archive.writestr("content.xml", f"<office:document-content>{table}</office:document-content>")
+    return path
+
+
+def test_an_empty_cell_of_an_open_document_is_doubted_only_if_it_has_formulas(country):
+    path = country.folder / "areas.ods"
+    assert country.geography(open_document(path, AREAS)).table["place"].null_count == 1
+    open_document(path, AREAS, 'table:formula="of:=NA()"')
+    with pytest.raises(UserError, match="place is read as empty"):
+        country.geography(path)

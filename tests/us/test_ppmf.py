@@ -25,7 +25,7 @@ def microdata(counts, tract, seed):
 
 
 @pytest.mark.parametrize(("seed", "tract", "separator"), [(0, "TABTRACTCE", "|"), (1, "TABTRACT", ",")])
-def test_shuffled_people_of_several_states_give_back_their_counts(tmp_path, seed, tract, separator, caplog):
+def test_shuffled_people_of_several_states_give_back_their_counts(tmp_path, seed, tract, separator):
     source = load_pipeline(synth(600, tmp_path / "source", seed=seed))
     counts = pd.read_parquet(source.input.path)
     people = microdata(counts, tract, seed)
@@ -37,18 +37,20 @@ def test_shuffled_people_of_several_states_give_back_their_counts(tmp_path, seed
     assert pd.read_parquet(pipeline.geography.path).equals(pd.read_parquet(source.geography.path))
     assert (pipeline.constraints, pipeline.privacy) == (source.constraints, source.privacy)
     assert pipeline.geography.overlays == ("place", "district") and not pipeline.input.public
-    assert "empty blocks" not in caplog.text
 
 
-def test_without_a_list_of_blocks_the_command_warns(tmp_path, caplog):
+def test_only_a_public_file_can_do_without_a_list_of_blocks(tmp_path):
     (tmp_path / "in.csv").write_text(HEADER + PERSON + "1,105,686800,1000,0,2,1,1\n")
     parser = argparse.ArgumentParser()
     import_.configure(parser)
-    import_.execute(parser.parse_args(["ppmf", str(tmp_path / "in.csv"), "--out", str(tmp_path / "out")]))
+    command = ["ppmf", str(tmp_path / "in.csv"), "--out", str(tmp_path / "out")]
+    with pytest.raises(UserError, match=r"which are inhabited.*--blocks.*--public"):
+        import_.execute(parser.parse_args(command))
+    assert not (tmp_path / "out").exists()
+    import_.execute(parser.parse_args([*command, "--public"]))
     pipeline = load_pipeline(tmp_path / "out" / "pipeline.yaml")
     assert pd.read_parquet(pipeline.input.path).values.tolist() == [["011056868001000", 0, 2, 1, 1, 2]]
-    assert "does not list empty blocks" in caplog.text
-    assert "WARNING" in (tmp_path / "out" / "pipeline.yaml").read_text()
+    assert pipeline.input.public
     assert len(list((tmp_path / "out").iterdir())) == 3
 
 
@@ -56,7 +58,7 @@ def test_an_empty_file_needs_a_list_of_blocks(tmp_path):
     (tmp_path / "in.csv").write_text(HEADER)
     (tmp_path / "blocks.csv").write_text("GEOID\n11056868001000\n")
     with pytest.raises(UserError, match="holds nobody"):
-        import_ppmf(tmp_path / "in.csv", tmp_path / "out")
+        import_ppmf(tmp_path / "in.csv", tmp_path / "out", public=True)
     import_ppmf(tmp_path / "in.csv", tmp_path / "out", blocks=tmp_path / "blocks.csv")
     assert pd.read_parquet(tmp_path / "out" / "counts.parquet").empty
     assert pd.read_parquet(tmp_path / "out" / "areas.parquet").geoid.tolist() == ["011056868001000"]
@@ -84,7 +86,7 @@ def test_bad_rows_are_refused_and_nothing_is_left(tmp_path, person, block, messa
 
 @pytest.mark.skipif(not PERRY.exists(), reason="needs ../shared/data")
 def test_the_bureaus_demonstration_file_is_read(tmp_path):
-    import_ppmf(PERRY / "persons.csv", tmp_path)
+    import_ppmf(PERRY / "persons.csv", tmp_path, public=True)
     counts = pd.read_parquet(tmp_path / "counts.parquet")
     assert counts["count"].sum() == 10_588
     assert set(counts.geoid) == set(pd.read_csv(PERRY / "areas.csv", dtype=str).geoid)

@@ -149,7 +149,7 @@ def test_an_exported_ppmf_imports_as_the_releases_own_counts(request, real, tmp_
     )
     listed = (source.parent if real else source) / "areas.csv"
     made = release(topdown.import_ppmf(source, tmp_path / "input", blocks=listed), tmp_path / "release")
-    topdown.import_ppmf(export(made, tmp_path / "out.csv", format="ppmf"), tmp_path / "again")
+    topdown.import_ppmf(export(made, tmp_path / "out.csv", format="ppmf"), tmp_path / "again", public=True)
     found = pd.read_parquet(tmp_path / "again" / "counts.parquet").rename(columns={"geoid": "area"})
     assert tally(found, ["area", *CELL]) == tally(counts(made, "block"), ["area", *CELL])
     assert not real or found["count"].sum() == 10_588

@@ -1,98 +1,142 @@
-"""Signs that the input's rows are not what its section says: records for counts, or weights for counts."""
+"""Refusing an input whose rows are not what its section says: counts for records, or weights for counts."""
 
-import logging
 import re
 from collections.abc import Sequence
 
 import numpy as np
+import pandas as pd
 
-from topdown.common.arrays import Counts
+from topdown.common.arrays import Counts, Floats
 from topdown.common.errors import UserError
-from topdown.inputs.tables import Chunk, table_name
+from topdown.inputs.tables import Chunk, check_total, read_table, table_name
 from topdown.inputs.text import fold
 from topdown.pipeline.reading import EVERY_COLUMN
 from topdown.pipeline.sources import Input
 
-_log = logging.getLogger(__name__)
-_COUNT = r"n|counts?|freq(uency)?|pop(ulation)?|people|persons|total|number|(obs_)?value|anzahl|a?antal"
-_WEIGHT = r".*(weight|wgt|gewicht|poids|pond|peso|factor|fexp).*|.*wt[0-9]*|wt.*"
+_COUNT = r"n|counts?|freq(uency)?|pop(ulation)?|people|obs_value|anzahl|a?antal"
+_COUNT_OR_ANSWER = r"persons|total|number|value"
+"""Headings of counts that a record may have too, as a household has a number of persons."""
+_IDENTIFIER = r"(id|key|serial|(?<![a-z])(no|nr))$|^id(?![a-z])"
+_WEIGHT = r"(?<!un)weight|wgt|gewicht|poids|(?<![a-z])(pond|peso|factor(?![iy])|fexp|wt)|wt[0-9]*$"
 _SAMPLE = 1 << 16
-"""The rows that are searched for repeats. Of a longer table, it is not known that it has none."""
-_FEWEST = 20
-"""Fewer rows than this repeat, or fail to, by chance."""
+"""The first rows, by which the table is judged."""
+_RARE = 0.02
+"""Records are taken for a table if they would fall into as many different cells less often than this."""
+_FEWEST_REPEATS = 20
+"""A table that was put together by hand may repeat a few cells."""
+_LEAST_WEIGHT = 10
+"""A column that is headed as counts is believed, unless they vary and none is smaller than this."""
 
 
 class Doubts:
-    """Watches the rows go by, and then warns of what it saw."""
+    """Watches the rows go by. Every column of a table of counts must be read, or be listed in `ignore`."""
 
-    def __init__(self, source: Input) -> None:
+    def __init__(self, source: Input, columns: Sequence[str]) -> None:
+        self._read = columns
         self._source, self._name = source, table_name(source.path, "input")
+        self._is_table = bool(source.count or source.wide)
         self._unread: dict[str, None] = {}
+        self._folders: dict[str, str] = {}
         self._sample: list[Counts] = []
         self._rows = 0
 
     def add(self, chunk: Chunk, rows: Counts) -> None:
         """`rows` has an entry for each row of the chunk."""
-        self._unread |= dict.fromkeys(chunk.unread)
-        stored = [heading for heading in chunk.unread if heading not in chunk.folders]
-        if self._source.wide and (lost := self._unexplained(stored)):
+        # A folder such as `run=3` that holds the whole table is no column of it.
+        around = {name for name, own in chunk.folders.items() if self._folders.setdefault(name, own) == own}
+        unread = [heading for heading in chunk.unread if heading not in around]
+        self._unread |= dict.fromkeys(unread)
+        if self._is_table and (lost := self._unexplained(unread)):
             raise UserError(
-                f"{self._name}: {_columns(lost)} not read, so anyone counted there would be lost. Declare "
-                'each, or list it in input.ignore, where "*" stands for all'
+                f"{self._name}: {_columns(lost)} not read. Anyone counted there would be lost, and rows that "
+                "differ only there, such as years or a total, would be added up. Declare each, choose rows "
+                'with input.where, or list it in input.ignore, where "*" stands for all'
             )
         if (room := _SAMPLE - self._rows) > 0:
             self._sample.append(Counts(*(field[:room].copy() for field in rows)))
         self._rows += len(chunk)
 
-    def warn(self, entries: int) -> None:
-        """`entries` is the number of smallest areas times the number of cells."""
+    def check(self, entries: int, total: int) -> None:
+        """`entries` is the number of smallest areas times that of cells, and `total` is the counts' sum."""
         sample = Counts.join(self._sample)
-        distinct = len(sample._replace(counts=np.ones_like(sample.counts)).summed().counts)
-        repeats, unread = len(sample.counts) - distinct, self._unexplained(list(self._unread))
-        if not (self._source.count or self._source.wide):
-            # Records that fill half of the table would surely meet in some cell.
-            self._warn_of_counts(unread, not repeats and distinct >= max(_FEWEST, entries / 2))
+        if self._is_table:
+            check_total(self._source, total)
+        else:
+            self._refuse_unread_counts(sample, entries)
+        if self._source.count and "counts" not in self._source.intended:
+            self._refuse_weights(sample, self._source.count)
+
+    def _refuse_unread_counts(self, sample: Counts, entries: int) -> None:
+        """Records soon meet in some cell, and the rows of a table never do."""
+        rows = len(sample.counts)
+        apart = len(sample.summed().counts) == rows
+        too_even = apart and np.prod(1 - np.arange(rows) / float(entries)) < _RARE
+        unread = self._unexplained(list(self._unread))
+        for heading, key in zip(unread, fold(unread), strict=True):
+            plain = bool(re.fullmatch(_COUNT, key))
+            possible = too_even and not re.search(_IDENTIFIER, key)
+            if not (plain or possible or (apart and re.fullmatch(_COUNT_OR_ANSWER, key))):
+                continue
+            numbers = _whole_numbers(self._first_rows([heading])[heading])
+            # A year is the same in every row, and a serial number goes up by one.
+            steady = np.isin(np.diff(numbers), [0, 1]).all()
+            if 2 * len(numbers) > rows and (numbers != 1).any() and (plain or not steady):
+                raise UserError(
+                    f"{self._name}: each row would be counted as one record, but the column {heading!r:.60} "
+                    "looks like counts. If it is, name it in input.count; if not, list it in input.ignore"
+                )
+
+    def _refuse_weights(self, sample: Counts, heading: str) -> None:
+        key = fold([heading])[0]
+        if re.search(_WEIGHT, key):
+            sign = "is headed like a survey weight"
+        elif self._like_weighted_records(sample, key):
+            sign = "looks like a survey weight, as many rows repeat an area and a cell"
+        else:
             return
-        if unread and (repeats or self._rows > _SAMPLE):
-            self._warn_of_sums(unread)
-        if self._source.count:
-            explained = self._unread and not unread and EVERY_COLUMN not in self._source.ignore
-            repetitive = repeats >= max(_FEWEST, distinct / 2) and sample.counts.max() > 1
-            self._warn_of_weights(repetitive and not explained)
-
-    def _warn_of_counts(self, unread: Sequence[str], like_a_table: bool) -> None:
-        named = [each for each, key in zip(unread, fold(unread), strict=True) if re.fullmatch(_COUNT, key)]
-        if suspects := named or (unread if like_a_table else []):
-            _log.warning(
-                "%s: each row is counted as one record, and %s not read. If a column holds counts, name it "
-                "in input.count; if none does, list them in input.ignore.",
-                self._name,
-                _columns(suspects),
-            )
-
-    def _warn_of_sums(self, unread: Sequence[str]) -> None:
-        _log.warning(
-            "%s: %s not read, so rows that differ only there are added up. That counts people twice if it "
-            "holds several years, or a total. Choose rows with input.where or, if the sum is meant, list the "
-            "column in input.ignore.",
-            self._name,
-            _columns(unread),
+        raise UserError(
+            f"{self._name}: {heading!r} {sign}. The guarantee would not hold: the noise hides one counted "
+            "person, and a respondent counts for many. Remove input.count, and declare the weight under "
+            "sums. If it does count people, each of them once, add counts to input.intended"
         )
 
-    def _warn_of_weights(self, like_records: bool) -> None:
-        if like_records or re.fullmatch(_WEIGHT, fold([str(self._source.count)])[0]):
-            _log.warning(
-                "%s: these rows look like records, with a survey weight in %r. If so, THE GUARANTEE DOES NOT "
-                "HOLD: the noise hides one counted person, and a respondent counts for many. Remove "
-                "input.count, and declare the weight under sums.",
-                self._name,
-                self._source.count,
-            )
+    def _like_weighted_records(self, sample: Counts, key: str) -> bool:
+        """Whether many rows repeat a cell, and are told apart by nothing but an identifier."""
+        rows = pd.DataFrame({0: sample.areas, 1: sample.cells})
+        if not _repetitive(rows) or sample.counts.max() <= 1:
+            return False
+        like_weights = _LEAST_WEIGHT <= sample.counts.min() < sample.counts.max()
+        if re.fullmatch(f"{_COUNT}|{_COUNT_OR_ANSWER}", key) and not like_weights:
+            return False
+        if not self._unread:
+            return True
+        others = self._first_rows(list(self._unread))
+        return _repetitive(rows.join(others.loc[:, others.nunique() < len(others)]))
+
+    def _first_rows(self, headings: Sequence[str]) -> pd.DataFrame:
+        """The sample's text in some unread columns. They are read only now, as few inputs raise a doubt."""
+        parts, rows = [], 0
+        for chunk in read_table(self._source, self._read, "input", optional=headings):
+            texts = {name: chunk.column(name).texts().to_pandas() for name in chunk.arrays}
+            parts.append(pd.DataFrame(texts, index=range(len(chunk)), columns=list(headings)))
+            if (rows := rows + len(chunk)) >= _SAMPLE:
+                break
+        return pd.concat(parts, ignore_index=True).iloc[:_SAMPLE].fillna("").astype(str)
 
     def _unexplained(self, headings: Sequence[str]) -> list[str]:
         ignored = set(fold(self._source.ignore))
         keys = zip(headings, fold(headings), strict=True)
         return [] if EVERY_COLUMN in ignored else [heading for heading, key in keys if key not in ignored]
+
+
+def _whole_numbers(texts: "pd.Series[str]") -> Floats:
+    """Those of the texts that are whole numbers, however their thousands are marked."""
+    whole = texts[texts.str.fullmatch(r"[0-9]+([ ,.'][0-9]{3})*([.,]0)?")]
+    return whole.str.replace(r"[.,]0$|[^0-9]", "", regex=True).to_numpy(float)
+
+
+def _repetitive(rows: pd.DataFrame) -> bool:
+    return bool(rows.duplicated().sum() >= max(_FEWEST_REPEATS, len(rows) / 3))
 
 
 def _columns(headings: Sequence[str]) -> str:

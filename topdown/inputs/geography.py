@@ -1,6 +1,5 @@
 """From the `geography` section and its files to the checked tree."""
 
-import logging
 from collections.abc import Mapping
 
 import numpy as np
@@ -17,14 +16,13 @@ from topdown.inputs.geography_columns import GeographyColumns
 from topdown.inputs.numbers import coordinates, sizes, whole_numbers
 from topdown.inputs.smallest import first_conflict
 from topdown.inputs.subtotals import check_own_ancestors
-from topdown.inputs.tables import same_table
+from topdown.inputs.tables import share_rows
 from topdown.inputs.text import SPREADSHEET_ERROR, flags, matches
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.sources import GeographySource
 
-_log = logging.getLogger(__name__)
-_DIVIDED = 1.5
-"""An overlay with fewer codes than this to each area of a level spans them, as a town does its tracts."""
+_DIVIDED = 2 / 3
+"""Codes restart in a level if more than this share of its areas have both a number 1 and a number 2."""
 _Areas = tuple[pa.Array, Positions]
 """The ids of a level or an overlay, and each row's position among them."""
 
@@ -37,7 +35,7 @@ def read_geography(pipeline: Pipeline) -> Geography:
             raise UserError(f"constraints: the column {name!r} holds ids of areas, so it cannot be a bound")
     numeric = list(dict.fromkeys([*filter(None, [source.size]), *bounds]))
     columns = GeographyColumns(source, numeric)
-    _warn_if_confidential(pipeline)
+    _refuse_confidential(pipeline)
     table, order = _id_table(source, columns)
     read = {name: columns.read[name] for name in [*numeric, *(source.coordinates or ())]}
     del columns  # A nation's columns are large: hold each for no longer than it is needed.
@@ -49,18 +47,21 @@ def read_geography(pipeline: Pipeline) -> Geography:
     return geography
 
 
-def _warn_if_confidential(pipeline: Pipeline) -> None:
-    source = pipeline.input
-    tables = [pipeline.geography, *pipeline.geography.lookups]
+def _refuse_confidential(pipeline: Pipeline) -> None:
+    source, geography = pipeline.input, pipeline.geography
     if source is None or source.public:
         return
-    confidential = filter(None, [source, source.members, source.households])
-    if any(same_table(own, table) for own in confidential for table in tables):
-        _log.warning(
-            "The geography is read from the input's own file. Its areas and columns are published exactly, "
-            "with no protection: a list drawn from the records discloses which areas are inhabited. Take it "
-            "from public facts, with the empty areas too."
-        )
+    confidential = [each for each in (source, source.members, source.households) if each]
+    lookups = {f"geography.lookups.{number}": each for number, each in enumerate(geography.lookups)}
+    for key, table in {"geography": geography, **lookups}.items():
+        if "same_file" not in table.intended and any(share_rows(own, table) for own in confidential):
+            raise UserError(
+                f"{key}.path: this is the confidential input, or a copy of it. A geography is published "
+                "exactly, and so would disclose which areas are inhabited, and every column that it reads. "
+                "Take it from a public list, with the empty areas too. If they are two sheets of a workbook, "
+                "give each its sheet. If the whole input is public, set input.public to true; if only its "
+                f"areas and those columns are, add same_file to {key}.intended"
+            )
 
 
 def _id_table(source: GeographySource, columns: GeographyColumns) -> tuple[dict[str, pa.Array], Positions]:
@@ -111,31 +112,30 @@ def _overlay(
     blank = int(column.values[0].as_py() == "")  # It sorts first.
     ids, rows = column.values[blank:], (column.codes - blank).astype(np.int32)
     if name not in (source.columns or {}) and (level := _restarting_level(ids, rows, upper)):
-        _log.warning(
-            "geography.overlays: %s has the same code in several areas of %s, and they are taken for one. "
-            "%s; if they do not, to {%s: %s}.",
-            name,
-            level,
-            _in_parts(source, level, name),
-            name,
-            name,
+        raise UserError(
+            f"geography.overlays: {name} has the same code in several areas of {level}, and they would be "
+            f"taken for one. {_in_parts(source, level, name)}; if they do not, to {{{name}: {name}}}"
         )
     return ids, rows
 
 
 def _restarting_level(ids: pa.Array, rows: Positions, upper: Mapping[str, _Areas]) -> str | None:
-    """The highest level whose areas are divided by the overlay, mostly beginning with the same number."""
+    """The highest level in whose areas the overlay's codes count up from 1.
+
+    An overlay that spans a level's areas, as a district does its tracts, leaves many of them whole.
+    """
     if not len(ids) or not matches(ids, "^[0-9]{1,9}$").all():
         return None
-    lowest, inside = np.flatnonzero(rows == np.argmin(ids.cast(pa.int64()))), rows >= 0
+    inside = rows >= 0
+    numbers = np.asarray(ids.cast(pa.int32()))[rows[inside]]
+    if 2 * np.count_nonzero(numbers == 0) >= np.count_nonzero(numbers == 1):
+        return None  # Either no code is 1, or 0 is as usual as in a column of flags.
     for name, (_, parents) in upper.items():
-        if (starts := len(np.unique(parents[lowest]))) < 2:
-            continue
-        covered = np.count_nonzero(np.bincount(parents[inside]))
-        if 2 * starts > covered:
-            pieces = len(np.unique(parents[inside].astype(np.int64) * len(ids) + rows[inside]))
-            if pieces >= _DIVIDED * covered:
-                return name
+        own = parents[inside]
+        with_first, with_second = np.unique(own[numbers == 1]), np.unique(own[numbers == 2])
+        divisible = np.count_nonzero(np.bincount(own) > 1)
+        if len(with_first) > 1 and len(np.intersect1d(with_first, with_second)) > _DIVIDED * divisible:
+            return name
     return None
 
 

@@ -48,7 +48,7 @@ class GeographyColumns:
         """The ids of a level above the lowest, with distinct, sorted `values`."""
         level, ids = self._source.levels[name], self.ids
         if level.column:
-            column = self._larger(level.column, overlay=False)
+            column = self._larger(level.column)
             column.require()
             return Column(name, column.values, column.codes, column.place)
         if level.prefix:
@@ -58,12 +58,12 @@ class GeographyColumns:
 
     def overlay(self, name: str) -> Column:
         """An overlay's ids, with distinct, sorted `values`. The empty one stands for "in none"."""
-        return self._larger(name, overlay=True)
+        return self._larger(name)
 
-    def _larger(self, name: str, overlay: bool) -> Column:
+    def _larger(self, name: str) -> Column:
         *outer, last = id_columns(self._ids(name))
         parts = [self.level(part) if self._is_cut(part, name) else self.read[part] for part in outer]
-        return checked_ids(joined([*parts, without_marks(self.read[last], overlay)], self._ids(name)))
+        return checked_ids(joined([*parts, without_marks(self.read[last])], self._ids(name)))
 
     def _ids(self, name: str) -> Ids:
         return (self._source.columns or {}).get(name, name)

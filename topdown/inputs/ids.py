@@ -1,6 +1,5 @@
 """The ids of areas in a user's table, and what spreadsheets do to them."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -17,13 +16,10 @@ from topdown.inputs.text import SPREADSHEET_ERROR, composed, flags, folded, matc
 from topdown.pipeline.reading import EVERY_COLUMN
 from topdown.pipeline.sources import Ids, id_columns
 
-_log = logging.getLogger(__name__)
 _DECIMAL = r"^([0-9]+)[.,]0+$"
 _SCIENTIFIC = r"^[0-9]([.,][0-9]+)?[eE]\+[0-9]+$"
-_MISSING = r"^(?i:n/a|nan|null|<na>|\\n)$"
-"""What programs write for a missing value."""
-_NONE = r"^(NA|(?i:none)|Z{2,}|X{3,}|9{3,}|-[0-9]+|[^\pL\pN]+)$"
-"""What programs and offices write for "in none". Each is a real area's id somewhere."""
+_NONE = r"^(NA|(?i:n/a|nan|null|<na>|\\n|none)|Z{2,}|X{3,}|9{3,}|-[0-9]+|[^\pL\pN]+)$"
+"""What programs and offices write for a missing value or for "in none". Some are real ids somewhere."""
 
 
 def area_column(chunk: Chunk, area: Ids) -> Column:
@@ -93,11 +89,8 @@ def distinct_ids(column: Column) -> Column:
     return column.distinct()
 
 
-def without_marks(column: Column, overlay: bool = True) -> Column:
-    """The column, empty where it has a declared mark for "in none". One that is not declared is refused.
-
-    Every area lies in some area of a level, so there a code that may be real is only warned of.
-    """
+def without_marks(column: Column) -> Column:
+    """The column, empty where it has a declared mark for "in none". One that is not declared is refused."""
     marks, key = column.request.file.none, f"{column.request.key}.none"
     column = distinct_ids(column.holding(pc.if_else(column.marked(marks), "", column.values)))
     cause = f"looks like a mark for a missing value. If it is, list it in {key}"
@@ -105,12 +98,7 @@ def without_marks(column: Column, overlay: bool = True) -> Column:
     if column.name in marks or marks.get(EVERY_COLUMN) == ():
         return column
     cause += f"; if it is an area, set {key} to {{{column.name}: []}}"
-    column.refuse(matches(column.values, _MISSING), cause)
-    doubtful = matches(column.values, _NONE) & ~_end_a_series(column.values)
-    if overlay:
-        column.refuse(doubtful, cause)
-    elif (row := column.first(doubtful)) is not None:
-        _log.warning("%s", column.error(row, cause))
+    column.refuse(matches(column.values, _NONE) & ~_end_a_series(column.values), cause)
     return column
 
 

@@ -11,7 +11,7 @@ from topdown.common import limits
 from topdown.common.errors import UserError
 from topdown.inputs.files import File
 from topdown.inputs.request import Request
-from topdown.inputs.rows import Header, Row, columns_of, note_hint, warn_of_data
+from topdown.inputs.rows import Header, Row, columns_of, note_hint, refuse_skipped_data
 
 OPEN_QUOTE = "a quote opens here and takes in the rows below; close it or remove it"
 _BATCH_VALUES = 1 << 18  # Held as Python objects at once.
@@ -42,7 +42,7 @@ class TextFile(ABC):
         rows = map(self._checked, self._header.body(self._rows(), self._request, skipped))
         while batch := list(islice(rows, _BATCH_VALUES // self._width + 1)):
             yield columns_of(batch, self._width)
-        warn_of_data(skipped, self.found, self._request, self._name)
+        refuse_skipped_data(skipped, self.found, self._request, self._name)
 
     @abstractmethod
     def _rows(self) -> Iterator[Row]:

@@ -18,7 +18,7 @@ from topdown.inputs.ids import AreaIndex, area_column
 from topdown.inputs.layout import Layout
 from topdown.inputs.numbers import whole_numbers
 from topdown.inputs.subtotals import MOST_AREAS, Subtotals
-from topdown.inputs.tables import Chunk, read_table, same_table, table_name
+from topdown.inputs.tables import Chunk, read_table, table_name
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.sources import Input
 
@@ -57,7 +57,8 @@ def read_rows(
     numbers = [*layout.counts, *amounts]
     columns = list(dict.fromkeys([*source.area_columns, *layout.headings.values(), *numbers]))
     index, reader = AreaIndex(geography.levels[-1].ids), CellReader(pipeline, layout.headings)
-    doubts, subtotals, room = Doubts(source), _subtotals(pipeline, layout, geography), limits.POPULATION
+    doubts, subtotals = Doubts(source, columns), _subtotals(pipeline, layout, geography)
+    room = limits.POPULATION
     for chunk in read_table(source, columns, "input", numbers=numbers):
         areas, cells = index.positions(area_column(chunk, source.area)), reader.cells(chunk)
         parts = [
@@ -71,10 +72,9 @@ def read_rows(
         if subtotals:
             subtotals.add(rows)
         yield chunk, rows
-    doubts.warn(len(geography.table) * pipeline.cells.size)
+    doubts.check(len(geography.table) * pipeline.cells.size, limits.POPULATION - room)
     if subtotals:
-        one_file = same_table(source, pipeline.geography)
-        subtotals.check(table_name(source.path, "input"), one_file, pipeline.cells.size)
+        subtotals.check(table_name(source.path, "input"))
 
 
 def _subtotals(pipeline: Pipeline, layout: Layout, geography: Geography) -> Subtotals | None:

@@ -1,6 +1,5 @@
 """A table among rows of text, which may also hold a title, a header of several rows, and notes."""
 
-import logging
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,11 +11,10 @@ import pyarrow as pa
 
 from topdown.common.errors import UserError
 from topdown.inputs.request import Request
+from topdown.inputs.text import NOTE, TOTAL, matches
 
 TITLE_ROWS = 50
 """How far down a file the header is looked for."""
-
-_log = logging.getLogger(__name__)
 
 
 class Row(NamedTuple):
@@ -79,16 +77,19 @@ class Header:
             skipped.extend(held)
 
 
-def warn_of_data(skipped: Iterable[Row], found: Mapping[str, int], request: Request, name: str) -> None:
+def refuse_skipped_data(
+    skipped: Iterable[Row], found: Mapping[str, int], request: Request, name: str
+) -> None:
     """One line too many in `skip.below` would lose a row."""
-    for row in islice((row for row in skipped if _could_be_data(row, found)), 1):
-        _log.warning(
-            "%s %d: %s.skip.below leaves out this row, which looks like data: %.80r",
-            name,
-            row.line,
-            request.key,
-            row.cells,
-        )
+    if "skipped_rows" in request.file.intended:
+        return
+    for row in (row for row in skipped if _could_be_data(row, found)):
+        cells = pa.array([cell.strip() for cell in row.cells])
+        if not (matches(cells, TOTAL).any() or matches(cells, NOTE)[0]):
+            raise UserError(
+                f"{name} {row.line}: {request.key}.skip.below leaves out this row, which looks like data: "
+                f"{row.cells!r:.80}. If that is meant, add skipped_rows to {request.key}.intended"
+            )
 
 
 def note_hint(row: Row, width: int, request: Request) -> str:

@@ -11,13 +11,12 @@ from topdown.common.arrays import Bools, Ints
 from topdown.inputs.columns import Column
 from topdown.inputs.ids import distinct_ids, id_lengths, padded, refuse_rounded, refuse_twins
 from topdown.inputs.subtotals import ALL_AREAS, LEAVE_OUT
-from topdown.inputs.text import SPREADSHEET_ERROR, flags, matches
+from topdown.inputs.text import NOTE, SPREADSHEET_ERROR, TOTAL, flags, matches
 from topdown.pipeline.sources import GeographySource
 
 _log = logging.getLogger(__name__)
-_TOTAL = r"(?i)^(grand |sub-? ?)?totals?$"
-_NOTE = r"^[^\pL\pN]+$|^\pL+ ?:\s|^[*©]"
 _MOST_NOTES = 10  # More rows than this that lack a code are a second kind of id.
+_LONGEST_LETTER_CODE = 3
 
 
 def smallest_areas(column: Column, source: GeographySource) -> Column:
@@ -49,12 +48,14 @@ def first_conflict(keys: Ints, values: Ints) -> tuple[int, int]:
 
 def _check_for_other_rows(column: Column) -> None:
     """A list of areas has no counts by which `subtotals` could tell a total or a note from an area."""
-    column.refuse(matches(column.values, _TOTAL), f"is a total, not an area. {LEAVE_OUT}. {ALL_AREAS}")
+    column.refuse(matches(column.values, TOTAL), f"is a total, not an area. {LEAVE_OUT}. {ALL_AREAS}")
     cause = f"looks like a note or a total, not an area. {LEAVE_OUT} or geography.skip. {ALL_AREAS}"
-    column.refuse(matches(column.values, _NOTE), cause)
+    column.refuse(matches(column.values, NOTE), cause)
     words = ~matches(column.values, "[0-9]")
-    if words.sum() <= min(_MOST_NOTES, len(words) // 4) and (row := column.first(words)) is not None:
-        _log.warning("%s", column.error(row, f"has no digit, unlike the other ids, so it {cause}"))
+    codes = not matches(column.values, r"\s")[~words].any()  # Unlike the names Ward 1, Ward 2 and Harbour.
+    if codes and words.sum() <= min(_MOST_NOTES, len(words) // 4):
+        long = id_lengths(column.values) > _LONGEST_LETTER_CODE
+        column.refuse(words & long, f"has no digit, unlike the other ids, so it {cause}")
 
 
 def _fitted(column: Column, prefixes: Sequence[int], width: int | None) -> Column:
@@ -68,9 +69,10 @@ def _fitted(column: Column, prefixes: Sequence[int], width: int | None) -> Colum
         column.refuse(lengths < prefixes[-1], f"is shorter than the prefix {prefixes[-1]}")
         if matches(column.values, "^[1-9][0-9]*$").all():
             cause = "may have lost leading zeros, which would shift its prefixes"
-            cause += "; give the lowest level as a prefix of the ids' full length"
+            cause += "; under geography.levels, give the lowest as a prefix of the ids' full length"
             column.refuse(lengths < lengths.max(), cause)
-            _log.warning("%s", column.error(0, cause))
+            if prefixes[0] > 1:  # Else a zero lost from every id would have been all of the top level's.
+                raise column.error(0, cause)
     return column
 
 

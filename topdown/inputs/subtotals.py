@@ -1,12 +1,11 @@
 """Rows of totals that stand among the areas, whose people would count twice. They are found by structure."""
 
-import logging
 from collections.abc import Iterator
 
 import numpy as np
 import pyarrow.compute as pc
 
-from topdown.common.arrays import Counts, Ints, run_starts
+from topdown.common.arrays import Counts, Floats, Ints, run_starts
 from topdown.common.errors import UserError
 from topdown.geography.ids import changes, ranked
 from topdown.geography.tree import Geography
@@ -20,11 +19,10 @@ MOST_AREAS = 2**20
 """The rows of a worksheet. A longer list of areas comes from a database, and is not searched for sums."""
 
 _ODDS = 20
-"""An area of n people equals the sum of its siblings by chance about once in n. Ask for odds like these."""
-_ODDS_IN_ONE_FILE = 4
-"""A table that is its own list of areas brings its totals along, and a match in several cells says more."""
+"""How many times more areas must equal the sum of their siblings than chance would bring about."""
+_ODDS_OF_ONE = 200
+"""The same for a single area, which is all that a tiny table can show."""
 _MIXER = np.int64(0x2545F4914F6CDD1D)
-_log = logging.getLogger(__name__)
 
 
 def check_own_ancestors(ids: Column, ancestors: Column, level: LevelSource) -> None:
@@ -35,13 +33,10 @@ def check_own_ancestors(ids: Column, ancestors: Column, level: LevelSource) -> N
     families = np.bincount(ancestors.codes) > 1
     if not len(rows := np.flatnonzero(own & families[ancestors.codes])):
         return
-    cause = (
-        f"is also the id of its {ancestors.name}, so this row looks like a total. {LEAVE_OUT}. {ALL_AREAS}"
-    )
-    if level.prefix:
-        raise ids.error(int(rows[0]), cause)
-    if 2 * len(rows) > families.sum():  # Now and then a district is named after its town.
-        _log.warning("%s", ids.error(int(rows[0]), cause))
+    # Now and then a district is named after its town.
+    if level.prefix or (len(rows) > 1 and 2 * len(rows) > families.sum()):
+        cause = f"is also the id of its {ancestors.name}, so this row looks like a total"
+        raise ids.error(int(rows[0]), f"{cause}. {LEAVE_OUT}. {ALL_AREAS}")
 
 
 class Subtotals:
@@ -53,26 +48,40 @@ class Subtotals:
     def __init__(self, geography: Geography) -> None:
         self._geography = geography
         self._sums = np.zeros((2, len(geography.table)), np.int64)
+        self._largest = np.zeros(len(geography.table), np.int64)
+        self._filled = np.zeros(len(geography.table), np.int64)
+        self._unit = 0
+        """The greatest common divisor of all the counts."""
 
     def add(self, rows: Counts) -> None:
         mixed = (rows.cells + 1) * _MIXER
         np.add.at(self._sums[0], rows.areas, rows.counts)
         np.add.at(self._sums[1], rows.areas, (mixed ^ mixed >> 32) * rows.counts)
+        np.maximum.at(self._largest, rows.areas, rows.counts)
+        np.add.at(self._filled, rows.areas, np.sign(rows.counts))
+        if self._unit != 1:
+            self._unit = int(np.gcd.reduce(rows.counts, initial=self._unit))
 
-    def check(self, table: str, one_file: bool, cells: int) -> None:
-        """Refuse a table that is its own list of areas. Elsewhere the list vouches for them, so only warn."""
-        odds = _ODDS_IN_ONE_FILE if one_file and cells > 1 else _ODDS
+    def check(self, table: str) -> None:
         for found, tried, others in self._searches():
-            if len(found) and np.median(self._sums[0, found]) * len(found) >= odds * tried:
+            odds = _ODDS if len(found) > 1 else _ODDS_OF_ONE
+            if len(found) and np.median(self._rarity(found)) * len(found) >= odds * tried:
                 area = self._geography.levels[-1].ids[int(found[0])].as_py()
-                problem = (
+                raise UserError(
                     f"{table}: the counts of {area!r} are the sums of {others}, so it looks like a total, "
                     f"whose people would count twice. {LEAVE_OUT} and input.where. {ALL_AREAS}"
                 )
-                if one_file:
-                    raise UserError(problem)
-                _log.warning("%s", problem)
-                return
+
+    def _rarity(self, areas: Ints) -> Floats:
+        """About once in how many groups chance would make each of these areas the sum of its siblings.
+
+        A count of n matches once in n, and more often if all counts are round. The area's other counts must
+        match too, unless they only repeat the first.
+        """
+        totals, largest = self._sums[0, areas], self._largest[areas]
+        others = np.where(totals == largest * self._filled[areas], 1, totals - largest)
+        rarity: Floats = largest / self._unit * others
+        return rarity
 
     def _searches(self) -> Iterator[tuple[Ints, int, str]]:
         """For each kind of group: the areas that equal the rest of theirs, the groups tried, and its name."""

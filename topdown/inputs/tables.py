@@ -1,7 +1,10 @@
 """A user's table, in whatever files and format, as chunks of the rows that count."""
 
+import filecmp
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Protocol
 
@@ -20,6 +23,7 @@ from topdown.inputs.lines import FixedWidthFile
 from topdown.inputs.request import Request
 from topdown.inputs.text import filled
 from topdown.pipeline.reading import EVERY_COLUMN, Choice, Skip, TableFile
+from topdown.pipeline.sources import Input
 
 
 class Table(Protocol):
@@ -42,9 +46,9 @@ class Chunk:
     place: Place
     request: Request = field(default_factory=Request)
     unread: Sequence[str] = ()
-    """The headings of the other columns, but for those that have been empty so far."""
-    folders: Sequence[str] = ()
-    """The columns that the names of folders supply."""
+    """The headings of the other columns, but for those that have said nothing so far."""
+    folders: Mapping[str, str] = field(default_factory=dict)
+    """The columns that the names of folders supply, and the value of each."""
     labels: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -64,15 +68,30 @@ def table_name(source: Path | pd.DataFrame | None, key: str) -> str:
     return str(source) if isinstance(source, Path) else f"the {key} DataFrame"
 
 
-def same_table(one: TableFile, other: TableFile) -> bool:
-    """Whether the two are read from the same rows."""
+def share_rows(one: TableFile, other: TableFile) -> bool:
+    """Whether the two have a file or a DataFrame in common, under any name or as a copy."""
+    if isinstance(one.path, pd.DataFrame) and isinstance(other.path, pd.DataFrame):
+        return one.path.equals(other.path)
     if not (isinstance(one.path, Path) and isinstance(other.path, Path)):
-        return one.path is not None and one.path is other.path
+        return False
     if one.sheet and other.sheet and one.sheet != other.sheet:
         return False
-    return one.path == other.path or (
-        one.path.exists() and other.path.exists() and one.path.samefile(other.path)
-    )
+    try:
+        by_size = defaultdict(list)
+        for file in list_files(one.path):
+            by_size[file.stat().st_size].append(file)
+        pairs = ((own, file) for file in list_files(other.path) for own in by_size[file.stat().st_size])
+        return any(own.samefile(file) or filecmp.cmp(own, file, shallow=False) for own, file in pairs)
+    except (UserError, OSError):  # A plan needs no input, and a run reports the fault when it reads.
+        return False
+
+
+def check_total(source: Input, found: int) -> None:
+    if source.total not in (None, found):
+        raise UserError(
+            f"{table_name(source.path, 'input')}: the input adds up to {found:,}, but input.total is "
+            f"{source.total:,}"
+        )
 
 
 def read_table(
@@ -87,10 +106,12 @@ def read_table(
     """These columns of a file, a folder, a glob or a DataFrame. `Request` explains the arguments."""
     request = Request(file, columns, key, optional, numbers, spellings or {})
     for setting, marks in ("none", file.none), ("not_stated", file.not_stated):
-        for name in marks.keys() - {EVERY_COLUMN, *columns}:
+        for name in marks.keys() - {EVERY_COLUMN, *request.wanted}:
             raise UserError(f"{key}.{setting}: {unknown('column', name, columns)}")
-    chunks = (chunk for part in _parts(request) for chunk in _chunks(part, request))
-    return _chosen(chunks, request) if file.where else chunks
+    chunks = _chosen(_without_copies(request), request) if file.where else _without_copies(request)
+    if isinstance(file, Input) and not (file.count or file.wide):
+        return _counted(chunks, file)
+    return chunks
 
 
 def read_headings(file: TableFile, columns: Sequence[str], key: str) -> list[str]:
@@ -133,18 +154,69 @@ def _chunks(part: Path | pd.DataFrame, request: Request) -> Iterator[Chunk]:
     with reading(table_name(part, request.key)):
         table, start = _open(part, request), 0
         labels = table.labels if isinstance(table, typed.PackageFile) and not request.file.codes else {}
-        folders = list(table.constants) if isinstance(table, typed.ParquetFile) else []
+        folders = table.constants if isinstance(table, typed.ParquetFile) else {}
         # pandas stores an index without a name as such a column.
         named = {at for at, name in enumerate(table.headings) if not name.startswith("__index_level_")}
         empty = others = sorted(named - set(table.found.values()))
         for batch in table.batches():
-            empty = [at for at in empty if at in batch and not filled(batch[at]).any()]
+            empty = [at for at in empty if _says_nothing(table, batch, at)]
             arrays = {name: batch[position] for name, position in table.found.items()}
             unread = [table.headings[at] for at in sorted({*others} - {*empty})]
             chunk = Chunk(arrays, _shifted(table.place, start), request, unread, folders, labels)
             start += len(chunk)
             if len(chunk):
                 yield chunk
+
+
+def _says_nothing(table: Table, batch: Mapping[int, pa.Array], position: int) -> bool:
+    """Whether a column is empty, or is the row labels that R and pandas write first, with no heading."""
+    if position not in batch:
+        return isinstance(table, DelimitedFile)  # A delimiter ends its header. Other formats are not read.
+    texts = batch[position]
+    labels = position == 0 and not table.headings[0].strip() and len(texts.unique()) == len(texts)
+    return labels or not filled(texts).any()
+
+
+def _without_copies(request: Request) -> Iterator[Chunk]:
+    """The chunks of every part. Two parts with the same rows are refused, whatever their formats."""
+    parts = _parts(request)
+    alike: dict[tuple[str | int, ...], list[int]] = {}
+    digest = cache(lambda number, unread: _digest(parts[number], replace(request, optional=unread)))
+    for number, part in enumerate(parts):
+        rows, first, unread = 0, list[str](), set(request.optional)
+        for chunk in _chunks(part, request):
+            if len(parts) > 1 and not rows:
+                first = [Column.of(name, own[:1], chunk.place).text(0) for name, own in chunk.arrays.items()]
+            rows, unread = rows + len(chunk), unread.union(chunk.unread)
+            yield chunk
+        # Two files of one record each may well agree.
+        if "copies" in request.file.intended or rows < (1 if request.numbers else 2):
+            continue
+        earlier, others = alike.setdefault((rows, *first), []), tuple(sorted(unread))
+        for twin in (each for each in earlier if digest(each, others) == digest(number, others)):
+            raise UserError(
+                f"{parts[twin]} and {part} hold the same rows, which would count twice. Take one away. "
+                f"If both are meant, add copies to {request.key}.intended"
+            )
+        earlier.append(number)
+
+
+def _digest(part: Path | pd.DataFrame, request: Request) -> int:
+    """A hash of the rows' text."""
+    digest = 0
+    for chunk in _chunks(part, request):
+        texts = pd.DataFrame({name: chunk.column(name).texts().to_pandas() for name in chunk.arrays})
+        digest += int(pd.util.hash_pandas_object(texts, index=False).to_numpy().sum())
+    return digest % 2**64
+
+
+def _counted(chunks: Iterator[Chunk], source: Input) -> Iterator[Chunk]:
+    """Rows that are one record each, which must be as many as the control total."""
+    rows = 0
+    for chunk in chunks:
+        rows += len(chunk)
+        yield chunk
+    check_total(source, rows)
 
 
 def _shifted(place: Place, start: int) -> Place:
@@ -154,7 +226,7 @@ def _shifted(place: Place, start: int) -> Place:
 def _chosen(chunks: Iterator[Chunk], request: Request) -> Iterator[Chunk]:
     """The rows that `where` chooses."""
     where, key = request.file.where, f"{request.key}.where"
-    slips = {name: Slips(choice, f"{key}.{name}") for name, choice in where.items()}
+    slips = {name: Slips(choice, f"{key}.{name}", loses_rows=True) for name, choice in where.items()}
     read = kept = 0
     for chunk in chunks:
         for name in where:
@@ -167,4 +239,4 @@ def _chosen(chunks: Iterator[Chunk], request: Request) -> Iterator[Chunk]:
     if read and not kept:
         raise UserError(f"{table}: no row meets {key}")
     for each in slips.values() if read else ():
-        each.warn(table)
+        each.check(table)

@@ -1,6 +1,7 @@
 """One sheet of a spreadsheet."""
 
-import logging
+import re
+import zipfile
 from collections.abc import Iterator
 
 import pyarrow as pa
@@ -10,12 +11,11 @@ from topdown.common.errors import UserError, unknown
 from topdown.inputs.files import File
 from topdown.inputs.formulas import NO_VALUE, hidden_cells
 from topdown.inputs.request import Request
-from topdown.inputs.rows import Header, Row, columns_of, note_hint, warn_of_data
+from topdown.inputs.rows import Header, Row, columns_of, note_hint, refuse_skipped_data
 from topdown.inputs.text import cell_text
 
 SUFFIXES = {".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"}
 _OPEN_XML = {".xlsx", ".xlsm"}
-_log = logging.getLogger(__name__)
 
 
 class Worksheet:
@@ -31,10 +31,10 @@ class Worksheet:
             self._restore(grid, hidden_cells(file, name))
         skipped: list[Row] = []
         self._rows = list(header.body(_rows(grid), request, skipped))
-        warn_of_data(skipped, self.found, request, self._name)
+        refuse_skipped_data(skipped, self.found, request, self._name)
         for first, last in sheets[name].merged_cell_ranges or ():
             self._spread(grid, range(first[0], last[0] + 1), range(first[1], last[1] + 1))
-        self._check_values(errors_shown=file.suffix in _OPEN_XML)
+        self._check_values(blanks_sure="empty_cells" in request.file.intended or _blanks_are_empty(file))
 
     def place(self, row: int) -> str:
         own = self._rows[row]
@@ -64,7 +64,7 @@ class Worksheet:
             for cells in grid[rows.start : rows.stop]:
                 cells[columns.start] = value
 
-    def _check_values(self, errors_shown: bool) -> None:
+    def _check_values(self, blanks_sure: bool) -> None:
         for name, column in self.found.items():
             texts = [row.cells[column] for row in self._rows]
             if NO_VALUE in texts:
@@ -72,14 +72,20 @@ class Worksheet:
                     f"{self._name} {self._rows[texts.index(NO_VALUE)].line}: {name} is a formula with no "
                     "stored value. Open the workbook in a spreadsheet program, recalculate it and save it"
                 )
-            if not errors_shown and "" in texts:
-                _log.warning(
-                    "%s %d: %s is read as empty. In this format, so is an error such as #N/A, and a merged "
-                    "cell may be. Save the workbook as .xlsx to have them told apart.",
-                    self._name,
-                    self._rows[texts.index("")].line,
-                    name,
+            if not blanks_sure and "" in texts:
+                raise UserError(
+                    f"{self._name} {self._rows[texts.index('')].line}: {name} is read as empty. In this "
+                    "format, so is an error such as #N/A, and a merged cell may be. Save the workbook as "
+                    f".xlsx or, if such cells are empty, add empty_cells to {self._request.key}.intended"
                 )
+
+
+def _blanks_are_empty(file: File) -> bool:
+    """Whether no error or merged cell can lie behind a cell that is read as empty."""
+    if file.suffix != ".ods":
+        return file.suffix in _OPEN_XML
+    with zipfile.ZipFile(file.seekable()) as archive:
+        return not re.search(rb':formula=|value-type="error"|covered-table-cell', archive.read("content.xml"))
 
 
 def _sheets(file: File, only: str | None) -> dict[str, CalamineSheet]:

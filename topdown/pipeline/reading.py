@@ -38,6 +38,8 @@ Span = Annotated[tuple[int, int], BeforeValidator(_span)]
 Marks = Annotated[tuple[str, ...], BeforeValidator(_marks)]
 ColumnMarks = Annotated[dict[str, Marks], BeforeValidator(_by_column)]
 """Marks for every column that may have them, or for each column by its heading."""
+Doubt = Literal["counts", "copies", "same_file", "absent_values", "skipped_rows", "empty_cells"]
+"""What is refused as a likely slip until a table lists it under `intended`. Each refusal names its own."""
 
 
 class Choice(Section):
@@ -89,6 +91,7 @@ class TableFile(Section):
     zero: Marks = Field(default=(), exclude=True)
     none: ColumnMarks = Field(default_factory=dict, exclude=True)
     not_stated: ColumnMarks = Field(default_factory=dict, exclude=True)
+    intended: Annotated[tuple[Doubt, ...], BeforeValidator(_marks)] = Field(default=(), exclude=True)
 
     @model_validator(mode="after")
     def _one_header(self) -> Self:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, NonNegativeInt, TypeAdapter, model_validator
 
 from topdown.common.errors import unknown
 from topdown.geography.tree import PIECE, name_column
@@ -53,6 +53,8 @@ class Input(TableSource):
     """The attributes whose values head columns of counts, or each such column and the values it counts."""
     ignore: Marks = ()
     """The columns that are meant to be left unread. `*` stands for all of them."""
+    total: NonNegativeInt | None = Field(default=None, exclude=True, repr=False)
+    """The control total, which is confidential: the counts' sum, or the number of rows, after `where`."""
     reports: str | None = None
     """The column of reports that respondents randomised themselves, in place of their attributes."""
     members: JoinedFile | None = None

@@ -47,6 +47,7 @@ def write_pipeline(
     gq_type: bool = True,
     suffix: str = "parquet",
     detailed: bool = False,
+    public: bool = False,
 ) -> None:
     """Fill in `template`. `columns` are those of the areas file, and decide which bounds are written.
 
@@ -64,6 +65,7 @@ def write_pipeline(
         gq_type=gq_type,
         suffix=suffix,
         detailed=detailed,
+        public=public,
         prefixes=PREFIXES,
         races=RACE_NAMES,
         relgq=list(enumerate(RELGQ)),

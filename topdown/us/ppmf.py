@@ -28,13 +28,23 @@ _KEYS_PER_STATE = 10 ** (PREFIXES["block"] - PREFIXES["state"]) * _CELLS
 
 
 def import_ppmf(
-    file: PathName, out: PathName, *, blocks: PathName | None = None, encoding: str | None = None
+    file: PathName,
+    out: PathName,
+    *,
+    blocks: PathName | None = None,
+    encoding: str | None = None,
+    public: bool = False,
 ) -> Path:
     """Count the people of a PPMF by block and cell. Returns the path of a pipeline for them.
 
-    `blocks` is a public table of every block, with a column `geoid`. Without it, the geography is the
-    blocks where somebody lives, which a release would then disclose.
+    `blocks` is a public table of every block, with a column `geoid`. Only a PPMF that is `public` can do
+    without: its geography is then the blocks where somebody lives, which a release discloses.
     """
+    if blocks is None and not public:
+        raise UserError(
+            "A PPMF does not list empty blocks, and a release would disclose exactly which are inhabited. "
+            "Give a public list of every block with --blocks or, if the PPMF is itself public, say --public"
+        )
     try:
         "a".encode(encoding or "utf-8")
     except (LookupError, ValueError):
@@ -49,17 +59,11 @@ def import_ppmf(
             if not len(inhabited):
                 raise UserError(f"{file}: holds nobody, so it names no blocks; list them with --blocks")
             areas = pa.table({"geoid": padded(inhabited)})
-            owner_only(folder / "areas.parquet")  # Where people live is confidential.
         with row_writer(folder / "areas.parquet") as append:
             append(areas)
         overlays = tuple(name for name in OVERLAY_WIDTHS if name in areas.column_names)
-        template = "ppmf_unlisted" if blocks is None else "ppmf"
-        write_pipeline(folder / PIPELINE, template, columns=areas.column_names, overlays=overlays)
-    if blocks is None:
-        _log.warning(
-            "A PPMF does not list empty blocks, so the geography is the blocks where somebody lives. "
-            "A release discloses that list exactly. Unless the PPMF is public, import it with --blocks "
-            "and a public list."
+        write_pipeline(
+            folder / PIPELINE, "ppmf", columns=areas.column_names, overlays=overlays, public=public
         )
     if "housing_units" not in areas.column_names:
         _log.info("A PPMF gives no housing units, facilities, places or districts. --blocks can add them.")

@@ -1,5 +1,6 @@
 """Parsing a microdata file (PPMF), and the public list of blocks that may go with it."""
 
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -105,4 +106,4 @@ def _chunks(
         yield from read_table(file, columns, "ppmf", optional=optional, spellings=PPMF_OLD_SPELLINGS)
     except UserError as error:  # The readers point to a pipeline's keys, where an import has one option.
         message = str(error).replace("ppmf.encoding", "--encoding")
-        raise UserError(message.partition(". To count such rows")[0]) from None
+        raise UserError(re.split(r"\. To count such rows|\. If both are meant", message)[0]) from None

@@ -48,7 +48,8 @@ class Sides:
             source if isinstance(source, pd.DataFrame) else Path(source),
         )
         truth = read_truth(pipeline, geography)
-        changes = {"path": path, **({"count": count, "wide": None} if count else {})}
+        layout = {"count": count, "wide": None, "ignore": ("*",)} if count else {}
+        changes = {"path": path, "total": None, **layout}
         theirs = pipeline.model_copy(
             update={"input": pipeline.input.model_copy(update=changes), "sums": None}
         )
