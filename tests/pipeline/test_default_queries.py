@@ -8,6 +8,7 @@ from worlds import make_world, random_where
 
 from topdown import UserError, run
 from topdown.inputs.geography import read_geography
+from topdown.pipeline.default_queries import with_earlier_choice
 from topdown.pipeline.design import Design
 from topdown.pipeline.determined import Determined
 from topdown.pipeline.load import load_pipeline
@@ -92,6 +93,31 @@ def test_the_records_behind_a_sum_are_measured_as_far_down_as_it_is():
 @pytest.mark.parametrize("privacy", [{"rho": 10**6}, {"epsilon": 100}])
 def test_a_trial_at_a_huge_budget_measures_what_a_real_run_does(privacy):
     assert measured({"privacy": privacy}) == measured()
+
+
+def test_the_groups_of_a_median_are_counted_as_far_down_as_it_is():
+    medians = {"attribute": "age", "by": ["job"], "levels": ["ward"], "share": "1/2"}
+    assert ["median_age_count" in level for level in measured({"medians": medians})] == [True, True, False]
+
+
+def test_a_tie_of_heads_alone_saves_no_measurement():
+    tie = {"release": "earlier", "by": ["sex"], "head": {"job": ["some"]}}
+    assert measured({"ties": [tie]}) == measured()
+
+
+def test_an_earlier_choice_is_kept_unless_the_pipeline_says_otherwise():
+    queries = loaded().queries | {"joint": ("job", "sex")}
+    split = dict.fromkeys(["country", "ward", "block"], 1)
+    stored = public_pipeline(loaded({"privacy.split": split})) | {"queries": queries}
+    earlier = restore_pipeline(stored)
+    for same in {}, {"tables.T1.title": "Sex"}, {"privacy.split": split}:
+        assert with_earlier_choice(loaded(same), earlier).queries == queries
+    for other in (
+        {"tables.T1.by": ["job"]},
+        {"privacy.split": split | {"ward": 2}},
+        {"queries": {"total": []}},
+    ):
+        assert with_earlier_choice(loaded(other), earlier).queries == loaded(other).queries
 
 
 def test_the_release_stores_the_choice(tmp_path):

@@ -10,6 +10,7 @@ import numpy as np
 from topdown.common.arrays import Floats, Ints
 from topdown.common.errors import UserError
 from topdown.common.margins import Margin
+from topdown.pipeline.households import contribution_of
 from topdown.pipeline.medians import median_queries
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.privacy import LevelSplit, Privacy
@@ -18,7 +19,7 @@ from topdown.privacy.accounting import REPORTING_DELTA, epsilon_for, rho_for
 from topdown.privacy.mechanisms import Exact, Gaussian, Geometric, RandomisedResponse, Rappor
 from topdown.privacy.proposal import Budget, Query
 from topdown.privacy.samplers import MAX_STD
-from topdown.privacy.sensitivity import Amount, Contribution
+from topdown.privacy.sensitivity import Amount
 
 RESPONDENTS, REPORTS = "respondents", "reports"
 """The local model's two queries, in the smallest areas: the exact total, and the randomised cells."""
@@ -27,7 +28,7 @@ RESPONDENTS, REPORTS = "respondents", "reports"
 def allocate(pipeline: Pipeline) -> Budget:
     """The proposal for the kernel, which checks it for itself."""
     privacy, nothing = pipeline.privacy, ((),) * len(pipeline.levels)
-    contribution = _contribution(pipeline)
+    contribution = contribution_of(pipeline)
     budget = Budget(*guarantee_of(privacy), contribution, _invariants(pipeline), nothing, nothing, nothing)
     if privacy.local:
         return replace(budget, levels=(*nothing[1:], _reports(pipeline, budget.epsilon)))
@@ -81,20 +82,6 @@ def variances(queries: Sequence[Query], answers: Ints) -> Floats:
     """
     totals = answers[:, :1].sum(axis=1)
     return np.array([query.noise.variances(totals) for query in queries]).reshape(-1, len(answers)).T
-
-
-def _contribution(pipeline: Pipeline) -> Contribution:
-    privacy, joined = pipeline.privacy, pipeline.joined
-    own = Contribution(privacy.neighbours, privacy.records_per_person)
-    if joined is None:
-        return own
-    return replace(
-        own,
-        record=joined.record,
-        protect=privacy.protect or "person",
-        cap=joined.max_persons or 1,
-        shared=frozenset(pipeline.cells.axis(name).attribute for name in joined.shared),
-    )
 
 
 def _sums(pipeline: Pipeline, budget: Budget) -> tuple[tuple[Query, ...], ...]:

@@ -16,6 +16,7 @@ from topdown.common.schema import Schema
 from topdown.pipeline.attributes import Recode
 from topdown.pipeline.crosstabs import Crosstab, coarsest_axis
 from topdown.pipeline.fields import KeyProblem, at
+from topdown.pipeline.medians import check_medians
 from topdown.pipeline.privacy import LevelSplit
 from topdown.pipeline.sums import check_sums
 from topdown.pipeline.tables import Table
@@ -44,7 +45,36 @@ def with_default_queries(pipeline: "Pipeline") -> "Pipeline":
     chosen = pipeline.model_copy(update={"recodes": recodes})
     chosen.__dict__.pop("cells", None)  # The copy holds the cached schema too.
     privacy = pipeline.privacy.model_copy(update={"split": _choose_split(chosen, choice)})
-    return chosen.model_copy(update={"queries": choice.queries, "privacy": privacy})
+    chosen = chosen.model_copy(update={"queries": choice.queries, "privacy": privacy})
+    chosen._declared_split = pipeline.privacy.split or {}
+    return chosen
+
+
+def with_earlier_choice(pipeline: "Pipeline", earlier: "Pipeline") -> "Pipeline":
+    """The pipeline with the choice by which its tables were measured before, perhaps by another version.
+
+    It is unchanged if it has queries of its own, other tables, or a split that contradicts that choice.
+    """
+    declared, split = pipeline._declared_split, earlier.privacy.split or {}
+    recodes = set(pipeline.recodes)
+    if declared is None or _grounds(pipeline, recodes) != _grounds(earlier, recodes):
+        return pipeline
+    for level, own in declared.items():
+        stored = split.get(level)
+        if not stored or own.weight != stored.weight or own.queries not in (None, stored.queries):
+            return pipeline
+    privacy = pipeline.privacy.model_copy(update={"split": earlier.privacy.split})
+    chosen = {"queries": earlier.queries, "recodes": earlier.recodes, "privacy": privacy}
+    adopted = pipeline.model_copy(update=chosen)
+    adopted.__dict__.pop("cells", None)
+    return adopted
+
+
+def _grounds(pipeline: "Pipeline", recodes: set[str]) -> tuple[list[str], dict[str, Any]]:
+    """What the choice is made from. A table's title and notes are no part of it."""
+    keys: dict[str, Any] = dict.fromkeys(["attributes", "invariants", "sums", "medians"], True)
+    keys |= {"recodes": recodes, "tables": {"__all__": {"by", "where", "geographies"}}}
+    return pipeline.levels, pipeline.model_dump(mode="json", include=keys)
 
 
 def records_of_sums(pipeline: "Pipeline") -> dict[str, Table]:
@@ -61,6 +91,12 @@ def _choose_queries(pipeline: "Pipeline") -> _Choice:
     choice = _Choice({TOTAL: ()}, {TOTAL: len(pipeline.levels) - 1}, {})
     needed = [(name, "_all" * bool(table.where), table) for name, table in pipeline.tables.items()]
     needed += [(name, "_count", table) for name, table in records_of_sums(pipeline).items()]
+    # A median is shown only where somebody is known to be in its group.
+    needed += [
+        (f"median_{each.attribute}", "_count", Table.model_construct(by=each.by, geographies=each.levels))
+        for each in pipeline.medians or ()
+        if each.by
+    ]
     for name, suffix, table in needed:
         query = _unused(name + suffix, [*pipeline.tables, *choice.queries]) if suffix else name
         choice.queries[query] = _axes(pipeline.cells, name, table, choice.recodes)
@@ -92,6 +128,7 @@ def _check(pipeline: "Pipeline") -> None:
         )
     pipeline.check_tables(pipeline.tables)
     check_sums(pipeline)
+    check_medians(pipeline.medians or (), pipeline.cells, pipeline.levels)
     for number, tie in enumerate(pipeline.ties):
         with at("ties", number, "by"):
             pipeline.cells.margin(tie.by)

@@ -16,7 +16,7 @@ from topdown.pipeline.fields import KeyProblem, Section, at
 from topdown.pipeline.households import Joined, with_joined
 from topdown.pipeline.medians import MediansSection
 from topdown.pipeline.postprocess import Postprocess
-from topdown.pipeline.privacy import Privacy
+from topdown.pipeline.privacy import LevelSplit, Privacy
 from topdown.pipeline.sources import GeographySource, Input
 from topdown.pipeline.sums import Sum
 from topdown.pipeline.tables import Table, Text
@@ -44,6 +44,8 @@ class Pipeline(Section):
     tables: dict[str, Table] = Field(default_factory=dict)
     joined: Joined | None = None
     """Validation works it out from `input`. Only a release's pipeline, which has no `input`, gives it."""
+    _declared_split: dict[str, LevelSplit] | None = None
+    """If validation chose the queries, the split that it was given, which may be empty."""
 
     @field_validator("attributes", mode="before")
     @classmethod

@@ -25,8 +25,7 @@ from topdown.pipeline.design import Design
 from topdown.pipeline.load import PipelineSource, load_pipeline
 from topdown.pipeline.table_warnings import table_warnings
 from topdown.privacy.proposal import Query
-from topdown.privacy.statement import state
-from topdown.release.ancestry import lineage
+from topdown.release.ancestry import statement_for
 from topdown.release.determination import tied_parts, with_ties
 from topdown.release.reader import Release
 
@@ -62,7 +61,7 @@ def plan(
     with progress("Working out the variances"), thread_pools().limit(limits=1):
         queries, overlays = find_errors(design, batched.geography, (respondents or smallest) / smallest)
     return Plan(
-        privacy=state(design.budget, lineage(earlier), charged=bool(design.pipeline.privacy.ledger)),
+        privacy=statement_for(design, earlier),
         cells=design.pipeline.cells.size,
         levels=_levels(design, batched),
         queries=queries,

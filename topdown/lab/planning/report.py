@@ -9,8 +9,8 @@ from topdown.common.terminal import printable, table
 from topdown.lab.planning.accuracy import LevelQuery, Overlay
 from topdown.lab.planning.losses import Loss
 from topdown.lab.planning.waste import percent
-from topdown.privacy import statement
 from topdown.privacy.accounting import figure
+from topdown.release import wording
 
 if TYPE_CHECKING:
     from topdown.lab.planning.result import Plan
@@ -41,11 +41,11 @@ def heading(plan: "Plan") -> str:
 
 def _facts(plan: "Plan") -> dict[str, str]:
     privacy, costs = plan.privacy, plan.costs
-    invariants, records = statement.invariants(privacy), privacy["records_per_person"]
+    invariants, records = wording.invariants(privacy), privacy["records_per_person"]
     mechanism = next(each.mechanism for each in plan.queries if each.share)
-    lines = {"Budget": statement.budget_text(privacy)}
+    lines = {"Budget": wording.budget_text(privacy)}
     if combined := privacy.get("combined"):
-        lines["With ties"] = f"{'' if combined['complete'] else 'at least '}{statement.budget_text(combined)}"
+        lines["With ties"] = f"{'' if combined['complete'] else 'at least '}{wording.budget_text(combined)}"
     unit = f", of one {privacy['protect']}" + f" with up to {records} records" * (records > 1)
     unit += (
         f"; at most {privacy['max_persons']} persons of a household count" if "max_persons" in privacy else ""
