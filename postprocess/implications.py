@@ -44,7 +44,7 @@ def find_twins(rules: Sequence[Implication], marks: Ints, allowed: Bools) -> lis
 
 
 def move_to_twins(counts: Counts, areas: int, rules: Sequence[Implication], twins: Sequence[Ints]) -> Counts:
-    """The last resort for smallest areas whose parent could not be split: move one record in each."""
+    """Move one record in each of the smallest areas that no trade has mended."""
     for rule, twin in zip(rules, twins, strict=True):
         at = np.flatnonzero(rule.broken(counts, areas)[counts.areas] & rule.if_any[counts.cells])
         at = at[twin[counts.cells[at]] >= 0]

@@ -64,13 +64,14 @@ class Fractions(NamedTuple):
         table[self.cells, self.children] += raised > 0.5
         return table
 
-    def choices(self, region: Region, chain: Ints) -> Choices:
+    def choices(self, region: Region, chain: Ints, settled: float = 0) -> Choices:
         """The L1 distance from the table, over its cells and the `chain`'s margins, within the region.
 
         Between its floor and its ceiling, the distance of a sum from its fraction f is linear with slope
-        1 − 2f. So each margin adds its slope to the costs of its cells.
+        1 − 2f. So each margin adds its slope to the costs of its cells. A sum that is nearer than
+        `settled` to a whole number must round to that.
         """
-        slopes, rows, low, high = self._margins(chain)
+        slopes, rows, low, high = self._margins(chain, settled)
         layers, lows, highs = [rows], [low], [high]
         if len(region.low):
             held, first = region.sums(self.floors), len(low)
@@ -87,21 +88,22 @@ class Fractions(NamedTuple):
         cost = 1 - 2 * self.values + slopes
         return Choices(cost, np.concatenate(layers), np.concatenate(lows), np.concatenate(highs))
 
-    def _margins(self, chain: Ints) -> tuple[Floats, Ints, Floats, Floats]:
+    def _margins(self, chain: Ints, settled: float) -> tuple[Floats, Ints, Floats, Floats]:
         """What the chain adds to each choice's cost, and its rows with their bounds, from row 0 on."""
         children = self.floors.shape[1]
         rows = 1 + chain[:, self.cells] * children + self.children
         sizes = np.bincount(rows.ravel(), minlength=1)
         fractions = _sums(rows, self.values, len(sizes))
-        low = np.floor(fractions)
-        slopes = 1 - 2 * (fractions - low)
+        slopes = 1 - 2 * (fractions % 1)
         cost = slopes[rows[0]]
         # An entry needs no row if it rounds with its one cell, or with the coarser entry that holds it.
         members = sizes[rows]
         rows[1:] *= members[1:] < members[:-1]
         rows *= members > 1
-        high, used = low + 1, np.zeros(len(low), bool)
-        used[rows], slopes[0], high[0] = True, 0, np.inf
+        low, high = np.floor(fractions + settled), np.floor(fractions - settled) + 1
+        used = np.zeros(len(low), bool)
+        used[rows] = True
+        slopes[0], low[0], high[0] = 0, 0, np.inf
         return cost + slopes[rows[1:]].sum(axis=0), rows, low * used, high
 
 

@@ -13,23 +13,35 @@ _PARTNERS = 32
 """The siblings that one child considers, so that a wide family takes time in proportion to its width."""
 _TRIES = 8
 """The cheapest trades of each kind that are checked against the bounds."""
+_TWIN_COST = 4 + 1e-6
+"""What moving a record to a twin cell costs: two cells of the child change by one, and two of its parent.
+No trade of a single record costs more."""
 
 
-def obey(rounded: Ints, table: Floats, constraints: Constraints, rules: Sequence[Implication]) -> Ints:
-    """The rounded table, changed to obey the rules wherever a trade can, and kept near the fitted `table`.
+def obey(
+    rounded: Ints,
+    table: Floats,
+    constraints: Constraints,
+    rules: Sequence[Implication],
+    twins: Sequence[Ints],
+) -> Ints:
+    """The rounded table, changed to obey the rules by trades, and kept near the fitted `table`.
 
     A child takes a record of `then_some`, or swaps for one, or gives up all its records of `if_any`. The
-    last is always possible where a parent obeys the rule and its children have no bounds.
+    last is always possible where a parent obeys the rule and its children have no bounds. Where
+    records have `twins`, a child that no small trade mends is left to `move_to_twins`, which changes less.
     """
     sets = [(rule.if_any[constraints.cells], rule.then_some[constraints.cells]) for rule in rules]
     family = _Family(rounded.copy(), table, constraints, sets)
-    for if_any, then_some in sets:
+    for (if_any, then_some), twin in zip(sets, twins, strict=True):
+        has_twins = (twin[constraints.cells][if_any & ~then_some] >= 0).all()
+        dearest = _TWIN_COST if has_twins else np.inf
         has_some = np.asarray(family.rounded[then_some].any(axis=0))
         for child in np.flatnonzero(family.rounded[if_any].any(axis=0) & ~has_some).tolist():
             holders = np.flatnonzero(has_some)
             nearest = holders[np.argsort(np.abs(holders - child), kind="stable")[:_PARTNERS]]
             if len(nearest):
-                pair = family.mend(child, nearest, if_any, then_some)
+                pair = family.mend(child, nearest, if_any, then_some, dearest)
                 has_some[pair] = family.rounded[then_some][:, pair].any(axis=0)
     return family.rounded
 
@@ -43,12 +55,14 @@ class _Family:
     constraints: Constraints
     sets: Sequence[tuple[Bools, Bools]]
 
-    def mend(self, child: int, partners: Ints, if_any: Bools, then_some: Bools) -> Ints:
+    def mend(self, child: int, partners: Ints, if_any: Bools, then_some: Bools, dearest: float) -> Ints:
         """Make the cheapest trade that is allowed, and give the children that it changed."""
         trades = [
             (self._cost(child, *each), *each) for each in self._trades(child, partners, if_any, then_some)
         ]
-        for _, partner, taken in sorted(trades, key=lambda trade: trade[0]):
+        for cost, partner, taken in sorted(trades, key=lambda trade: trade[0]):
+            if cost > dearest:
+                break
             pair = np.array([child, partner])
             before = self.rounded[:, pair]
             after = before + np.outer(taken, [1, -1])

@@ -28,6 +28,9 @@ _REINFORCEMENT = 0.2
 """Each try strengthens the beliefs by so much more. That ends slow ties, at under 0.1% of the distance."""
 _SUSPICION = 4.0
 """The choices of a broken row are this many times more in doubt than their beliefs say."""
+_SETTLED = 0.02
+"""A margin that the fit leaves this near to a whole number is held there, or a precise measurement could give
+way to fractions that nothing measured. It is ten times the fit's tolerance."""
 
 
 def number_chain(chain: Ints) -> Ints:
@@ -43,20 +46,21 @@ def round_table(table: Floats, region: Region, chain: Ints) -> Ints | None:
     finer than the last. Returns None if no rounding to floors and ceilings is found in the region.
     """
     fractions = Fractions.of(table)
-    for raised in _attempts(fractions.choices(region, chain), fractions):
+    for raised in _attempts(fractions, region, chain):
         if raised is not None and region.holds(rounded := fractions.rounded(raised)):
             return rounded
     return None
 
 
-def _attempts(choices: Choices, fractions: Fractions) -> Iterator[Floats | None]:
-    """Solutions of the program, the quickest way first."""
+def _attempts(fractions: Fractions, region: Region, chain: Ints) -> Iterator[Floats | None]:
+    """Solutions of the program, the quickest way first. The last drops `_SETTLED`, which may not be feasible."""
+    choices = fractions.choices(region, chain, _SETTLED)
     beliefs = Beliefs.of(choices)
     for tried in range(_TRIES):
         beliefs.refine(choices, _REINFORCEMENT * tried)
         count = _FEWEST + int((tried + 1) * _SHARE * len(choices.cost))
         yield _decide(choices, beliefs.values, min(count, _MOST))
-    yield tiles.minimise_in_tiles(choices, fractions)
+    yield tiles.minimise_in_tiles(fractions.choices(region, chain), fractions)
 
 
 def _decide(choices: Choices, beliefs: Floats, count: int) -> Floats | None:

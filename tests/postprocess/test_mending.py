@@ -6,6 +6,11 @@ import pytest
 from worlds import World, check_tables
 
 from topdown.engine import steps
+from topdown.engine.simulation import Simulator
+from topdown.inputs.geography import read_geography
+from topdown.inputs.records import read_truth
+from topdown.pipeline.design import Design
+from topdown.pipeline.load import load_pipeline
 
 RULE = {"if_any": {"a": [0]}, "then_some": {"a": [1]}}
 
@@ -58,3 +63,20 @@ def test_mending_one_rule_breaks_no_other(seed):
         np.random.default_rng(seed), 80, constraints=[{**RULE, "then_some": other["then_some"]}, other]
     )
     check_tables(world, world.dense(world.simulator().run(seed)))
+
+
+@pytest.mark.parametrize("dealt", [False, True])
+@pytest.mark.parametrize("seed", range(4))
+def test_an_area_whose_siblings_can_spare_nothing_keeps_its_people(seed, dealt):
+    truth = np.zeros((20, 2, 3), np.int64)
+    truth[:, 0], truth[:, 1, 0] = (16, 16, 17), 1
+    ids = [f"t{k // 2}{k % 2}" for k in range(20)]
+    levels = {"town": {"prefix": 1}, "district": {"prefix": 2}, "ward": {"prefix": 3}}
+    settings = village(np.random.default_rng(0), 1, geography={"area": "id", "levels": levels}).settings
+    world = World(settings | {"privacy": {"rho": 2}}, pd.DataFrame({"id": ids}), truth)
+    pipeline = load_pipeline(world.settings, **world.frames)
+    geography = read_geography(pipeline)
+    simulator = Simulator.of(Design.of(pipeline, dealt), geography, read_truth(pipeline, geography))
+    published = world.dense(simulator.run(seed))
+    check_tables(world, published)
+    assert np.abs(published.sum(axis=(1, 2)) - 50).max() <= 7
