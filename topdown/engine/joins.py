@@ -1,4 +1,4 @@
-"""What a run knows of its join, whose files may be gone when it only post-processes."""
+"""What a run takes from what was measured before: its join, whose files may be gone, and its queries."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -7,10 +7,11 @@ from typing import Any
 from topdown.common.errors import CheckError, UserError
 from topdown.engine.workspace import Workspace
 from topdown.inputs.headings import with_headings
+from topdown.pipeline.default_queries import with_earlier_choice
 from topdown.pipeline.households import Joined
 from topdown.pipeline.load import PathName
 from topdown.pipeline.model import Pipeline
-from topdown.release.manifest import read_manifest
+from topdown.release.manifest import read_manifest, restore_pipeline
 
 
 def with_known_join(pipeline: Pipeline, out: Path, measurements: PathName | None) -> Pipeline:
@@ -30,6 +31,14 @@ def with_known_join(pipeline: Pipeline, out: Path, measurements: PathName | None
     else:
         fits = own is None or (own.record, own.max_persons) == (joined.record, joined.max_persons)
     return pipeline.model_copy(update={"joined": joined}) if fits else pipeline
+
+
+def with_known_queries(pipeline: Pipeline, out: Path, measurements: PathName | None) -> Pipeline:
+    """The pipeline with the queries that were chosen for a run which it resumes or post-processes again."""
+    if measurements is None and not Workspace(out).begun:
+        return pipeline
+    stored = _stored_pipeline(Path(measurements or out).resolve())
+    return with_earlier_choice(pipeline, restore_pipeline(stored)) if stored else pipeline
 
 
 def _stored_pipeline(folder: Path) -> dict[str, Any]:

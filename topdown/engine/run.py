@@ -23,7 +23,7 @@ from topdown.engine.costs import check_disk, estimate_costs
 from topdown.engine.counting import Counted, InputCounter
 from topdown.engine.history import Claim, History
 from topdown.engine.job import Job
-from topdown.engine.joins import with_known_join
+from topdown.engine.joins import with_known_join, with_known_queries
 from topdown.engine.origins import FromInput, FromRelease, Origin
 from topdown.engine.resuming import FromUnfinished, goes_on, resumed
 from topdown.engine.reviewing import review_tables
@@ -268,6 +268,7 @@ class _Attempt:
 def _open_run(
     pipeline: Pipeline, out: Path, seed: int | None, measurements: PathName | None, draw_again: bool
 ) -> Iterator[_Attempt]:
+    pipeline = with_known_queries(pipeline, out, measurements)
     design = Design.of(with_known_join(pipeline, out, measurements))
     if measurements is not None and seed is not None:
         raise UserError("a seed cannot go with another release's measurements, which are drawn already")
