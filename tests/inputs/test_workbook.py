@@ -5,7 +5,7 @@ import zipfile
 import openpyxl
 import pytest
 import xlsxwriter
-from user_files import AREAS, COUNTED, COUNTS, frame
+from user_files import AREAS, COUNTED, COUNTS
 
 from topdown.common.errors import UserError
 from topdown.inputs import workbook

@@ -32,7 +32,8 @@ class Worksheet:
         skipped: list[Row] = []
         self._rows = list(header.body(_rows(grid), request, skipped))
         refuse_skipped_data(skipped, self.found, request, self._name)
-        for first, last in sheets[name].merged_cell_ranges or ():
+        merged = None if file.suffix == ".ods" else sheets[name].merged_cell_ranges  # calamine cannot tell.
+        for first, last in merged or ():
             self._spread(grid, range(first[0], last[0] + 1), range(first[1], last[1] + 1))
         self._check_values(blanks_sure="empty_cells" in request.file.intended or _blanks_are_empty(file))
 
