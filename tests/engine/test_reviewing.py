@@ -90,6 +90,13 @@ def test_a_guess_stays_one_through_a_chain_of_ties_and_through_reprocessing(tmp_
     refused(tmp_path / "third", third, "overruled by tie 1")
 
 
+def test_measurements_are_used_again_whichever_queries_were_chosen_for_them(tmp_path):
+    chosen = {"queries": {"total": [], "T": ["job"], "both": ["age", "job"]}}
+    first = made(tmp_path / "first", BY_TABLES | IN_WARDS | chosen)
+    run(BY_TABLES | IN_WARDS, tmp_path / "again", measurements=first, workers=1)
+    assert shown(tmp_path / "again", "ward", ["age", "job"])
+
+
 def test_an_older_release_is_judged_by_the_sources_beside_it(coarse):
     tied = made(coarse.with_name("tied"), BY_TABLES | {"ties": [{"release": coarse, "by": ["age"]}]})
     as_version_1(tied, "tied_parts")
