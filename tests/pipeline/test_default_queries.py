@@ -49,10 +49,16 @@ def test_each_table_is_measured_down_to_its_lowest_geography():
         "T1": ("sex",),
         "T2": ("age", "sex"),
         "T3_all": ("job", "age_in_T3"),
+        "joint_country": ("age", "job", "sex"),
+        "joint_ward": ("age_in_T3", "job", "sex"),
     }
     assert pipeline.cells.axis("age_in_T3").codes == (0,) * 3 + (1,) * 7
     names = [["total", "T1", "T2", "T3_all"], ["total", "T1", "T3_all"], ["total", "T1"]]
-    assert measured() == [dict.fromkeys(level, "1/9") for level in names]
+    assert measured() == [
+        dict.fromkeys(names[0], "50/459") | {"joint_country": "4/459"},
+        dict.fromkeys(names[1], "50/459") | {"joint_ward": "1/153"},
+        dict.fromkeys(names[2], "1/9"),
+    ]
 
 
 def test_an_overlay_needs_the_smallest_areas_unless_it_is_aligned():
@@ -73,7 +79,8 @@ def test_nothing_is_spent_on_an_invariant_a_tie_or_a_repeat():
         ["T3"],
         ["total", "T1", "T3"],
     ]
-    assert list(measured({"ties": [{"release": "earlier", "by": ["age", "sex"]}]})[0]) == ["T3_all"]
+    tied = measured({"ties": [{"release": "earlier", "by": ["age", "sex"]}]})
+    assert list(tied[0]) == ["T3_all", "joint_country"]
 
 
 def test_weights_of_levels_and_of_queries_are_kept():
@@ -102,7 +109,8 @@ def test_the_groups_of_a_median_are_counted_as_far_down_as_it_is():
 
 def test_a_tie_of_heads_alone_saves_no_measurement():
     tie = {"release": "earlier", "by": ["sex"], "head": {"job": ["some"]}}
-    assert measured({"ties": [tie]}) == measured()
+    for tied, free in zip(measured({"ties": [tie]}), measured(), strict=True):
+        assert tied.keys() >= free.keys()
 
 
 def test_an_earlier_choice_is_kept_unless_the_pipeline_says_otherwise():

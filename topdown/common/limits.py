@@ -41,3 +41,15 @@ POPULATION = 2**40
 
 UNPACKED = 2**30
 """Bytes of a table inside a zip, if its format needs all of it in memory."""
+
+DENSE_CELLS = 20_000
+"""Up to so many cells, least squares on the whole table takes a fraction of a second for a family."""
+
+_DENSE_DETAIL = 8
+"""A larger table is fitted whole only if some query has an entry for every so many cells. Otherwise nearly
+all of least squares' unknowns are undetermined, and it is slow to settle."""
+
+
+def is_fitted_whole(cells: int, largest_query: int) -> bool:
+    """Whether least squares takes the whole table. Otherwise records are dealt."""
+    return cells <= min(max(DENSE_CELLS, largest_query * _DENSE_DETAIL), ENTRIES)

@@ -113,7 +113,12 @@ def split(
             weights = 1 / np.maximum(known.total_variance, LEAST_VARIANCE)
             evidence = replace(evidence, first=Totals(known.mean.sum(axis=1), weights))
     splitter = Splitter(
-        design.symmetry, design.rows[depth], design.chains[depth], design.implications, settings.solver
+        design.symmetry,
+        design.rows[depth],
+        design.chains[depth],
+        design.implications,
+        settings.solver,
+        design.twins,
     )
     counts = splitter.split(evidence, bounds, areas.families, parents)
     if not areas.batch.children:

@@ -3,6 +3,9 @@
 Each table is measured as a query of its own, from the top down to its lowest geography, and the total at
 every level. All measurements get the same share, and so every measured figure gets the same noise. The
 choice becomes part of the pipeline, so a release stores it like one that was written out.
+
+Where the whole table is fitted and a level's tables cross, their joint table gets a small share as well.
+Otherwise a parent's crossing would be a guess, and its children could not share it and keep their own tables.
 """
 
 from collections.abc import Collection
@@ -12,9 +15,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from topdown.common import limits
 from topdown.common.schema import Schema
 from topdown.pipeline.attributes import Recode
-from topdown.pipeline.crosstabs import Crosstab, coarsest_axis
+from topdown.pipeline.crosstabs import Crosstab, coarsest_axis, finest
 from topdown.pipeline.fields import KeyProblem, at
 from topdown.pipeline.medians import check_medians
 from topdown.pipeline.privacy import LevelSplit
@@ -26,6 +30,8 @@ if TYPE_CHECKING:
     from topdown.pipeline.model import Pipeline
 
 _NOT_COUNTED = "(not counted)"
+_JOINT_SHARE = Fraction(1, 50)
+"""Of a level's weight. It adds 1% to the noise of the tables."""
 
 
 @dataclass(frozen=True)
@@ -44,8 +50,9 @@ def with_default_queries(pipeline: "Pipeline") -> "Pipeline":
     recodes = pipeline.recodes | {name: Recode.model_validate(each) for name, each in choice.recodes.items()}
     chosen = pipeline.model_copy(update={"recodes": recodes})
     chosen.__dict__.pop("cells", None)  # The copy holds the cached schema too.
-    privacy = pipeline.privacy.model_copy(update={"split": _choose_split(chosen, choice)})
-    chosen = chosen.model_copy(update={"queries": choice.queries, "privacy": privacy})
+    joints = _joints(chosen, choice)
+    privacy = pipeline.privacy.model_copy(update={"split": _choose_split(chosen, choice, joints)})
+    chosen = chosen.model_copy(update={"queries": choice.queries | joints, "privacy": privacy})
     chosen._declared_split = pipeline.privacy.split or {}
     return chosen
 
@@ -77,6 +84,11 @@ def _grounds(pipeline: "Pipeline", recodes: set[str]) -> tuple[list[str], dict[s
     return pipeline.levels, pipeline.model_dump(mode="json", include=keys)
 
 
+def joint_names(pipeline: "Pipeline") -> list[str]:
+    """Of each level's joint query. It steers the fit, and is too noisy for a figure to rest on."""
+    return [_unused(f"joint_{level}", pipeline.tables) for level in pipeline.levels]
+
+
 def records_of_sums(pipeline: "Pipeline") -> dict[str, Table]:
     """The counts to which each sum is fitted, unless that is the total."""
     return {
@@ -105,7 +117,9 @@ def _choose_queries(pipeline: "Pipeline") -> _Choice:
     return choice
 
 
-def _choose_split(pipeline: "Pipeline", choice: _Choice) -> dict[str, LevelSplit] | None:
+def _choose_split(
+    pipeline: "Pipeline", choice: _Choice, joints: Collection[str]
+) -> dict[str, LevelSplit] | None:
     """For a pipeline that has the chosen recodes. Whatever its own split says is kept."""
     given = pipeline.privacy.split
     if pipeline.privacy.local or (given is not None and given.keys() != set(pipeline.levels)):
@@ -115,8 +129,30 @@ def _choose_split(pipeline: "Pipeline", choice: _Choice) -> dict[str, LevelSplit
         names = _measured(pipeline, choice, depth)
         own = given[level] if given else LevelSplit(weight=Fraction(len(names)))
         weights = own.queries or dict.fromkeys(names or [TOTAL], Fraction(1))
+        if (joint := joint_names(pipeline)[depth]) in joints and not own.queries:
+            weights[joint] = _JOINT_SHARE * len(weights)
         split[level] = LevelSplit(weight=own.weight, queries=weights if own.weight else None)
     return split
+
+
+def _joints(pipeline: "Pipeline", choice: _Choice) -> dict[str, tuple[str, ...]]:
+    """The axes of a query that crosses all that a level's tables, ties and bounds tell apart."""
+    schema = pipeline.cells
+    largest = max(schema.margin(by).size for by in choice.queries.values())
+    if pipeline.privacy.local or not limits.is_fitted_whole(schema.size, largest):
+        return {}
+    bounds = (rule for rule in pipeline.constraints if rule.where and not rule.is_structural_zero)
+    ruled = [Crosstab.of(schema, (), rule.where) for rule in bounds]
+    ruled += [table for tie in pipeline.ties for table in tie.fixes(schema)]
+    joints = {}
+    for depth, name in enumerate(joint_names(pipeline)):
+        own = [
+            Crosstab.of(schema, by) for query, by in choice.queries.items() if choice.depths[query] >= depth
+        ]
+        if len(tables := finest([*own, *ruled])) > 1:
+            attributes = sorted({attribute for table in tables for attribute in table.groups})
+            joints[name] = tuple(coarsest_axis(schema, tables, attribute).name for attribute in attributes)
+    return joints
 
 
 def _check(pipeline: "Pipeline") -> None:

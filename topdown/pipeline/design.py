@@ -25,11 +25,6 @@ from topdown.privacy.proposal import Budget, Query
 
 _CHAIN_CELLS = 8
 """A margin with fewer cells than this to an entry gains too little from being rounded with them."""
-_DENSE_CELLS = 20_000
-"""Up to so many cells, least squares on the whole table takes a fraction of a second for a family."""
-_DENSE_DETAIL = 8
-"""A larger table is fitted whole only if some query has an entry for every so many cells. Otherwise nearly
-all of least squares' unknowns are undetermined, and it is slow to settle."""
 _DEALT_NUMBERS = 8192
 """Dealing costs an area at least as much as so many numbers do, so its batches are cut that small."""
 
@@ -77,9 +72,7 @@ class Design:
         margins = [core.restrict(pipeline.cells.margin(axes)) for axes in pipeline.queries.values()]
         symmetry = find_symmetry(core.schema, margins, rules.emptiable)
         rows = plan_rows(rules.allowed, rules.levels)
-        chains = tuple(
-            _chain(core, own.atoms, queries) for own, queries in zip(rows, budget.levels, strict=True)
-        )
+        chains = tuple(_chain(core, own.atoms, budget.levels[depth:]) for depth, own in enumerate(rows))
         implications = tuple(
             Implication(
                 f"the rule if_any {show(each.if_any)} then_some {show(each.then_some)}",
@@ -194,11 +187,11 @@ def _choose_method(pipeline: Pipeline, budget: Budget) -> tuple[bool, str]:
                 f"the limit is {limits.ENTRIES:,}"
             )
         return False, "each respondent reports a cell of the whole table"
-    if cells <= _DENSE_CELLS:
+    if cells <= limits.DENSE_CELLS:
         return False, f"the whole table has only {cells:,} cells"
     if cells > limits.ENTRIES:
         return True, f"the whole table has {cells:,} cells, and at most {limits.ENTRIES:,} can be fitted"
-    if largest * _DENSE_DETAIL >= cells:
+    if limits.is_fitted_whole(cells, largest):
         return False, f"a query of {largest:,} entries measures the table's {cells:,} cells in detail"
     return True, f"the whole table has {cells:,} cells, but the largest query has only {largest:,} entries"
 
@@ -213,10 +206,19 @@ def _check_core(core: Core) -> None:
         )
 
 
-def _chain(core: Core, atoms: Ints, queries: tuple[Query, ...]) -> Ints:
-    """The total, then the most precise queries that nest, each cut by the atoms of the bounds."""
+def _chain(core: Core, atoms: Ints, levels: tuple[tuple[Query, ...], ...]) -> Ints:
+    """The total, then the most precise queries that nest, each cut by the atoms of the bounds.
+
+    `levels` has the queries of a level and of those below it. Cells that none of them tells apart are
+    rounded together, since the fit shares a whole count among them in arbitrary fractions.
+    """
+    told_apart = atoms
+    for query in {query.name: query for level in levels for query in level}.values():
+        told_apart = _common(told_apart, core.restrict(query.margin).index)
     chain = [np.zeros(len(atoms), np.int64), atoms]
-    for query in sorted(queries, key=lambda query: query.noise.parameter):
+    if told_apart.max() + 1 < len(atoms):
+        chain.append(told_apart)
+    for query in sorted(levels[0], key=lambda query: query.noise.parameter):
         entries = _common(atoms, core.restrict(query.margin).index)
         nested = all(_common(entries, other).max() == max(entries.max(), other.max()) for other in chain)
         if nested and (entries.max() + 1) * _CHAIN_CELLS <= len(atoms):

@@ -25,6 +25,7 @@ from topdown.common.margins import Value
 from topdown.common.schema import Schema
 from topdown.geography.tree import Geography
 from topdown.pipeline.crosstabs import Crosstab, coarsest_axis, finest, implied
+from topdown.pipeline.default_queries import joint_names
 from topdown.pipeline.design import Design
 
 NOWHERE = -1
@@ -60,7 +61,11 @@ class Determined:
         design: Design, geography: Geography, tied: Tied | None = None, unpooled: int | None = None
     ) -> "Determined":
         """`unpooled` is the depth of a level that was fitted without the measurements that it depends on."""
-        measured = [[Crosstab.of_margin(query.margin) for query in level] for level in design.budget.levels]
+        joints = joint_names(design.pipeline)
+        measured = [
+            [Crosstab.of_margin(query.margin) for query in level if query.name not in joints]
+            for level in design.budget.levels
+        ]
         guesses = _borrowed_guesses(design, tied or {})
         if unpooled is not None:
             level, total = design.pipeline.levels[unpooled], Crosstab.of(design.pipeline.cells)
@@ -230,7 +235,8 @@ class Support:
 
     def _measurement(self, most_terms: float) -> str:
         pipeline, level = self.determined.design.pipeline, self._levels[self.needed]
-        queries = {name: Crosstab.of(pipeline.cells, by) for name, by in pipeline.queries.items()}
+        named = (name for name in pipeline.queries if name not in joint_names(pipeline))
+        queries = {name: Crosstab.of(pipeline.cells, pipeline.queries[name]) for name in named}
         terms = {name: each.terms(self.wanted) for name, each in queries.items() if each.covers(self.wanted)}
         if terms and min(terms.values()) <= most_terms:
             name = min(terms, key=terms.__getitem__)
