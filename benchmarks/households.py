@@ -42,7 +42,9 @@ def agreement(args: argparse.Namespace, scratch: Path) -> None:
     for title, changes in ("as written", {}), ("at a huge budget", {"privacy.rho": "1e14"}):
         shutil.rmtree(folder / "out", ignore_errors=True)
         for name in "households", "persons":
-            topdown.run(folder / f"{name}.yaml", folder / "out" / name, overrides=changes, workers=1)
+            topdown.run(
+                folder / f"{name}.yaml", folder / "out" / name, overrides=changes, workers=1, draw_again=True
+            )
         topdown.verify(folder / "out" / "persons", tied_to=[folder / "out" / "households"], workers=1)
         homes, people = (
             pd.read_parquet(folder / "out" / name / "counts" / "zone.parquet")
@@ -189,7 +191,15 @@ def speed(args: argparse.Namespace, scratch: Path) -> None:
     # The first run may have to compile the solver, which would flatter the join.
     for name, content in ("warm-up", alone), ("alone", alone), ("joined", joined):
         (scratch / f"{name}.yaml").write_text(yaml.safe_dump(content, sort_keys=False))
-        command = ["run", scratch / f"{name}.yaml", "--out", scratch / name, "--workers", str(args.workers)]
+        command = [
+            "run",
+            scratch / f"{name}.yaml",
+            "--out",
+            scratch / name,
+            "--workers",
+            str(args.workers),
+            "--draw-again",
+        ]
         start, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_CHILDREN)
         subprocess.run([sys.executable, "-m", "topdown", *command], check=True, stdout=subprocess.DEVNULL)
         after = resource.getrusage(resource.RUSAGE_CHILDREN)

@@ -64,7 +64,7 @@ def run_peer(python: Path, pipeline: Path, order: str, table: Path) -> Result:
 
 
 def run_ours(pipeline: Path, out: Path) -> Result:
-    command = [sys.executable, "-m", "topdown", "run", pipeline, "--out", out]
+    command = [sys.executable, "-m", "topdown", "run", pipeline, "--out", out, "--draw-again"]
     return measure(command, pipeline, out / "counts" / "block.parquet", "area")
 
 

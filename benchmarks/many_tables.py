@@ -93,7 +93,7 @@ def accuracy(path: Path, runs: int) -> None:
 def timed(pipeline: Path, out: Path) -> float:
     """The seconds of a run on two workers, which is verified as any run is."""
     shutil.rmtree(out, ignore_errors=True)
-    usage = measure("run", pipeline, "--out", out, "--workers", 2, disk=out.parent)
+    usage = measure("run", pipeline, "--out", out, "--draw-again", "--workers", 2, disk=out.parent)
     print(f"{pipeline}: {usage.seconds:.1f} s, {usage.memory / GIB:.2f} GiB, disk {usage.disk / GIB:.2f} GiB")
     print(f"    {usage.stages}", flush=True)
     return usage.seconds

@@ -18,7 +18,9 @@ def compare(pipeline: Path, workers: int) -> list[str]:
     blind = topdown.plan(pipeline, workers=workers)
     with TemporaryDirectory() as folder:
         out = Path(folder) / "release"
-        usage = measure("run", pipeline, "--out", out, "--workers", workers, disk=Path(folder))
+        usage = measure(
+            "run", pipeline, "--out", out, "--draw-again", "--workers", workers, disk=Path(folder)
+        )
         records = int(pd.read_parquet(out / "counts" / f"{blind.levels[0].level}.parquet")["count"].sum())
     told = topdown.plan(pipeline, workers=workers, records=max(records, 1)).costs
     return [

@@ -1,6 +1,9 @@
 """No test sees the user's history of draws, or that of another test."""
 
+import os
 import secrets
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -24,4 +27,9 @@ def _history_of_module_fixtures(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def history(tmp_path_factory):
-    yield from _new_history(tmp_path_factory)
+    """It knows the inputs of the releases that the module's fixtures made, but not their draws."""
+    of_module = Path(os.environ["XDG_STATE_HOME"]) / "topdown"
+    for folder in _new_history(tmp_path_factory):
+        if of_module.exists():
+            shutil.copytree(of_module, folder, ignore=shutil.ignore_patterns("draw-*"))
+        yield folder

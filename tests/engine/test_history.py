@@ -1,6 +1,7 @@
 """No budget is spent twice by accident, and no changed input is answered with old figures."""
 
 import json
+import os
 import shutil
 import signal
 import tempfile
@@ -60,7 +61,7 @@ def test_a_second_draw_is_refused_whatever_its_folder_or_its_cosmetic_edits(stud
         {"overrides": {"attributes": {"age": [1, 0], "sex": ["m", "f"]}}},
     ]:
         with pytest.raises(
-            UserError, match=f"{AGAIN}, for {study.out}.*--measurements.*ledger.*--draw-again"
+            UserError, match=f"{AGAIN}, for {study.out}.*--measurements.*--draw-again.*ledger"
         ):
             study.run("second", **options)
     assert contents(study.folder) == before
@@ -140,6 +141,15 @@ def test_the_history_is_for_its_owner_alone_and_no_part_of_it_is_published(study
     assert files and not [path for path in [history, *files] if path.stat().st_mode & 0o077]
     published = b"".join(contents(study.out).values())
     assert not [path for path in files if path.stem.split("-")[1].encode() in published]
+
+
+def test_a_file_system_that_ignores_permissions_takes_public_input_alone(study, history, monkeypatch):
+    monkeypatch.setattr(Path, "chmod", lambda path, mode: os.chmod(path, 0o777))  # noqa: PTH101
+    with pytest.raises(UserError, match="ignores permissions"):
+        study.run()
+    assert not study.out.exists()
+    assert study.run(overrides={"input.public": True}).private
+    assert not any(history.iterdir())
 
 
 def test_with_no_state_folder_a_draw_is_remembered_in_the_temporary_one_and_beside_the_release(

@@ -10,8 +10,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="the model file")
     options.add_set(parser)
     parser.add_argument("--out", required=True, metavar="DIR", help="the folder for the coefficients")
-    parser.add_argument("--seed", type=int, metavar="N", help="repeatable noise: the model is NOT private")
+    options.add_noise(parser)
 
 
 def execute(args: argparse.Namespace) -> None:
-    print(fit(args.model, args.out, overrides=options.overrides(args), seed=args.seed))
+    print(
+        fit(
+            args.model,
+            args.out,
+            overrides=options.overrides(args),
+            seed=args.seed,
+            draw_again=args.draw_again,
+        )
+    )

@@ -13,6 +13,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     ppmf = formats.add_parser("ppmf", help="a microdata file with a row for each person")
     ppmf.add_argument("file", metavar="FILE", help="separated by commas or pipes; or a folder of such files")
     ppmf.add_argument("--blocks", metavar="FILE", help="a public table of every block, with a column geoid")
+    ppmf.add_argument("--public", action="store_true", help="the PPMF is public, so it needs no --blocks")
     ppmf.add_argument("--encoding", metavar="NAME", help="of the text files (default: utf-8)")
     for each in pl94, ppmf:
         each.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
@@ -22,4 +23,4 @@ def execute(args: argparse.Namespace) -> None:
     if args.format == "pl94":
         import_pl94(args.folder, args.out)
     else:
-        import_ppmf(args.file, args.out, blocks=args.blocks, encoding=args.encoding)
+        import_ppmf(args.file, args.out, blocks=args.blocks, encoding=args.encoding, public=args.public)

@@ -21,7 +21,7 @@ import platformdirs
 
 from topdown.common.errors import UserError
 from topdown.common.files import create_exclusively
-from topdown.engine.workspace import make_private
+from topdown.engine.workspace import make_private, refuse_open
 
 FORMAT_VERSION = 1
 
@@ -120,14 +120,16 @@ class History:
             found, remedy = f"as the damaged file {path} records", ""
         raise UserError(
             f"this pipeline has drawn noise on this input already, {found}. A second draw would spend the "
-            f"budget twice, so nothing was drawn. {remedy}To spend it again on purpose, name a "
-            "privacy.ledger, which adds the budgets up, or give --draw-again (in Python, draw_again=True)"
+            f"budget twice, so nothing was drawn. {remedy}To spend it again on purpose, give "
+            "--draw-again (in Python, draw_again=True), or name a privacy.ledger, which adds up the draws "
+            "from now on"
         )
 
 
 def _create(path: Path, content: bytes) -> bool:
     """Returns whether the file is new."""
     make_private(path.parent)
+    refuse_open(path.parent, "Set XDG_STATE_HOME to a folder on another one")
     try:
         create_exclusively(path, content)
     except FileExistsError:

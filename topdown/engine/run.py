@@ -28,7 +28,7 @@ from topdown.engine.origins import FromInput, FromRelease, Origin
 from topdown.engine.resuming import FromUnfinished, goes_on, resumed
 from topdown.engine.reviewing import review_tables
 from topdown.engine.stages import Stages, stage_geography
-from topdown.engine.workspace import Journal, Workspace, open_workspace
+from topdown.engine.workspace import Journal, Workspace, open_workspace, refuse_open
 from topdown.geography.batches import BatchedGeography
 from topdown.pipeline.design import Design
 from topdown.pipeline.load import PathName, PipelineSource, load_pipeline
@@ -156,6 +156,8 @@ class _Attempt:
         """Refuse all that can be refused. The scheduler stays open in the block."""
         workspace, origin, design = self.workspace, self.origin, self.origin.design
         earlier = resumed(workspace, design)
+        if not (earlier or origin.reads_public):
+            refuse_open(workspace.folder, "Choose an --out on another one")
         run_id = earlier.run_id if earlier else workspace.new_run()
         origin.check_ledger(self._charge_id(run_id), workspace.out)
         with progress("Reading the geography"):
@@ -246,11 +248,11 @@ class _Attempt:
 
     def _claim(self, journal: Journal, counter: InputCounter) -> Claim | None:
         """None for a run that spends nothing: a trial, or one on public input, reports or measurements."""
-        origin, design = self.origin, self.origin.design
+        origin = self.origin
         if not isinstance(origin, FromInput) or not origin.private or origin.reads_public or origin.reports:
             return None
         return Claim(
-            counter.fingerprint, _questions(design), self._charge_id(journal.run_id), self.workspace.out
+            counter.fingerprint, _questions(origin), self._charge_id(journal.run_id), self.workspace.out
         )
 
     def _may_repeat(self, journal: Journal) -> bool:
@@ -298,20 +300,24 @@ def _format_version(origin: Origin) -> int:
     return origin.measurements.format_version if isinstance(origin, FromRelease) else manifest.FORMAT_VERSION
 
 
-def _questions(design: Design) -> list[object]:
-    """What makes two pipelines the same: the budget, the depth, and either the queries or the tables.
+def _questions(origin: FromInput) -> list[object]:
+    """What makes two pipelines the same: their terms of privacy, and either their queries or their tables.
 
     Either will do, as default queries may follow a setting of `postprocess`, and tables may be edited freely
     beside declared queries. Titles, labels, the names of queries and the order of anything do not count.
     """
-    pipeline = design.pipeline
-    medians = sorted(each.name for each in pipeline.medians or ())
-    terms = [str(design.budget.rho), len(pipeline.levels), medians]
-    queries = {json.dumps(sorted(axes)) for axes in pipeline.queries.values()}
-    tables = {
-        json.dumps([sorted(table.by), table.where], sort_keys=True) for table in pipeline.tables.values()
+    pipeline = origin.design.pipeline
+    terms = {
+        "rho": str(origin.design.budget.rho),
+        "neighbours": pipeline.privacy.neighbours,
+        "levels with invariants": [bool(pipeline.invariants.get(level)) for level in pipeline.levels],
+        "medians": sorted(each.name for each in pipeline.medians or ()),
+        "sources": sorted({refusals.figures_of(release.manifest) for release in origin.earlier}),
     }
-    return [[*terms, kind, sorted(each)] for kind, each in [("queries", queries), ("tables", tables)] if each]
+    queries = [json.dumps(sorted(axes)) for axes in pipeline.queries.values()]
+    tables = [json.dumps([sorted(each.by), each.where], sort_keys=True) for each in pipeline.tables.values()]
+    asked = {"queries": sorted(set(queries)), "tables": sorted(set(tables))}
+    return [terms | {kind: each} for kind, each in asked.items() if each]
 
 
 @contextmanager

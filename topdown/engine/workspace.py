@@ -184,8 +184,12 @@ def make_private(folder: Path) -> None:
         folder.chmod(0o700)
     except OSError as error:
         raise UserError(f"cannot make the private folder {folder}: {error.strerror}") from None
+
+
+def refuse_open(folder: Path, remedy: str) -> None:
+    """Some file systems take no notice of `make_private`."""
     if folder.stat().st_mode & 0o077:
-        logging.getLogger("topdown").warning(
-            "This file system ignores permissions, so other users may be able to read true counts in %s",
-            folder,
+        raise UserError(
+            f"the file system of {folder} ignores permissions, so other users could read the confidential "
+            f"files there. {remedy}"
         )
