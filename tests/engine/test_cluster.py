@@ -12,9 +12,10 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
+import dask
 import psutil
 import pytest
-from distributed import Client
+from distributed import Client, LocalCluster, Security
 from faults import signal_at, signal_workers_at
 from processes import ENVIRONMENT, PATIENCE, Study, contents, is_stopped, kill_unfinished, wait_until
 
@@ -108,7 +109,7 @@ def test_the_local_cluster_listens_on_loopback_and_ends_with_its_run(study, tmp_
 
 @pytest.fixture(scope="module")
 def dask_cluster(tmp_path_factory):
-    """`dask scheduler` and two `dask worker`s. One stops itself at a draw, when `stop_once` is called."""
+    """`dask scheduler` and two `dask worker`s, with TLS. One stops itself at a draw after `stop_once`."""
     folder = tmp_path_factory.mktemp("cluster")
     card, log, mark = folder / "scheduler.json", folder / "log", folder / "struck-measure"
     mark.touch()
@@ -116,9 +117,26 @@ def dask_cluster(tmp_path_factory):
     environment = (
         os.environ | ENVIRONMENT | {"WORKER_FAULTS": faults, "DASK_TEMPORARY_DIRECTORY": str(folder)}
     )
-    common = ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--no-dashboard"]
-    worker = ["worker", "--nthreads", "2", "--no-nanny", "--preload", "faults"]
+    own = Security.temporary()
+    (folder / "cert.pem").write_text(own.tls_client_cert)
+    (folder / "key.pem").write_text(own.tls_client_key)
+    pair = {"cert": str(folder / "cert.pem"), "key": str(folder / "key.pem")}
+    tls = {"ca-file": pair["cert"], "scheduler": pair, "worker": pair, "client": pair}
+    (folder / "tls.yaml").write_text(json.dumps({"distributed": {"comm": {"tls": tls}}}))
+    environment["DASK_CONFIG"] = str(folder / "tls.yaml")
+    trust = partial(dask.config.set, {"distributed.comm.tls": tls})
+    common = [
+        "--protocol",
+        "tls",
+        "--host",
+        "127.0.0.1",
+        "--dashboard-address",
+        "127.0.0.1:0",
+        "--no-dashboard",
+    ]
+    worker = ["worker", "--nthreads", "2", "--no-nanny", "--memory-limit", "0", "--preload", "faults"]
     with ExitStack() as stack:
+        stack.enter_context(trust())
         output = stack.enter_context(log.open("w"))
         for role in (["scheduler", "--port", "0"], worker, worker):
             command = [Path(sys.executable).with_name("dask"), *role, *common, "--scheduler-file", card]
@@ -129,12 +147,17 @@ def dask_cluster(tmp_path_factory):
         with Client(scheduler_file=str(card), set_as_default=False) as client:
             client.wait_for_workers(2, PATIENCE)
             yield SimpleNamespace(
-                address=client.scheduler.address, client=client, folder=folder, log=log, stop_once=mark.unlink
+                address=client.scheduler.address,
+                client=client,
+                folder=folder,
+                log=log,
+                stop_once=mark.unlink,
+                trust=trust,
             )
 
 
 def test_a_given_cluster_makes_the_same_release_and_logs_nothing_confidential(dask_cluster, study, expected):
-    command = study.start("--scheduler", dask_cluster.address, "--seed", SEED)
+    command = study.start("--scheduler", dask_cluster.address, "--seed", SEED, fault=dask_cluster.trust)
     assert command.wait() == 0, command.text
     assert contents(study.out) == expected
     with pytest.raises(UserError, match="area 000000 breaks"):
@@ -160,7 +183,7 @@ def test_two_runs_on_one_cluster_share_no_noise(dask_cluster, study):
 @pytest.mark.parametrize("next_run", ["resumed", "begun anew"])
 def test_a_task_that_outlives_its_run_cannot_add_its_draw(dask_cluster, study, next_run):
     dask_cluster.stop_once()
-    command = study.start("--scheduler", dask_cluster.address)
+    command = study.start("--scheduler", dask_cluster.address, fault=dask_cluster.trust)
     worker = stopped_worker(dask_cluster.folder, "measure")
     try:
         command.kill()
@@ -199,8 +222,55 @@ def test_a_scheduler_that_cannot_be_reached_costs_nothing(study, monkeypatch, ad
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         with pytest.raises(UserError, match="cannot use the Dask scheduler at"):
-            study.run(scheduler=address.format(deaf.getsockname()[1]))
+            study.run(scheduler=address.format(deaf.getsockname()[1]), overrides={"input.public": True})
     assert contents(study.folder) == before
+
+
+def small_cluster(**options):
+    quiet = {
+        "dashboard_address": None,
+        "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0", "dashboard": False},
+    }
+    return LocalCluster(
+        n_workers=1, threads_per_worker=1, processes=False, host="127.0.0.1", **quiet, **options
+    )
+
+
+def test_a_scheduler_without_tls_is_sent_nothing_unless_the_input_is_public(tmp_path):
+    study = Study.write(tmp_path)
+    before = contents(study.folder)
+    with small_cluster(protocol="tcp://") as plain:
+        for address in plain.scheduler_address, plain.scheduler_address.removeprefix("tcp://"):
+            with pytest.raises(UserError, match="does not use TLS"):
+                study.run(scheduler=address)
+        assert not any(name.startswith("Client") for name in plain.scheduler.get_events())
+        assert contents(study.folder) == before
+        assert study.run(scheduler=plain.scheduler_address, overrides={"input.public": True}).private
+
+
+def test_workers_that_may_spill_the_key_to_disk_are_refused(tmp_path):
+    study, own = Study.write(tmp_path), Security.temporary()
+    client = {"cert": own.tls_client_cert, "key": own.tls_client_key}
+    with (
+        small_cluster(protocol="tls://", security=own, memory_limit="4GB") as spilling,
+        dask.config.set({"distributed.comm.tls": {"ca-file": own.tls_ca_file, "client": client}}),
+        pytest.raises(UserError, match="--memory-limit 0"),
+    ):
+        study.run(scheduler=spilling.scheduler_address)
+    assert study.charges() == 0
+
+
+def test_a_killed_run_leaves_no_readable_count_and_is_finished_from_its_input(tmp_path):
+    study, count = Study.write(tmp_path), 0x1234567
+    with (study.folder / "secret-people.csv").open("a") as file:
+        file.write(f"000000,x,0,{count}\n")
+    study.pipeline.write_text(study.pipeline.read_text().replace('["f", "m"]', '["f", "m", "x"]'))
+    study.start("--workers", 1, fault=partial(signal_at, HELD, signal.SIGKILL)).wait()
+    left = [path.read_bytes() for path in study.workspace.glob("*/confidential*/counts*/*")]
+    assert len(left) > 1
+    assert not any(count.to_bytes(4, "little") in each or bytes(8) in each for each in left)
+    assert study.run().private
+    assert study.charges() == 1
 
 
 @pytest.mark.parametrize("step", [(Curator, "tally"), (Measurer, "_draw")])

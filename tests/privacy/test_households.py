@@ -99,3 +99,67 @@ def test_a_persons_own_attributes_cost_less_than_shared_ones():
         for query in budget.every_query
     }
     assert l1 == {"total": 1, "own": 2, "shared": 2 * CAP, "both": 2 * CAP, "pay": 2 * 5, "rent": 2 * CAP * 5}
+
+
+HEAD = {"role": ["head"]}
+WAYS_TO_NAME_A_HEAD = {
+    "key": ({"head": HEAD}, []),
+    "tie": ({}, [{"release": "homes", "by": [], "head": HEAD}]),
+    "heads' rows": ({"where": HEAD, "columns": []}, []),
+}
+
+
+def heads_who_leave():
+    """Households of up to four, each with what is left if its head goes and another member is promoted."""
+    for size in range(1, 5):
+        for sexes in itertools.product("fm", repeat=size):
+            yield sexes, sexes[1:]
+
+
+@pytest.mark.parametrize("cap", [1, 2, 3])
+@pytest.mark.parametrize("way", WAYS_TO_NAME_A_HEAD)
+def test_a_head_who_leaves_moves_no_query_by_more_than_its_sensitivity(way, cap):
+    keys, ties = WAYS_TO_NAME_A_HEAD[way]
+    pairs = list(heads_who_leave()) * 8  # Under several keys, which decide whom the cap leaves out.
+    zones = pd.DataFrame({"zone": [f"z{key:03}" for key in range(len(pairs))]})
+    amounts = {"column": "pay", "from": 0, "to": 10, "levels": ["zone"], "share": "1/9"}
+    answers = []
+    for homes in zip(*pairs, strict=True):
+        rows = [
+            (key, zones.zone[key], "other" if place else "head", sex, 10 * (sex == "f"))
+            for key, sexes in enumerate(homes)
+            for place, sex in enumerate(sexes)
+        ]
+        persons = pd.DataFrame(rows, columns=["key", "zone", "role", "sex", "pay"])
+        households = persons if "where" in keys else persons[["key"]].drop_duplicates()
+        other = {"path": households, "key": "key", "max_persons": cap, **keys}
+        settings = {
+            "input": {"path": persons, "area": "zone", "households": other},
+            "geography": {"area": "zone", "levels": {"zone": {"column": "zone"}}},
+            "attributes": {"role": ["head", "other"], "sex": ["f", "m"]},
+            "queries": {"total": [], "sex": ["sex"], "role": ["role"], "both": ["role", "sex"]},
+            "sums": {
+                "pay": amounts,
+                "pay_of_heads": amounts | {"where": HEAD},
+                "by": amounts | {"by": ["role"]},
+            },
+            "ties": ties,
+            "privacy": {"rho": 1, "neighbours": "add-remove"},
+        }
+        pipeline = with_headings(load_pipeline(settings, geography=zones))
+        budget, chunks = allocate(pipeline), list(read_input(pipeline, read_geography(pipeline)))
+        answers.append(
+            [
+                answer([c.weighted(q.amount) if q.amount else c.counts for c in chunks], len(zones), q.margin)
+                for q in budget.every_query
+            ]
+        )
+    for query, before, after in zip(budget.every_query, *answers, strict=True):
+        shifts = before - after
+        claimed = budget.contribution.sensitivity(query.margin, query.amount)
+        assert np.abs(shifts).sum(axis=1).max() <= claimed.l1, query.name
+        assert (shifts**2).sum(axis=1).max() <= claimed.l2_squared, query.name
+        if query.name == "both" and cap > 1:
+            assert np.abs(shifts).sum(axis=1).max() == claimed.l1 == 4
+        if query.name == "sex" and way != "heads' rows":
+            assert claimed.l1 == 2

@@ -1,13 +1,19 @@
 """A release states every loss and every exact disclosure that it rests on, or is refused."""
 
+import itertools
 import json
+import re
 from fractions import Fraction
+from types import SimpleNamespace
 
+import numpy as np
 import pandas as pd
 import pytest
 
 import topdown
 from topdown.privacy.accounting import epsilon_for, figure
+from topdown.privacy.statement import state
+from topdown.release.reader import Release
 
 AREAS = pd.DataFrame({"id": ["a1", "a2", "b1"]})
 PEOPLE = pd.DataFrame({"id": ["a1", "a1", "a2", "b1"], "sex": ["f", "m", "f", "f"]})
@@ -44,7 +50,7 @@ def rewrite(summary, change):
 
 def forget_ancestry(privacy):
     """As format 1 stored it."""
-    for key in "ancestors", "combined", "costs", "protect", "ledger_charged":
+    for key in "ancestors", "combined", "costs", "protect", "record", "ledger_charged":
         privacy.pop(key, None)
 
 
@@ -150,3 +156,118 @@ def test_the_summary_says_whether_a_ledger_was_charged_and_rounds_no_budget_down
     assert "Ledger      charged" in str(release("with", {"epsilon": "1/3", "ledger": ledger}))
     without = str(release("without", {"epsilon": "1.0000000000000000001"}))
     assert "Ledger      none" in without and "epsilon 1.00001" in without
+
+
+@pytest.fixture
+def census(tmp_path):
+    """Households whose rows give their size, and persons who are joined to them and tied to their release."""
+    homes = pd.DataFrame({"home": [1, 2, 3], "id": ["a1", "a1", "b1"], "size": [2, 2, 1]})
+    persons = pd.DataFrame({"home": [1, 1, 2, 2, 3], "role": ["head", "other", "head", "other", "head"]})
+    areas = {"path": AREAS, "area": "id", "levels": {"block": {"prefix": 2}}}
+    sizes = {"size": {"from": 1, "to": 3}}
+
+    def households(privacy, **source):
+        pipeline = {
+            "input": {"path": homes, "area": "id", "ignore": ["home"], **source},
+            "geography": areas,
+            "attributes": sizes,
+            "queries": {"size": ["size"]},
+            "privacy": privacy,
+        }
+        return topdown.run(pipeline, tmp_path / "homes")
+
+    def members(name, privacy, **tie):
+        pipeline = {
+            "input": {
+                "path": persons,
+                "area": "id",
+                "households": {"path": homes, "key": "home", "max_persons": 3},
+            },
+            "geography": areas,
+            "attributes": sizes | {"role": ["head", "other"]},
+            "queries": {"role": ["role"]},
+            "ties": [{"release": tmp_path / "homes", "by": ["size"], **(tie or {"persons": "size"})}],
+            "privacy": privacy,
+        }
+        return topdown.run(pipeline, tmp_path / name)
+
+    return SimpleNamespace(households=households, members=members, persons=persons)
+
+
+@pytest.mark.parametrize("tie", [{"persons": "size"}, {"head": {"role": ["head"]}}])
+@pytest.mark.parametrize(
+    ("first", "second", "unit", "total"),
+    [
+        ({"rho": 1}, {"rho": "0.1"}, "rho", "4.1"),
+        ({"rho": 1, "protect": "household"}, {"rho": "0.1"}, "rho", "4.1"),
+        ({"rho": 1, "protect": "household"}, {"rho": "0.1", "protect": "household"}, "rho", "1.1"),
+        ({"epsilon": 1}, {"epsilon": 1}, "epsilon", "3"),
+        ({"rho": 1, "neighbours": "add-remove"}, {"rho": 1, "neighbours": "add-remove"}, "rho", "3"),
+    ],
+)
+def test_a_source_whose_rows_are_households_counts_for_the_rows_that_a_person_changes(
+    census, tie, first, second, unit, total
+):
+    census.households(first)
+    assert combined(census.members("persons", second, **tie), unit) == Fraction(total)
+
+
+def test_a_source_that_made_the_join_itself_counts_for_its_budget(census):
+    census.households({"rho": 1}, members={"path": census.persons, "key": "home"})
+    assert combined(census.members("persons", {"rho": 1})) == 2
+
+
+def test_no_move_of_a_person_costs_a_release_of_household_rows_more_than_is_stated(census):
+    """A household of size 0 has no row."""
+    variance = Fraction(
+        Release.open(census.households({"rho": 1}).folder).manifest["queries"][0]["parameter"]
+    )
+    worst = 0
+    for left, joined, apart in itertools.product([1, 2, 3], [0, 1, 2], [False, True]):
+        shift = np.zeros((2, 4), int)
+        for area, size, step in (0, left, -1), (int(apart), joined, 1):
+            shift[area, size] -= 1
+            shift[area, size + step] += 1
+        worst = max(worst, int((shift[:, 1:] ** 2).sum()) / (2 * variance))
+    assert 3 <= worst <= combined(census.members("persons", {"rho": 1})) - 1
+
+
+@pytest.mark.parametrize(("unit", "spent"), [("rho", 6), ("epsilon", 4)])
+def test_the_ledger_is_charged_once_for_a_source_whose_rows_are_households(census, tmp_path, unit, spent):
+    privacy = {unit: 1, "ledger": {"path": tmp_path / "ledger.db", "limit": {unit: spent}}}
+    census.households(privacy)
+    with pytest.raises(topdown.UserError, match="homes, whose rows are households"):
+        census.members("too much", privacy | {unit: "2.5"})
+    assert topdown.ledger(tmp_path / "ledger.db").spent == 1
+    census.members("persons", privacy)
+    census.members("more", privacy)
+    assert topdown.ledger(tmp_path / "ledger.db").spent == spent
+
+
+def test_the_statement_says_whether_it_covers_a_head_who_leaves(census):
+    census.households({"rho": 1})
+    with_head = census.members("with", {"rho": 1}, head={"role": ["head"]})
+    without = census.members("without", {"rho": 1})
+    for text in str(with_head), with_head.statement["guarantee"]:
+        assert "and the promotion of one member when the head leaves" in text
+    for text in str(without), without.statement["guarantee"]:
+        assert re.search("does not cover .* a promotion when the head leaves", text)
+
+
+@pytest.mark.parametrize("beside", [True, False])
+def test_a_release_that_took_its_sources_rows_for_persons_verifies_with_the_true_loss(
+    census, tmp_path, beside
+):
+    def understate(privacy):
+        [source] = privacy["ancestors"]
+        del privacy["record"], source["record"], source["household_rows"]
+        privacy["combined"] = state(budget, [source], False)["combined"]
+        assert privacy["combined"]["rho"] == 2
+
+    census.households({"rho": 1})
+    persons = census.members("persons", {"rho": 1})
+    budget = Release.open(persons.folder).design.budget
+    rewrite(persons, understate)
+    if not beside:
+        (tmp_path / "homes").rename(tmp_path / "moved")
+    assert combined(topdown.verify(persons.folder)) == 5

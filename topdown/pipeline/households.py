@@ -106,13 +106,15 @@ def _changed_by_promotion(pipeline: "Pipeline") -> Callable[[str], bool]:
     if not (source and source.households):
         return lambda column: False
     households, columns = source.households, attribute_columns(pipeline)
-    marks = {columns[name] for tie in pipeline.ties for name in attributes_in(pipeline, tie.head or {})}
-    marks |= set(households.head or ())
-    if not marks and households.where and _same_file(source, households):
-        # The heads' rows serve as the households, but the cap does not know them. A member whose row
-        # changes then moves in the cap's order, and that can show in any of the person's own columns.
+    named = {columns[name] for tie in pipeline.ties for name in attributes_in(pipeline, tie.head or {})}
+    named |= set(households.head or ())
+    # The heads' own rows may serve as the households, and then what chooses them marks a head too.
+    chosen = households.where if _same_file(source, households) else None
+    marks = set(map(_heading, [*named, *(chosen or ())]))
+    if not named and marks & set(map(_heading, [*columns.values(), *sum_columns(pipeline).values()])):
+        # The cap knows of no head, so a promotion moves a member in its order. That can show in any column.
         return lambda column: True
-    return lambda column: _heading(column) in set(map(_heading, marks))
+    return lambda column: _heading(column) in marks
 
 
 def _same_file(one: TableFile, other: TableFile) -> bool:

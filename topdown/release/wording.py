@@ -72,22 +72,28 @@ def guarantee(statement: Statement) -> list[str]:
 
 def household_neighbours(statement: Statement) -> str | None:
     """What counts as one person's change, where persons are joined to households."""
-    releases = [statement, *statement["ancestors"]]
-    if statement["protect"] != "person" or all(each.get("record", "person") == "person" for each in releases):
+    if statement["protect"] != "person" or statement.get("record", "person") == "person":
         return None
-    covers = "covers what follows from it in the household's own and derived columns"
-    of_persons = (
-        each for each in releases if each.get("record") != "household" and "household_rows" not in each
-    )
-    if all(each.get("covers_promotion") or each.get("protect") == "household" for each in of_persons):
+    of_persons = [
+        each
+        for each in (statement, *statement["ancestors"])
+        if each.get("record") != "household"
+        and each.get("protect") != "household"
+        and "household_rows" not in each
+    ]
+    text = "covers what follows from it in the household's own and derived columns"
+    if all(each.get("covers_promotion") for each in of_persons):
         return (
-            f"{covers}, and the promotion of one member when the head leaves. It does not cover a change of "
+            f"{text}, and the promotion of one member when the head leaves. It does not cover a change of "
             "the household's area, or other changes to the members' own columns"
         )
-    return (
-        f"{covers}. It does not cover a change of the household's area, or of another member's own columns, "
-        "such as a promotion when the head leaves"
+    text += (
+        ". It does not cover a change of the household's area, or of another member's own columns, such as "
+        "a promotion when the head leaves"
     )
+    if alone := [each["name"] for each in of_persons if "max_persons" not in each]:
+        text += f". In {', '.join(alone)}, it covers only that person's own rows"
+    return text
 
 
 def invariants(statement: Statement) -> list[str]:
