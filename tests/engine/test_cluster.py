@@ -1,6 +1,7 @@
 """Runs on real Dask processes, all of them on loopback."""
 
 import json
+import logging
 import os
 import pickle
 import signal
@@ -15,7 +16,7 @@ from types import SimpleNamespace
 import dask
 import psutil
 import pytest
-from distributed import Client, LocalCluster, Security
+from distributed import Client, Scheduler, Security, SpecCluster, Worker
 from faults import signal_at, signal_workers_at
 from processes import ENVIRONMENT, PATIENCE, Study, contents, is_stopped, kill_unfinished, wait_until
 
@@ -107,6 +108,16 @@ def test_the_local_cluster_listens_on_loopback_and_ends_with_its_run(study, tmp_
     assert not study.workspace.exists()
 
 
+def trusting(security):
+    """Dask's settings for a client of a cluster with these credentials."""
+    tls = {
+        "ca-file": security.tls_ca_file,
+        "client.cert": security.tls_client_cert,
+        "client.key": security.tls_client_key,
+    }
+    return {f"distributed.comm.tls.{key}": value for key, value in tls.items()}
+
+
 @pytest.fixture(scope="module")
 def dask_cluster(tmp_path_factory):
     """`dask scheduler` and two `dask worker`s, with TLS. One stops itself at a draw after `stop_once`."""
@@ -124,7 +135,7 @@ def dask_cluster(tmp_path_factory):
     tls = {"ca-file": pair["cert"], "scheduler": pair, "worker": pair, "client": pair}
     (folder / "tls.yaml").write_text(json.dumps({"distributed": {"comm": {"tls": tls}}}))
     environment["DASK_CONFIG"] = str(folder / "tls.yaml")
-    trust = partial(dask.config.set, {"distributed.comm.tls": tls})
+    trust = partial(dask.config.set, trusting(own))
     common = [
         "--protocol",
         "tls",
@@ -226,20 +237,22 @@ def test_a_scheduler_that_cannot_be_reached_costs_nothing(study, monkeypatch, ad
     assert contents(study.folder) == before
 
 
-def small_cluster(**options):
-    quiet = {
-        "dashboard_address": None,
-        "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0", "dashboard": False},
-    }
-    return LocalCluster(
-        n_workers=1, threads_per_worker=1, processes=False, host="127.0.0.1", **quiet, **options
+def small_cluster(protocols, security=None, memory_limit=0):
+    """A scheduler and one worker in this process."""
+    common = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "security": security}
+    listening = {"protocol": protocols, "port": [0] * len(protocols), "dashboard": False}
+    return SpecCluster(
+        {0: {"cls": Worker, "options": common | {"nthreads": 1, "memory_limit": memory_limit}}},
+        {"cls": Scheduler, "options": common | listening},
+        security=security,
+        silence_logs=logging.CRITICAL,
     )
 
 
 def test_a_scheduler_without_tls_is_sent_nothing_unless_the_input_is_public(tmp_path):
     study = Study.write(tmp_path)
     before = contents(study.folder)
-    with small_cluster(protocol="tcp://") as plain:
+    with small_cluster(["tcp"]) as plain:
         for address in plain.scheduler_address, plain.scheduler_address.removeprefix("tcp://"):
             with pytest.raises(UserError, match="does not use TLS"):
                 study.run(scheduler=address)
@@ -248,15 +261,21 @@ def test_a_scheduler_without_tls_is_sent_nothing_unless_the_input_is_public(tmp_
         assert study.run(scheduler=plain.scheduler_address, overrides={"input.public": True}).private
 
 
-def test_workers_that_may_spill_the_key_to_disk_are_refused(tmp_path):
+@pytest.mark.parametrize(
+    ("protocols", "memory_limit", "message"),
+    [(["tls"], "4GB", "--memory-limit 0"), (["tls", "tcp"], 0, "scheduler at tcp://.* does not use TLS")],
+)
+def test_a_cluster_that_spills_or_also_listens_without_tls_is_refused(
+    tmp_path, protocols, memory_limit, message
+):
     study, own = Study.write(tmp_path), Security.temporary()
-    client = {"cert": own.tls_client_cert, "key": own.tls_client_key}
+    own.require_encryption = False
     with (
-        small_cluster(protocol="tls://", security=own, memory_limit="4GB") as spilling,
-        dask.config.set({"distributed.comm.tls": {"ca-file": own.tls_ca_file, "client": client}}),
-        pytest.raises(UserError, match="--memory-limit 0"),
+        small_cluster(protocols, own, memory_limit) as leaky,
+        dask.config.set(trusting(own)),
+        pytest.raises(UserError, match=message),
     ):
-        study.run(scheduler=spilling.scheduler_address)
+        study.run(scheduler=leaky.scheduler_address)
     assert study.charges() == 0
 
 

@@ -128,7 +128,7 @@ class PersonsFile(KeyedFile):
     def read(self, index: AreaIndex) -> Iterator[tuple[list[Column], Fields]]:
         yield from super().read(index)
         for _, slips in self._slips:
-            slips.warn(self.name)
+            slips.check(self.name)
 
     @cached_property
     def _slips(self) -> list[tuple[str, Slips]]:

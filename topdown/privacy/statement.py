@@ -10,16 +10,10 @@ from fractions import Fraction
 from typing import Any
 
 from topdown.common.errors import UserError
-from topdown.privacy.accounting import REPORTING_DELTA, epsilon_for, figure, round_up
+from topdown.privacy.accounting import REPORTING_DELTA, epsilon_for, round_up
 from topdown.privacy.proposal import Budget
 
 Statement = dict[str, Any]
-
-_CHANGES = {
-    "replace": "being replaced by others, in any area",
-    "add-remove": "being added or removed",
-    "local": "being replaced by others in the same areas, and so is each report on its own",
-}
 
 
 def own_terms(budget: Budget) -> Statement:
@@ -53,105 +47,7 @@ def state(budget: Budget, ancestors: Sequence[Statement], charged: bool | None) 
     statement |= {"ledger_charged": charged, "ancestors": list(ancestors)}
     if ancestors:
         statement["combined"] = _combined(statement)
-    return statement | {
-        "guarantee": " ".join(guarantee(statement)),
-        "exact_disclosures": " ".join(disclosures(statement)),
-    }
-
-
-def budget_text(terms: Statement) -> str:
-    """Such as "rho 2.5, epsilon 16.9224 at delta 1e-10", rounded up."""
-    rho, epsilon, delta = (Fraction(terms["exact"][name]) for name in ("rho", "epsilon", "delta"))
-    if not delta:
-        return f"pure epsilon {figure(epsilon)}"
-    return f"rho {figure(rho)}, epsilon {figure(epsilon)} at delta {figure(delta)}"
-
-
-def guarantee(statement: Statement) -> list[str]:
-    """The sentences that say what is protected, and how strongly."""
-    if "void" in statement:
-        return [statement["void"]]
-    unit, records = statement["protect"], statement["records_per_person"]
-    sentences = [
-        f"What was drawn is differentially private, with {budget_text(statement)}, for inputs that "
-        f"differ by one {unit}'s records {_CHANGES[statement['neighbours']]}.",
-        f"That a {unit} appears at most {'once' if records == 1 else f'{records} times'} in the input is the "
-        "publisher's assertion, and is unchecked.",
-    ]
-    if cap := statement.get("max_persons"):
-        sentences.append(f"At most {cap} persons of a household are counted, which the run enforced.")
-    if neighbours := household_neighbours(statement):
-        sentences.append(f"A person's change {neighbours}.")
-    for each in statement["ancestors"]:
-        terms = (
-            f"under {each['neighbours']} neighbours" if "costs" in each else "on terms that are not recorded"
-        )
-        sentences.append(
-            f"It also rests on the release {each['name']}, which spent {budget_text(each)} {terms}."
-        )
-        if "household_rows" in each:
-            sentences.append(
-                "Its rows are taken for households, so it costs more: one person can change them."
-            )
-    if combined := statement.get("combined"):
-        known = (
-            "Together they spend"
-            if combined["complete"]
-            else "Their history is incomplete: they spend at least"
-        )
-        sentences.append(f"{known} {budget_text(combined)}, and that is the loss from these tables.")
-    return [
-        *sentences,
-        "The guarantee holds only where no seed was used, which is recorded as private: true.",
-    ]
-
-
-def household_neighbours(statement: Statement) -> str | None:
-    """What counts as one person's change, where persons are joined to households."""
-    releases = [statement, *statement["ancestors"]]
-    if statement["protect"] != "person" or all(each.get("record", "person") == "person" for each in releases):
-        return None
-    covers = "covers what follows from it in the household's own and derived columns"
-    of_persons = (
-        each for each in releases if each.get("record") != "household" and "household_rows" not in each
-    )
-    if all(each.get("covers_promotion") or each.get("protect") == "household" for each in of_persons):
-        return (
-            f"{covers}, and the promotion of one member when the head leaves. It does not cover a change of "
-            "the household's area, or other changes to the members' own columns"
-        )
-    return (
-        f"{covers}. It does not cover a change of the household's area, or of another member's own columns, "
-        "such as a promotion when the head leaves"
-    )
-
-
-def invariants(statement: Statement) -> list[str]:
-    """Each as "level query", and an ancestor's as "level query in NAME"."""
-    releases = [("", statement), *((f" in {each['name']}", each) for each in statement["ancestors"])]
-    return [
-        f"{level} {query}{source}"
-        for source, terms in releases
-        for level, queries in terms.get("invariants", {}).items()
-        for query in queries
-    ]
-
-
-def disclosures(statement: Statement) -> list[str]:
-    """The sentences that say what lies outside the guarantee."""
-    exact, releases = invariants(statement), [statement, *statement["ancestors"]]
-    unknown = [each["name"] for each in statement["ancestors"] if "costs" not in each]
-    sentences = [f"The invariants are published exactly: {', '.join(exact)}."] if exact else []
-    if unknown:
-        sentences.append(f"Any invariants of {', '.join(unknown)} may show here too, and are not recorded.")
-    if any(each.get("neighbours") == "local" for each in releases):
-        sentences.append("Each respondent's area is disclosed, and so is every area's total.")
-    return [
-        *(sentences or ["There are no invariants."]),
-        "The list of areas and the geography's columns are published exactly. What is exact lies outside the "
-        "guarantee, and so does the fact that the input of this release, and of any that it rests on, met "
-        "its min and max constraints.",
-    ]
+    return statement
 
 
 def _combined(statement: Statement) -> Statement:

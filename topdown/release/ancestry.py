@@ -86,10 +86,6 @@ def _arrear(ancestor: Statement, ours: Statement, unit: ledger.Unit) -> ledger.C
     return ledger.Charge(f"{name} {ancestor['manifest_sha256']}", name, rho, epsilon, ours["neighbours"])
 
 
-def lineage(sources: Iterable[Release]) -> list[Statement]:
-    return _distinct(each for source in sources for each in _line_of(source, False))
-
-
 def _line_of(source: Release, of_households: bool) -> list[Statement]:
     """A source and its ancestors. If its rows turn out to be households, so may those that it rests on."""
     names = {"name": source.folder.resolve().name, "manifest_sha256": source.identity}

@@ -7,13 +7,14 @@ from topdown.privacy.statement import state
 from topdown.release.manifest import NAME, declare
 from topdown.release.reader import Release
 
-_PROSE = ("guarantee", "exact_disclosures")
-"""A later version may word these otherwise. Summaries and notes are written from the other keys."""
 _FORMAT_1_KEYS = ("rho", "epsilon", "delta", "exact", "neighbours", "records_per_person", "invariants")
 
 
 def check_claims(release: Release) -> None:
-    """The stated noise is the pipeline's, the kernel accepts it, and the statement is the kernel's."""
+    """The stated noise is the pipeline's, the kernel accepts it, and the statement is the kernel's.
+
+    Its sentences are not compared, as a later version may word them otherwise.
+    """
     manifest, budget = release.manifest, release.design.budget
     expected, privacy = declare(release.pipeline, budget), manifest["privacy"]
     for found, wanted in zip(manifest["queries"], expected["queries"], strict=True):
@@ -31,7 +32,7 @@ def check_claims(release: Release) -> None:
         raise CheckError(f"{NAME}: {error}") from None
     if "record" not in privacy:  # The first releases of format 2 left it out.
         del statement["record"]
-    for key in statement.keys() - _PROSE if "ancestors" in privacy else _FORMAT_1_KEYS:
+    for key in statement if "ancestors" in privacy else _FORMAT_1_KEYS:
         if privacy.get(key) != statement[key]:
             raise CheckError(f"{NAME}: privacy.{key} should be {statement[key]}")
     if manifest["ties"] and privacy.get("ancestors") == []:
