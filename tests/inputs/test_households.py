@@ -187,9 +187,9 @@ def test_a_column_of_both_files_must_be_placed():
     )
 
 
-def test_a_count_that_matches_nobody_is_warned_of(caplog):
-    records(settings(*country(0)), {"input.derive.kids.members": {"role": ["chlid"]}})
-    assert "input.derive.kids.members.role: no row" in caplog.text and "chlid" in caplog.text
+def test_a_count_that_matches_nobody_is_refused():
+    with pytest.raises(UserError, match=r"chlid.*absent_values"):
+        records(settings(*country(0)), {"input.derive.kids.members": {"role": ["chlid"]}})
 
 
 def variances(pipeline):

@@ -32,7 +32,9 @@ def release(tmp_path):
             "ties": [{"release": tmp_path / source, "by": []} for source in sources],
         }
         frames = {"input": PEOPLE, "geography": AREAS}
-        return topdown.run(pipeline | sections, tmp_path / name, measurements=measurements, **frames)
+        return topdown.run(
+            pipeline | sections, tmp_path / name, measurements=measurements, draw_again=True, **frames
+        )
 
     return release
 
@@ -189,7 +191,7 @@ def census(tmp_path):
             "ties": [{"release": tmp_path / "homes", "by": ["size"], **(tie or {"persons": "size"})}],
             "privacy": privacy,
         }
-        return topdown.run(pipeline, tmp_path / name)
+        return topdown.run(pipeline, tmp_path / name, draw_again=True)
 
     return SimpleNamespace(households=households, members=members, persons=persons)
 
@@ -271,3 +273,20 @@ def test_a_release_that_took_its_sources_rows_for_persons_verifies_with_the_true
     if not beside:
         (tmp_path / "homes").rename(tmp_path / "moved")
     assert combined(topdown.verify(persons.folder)) == 5
+
+
+def test_a_run_that_began_with_no_noise_for_a_promotion_is_finished_and_says_so(census, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    census.households({"rho": 1})
+    with monkeypatch.context() as earlier, pytest.raises(KeyboardInterrupt):
+        earlier.setattr("topdown.pipeline.households._changed_by_promotion", lambda _: lambda _: False)
+        earlier.setattr("topdown.privacy.curator.Measurer._draw", interrupt)
+        census.members("begun", {"rho": 1}, head={"role": ["head"]})
+    begun, new = (census.members(name, {"rho": 1}, head={"role": ["head"]}) for name in ("begun", "new"))
+    assert [Release.open(each.folder).manifest["queries"][0]["parameter"] for each in (begun, new)] == [
+        "4",
+        "16",
+    ]
+    assert "covers_promotion" not in begun.statement and new.statement["covers_promotion"]
