@@ -53,7 +53,7 @@ def round_table(table: Floats, region: Region, chain: Ints) -> Ints | None:
 
 
 def _attempts(fractions: Fractions, region: Region, chain: Ints) -> Iterator[Floats | None]:
-    """Solutions of the program, the quickest way first. The last drops `_SETTLED`, which may not be feasible."""
+    """Solutions of the program, the quickest way first. The last holds no margin, so it is feasible."""
     choices = fractions.choices(region, chain, _SETTLED)
     beliefs = Beliefs.of(choices)
     for tried in range(_TRIES):
