@@ -39,7 +39,7 @@ class Splitter:
     chain: Ints
     implications: tuple[Implication, ...]
     solver: str
-    twins: Sequence[Ints] = ()
+    twins: Sequence[Ints]
     events: Counter[str] = field(default_factory=Counter)
 
     def split(self, evidence: Evidence, bounds: Bounds, families: Ints, parents: Counts | None) -> Counts:
@@ -47,7 +47,6 @@ class Splitter:
 
         At the top level there are no parents, and each area is a family of its own.
         """
-        twins = self.twins or [np.full(len(each.if_any), -1) for each in self.implications]
         tables, fitted, pending = {}, [], []
         everything = np.flatnonzero(self.rows.allowed)
         for children, constraints in each_family(self.rows, bounds, families, parents, everything):
@@ -61,7 +60,7 @@ class Splitter:
         for (first, constraints), (table, _, cells), rounded in zip(pending, fitted, stacked, strict=True):
             rounded = self._round(table, constraints, rounded)
             if self.implications:
-                rounded = obey(rounded, table, constraints, self.implications, twins)
+                rounded = obey(rounded, table, constraints, self.implications, self.twins)
             tables[first] = _as_counts(rounded, first, cells)
         return Counts.join([tables[first] for first in sorted(tables)])
 
