@@ -122,11 +122,12 @@ def test_files_that_differ_anywhere_or_are_empty_are_no_copies(country):
     assert people(country.counted(country.folder / "in", input__ignore="year")) == 15
 
 
-@pytest.mark.parametrize("way", ["file", "link", "copy", "folder", "glob", "frame", "lookup"])
+@pytest.mark.parametrize("way", ["file", "link", "copy", "folder", "glob", "frame", "cut", "lookup"])
 def test_a_geography_from_confidential_input_is_refused(country, way):
     table = frame(AREAS).assign(sex="male", age=1, n=1)
     path = country.save("in/both.csv", table.to_csv(index=False))
     (country.folder / "link.csv").symlink_to(path)
+    twice = table.loc[table.index.repeat(2)].reset_index(drop=True)
     lookup = {"path": path, "area": "id", "columns": {"place": "place"}}
     areas, settings = {
         "file": (path, {"input__path": path}),
@@ -135,6 +136,7 @@ def test_a_geography_from_confidential_input_is_refused(country, way):
         "folder": (path, {"input__path": path.parent}),
         "glob": (path.parent / "b*.csv", {"input__path": path.parent / "*.csv"}),
         "frame": (table.copy(), {"input__path": table}),
+        "cut": (twice[["id", "region", "place", "homes"]].drop_duplicates(), {"input__path": twice}),
         "lookup": (AREAS, {"input__path": path, "geography__lookups": [lookup]}),
     }[way]
     key = "geography.lookups.0" if way == "lookup" else "geography"

@@ -8,9 +8,10 @@ from exported import read_csv
 from topdown import UserError, export, replicate, run, tabulate
 
 _RNG = np.random.default_rng(0)
+BLOCKS = [f"{k // 2:02}{k % 2}" for k in range(40)]
 PEOPLE = pd.DataFrame(
     {
-        "id": _RNG.choice([f"{k // 2:02}{k % 2}" for k in range(40)], 4000),
+        "id": _RNG.choice(BLOCKS, 4000),
         "sex": _RNG.choice(["f", "m"], 4000),
         "age": _RNG.integers(3, size=4000),
         "pay": _RNG.integers(240, size=4000) / 2,
@@ -31,7 +32,7 @@ def release_at(folder, rho):
         },
         "privacy": {"rho": rho},
     }
-    run(settings, folder, input=PEOPLE, geography=PEOPLE[["id"]].drop_duplicates(), workers=1, seed=1)
+    run(settings, folder, input=PEOPLE, geography=pd.DataFrame({"id": BLOCKS}), workers=1, seed=1)
     return folder
 
 

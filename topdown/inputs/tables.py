@@ -69,9 +69,9 @@ def table_name(source: Path | pd.DataFrame | None, key: str) -> str:
 
 
 def share_rows(one: TableFile, other: TableFile) -> bool:
-    """Whether the two have a file or a DataFrame in common, under any name or as a copy."""
+    """Whether `other` has a file or a DataFrame of `one`, under any name or as a copy."""
     if isinstance(one.path, pd.DataFrame) and isinstance(other.path, pd.DataFrame):
-        return one.path.equals(other.path)
+        return one.path.equals(other.path) or _is_cut_from(one.path, other.path)
     if not (isinstance(one.path, Path) and isinstance(other.path, Path)):
         return False
     if one.sheet and other.sheet and one.sheet != other.sheet:
@@ -84,6 +84,14 @@ def share_rows(one: TableFile, other: TableFile) -> bool:
         return any(own.samefile(file) or filecmp.cmp(own, file, shallow=False) for own, file in pairs)
     except (UserError, OSError):  # A plan needs no input, and a run reports the fault when it reads.
         return False
+
+
+def _is_cut_from(whole: pd.DataFrame, part: pd.DataFrame) -> bool:
+    """Whether `part` still has the row labels that `drop_duplicates` leaves. Any frame may have 0, 1, 2."""
+    if part.index.equals(pd.RangeIndex(len(part))) or any(part.index.names):
+        return False
+    fits = whole.index.is_unique and part.index.isin(whole.index).all() and set(part) <= set(whole)
+    return bool(fits) and whole.loc[part.index, part.columns].equals(part)
 
 
 def check_total(source: Input, found: int) -> None:

@@ -157,7 +157,7 @@ def test_tied_counts_have_the_margins_of_the_release_that_they_came_from(tmp_pat
         {"geography.align": ["town"], "postprocess.estimator": "bayes"},
         {"privacy": {"epsilon": 2, "neighbours": "local"}},
         {"privacy": {"epsilon": 1, "neighbours": "add-remove"}, "invariants": None},
-        {"attributes": None, "constraints": None, "queries": {"total": []}},
+        {"attributes": None, "constraints": None, "queries": {"total": []}, "input.ignore": "*"},
         {
             "medians": {"attribute": "age", "levels": ["tract"], "share": "1/4"},
             "geography.overlays": ["none"],
