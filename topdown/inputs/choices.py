@@ -64,8 +64,6 @@ class Slips:
                     f"absent_values to {self._request.key}.intended"
                 )
 
-    warn = check
-
     def _refuse_unknown(self, column: Column) -> None:
         """A row that is left out because its value cannot be judged must be declared as not stated."""
         unknown = np.isnan(_numbers(column)) if self._choice.ends else flags(pc.equal(column.values, ""))
