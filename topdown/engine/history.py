@@ -55,9 +55,7 @@ class History:
         Where that cannot be written, as in a locked-down container, two places stand in: the temporary
         folder serves every `out`, and the folder around `out` outlasts the container.
         """
-        state = platformdirs.user_state_path("topdown").resolve()
-        nearest = next(each for each in (state, *state.parents) if os.path.lexists(each))
-        if nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK):
+        if state := _state_folder():
             folders = [state]
         else:
             name = f".topdown-history-{os.geteuid()}"
@@ -124,6 +122,16 @@ class History:
             "--draw-again (in Python, draw_again=True), or name a privacy.ledger, which adds up the draws "
             "from now on"
         )
+
+
+def _state_folder() -> Path | None:
+    """None if the user has no home, or cannot write there."""
+    try:
+        state = platformdirs.user_state_path("topdown").expanduser().resolve()
+    except RuntimeError:
+        return None
+    nearest = next(each for each in (state, *state.parents) if os.path.lexists(each))
+    return state if os.access(nearest, os.W_OK | os.X_OK) and nearest.is_dir() else None
 
 
 def _create(path: Path, content: bytes) -> bool:
