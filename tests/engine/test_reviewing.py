@@ -97,6 +97,14 @@ def test_measurements_are_used_again_whichever_queries_were_chosen_for_them(tmp_
     assert shown(tmp_path / "again", "ward", ["age", "job"])
 
 
+def test_a_top_table_that_the_rules_alone_gave_determines_only_the_invariants(tmp_path):
+    release = Release.open(made(tmp_path / "out", SETTINGS | {"invariants": {"country": ["age"]}}))
+    assert determined(release).support(["job"], {}, "country").complete
+    release.manifest["fallbacks"] = {"invariants_only": 1}
+    assert determined(release).support(["age"], {}, "country").complete
+    assert "the rules alone" in determined(release).support(["job"], {}, "country").reason
+
+
 def test_an_older_release_is_judged_by_the_sources_beside_it(coarse):
     tied = made(coarse.with_name("tied"), BY_TABLES | {"ties": [{"release": coarse, "by": ["age"]}]})
     as_version_1(tied, "tied_parts")

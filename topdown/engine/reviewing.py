@@ -1,23 +1,20 @@
 """What a release's figures will rest on, reviewed from public facts before any noise is drawn."""
 
 import logging
-from collections.abc import Sequence
 from typing import Any
 
 from topdown.common.terminal import printable
 from topdown.engine.origins import FromRelease, Origin
 from topdown.engine.sums import refuse_unfit_sums
 from topdown.geography.tree import Geography
-from topdown.pipeline.determined import Determined
-from topdown.pipeline.table_warnings import refuse_wrong_tables, table_warnings
+from topdown.pipeline.table_warnings import table_warnings
 from topdown.release.determination import (
     manifest_entries,
-    refuse_noisy_invariants,
+    refuse_wrong_figures,
     stored_parts,
     tied_parts,
     with_ties,
 )
-from topdown.release.reader import Release
 
 _log = logging.getLogger("topdown")
 
@@ -34,15 +31,8 @@ def review_tables(origin: Origin, geography: Geography, new: bool = True) -> dic
         parts = tied_parts(design, geography, origin.earlier)
     determined = with_ties(design, geography, parts)
     if new and not isinstance(origin, FromRelease):
+        refuse_unfit_sums(design, geography, determined)
         refuse_wrong_figures(determined, origin.earlier)
     for warning in table_warnings(determined):
         _log.warning("%s.", printable(warning))
     return manifest_entries(parts)
-
-
-def refuse_wrong_figures(determined: Determined, sources: Sequence[Release]) -> None:
-    """Raise a `UserError` if something that the pipeline declares could not come out right."""
-    design, geography = determined.design, determined.geography
-    refuse_noisy_invariants(design, geography, sources)
-    refuse_unfit_sums(design, geography, determined)
-    refuse_wrong_tables(determined)

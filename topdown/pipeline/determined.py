@@ -82,9 +82,11 @@ class Determined:
         return Determined._from(design, geography, measured, tied or {}, guess)
 
     @staticmethod
-    def by_rules(design: Design, geography: Geography) -> "Determined":
+    def by_rules(
+        design: Design, geography: Geography, tied: Tied | None = None, guess: Guess | None = None
+    ) -> "Determined":
         """What would be determined if nothing were measured."""
-        return Determined._from(design, geography, [[] for _ in design.budget.levels], {}, None)
+        return Determined._from(design, geography, [[] for _ in design.budget.levels], tied or {}, guess)
 
     @staticmethod
     def _from(

@@ -23,19 +23,28 @@ from topdown.common.margins import Axis
 from topdown.geography.tree import Geography
 from topdown.pipeline.crosstabs import Crosstab
 from topdown.pipeline.design import Design
-from topdown.pipeline.determined import Determined, members_of
+from topdown.pipeline.determined import NOWHERE, Determined, Guess, Tied, members_of
+from topdown.pipeline.table_warnings import refuse_wrong_tables
 from topdown.release.links import Link
 from topdown.release.manifest import NAME
 from topdown.release.reader import Release
 
 _VERSION = 2
+_BY_RULES_ALONE = Guess(
+    NOWHERE,
+    "No table near the measurements met the rules of the top level, so the rules alone gave one",
+    "Declare fewer invariants there",
+)
 TiedParts = list[dict[str, Any]]
 """Each has a `tie`, by its number among the manifest's `ties`, and its `parts`: a lowest `level`, and for
 each axis its values' `groups`."""
 
 
 def determined(release: Release) -> Determined:
-    return with_ties(release.design, release.geography, stored_parts(release), _unpooled(release))
+    design, geography, parts = release.design, release.geography, stored_parts(release)
+    if release.manifest.get("fallbacks", {}).get("invariants_only"):
+        return Determined.by_rules(design, geography, _tied(design, parts), _BY_RULES_ALONE)
+    return Determined.of(design, geography, _tied(design, parts), _unpooled(release))
 
 
 def manifest_entries(parts: TiedParts) -> dict[str, Any]:
@@ -66,16 +75,18 @@ def _unpooled(release: Release) -> int | None:
     )
 
 
-def with_ties(
-    design: Design, geography: Geography, stored: TiedParts, unpooled: int | None = None
-) -> Determined:
+def with_ties(design: Design, geography: Geography, stored: TiedParts) -> Determined:
+    return Determined.of(design, geography, _tied(design, stored))
+
+
+def _tied(design: Design, stored: TiedParts) -> Tied:
     pipeline, tied = design.pipeline, {}
     for each in stored:
         axes = pipeline.cells.margin(design.rules.borrowed[each["tie"] - 1].by).axes
         tied[each["tie"] - 1] = [
             (pipeline.levels.index(part["level"]), _grouped(axes, part["groups"])) for part in each["parts"]
         ]
-    return Determined.of(design, geography, tied, unpooled)
+    return tied
 
 
 def tied_parts(design: Design, geography: Geography, sources: Sequence[Release]) -> TiedParts:
@@ -89,7 +100,13 @@ def tied_parts(design: Design, geography: Geography, sources: Sequence[Release])
     return stored
 
 
-def refuse_noisy_invariants(design: Design, geography: Geography, sources: Sequence[Release]) -> None:
+def refuse_wrong_figures(ours: Determined, sources: Sequence[Release]) -> None:
+    """Raise a `UserError` for an invariant or a table that could not come out right."""
+    _refuse_noisy_invariants(ours.design, ours.geography, sources)
+    refuse_wrong_tables(ours)
+
+
+def _refuse_noisy_invariants(design: Design, geography: Geography, sources: Sequence[Release]) -> None:
     """A count cannot be both the true one and that of an earlier release which has noise in it."""
     pipeline, schema = design.pipeline, design.pipeline.cells
     invariants = [

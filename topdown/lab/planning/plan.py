@@ -10,7 +10,7 @@ from topdown.common import limits
 from topdown.common.errors import UserError
 from topdown.common.schedule import progress, worker_count
 from topdown.engine.memory import thread_pools
-from topdown.engine.reviewing import refuse_wrong_figures
+from topdown.engine.sums import refuse_unfit_sums
 from topdown.geography.batches import BatchedGeography
 from topdown.inputs.geography import read_geography
 from topdown.inputs.headings import with_headings
@@ -26,7 +26,7 @@ from topdown.pipeline.load import PipelineSource, load_pipeline
 from topdown.pipeline.table_warnings import table_warnings
 from topdown.privacy.proposal import Query
 from topdown.release.ancestry import statement_for
-from topdown.release.determination import tied_parts, with_ties
+from topdown.release.determination import refuse_wrong_figures, tied_parts, with_ties
 from topdown.release.reader import Release
 
 GROUPS = (2, 4, 10)
@@ -56,6 +56,7 @@ def plan(
         batched = design.batched(read_geography(design.pipeline))
     check_rules(design, batched, earlier)
     determined = with_ties(design, batched.geography, tied_parts(design, batched.geography, earlier))
+    refuse_unfit_sums(design, batched.geography, determined)
     refuse_wrong_figures(determined, earlier)
     smallest = len(batched.geography.table)
     with progress("Working out the variances"), thread_pools().limit(limits=1):
