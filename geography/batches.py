@@ -80,6 +80,10 @@ class Areas:
     def family_count(self) -> int:
         return int(self.families[-1]) + 1
 
+    def lineages(self, depth: int) -> Ints:
+        """A number for each family, which those share that lie in one area of the level at `depth`."""
+        return np.cumsum(np.array(self.table["opens"])[run_starts(self.families)] <= depth)
+
     @property
     def official(self) -> tuple[pa.Array, Ints]:
         """The ids of the areas that are published, and each area's position among them."""
@@ -152,6 +156,7 @@ class BatchedGeography:
         level, rows = self.geography.levels[batch.depth], slice(batch.start, batch.stop)
         ids, positions = self._official[batch.depth]
         columns = {"area": level.ids[rows], "official": ids.take(positions[rows])}
+        columns["opens"] = self._opens[batch.depth][rows]
         if batch.parent is None:
             columns["parent"] = np.arange(len(batch), dtype=np.int32)
         else:
@@ -163,6 +168,16 @@ class BatchedGeography:
                 else self.geography.table[name][rows].combine_chunks()
             )
         return Areas(batch, pa.record_batch(columns))
+
+    @cached_property
+    def _opens(self) -> list[NDArray[np.int8]]:
+        """For the areas of each level, the depth of the highest area in which each one comes first."""
+        opens = [np.zeros(len(self.geography.levels[0]), np.int8)]
+        for depth, level in enumerate(self.geography.levels[1:], 1):
+            own = np.full(len(level), depth, np.int8)
+            own[run_starts(level.parents)] = opens[-1]
+            opens.append(own)
+        return opens
 
     @cached_property
     def _sums(self) -> dict[str, list[Floats]]:

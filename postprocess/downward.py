@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -16,7 +16,7 @@ from topdown.postprocess.estimate.symmetry import Symmetry
 from topdown.postprocess.family import Objective, Region
 from topdown.postprocess.fit import native
 from topdown.postprocess.fit.evidence import Evidence
-from topdown.postprocess.implications import Implication
+from topdown.postprocess.implications import Implication, swap_for_needs
 from topdown.postprocess.round import repair, top
 from topdown.postprocess.round.mending import obey
 from topdown.postprocess.round.rounding import number_chain, round_table
@@ -63,6 +63,24 @@ class Splitter:
                 rounded = obey(rounded, table, constraints, self.implications, self.twins)
             tables[first] = _as_counts(rounded, first, cells)
         return Counts.join([tables[first] for first in sorted(tables)])
+
+    def provide(
+        self, evidence: Evidence, bounds: Bounds, families: Ints, parents: Counts, lineages: Ints
+    ) -> Counts:
+        """The parents, each with a record of `then_some` for every child that would have to give up several.
+
+        That is for a rule with no twins, whose exact counts lie above the parents: `lineages` says where.
+        """
+        for rule, twin in zip(self.implications, self.twins, strict=True):
+            has_twins = (twin[rule.if_any & ~rule.then_some & self.rows.allowed] >= 0).all()
+            if has_twins or len(set(lineages)) == len(lineages):
+                continue
+            unruled = replace(self, implications=(), twins=(), events=Counter())
+            children = unruled.split(evidence, bounds, families, parents)
+            held = np.bincount(children.areas, children.counts * rule.if_any[children.cells], len(families))
+            needs = np.bincount(families[held > 1], minlength=len(lineages))
+            parents = swap_for_needs(parents, needs, lineages, rule)
+        return parents
 
     @cached_property
     def _numbered_chain(self) -> Ints:

@@ -56,6 +56,29 @@ def move_to_twins(counts: Counts, areas: int, rules: Sequence[Implication], twin
     return counts
 
 
+def swap_for_needs(parents: Counts, needs: Ints, lineages: Ints, rule: Implication) -> Counts:
+    """The parents' tables, with as many records of `then_some` as each `needs`, if others can spare them.
+
+    A parent swaps records of `if_any` for those of the nearest of its lineage, so the lineage's table stays.
+    """
+    cells, columns = np.unique(parents.cells, return_inverse=True)
+    table = np.zeros((len(needs), len(cells)), np.int64)
+    table[parents.areas, columns] = parents.counts
+    wanted, returned = rule.then_some[cells], (rule.if_any & ~rule.then_some)[cells]
+    spare = table[:, wanted].sum(axis=1) - needs
+    for area in np.repeat(np.arange(len(needs)), np.maximum(-spare, 0)):
+        # A donor takes in a record of `if_any`, so it must keep one of `then_some` whatever it needs.
+        donors = np.flatnonzero((lineages == lineages[area]) & (spare > 0) & (spare + needs > 1))
+        if len(donors):
+            donor = donors[np.abs(donors - area).argmin()]
+            swapped = [(table[donor] * wanted).argmax(), (table[area] * returned).argmax()]
+            table[area, swapped] += [1, -1]
+            table[donor, swapped] -= [1, -1]
+            spare[donor] -= 1
+    areas, columns = np.nonzero(table)
+    return Counts(areas, cells[columns], table[areas, columns])
+
+
 def _sides(other: Implication, rule: Implication) -> list[Bools]:
     """The sets of `other` that a move made for `rule` must not cross."""
     if not (rule.then_some & ~other.then_some).any():

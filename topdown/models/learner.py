@@ -100,7 +100,7 @@ class Learner:
         filled = {column: scale.spread / scale.reach for column, scale in self._scaling.scales.items()}
         outcome, *predictors = (filled.get(column, 1.0) for column in range(len(self._model.variables)))
         sizes = [len(variable.labels) or 1 for variable in self._model.predictors.values()]
-        return outcome / np.repeat([1.0, *predictors], [1, *sizes])
+        return np.asarray(outcome / np.repeat([1.0, *predictors], [1, *sizes]))
 
     def _in_own_units(self, column: int, number: Number) -> tuple[float, float]:
         """A number's centre and reach."""
@@ -109,7 +109,7 @@ class Learner:
 
     def _scaled(self, records: Floats, column: int) -> Floats:
         scale = self._scaling.scales[column]
-        return (records[:, column].astype(float) - scale.centre) / scale.reach
+        return np.asarray((records[:, column].astype(float) - scale.centre) / scale.reach)
 
     def _terms(self, records: Floats) -> Floats:
         terms, start = np.zeros((len(records), self._model.terms)), 1
