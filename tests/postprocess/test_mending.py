@@ -65,15 +65,19 @@ def test_mending_one_rule_breaks_no_other(seed):
     check_tables(world, world.dense(world.simulator().run(seed)))
 
 
+@pytest.mark.parametrize("invariants", [{}, {"town": ["a"]}, {"district": ["a"]}])
 @pytest.mark.parametrize("dealt", [False, True])
 @pytest.mark.parametrize("seed", range(4))
-def test_an_area_whose_siblings_can_spare_nothing_keeps_its_people(seed, dealt):
+def test_an_area_whose_siblings_can_spare_nothing_keeps_its_people(seed, dealt, invariants):
     truth = np.zeros((20, 2, 3), np.int64)
     truth[:, 0], truth[:, 1, 0] = (16, 16, 17), 1
-    ids = [f"t{k // 2}{k % 2}" for k in range(20)]
+    ids = [f"{k // 10}{k // 2}{k % 2}" for k in range(20)]
     levels = {"town": {"prefix": 1}, "district": {"prefix": 2}, "ward": {"prefix": 3}}
     settings = village(np.random.default_rng(0), 1, geography={"area": "id", "levels": levels}).settings
-    world = World(settings | {"privacy": {"rho": 2}}, pd.DataFrame({"id": ids}), truth)
+    areas = pd.DataFrame(
+        {"id": ids} | {name: [each[: own["prefix"]] for each in ids] for name, own in levels.items()}
+    )
+    world = World(settings | {"privacy": {"rho": 2}, "invariants": invariants}, areas, truth)
     pipeline = load_pipeline(world.settings, **world.frames)
     geography = read_geography(pipeline)
     simulator = Simulator.of(Design.of(pipeline, dealt), geography, read_truth(pipeline, geography))
