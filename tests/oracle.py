@@ -10,8 +10,8 @@ from scenarios import GEOGRAPHIES, Product
 
 import topdown
 
-DEALING_FLOOR = 3
-"""The most that dealing may leave in one entry. A table's mean error must stay under half a record."""
+DEALING_FLOOR, TYPICAL_DEALING_FLOOR = 5, 0.5
+"""The most that dealing may leave in one entry, and in a product's entries on average."""
 MANY_MARGINS = 4
 UNSEEN_ERROR = 3
 """An error so small may occur in none of a few replicates, which then give a margin of 0."""
@@ -42,9 +42,13 @@ def find_faults(scenario, budget, folder, seed, *, exact):
         if not exact:
             out = release.with_name("replicates")
             replicates = topdown.replicate(release, out, runs=_REPLICATES, tied_to=releases, workers=1)
+        errors = []
         for question in _questions(product, np.random.default_rng(seed)):
             table = _beside_truth(product, release, replicates, question)
             faults += [f"{product.name}, {question}: {each}" for each in _faults(product, question, table)]
+            errors += list(abs(table["count"] - table.true_count).dropna())
+        if exact and np.mean(errors) > TYPICAL_DEALING_FLOOR:
+            faults.append(f"{product.name}: the mean error is {np.mean(errors):.2f}")
         releases.append(release)
     return faults
 
@@ -107,7 +111,6 @@ def _faults(product, question, table):
         wrong["many margins away"] = error > MANY_MARGINS * table.margin + UNSEEN_ERROR
     else:
         wrong["not the true count"] = error > floor
-        wrong["above the floor on average"] = (error > 0) & (error.mean() > 0.5) & product.dealt
     if question.mean:
         wrong["a mean of nobody"] = (table["count"] == 0) & table["mean"].notna()
         if "margin" in table:

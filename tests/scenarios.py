@@ -310,7 +310,7 @@ OPTIONS = {
 
 
 def draw_scenario(seed, without=()):
-    """The forms take turns. To narrow down a failure, name options to go `without`: the rest stay the same."""
+    """The forms take turns. To narrow down a failure, go `without` some options: the rest stay."""
     census, form = Census(np.random.default_rng(seed)), FORMS[seed % len(FORMS)]
     scenario = Scenario([form.__name__], census.areas, form(census))
     for option, chance in OPTIONS.items():

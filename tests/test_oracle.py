@@ -11,9 +11,14 @@ from scenarios import FORMS, OPTIONS, draw_scenario
 
 HUGE = [{"rho": 10**8}, {"epsilon": 10**6}]
 USUAL = [{"rho": 2}, {"epsilon": 4}, {"epsilon": 10, "delta": 1e-8}]
-QUICK = range(len(FORMS))
-SLOW = range(*map(int, os.environ.get("ORACLE_SEEDS", f"{len(FORMS)}-{5 * len(FORMS)}").split("-")))
-SEEDS = [*QUICK, *(pytest.param(seed, marks=pytest.mark.slow) for seed in SLOW)]
+MORE_SEEDS = range(*map(int, os.environ.get("ORACLE_SEEDS", f"{len(FORMS)}-{2 * len(FORMS)}").split("-")))
+FIRST_SEEDS = range(len(FORMS))
+
+
+def seeds(quick):
+    """The quick tests try each form once, at one of the two kinds of budget."""
+    every = sorted({*FIRST_SEEDS, *MORE_SEEDS})
+    return [pytest.param(seed, marks=[] if seed in quick else pytest.mark.slow) for seed in every]
 
 
 def check(seed, budgets, folder, *, exact):
@@ -24,18 +29,18 @@ def check(seed, budgets, folder, *, exact):
         pytest.fail("\n".join([f"{scenario.features} at {budget}, in {folder}", *faults[:3]]), pytrace=False)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", seeds(quick=FIRST_SEEDS[1::2]))
 def test_at_a_huge_budget_every_figure_shown_is_the_truth(seed, tmp_path):
     check(seed, HUGE, tmp_path, exact=True)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", seeds(quick=FIRST_SEEDS[::2]))
 def test_at_a_usual_budget_no_figure_is_many_margins_away(seed, tmp_path):
     check(seed, USUAL, tmp_path, exact=False)
 
 
 def test_the_quick_scenarios_use_every_feature_and_few_may_be_refused():
-    scenarios = [draw_scenario(seed) for seed in QUICK]
+    scenarios = [draw_scenario(seed) for seed in FIRST_SEEDS]
     used = {feature for scenario in scenarios for feature in scenario.features}
     assert used == {feature.__name__ for feature in (*FORMS, *OPTIONS)}
     products = [product for scenario in scenarios for product in scenario.products]

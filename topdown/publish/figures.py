@@ -18,7 +18,7 @@ from topdown.publish.breakdown import Breakdown
 from topdown.publish.groups import Groups
 from topdown.publish.replicates.bias import LEAST_PART_INFLATION, Bias
 from topdown.publish.replicates.folder import Replicates
-from topdown.publish.replicates.margins import Statistic, least_errors, small_errors
+from topdown.publish.replicates.margins import Statistic, column_errors, least_errors, small_errors
 from topdown.release.determination import determined
 from topdown.release.reader import Release
 
@@ -169,11 +169,25 @@ class Figures:
 
     @cached_property
     def typical_errors(self) -> Floats:
-        """For each column, the mean squared error of its small counts in all the groups."""
-        sums, listed = np.zeros((2, self.width)), self.tables.groups.listed_count
-        for rows in self.slices() if self.tables.source.replicates else ():
-            sums += small_errors(self.read(rows).tallies[:, : max(listed - rows.start, 0)])
-        return np.asarray(sums[0] / np.maximum(sums[1], 1))
+        """For each column, the mean squared error that its small counts are taken to have."""
+        if not self.tables.source.replicates:
+            return np.zeros(self.width)
+        sums, listed = np.zeros((4, self.width)), self.tables.groups.listed_count
+        for rows in self.slices():
+            sums += column_errors(self.read(rows).tallies[:, : max(listed - rows.start, 0)])
+        edges = np.cumsum([part.size for part in self.parts])[:-1]
+        by_part = zip(np.split(sums, edges, axis=1), np.split(self._fixed, edges), strict=True)
+        return np.concatenate([small_errors(own, fixed) for own, fixed in by_part])
+
+    @property
+    def _fixed(self) -> Bools:
+        """The columns that invariants, ties and structural zeros give in all the groups."""
+        fixed, release = [], self.tables.source.release
+        by_rules = Determined.by_rules(release.design, release.geography)
+        for part, support in zip(self.parts, self.supports, strict=True):
+            entries = np.broadcast_to(by_rules.depths(support.wanted), support.wanted.size)
+            fixed.append(entries[part.in_margin(np.arange(part.size))] >= support.needed)
+        return np.concatenate(fixed)
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,6 +9,9 @@ from topdown.common.arrays import Bools, Floats, Ints
 
 SMALL = 10
 """Below this, a count's own replicates say too little: a true 3 that is published as 0 may stay 0 in all."""
+_LOST_GROUP = 1 / 9
+"""A third of a standard error, squared. What noise can hide is then within a few margins of zero."""
+_FEW_AREAS = 20
 UNRELIABLE = 1 / 2
 """A margin above this part of its figure is flagged. At 90%, that is a relative standard error of 30%."""
 
@@ -67,13 +70,24 @@ class Statistic:
         )
 
 
-def small_errors(counts: Ints) -> Floats:
-    """For each column, the sum of its small counts' mean squared errors, and their number: `(2, columns)`.
+def column_errors(counts: Ints) -> Floats:
+    """Sums over areas for `small_errors`, as `(4, columns)`. `counts` is `(1 + runs, areas, columns)`."""
+    small, above_zero = counts[0] < SMALL, counts[0] > 0
+    errors = np.square(counts[1:] - counts[0], dtype=np.float64).mean(axis=0)
+    return np.array([each.sum(axis=0) for each in (errors * small, small, errors * above_zero, above_zero)])
 
-    `counts` is `(1 + runs, areas, columns)`.
+
+def small_errors(sums: Floats, fixed: Bools) -> Floats:
+    """For each column of a table, the mean squared error of its small counts.
+
+    Noise can wipe out a group, which then stays at zero in every replicate. So a column that no rule has
+    `fixed` gets at least a part of the error of the table's counts above zero. That part shrinks as
+    the column has more areas of its own to go by.
     """
-    small, errors = counts[0] < SMALL, np.square(counts[1:] - counts[0], dtype=np.float64).mean(axis=0)
-    return np.array([(errors * small).sum(axis=0), small.sum(axis=0)])
+    of_small, small, of_above_zero, above_zero = sums
+    lost = _LOST_GROUP * of_above_zero.sum() / max(above_zero.sum(), 1)
+    lost = lost * _FEW_AREAS / np.maximum(small, _FEW_AREAS)
+    return np.maximum(of_small / np.maximum(small, 1), np.where(fixed, 0, lost))
 
 
 def least_errors(counts: Ints, inhabitable: Bools, typical: Floats) -> Floats:
