@@ -120,6 +120,9 @@ def split(
         settings.solver,
         design.twins,
     )
+    if parents and design.implications:
+        ruled = max((depth for depth, rules in enumerate(design.rules.levels) if rules), default=0)
+        parents = splitter.provide(evidence, bounds, areas.families, parents, areas.lineages(ruled))
     counts = splitter.split(evidence, bounds, areas.families, parents)
     if not areas.batch.children:
         counts = move_to_twins(counts, len(areas), design.implications, design.twins)
