@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from topdown.common.arrays import Bools, Floats, Ints
+from topdown.common.margins import Margin
+from topdown.postprocess.estimate.crossing import margins_of, raked
 from topdown.postprocess.estimate.observed import Observed
 from topdown.postprocess.estimate.symmetry import Symmetry, inverse_on, span
 from topdown.postprocess.groups import combine, distinct_rows, tally
@@ -37,6 +39,10 @@ class Estimate(NamedTuple):
 
     def of(self, areas: slice | Ints) -> "Estimate":
         return Estimate(*(field[areas] for field in self))
+
+    def guessing(self, symmetry: Symmetry, tables: Floats) -> "Estimate":
+        """The same estimate, with a mean that follows `tables` in the directions that are unknown."""
+        return self._replace(mean=self.mean + symmetry.apply(span(self.unknown), tables - self.mean))
 
     def into(self, groups: Ints, size: int) -> "Estimate":
         """The estimates of sums of areas, where area `i` belongs to `groups[i]`."""
@@ -89,13 +95,24 @@ class Smallest:
 
 
 def merge_upper(
-    symmetry: Symmetry, below: Estimate, own: Observed, exact: Observed, families: Ints
+    symmetry: Symmetry,
+    below: Estimate,
+    own: Observed,
+    exact: Observed,
+    families: Ints,
+    crossing: tuple[Margin, ...] = (),
 ) -> tuple[Estimate, Merged]:
-    """`merge` for many areas, in little memory. Gives the estimates summed by family, and each area's own."""
+    """`merge` for many areas, in little memory. Gives the estimates summed by family, and each area's own.
+
+    `crossing` are the margins that are known, if nothing measures how they cross.
+    """
     sums = _zeros(symmetry, int(families[-1]) + 1)
     merged = Merged(np.empty(below.mean.shape), np.empty(below.covariance.shape), np.empty(len(families)))
     for some in _slices(symmetry, len(families)):
         estimate, merged.precision[some] = merge(symmetry, below.of(some), own[some], exact[some])
+        if crossing:
+            guess = raked(below.mean[some], margins_of(estimate.mean, crossing))
+            estimate = estimate.guessing(symmetry, guess)
         merged.mean[some] = estimate.mean
         merged.total_variance[some] = total_variance(symmetry, estimate.covariance)
         _add(sums, estimate, families[some])

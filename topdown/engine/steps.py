@@ -14,6 +14,7 @@ from topdown.geography.batches import Areas
 from topdown.pipeline.design import Design, decides
 from topdown.pipeline.rules import Facts
 from topdown.postprocess.downward import Splitter
+from topdown.postprocess.estimate.crossing import raked
 from topdown.postprocess.estimate.observed import LEAST_VARIANCE, Observed
 from topdown.postprocess.estimate.upward import Estimate, Merged, merge_upper
 from topdown.postprocess.fit.evidence import Evidence, Totals
@@ -83,8 +84,15 @@ def sum_bounds(areas: Areas, bounds: Bounds) -> Bounds:
 
 def estimate_smallest(design: Design, facts: Facts, own: Observed) -> Estimate:
     """The estimates of a batch of smallest areas, summed by parent."""
-    areas = facts.areas
-    return _passed_up(design, areas, smallest(design, facts, own).into(areas.families, areas.family_count))
+    areas, known = facts.areas, smallest(design, facts, own)
+    sums = known.into(areas.families, areas.family_count)
+    if design.crossing(areas.batch.depth):
+        allowed = known.allowed.take(design.symmetry.classes, axis=1).astype(float)
+        guess = raked(allowed, own)
+        if known.exact.margins:
+            guess = raked(guess, known.exact)
+        sums = sums.guessing(design.symmetry, sum_rows(guess, areas.families, areas.family_count))
+    return _passed_up(design, areas, sums)
 
 
 def estimate_upper(
@@ -92,7 +100,8 @@ def estimate_upper(
 ) -> tuple[Estimate, Merged]:
     """The estimates of a batch summed by parent, and each area's own, from its child batches' sums."""
     areas, below = facts.areas, Estimate(*map(np.concatenate, zip(*children, strict=True)))
-    sums, merged = merge_upper(design.symmetry, below, own, observe_invariants(design, facts), areas.families)
+    exact, crossing = observe_invariants(design, facts), design.crossing(areas.batch.depth)
+    sums, merged = merge_upper(design.symmetry, below, own, exact, areas.families, crossing)
     return _passed_up(design, areas, sums), merged
 
 
@@ -144,8 +153,9 @@ def _passed_up(design: Design, areas: Areas, sums: Estimate) -> Estimate:
         return sums
     if design.budget.levels[above] and above not in design.dependent_depths:
         ignored = np.bincount(areas.families) > 1  # An only child is pooled with its parent.
-        for total, blank in zip(
-            sums, Estimate.blank(symmetry, np.ones((1, symmetry.shape[1]), bool)), strict=True
-        ):
-            total[ignored] = blank
+        blank = Estimate.blank(symmetry, np.ones((1, symmetry.shape[1]), bool))
+        if design.crossing(above):  # The mean then only says where the fit starts.
+            blank = blank._replace(mean=sums.mean[ignored])
+        for total, nothing in zip(sums, blank, strict=True):
+            total[ignored] = nothing
     return sums

@@ -15,7 +15,7 @@ from topdown.geography.batches import BatchedGeography, plan_starts
 from topdown.geography.tree import Geography
 from topdown.pipeline.budget import allocate
 from topdown.pipeline.core import Core
-from topdown.pipeline.crosstabs import Crosstab
+from topdown.pipeline.crosstabs import Crosstab, finest
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.rules import Rules, show
 from topdown.postprocess.bounds import Rows, plan_rows
@@ -103,6 +103,15 @@ class Design:
         invariants = [margin for level in self.rules.invariants[depth:] for margin in level.values()]
         tied = [table for tie in self.pipeline.ties for table in tie.fixes(self.pipeline.cells)]
         return [*map(Crosstab.of_margin, invariants), *tied]
+
+    def crossing(self, depth: int) -> tuple[Margin, ...]:
+        """The finest margins that a level knows, if the whole table is fitted and there are several."""
+        if self.dealt:
+            return ()
+        exact = [margin for level in self.rules.invariants[depth:] for margin in level.values()]
+        tables = {Crosstab.of_margin(margin): margin for margin in (*self.informed(depth).values(), *exact)}
+        margins = tuple(tables[table] for table in finest(list(tables)))
+        return margins if len(margins) > 1 else ()
 
     @cached_property
     def dependent_depths(self) -> list[int]:
