@@ -5,42 +5,46 @@ own margins. But a sum of tables that have each child's margins can always be sh
 passed up the tree in the unknown directions, where they change no estimate and only say where the fit starts.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from topdown.common.arrays import Floats, Ints
 from topdown.common.margins import Margin
 from topdown.postprocess.compiled import compiled
-from topdown.postprocess.estimate.observed import Observed
 from topdown.postprocess.groups import sum_rows
 
-_SWEEPS = 5
+_SWEEPS = 10
 """Margins that form no cycle need one or two. Noisy ones never agree, so there is no test of convergence."""
 _LEAST = 1e-6
 """Raking cannot fill a cell that starts at zero."""
 
-
-def margins_of(tables: Floats, margins: tuple[Margin, ...]) -> Observed:
-    """The answers that tables `(areas, cells)` give."""
-    answers = [sum_rows(tables.T, margin.index, margin.size).T for margin in margins]
-    return Observed.of(margins, np.hstack(answers), [1.0] * len(margins))
+Answers = tuple[Ints, Floats]
+"""The entry that each cell counts towards, or -1, and the entries' counts `(areas, entries)`."""
 
 
-def raked(start: Floats, answers: Observed) -> Floats:
-    """Non-negative tables `(areas, cells)` near `start`, scaled in turn to each query's answers."""
+def answers_of(tables: Floats, margins: Sequence[Margin]) -> list[Answers]:
+    return [(margin.index, sum_rows(tables.T, margin.index, margin.size).T) for margin in margins]
+
+
+def raked(start: Floats, answers: Sequence[Answers]) -> Floats:
+    """Non-negative tables `(areas, cells)` near `start`, scaled to each of the answers in turn."""
     tables = np.maximum(start, _LEAST, order="C")
-    _rake(tables, answers.columns(tables.shape[1]), np.maximum(answers.values, 0.0, dtype=float, order="C"))
+    clipped = [(entries.astype(np.int64), np.maximum(counts, 0.0, order="C")) for entries, counts in answers]
+    for _ in range(_SWEEPS):
+        for entries, counts in clipped:
+            _scale(tables, entries, counts)
     return tables
 
 
 @compiled
-def _rake(tables: Floats, columns: Ints, answers: Floats) -> None:
-    sums = np.empty(answers.shape[1])
+def _scale(tables: Floats, entries: Ints, counts: Floats) -> None:
+    sums = np.empty(counts.shape[1])
     for i in range(len(tables)):
-        for _ in range(_SWEEPS):
-            sums[:] = 0
-            for q in range(len(columns)):
-                for c in range(columns.shape[1]):
-                    sums[columns[q, c]] += tables[i, c]
-                for c in range(columns.shape[1]):
-                    if tables[i, c] > 0:
-                        tables[i, c] *= answers[i, columns[q, c]] / sums[columns[q, c]]
+        sums[:] = 0
+        for c in range(len(entries)):
+            if entries[c] >= 0:
+                sums[entries[c]] += tables[i, c]
+        for c in range(len(entries)):
+            if entries[c] >= 0 and tables[i, c] > 0:
+                tables[i, c] = tables[i, c] / sums[entries[c]] * counts[i, entries[c]]

@@ -9,7 +9,7 @@ import numpy as np
 
 from topdown.common.arrays import Bools, Floats, Ints
 from topdown.common.margins import Margin
-from topdown.postprocess.estimate.crossing import margins_of, raked
+from topdown.postprocess.estimate.crossing import answers_of, raked
 from topdown.postprocess.estimate.observed import Observed
 from topdown.postprocess.estimate.symmetry import Symmetry, inverse_on, span
 from topdown.postprocess.groups import combine, distinct_rows, tally
@@ -111,7 +111,7 @@ def merge_upper(
     for some in _slices(symmetry, len(families)):
         estimate, merged.precision[some] = merge(symmetry, below.of(some), own[some], exact[some])
         if crossing:
-            guess = raked(below.mean[some], margins_of(estimate.mean, crossing))
+            guess = raked(below.mean[some], answers_of(estimate.mean, crossing))
             estimate = estimate.guessing(symmetry, guess)
         merged.mean[some] = estimate.mean
         merged.total_variance[some] = total_variance(symmetry, estimate.covariance)

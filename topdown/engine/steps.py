@@ -7,16 +7,16 @@ from itertools import product
 
 import numpy as np
 
-from topdown.common.arrays import Bools, Counts
+from topdown.common.arrays import Bools, Counts, Floats
 from topdown.common.schema import Bounds, Rule
 from topdown.engine.observing import observe_invariants, smallest
 from topdown.geography.batches import Areas
 from topdown.pipeline.design import Design, decides
-from topdown.pipeline.rules import Facts
+from topdown.pipeline.rules import Facts, split_columns
 from topdown.postprocess.downward import Splitter
 from topdown.postprocess.estimate.crossing import raked
 from topdown.postprocess.estimate.observed import LEAST_VARIANCE, Observed
-from topdown.postprocess.estimate.upward import Estimate, Merged, merge_upper
+from topdown.postprocess.estimate.upward import Estimate, Merged, Smallest, merge_upper
 from topdown.postprocess.fit.evidence import Evidence, Totals
 from topdown.postprocess.groups import sum_rows
 from topdown.postprocess.implications import move_to_twins
@@ -87,12 +87,20 @@ def estimate_smallest(design: Design, facts: Facts, own: Observed) -> Estimate:
     areas, known = facts.areas, smallest(design, facts, own)
     sums = known.into(areas.families, areas.family_count)
     if design.crossing(areas.batch.depth):
-        allowed = known.allowed.take(design.symmetry.classes, axis=1).astype(float)
-        guess = raked(allowed, own)
-        if known.exact.margins:
-            guess = raked(guess, known.exact)
+        guess = _plausible_tables(design, facts, known)
         sums = sums.guessing(design.symmetry, sum_rows(guess, areas.families, areas.family_count))
     return _passed_up(design, areas, sums)
+
+
+def _plausible_tables(design: Design, facts: Facts, known: Smallest) -> Floats:
+    """For each smallest area, a table with about its measured margins, its ties and its invariants."""
+    rules, margins = design.rules, known.own.margins
+    measured = split_columns(known.own.values, [margin.size for margin in margins])
+    answers = [(margin.index, values.astype(float)) for margin, values in zip(margins, measured, strict=True)]
+    for rule, bounds in zip(rules.levels[-1], rules.values(facts), strict=True):
+        if rule.exact or rule in rules.ties:
+            answers.append((rule.sets, bounds.low))
+    return raked(known.allowed.take(design.symmetry.classes, axis=1).astype(float), answers)
 
 
 def estimate_upper(

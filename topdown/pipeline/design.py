@@ -105,13 +105,14 @@ class Design:
         return [*map(Crosstab.of_margin, invariants), *tied]
 
     def crossing(self, depth: int) -> tuple[Margin, ...]:
-        """The finest margins that a level knows, if the whole table is fitted and there are several."""
+        """The finest margins that a level knows, if the whole table is fitted and they or ties cross."""
         if self.dealt:
             return ()
         exact = [margin for level in self.rules.invariants[depth:] for margin in level.values()]
         tables = {Crosstab.of_margin(margin): margin for margin in (*self.informed(depth).values(), *exact)}
-        margins = tuple(tables[table] for table in finest(list(tables)))
-        return margins if len(margins) > 1 else ()
+        if len(finest([*tables, *self.fixed(depth)])) < 2:
+            return ()
+        return tuple(tables[table] for table in finest(list(tables)))
 
     @cached_property
     def dependent_depths(self) -> list[int]:
