@@ -126,7 +126,10 @@ def world():
 @pytest.fixture(scope="module")
 def earlier(world, tmp_path_factory):
     """A seeded release by `b` and `band`, with its attributes, values and areas in other orders."""
-    settings = {key: world.settings[key] for key in ("input", "privacy")}
+    settings = {
+        "input": world.settings["input"] | {"ignore": ["a", "c"]},
+        "privacy": world.settings["privacy"],
+    }
     settings["geography"] = {"area": "id", "levels": {"zone": {"column": "zone"}, "id": {"column": "id"}}}
     settings |= {"attributes": {"b": [1, 0], "band": ["high", "low"]}, "queries": {"all": ["band", "b"]}}
     records = world.records.assign(band=lambda rows: np.where(rows.a < 2, "low", "high"))
@@ -184,7 +187,7 @@ def test_verifying_together_finds_a_false_claim(world, earlier, tied, tmp_path):
         ({"ties.0.where": {"band": ["mid"]}}, "unknown value of band 'mid'"),
         ({"attributes.b": [0, 1, 2]}, "unknown value of b '2'"),
         ({"ties.0.release": "nowhere"}, "nowhere: no such folder"),
-        ({"invariants.level1": ["total"]}, "the invariant total of level1 cannot be met in level1"),
+        ({"invariants.level1": ["total"]}, "the invariant total of level1 cannot be met: tie 1"),
         ({"constraints": [{"where": {"c": [0]}, "max": 99}]}, "tie 1 cuts across"),
     ],
 )
