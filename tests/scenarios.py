@@ -243,6 +243,8 @@ def own_split(rng, products):
             tables = product.pipeline["tables"].items()
             queries = {name: [*table["by"], *table.get("where", ())] for name, table in tables}
             product.pipeline["queries"] = queries | {"total": []}
+            if not product.dealt:  # The dense method is exact only if one query refines all the others.
+                product.pipeline["queries"]["detail"] = list(product.pipeline["attributes"])
             choices = [0, 1, *({"weight": 1, "queries": {name: 1}} for name in ("total", "total", "last"))]
             split = {level: choices[rng.integers(len(choices))] for level in LEVELS}
             product.pipeline["privacy"]["split"] = split | {"ward": 2}
