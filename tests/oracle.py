@@ -12,7 +12,7 @@ import topdown
 
 DEALING_FLOOR, TYPICAL_DEALING_FLOOR = 5, 0.5
 """The most that dealing may leave in one entry, and in a product's entries on average."""
-MANY_MARGINS = 4
+MANY_MARGINS = 5
 UNSEEN_ERROR = 3
 """An error so small may occur in none of a few replicates, which then give a margin of 0."""
 _REPLICATES = 6

@@ -257,8 +257,10 @@ def align(rng, products):
 
 
 def if_any(rng, products):
+    """A tie by `head` alone fixes the heads, so no record could become one."""
     for product in products:
-        if "role" in product.pipeline["attributes"]:
+        heads_alone = any("head" in tie and "persons" not in tie for tie in product.pipeline.get("ties", ()))
+        if "role" in product.pipeline["attributes"] and not heads_alone:
             heads = product.records[product.records.role == "head"]
             if set(heads.ward) == set(product.records.ward):
                 rule = {"if_any": {"role": ["other"]}, "then_some": HEADS}
