@@ -43,6 +43,13 @@ def test_at_a_usual_budget_no_figure_is_many_margins_away(seed, tmp_path, reques
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("seed", FIRST_SEEDS, ids=[form.__name__ for form in FORMS])
+def test_each_form_gives_the_truth_with_no_option_set(seed, tmp_path):
+    scenario = draw_scenario(seed, without=[option.__name__ for option in OPTIONS])
+    assert not find_faults(scenario, HUGE[0], tmp_path, seed, exact=True)
+
+
+@pytest.mark.slow
 @pytest.mark.xfail(reason=GUESSED_CROSSING)
 def test_queries_that_cross_give_the_truth_though_none_refines_them_all(tmp_path):
     scenario = draw_scenario(19)
