@@ -93,6 +93,6 @@ def _left_empty(query: Query, counts: Figures, rows: slice, showing: Showing) ->
     """
     too_few = counts.read(rows).tallies[0] / 2 * float(query.noise.parameter) < _LEAST_LOG_ODDS
     known = counts.determined(rows)
-    doubt = f"{counts.reason}, so a group may have nobody"
-    notes = pc.if_else((too_few & known).any(axis=1), _NOBODY, showing.notes(doubt, known.all(axis=1)))
+    doubts = showing.notes(f"{counts.reason}, so a group may have nobody", np.asarray(known.all(axis=1)))
+    notes = pc.if_else((too_few & known).any(axis=1), _NOBODY, doubts)
     return np.where(known, too_few, not showing.modelled), notes

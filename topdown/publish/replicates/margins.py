@@ -87,7 +87,7 @@ def small_errors(sums: Floats, fixed: Bools) -> Floats:
     of_small, small, of_above_zero, above_zero = sums
     lost = _LOST_GROUP * of_above_zero.sum() / max(above_zero.sum(), 1)
     lost = lost * _FEW_AREAS / np.maximum(small, _FEW_AREAS)
-    return np.maximum(of_small / np.maximum(small, 1), np.where(fixed, 0, lost))
+    return np.asarray(np.maximum(of_small / np.maximum(small, 1), np.where(fixed, 0, lost)))
 
 
 def least_errors(counts: Ints, inhabitable: Bools, typical: Floats) -> Floats:
