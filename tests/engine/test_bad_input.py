@@ -74,6 +74,8 @@ def test_an_empty_input_is_a_census_whose_every_area_is_measured(run, tmp_path):
 
 
 def test_totals_alone_make_a_release_that_verifies(run, tmp_path):
-    assert run("attributes=null", "queries.detailed=null", "privacy.rho=1e9")[0] == 0
+    assert (
+        run("attributes=null", "input.ignore=[sex, age]", "queries.detailed=null", "privacy.rho=1e9")[0] == 0
+    )
     table = pd.read_parquet(tmp_path / "out" / "counts" / "block.parquet")
     assert table.values.tolist() == [["01001", 3], ["01002", 1250], ["11001", 2]]

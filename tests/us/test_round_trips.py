@@ -177,7 +177,7 @@ def test_housing_of_other_areas_is_refused(country, tmp_path, ids, problem):
         "privacy": {"rho": 1},
     }
     units = pd.DataFrame({"id": ids, "occupancy": "vacant"})
-    topdown.run(homes, tmp_path / "homes", input=units, geography=units, workers=1)
+    topdown.run(homes, tmp_path / "homes", input=units, geography=pd.DataFrame({"id": ids}), workers=1)
     with pytest.raises(UserError, match=problem):
         export(country / "persons", tmp_path / "out", format="pl94", housing=tmp_path / "homes")
 

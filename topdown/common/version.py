@@ -1,3 +1,3 @@
 """The version of topdown. It rises whenever the same measurements may give other tables."""
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"
