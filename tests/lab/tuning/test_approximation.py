@@ -4,11 +4,10 @@ import pytest
 from worlds import make_world
 
 from topdown.inputs.geography import read_geography
-from topdown.lab.tuning.allocation import allocation_of
-from topdown.lab.tuning.approximation import Approximation
-from topdown.lab.tuning.contrasts import find_contrasts
+from topdown.lab.tuning.approximation import Approximation, find_contrasts
 from topdown.lab.tuning.evaluators import ClosedForm
 from topdown.lab.tuning.goals import Goals
+from topdown.lab.tuning.search import allocation_of
 from topdown.pipeline.design import Design
 from topdown.pipeline.load import load_pipeline
 

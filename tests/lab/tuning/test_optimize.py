@@ -13,11 +13,9 @@ from topdown.inputs.records import read_truth
 from topdown.lab.evaluation.metrics import mean_error
 from topdown.lab.tuning import evaluators
 from topdown.lab.tuning.approximation import Approximation
-from topdown.lab.tuning.floors import RESERVE
-from topdown.lab.tuning.goals import Goals
+from topdown.lab.tuning.goals import RESERVE, Goals
 from topdown.lab.tuning.optimize import optimize
-from topdown.lab.tuning.solving import Aim, Problem, without_negligible
-from topdown.lab.tuning.surrogate import Surrogate
+from topdown.lab.tuning.solving import Aim, Problem, Surrogate, without_negligible
 from topdown.pipeline.design import Design
 from topdown.pipeline.load import load_pipeline
 

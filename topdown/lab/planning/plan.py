@@ -1,33 +1,77 @@
 """`topdown plan`: check a pipeline and say what it will give, without reading any record."""
 
 import math
+import secrets
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from topdown.common import limits
+from topdown.common.arrays import Ints
 from topdown.common.errors import UserError
 from topdown.common.schedule import progress, worker_count
+from topdown.common.schema import Bounds
+from topdown.engine import charging
 from topdown.engine.memory import thread_pools
 from topdown.engine.sums import refuse_unfit_sums
-from topdown.geography.batches import BatchedGeography
+from topdown.geography.batches import Areas, BatchedGeography
 from topdown.inputs.geography import read_geography
 from topdown.inputs.headings import with_headings
-from topdown.lab.planning.accuracy import find_errors
-from topdown.lab.planning.advice import overlay_advice
+from topdown.lab.planning.accuracy import find_errors, find_waste, overlay_advice
 from topdown.lab.planning.losses import find_losses
 from topdown.lab.planning.needs import find_needs
-from topdown.lab.planning.refusals import check_ledger, check_rules
 from topdown.lab.planning.result import Level, Median, Plan, Sum
-from topdown.lab.planning.waste import find_waste
 from topdown.pipeline.design import Design
 from topdown.pipeline.load import PipelineSource, load_pipeline
+from topdown.pipeline.rules import Facts
 from topdown.pipeline.table_warnings import table_warnings
 from topdown.privacy.proposal import Query
+from topdown.publish.inference.strata import alike_bounds
 from topdown.release.ancestry import statement_for
 from topdown.release.determination import refuse_wrong_figures, tied_parts, with_ties
 from topdown.release.reader import Release
+from topdown.release.ties import borrowed_answers
+
+_AREAS = 4096
+
+
+def check_ledger(design: Design, earlier: list[Release]) -> None:
+    private = all(release.private for release in earlier)
+    charging.check_ledger(design, secrets.token_hex(16), "this release", private)
+
+
+def check_rules(design: Design, batched: BatchedGeography, earlier: list[Release]) -> None:
+    """Refuse bounds and ties that no table can meet in some smallest area, whatever the invariants are."""
+    if earlier:
+        borrowed = borrowed_answers(design.rules, batched.geography, earlier)
+        for batch in batched.batches[-1]:
+            _check(design, batched.areas(batch), borrowed(batch))
+    elif design.rules.bounded:
+        areas = alike_bounds(design, batched.geography)[0]
+        for start in range(0, len(areas), _AREAS):
+            rows = areas.table[start : start + _AREAS]
+            _check(
+                design, Areas(replace(areas.batch, stop=len(rows)), rows), np.zeros((len(rows), 0), np.int64)
+            )
+
+
+def _check(design: Design, areas: Areas, borrowed: Ints) -> None:
+    rules, rows = design.rules, design.rows[-1]
+    public = list(takewhile(lambda rule: not rule.exact or rule in rules.ties, rules.levels[-1]))
+    unknown = np.zeros((len(areas), sum(each.size for each in rules.invariants[-1].values())), np.int64)
+    values, nothing = rules.values(Facts(areas, unknown, borrowed)), np.zeros((len(areas), 0))
+    first = replace(rows, steps=rows.steps[: len(public)])
+    failed = first.bound(Bounds(nothing, nothing), values[: len(public)])[1]
+    for area in np.flatnonzero(failed >= 0)[:1].tolist():
+        raise UserError(
+            f"{public[failed[area]].name} cannot be met in {design.pipeline.levels[-1]} {areas.ids[area]}, "
+            "given the other rules, whatever the input"
+        )
+
 
 GROUPS = (2, 4, 10)
 

@@ -12,10 +12,9 @@ import pandas as pd
 from topdown.common.display import Displayed
 from topdown.common.terminal import table
 from topdown.geography.tree import Geography
-from topdown.lab.tuning.allocation import allocation_of
 from topdown.lab.tuning.evaluators import Evaluator
 from topdown.lab.tuning.goals import Goals, published_tables
-from topdown.lab.tuning.search import Candidate
+from topdown.lab.tuning.search import Candidate, allocation_of
 from topdown.pipeline.design import Design
 from topdown.pipeline.targets import Target
 from topdown.privacy.accounting import figure, round_up
