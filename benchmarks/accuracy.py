@@ -16,7 +16,7 @@ from topdown.engine.simulation import Simulator
 from topdown.geography.tree import Geography
 from topdown.inputs.geography import read_geography
 from topdown.inputs.records import read_truth
-from topdown.lab.evaluation import bands
+from topdown.lab.evaluation import metrics
 from topdown.lab.evaluation.comparison import Comparison
 from topdown.pipeline.design import Design
 from topdown.pipeline.load import load_pipeline
@@ -52,7 +52,7 @@ def figures(pipeline: Pipeline, geography: Geography, tables: Comparison) -> Ite
         within = tables.within(geography, name)
         for query, axes in queries.items() if len(within.sizes) > 1 else ():
             yield f"{name} {query}", within.by(schema.margin(axes)).absolute.mean()
-    for label, areas in bands.by_size(tables.sizes, (0, 1, 10, 50, 200)).items():
+    for label, areas in metrics.by_size(tables.sizes, (0, 1, 10, 50, 200)).items():
         yield f"signed error, {label}", tables.signed[areas].mean()
     if {"hispanic", "race"} <= set(pipeline.attributes):
         true, published = tables.by(schema.margin(["hispanic", "race"])).diversities

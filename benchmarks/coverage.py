@@ -23,7 +23,7 @@ from tabulate import tabulate
 import topdown
 from topdown.common.arrays import Counts, Floats, Ints
 from topdown.inputs.records import read_truth
-from topdown.lab.evaluation.bands import by_size
+from topdown.lab.evaluation.metrics import by_size
 from topdown.pipeline.load import load_pipeline
 from topdown.pipeline.model import Pipeline
 from topdown.publish.breakdown import Breakdown

@@ -4,7 +4,8 @@ import argparse
 
 from topdown.cli import options
 from topdown.common.errors import CheckError
-from topdown.lab.audits import matching, noise, reconstruction
+from topdown.lab.audits import noise, reconstruction
+from topdown.lab.evaluation import attack as matching
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -12,10 +12,9 @@ from topdown import UserError
 from topdown.cli.entry import main
 from topdown.common.arrays import Counts
 from topdown.inputs.geography import read_geography
-from topdown.lab.audits.matching import Attack
-from topdown.lab.audits.rebuilding import rebuild
 from topdown.lab.audits.reconstruction import audit_reconstruction, match_rates
-from topdown.lab.audits.resolution import Resolution, default_margins
+from topdown.lab.evaluation.attack import Attack, Resolution, default_margins
+from topdown.lab.evaluation.rebuilding import rebuild
 from topdown.pipeline.load import load_pipeline
 
 TINY = {

@@ -9,11 +9,9 @@ from worlds import make_world
 
 from topdown.common.arrays import Counts
 from topdown.inputs.geography import read_geography
-from topdown.lab.evaluation import bands
-from topdown.lab.evaluation.comparison import Comparison
-from topdown.lab.evaluation.metrics import mean_error, score
-from topdown.lab.evaluation.publication import Records
-from topdown.lab.evaluation.queries import Queries
+from topdown.lab.evaluation import metrics
+from topdown.lab.evaluation.comparison import Comparison, Records
+from topdown.lab.evaluation.metrics import Queries, mean_error, score
 from topdown.pipeline.load import load_pipeline
 
 
@@ -104,7 +102,7 @@ def test_huge_counts_do_not_overflow():
 
 
 def test_size_bands_hold_their_edges_and_skip_empty_ones():
-    found = bands.by_size(np.array([0, 1, 9, 10, 200, 10**7]))
+    found = metrics.by_size(np.array([0, 1, 9, 10, 200, 10**7]))
     assert {label: areas.tolist() for label, areas in found.items()} == {
         "0": [0],
         "1 to 9": [1, 2],
@@ -115,7 +113,7 @@ def test_size_bands_hold_their_edges_and_skip_empty_ones():
 
 
 def test_equally_diverse_areas_share_a_band_and_empty_ones_have_none():
-    found = bands.by_diversity(np.array([0, 0, 0, 0, 0.5, 0.6]), np.array([0, 1, 1, 1, 4, 9]))
+    found = metrics.by_diversity(np.array([0, 0, 0, 0, 0.5, 0.6]), np.array([0, 1, 1, 1, 4, 9]))
     assert [areas.tolist() for areas in found.values()] == [[1, 2, 3], [4], [5]]
 
 

@@ -8,8 +8,8 @@ import pytest
 from reports import HOSTILE, Report, village
 from scipy.sparse import csr_array
 
-from topdown.lab.audits.certainty import Clues, certainty
 from topdown.lab.evaluation.evaluate import evaluate
+from topdown.lab.evaluation.risk import Clues, certainty
 from topdown.lab.reports import plots, words
 
 

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from topdown.lab.audits.reconstruction import audit_reconstruction
-from topdown.lab.audits.resolution import Resolution
+from topdown.lab.evaluation.attack import Resolution
 from topdown.lab.evaluation.evaluate import evaluate
 from topdown.lab.experiments.experiment import experiment
 from topdown.lab.reports import plots

@@ -15,11 +15,11 @@ from topdown.cli.entry import main
 from topdown.common.errors import UserError
 from topdown.engine.run import run
 from topdown.lab.evaluation.evaluate import evaluate
-from topdown.lab.experiments import arms, running, trials
+from topdown.lab.experiments import arms, trials
+from topdown.lab.experiments import experiment as running
 from topdown.lab.experiments.experiment import experiment
 from topdown.lab.experiments.file import ExperimentFile, expand
-from topdown.lab.experiments.results import KEYS, dominates
-from topdown.lab.experiments.store import open_store
+from topdown.lab.experiments.results import KEYS, dominates, open_store
 from topdown.lab.reports import plots
 from topdown.pipeline.document import Document
 

@@ -9,18 +9,16 @@ from worlds import make_world
 from topdown.common.errors import UserError
 from topdown.inputs.geography import read_geography
 from topdown.inputs.records import read_truth
-from topdown.lab.audits import differencing
-from topdown.lab.audits.certainty import certainty
-from topdown.lab.audits.matching import Attack
-from topdown.lab.audits.resolution import Resolution
+from topdown.lab.evaluation import risk
+from topdown.lab.evaluation.attack import Attack, Resolution
+from topdown.lab.evaluation.comparison import Records
 from topdown.lab.evaluation.evaluate import evaluate
-from topdown.lab.evaluation.publication import Records
-from topdown.lab.evaluation.queries import Queries
+from topdown.lab.evaluation.metrics import Queries
+from topdown.lab.evaluation.risk import certainty
 from topdown.lab.experiments.experiment import experiment
-from topdown.lab.experiments.flaws import flaw_rows
-from topdown.lab.experiments.methods import CellKeySettings
+from topdown.lab.experiments.methods import CellKeySettings, Swapping
 from topdown.lab.experiments.perturbing import CellKey, Perturbed, RandomRounding, Suppression, even_changes
-from topdown.lab.experiments.swapping import Swapping
+from topdown.lab.experiments.trials import flaw_rows
 from topdown.lab.reports import plots
 from topdown.pipeline.load import load_pipeline
 
@@ -160,13 +158,13 @@ def test_the_attack_reads_through_suppression_and_gains_from_crossing_rounded_ta
 def test_differencing_finds_the_sliver_and_is_certain_only_of_exact_tables(country):
     settings, frames = village()
     frames["geography"]["town"] = ["x", "x", "x", "x", "y", "y"]
-    slivers = differencing.between_overlays(opened(settings, frames)[1], ["town"])
+    slivers = risk.between_overlays(opened(settings, frames)[1], ["town"])
     found = {(s.outer, s.inner): (s.wholes.toarray().tolist(), s.parts.toarray().tolist()) for s in slivers}
     assert found == {("ward", "town"): ([[0, 1]], [[0, 1]]), ("town", "ward"): ([[1, 0]], [[1, 0]])}
     pipeline, geography, truth = country
-    slivers = list(differencing.between_siblings(geography, np.arange(len(geography.levels[-1]))))
+    slivers = list(risk.between_siblings(geography, np.arange(len(geography.levels[-1]))))
     exact, rounded = (
-        certainty(differencing.differences(tables, Queries.of(pipeline), slivers))
+        certainty(risk.differences(tables, Queries.of(pipeline), slivers))
         for tables in (
             Records.of(pipeline.cells, geography, truth, truth),
             RandomRounding(3).publish(pipeline.cells, geography, truth, 0),

@@ -14,7 +14,7 @@ from topdown.common.errors import UserError
 from topdown.common.schedule import progress
 from topdown.common.terminal import table
 from topdown.inputs.headings import with_headings
-from topdown.lab.audits import attacks
+from topdown.lab.audits import evidence
 from topdown.lab.audits.evidence import Implied, least_epsilon, least_rho, lower_bound
 from topdown.lab.audits.probes import Claimed, Probe, probed, values_per_trial
 from topdown.pipeline.load import PipelineSource, load_pipeline
@@ -118,7 +118,7 @@ def _attack(probe: Probe, pairs: int) -> dict[str, NDArray[Any]]:
     with progress("Measuring neighbouring inputs", pairs) as advance:
         for _ in range(pairs):
             runs = zip(probe.queries, probe.measure(), probe.measure(), strict=True)
-            found.append([attacks.scores(each, *answers) for each, *answers in runs])
+            found.append([evidence.scores(each, *answers) for each, *answers in runs])
             advance()
     return {
         name: np.concatenate([[each[name] for each in pair] for pair in found], axis=2)

@@ -17,8 +17,7 @@ from topdown.engine.simulation import Simulator
 from topdown.inputs.geography import read_geography
 from topdown.inputs.headings import with_headings
 from topdown.inputs.records import read_truth
-from topdown.lab.audits.matching import AREAS, Attack
-from topdown.lab.audits.resolution import Resolution
+from topdown.lab.evaluation.attack import AREAS, Attack, Resolution
 from topdown.lab.reports.words import percent
 from topdown.pipeline.design import Design
 from topdown.pipeline.load import PipelineSource, load_pipeline

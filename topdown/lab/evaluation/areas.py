@@ -4,9 +4,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from topdown.lab.evaluation.comparison import membership, row_sums
-from topdown.lab.evaluation.publication import Records
-from topdown.lab.reports.page import Grid
+from topdown.lab.evaluation.comparison import Records, membership, row_sums
+from topdown.lab.reports.page import TextTable
 from topdown.lab.reports.plots import Map
 from topdown.lab.reports.words import number, percent
 from topdown.pipeline.model import Pipeline
@@ -39,14 +38,16 @@ def worst_areas(areas: pd.DataFrame, most: int = _WORST) -> pd.DataFrame:
     return worst.assign(label=labels)
 
 
-def worst_grid(areas: pd.DataFrame) -> Grid:
+def worst_grid(areas: pd.DataFrame) -> TextTable:
     listed = worst_areas(areas)[["geography", "label", "true", "published", "error"]].to_numpy()
     rows = [
         [name, label, number(error, True), percent(abs(error) / (true or np.nan)), number(true), number(ours)]
         for name, label, true, ours, error in listed
     ]
     headings = ["geography", "area", "error", "of its total", "true", "published"]
-    return Grid("The areas whose totals are furthest off. areas.csv has them all.", headings, rows, labels=2)
+    return TextTable(
+        "The areas whose totals are furthest off. areas.csv has them all.", headings, rows, labels=2
+    )
 
 
 def error_maps(pipeline: Pipeline, records: Records) -> list[Map]:

@@ -7,7 +7,7 @@ from topdown.geography.tree import Geography
 from topdown.inputs.sums import read_left_out
 from topdown.lab.evaluation.findings import Findings
 from topdown.lab.evaluation.metrics import ALL, Score
-from topdown.lab.reports.page import Grid, Section
+from topdown.lab.reports.page import Chapter, TextTable
 from topdown.lab.reports.words import counted, number, percent
 from topdown.pipeline.model import Pipeline
 
@@ -46,12 +46,14 @@ def cap_sentence(found: Findings) -> str:
     )
 
 
-def cap_section(found: Findings) -> Section:
+def cap_section(found: Findings) -> Chapter:
     counts, shares = _left_out(found)
     groups = sorted((group for group in shares if group != ALL), key=lambda group: -shares[group])
     rows = [[group, number(counts[group]), percent(shares[group])] for group in groups[:_MOST_GROUPS]]
-    grid = Grid("The groups that lose most. metrics.csv has them all.", ["group", "left out", "share"], rows)
-    return Section("Left out by the cap", cap_sentence(found), [grid])
+    grid = TextTable(
+        "The groups that lose most. metrics.csv has them all.", ["group", "left out", "share"], rows
+    )
+    return Chapter("Left out by the cap", cap_sentence(found), [grid])
 
 
 def _left_out(found: Findings) -> tuple[dict[str, float], dict[str, float]]:

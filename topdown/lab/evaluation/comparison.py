@@ -1,8 +1,8 @@
 """True and published tables side by side, and each area's errors."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 import numpy as np
 import pyarrow.compute as pc
@@ -10,7 +10,9 @@ from scipy.sparse import csr_array
 
 from topdown.common.arrays import Bools, Counts, Floats, Ints
 from topdown.common.margins import Margin
+from topdown.common.schema import Schema
 from topdown.geography.tree import Geography
+from topdown.pipeline.fields import Where
 
 Table: TypeAlias = "csr_array[np.int64, tuple[int, int]]"
 """Counts `(areas, entries)`, with no stored zeros."""
@@ -178,3 +180,46 @@ def _sums_of_squares(table: Table) -> Floats:
 
 def _diversity(table: Table, sizes: Ints) -> Floats:
     return np.where(sizes > 0, 1 - _sums_of_squares(table) / np.maximum(sizes, 1.0) ** 2, 0.0)
+
+
+class ProtectedTables(Protocol):
+    @property
+    def withheld(self) -> tuple[int, ...]:
+        """The values that stand for a withheld figure. Such a figure is read as the least it could be."""
+
+    @property
+    def schema(self) -> Schema: ...
+
+    @property
+    def geography(self) -> Geography: ...
+
+    def table(self, name: str, by: tuple[str, ...], where: Where | None = None) -> Comparison:
+        """The margin `by` of the cells `where`, in the areas of the named level or overlay."""
+
+    def bounds(self, figures: Ints) -> tuple[Ints, Ints]:
+        """The least and the most that each published figure could have been before it was changed."""
+
+
+@dataclass(frozen=True, eq=False)
+class Records:
+    """Protected records, as in a release. Every table is a sum of them, so all tables agree."""
+
+    schema: Schema
+    geography: Geography
+    smallest: Comparison
+    _summed: dict[str, Comparison] = field(default_factory=dict)
+    withheld: tuple[int, ...] = ()
+
+    @staticmethod
+    def of(schema: Schema, geography: Geography, truth: Counts, published: Counts) -> "Records":
+        """From the smallest areas' tables, whose areas are rows of the geography."""
+        return Records(schema, geography, Comparison.of(geography, schema.size, truth, published))
+
+    def table(self, name: str, by: tuple[str, ...], where: Where | None = None) -> Comparison:
+        if name not in self._summed:
+            self._summed[name] = self.smallest.within(self.geography, name)
+        cells = self._summed[name]
+        return cells.by(self.schema.margin(by), self.schema.matches(where or {}, cells.entries))
+
+    def bounds(self, figures: Ints) -> tuple[Ints, Ints]:
+        return figures, figures

@@ -6,8 +6,7 @@ from functools import cached_property
 
 import pandas as pd
 
-from topdown.lab.evaluation.metrics import ALL
-from topdown.lab.evaluation.queries import Queries
+from topdown.lab.evaluation.metrics import ALL, Queries
 from topdown.lab.evaluation.targets import is_met, target_key
 from topdown.pipeline.model import Pipeline
 

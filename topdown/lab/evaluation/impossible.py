@@ -6,8 +6,8 @@ import numpy as np
 
 from topdown.common.arrays import Bools, Floats, Ints
 from topdown.geography.tree import Geography
+from topdown.lab.evaluation.comparison import Records
 from topdown.lab.evaluation.metrics import Score
-from topdown.lab.evaluation.publication import Records
 from topdown.pipeline.constraints import Bound
 from topdown.pipeline.fields import Where
 from topdown.pipeline.model import Pipeline

@@ -1,7 +1,9 @@
 """Summaries of errors over areas, for evaluations, experiments and the optimiser."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -10,11 +12,93 @@ from topdown.common.arrays import Bools, Counts, Floats, Ints
 from topdown.common.errors import UserError
 from topdown.common.margins import Margin
 from topdown.geography.tree import Geography
-from topdown.lab.evaluation import bands
-from topdown.lab.evaluation.comparison import Comparison
-from topdown.lab.evaluation.publication import Publication
-from topdown.lab.evaluation.queries import Queries
+from topdown.lab.evaluation.comparison import Comparison, ProtectedTables
+from topdown.pipeline.budget import allocate
 from topdown.pipeline.model import Pipeline
+
+Axes = tuple[str, ...]
+"""A margin's attributes and recodes."""
+
+FULL_TABLE_CELLS = 1_000_000
+"""In a schema with more cells nearly every record is alone in its cell, so the full table says nothing."""
+
+
+@dataclass(frozen=True)
+class Queries:
+    """`axes` runs from the total to the most detailed query, and has both even if neither is measured.
+
+    `measured` has, for each level, the names of the total and of the queries measured at it or below it.
+    """
+
+    axes: Mapping[str, Axes]
+    measured: Mapping[str, tuple[str, ...]]
+
+    @staticmethod
+    def of(pipeline: Pipeline) -> "Queries":
+        given, schema = dict(pipeline.queries), pipeline.cells
+        total = next((name for name, axes in given.items() if not axes), _unused("total", given))
+        axes = {total: (), **given}
+        measured: dict[str, tuple[str, ...]] = {}
+        names = {total, *(given if pipeline.privacy.local else ())}
+        for level, queries in zip(pipeline.levels[::-1], allocate(pipeline).levels[::-1], strict=True):
+            names |= {query.name for query in queries}
+            measured[level] = tuple(name for name in axes if name in names)
+        if schema.size > FULL_TABLE_CELLS:
+            last = max(measured[pipeline.levels[-1]], key=lambda name: schema.margin(axes[name]).size)
+        else:
+            every = tuple(pipeline.attributes)
+            last = next((name for name in axes if set(axes[name]) == set(every)), _unused("cells", axes))
+            axes[last] = every
+        if last != total:
+            axes[last] = axes.pop(last)
+        return Queries(axes, measured)
+
+    @property
+    def total(self) -> str:
+        return next(iter(self.axes))
+
+    @property
+    def detailed(self) -> str:
+        return list(self.axes)[-1]
+
+    def published(self, geography: str) -> dict[str, Axes]:
+        """What an office would publish in a level. An overlay has what the smallest areas have."""
+        names = self.measured.get(geography, min(self.measured.values(), key=len))
+        return {name: self.axes[name] for name in names}
+
+
+def _unused(name: str, taken: Mapping[str, object]) -> str:
+    return _unused(f"{name}_", taken) if name in taken else name
+
+
+Bands = dict[str, Ints]
+"""The positions of each band's areas, by its label, in order. No band is empty."""
+
+SIZES = (0, 1, 10, 50, 200, 1_000, 5_000, 20_000, 100_000)
+FIFTIES = (1, *range(50, 1_001, 50))
+"""The steps in which the Census Bureau reports reliability."""
+
+
+def by_size(sizes: Ints, starts: Sequence[int] = SIZES) -> Bands:
+    """Areas by true total. The labels say "1 to 9", because a spreadsheet takes "1-9" for a date."""
+    labels = [f"{low:,}" if high == low + 1 else f"{low:,} to {high - 1:,}" for low, high in pairwise(starts)]
+    numbers = np.searchsorted(starts, sizes, "right") - 1
+    bands = {
+        label: np.flatnonzero(numbers == k) for k, label in enumerate([*labels, f"{starts[-1]:,} and up"])
+    }
+    return {label: areas for label, areas in bands.items() if len(areas)}
+
+
+def by_diversity(diversity: Floats, sizes: Ints) -> Bands:
+    """Inhabited areas in fifths, from the least diverse. Areas that agree to three decimals stay together."""
+    inhabited = np.flatnonzero(sizes)
+    if not len(inhabited):
+        return {}
+    values = diversity[inhabited].round(3)
+    numbers = np.searchsorted(np.quantile(values, [0.2, 0.4, 0.6, 0.8], method="inverted_cdf"), values)
+    members = (numbers == number for number in np.unique(numbers))
+    return {f"{values[each].min():.3f} to {values[each].max():.3f}": inhabited[each] for each in members}
+
 
 RELIABLE_SIZE = 500
 """The Census Bureau applies its reliability test to areas of at least this many people."""
@@ -58,7 +142,7 @@ def require_truth(pipeline: Pipeline) -> None:
 
 
 def score(
-    publication: Publication, names: Sequence[str], queries: Queries, diversity: str | None = None
+    publication: ProtectedTables, names: Sequence[str], queries: Queries, diversity: str | None = None
 ) -> Iterator[Score]:
     """Every metric of every query, in the named levels and overlays.
 
@@ -70,11 +154,11 @@ def score(
         if not len(sizes):
             continue
         whole = {ALL: {ALL: np.arange(len(sizes))}}
-        parts, fifties = {"size": bands.by_size(sizes)}, {}
+        parts, fifties = {"size": by_size(sizes)}, {}
         if diversity:
             groups = publication.table(name, queries.axes[diversity])
-            parts["diversity"] = bands.by_diversity(groups.diversities[0], sizes)
-            fifties = bands.by_size(sizes, bands.FIFTIES)
+            parts["diversity"] = by_diversity(groups.diversities[0], sizes)
+            fifties = by_size(sizes, FIFTIES)
         errors = {}
         for query, axes in queries.axes.items():
             table = publication.table(name, axes)

@@ -2,8 +2,8 @@
 
 import math
 
-from topdown.lab.audits.resolution import Resolution
 from topdown.lab.evaluation.areas import worst_areas
+from topdown.lab.evaluation.attack import Resolution
 from topdown.lab.evaluation.cap import cap_sentence
 from topdown.lab.evaluation.findings import Findings
 from topdown.lab.evaluation.metrics import ALL, ERROR

@@ -1,13 +1,51 @@
-"""What an attack on the smallest areas' tables finds, as rows of metrics."""
+"""One measure of risk for every attack: how sure it lets an attacker be of a count of 1."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import permutations
+from typing import NamedTuple
 
-from topdown.common.arrays import Counts
-from topdown.lab.audits.certainty import Clues, certainty
-from topdown.lab.audits.matching import Attack
-from topdown.lab.evaluation.comparison import Table, ones_of
-from topdown.lab.evaluation.metrics import ALL, Key, Score
+import numpy as np
+from scipy.sparse import csr_array
+
+from topdown.common.arrays import Counts, Ints
+from topdown.geography.tree import Geography
+from topdown.lab.evaluation.attack import Attack
+from topdown.lab.evaluation.comparison import ProtectedTables, Table, membership, ones_of, sparse
+from topdown.lab.evaluation.metrics import ALL, Key, Queries, Score
+
+_WIDEST = 15
+"""Values further from zero than this are pooled, since each alone is too rare to learn from."""
+
+
+class Clues(NamedTuple):
+    """What an attacker has `seen` for each `true` count. Of the `size` counts, those not stored are zero."""
+
+    seen: Table
+    true: Table
+    size: int
+
+
+def certainty(clues: Iterable[Clues]) -> float:
+    """The mean, over the true counts of 1, of the chance that the attacker gives to that count being 1.
+
+    The attacker is taken to know how often each value that is seen comes from a 1, which is the best use
+    of it, whatever the method. Exact tables give 1, and guessing 1 everywhere gains nothing. With no count
+    of 1 the result is NaN.
+    """
+    every, ones = np.zeros((2, 2 * _WIDEST + 1))
+    for seen, true, size in clues:
+        lone = ones_of(true)
+        every += _histogram(seen, size)
+        ones += _histogram(csr_array(seen.multiply(lone)), lone.nnz)
+    return float((ones**2 / np.maximum(every, 1)).sum() / ones.sum()) if ones.any() else math.nan
+
+
+def _histogram(values: Table, size: int) -> Ints:
+    counts = np.bincount(np.clip(values.data, -_WIDEST, _WIDEST) + _WIDEST, minlength=2 * _WIDEST + 1)
+    counts[_WIDEST] += size - len(values.data)
+    return counts
+
 
 CERTAINTY, GUESSED = "unique_certainty", "baseline_unique_certainty"
 UNIQUE = "unique_records"
@@ -40,3 +78,56 @@ def attack_rows(attack: Attack, truth: Counts, guesses: Sequence[Table], baselin
     for metric, value in zip((CERTAINTY, GUESSED, FOUND, PRECISION, UNIQUE), values, strict=True):
         if not math.isnan(value):
             yield Score(*attack_key(attack.geography.levels[-1].name, metric), len(attack.areas), value)
+
+
+class Slivers(NamedTuple):
+    """Each is an area of `outer` less some areas of `inner` that lie wholly inside it.
+
+    `wholes` is `(slivers, areas of outer)` and `parts` is `(slivers, areas of inner)`.
+    """
+
+    outer: str
+    inner: str
+    wholes: Table
+    parts: Table
+
+
+def between_overlays(geography: Geography, overlays: Sequence[str]) -> Iterator[Slivers]:
+    """Such as a town less the tracts inside it, and a tract less the towns inside it."""
+    larger = [*(level.name for level in geography.levels[:-1]), *overlays]
+    members = {name: membership(geography, name) for name in larger}
+    for outer, inner in permutations(larger, 2):
+        if outer in overlays or inner in overlays:
+            shared = (members[outer] @ members[inner].T).tocoo()
+            inside = shared.data == members[inner].sum(axis=1)[shared.col]
+            covered = np.bincount(shared.row[inside], shared.data[inside], shared.shape[0])
+            cut = np.flatnonzero((covered > 0) & (covered < members[outer].sum(axis=1)))
+            parts = _ones(shared.row[inside], shared.col[inside], shared.shape)
+            yield Slivers(outer, inner, _chosen(cut, shared.shape[0]), parts[cut])
+
+
+def between_siblings(geography: Geography, areas: Ints) -> Iterator[Slivers]:
+    """Each of these smallest areas, as its parent less its siblings."""
+    for above in geography.levels[-2:-1]:
+        children, level = membership(geography, above.name), geography.levels[-1]
+        parents = _chosen(geography.areas_of(above.name)[1][areas], children.shape[0])
+        yield Slivers(above.name, level.name, parents, parents @ children - _chosen(areas, len(level)))
+
+
+def differences(
+    publication: ProtectedTables, queries: Queries, slivers: Sequence[Slivers]
+) -> Iterator[Clues]:
+    """The slivers' tables, found by subtraction, for each query that both of their geographies publish."""
+    for each in slivers:
+        for _, axes in queries.published(each.outer).items() & queries.published(each.inner).items():
+            outer, inner = publication.table(each.outer, axes), publication.table(each.inner, axes)
+            seen = each.wholes @ outer.published - each.parts @ inner.published
+            yield Clues(seen, each.wholes @ outer.true - each.parts @ inner.true, seen.shape[0] * outer.size)
+
+
+def _chosen(areas: Ints, count: int) -> Table:
+    return _ones(np.arange(len(areas)), areas, (len(areas), count))
+
+
+def _ones(rows: Ints, columns: Ints, shape: tuple[int, int]) -> Table:
+    return sparse(Counts(rows, columns, np.ones_like(rows)), shape)

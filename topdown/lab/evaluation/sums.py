@@ -12,7 +12,7 @@ from topdown.geography.tree import Geography
 from topdown.inputs.sums import read_true_sums
 from topdown.lab.evaluation.findings import Findings
 from topdown.lab.evaluation.metrics import ALL, Score
-from topdown.lab.reports.page import Grid, Section
+from topdown.lab.reports.page import Chapter, TextTable
 from topdown.lab.reports.words import number, percent
 from topdown.pipeline.model import Pipeline
 from topdown.release.reader import Release
@@ -55,7 +55,7 @@ def sum_rows(
                 yield from (Score(level, name, SUM, ALL, str(key), len(ids), value) for key, value in errors)
 
 
-def sums_section(found: Findings) -> Section:
+def sums_section(found: Findings) -> Chapter:
     listed = found.metrics.loc[found.metrics["breakdown"] == SUM, ["query", "geography"]].drop_duplicates()
     rows = []
     for name, level in listed.to_numpy():
@@ -65,8 +65,10 @@ def sums_section(found: Findings) -> Section:
         "Amounts are clipped to their declared ends before any noise. Errors are measured from the clipped "
         "amounts. What clipping itself does comes on top of them, and no budget makes it smaller."
     )
-    grid = Grid("Per figure, in the amounts' own unit.", ["sum", "geography", *_HEADINGS.values()], rows, 2)
-    return Section("Sums and means", text, [grid])
+    grid = TextTable(
+        "Per figure, in the amounts' own unit.", ["sum", "geography", *_HEADINGS.values()], rows, 2
+    )
+    return Chapter("Sums and means", text, [grid])
 
 
 def _errors(table: pd.DataFrame) -> "pd.Series[float]":

@@ -10,8 +10,8 @@ import pandas as pd
 from topdown.common.arrays import Counts, Floats, Ints
 from topdown.common.errors import UserError, unknown
 from topdown.geography.tree import Geography
+from topdown.lab.evaluation.comparison import ProtectedTables, Records
 from topdown.lab.evaluation.metrics import ERROR, Key, Score
-from topdown.lab.evaluation.publication import Publication, Records
 from topdown.lab.reports.words import number, percent
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.targets import Target
@@ -73,7 +73,7 @@ def score_targets(
     return [score_target(target, pipeline, records) for target in pipeline.targets]
 
 
-def score_target(target: Target, pipeline: Pipeline, publication: Publication) -> TargetScore:
+def score_target(target: Target, pipeline: Pipeline, publication: ProtectedTables) -> TargetScore:
     table = publication.table(target.geography, *target.subject(pipeline.queries, pipeline.tables))
     areas = named_areas(target, publication.geography)
     relative = target.within is not None and target.within.percent
@@ -83,7 +83,7 @@ def score_target(target: Target, pipeline: Pipeline, publication: Publication) -
     return TargetScore(target, 100 * errors / table.sizes[areas] if relative else errors)
 
 
-def target_rows(pipeline: Pipeline, publication: Publication) -> Iterator[Score]:
+def target_rows(pipeline: Pipeline, publication: ProtectedTables) -> Iterator[Score]:
     """The targets as rows of metrics. One that covers no area has none."""
     for position, target in enumerate(pipeline.targets):
         score = score_target(target, pipeline, publication)

@@ -17,13 +17,12 @@ from topdown.engine.simulation import Simulator
 from topdown.geography.tree import Geography
 from topdown.inputs.geography import read_geography
 from topdown.inputs.records import read_truth
-from topdown.lab.audits.resolution import Resolution
+from topdown.lab.evaluation.attack import Resolution
 from topdown.lab.evaluation.comparison import reordered
-from topdown.lab.evaluation.metrics import require_truth
-from topdown.lab.evaluation.queries import Queries
+from topdown.lab.evaluation.metrics import Queries, require_truth
 from topdown.lab.evaluation.targets import named_areas
 from topdown.lab.experiments.file import Reconstruction, Variant
-from topdown.lab.experiments.swapping import MOST_RECORDS, Swapping
+from topdown.lab.experiments.methods import MOST_RECORDS, Swapping
 from topdown.lab.experiments.trials import Data, Recipe
 from topdown.pipeline.design import Design
 from topdown.pipeline.fields import Section

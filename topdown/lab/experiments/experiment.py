@@ -11,18 +11,55 @@ import pandas as pd
 from topdown.common.display import Displayed
 from topdown.common.errors import UserError, unknown
 from topdown.common.schedule import progress, worker_count
+from topdown.engine.cluster import SMALL_JOB_SECONDS, open_scheduler
 from topdown.lab.experiments import report, side_by_side
 from topdown.lab.experiments.arms import Arm, prepare
 from topdown.lab.experiments.file import Criterion, ExperimentFile, expand
 from topdown.lab.experiments.opening import opening
-from topdown.lab.experiments.results import Runs, results_table, variants_table
-from topdown.lab.experiments.running import run_missing
-from topdown.lab.experiments.store import open_store
+from topdown.lab.experiments.results import ScoreStore, Trials, open_store, results_table, variants_table
 from topdown.lab.experiments.study import Study
-from topdown.lab.reports import output
-from topdown.lab.reports.page import CONFIDENTIAL, Grid, Page, as_text
+from topdown.lab.experiments.trials import TrialOutcome, attempt
+from topdown.lab.reports import page as output
+from topdown.lab.reports.page import CONFIDENTIAL, Page, TextTable, as_text
 from topdown.pipeline.document import Document
 from topdown.pipeline.load import PathName
+
+_SCORING_SECONDS = 0.2
+_KILLED = "it ended every worker that tried it, which usually means too little memory"
+
+
+def run_missing(
+    arms: Sequence[Arm],
+    seeds: Sequence[int],
+    store: ScoreStore,
+    workers: int | None,
+    address: str | None,
+    public: bool,
+) -> dict[str, str]:
+    """Store the scores of every arm and seed. Returns why some arms failed, by their digests."""
+    distinct = {arm.digest: arm for arm in arms}.values()
+    runs = [(arm, seed) for arm in distinct for seed in seeds if store.load(arm.digest, seed) is None]
+    if done := len(distinct) * len(seeds) - len(runs):
+        logging.getLogger("topdown").info("Runs already done: %d. Left: %d", done, len(runs))
+    if not runs:
+        return {}
+    small = workers is None and sum(arm.seconds + _SCORING_SECONDS for arm, _ in runs) < SMALL_JOB_SECONDS
+    failures: dict[str, str] = {}
+    processes = 1 if small else min(worker_count(workers), len(runs))
+    with open_scheduler(processes, address, public=public) as scheduler:
+        for (arm, seed), outcome in scheduler.each(
+            "Running the variants",
+            attempt,
+            {(arm, seed): (arm.data, arm.recipe, seed) for arm, seed in runs},
+            skip=lambda run: run[0].digest in failures,
+            if_killed=lambda run: TrialOutcome(failure=f"seed {run[1]}: {_KILLED}"),
+        ):
+            if outcome.failure:
+                failures.setdefault(arm.digest, outcome.failure)
+            else:
+                store.save(arm.digest, seed, outcome.scores)
+    return failures
+
 
 RESULTS, VARIANTS = "results.csv", "variants.csv"
 DISCLOSURE = (
@@ -42,7 +79,7 @@ class Experiment(Displayed):
     folder: Path
     confidential: bool
     _text: str
-    _standings: Grid
+    _standings: TextTable
 
     @property
     def failures(self) -> dict[str, str]:
@@ -93,7 +130,7 @@ def experiment(
     folder.mkdir(0o700 if confidential else 0o777, parents=True, exist_ok=True)
     with open_store(folder) as store:
         failures = run_missing(arms, settings.seeds, store, workers, scheduler, public=not confidential)
-        finished = [Runs.load(arm, settings.seeds, store) for arm in arms if arm.digest not in failures]
+        finished = [Trials.load(arm, settings.seeds, store) for arm in arms if arm.digest not in failures]
         variants_frame = variants_table(arms, finished, failures, criteria)
         return _write(Study(arms, finished, variants_frame, criteria, settings.seeds), folder, confidential)
 

@@ -129,7 +129,7 @@ class Variant:
     """What protects the pipeline's tables in place of topdown."""
 
 
-class _Choice(NamedTuple):
+class _GridChoice(NamedTuple):
     """A named variant, whose `key` is empty, or one value of a key of the grid."""
 
     key: str
@@ -164,19 +164,21 @@ def expand(file: ExperimentFile, document: Document, overrides: Mapping[str, Any
     return variants
 
 
-def _axes(file: ExperimentFile, document: Document) -> list[list[_Choice]]:
+def _axes(file: ExperimentFile, document: Document) -> list[list[_GridChoice]]:
     named = [
-        _Choice("", name, name, settings or {}, document.lines.get(("variants", name)))
+        _GridChoice("", name, name, settings or {}, document.lines.get(("variants", name)))
         for name, settings in file.variants.items()
     ]
     axes, endings = [named] * bool(named), [key.rpartition(".")[2] for key in file.grid]
     for (key, values), ending in zip(file.grid.items(), endings, strict=True):
         short, line = ending if endings.count(ending) == 1 else key, document.lines.get(("grid", key))
-        axes.append([_Choice(key, label, f"{short}={label}", {key: v}, line) for label, v in values.items()])
+        axes.append(
+            [_GridChoice(key, label, f"{short}={label}", {key: v}, line) for label, v in values.items()]
+        )
     return axes
 
 
-def _variant(base: Document, source: str, choices: Sequence[_Choice]) -> Variant:
+def _variant(base: Document, source: str, choices: Sequence[_GridChoice]) -> Variant:
     series = ", ".join(each.name for each in choices if each.key not in _BUDGET_KEYS)
     budget = "".join(each.name for each in choices if each.key in _BUDGET_KEYS)
     name = ", ".join(filter(None, [series, budget])) or "base"

@@ -4,7 +4,7 @@ import math
 
 from topdown.lab.evaluation.metrics import ALL, ERROR, QUERY_ERROR
 from topdown.lab.evaluation.risk import CERTAINTY, GUESSED, UNIQUE, attack_key
-from topdown.lab.experiments.results import Runs
+from topdown.lab.experiments.results import Trials
 from topdown.lab.experiments.study import Study
 from topdown.lab.reports import words
 from topdown.lab.reports.words import counted, listed, number, percent
@@ -53,7 +53,7 @@ def _targets(study: Study) -> str:
     )
 
 
-def _accuracy(runs: Runs) -> str:
+def _accuracy(runs: Trials) -> str:
     recipe = runs.arm.recipe
     errors = {
         name: runs.mean((name, recipe.queries.total, ALL, ALL, ERROR)) for name in recipe.pipeline.geographies
@@ -78,5 +78,5 @@ def _others(study: Study) -> str:
     return " ".join(sentences)
 
 
-def _name(runs: Runs) -> str:
+def _name(runs: Trials) -> str:
     return f"“{runs.arm.variant.name}”"

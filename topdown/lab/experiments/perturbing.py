@@ -15,8 +15,7 @@ from scipy.special import logsumexp, softmax
 from topdown.common.arrays import Counts, Floats, Ints
 from topdown.common.schema import Schema
 from topdown.geography.tree import Geography
-from topdown.lab.evaluation.comparison import Comparison
-from topdown.lab.evaluation.publication import Records
+from topdown.lab.evaluation.comparison import Comparison, Records
 from topdown.pipeline.fields import Where
 
 _KEYS = 4096

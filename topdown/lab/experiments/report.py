@@ -7,10 +7,10 @@ import numpy as np
 from topdown.lab.evaluation.metrics import ALL, ERROR, Key
 from topdown.lab.evaluation.risk import CERTAINTY, GUESSED, attack_key
 from topdown.lab.evaluation.targets import shown, target_key
-from topdown.lab.experiments.results import Runs, mean_and_error, reference_for
+from topdown.lab.experiments.results import Trials, mean_and_error, reference_for
 from topdown.lab.experiments.study import MOST_SERIES, Study, epsilon_text, targets_text
 from topdown.lab.experiments.trials import RECONSTRUCTION
-from topdown.lab.reports.page import Grid, Plots, Section
+from topdown.lab.reports.page import Chapter, Plots, TextTable
 from topdown.lab.reports.plots import Bars, Lines
 from topdown.lab.reports.words import number, percent
 from topdown.privacy.accounting import figure
@@ -19,19 +19,19 @@ _MOST_BUDGETS = 3
 _MOST_TICKS = 7
 
 
-def sections(study: Study) -> list[Section]:
+def sections(study: Study) -> list[Chapter]:
     text = (
         "An area's error in a query is the sum of its figures' errors. A variant is beaten by another with "
         "the same neighbours and invariants that spends no more and has no larger error in any column, and "
         "that either spends less or is clearly better in one."
     )
-    variants = Section("Every variant", text, [standings(study, errors=True)])
+    variants = Chapter("Every variant", text, [standings(study, errors=True)])
     if not study.ours:
         return [variants]
     return [_targets(study), variants, _against_epsilon(study), _splits(study), _bias(study), _risk(study)]
 
 
-def standings(study: Study, errors: bool = False) -> Grid:
+def standings(study: Study, errors: bool = False) -> TextTable:
     """Every variant's verdict and mean errors, with their standard `errors` or without."""
     finished = {runs.arm: runs for runs in study.finished}
     targets, rows = any(runs.targets for runs in study.finished), []
@@ -47,16 +47,16 @@ def standings(study: Study, errors: bool = False) -> Grid:
         rows.append([*labels, epsilon_text(arm), *figures])
     headings = ["variant", *["targets"] * targets, "beaten by", "ε", *map(str, study.criteria)]
     caption = f"Mean error per area{', ± one standard error of the trials' * errors}."
-    return Grid(caption, headings, rows, labels=2 + targets, verdicts=1 if targets else None)
+    return TextTable(caption, headings, rows, labels=2 + targets, verdicts=1 if targets else None)
 
 
-def _targets(study: Study) -> Section:
+def _targets(study: Study) -> Chapter:
     names, rows = list(dict.fromkeys(str(each) for runs in study.finished for each, _ in runs.targets)), []
     for runs in study.finished if names else ():
         values = {str(target): shown(target, value) for target, value in runs.targets}
         rows.append([runs.arm.variant.name, *targets_text(runs), *(values.get(name, "") for name in names)])
     caption = "The share of areas that are within the tolerance, or the mean error."
-    grid = Grid(caption, ["variant", "all targets", "met", *names], rows, labels=3, verdicts=1)
+    grid = TextTable(caption, ["variant", "all targets", "met", *names], rows, labels=3, verdicts=1)
     charts = []
     for position, target in enumerate(study.arms[0].recipe.pipeline.targets):
         key, title = target_key(position, target), str(target)
@@ -67,10 +67,10 @@ def _targets(study: Study) -> Section:
                 study, title, key, "% of areas within", {"target": 100 * float(target.share or 1)}
             )
     text = "A target is met if the mean over the trials meets it. A single release may still miss it."
-    return Section("Targets", text, [grid, Plots("Each target against ε.", charts)])
+    return Chapter("Targets", text, [grid, Plots("Each target against ε.", charts)])
 
 
-def _against_epsilon(study: Study) -> Section:
+def _against_epsilon(study: Study) -> Chapter:
     queries, plots = study.arms[0].recipe.queries, []
     for query in dict.fromkeys([queries.total, queries.detailed]):
         keys = {name: (name, query, ALL, ALL, ERROR) for name in study.geographies}
@@ -81,7 +81,7 @@ def _against_epsilon(study: Study) -> Section:
     text = "Bars span two standard errors each way. Errors of exactly zero are not drawn."
     if len({runs.arm.variant.series for runs in study.ours}) > MOST_SERIES:
         text += f" Plots show the first {MOST_SERIES} series, and results.csv has them all."
-    return Section("Error against ε", text, plots)
+    return Chapter("Error against ε", text, plots)
 
 
 def _errors(study: Study, title: str, key: Key, rules: dict[str, float]) -> list[Lines]:
@@ -114,7 +114,7 @@ def _ticks(study: Study) -> dict[float, str]:
     return {arm.epsilon: figure(arm.epsilon, digits=4) for arm in kept}
 
 
-def _splits(study: Study) -> Section:
+def _splits(study: Study) -> Chapter:
     arms = {name: series[0].arm for name, series in study.series.items()}
     levels = list(dict.fromkeys(level for arm in arms.values() for level in arm.shares))
     rows = [[name, *(percent(arm.shares.get(level, 0)) for level in levels)] for name, arm in arms.items()]
@@ -122,13 +122,13 @@ def _splits(study: Study) -> Section:
     changes = [_changes(study, runs, first) for runs in study.ours]
     caption = f"Change in error from “{first}” at the same budget. A minus is better."
     grids = [
-        Grid("Each level's share of the budget.", ["series", *levels], rows * (len(rows) > 1)),
-        Grid(caption, ["variant", *map(str, study.criteria)], list(filter(None, changes))),
+        TextTable("Each level's share of the budget.", ["series", *levels], rows * (len(rows) > 1)),
+        TextTable(caption, ["variant", *map(str, study.criteria)], list(filter(None, changes))),
     ]
-    return Section("Splits", "All variants use the same seeds, so they are compared seed by seed.", grids)
+    return Chapter("Splits", "All variants use the same seeds, so they are compared seed by seed.", grids)
 
 
-def _changes(study: Study, runs: Runs, first: str) -> list[str]:
+def _changes(study: Study, runs: Trials, first: str) -> list[str]:
     reference = reference_for(runs, study.finished, first)
     if reference is None or reference is runs:
         return []
@@ -141,7 +141,7 @@ def _changes(study: Study, runs: Runs, first: str) -> list[str]:
     ]
 
 
-def _bias(study: Study) -> Section:
+def _bias(study: Study) -> Chapter:
     charts = []
     for runs in (runs for series in study.series.values() for runs in _spread(series)):
         level, total = runs.arm.recipe.pipeline.levels[-1], runs.arm.recipe.queries.total
@@ -155,10 +155,10 @@ def _bias(study: Study) -> Section:
             )
     text = "Counts cannot be negative, so noise tends to move people from large areas into small ones."
     caption = f"The mean error of {study.level} totals, with its sign. Each chart has its own scale."
-    return Section("Bias by area size", text, [Plots(caption, charts[:MOST_SERIES])])
+    return Chapter("Bias by area size", text, [Plots(caption, charts[:MOST_SERIES])])
 
 
-def _risk(study: Study) -> Section:
+def _risk(study: Study) -> Chapter:
     sure, rebuilt = "% sure of a unique record", (study.level, "", RECONSTRUCTION, ALL, "match_rate")
     charts = [
         *_shares(study, "The best attack", attack_key(study.level, CERTAINTY), sure, {}),
@@ -169,9 +169,9 @@ def _risk(study: Study) -> Section:
         "A record is unique if no other in its smallest area has the same values. The guess uses only the "
         "area's total and the shares of the area around it."
     )
-    return Section("Risk against ε", text, [Plots("The true records would give 100%.", charts)])
+    return Chapter("Risk against ε", text, [Plots("The true records would give 100%.", charts)])
 
 
-def _spread(series: Sequence[Runs]) -> list[Runs]:
+def _spread(series: Sequence[Trials]) -> list[Trials]:
     """A few budgets, evenly spaced, with the first and the last."""
     return [series[k] for k in np.unique(np.linspace(0, len(series) - 1, _MOST_BUDGETS).round().astype(int))]

@@ -1,25 +1,65 @@
 """From stored runs to means, Monte Carlo standard errors, paired differences and dominance."""
 
+import json
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from topdown.common.arrays import Floats
-from topdown.lab.evaluation.metrics import ALL, ERROR, Key
+from topdown.common.files import owner_only, replacing
+from topdown.common.locks import lock
+from topdown.lab.evaluation.metrics import ALL, ERROR, Key, Score
 from topdown.lab.evaluation.targets import is_met, target_key
 from topdown.lab.experiments.arms import Arm
 from topdown.lab.experiments.file import Criterion
-from topdown.lab.experiments.store import Store
 from topdown.pipeline.targets import Target
+
+FOLDER = ".runs"
+_FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class ScoreStore:
+    """A run is named by the digest of all that decides its scores, so a stale one is never found."""
+
+    folder: Path
+
+    def load(self, digest: str, seed: int) -> list[Score] | None:
+        """None also for a file that is damaged or of another format, since a run can be done again."""
+        try:
+            content = json.loads(self._path(digest, seed).read_text(encoding="utf-8"))
+            current = content["format_version"] == _FORMAT_VERSION
+            return [Score(*row) for row in content["scores"]] if current else None
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            return None
+
+    def save(self, digest: str, seed: int, scores: Sequence[Score]) -> None:
+        content = {"format_version": _FORMAT_VERSION, "scores": scores}
+        with replacing(self._path(digest, seed)) as temporary:
+            owner_only(temporary).write_text(json.dumps(content), encoding="utf-8")
+
+    def _path(self, digest: str, seed: int) -> Path:
+        return self.folder / f"{digest}-{seed}.json"
+
+
+@contextmanager
+def open_store(out: Path) -> Iterator[ScoreStore]:
+    """Locked for one experiment at a time."""
+    (out / FOLDER).mkdir(0o700, exist_ok=True)
+    with lock(out / FOLDER / "lock", f"another experiment is working in {out}"):
+        yield ScoreStore(out / FOLDER)
+
 
 KEYS = ["geography", "query", "breakdown", "group", "metric"]
 
 
 @dataclass(frozen=True, eq=False)
-class Runs:
+class Trials:
     """An arm's scores. `values` is `(keys, seeds)`, with NaN where a run leaves a metric undefined."""
 
     arm: Arm
@@ -28,14 +68,14 @@ class Runs:
     values: Floats
 
     @staticmethod
-    def load(arm: Arm, seeds: Sequence[int], store: Store) -> "Runs":
+    def load(arm: Arm, seeds: Sequence[int], store: ScoreStore) -> "Trials":
         runs = [store.load(arm.digest, seed) or [] for seed in seeds]
         areas = {each.key: each.areas for run in runs for each in run}
         rows = {key: row for row, key in enumerate(areas)}
         values = np.full((len(rows), len(runs)), np.nan)
         for column, run in enumerate(runs):
             values[[rows[each.key] for each in run], column] = [each.value for each in run]
-        return Runs(arm, rows, list(areas.values()), values)
+        return Trials(arm, rows, list(areas.values()), values)
 
     def at(self, keys: Sequence[Key]) -> Floats:
         """`(keys, seeds)`, with NaN for a key that this arm does not have."""
@@ -70,7 +110,7 @@ def mean_and_error(values: Floats) -> tuple[Floats, Floats]:
         return means, np.sqrt(squares / (counts - 1) / counts)
 
 
-def reference_for(runs: Runs, finished: Sequence[Runs], series: str) -> Runs | None:
+def reference_for(runs: Trials, finished: Sequence[Trials], series: str) -> Trials | None:
     """The variant of the given series at the same budget of the grid, unless it failed."""
     wanted = series, runs.arm.variant.budget
     return next(
@@ -86,7 +126,7 @@ def describe(arm: Arm, first: Arm) -> dict[str, str | float]:
     return {"variant": variant.name, "series": variant.series, **grid, **budget}
 
 
-def results_table(arms: Sequence[Arm], finished: Sequence[Runs]) -> pd.DataFrame:
+def results_table(arms: Sequence[Arm], finished: Sequence[Trials]) -> pd.DataFrame:
     """A row for each finished variant and figure. Differences are from the first series, seed by seed."""
     figures = ["areas", "replicates", "mean", "std_error", "difference", "difference_std_error"]
     columns, parts = [*describe(arms[0], arms[0]), *KEYS, *figures], []
@@ -106,7 +146,7 @@ def results_table(arms: Sequence[Arm], finished: Sequence[Runs]) -> pd.DataFrame
 
 
 def variants_table(
-    arms: Sequence[Arm], finished: Sequence[Runs], failures: dict[str, str], criteria: Sequence[Criterion]
+    arms: Sequence[Arm], finished: Sequence[Trials], failures: dict[str, str], criteria: Sequence[Criterion]
 ) -> pd.DataFrame:
     """A row for each variant: whether it failed, meets its pipeline's targets, or is dominated."""
     meets = {runs.arm: runs.meets_targets for runs in finished}
@@ -123,7 +163,7 @@ def variants_table(
     return pd.DataFrame(rows).astype({"meets_targets": "boolean"})
 
 
-def _dominated(finished: Sequence[Runs], criteria: Sequence[Criterion]) -> Iterator[tuple[Arm, str]]:
+def _dominated(finished: Sequence[Trials], criteria: Sequence[Criterion]) -> Iterator[tuple[Arm, str]]:
     """Each dominated arm, and the name of the cheapest that dominates it. Other methods are not ranked."""
     errors = {runs.arm: runs.errors(criteria) for runs in finished if runs.arm.statement}
     cheapest = sorted(errors, key=lambda arm: (arm.epsilon, np.nansum(errors[arm])))

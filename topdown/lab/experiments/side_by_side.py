@@ -4,16 +4,15 @@ import numpy as np
 
 from topdown.lab.evaluation.metrics import ALL, QUERY_ERROR, WORST_ENTRY, Key
 from topdown.lab.evaluation.risk import CERTAINTY, FOUND, GUESSED, PRECISION, attack_key
-from topdown.lab.experiments.flaws import NOT_ADDING_UP, WITHHELD
-from topdown.lab.experiments.results import Runs
+from topdown.lab.experiments.results import Trials
 from topdown.lab.experiments.study import Study, epsilon_text
-from topdown.lab.experiments.trials import DIFFERENCING, MOVED, SLIVERS
-from topdown.lab.reports.page import Grid, Plots, Section
+from topdown.lab.experiments.trials import DIFFERENCING, MOVED, NOT_ADDING_UP, SLIVERS, WITHHELD
+from topdown.lab.reports.page import Chapter, Plots, TextTable
 from topdown.lab.reports.plots import Lines, Series
 from topdown.lab.reports.words import listed, number, percent
 
 
-def sections(study: Study) -> list[Section]:
+def sections(study: Study) -> list[Chapter]:
     if not study.others:
         return []
     text = (
@@ -31,12 +30,12 @@ def sections(study: Study) -> list[Section]:
         "overlapping areas. The true records would make an attacker 100% sure."
     )
     return [
-        Section("Side by side", text, [_figure(study), overview(study), _errors(study), _wins(study)]),
-        Section("Attacks", risk, [_attacks(study)]),
+        Chapter("Side by side", text, [_figure(study), overview(study), _errors(study), _wins(study)]),
+        Chapter("Attacks", risk, [_attacks(study)]),
     ]
 
 
-def overview(study: Study) -> Grid:
+def overview(study: Study) -> TextTable:
     """It is empty unless there are other methods."""
     rows = [
         [
@@ -54,10 +53,10 @@ def overview(study: Study) -> Grid:
         f"The {study.level} tables under each method. The last column is the largest share of tables that do "
         "not add up in any larger geography."
     )
-    return Grid(caption, headings, rows)
+    return TextTable(caption, headings, rows)
 
 
-def _not_adding_up_above(study: Study, runs: Runs) -> float:
+def _not_adding_up_above(study: Study, runs: Trials) -> float:
     """The largest share in any other level or overlay."""
     shares = [runs.mean(_key(name, NOT_ADDING_UP)) for name in study.geographies if name != study.level]
     return max((share for share in shares if share >= 0), default=np.nan)
@@ -92,8 +91,8 @@ def _figure(study: Study) -> Plots:
     )
 
 
-def _errors(study: Study) -> Grid:
-    def cell(runs: Runs, name: str) -> str:
+def _errors(study: Study) -> TextTable:
+    def cell(runs: Trials, name: str) -> str:
         mean, worst = (runs.mean(_key(name, metric)) for metric in (QUERY_ERROR, WORST_ENTRY))
         return f"{number(mean)} ({number(worst, figures=1)})"
 
@@ -101,12 +100,12 @@ def _errors(study: Study) -> Grid:
         [runs.arm.variant.name, *(cell(runs, name) for name in study.geographies)] for runs in study.finished
     ]
     caption = "Mean error of a table, and in brackets the largest error of any one figure."
-    return Grid(caption, ["variant", *study.geographies], rows)
+    return TextTable(caption, ["variant", *study.geographies], rows)
 
 
-def _wins(study: Study) -> Grid:
+def _wins(study: Study) -> TextTable:
     if not study.ours:
-        return Grid("", [], [])
+        return TextTable("", [], [])
     ours, rows = study.featured, []
     for runs in study.others:
         gaps = {
@@ -116,10 +115,10 @@ def _wins(study: Study) -> Grid:
         sides = ([name for name, gap in gaps.items() if sign * gap > 0] for sign in (-1, 1))
         rows.append([runs.arm.variant.name, *(listed(names) or "none" for names in sides)])
     caption = f"Where each method beats “{ours.arm.variant.name}” on mean error, and where it does not."
-    return Grid(caption, ["method", "more accurate in", "less accurate in"], rows, labels=3)
+    return TextTable(caption, ["method", "more accurate in", "less accurate in"], rows, labels=3)
 
 
-def _attacks(study: Study) -> Grid:
+def _attacks(study: Study) -> TextTable:
     columns = {
         "reconstruction": attack_key(study.level, CERTAINTY),
         "a guess alone": attack_key(study.level, GUESSED),
@@ -131,7 +130,7 @@ def _attacks(study: Study) -> Grid:
         [runs.arm.variant.name, *(percent(runs.mean(key)) for key in columns.values())]
         for runs in study.finished
     ]
-    return Grid("The best attack that was tried against each.", ["variant", *columns], rows)
+    return TextTable("The best attack that was tried against each.", ["variant", *columns], rows)
 
 
 def _key(geography: str, metric: str) -> Key:

@@ -11,7 +11,7 @@ from topdown.common.arrays import Floats
 from topdown.lab.evaluation.targets import is_met
 from topdown.lab.experiments.arms import Arm
 from topdown.lab.experiments.file import Criterion
-from topdown.lab.experiments.results import Runs, mean_and_error
+from topdown.lab.experiments.results import Trials, mean_and_error
 from topdown.lab.reports.plots import Series
 from topdown.lab.reports.words import verdict
 from topdown.privacy.accounting import figure
@@ -23,24 +23,24 @@ MOST_SERIES = 12
 @dataclass(frozen=True, eq=False)
 class Study:
     arms: Sequence[Arm]
-    finished: Sequence[Runs]
+    finished: Sequence[Trials]
     variants: pd.DataFrame
     criteria: Sequence[Criterion]
     seeds: Sequence[int]
 
     @cached_property
-    def ours(self) -> list[Runs]:
+    def ours(self) -> list[Trials]:
         """The variants of topdown, in order of ε."""
         return sorted(
             (runs for runs in self.finished if runs.arm.statement), key=lambda runs: runs.arm.epsilon
         )
 
     @cached_property
-    def others(self) -> list[Runs]:
+    def others(self) -> list[Trials]:
         return [runs for runs in self.finished if not runs.arm.statement]
 
     @cached_property
-    def series(self) -> dict[str, list[Runs]]:
+    def series(self) -> dict[str, list[Trials]]:
         """The series of topdown that are plotted."""
         names = dict.fromkeys(runs.arm.variant.series for runs in self.finished if runs.arm.statement)
         return {
@@ -49,7 +49,7 @@ class Study:
         }
 
     @cached_property
-    def featured(self) -> Runs:
+    def featured(self) -> Trials:
         """The variant that the opening speaks of: the cheapest that meets the targets, or the first series'
         at its largest budget."""
         meeting = [runs for runs in self.ours if runs.meets_targets]
@@ -83,7 +83,7 @@ def epsilon_text(arm: Arm) -> str:
     )
 
 
-def targets_text(runs: Runs) -> tuple[str, str]:
+def targets_text(runs: Trials) -> tuple[str, str]:
     """Whether all of a variant's targets are met, and how many are."""
     if not runs.targets:
         return "", ""

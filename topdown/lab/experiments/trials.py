@@ -8,27 +8,76 @@ from functools import lru_cache
 from pathlib import Path
 from uuid import UUID, uuid4
 
-from topdown.common.arrays import Counts
+import numpy as np
+
+from topdown.common.arrays import Bools, Counts, Ints
 from topdown.common.errors import CheckError, UserError
 from topdown.engine.simulation import Simulator
 from topdown.geography.tree import Geography
-from topdown.lab.audits import differencing
-from topdown.lab.audits.certainty import certainty
-from topdown.lab.audits.matching import Attack
 from topdown.lab.audits.reconstruction import match_rates
-from topdown.lab.audits.resolution import Resolution
-from topdown.lab.evaluation.comparison import Table
-from topdown.lab.evaluation.metrics import ALL, Score, score
-from topdown.lab.evaluation.publication import Publication, Records
-from topdown.lab.evaluation.queries import Queries
-from topdown.lab.evaluation.risk import attack_key, attack_rows
+from topdown.lab.evaluation import risk
+from topdown.lab.evaluation.attack import Attack, Resolution
+from topdown.lab.evaluation.comparison import (
+    Comparison,
+    ProtectedTables,
+    Records,
+    Table,
+    membership,
+    row_sums,
+)
+from topdown.lab.evaluation.metrics import ALL, Axes, Queries, Score, score
+from topdown.lab.evaluation.risk import attack_key, attack_rows, certainty
 from topdown.lab.evaluation.targets import target_rows
 from topdown.lab.experiments.file import Reconstruction
-from topdown.lab.experiments.flaws import flaw_rows
+from topdown.lab.experiments.methods import Swapping
 from topdown.lab.experiments.perturbing import Perturbation
-from topdown.lab.experiments.swapping import Swapping
 from topdown.pipeline.design import Design
 from topdown.pipeline.model import Pipeline
+
+WITHHELD, NOT_ADDING_UP = "withheld_share", "not_adding_up_share"
+
+
+def flaw_rows(pipeline: Pipeline, publication: ProtectedTables, queries: Queries) -> Iterator[Score]:
+    """For each level and overlay: the share of its non-zero counts that are withheld, and the share of its
+    inhabited areas' tables that do not add up."""
+    below = dict(zip(pipeline.levels, [*pipeline.levels[1:], None], strict=True))
+    for name in pipeline.geographies:
+        parts, published = below.get(name, pipeline.levels[-1]), queries.published(name).values()
+        tables = [publication.table(name, axes) for axes in published]
+        if inhabited := int(np.count_nonzero(tables[0].sizes)):
+            withheld = sum(int(_withheld(publication, table).sum()) for table in tables)
+            counts = sum(table.true.nnz for table in tables)
+            yield Score(name, "", ALL, ALL, WITHHELD, inhabited, withheld / counts)
+            wrong = [_off_total(publication, table, tables[0]) for table in tables]
+            for marks, axes in zip(wrong, published, strict=True):
+                if parts and axes in queries.published(parts).values():
+                    marks |= _off_parts(publication, name, parts, axes)
+            share = np.mean([marks[tables[0].sizes > 0] for marks in wrong])
+            yield Score(name, "", ALL, ALL, NOT_ADDING_UP, inhabited, float(share))
+
+
+def _off_total(publication: ProtectedTables, table: Comparison, total: Comparison) -> Bools:
+    """Whether an area's figures miss its published total. A sum with a gap in it contradicts nothing."""
+    whole = _withheld(publication, table) + _withheld(publication, total) == 0
+    return np.asarray(whole & (table.published_sizes != total.published_sizes))
+
+
+def _off_parts(publication: ProtectedTables, name: str, parts: str, axes: Axes) -> Bools:
+    """Whether an area's table differs from the sum of those of its parts, again with no gap."""
+    geography = publication.geography
+    sums = (membership(geography, name) @ membership(geography, parts).T).sign()
+    own, others = publication.table(name, axes), publication.table(parts, axes)
+    whole = _withheld(publication, own) + sums @ _withheld(publication, others) == 0
+    return np.asarray(whole & (np.diff((sums @ others.published - own.published).indptr) > 0))
+
+
+def _withheld(publication: ProtectedTables, table: Comparison) -> Ints:
+    """How many of each area's non-zero counts are withheld."""
+    if not publication.withheld:
+        return np.zeros_like(table.sizes)
+    shown = row_sums(table.published, np.isin(table.published.data, publication.withheld, invert=True) * 1)
+    return np.diff(table.true.indptr) - shown
+
 
 RECONSTRUCTION, DIFFERENCING, MOVED = "reconstruction", "differencing_certainty", "moved_share"
 SLIVERS = ("overlays", "siblings")
@@ -66,23 +115,23 @@ class Recipe:
 
 
 @dataclass(frozen=True, repr=False)
-class Outcome:
+class TrialOutcome:
     """A run's scores, or why it has none."""
 
     scores: tuple[Score, ...] = ()
     failure: str = ""
 
 
-def attempt(data: Data, recipe: Recipe, seed: int) -> Outcome:
+def attempt(data: Data, recipe: Recipe, seed: int) -> TrialOutcome:
     """Never raises: an exception's text might hold a count, and a worker would write it to its log."""
     try:
-        return Outcome(tuple(each for each in _scores(data, recipe, seed) if not math.isnan(each.value)))
+        return TrialOutcome(tuple(each for each in _scores(data, recipe, seed) if not math.isnan(each.value)))
     except (UserError, CheckError) as error:
-        return Outcome(failure=f"seed {seed}: {error}")
+        return TrialOutcome(failure=f"seed {seed}: {error}")
     except Exception as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         place = f"{Path(frame.filename).name}, line {frame.lineno}"
-        return Outcome(failure=f"seed {seed}: {type(error).__name__} in {place}: {error}")
+        return TrialOutcome(failure=f"seed {seed}: {type(error).__name__} in {place}: {error}")
 
 
 def _scores(data: Data, recipe: Recipe, seed: int) -> Iterator[Score]:
@@ -97,7 +146,7 @@ def _scores(data: Data, recipe: Recipe, seed: int) -> Iterator[Score]:
         yield from _differencing(recipe, publication, attack)
 
 
-def _topdown(data: Data, recipe: Recipe, attack: Attack, seed: int) -> tuple[Publication, list[Score]]:
+def _topdown(data: Data, recipe: Recipe, attack: Attack, seed: int) -> tuple[ProtectedTables, list[Score]]:
     """A release holds its noisy measurements too, so a thorough attacker also fits them with a prior."""
     pipeline, rows = recipe.pipeline, []
     published = _simulate(data, recipe, pipeline.postprocess.estimator, seed)
@@ -133,10 +182,12 @@ def _design(recipe: Recipe, estimator: str) -> Design:
     return Design.of(recipe.pipeline.model_copy(update={"postprocess": postprocess}))
 
 
-def _other_method(data: Data, recipe: Recipe, attack: Attack, seed: int) -> tuple[Publication, list[Score]]:
+def _other_method(
+    data: Data, recipe: Recipe, attack: Attack, seed: int
+) -> tuple[ProtectedTables, list[Score]]:
     """The attacker has the tables that topdown measures in the smallest areas, as that method shows them."""
     schema, level, rows = recipe.pipeline.cells, recipe.pipeline.levels[-1], []
-    publication: Publication
+    publication: ProtectedTables
     if isinstance(recipe.method, Swapping):
         swapped, moved = recipe.method.swap(schema, data.geography, data.truth, seed)
         publication = Records.of(schema, data.geography, data.truth, swapped)
@@ -150,13 +201,13 @@ def _other_method(data: Data, recipe: Recipe, attack: Attack, seed: int) -> tupl
     return publication, rows
 
 
-def _differencing(recipe: Recipe, publication: Publication, attack: Attack) -> Iterator[Score]:
+def _differencing(recipe: Recipe, publication: ProtectedTables, attack: Attack) -> Iterator[Score]:
     geography, level = publication.geography, recipe.pipeline.levels[-1]
     kinds = (
-        list(differencing.between_overlays(geography, recipe.pipeline.geography.overlays)),
-        list(differencing.between_siblings(geography, attack.areas)),
+        list(risk.between_overlays(geography, recipe.pipeline.geography.overlays)),
+        list(risk.between_siblings(geography, attack.areas)),
     )
     for group, slivers in zip(SLIVERS, kinds, strict=True):
         count = sum(each.wholes.shape[0] for each in slivers)
-        clues = differencing.differences(publication, recipe.queries, slivers)
+        clues = risk.differences(publication, recipe.queries, slivers)
         yield Score(*attack_key(level, DIFFERENCING, group), count, certainty(clues))

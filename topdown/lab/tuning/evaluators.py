@@ -16,7 +16,7 @@ from topdown.engine.costs import estimate_costs
 from topdown.engine.simulation import Simulator
 from topdown.geography.tree import Geography
 from topdown.inputs.records import read_truth
-from topdown.lab.evaluation.publication import Records
+from topdown.lab.evaluation.comparison import Records
 from topdown.lab.evaluation.targets import score_target
 from topdown.lab.tuning.goals import Goal, Goals
 from topdown.pipeline.design import Design

@@ -19,7 +19,6 @@ from scipy.special import logsumexp, softmax
 from topdown.common.arrays import Bools, Floats
 from topdown.lab.tuning.approximation import Approximation
 
-
 _FLOOR = 0.01
 """Added to ratios and to variances, so that an error of zero has a logarithm."""
 _CEILING = 1e9

@@ -16,7 +16,7 @@ _FIT_COST, _CHANGE_COST, _BREACH_COST = 0.5, 1.0, 10.0
 """Per record of distance from the fit, from a published figure, and from that figure's bounds."""
 
 
-class Figures(NamedTuple):
+class AreaFigures(NamedTuple):
     """An area's published figures, and what they say of the counts behind them. Each is `(entries,)`."""
 
     values: Ints
@@ -38,7 +38,7 @@ def rebuild(entries: Ints, totals: Ints, random: np.random.Generator) -> Ints:
     return counts
 
 
-def rebuild_near(entries: Ints, figures: Figures, prior: Floats, random: np.random.Generator) -> Ints:
+def rebuild_near(entries: Ints, figures: AreaFigures, prior: Floats, random: np.random.Generator) -> Ints:
     """The same from figures that were changed or withheld, and so may contradict each other.
 
     The counts keep within every figure's bounds, differ least from the figures as published, and
@@ -49,7 +49,7 @@ def rebuild_near(entries: Ints, figures: Figures, prior: Floats, random: np.rand
     likely, fit = possible[fit >= _LEAST_FIT], fit[fit >= _LEAST_FIT]
     if len(likely):
         used, rows = np.unique(entries[:, likely], return_inverse=True)
-        own = Figures(*(each[used] for each in figures))  # type: ignore[arg-type]
+        own = AreaFigures(*(each[used] for each in figures))  # type: ignore[arg-type]
         exact = _nearest(fit, rows.reshape(len(entries), -1), own.values, random)
         point = minimise(_loosened(exact, own), False)
         counts[likely] = np.rint(fit if point is None else point[: 3 * len(fit)].reshape(3, -1).sum(axis=0))
@@ -104,7 +104,7 @@ def _nearest(fit: Floats, rows: Ints, totals: Ints, random: np.random.Generator)
     return Program(cost, most, starts, indices, np.ones(len(indices)), sums, sums)
 
 
-def _loosened(exact: Program, figures: Figures) -> Program:
+def _loosened(exact: Program, figures: AreaFigures) -> Program:
     """Each figure may be missed, at a cost: upward or downward, within its bounds or beyond them."""
     values, count = figures.values, len(figures.values)
     change, breach = np.where(figures.withheld, 0, _CHANGE_COST), np.full(count, _BREACH_COST)
