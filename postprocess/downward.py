@@ -1,7 +1,7 @@
 """The downward pass: split each parent's integer table among its children."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -11,16 +11,14 @@ from topdown.common.arrays import Counts, Floats, Ints
 from topdown.common.errors import CheckError
 from topdown.common.schema import Bounds
 from topdown.postprocess.bounds import Rows
-from topdown.postprocess.constraints import Constraints, each_family
 from topdown.postprocess.estimate.symmetry import Symmetry
-from topdown.postprocess.family import Objective, Region
+from topdown.postprocess.family import Constraints, Objective, Region, each_family
 from topdown.postprocess.fit import native
 from topdown.postprocess.fit.evidence import Evidence
-from topdown.postprocess.implications import Implication, swap_for_needs
-from topdown.postprocess.round import repair, top
-from topdown.postprocess.round.mending import obey
-from topdown.postprocess.round.rounding import number_chain, round_table
-from topdown.postprocess.round.stacks import Fitted, round_tables
+from topdown.postprocess.implications import Implication, obey, swap_for_needs
+from topdown.postprocess.round import repair
+from topdown.postprocess.round import repair as top
+from topdown.postprocess.round.rounding import Fitted, number_chain, round_table, round_tables
 
 _SLACK = 0.01
 """How far a fitted total may move while the cells are fitted, which absorbs the solver's tolerance."""
@@ -163,3 +161,33 @@ def _reference(objective: Objective, region: Region) -> tuple[Floats, bool]:
     from topdown.postprocess.fit import reference  # cvxpy takes a second to import, and is seldom needed.
 
     return reference.solve(objective, region)
+
+
+_MEANINGS = {
+    "native_failed": "the native solver reached its limit of work in {}. Unless another warning follows, "
+    "cvxpy finished the fit, and only time was lost",
+    "cvxpy_failed": "cvxpy could not solve {}. Unless another warning follows, the native solver finished "
+    "the fit, and only time was lost",
+    "fit_unfinished": "least squares stopped short of its optimum in {}, so those areas' counts may have "
+    "somewhat more error than the measurements allow. A less uneven privacy.split is easier to fit",
+    "rounding_widened": "no rounding to the nearest whole numbers met the rules in {}, so a few records "
+    "were moved between areas or cells to meet them",
+    "invariants_only": "no whole table near the measurements was found that meets the crossing rules of "
+    "{} at the top level. The counts that those rules tell apart come from the rules alone, and not from "
+    "the measurements, so every table that is finer than an invariant may be far from the truth. Run "
+    "again with fewer invariants",
+}
+
+
+def explain(events: Mapping[str, int]) -> list[str]:
+    """A sentence for each kind of event, and then what holds regardless. Nothing if there were none."""
+    sentences = []
+    for name, meaning in _MEANINGS.items():
+        if count := events.get(name):
+            text = meaning.format(f"{count:,} {'family' if count == 1 else 'families'} of areas")
+            sentences.append(f"Fallback {name}: {text}.")
+    if sentences:
+        sentences.append(
+            "The tables still add up and meet every rule, and the privacy guarantee is unchanged."
+        )
+    return sentences

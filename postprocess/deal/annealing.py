@@ -13,12 +13,25 @@ from itertools import count, pairwise
 import numpy as np
 
 from topdown.common.arrays import Floats, Ints
-from topdown.postprocess.deal.changing import change, copy, interchange
-from topdown.postprocess.deal.dispersion import dispersion
-from topdown.postprocess.deal.drawing import Offers
-from topdown.postprocess.deal.exchanging import exchange, shuffle
-from topdown.postprocess.deal.moves import Moves
+from topdown.postprocess.deal.changing import Offers, change, copy, interchange
+from topdown.postprocess.deal.exchanging import Moves, exchange, shuffle
 from topdown.postprocess.deal.records import Records, State, add_up
+
+
+def dispersion(counts: Floats, estimates: Floats, weights: Floats) -> float:
+    """The variance of the true counts of one query about a proportional share, over that of a random deal.
+
+    `counts`, `(areas, entries)`, are any deal's, and `estimates` are unbiased, with `weights`, `(areas,)`.
+    The result is a weighted method-of-moments estimate, and never under 1.
+    """
+    areas, entries = counts.sum(axis=1, keepdims=True), counts.sum(axis=0, keepdims=True)
+    total, noise = areas.sum(), 1 / weights[:, None]
+    expected = areas * entries / total
+    by_chance = expected * (1 - areas / total) * (1 - entries / total)
+    relevance = by_chance / (noise + by_chance) ** 2
+    seen, random = (np.vdot(relevance, each) for each in ((estimates - expected) ** 2 - noise, by_chance))
+    return max(float(seen / random), 1.0) if random > 0 else 1.0
+
 
 _FEWEST_ROUNDS, _MOST_ROUNDS, _ROUNDS_AT_UNIT_NOISE = 6, 20, 16
 """Rounds go with 1 / σ. What the fewest leave unfitted is lost in noise of σ = 3, and even without noise

@@ -10,18 +10,16 @@ from functools import cached_property
 
 import numpy as np
 
-from topdown.common.arrays import Counts, Floats
+from topdown.common.arrays import Counts, Floats, Ints
 from topdown.common.margins import Axis, Margin
 from topdown.common.schema import Bounds
-from topdown.postprocess.deal import bundles
 from topdown.postprocess.deal.annealing import Annealing
-from topdown.postprocess.deal.bounded import Bounded, unbounded
-from topdown.postprocess.deal.drawing import Offers, to_cells, value_shares, with_twins
-from topdown.postprocess.deal.moves import Moves, classes_by, plan_moves
-from topdown.postprocess.deal.pooling import Pooled
+from topdown.postprocess.deal.changing import Offers, to_cells, value_shares, with_twins
+from topdown.postprocess.deal.exchanging import Moves, classes_by, plan_moves
 from topdown.postprocess.deal.records import (
     AREA,
     CORE,
+    Bounded,
     Coding,
     Records,
     State,
@@ -29,8 +27,76 @@ from topdown.postprocess.deal.records import (
     code,
     to_counts,
     to_records,
+    unbounded,
 )
 from topdown.postprocess.deal.zeros import Zeros
+from topdown.postprocess.pooling import Pooled
+
+# JOINED: Large areas are fitted in bundles of alike records, so that work and memory stop growing with them.
+# JOINED:
+# JOINED: The first stage moves all the records in large bundles. Each later one moves smaller bundles: those that
+# JOINED: were too few to make a large one, and the contents of a sample of the large ones. The last moves single
+# JOINED: records. A small area has only that stage.
+
+
+RATIO = 8
+"""The bundles of a stage hold so many of the next stage's."""
+_FEWEST, _MOST = 2**15, 2**19
+"""The range of `capacity`. The fewest keep the sampling error of an unmeasured share under 1%, and the
+most take a few seconds to fit."""
+_PER_ESTIMATE = 256
+"""Within that range, the bundles for each estimate to be met. Fewer would leave small entries without."""
+_NEEDED_PER_ESTIMATE = 4
+"""With fewer records than this to an estimate, nearly every bundle would have to be opened again."""
+_SURPLUS = 4
+"""A bundle is opened with so many times the share of its entry that must leave, as not all find a place."""
+
+
+def capacity(estimates: int) -> int:
+    """About how many bundles a stage moves, to fit so many estimates in all."""
+    return max(min(max(_PER_ESTIMATE * estimates, _FEWEST), _MOST), _NEEDED_PER_ESTIMATE * estimates)
+
+
+def bundle_sizes(records: int, most: int) -> list[int]:
+    """The size of the bundles in each stage. The first stage has at most `most` of them."""
+    sizes = [1]
+    while records // sizes[0] > most:
+        sizes.insert(0, sizes[0] * RATIO)
+    return sizes
+
+
+def to_move(counts: Ints, size: int, leaving: Floats, most: int, rng: np.random.Generator) -> Ints:
+    """How many bundles of `size` each row of a table gives to a stage that is not the first.
+
+    `leaving` is, for each row, the largest share of any of its entries that is in excess.
+    """
+    larger, rest = np.divmod(counts, size * RATIO)
+    # All are opened if there is room. Otherwise a small sample does, beside those that are wanted.
+    sampled = 1 if RATIO * larger.sum() <= most else most / RATIO**2 / larger.sum()
+    wanted = _SURPLUS * leaving
+    wanted *= min(1, most / RATIO / max(float(wanted @ larger), 1))
+    return np.asarray(rest // size + RATIO * rng.binomial(larger, np.minimum(sampled + wanted, 1)))
+
+
+def deal_at_random(parent: Counts, children: Counts, size: int, rng: np.random.Generator) -> Counts:
+    """The parent's records dealt to the children, in bundles of up to `size`.
+
+    The parent's `areas` give its rows' core cells, and `children` is a table of the same core cells.
+    """
+    whole, rest = np.divmod(parent.counts, size)
+    rows = np.concatenate([np.repeat(np.arange(len(whole)), whole), np.flatnonzero(rest)])
+    counts = np.concatenate([np.full(whole.sum(), size), rest[rest > 0]])
+    order = rng.permutation(len(rows))
+    order = order[np.argsort(parent.areas[rows[order]], kind="stable")]
+    takers = np.argsort(children.cells, kind="stable")
+    # Both now run through the core's cells in the same order, so a cut in either ends a piece.
+    given, taken = np.cumsum(counts[order]), np.cumsum(children.counts[takers])
+    ends = np.union1d(given, taken)
+    return Counts(
+        children.areas[takers[np.searchsorted(taken, ends)]],
+        parent.cells[rows[order[np.searchsorted(given, ends)]]],
+        np.diff(ends, prepend=0),
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,12 +111,12 @@ class Family:
 
     @property
     def capacity(self) -> int:
-        return bundles.capacity(self.estimates.means.size)
+        return capacity(self.estimates.means.size)
 
     def bundle_sizes(self, new: bool) -> list[int]:
         """Records that are `new` start far from their estimates, so they have one more stage."""
-        most = self.capacity // bundles.RATIO if new else self.capacity
-        return bundles.bundle_sizes(int(self.core.counts.sum()), most)
+        most = self.capacity // RATIO if new else self.capacity
+        return bundle_sizes(int(self.core.counts.sum()), most)
 
     def generator(self) -> np.random.Generator:
         """Its random numbers follow from its estimates, so a replay repeats them on any worker."""
@@ -78,7 +144,7 @@ class Dealer:
         """The table of an area of the top level."""
         rng, shape = area.generator(), self.core.attribute_sizes
         shares, sizes = value_shares(shape, self.queries, area.estimates.means), area.bundle_sizes(new=True)
-        pieces = bundles.deal_at_random(area.core._replace(areas=area.core.cells), area.core, sizes[0], rng)
+        pieces = deal_at_random(area.core._replace(areas=area.core.cells), area.core, sizes[0], rng)
         table = pieces._replace(cells=to_cells(self.zeros.draw(pieces.cells, shares, rng), shape))
         offers = Offers.of(shares, classes_by(shape, self.fixed))
         interchanged = sorted({axis.attribute for axis in self.fixed}) if self.crossing else []
@@ -89,7 +155,7 @@ class Dealer:
         rng, sizes = family.generator(), family.bundle_sizes(new=False)
         parent = parent._replace(areas=self.core.entries(parent.cells))
         parent = with_twins(parent, family.core, self.zeros, rng)
-        table = bundles.deal_at_random(parent, family.core, sizes[0], rng)
+        table = deal_at_random(parent, family.core, sizes[0], rng)
         all_in_one = family.core.areas[0] == family.core.areas[-1]
         if all_in_one or not len(self._moves.keys):
             return table.summed()
@@ -121,7 +187,7 @@ class Dealer:
             state, moved = self._state(table, rows, family, size), table.counts // size
             if size < sizes[0]:
                 leaving = self._leaving(rows, state.excess * size, family.estimates.means)
-                moved = bundles.to_move(table.counts, size, leaving, family.capacity, rng)
+                moved = to_move(table.counts, size, leaving, family.capacity, rng)
             records = rows if (moved == 1).all() else np.repeat(rows, moved, axis=0)
             if len(records):
                 anneal(Annealing(records, state, [margin.size for margin in self.queries], size == 1, rng))

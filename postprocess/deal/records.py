@@ -8,16 +8,52 @@ After changing one, delete this folder's `__pycache__`.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import sparse
 
 from topdown.common.arrays import Bools, Counts, Floats, Ints
 from topdown.common.margins import Margin
+from topdown.common.schema import Bounds, common_classes
+from topdown.postprocess.bounds import Rows
 from topdown.postprocess.compiled import compiled, inner
-from topdown.postprocess.deal.chance import Bits
 from topdown.postprocess.deal.zeros import Zeros
+from topdown.postprocess.implications import Implication
+
+Bits = NDArray[np.uint64]
+_STEP, _FIRST, _SECOND = (np.uint64(k) for k in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+_EXPONENTIAL = -np.log((np.arange(4096) + 0.5) / 4096).astype(np.float32)
+
+
+@inner
+def random_bits(seed: int, number: int) -> int:
+    """The 62 bits at a place in a stream, by SplitMix64 (Steele, Lea and Flood, 2014)."""
+    bits = np.uint64(seed) + np.uint64(number) * _STEP
+    bits = (bits ^ (bits >> np.uint64(30))) * _FIRST
+    bits = (bits ^ (bits >> np.uint64(27))) * _SECOND
+    return np.int64((bits ^ (bits >> np.uint64(31))) >> np.uint64(2))  # type: ignore[return-value]
+
+
+@inner
+def below(bits: int, size: int) -> int:
+    """A number under `size`, from the top 31 of the bits."""
+    return (bits >> 31) * size >> 31
+
+
+@inner
+def tolerated(bits: int, temperature: float) -> float:
+    """The rise in error that Metropolis's rule accepts this time, from the lowest 12 of the bits."""
+    return temperature * _EXPONENTIAL[bits & 4095]  # type: ignore[no-any-return]
+
+
+@inner
+def scatter(key: int, table_bits: int) -> int:
+    """A key's place in a table of 2^table_bits places, by Fibonacci hashing."""
+    return np.uint64(key) * _STEP >> np.uint64(64 - table_bits)  # type: ignore[return-value]
+
 
 Records = NDArray[np.uint32]
 CORE, AREA = -2, -1
@@ -167,3 +203,44 @@ def shift(room: Room, area: int, source: int, target: int) -> bool:
             if room.spare[area, room.rows[k], side] < 0:
                 return False
     return True
+
+
+@dataclass(frozen=True, eq=False)
+class Bounded:
+    """A level's `Rows`, and after them the two sides of each if_any rule."""
+
+    kinds: Ints
+    """`(core cells,)`: cells of one kind lie in the same rows."""
+    members: sparse.csr_array
+    """`(kinds, rows)`."""
+
+    @staticmethod
+    def of(rows: Rows, implications: Sequence[Implication]) -> "Bounded":
+        sides = np.array([side for each in implications for side in (each.if_any, each.then_some)], np.int64)
+        sides = sides.reshape(-1, len(rows.atoms))
+        kinds = common_classes(len(rows.atoms), [rows.atoms, *sides])
+        examples = np.unique(kinds, return_index=True)[1]
+        members = sparse.hstack([rows.members[rows.atoms[examples]], sparse.csr_array(sides.T[examples])])
+        return Bounded(kinds, sparse.csr_array(members))
+
+    def room(self, core: Counts, bounds: Bounds, size: int) -> Room:
+        """The room that areas with these core tables have, in bundles of `size`.
+
+        An if_any rule is kept as it stands: an area that has some of `then_some` keeps one, and any other
+        takes in no more of `if_any`.
+        """
+        areas, given = bounds.low.shape
+        sums = core.margin(areas, self.kinds, self.members.shape[0]) @ self.members
+        low, high = np.zeros(sums.shape), np.full(sums.shape, np.inf)
+        low[:, :given], high[:, :given] = bounds
+        has_some = sums[:, given + 1 :: 2] > 0
+        low[:, given + 1 :: 2] = has_some
+        high[:, given::2] = np.where(has_some, np.inf, sums[:, given::2])
+        spare = np.floor(np.stack([sums - low, high - sums], axis=-1) / size)
+        starts, rows = self.members.indptr.astype(np.int64), self.members.indices.astype(np.int64)
+        return Room(self.kinds, starts, rows, spare)
+
+
+def unbounded() -> Room:
+    nothing = np.zeros(0, np.int64)
+    return Room(nothing, nothing, nothing, np.zeros((0, 0, 2)))

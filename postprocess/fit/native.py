@@ -10,12 +10,300 @@ on rows enter through an augmented Lagrangian.
 This module bounds the work. `sweeps` has the compiled loops.
 """
 
+import math
+from typing import NamedTuple
+
 import numpy as np
 
-from topdown.common.arrays import Floats
+from topdown.common.arrays import Floats, Ints
+from topdown.postprocess.compiled import compiled, inner
 from topdown.postprocess.family import Objective, Region
-from topdown.postprocess.fit.state import State
-from topdown.postprocess.fit.sweeps import descend
+
+
+class State(NamedTuple):
+    """All that one sweep hands to the next."""
+
+    moving: Floats
+    """All that is linear in the table, and so moves with its momentum. The next three are views of it."""
+    table: Floats
+    """`(cells, children)`."""
+    products: Floats
+    """`(sums of the layout, children)`: those of a cell add up to its entry of H times the table."""
+    sums: Floats
+    """`(rows + 1, children)`."""
+    previous: Floats
+    """`moving`, as the sweep before left it."""
+    curvature: Floats
+    """`(cells, children)`: the diagonal of H, kept positive. It sets the length of steps, not the optimum."""
+    penalties: Floats
+    """`(rows, children)`, as are the next two."""
+    multipliers: Floats
+    aims: Floats
+    """A row is pulled towards its aim, which is a point within its bounds less its scaled multiplier."""
+    prices: Floats
+    """`(cells,)`: the multipliers of the parent's counts."""
+    order: Ints
+    """`(cells,)`: the active cells come first, in the order of their turns."""
+    history: Floats
+    """`(2, sweeps)`: the length of the table's path so far, and the fall of the objective per count."""
+    scratch: Floats
+    """`(3, children)`, for one cell's turn."""
+    counters: Ints
+    """The shuffle's seed, the number of active cells, and the sweeps since momentum was last dropped."""
+
+    @staticmethod
+    def of(objective: Objective, region: Region, sweeps: int) -> "State":
+        (cells, children), layout = objective.linear.shape, objective.layout
+        first_row = cells + len(layout.classes)
+        moving = np.zeros((first_row + len(region.low) + 1, children))
+        curvature = _curvature(objective)
+        return State(
+            moving=moving,
+            table=moving[:cells],
+            products=moving[cells:first_row],
+            sums=moving[first_row:],
+            previous=np.zeros(moving.shape),
+            curvature=curvature,
+            penalties=_penalties(curvature[0], region),
+            multipliers=np.zeros(region.low.shape),
+            aims=np.zeros(region.low.shape),
+            prices=np.zeros(cells),
+            order=np.arange(cells),
+            history=np.empty((2, sweeps)),
+            scratch=np.empty((3, children)),
+            counters=np.array([1, cells, 0]),
+        )
+
+
+def _curvature(objective: Objective) -> Floats:
+    by_class = (
+        objective.coefficients.diagonal(0, 2, 3)[objective.kinds].sum(axis=1).T + objective.total_weights
+    )
+    largest = by_class.max() or 1.0
+    by_class[by_class <= 1e-12 * largest] = largest  # Nothing measures these, up to rounding error.
+    return np.asarray(by_class[objective.layout.classes[objective.layout.entry[0]]])
+
+
+def _penalties(curvatures: Floats, region: Region) -> Floats:
+    """As stiff as a child's first cell, or as the softest of its siblings, one of which must move with it."""
+    if not len(region.low):
+        return np.zeros(region.low.shape)
+    least = np.sort(curvatures)[:2].max()
+    return np.where((region.low > 0) | (region.high < np.inf), np.maximum(curvatures, least), 0.0)
+
+
+TOLERANCE = 2e-3
+"""The estimated distance from the optimum at which to stop, in records: the root mean square over the
+counts that still move. Rounding moves them a hundred times as far."""
+_FASTEST, _SLOWEST = 0.2, 0.99
+"""The estimated rate is kept between these: a quick start can hide a slow end, and a series must converge."""
+_LONG, _LAST_GAIN = 1 / 20, 0.1
+"""Past this share of its sweeps, a descent also stops once its second half has gained little for each count:
+a share of `_LAST_GAIN` that grows to all of it. The objective is half a χ², so what is left is then a small
+part of the counts' standard errors. That ends the drift in what a lopsided split all but leaves
+unmeasured."""
+_MANY_CELLS, _RUN = 20_000, 8
+"""So many cells are shuffled in runs of a cache line. Longer runs share margins, which slows the descent."""
+_STILL = 1e-10
+"""A smaller change is the rounding error of a count that stays where it is."""
+_PLAIN_SWEEPS = 4
+"""Most families of blocks are solved by then, with no momentum. It then has as long to prove itself."""
+_REVISIT = 8
+"""Cells that did not move are passed over, but for one sweep in this many. In a sparse table most are so."""
+_LAGGING = 10
+"""A row lags if it is this many steps' lengths from its bounds."""
+_PATIENCE, _LAST_DOUBLING = 16, 512
+"""A lagging row's penalty doubles once in so many sweeps, up to this one. Then the method must settle."""
+
+_TOTALS = -1
+"""The last row of `State.sums` holds the children's totals."""
+_SLOPE, _GIVE, _BEST = range(3)
+"""The rows of `State.scratch`."""
+_SEED, _ACTIVE, _MOMENTUM = range(3)
+"""The places in `State.counters`."""
+
+
+@compiled
+def descend(objective: Objective, region: Region, state: State, first: int, stop: int) -> bool:
+    """Make the sweeps `first` to `stop`, and say whether the table has converged."""
+    counters, cells = state.counters, len(state.order)
+    for sweep in range(first, stop):
+        complete = sweep <= _PLAIN_SWEEPS or sweep % _REVISIT == 0 or counters[_ACTIVE] == cells
+        if complete:
+            counters[_ACTIVE] = cells
+            for j in range(cells):
+                state.order[j] = j
+        momentum = counters[_MOMENTUM] / (counters[_MOMENTUM] + 3)
+        _push(state.moving, state.previous, momentum)
+        _shuffle(state.order, counters)
+        step, gain, downhill, movers = _sweep(objective, region, state, sweep == 0)
+        excess, strain = _update_rows(region, state, step, sweep, 1 - momentum if sweep else 0.0)
+        # Momentum is dropped when it leads uphill, or when the rows have more to do than the table.
+        uphill = downhill < 0 and counters[_MOMENTUM] >= _PLAIN_SWEEPS
+        dropped = uphill or gain < strain or sweep < _PLAIN_SWEEPS
+        counters[_MOMENTUM] = 0 if dropped else counters[_MOMENTUM] + 1
+        if _is_near(state.history, sweep, step, gain / max(movers, 1), excess):
+            if complete:
+                return True
+            counters[_ACTIVE] = cells
+    return False
+
+
+@inner
+def _push(moving: Floats, previous: Floats, momentum: float) -> None:
+    for k in range(moving.shape[0]):
+        for i in range(moving.shape[1]):
+            here = moving[k, i]
+            moving[k, i] += momentum * (here - previous[k, i])
+            previous[k, i] = here
+
+
+@inner
+def _shuffle(order: Ints, counters: Ints) -> None:
+    """By Lehmer's generator from a fixed seed, so that the same problem always gets the same answer."""
+    seed, run = counters[_SEED], _RUN if counters[_ACTIVE] > _MANY_CELLS else 1
+    for k in range(1, counters[_ACTIVE] // run):
+        seed = seed * 48271 % 2147483647
+        other = seed * (k + 1) // 2147483648
+        for a in range(k * run, (k + 1) * run):
+            b = a - (k - other) * run
+            order[a], order[b] = order[b], order[a]
+    counters[_SEED] = seed
+
+
+@inner
+def _sweep(
+    objective: Objective, region: Region, state: State, starting: bool
+) -> tuple[float, float, float, int]:
+    """Share out each active cell in turn, and keep active those that move. `starting` projects the start.
+
+    Gives the length of the step from the last sweep's table, the objective's fall along that step and
+    along the momentum's part of it, and the number of counts that moved.
+    """
+    table, scratch, order = state.table, state.scratch, state.order
+    squares, movers, gain, downhill, active = 0.0, 0, 0.0, 0.0, 0
+    for k in range(state.counters[_ACTIVE]):
+        j, before = order[k], movers
+        _slopes(objective, region, state, j)
+        for i in range(table.shape[1]):
+            # `give` is how far a count moves for a unit of price, and `best` is where it stands at none.
+            give = region.open[j, i] / scratch[_GIVE, i]
+            best = objective.start[j, i] if starting else table[j, i] - scratch[_SLOPE, i] * give
+            scratch[_GIVE, i], scratch[_BEST, i] = give, best * region.open[j, i]
+        if len(region.parent):
+            state.prices[j] = _price(scratch, region.parent[j], state.prices[j])
+        for i in range(table.shape[1]):
+            count = scratch[_BEST, i] + state.prices[j] * scratch[_GIVE, i]
+            count = count if count > 0 else 0.0
+            change, step = count - table[j, i], count - state.previous[j, i]
+            if abs(change) + abs(step) > _STILL:
+                _move(objective, region, state, j, i, change)
+                squares += step * step
+                movers += 1
+                gain += change * step * state.curvature[j, i] * (count > 0)
+                downhill += change * (step - change) * state.curvature[j, i] * (count > 0)
+        if movers > before:
+            order[active] = j
+            active += 1
+    state.counters[_ACTIVE] = active
+    return math.sqrt(squares / movers) if movers else 0.0, gain, downhill, movers
+
+
+@inner
+def _slopes(objective: Objective, region: Region, state: State, j: int) -> None:
+    """The first and second derivatives of the augmented Lagrangian by each child's cell `j`."""
+    scratch, entry, children = state.scratch, objective.layout.entry, state.scratch.shape[1]
+    for i in range(children):
+        scratch[_SLOPE, i] = objective.total_weights[i] * state.sums[_TOTALS, i] - objective.linear[j, i]
+        scratch[_GIVE, i] = state.curvature[j, i]
+    for part in range(len(entry)):
+        e = np.uint64(entry[part, j])
+        for i in range(children):
+            scratch[_SLOPE, i] += state.products[e, i]
+    for layer in range(len(region.rows)):
+        row = region.rows[layer, j]
+        if row >= 0:
+            for i in range(children):
+                scratch[_SLOPE, i] += state.penalties[row, i] * (state.sums[row, i] - state.aims[row, i])
+                scratch[_GIVE, i] += state.penalties[row, i]
+
+
+@inner
+def _price(scratch: Floats, count: int, price: float) -> float:
+    """The price at which Σ max(best + price * give, 0) is `count`, by Newton's method from a guess."""
+    children, before, everyone = scratch.shape[1], -1, False
+    for _ in range(children + 3):
+        held, give, holders = 0.0, 0.0, 0
+        for i in range(children):
+            holds = everyone | (scratch[_BEST, i] + price * scratch[_GIVE, i] > 0)
+            held += holds * scratch[_BEST, i]
+            give += holds * scratch[_GIVE, i]
+            holders += holds
+        if holders == before:
+            break
+        if holders:
+            price = (count - held) / give
+        before = -1 if everyone or not holders else holders
+        everyone = not holders  # The guess was too low for anybody, so start again from all the children.
+    return price
+
+
+@inner
+def _move(objective: Objective, region: Region, state: State, j: int, child: int, change: float) -> None:
+    """Change one count, and all that is linear in it. Unsigned indices spare a test for negative ones."""
+    layout, i, kind = objective.layout, np.uint64(child), np.uint64(objective.kinds[child])
+    state.table[j, i] += change
+    state.sums[_TOTALS, i] += change
+    for part in range(len(layout.entry)):
+        e = np.uint64(layout.entry[part, j])
+        own = np.uint64(layout.classes[e])
+        for f in range(np.uint64(layout.start[e]), np.uint64(layout.stop[e])):
+            state.products[f, i] += (
+                change * objective.coefficients[kind, part, own, np.uint64(layout.classes[f])]
+            )
+    for layer in range(len(region.rows)):
+        if region.rows[layer, j] >= 0:
+            state.sums[region.rows[layer, j], i] += change
+
+
+@inner
+def _update_rows(region: Region, state: State, step: float, sweep: int, pace: float) -> tuple[float, float]:
+    """Update the multipliers. Gives the largest distance of a row from its point, and the penalty of all.
+
+    The multipliers integrate the rows' excess, so under momentum they would swing ever wider at full `pace`.
+    """
+    worst, strain, may_double = 0.0, 0.0, sweep % _PATIENCE == _PATIENCE - 1 and sweep < _LAST_DOUBLING
+    for row in range(len(region.low)):
+        for i in range(region.low.shape[1]):
+            point = state.sums[row, i] + state.multipliers[row, i]
+            point = min(max(point, region.low[row, i]), region.high[row, i])
+            excess = state.sums[row, i] - point
+            state.multipliers[row, i] += pace * excess
+            if may_double and abs(excess) > _LAGGING * step + TOLERANCE:
+                # The table has settled while this row has not, so its multiplier must move faster.
+                state.penalties[row, i] *= 2
+                state.multipliers[row, i] /= 2
+            state.aims[row, i] = point - state.multipliers[row, i]
+            worst, strain = max(worst, abs(excess)), strain + state.penalties[row, i] * excess**2
+    return worst, strain
+
+
+@inner
+def _is_near(history: Floats, sweep: int, step: float, gain: float, excess: float) -> bool:
+    """Record a sweep, and say whether the optimum is near. The distance that is left is estimated by
+    continuing the last two quarters of the path as a geometric series."""
+    path, fall = history[0], history[1]
+    path[sweep], fall[sweep] = (path[sweep - 1] + step, fall[sweep - 1] + abs(gain)) if sweep else (0.0, 0.0)
+    if sweep < 2:
+        return False
+    quarter = (sweep + 2) // 4
+    last, earlier = path[sweep] - path[sweep - quarter], path[sweep - quarter] - path[sweep - 2 * quarter]
+    ratio = last / earlier if last < _SLOWEST * earlier else _SLOWEST
+    if last * max(ratio, _FASTEST) / (1 - ratio) <= TOLERANCE and excess <= TOLERANCE:
+        return True
+    spent = sweep / len(path)
+    return spent >= _LONG and max(fall[sweep] - fall[sweep // 2], excess) <= _LAST_GAIN * spent * spent
+
 
 _LEAST_SWEEPS, _MOST_SWEEPS = 300, 2_000
 _WORK = 300_000_000

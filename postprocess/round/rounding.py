@@ -6,16 +6,64 @@ integers. The simplex method's time grows about as the square of the program, so
 only the choices that are in doubt.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from topdown.common.arrays import Floats, Ints
 from topdown.postprocess.family import Region
-from topdown.postprocess.round import tiles
-from topdown.postprocess.round.beliefs import Beliefs
-from topdown.postprocess.round.choices import Choices, Fractions
-from topdown.postprocess.round.highs import minimise_whole
+from topdown.postprocess.round.choices import WHOLE, Beliefs, Choices, Fractions
+from topdown.postprocess.round.highs import minimise, minimise_whole
+
+# JOINED: A large family's rounding program, solved a tile of cells and children at a time.
+# JOINED:
+# JOINED: The simplex method's time grows about as the square of the choices. So each tile is first solved with
+# JOINED: all others held still. That keeps the point feasible, and leaves at most one fractional choice for each
+# JOINED: row that the tile touches. Those left are tiled again, and the last tile holds them all, so it ends whole.
+
+
+TILE = 1_000
+"""The choices in a tile. A program with no more than twice as many is solved whole, and so exactly."""
+
+
+def minimise_in_tiles(choices: Choices, fractions: Fractions) -> Floats | None:
+    """A whole point near the optimum, starting from the fractions themselves."""
+    point, free, size = fractions.values.copy(), np.arange(len(fractions.values)), TILE
+    while len(free) > 2 * size:
+        sums = choices.sums(point)
+        for tile in _tiles(fractions.cells[free], fractions.children[free], size):
+            _improve(choices, free[tile], point, sums)
+        left = free[point[free] % 1 != 0]
+        free, size = left, size * 2 if 2 * len(left) > len(free) else size
+    decided = minimise_whole(choices.program(free, point, choices.sums(point))[0])
+    if decided is None:
+        return None
+    point[free] = decided
+    return point
+
+
+def _improve(choices: Choices, tile: Ints, point: Floats, sums: Floats) -> None:
+    """Move one tile of the point to its best vertex, and keep the rows' sums up to date."""
+    program, rows, own = choices.program(tile, point, sums)
+    # The start is feasible only to the tolerance of least squares.
+    program = program._replace(low=np.minimum(program.low, own), high=np.maximum(program.high, own))
+    if (found := minimise(program, integer=False)) is not None:
+        point[tile] = np.where(np.abs(found - found.round()) < WHOLE, found.round(), found)
+        sums[rows] += np.bincount(program.rows, point[tile].repeat(np.diff(program.starts))) - own
+
+
+def _tiles(cells: Ints, children: Ints, size: int) -> list[Ints]:
+    """Sets of about `size` choices that touch few rows, since they are as near square as can be."""
+    children = np.unique(children, return_inverse=True)[1]
+    count = int(children.max()) + 1
+    density = len(cells) / count / len(np.unique(cells))
+    bands = children * max(1, round(count / math.sqrt(size / density))) // count
+    order = np.lexsort((cells, bands))
+    each_band = np.split(order, np.flatnonzero(np.diff(bands[order])) + 1)
+    return [tile for band in each_band for tile in np.array_split(band, max(1, round(len(band) / size)))]
+
 
 _TRIES = 10
 """Each refines the beliefs further. Small families nearly always need one, and a county's tracts two."""
@@ -60,7 +108,7 @@ def _attempts(fractions: Fractions, region: Region, chain: Ints) -> Iterator[Flo
         beliefs.refine(choices, _REINFORCEMENT * tried)
         count = _FEWEST + int((tried + 1) * _SHARE * len(choices.cost))
         yield _decide(choices, beliefs.values, min(count, _MOST))
-    yield tiles.minimise_in_tiles(fractions.choices(region, chain), fractions)
+    yield minimise_in_tiles(fractions.choices(region, chain), fractions)
 
 
 def _decide(choices: Choices, beliefs: Floats, count: int) -> Floats | None:
@@ -78,3 +126,78 @@ def _decide(choices: Choices, beliefs: Floats, count: int) -> Floats | None:
     point[free] = decided
     sums = choices.sums(point)
     return point if ((choices.low <= sums) & (sums <= choices.high)).all() else None
+
+
+# JOINED: Small families are rounded several at a time, since a program costs more to set up than to solve.
+# JOINED:
+# JOINED: Their tables are stacked one above the other, as if they were one family with the cells of all. They
+# JOINED: share no row and no margin, so each is rounded as it would be alone.
+
+
+_STACK = 16_000
+"""The counts in a stack. Some twenty families of blocks leave HiGHS a few hundred choices."""
+
+
+class Fitted(NamedTuple):
+    """A family's fitted table `(cells, children)`, its region, and the schema's number of each cell."""
+
+    table: Floats
+    region: Region
+    cells: Ints
+
+
+def round_tables(families: Sequence[Fitted], chain: Ints) -> list[Ints | None]:
+    """`round_table` for each family, or None if its stack had no rounding. `chain` is of all cells."""
+    rounded: list[Ints | None] = [None] * len(families)
+    for numbers in _stacks([family.table.shape for family in families]):
+        stack = [families[k] for k in numbers]
+        lengths = [len(family.cells) for family in stack]
+        own = chain.take(np.concatenate([family.cells for family in stack]), axis=1)
+        own += np.repeat(np.arange(len(stack)) * (own.max() + 1), lengths)
+        if (whole := round_table(*_stacked(stack), own)) is not None:
+            for k, stop, length in zip(numbers, np.cumsum(lengths).tolist(), lengths, strict=True):
+                rounded[k] = whole[stop - length : stop, : families[k].table.shape[1]]
+    return rounded
+
+
+def _stacks(shapes: Sequence[tuple[int, ...]]) -> Iterator[list[int]]:
+    """Families of about as many children go together, so that little of a stack is padding."""
+    stack: list[int] = []
+    height = 0
+    for k in sorted(range(len(shapes)), key=lambda k: shapes[k][1]):
+        cells, children = shapes[k]
+        if stack and (height + cells) * children > _STACK:
+            yield stack
+            stack, height = [], 0
+        stack.append(k)
+        height += cells
+    if stack:
+        yield stack
+
+
+def _stacked(stack: Sequence[Fitted]) -> tuple[Floats, Region]:
+    """A family with too few children gets more, which are empty and have no bounds."""
+    regions = [family.region for family in stack]
+    cells, rows = sum(len(region.open) for region in regions), sum(len(region.low) for region in regions)
+    children, layers = (
+        max(region.open.shape[1] for region in regions),
+        max(len(each.rows) for each in regions),
+    )
+    table = np.zeros((cells, children))
+    whole = Region(
+        parent=np.concatenate([region.parent for region in regions]),
+        open=np.zeros(table.shape, bool),
+        rows=np.full((layers, cells), -1),
+        low=np.zeros((rows, children)),
+        high=np.full((rows, children), np.inf),
+    )
+    cell = row = 0
+    for own, region, _ in stack:
+        own_cells, own_rows = slice(cell, cell + len(own)), slice(row, row + len(region.low))
+        real = slice(own.shape[1])
+        table[own_cells, real], whole.open[own_cells, real] = own, region.open
+        if len(region.low):
+            whole.rows[: len(region.rows), own_cells] = np.where(region.rows < 0, -1, region.rows + row)
+            whole.low[own_rows, real], whole.high[own_rows, real] = region.low, region.high
+        cell, row = own_cells.stop, own_rows.stop
+    return table, whole

@@ -6,10 +6,8 @@ from scipy.special import digamma, gammaln
 from worlds import World, make_world, random_split, random_where
 
 from topdown.common.arrays import Counts
+from topdown.postprocess.bayes import Gaussians, Mixture, NoisySums, Tilted, expected_sizes, moments
 from topdown.postprocess.estimate.observed import Observed
-from topdown.postprocess.prior.cells import moments
-from topdown.postprocess.prior.sums import Gaussians, NoisySums
-from topdown.postprocess.prior.totals import Mixture, Tilted, expected_sizes
 
 BAYES = {"postprocess.estimator": "bayes"}
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from topdown.postprocess.family import Region
-from topdown.postprocess.round import rounding, tiles
-from topdown.postprocess.round.rounding import number_chain, round_table
-from topdown.postprocess.round.stacks import Fitted, round_tables
+from topdown.postprocess.round import rounding
+from topdown.postprocess.round import rounding as tiles
+from topdown.postprocess.round.rounding import Fitted, number_chain, round_table, round_tables
 
 CHAIN = number_chain(np.array([[0, 0, 0, 0], [0, 0, 0, 1]]))
 FIRST_TWO = np.array([[0, 0, -1, -1]])

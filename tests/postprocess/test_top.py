@@ -7,7 +7,7 @@ import pytest
 from worlds import check_tables, make_world
 
 import topdown
-from topdown.postprocess.round import top
+from topdown.postprocess.round import repair
 
 PAIRS = ["".join(pair) for pair in itertools.combinations("abcd", 2)]
 
@@ -36,7 +36,7 @@ def test_all_two_way_margins_are_met_and_make_the_tables_no_worse(mean):
 
 
 def test_a_search_that_fails_is_a_refusal_before_any_noise(tmp_path, monkeypatch):
-    monkeypatch.setattr(top, "walk", lambda *problem: None)
+    monkeypatch.setattr(repair, "walk", lambda *problem: None)
     world = crossed(2)
     with pytest.raises(topdown.UserError, match=r"they cross.*fewer invariants"):
         topdown.run(world.settings, tmp_path / "out", **world.frames, workers=1)
@@ -44,8 +44,10 @@ def test_a_search_that_fails_is_a_refusal_before_any_noise(tmp_path, monkeypatch
 
 
 def test_a_search_that_fails_after_the_draw_falls_back_on_the_rehearsed_table(tmp_path, monkeypatch, caplog):
-    search = top._by_search
-    monkeypatch.setattr(top, "_by_search", lambda near, region: None if near.any() else search(near, region))
+    search = repair._by_search
+    monkeypatch.setattr(
+        repair, "_by_search", lambda near, region: None if near.any() else search(near, region)
+    )
     world = crossed(3)
     topdown.run(world.settings, tmp_path / "out", **world.frames, workers=1, seed=1)
     check_tables(world, world.published(tmp_path / "out", "level1"))

@@ -8,8 +8,7 @@ from worlds import check_tables, make_world, random_rules, random_world
 
 from topdown.common.errors import UserError
 from topdown.postprocess import downward
-from topdown.postprocess.fallbacks import explain
-from topdown.postprocess.round import stacks
+from topdown.postprocess.downward import explain
 
 
 @pytest.fixture

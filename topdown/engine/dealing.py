@@ -10,10 +10,10 @@ from topdown.common.arrays import Counts, Ints, run_starts
 from topdown.common.schema import Bounds
 from topdown.geography.batches import Areas
 from topdown.pipeline.design import Design
-from topdown.postprocess.deal.bounded import Bounded
 from topdown.postprocess.deal.dealer import Dealer, Family
-from topdown.postprocess.deal.pooling import Pooled, pool
+from topdown.postprocess.deal.records import Bounded
 from topdown.postprocess.estimate.observed import LEAST_VARIANCE
+from topdown.postprocess.pooling import Pooled, pool
 
 
 def estimate(design: Design, areas: Areas, answers: Ints, children: Sequence[Pooled]) -> Pooled:

@@ -17,8 +17,8 @@ from topdown.engine.observing import observe
 from topdown.geography.batches import Areas
 from topdown.pipeline.design import Design
 from topdown.pipeline.rules import Facts
-from topdown.postprocess.deal.pooling import Pooled
 from topdown.postprocess.estimate.upward import Estimate, Merged
+from topdown.postprocess.pooling import Pooled
 
 Arrays = Sequence[NDArray[Any]]
 

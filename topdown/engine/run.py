@@ -33,7 +33,7 @@ from topdown.geography.batches import BatchedGeography
 from topdown.pipeline.design import Design
 from topdown.pipeline.load import PathName, PipelineSource, load_pipeline
 from topdown.pipeline.model import Pipeline
-from topdown.postprocess import fallbacks
+from topdown.postprocess import downward
 from topdown.release import manifest
 from topdown.release.checks import CHECKS, check_release
 from topdown.release.reader import Release
@@ -128,7 +128,7 @@ class _Attempt:
             measured = self._measure(ready)
             with _doubting_work(self.workspace, ready.resumed):
                 events = ready.stages.postprocess()
-        for line in fallbacks.explain(events):
+        for line in downward.explain(events):
             _log.warning("%s", line)
         made = {"fallbacks": dict(sorted(events.items())), "versions": manifest.versions()}
         with _doubting_work(self.workspace, ready.resumed):

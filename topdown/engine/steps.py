@@ -13,6 +13,7 @@ from topdown.engine.observing import observe_invariants, smallest
 from topdown.geography.batches import Areas
 from topdown.pipeline.design import Design, decides
 from topdown.pipeline.rules import Facts, split_columns
+from topdown.postprocess.bayes import Siblings, posterior_totals
 from topdown.postprocess.downward import Splitter
 from topdown.postprocess.estimate.crossing import raked
 from topdown.postprocess.estimate.observed import LEAST_VARIANCE, Observed
@@ -20,9 +21,7 @@ from topdown.postprocess.estimate.upward import Estimate, Merged, Smallest, merg
 from topdown.postprocess.fit.evidence import Evidence, Totals
 from topdown.postprocess.groups import sum_rows
 from topdown.postprocess.implications import move_to_twins
-from topdown.postprocess.prior.posterior import posterior_totals
-from topdown.postprocess.prior.siblings import Siblings
-from topdown.postprocess.round.top import without_table
+from topdown.postprocess.round.repair import without_table
 
 
 def bound(design: Design, facts: Facts, children: Sequence[Bounds]) -> tuple[Bounds, str | None]:

@@ -5,8 +5,8 @@ from topdown.common.arrays import Counts
 from topdown.common.margins import Axis, Margin
 from topdown.common.schema import Bounds
 from topdown.postprocess.deal.dealer import Dealer, Family
-from topdown.postprocess.deal.pooling import Pooled, pool
 from topdown.postprocess.deal.zeros import Zero, Zeros
+from topdown.postprocess.pooling import Pooled, pool
 
 SHAPE, AREAS = (6, 2, 3, 4, 3), 4
 AXES = [Axis(f"a{a}", tuple(range(size)), a, tuple(range(size))) for a, size in enumerate(SHAPE)]

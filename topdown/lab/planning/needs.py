@@ -14,7 +14,7 @@ from topdown.engine.costs import estimate_costs, likely_records
 from topdown.geography.batches import BatchedGeography
 from topdown.pipeline.design import Design
 from topdown.postprocess.deal.exchanging import exchange
-from topdown.postprocess.fit.sweeps import descend
+from topdown.postprocess.fit.native import descend
 from topdown.release.reader import Release
 
 _REFERENCE_SECONDS = 0.025

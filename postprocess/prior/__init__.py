@@ -1,1 +1,0 @@
-"""The `bayes` estimator's prior on the smallest areas."""
