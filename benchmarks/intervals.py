@@ -14,7 +14,7 @@ import numpy as np
 from tabulate import tabulate
 
 from topdown.common.arrays import Floats
-from topdown.engine.memory import Measured
+from topdown.engine.driver import Measured
 from topdown.engine.simulation import Simulator
 from topdown.inputs.geography import read_geography
 from topdown.inputs.records import read_truth

@@ -12,7 +12,7 @@ import numpy as np
 
 from topdown.common.arrays import Floats
 from topdown.engine import steps
-from topdown.engine.memory import Measured, postprocess
+from topdown.engine.driver import Measured, postprocess
 from topdown.engine.observing import observe
 from topdown.engine.simulation import Simulator
 from topdown.geography.batches import Batch

@@ -11,14 +11,14 @@ from topdown.common.arrays import Counts
 from topdown.common.errors import CheckError, UserError
 from topdown.common.files import hash_file
 from topdown.engine import stages
-from topdown.engine.sum_simulation import simulate_sums, spread_sums
-from topdown.engine.sums import sum_distance
+from topdown.engine.simulation import simulate_sums, spread_sums
+from topdown.engine.sum_fitting import sum_distance
 from topdown.inputs.geography import read_geography
 from topdown.inputs.records import read_truth
 from topdown.inputs.sums import read_true_sums
 from topdown.pipeline.load import load_pipeline
 from topdown.release.reader import Release
-from topdown.release.sums import level_sums
+from topdown.release.sum_parts import level_sums
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "households"
 AREAS = pd.DataFrame(

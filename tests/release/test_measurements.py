@@ -7,7 +7,7 @@ from worlds import make_world
 
 import topdown
 from topdown.pipeline.rules import split_columns
-from topdown.release.measurements import Layout, read_measurements
+from topdown.release.measurements import MeasurementLayout, read_measurements
 from topdown.release.reader import Release
 
 
@@ -59,7 +59,7 @@ def test_a_parent_leaves_out_what_a_constraint_makes_zero_in_all_its_children():
 def test_a_part_gives_back_what_was_drawn(tmp_path, version, largest, narrowed):
     simulator, rng = ruled_world(1).simulator(), np.random.default_rng(0)
     for batch in simulator.batched.all:
-        layout = Layout(simulator.design, simulator.batched.areas(batch), version)
+        layout = MeasurementLayout(simulator.design, simulator.batched.areas(batch), version)
         noisy = [
             rng.integers(-largest, largest, m.patterns[m.kinds].sum() if m else (len(batch), q.margin.size))
             for q, m in zip(layout.queries, layout.masks, strict=True)
@@ -89,7 +89,10 @@ def test_a_part_that_claims_other_entries_is_found(tmp_path):
     topdown.run(world.settings, tmp_path / "out", **world.frames, workers=1)
     release = Release.open(tmp_path / "out")
     [batch] = release.batched.batches[-1]
-    path, layout = release.part("measurements", batch), Layout(release.design, release.batched.areas(batch))
+    path, layout = (
+        release.part("measurements", batch),
+        MeasurementLayout(release.design, release.batched.areas(batch)),
+    )
     rows = pd.read_parquet(path)
     forged = rows.assign(entries=rows["entries"].replace("0-0", "")).astype({"area": object, "query": object})
     forged.to_parquet(path, index=False)

@@ -12,16 +12,15 @@ import numpy as np
 from topdown.common.errors import CheckError
 from topdown.common.files import replacing
 from topdown.common.schedule import flat_graph
-from topdown.engine.input_bounds import check_input_bounds, meets_input_bounds
-from topdown.engine.job import Job
-from topdown.engine.stages import Stages
+from topdown.engine.counting import check_input_bounds, meets_input_bounds
+from topdown.engine.stages import Job, Stages
 from topdown.geography.batches import Batch, BatchedGeography
 from topdown.privacy.curator import Curator, Measurer
 from topdown.privacy.proposal import Draw, Partition
-from topdown.release.medians import encode_medians
+from topdown.release.median_parts import encode_medians
 from topdown.release.parts import encode_answers
 from topdown.release.reader import drawn_kinds
-from topdown.release.sums import encode_noisy_sums
+from topdown.release.sum_parts import encode_noisy_sums
 
 _Result = TypeVar("_Result")
 

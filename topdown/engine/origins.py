@@ -1,6 +1,7 @@
 """Where a run's measurements come from: the confidential input, or another release."""
 
 import hashlib
+import logging
 import secrets
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
@@ -15,12 +16,11 @@ import pyarrow.csv
 from topdown.common.arrays import Counts
 from topdown.common.errors import UserError
 from topdown.common.schedule import progress
-from topdown.engine.charging import check_ledger, run_of
+from topdown.common.terminal import printable
 from topdown.engine.counting import InputCounter
-from topdown.engine.job import Job
 from topdown.engine.measuring import add_up, draw_all, partitions
-from topdown.engine.stages import Stages
-from topdown.engine.sums import refuse_unfit_sums
+from topdown.engine.stages import Job, Stages
+from topdown.engine.sum_fitting import refuse_unfit_sums
 from topdown.geography.batches import BatchedGeography
 from topdown.geography.tree import Geography
 from topdown.inputs.geography import read_geography
@@ -28,11 +28,19 @@ from topdown.inputs.reports import read_reports
 from topdown.inputs.sums import read_input
 from topdown.pipeline.design import Design
 from topdown.pipeline.model import Pipeline
+from topdown.pipeline.table_warnings import table_warnings
 from topdown.privacy import ledger
 from topdown.privacy.curator import Curator, store_input
 from topdown.privacy.measure import Rows
 from topdown.privacy.statement import Statement
-from topdown.release.ancestry import arrears, statement_for, statement_of
+from topdown.release.ancestry import arrears, check_ledger, run_of, statement_for, statement_of
+from topdown.release.determination import (
+    manifest_entries,
+    refuse_wrong_figures,
+    stored_parts,
+    tied_parts,
+    with_ties,
+)
 from topdown.release.manifest import differences, public_pipeline
 from topdown.release.reader import Release
 from topdown.release.wording import worded
@@ -229,3 +237,25 @@ def read_counting(
             counter.add(chunk)
             yield chunk
             advance()
+
+
+_log = logging.getLogger("topdown")
+
+
+def review_tables(origin: Origin, geography: Geography, new: bool = True) -> dict[str, Any]:
+    """Refuse or warn, and return what the manifest must keep. The ties must fit their sources.
+
+    Only a `new` draw is refused. Budget that is spent already must still give its release.
+    """
+    design = origin.design
+    if isinstance(origin, FromRelease):
+        parts = stored_parts(origin.measurements)
+    else:
+        parts = tied_parts(design, geography, origin.earlier)
+    determined = with_ties(design, geography, parts)
+    if new and not isinstance(origin, FromRelease):
+        refuse_unfit_sums(design, geography, determined)
+        refuse_wrong_figures(determined, origin.earlier)
+    for warning in table_warnings(determined):
+        _log.warning("%s.", printable(warning))
+    return manifest_entries(parts)

@@ -1,26 +1,180 @@
 """Taking up an unfinished run. Once all is measured, it can do without the input, and change its settings."""
 
+import hashlib
 import logging
+import os
+import secrets
+from contextlib import suppress
 from dataclasses import dataclass
+from glob import glob
 from pathlib import Path
 from typing import Any
 
-from topdown.common.errors import UserError
-from topdown.engine import refusals
+from topdown.common.errors import CheckError, UserError
 from topdown.engine.counting import InputCounter
-from topdown.engine.job import Job
-from topdown.engine.origins import RECORDED, FromRelease
+from topdown.engine.history import History
+from topdown.engine.origins import RECORDED, FromRelease, Origin, hash_table, read_counting
+from topdown.engine.stages import Job
 from topdown.engine.workspace import Journal, Workspace
 from topdown.geography.batches import BatchedGeography
+from topdown.inputs.geography import read_geography
+from topdown.inputs.headings import with_headings
+from topdown.pipeline.default_queries import with_earlier_choice
 from topdown.pipeline.design import Design
+from topdown.pipeline.households import Joined
+from topdown.pipeline.load import PathName
+from topdown.pipeline.model import Pipeline
+from topdown.pipeline.reading import TableFile
 from topdown.privacy.proposal import DRAWS
 from topdown.privacy.store import receipt_of
 from topdown.release import manifest
 from topdown.release.ancestry import statement_of
+from topdown.release.checks import is_clutter
+from topdown.release.manifest import read_manifest, restore_pipeline
 from topdown.release.reader import Release
 
-_PROVENANCE = ("ties", "measurements_from", RECORDED)
+_DRAWN = ("measurements/", "medians/", "sum_measurements/", "invariants/")
 _log = logging.getLogger("topdown")
+
+
+def refuse_nested(out: Path, pipeline: Pipeline) -> None:
+    """No release may hold a ledger, or the confidential scratch folder that lies beside `out`."""
+    if pipeline.privacy.ledger and out in pipeline.privacy.ledger.path.resolve().parents:
+        raise UserError(f"privacy.ledger.path: {pipeline.privacy.ledger.path} lies inside the release {out}")
+    if folder := manifest.release_around(out.parent):
+        raise UserError(f"{out} lies inside the release {folder}; choose another folder")
+
+
+def refuse_unjournalled(workspace: Workspace) -> None:
+    """A new run needs an empty folder, and no trace of an earlier one."""
+    out = workspace.out
+    if workspace.begun or (out / "measurements").is_dir():
+        raise UserError(
+            f"{out} holds an unfinished run, but its journal in {workspace.folder} is missing. Without it "
+            "there is no telling what was drawn, so nothing is resumed or overwritten. Restore the journal, "
+            "or choose another folder, at the price of a new budget"
+        )
+    if out.exists() and not os.access(out, os.R_OK | os.W_OK | os.X_OK):
+        raise UserError(f"no permission to write in {out}")
+    if out.exists() and not all(map(is_clutter, out.iterdir())):
+        raise UserError(f"{out} is not empty, and is never overwritten; choose another folder")
+
+
+def refuse_lost_draws(workspace: Workspace, journal: Journal) -> None:
+    """The folder is not made anew, so that a backup can be moved into its place."""
+    if not workspace.out.exists() and workspace.has_drawn(journal):
+        raise CheckError(
+            f"{workspace.out} held measurements, but is now missing. Drawing them again would spend the "
+            "budget twice. Restore the folder from a backup, or start a new release in another folder, at "
+            "the price of a new budget"
+        )
+
+
+def refuse_other_pipeline(workspace: Workspace, before: dict[str, Any], now: dict[str, Any]) -> None:
+    if changed := manifest.differences(before, now):
+        raise _changed(workspace, "pipeline", f" (in {', '.join(changed)})")
+
+
+def refuse_other_sources(workspace: Workspace, journal: Journal, fingerprints: dict[str, str]) -> None:
+    if fingerprints.keys() != journal.fingerprints.keys():
+        raise _changed(workspace, "source of measurements")
+    for name, fingerprint in fingerprints.items():
+        if fingerprint != journal.fingerprints[name]:
+            raise _changed(workspace, name)
+
+
+def refuse_other_release(release: Release, origin: Origin) -> None:
+    """A finished release answers only the command that made it, as far as its manifest can tell."""
+    stored = release.manifest
+    if not isinstance(stored.get("pipeline"), dict) or "private" not in stored:
+        what = f"a {manifest.NAME} that is not a release's"
+    elif changed := manifest.differences(
+        stored["pipeline"], manifest.public_pipeline(origin.design.pipeline)
+    ):
+        what = f"the release of another pipeline, which differs in {', '.join(changed)}"
+    elif release.private != origin.private:
+        what = f"a release made {'without' if release.private else 'with'} a seed"
+    elif any(stored.get(key) != origin.provenance.get(key) for key in ("ties", "measurements_from")):
+        what = "a release made from other measurements or other earlier releases"
+    else:
+        return
+    raise UserError(f"{release.folder} holds {what}. It is never overwritten; choose another folder")
+
+
+def refuse_other_input(release: Release, pipeline: Pipeline, history: History, workspace: Workspace) -> None:
+    """Old figures answer only the input that they were drawn on. Where there is no input, none has changed.
+
+    The release may hold no digest of its input, so only the history of the user who made it can tell.
+    """
+    figures, reused = figures_of(release.manifest), release.folder != workspace.out
+    other_way = (
+        "To use its measurements without regard to the input, add --set input=null"
+        if reused
+        else f"To check that release as it is, run topdown verify {release.folder}"
+    )
+    known = history.knows(figures)
+    # Measurements from before there was a history can be compared with nothing, and must stay usable.
+    if not is_there(pipeline.input) or (reused and not known and RECORDED not in release.manifest):
+        _log.warning("No input was read: the figures are of the input that %s was made from.", release.folder)
+        return
+    if not known:
+        raise UserError(
+            f"this user's history of draws does not know {release.folder}, so there is no telling whether "
+            f"the input has changed since it was made. {other_way}"
+        )
+    try:
+        changed = _what_changed(release, pipeline, history, workspace)
+    except UserError as error:
+        raise UserError(
+            f"{error}\nThe input was read to compare it with {release.folder}. {other_way}"
+        ) from None
+    if changed:
+        raise UserError(
+            f"the {changed} has changed since {release.folder} was made, and its figures are those of the "
+            f"old {changed}. For new figures, at the price of a new budget, choose another folder and give "
+            f"no --measurements. {other_way}"
+        )
+
+
+def figures_of(content: manifest.Manifest) -> str:
+    """A hash of all that a release took from its input, which re-processing leaves as it is."""
+    hashes = [digest for name, digest in sorted(content["files"].items()) if name.startswith(_DRAWN)]
+    return hashlib.sha256("".join(hashes).encode()).hexdigest()
+
+
+def is_there(source: TableFile | None) -> bool:
+    path = source.path if source else None
+    if not isinstance(path, Path):
+        return path is not None
+    return path.exists() or bool(glob(str(path), recursive=True))  # noqa: PTH207
+
+
+def _what_changed(release: Release, pipeline: Pipeline, history: History, workspace: Workspace) -> str | None:
+    geography = release.geography
+    if is_there(pipeline.geography) and hash_table(read_geography(pipeline).table) != hash_table(
+        geography.table
+    ):
+        return "geography"
+    counter, scratch = (
+        InputCounter(pipeline, geography),
+        workspace.folder / secrets.token_hex(4) / "confidential",
+    )
+    scratch.mkdir(mode=0o700, parents=True)
+    for _ in read_counting(pipeline, geography, scratch, counter):
+        pass
+    return None if history.came_from(figures_of(release.manifest), counter.fingerprint) else "input"
+
+
+def _changed(workspace: Workspace, name: str, where: str = "") -> UserError:
+    other_way = " If all is measured, you can also finish with --set input=null." if name == "input" else ""
+    return UserError(
+        f"the {name} has changed{where} since the run in {workspace.out} began, so it cannot be resumed. "
+        f"Restore the {name}.{other_way} Or start anew at the price of a new budget: choose another folder, "
+        f"or delete both that one and {workspace.folder}"
+    )
+
+
+_PROVENANCE = ("ties", "measurements_from", RECORDED)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,11 +186,7 @@ class FromUnfinished(FromRelease):
     @staticmethod
     def find(design: Design, workspace: Workspace) -> "FromUnfinished | None":
         """Only where the input is gone. While it is there, it is read, so that a change to it is noticed."""
-        if (
-            workspace.finished
-            or refusals.is_there(design.pipeline.input)
-            or not (journal := workspace.journal())
-        ):
+        if workspace.finished or is_there(design.pipeline.input) or not (journal := workspace.journal()):
             return None
         head = workspace.head(journal)
         if head is None or not _all_drawn(workspace.receipts(journal), journal, design):
@@ -57,11 +207,11 @@ def resumed(workspace: Workspace, design: Design) -> Journal | None:
     """The journal of this pipeline's unfinished run, if there is one. Any other work is left alone."""
     journal = workspace.journal()
     if not journal:
-        refusals.refuse_unjournalled(workspace)
+        refuse_unjournalled(workspace)
         return None
-    refusals.refuse_lost_draws(workspace, journal)
+    refuse_lost_draws(workspace, journal)
     pipeline = manifest.public_pipeline(design.pipeline)
-    refusals.refuse_other_pipeline(workspace, *map(_without_settings, (journal.pipeline, pipeline)))
+    refuse_other_pipeline(workspace, *map(_without_settings, (journal.pipeline, pipeline)))
     changed = ", ".join(manifest.differences(journal.pipeline, pipeline))
     if changed and not _all_drawn(workspace.receipts(journal), journal, design):
         raise UserError(
@@ -101,3 +251,38 @@ def _all_drawn(receipts: Path, journal: Journal, design: Design) -> bool:
         if draw == "measurements" or design.budget.queries(draw, depth)
         for number in range(len(starts))
     )
+
+
+def with_known_join(pipeline: Pipeline, out: Path, measurements: PathName | None) -> Pipeline:
+    """The pipeline with what its files' headings say or, without them, with what was measured before.
+
+    No noise can be drawn on the second kind, as there is no input to read.
+    """
+    pipeline = with_headings(pipeline, warn=False)  # A run that needs the files fails when it reads them.
+    source, own = pipeline.input, pipeline.joined
+    stored = _stored_pipeline(Path(measurements or out).resolve()).get("joined")
+    if not stored:
+        return pipeline
+    joined = Joined.model_validate(stored)
+    if source and not (source.households and source.households.columns is None):
+        # A run that began with no noise for a promoted head ends as it began, and its statement says so.
+        fits = own is not None and joined == own.model_copy(update={"promoted": None, "promoted_sums": None})
+    else:
+        fits = own is None or (own.record, own.max_persons) == (joined.record, joined.max_persons)
+    return pipeline.model_copy(update={"joined": joined}) if fits else pipeline
+
+
+def with_known_queries(pipeline: Pipeline, out: Path, measurements: PathName | None) -> Pipeline:
+    """The pipeline with the queries that were chosen for a run which it resumes or post-processes again."""
+    if measurements is None and not Workspace(out).begun:
+        return pipeline
+    stored = _stored_pipeline(Path(measurements or out).resolve())
+    return with_earlier_choice(pipeline, restore_pipeline(stored)) if stored else pipeline
+
+
+def _stored_pipeline(folder: Path) -> dict[str, Any]:
+    """That of the release or the unfinished run in a folder. A fault there is reported when it is opened."""
+    with suppress(CheckError, UserError, OSError):
+        journal = Workspace(folder).journal()
+        return journal.pipeline if journal else dict(read_manifest(folder).get("pipeline") or {})
+    return {}

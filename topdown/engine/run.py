@@ -17,17 +17,14 @@ import pandas as pd
 
 from topdown.common.errors import CheckError, UserError
 from topdown.common.schedule import progress, worker_count
-from topdown.engine import refusals
+from topdown.engine import resuming
 from topdown.engine.cluster import open_scheduler, processes_for
 from topdown.engine.costs import check_disk, estimate_costs
 from topdown.engine.counting import Counted, InputCounter
 from topdown.engine.history import Claim, History
-from topdown.engine.job import Job
-from topdown.engine.joins import with_known_join, with_known_queries
-from topdown.engine.origins import FromInput, FromRelease, Origin
-from topdown.engine.resuming import FromUnfinished, goes_on, resumed
-from topdown.engine.reviewing import review_tables
-from topdown.engine.stages import Stages, stage_geography
+from topdown.engine.origins import FromInput, FromRelease, Origin, review_tables
+from topdown.engine.resuming import FromUnfinished, goes_on, resumed, with_known_join, with_known_queries
+from topdown.engine.stages import Job, Stages, stage_geography
 from topdown.engine.workspace import Journal, Workspace, open_workspace, refuse_open
 from topdown.geography.batches import BatchedGeography
 from topdown.pipeline.design import Design
@@ -140,14 +137,14 @@ class _Attempt:
         """The release that the folder holds already, if this command would have made it."""
         workspace = self.workspace
         release = Release.open(workspace.out)
-        refusals.refuse_other_release(release, self.origin)
+        resuming.refuse_other_release(release, self.origin)
         if workspace.begun:  # The run was stopped in its last moments.
             for temporary in workspace.out.glob(f".{manifest.NAME}.*"):
                 temporary.unlink()
         check_release(release, workers)
         workspace.close()
         if isinstance(self.origin, FromInput):
-            refusals.refuse_other_input(release, self.origin.design.pipeline, self.history, workspace)
+            resuming.refuse_other_input(release, self.origin.design.pipeline, self.history, workspace)
         _log.warning("%s already holds this pipeline's release, so nothing was drawn.", workspace.out)
         return release
 
@@ -197,7 +194,7 @@ class _Attempt:
         journal = earlier or Journal(
             job.format_version, run_id, str(job.out), pipeline, starts, fingerprints, versions
         )
-        refusals.refuse_other_sources(self.workspace, journal, fingerprints)
+        resuming.refuse_other_sources(self.workspace, journal, fingerprints)
         # The manifest names one pipeline and one set of versions for all tables.
         self.workspace.keep_work_of(journal, [pipeline, versions])
         return journal
@@ -221,7 +218,7 @@ class _Attempt:
         workspace.remove_truth()
         measured = head | {"files": facts | drawn}
         if isinstance(origin, FromInput):
-            self.history.record_input(refusals.figures_of(measured), ready.counter.fingerprint)
+            self.history.record_input(resuming.figures_of(measured), ready.counter.fingerprint)
         return measured
 
     def _commit(self, ready: _Ready) -> Callable[[], dict[Path, str]]:
@@ -274,7 +271,7 @@ def _open_run(
     design = Design.of(with_known_join(pipeline, out, measurements))
     if measurements is not None and seed is not None:
         raise UserError("a seed cannot go with another release's measurements, which are drawn already")
-    refusals.refuse_nested(out, design.pipeline)
+    resuming.refuse_nested(out, design.pipeline)
     history = History.find(out, _REMEDY)
     with open_workspace(out) as workspace:
         origin: Origin
@@ -282,7 +279,7 @@ def _open_run(
             origin = FromUnfinished.find(design, workspace) or FromInput.of(design, seed)
         else:
             origin = FromRelease.of(design, _finished_release(measurements))
-            refusals.refuse_other_input(origin.measurements, design.pipeline, history, workspace)
+            resuming.refuse_other_input(origin.measurements, design.pipeline, history, workspace)
         yield _Attempt(workspace, origin, history, draw_again)
 
 
@@ -312,7 +309,7 @@ def _questions(origin: FromInput) -> list[object]:
         "neighbours": pipeline.privacy.neighbours,
         "levels with invariants": [bool(pipeline.invariants.get(level)) for level in pipeline.levels],
         "medians": sorted(each.name for each in pipeline.medians or ()),
-        "sources": sorted({refusals.figures_of(release.manifest) for release in origin.earlier}),
+        "sources": sorted({resuming.figures_of(release.manifest) for release in origin.earlier}),
     }
     queries = [json.dumps(sorted(axes)) for axes in pipeline.queries.values()]
     tables = [json.dumps([sorted(each.by), each.where], sort_keys=True) for each in pipeline.tables.values()]

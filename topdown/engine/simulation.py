@@ -1,22 +1,25 @@
 """Seeded trial runs in memory, for experiments, tuning and audits. Their results are never private."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from topdown.common.arrays import Counts, Ints
-from topdown.engine.input_bounds import check_input_bounds
-from topdown.engine.memory import Measured, postprocess
+from topdown.engine.counting import check_input_bounds
+from topdown.engine.driver import Measured, postprocess
+from topdown.engine.sum_fitting import SumFit
 from topdown.geography.batches import Areas, Batch, BatchedGeography
 from topdown.geography.tree import Geography
 from topdown.pipeline.design import Design
 from topdown.pipeline.rules import Facts
 from topdown.privacy.measure import answer, measure, streams
-from topdown.release.measurements import Layout
+from topdown.release.borrowing import borrow
+from topdown.release.measurements import MeasurementLayout
 from topdown.release.reader import Release
-from topdown.release.ties import borrow
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +62,7 @@ class Simulator:
         return self.levels[batch.depth].between(batch.start, batch.stop)
 
     def _answers(self, seed: int, batch: Batch) -> Ints:
-        layout, truth = Layout(self.design, self.batched.areas(batch)), [self._truth(batch)]
+        layout, truth = MeasurementLayout(self.design, self.batched.areas(batch)), [self._truth(batch)]
         randomness = streams(seed, "measurements", batch.depth, batch.start, layout.queries)
         draws = zip(layout.queries, randomness, layout.masks, strict=True)
         return layout.dense([measure(truth, len(batch), *each) for each in draws])
@@ -79,3 +82,95 @@ class Simulator:
 
 def _side_by_side(batch: Batch, answers: Iterable[Ints]) -> Ints:
     return np.hstack([np.zeros((len(batch), 0), np.int64), *answers])
+
+
+# JOINED: Seeded trial runs of the sums in memory. Their results are never private.
+# JOINED:
+# JOINED: A sum is a table `(areas, entries of its margin)` of whole units.
+
+
+def simulate_sums(
+    design: Design,
+    batched: BatchedGeography,
+    true_sums: Mapping[str, Counts],
+    truth: Counts,
+    published: Counts,
+    seed: int,
+) -> dict[str, Counts]:
+    """Each sum at its lowest level, as a run with this seed would publish it, by official area.
+
+    `true_sums`, the true table and the table that the run `published` are those of the smallest areas.
+    """
+    pipeline, geography = design.pipeline, batched.geography
+    declared, fit, published = pipeline.sums or {}, SumFit(design, _Memory()), published.summed()
+    centred = _centred(design, geography, true_sums, truth)
+    for batch in reversed(batched.all) if declared else ():
+        smallest = None if batch.children else published.between(batch.start, batch.stop)
+        fit.upward(batched.areas(batch), smallest, _measure(design, centred, batch, seed))
+    parts: dict[str, list[Counts]] = {name: [] for name in declared}
+    for depth, batches in enumerate(batched.batches if declared else ()):
+        official = geography.official(depth)[1]
+        for batch in batches:
+            for name, sums in fit.downward(batched.areas(batch)).items():
+                if depth == declared[name].depth(pipeline.levels):
+                    parts[name].append(sums._replace(areas=sums.areas + official[batch.start]))
+    return {name: Counts.join(own) for name, own in parts.items()}
+
+
+def spread_sums(
+    design: Design, geography: Geography, sums: Mapping[str, Counts], counts: Counts
+) -> dict[str, Counts]:
+    """Published sums as a truth for `simulate_sums`: each is shared evenly among its records.
+
+    `sums` are at their lowest levels, by official area, and `counts` is the table of the smallest areas.
+    """
+    pipeline, spread = design.pipeline, {}
+    for name, each in (pipeline.sums or {}).items():
+        own, size = each.entries(pipeline.cells, counts).summed(), pipeline.cells.margin(each.by).size
+        official = geography.areas_of(pipeline.levels[each.depth(pipeline.levels)])[1].astype(np.int64)
+        entries, firsts, rows = np.unique(
+            official[own.areas] * size + own.cells, return_index=True, return_inverse=True
+        )
+        totals = np.zeros(len(entries), np.int64)
+        totals[np.searchsorted(entries, sums[name].areas * size + sums[name].cells)] = sums[name].counts
+        means, left = np.divmod(totals, np.bincount(rows, own.counts, len(entries)).astype(np.int64))
+        shares = means[rows] * own.counts
+        shares[firsts] += left
+        spread[name] = own._replace(counts=shares)
+    return spread
+
+
+@dataclass(frozen=True)
+class _Memory:
+    arrays: dict[str, Sequence[NDArray[Any]]] = field(default_factory=dict)
+
+    def save(self, name: str, arrays: Sequence[NDArray[Any]]) -> None:
+        self.arrays[name] = arrays
+
+    def load(self, name: str) -> Sequence[NDArray[Any]]:
+        return self.arrays[name]
+
+
+def _centred(
+    design: Design, geography: Geography, true_sums: Mapping[str, Counts], truth: Counts
+) -> dict[tuple[str, int], Counts]:
+    """What the kernel would add noise to, for each sum and measured depth."""
+    pipeline, tables = design.pipeline, {}
+    for depth, queries in enumerate(design.budget.sums):
+        for query in queries:
+            assert pipeline.sums and query.amount
+            counts = pipeline.sums[query.name].entries(pipeline.cells, truth)
+            centres = counts._replace(counts=-query.amount.centre * counts.counts)
+            table = Counts.join([true_sums[query.name], centres])
+            tables[query.name, depth] = table.into(geography.ancestors(depth))
+    return tables
+
+
+def _measure(
+    design: Design, centred: Mapping[tuple[str, int], Counts], batch: Batch, seed: int
+) -> list[Ints]:
+    queries, noisy = design.budget.sums[batch.depth], []
+    for query, stream in zip(queries, streams(seed, "sums", batch.depth, batch.start, queries), strict=True):
+        exact = centred[query.name, batch.depth].between(batch.start, batch.stop)
+        noisy.append(query.noise.draw(exact.dense(len(batch), query.margin.size), stream))
+    return noisy

@@ -18,7 +18,7 @@ from topdown.common.errors import UserError
 from topdown.common.files import create_exclusively, hash_file
 from topdown.common.locks import lock
 from topdown.engine.history import Claim, History
-from topdown.engine.refusals import is_there
+from topdown.engine.resuming import is_there
 from topdown.models.fitted import MODEL, Fitted, read_model
 from topdown.models.learner import Learner
 from topdown.models.records import read_variables

@@ -18,7 +18,7 @@ from topdown.publish.figures import Block, Figures, into_groups
 from topdown.publish.groups import holders_of
 from topdown.publish.replicates.bias import LEAST_PART_INFLATION
 from topdown.publish.replicates.margins import Statistic
-from topdown.release.sums import level_sums
+from topdown.release.sum_parts import level_sums
 
 
 def summed_records(pipeline: Pipeline, name: str, table: Breakdown) -> Breakdown:

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from topdown.common.errors import UserError, unknown
-from topdown.engine.memory import Measured
+from topdown.engine.driver import Measured
 from topdown.pipeline.load import PathName
 from topdown.publish.caveats import Showing
 from topdown.publish.exports.destination import open_destination

@@ -139,3 +139,15 @@ def _distinct(ancestors: Iterable[Statement]) -> list[Statement]:
     for each in ancestors:
         merged.setdefault((each["name"], each["manifest_sha256"]), {}).update(each)
     return list(merged.values())
+
+
+def run_of(design: Design, run_id: str, name: str, private: bool) -> ledger.Run:
+    source = design.pipeline.input
+    return ledger.Run(run_id, name, unprotected=not private and not (source and source.public))
+
+
+def check_ledger(design: Design, run_id: str, name: str, private: bool) -> None:
+    """Refuse what the ledger would refuse now. Nothing is written or reserved."""
+    if terms := design.pipeline.privacy.ledger_terms:
+        ledger.check(terms, ledger.Charge.of(design.budget, run_of(design, run_id, name, private)))
+        arrears(design, run_id)

@@ -1,5 +1,8 @@
 """The checks on a release. They use plain sums, and none of the machinery that made the tables."""
 
+import logging
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import SupportsInt
 
@@ -7,20 +10,78 @@ import numpy as np
 import pyarrow as pa
 
 from topdown.common.arrays import Counts, Ints
-from topdown.common.errors import CheckError
+from topdown.common.errors import CheckError, UserError
 from topdown.common.schedule import Scheduler, upward_graph
+from topdown.common.terminal import printable
 from topdown.geography.batches import Areas, Batch
 from topdown.pipeline.budget import variances
 from topdown.pipeline.fields import Where
 from topdown.pipeline.rules import first_broken, split_columns
 from topdown.pipeline.sums import sums_at
-from topdown.release.claims import check_claims
-from topdown.release.clutter import pass_over_clutter
-from topdown.release.manifest import NAME, list_files
-from topdown.release.measurements import Layout
+from topdown.privacy.mechanisms import Refused
+from topdown.privacy.proposal import check_budget
+from topdown.privacy.statement import state
+from topdown.release.manifest import NAME, declare, list_files
+from topdown.release.measurements import MeasurementLayout
 from topdown.release.parts import Parts
 from topdown.release.reader import GEOGRAPHY, Release, drawn_kinds, exact_kinds
-from topdown.release.sum_checks import check_sums
+from topdown.release.sum_parts import check_sums
+
+_FORMAT_1_KEYS = ("rho", "epsilon", "delta", "exact", "neighbours", "records_per_person", "invariants")
+
+
+def check_claims(release: Release) -> None:
+    """The stated noise is the pipeline's, the kernel accepts it, and the statement is the kernel's.
+
+    Its sentences are not compared, as a later version may word them otherwise.
+    """
+    manifest, budget = release.manifest, release.design.budget
+    expected, privacy = declare(release.pipeline, budget), manifest["privacy"]
+    for found, wanted in zip(manifest["queries"], expected["queries"], strict=True):
+        if {**found, "variance": None} != {**wanted, "variance": None}:
+            raise CheckError(
+                f"{NAME}: the noise of {wanted['level']} {wanted['query']} is not the pipeline's"
+            )
+    for key in ("medians", "sums"):
+        if manifest.get(key) != expected.get(key):
+            raise CheckError(f"{NAME}: the noise of the {key} is not the pipeline's")
+    try:
+        check_budget(budget)
+        statement = state(budget, privacy.get("ancestors", []), privacy.get("ledger_charged"))
+    except (Refused, UserError) as error:
+        raise CheckError(f"{NAME}: {error}") from None
+    if "record" not in privacy:  # The first releases of format 2 left it out.
+        del statement["record"]
+    for key in statement if "ancestors" in privacy else _FORMAT_1_KEYS:
+        if privacy.get(key) != statement[key]:
+            raise CheckError(f"{NAME}: privacy.{key} should be {statement[key]}")
+    if manifest["ties"] and privacy.get("ancestors") == []:
+        raise CheckError(f"{NAME}: privacy.ancestors leaves out the releases that this one is tied to")
+
+
+_MACOS = (".ds_store", "._*", ".localized", "icon\r")
+_WINDOWS = ("thumbs.db", "ehthumbs.db", "desktop.ini", "*:zone.identifier")
+_KDE = (".directory",)
+
+
+def is_clutter(path: Path) -> bool:
+    named = any(fnmatchcase(path.name.lower(), each) for each in (*_MACOS, *_WINDOWS, *_KDE))
+    return named and path.is_file() and not path.is_symlink()
+
+
+def pass_over_clutter(folder: Path, names: Iterable[str]) -> set[str]:
+    """These files of the folder without the clutter, of which the user is told."""
+    found = set(names)
+    if clutter := sorted(name for name in found if is_clutter(folder / name)):
+        logging.getLogger("topdown").warning(
+            "Passed over %s%s in %s. A desktop leaves such files. They are not the release's and are not "
+            "checked, so leave them out when you publish.",
+            printable(clutter[0]),
+            f" and {len(clutter) - 1} more" if clutter[1:] else "",
+            folder,
+        )
+    return found.difference(clutter)
+
 
 CHECKS = ("hashes", "budget arithmetic", "measurements", "integers", "sums", "invariants", "constraints")
 
@@ -84,7 +145,9 @@ def _check_draws(release: Release, areas: Areas) -> None:
     budget, batch = release.design.budget, areas.batch
     queries, path = budget.levels[batch.depth], release.part("measurements", batch)
     respondents = release.facts(areas).invariants if budget.response else np.zeros((len(areas), 0), np.int64)
-    Layout(release.design, areas, release.format_version).check(path, variances(queries, respondents))
+    MeasurementLayout(release.design, areas, release.format_version).check(
+        path, variances(queries, respondents)
+    )
     if budget.response and queries:
         answers = split_columns(release.measurements(batch), [query.margin.size for query in queries])
         if not all(

@@ -25,7 +25,7 @@ from topdown.pipeline.crosstabs import Crosstab
 from topdown.pipeline.design import Design
 from topdown.pipeline.determined import NOWHERE, Determined, Guess, Tied, members_of
 from topdown.pipeline.table_warnings import refuse_wrong_tables
-from topdown.release.links import Link
+from topdown.release.borrowing import Link
 from topdown.release.manifest import NAME
 from topdown.release.reader import Release
 

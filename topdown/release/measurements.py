@@ -26,7 +26,7 @@ from topdown.release.parts import encode_answers, encode_rows, lists_of, read_an
 _NARROW = np.iinfo(np.int32)
 
 
-class Layout:
+class MeasurementLayout:
     """Which of a batch's answers are drawn, and how they are stored."""
 
     def __init__(self, design: Design, areas: Areas, version: int = FORMAT_VERSION) -> None:

@@ -20,7 +20,7 @@ from topdown.pipeline.rules import Facts, Rules
 from topdown.privacy.proposal import DRAWS, Budget, Draw
 from topdown.release.manifest import NAME, Manifest, read_manifest, restore_pipeline
 from topdown.release.measurements import read_measurements
-from topdown.release.medians import read_medians
+from topdown.release.median_parts import read_medians
 from topdown.release.parts import Kind, Parts, read_answers, read_counts
 
 GEOGRAPHY = "geography.parquet"

@@ -19,7 +19,7 @@ from topdown.privacy.ledger import Account, Charge, read
 
 
 @dataclass(frozen=True, repr=False)
-class Statement(Displayed, Account):
+class Spending(Displayed, Account):
     delta: Fraction = REPORTING_DELTA
 
     @property
@@ -67,13 +67,13 @@ class Statement(Displayed, Account):
         )
 
 
-def ledger(path: str | os.PathLike[str], *, delta: Fraction | float | str = REPORTING_DELTA) -> Statement:
+def ledger(path: str | os.PathLike[str], *, delta: Fraction | float | str = REPORTING_DELTA) -> Spending:
     """What a ledger has spent, on what, and what is left. Compositions are shown at `delta`."""
     file, reported_at = Path(path), _delta(delta)
     account = read(file)
     if account is None:
         raise UserError(f"{file}: there is no ledger here. The first run that names one creates it")
-    return Statement(**vars(account), delta=reported_at)
+    return Spending(**vars(account), delta=reported_at)
 
 
 def _delta(given: Fraction | float | str) -> Fraction:
@@ -86,13 +86,13 @@ def _delta(given: Fraction | float | str) -> Fraction:
     raise UserError(f"delta: must be a number between 0 and 1, such as 1e-10, not {str(given)!r}")
 
 
-def _compositions(statement: Statement) -> str:
+def _compositions(statement: Spending) -> str:
     results = statement.compositions
     shown = table([["epsilon", *map(figure, results.values())]], ["composition", *results])
     return f"For information, all releases together at delta {figure(statement.delta)}:\n{shown}"
 
 
-def _disclosures(statement: Statement) -> list[str]:
+def _disclosures(statement: Spending) -> list[str]:
     """A paragraph for each kind of disclosure that no budget covers."""
     charges = [entry.charge for entry in statement.entries]
     kinds = {

@@ -9,7 +9,7 @@ import pytest
 
 from topdown import UserError
 from topdown.cli.entry import main
-from topdown.engine import job
+from topdown.engine import stages
 from topdown.inputs import households
 from topdown.lab.audits.noise import audit_noise
 from topdown.privacy import mechanisms, randomness, samplers
@@ -113,11 +113,11 @@ def test_half_the_noise_is_caught(model, monkeypatch):
 
 def test_a_sensitivity_that_forgets_the_records_per_person_is_caught(monkeypatch):
     monkeypatch.setattr(Contribution, "sensitivity", lambda *query: Sensitivity(1, 1))
-    job._design.cache_clear()
+    stages._design.cache_clear()
     try:
         assert culprits(audit("add-remove"))
     finally:
-        job._design.cache_clear()
+        stages._design.cache_clear()
 
 
 @pytest.mark.parametrize("model", ["members", "whole households"])

@@ -18,9 +18,8 @@ import pyarrow as pa
 
 from topdown.common.arrays import Counts, Floats, Ints
 from topdown.common.schedule import Scheduler
-from topdown.engine.job import Job
 from topdown.engine.measuring import add_up, draw_all, partitions
-from topdown.engine.stages import Stages, stage_geography
+from topdown.engine.stages import Job, Stages, stage_geography
 from topdown.geography.batches import Batch, BatchedGeography
 from topdown.geography.tree import Geography, from_table
 from topdown.inputs.households import read_joined
@@ -35,7 +34,7 @@ from topdown.privacy.measure import Rows, answer
 from topdown.privacy.proposal import DRAWS, Query
 from topdown.release.manifest import public_pipeline, restore_pipeline
 from topdown.release.measurements import read_measurements
-from topdown.release.medians import read_medians
+from topdown.release.median_parts import read_medians
 from topdown.release.parts import read_answers
 
 # JOINED: The invented records of the noise audit: many trials of two inputs that differ by one protected unit.

@@ -16,7 +16,7 @@ from topdown.lab.reports.page import Chapter, TextTable
 from topdown.lab.reports.words import number, percent
 from topdown.pipeline.model import Pipeline
 from topdown.release.reader import Release
-from topdown.release.sums import level_sums
+from topdown.release.sum_parts import level_sums
 
 SUM = "sum"
 _HEADINGS = {

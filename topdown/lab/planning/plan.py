@@ -15,9 +15,8 @@ from topdown.common.arrays import Ints
 from topdown.common.errors import UserError
 from topdown.common.schedule import progress, worker_count
 from topdown.common.schema import Bounds
-from topdown.engine import charging
-from topdown.engine.memory import thread_pools
-from topdown.engine.sums import refuse_unfit_sums
+from topdown.engine.driver import thread_pools
+from topdown.engine.sum_fitting import refuse_unfit_sums
 from topdown.geography.batches import Areas, BatchedGeography
 from topdown.inputs.geography import read_geography
 from topdown.inputs.headings import with_headings
@@ -31,17 +30,18 @@ from topdown.pipeline.rules import Facts
 from topdown.pipeline.table_warnings import table_warnings
 from topdown.privacy.proposal import Query
 from topdown.publish.inference.strata import alike_bounds
+from topdown.release import ancestry
 from topdown.release.ancestry import statement_for
+from topdown.release.borrowing import borrowed_answers
 from topdown.release.determination import refuse_wrong_figures, tied_parts, with_ties
 from topdown.release.reader import Release
-from topdown.release.ties import borrowed_answers
 
 _AREAS = 4096
 
 
 def check_ledger(design: Design, earlier: list[Release]) -> None:
     private = all(release.private for release in earlier)
-    charging.check_ledger(design, secrets.token_hex(16), "this release", private)
+    ancestry.check_ledger(design, secrets.token_hex(16), "this release", private)
 
 
 def check_rules(design: Design, batched: BatchedGeography, earlier: list[Release]) -> None:

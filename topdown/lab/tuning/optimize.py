@@ -14,8 +14,8 @@ from pydantic import BaseModel
 
 from topdown.common.errors import UserError
 from topdown.common.terminal import printable
-from topdown.engine.memory import thread_pools
-from topdown.engine.sums import refuse_unfit_sums
+from topdown.engine.driver import thread_pools
+from topdown.engine.sum_fitting import refuse_unfit_sums
 from topdown.geography.tree import Geography
 from topdown.inputs.geography import read_geography
 from topdown.inputs.headings import with_headings

@@ -16,7 +16,7 @@ from scipy.sparse import csr_array
 from topdown.common.arrays import Bools, Floats, Ints
 from topdown.common.margins import Margin
 from topdown.common.scratch import Scratch
-from topdown.engine.memory import Measured
+from topdown.engine.driver import Measured
 from topdown.geography.batches import Batch, BatchedGeography
 from topdown.geography.tree import Geography
 from topdown.pipeline.crosstabs import Crosstab

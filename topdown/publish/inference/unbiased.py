@@ -14,7 +14,7 @@ from topdown.common.margins import Margin
 from topdown.common.schedule import progress
 from topdown.common.scratch import Scratch
 from topdown.engine.costs import check_disk
-from topdown.engine.memory import Measured, thread_pools
+from topdown.engine.driver import Measured, thread_pools
 from topdown.engine.observing import allowed_classes, observe, observe_invariants, smallest
 from topdown.geography.batches import Areas, Batch, BatchedGeography
 from topdown.pipeline.design import Design

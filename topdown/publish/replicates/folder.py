@@ -27,7 +27,7 @@ from topdown.pipeline.model import Pipeline
 from topdown.release.manifest import list_files
 from topdown.release.parts import read_counts, write_counts
 from topdown.release.reader import Release
-from topdown.release.sums import read_sums, write_sums
+from topdown.release.sum_parts import read_sums, write_sums
 
 FORMAT_VERSION = 1
 NAME = "replicates.json"

@@ -18,14 +18,13 @@ from topdown.common.arrays import Counts, Floats, Ints
 from topdown.common.errors import UserError
 from topdown.common.files import hash_file
 from topdown.common.scratch import Scratch
-from topdown.engine.memory import Measured, postprocess
-from topdown.engine.simulation import Simulator
-from topdown.engine.sum_simulation import simulate_sums, spread_sums
+from topdown.engine.driver import Measured, postprocess
+from topdown.engine.simulation import Simulator, simulate_sums, spread_sums
 from topdown.geography.batches import Batch
 from topdown.publish.inference.unbiased import smallest_totals
 from topdown.release.manifest import NAME
 from topdown.release.reader import Release
-from topdown.release.sums import level_sums
+from topdown.release.sum_parts import level_sums
 
 _ATTEMPTS = 20
 """A replicated source may contradict an invariant or a bound, where the real one happened not to."""
