@@ -16,6 +16,7 @@ from topdown.geography.tree import Geography
 from topdown.pipeline.budget import allocate
 from topdown.pipeline.core import Core
 from topdown.pipeline.crosstabs import Crosstab, finest
+from topdown.pipeline.default_queries import joint_names
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.rules import Rules, show
 from topdown.postprocess.bounds import Rows, plan_rows
@@ -109,10 +110,17 @@ class Design:
         if self.dealt:
             return ()
         exact = [margin for level in self.rules.invariants[depth:] for margin in level.values()]
-        tables = {Crosstab.of_margin(margin): margin for margin in (*self.informed(depth).values(), *exact)}
+        joints = joint_names(self.pipeline)
+        measured = [margin for name, margin in self.informed(depth).items() if name not in joints]
+        tables = {Crosstab.of_margin(margin): margin for margin in (*measured, *exact)}
         if len(finest([*tables, *self.fixed(depth)])) < 2:
             return ()
         return tuple(tables[table] for table in finest(list(tables)))
+
+    def joint(self, depth: int) -> int | None:
+        """The position of the joint query among a level's queries, if it has one."""
+        names, joint = [query.name for query in self.budget.levels[depth]], joint_names(self.pipeline)[depth]
+        return names.index(joint) if joint in names and self.crossing(depth) else None
 
     @cached_property
     def dependent_depths(self) -> list[int]:
