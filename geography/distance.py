@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from .tree import Geography
+from topdown.geography.tree import Geography
 
 
 def off_spine_distances(geography: Geography, overlay: str) -> tuple[pa.Array, NDArray[np.int64]]:

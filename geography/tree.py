@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from .ids import Positions, changes, coded, flat, ranked, run_numbers
+from topdown.geography.ids import Positions, changes, coded, flat, ranked, run_numbers
 
 PIECE = "piece"
 """The column that holds the ids of the pieces."""

@@ -3,51 +3,15 @@
 import unicodedata
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
-
-from pydantic import BeforeValidator, Field, model_validator
+from typing import TYPE_CHECKING, Literal
 
 from topdown.pipeline.fields import KeyProblem, Section, Where
-from topdown.pipeline.reading import Choice, TableFile
+from topdown.pipeline.reading import TableFile
+from topdown.pipeline.sources import Cap
 from topdown.privacy.sensitivity import Contribution
 
 if TYPE_CHECKING:
     from topdown.pipeline.model import Pipeline
-
-Cap = Annotated[int, Field(ge=1, le=10_000)]
-
-
-def _same_headings(given: Any) -> Any:
-    names = given if isinstance(given, list | tuple) else [given]
-    return given if isinstance(given, dict) else {str(name): name for name in names}
-
-
-class JoinedFile(TableFile):
-    """The file that the input's own is joined to."""
-
-    key: Annotated[dict[str, str], BeforeValidator(_same_headings), Field(min_length=1)]
-    """The columns that name a household: each one's heading in the input's file, and then in this one."""
-    head: Annotated[dict[str, Choice], Field(min_length=1)] | None = None
-    """What marks a household's head, in the columns of the persons' file."""
-
-
-class Households(JoinedFile):
-    max_persons: Cap
-    columns: tuple[str, ...] | None = None
-    """The columns that are read from this file. By default, its headings say."""
-
-
-class Derived(Section):
-    """A column of a household that its members give: how many of them match, or the head's own value."""
-
-    members: dict[str, Choice] | None = None
-    head: str | None = None
-
-    @model_validator(mode="after")
-    def _one_way(self) -> Self:
-        if (self.members is None) == (self.head is None):
-            raise ValueError("give members, as in {members: {}} for all of them, or head, as in {head: age}")
-        return self
 
 
 class Joined(Section):

@@ -8,8 +8,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, NonNegativeInt, TypeAda
 from topdown.common.errors import unknown
 from topdown.geography.tree import PIECE, name_column
 from topdown.pipeline.fields import FileName, KeyProblem, Section, known
-from topdown.pipeline.households import Derived, Households, JoinedFile
-from topdown.pipeline.reading import Marks, TableFile
+from topdown.pipeline.reading import Choice, Marks, TableFile
 
 _TEXT = ConfigDict(coerce_numbers_to_str=True)
 Width = Annotated[int, Field(gt=0, le=100)]
@@ -44,6 +43,42 @@ class TableSource(TableFile):
     @property
     def area_columns(self) -> list[str]:
         return id_columns(self.area)
+
+
+Cap = Annotated[int, Field(ge=1, le=10_000)]
+
+
+def _same_headings(given: Any) -> Any:
+    names = given if isinstance(given, list | tuple) else [given]
+    return given if isinstance(given, dict) else {str(name): name for name in names}
+
+
+class JoinedFile(TableFile):
+    """The file that the input's own is joined to."""
+
+    key: Annotated[dict[str, str], BeforeValidator(_same_headings), Field(min_length=1)]
+    """The columns that name a household: each one's heading in the input's file, and then in this one."""
+    head: Annotated[dict[str, Choice], Field(min_length=1)] | None = None
+    """What marks a household's head, in the columns of the persons' file."""
+
+
+class Households(JoinedFile):
+    max_persons: Cap
+    columns: tuple[str, ...] | None = None
+    """The columns that are read from this file. By default, its headings say."""
+
+
+class Derived(Section):
+    """A column of a household that its members give: how many of them match, or the head's own value."""
+
+    members: dict[str, Choice] | None = None
+    head: str | None = None
+
+    @model_validator(mode="after")
+    def _one_way(self) -> Self:
+        if (self.members is None) == (self.head is None):
+            raise ValueError("give members, as in {members: {}} for all of them, or head, as in {head: age}")
+        return self
 
 
 class Input(TableSource):
