@@ -12,10 +12,9 @@ import numpy as np
 import opendp.prelude as dp
 from tabulate import tabulate
 
-from topdown.privacy.choices import bernoulli, choose
 from topdown.privacy.mechanisms import Gaussian, Geometric, Mechanism
 from topdown.privacy.randomness import Stream
-from topdown.privacy.samplers import gaussian, geometric
+from topdown.privacy.samplers import bernoulli, choose, gaussian, geometric
 
 LAWS = [
     *(Gaussian(Fraction(sigma2)) for sigma2 in (10, 8000, 10**6, 10**18)),

@@ -4,9 +4,9 @@ import pytest
 
 from topdown.common.errors import UserError
 from topdown.inputs import partitions
+from topdown.inputs.cells import with_headings
 from topdown.inputs.geography import read_geography
-from topdown.inputs.headings import with_headings
-from topdown.inputs.sums import read_input, read_left_out
+from topdown.inputs.records import read_input, read_left_out
 from topdown.pipeline.budget import allocate
 from topdown.pipeline.load import load_pipeline
 from topdown.release.manifest import public_pipeline, restore_pipeline

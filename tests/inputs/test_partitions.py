@@ -2,8 +2,8 @@
 
 import pandas as pd
 
+from topdown.inputs.chunks import read_table
 from topdown.inputs.partitions import partitioned, rounds
-from topdown.inputs.tables import read_table
 from topdown.pipeline.reading import TableFile
 
 

@@ -8,7 +8,7 @@ from worlds import SHARED_DATA
 
 from topdown.common import limits
 from topdown.common.errors import UserError
-from topdown.inputs import delimited, typed
+from topdown.inputs.formats import plain, typed
 from topdown.inputs.geography import read_geography
 from topdown.inputs.records import read_records
 from topdown.pipeline.load import load_pipeline
@@ -20,7 +20,7 @@ BY_SEX = {"input__count": None, "input__wide": "sex"}
 @pytest.mark.parametrize("seed", range(6))
 def test_every_record_is_counted_once_in_every_format(country, monkeypatch, seed):
     monkeypatch.setattr(typed, "_BATCH_ROWS", 64)
-    monkeypatch.setattr(delimited, "_BLOCK_BYTES", 1024)
+    monkeypatch.setattr(plain, "_BLOCK_BYTES", 1024)
     rng = np.random.default_rng(seed)
     areas, cells = rng.integers(4, size=300), rng.integers(20, size=300)
     ids = frame(AREAS)["id"].to_numpy()[np.sort(areas) if seed % 2 else areas]

@@ -6,7 +6,7 @@ import pytest
 from user_files import AREAS, COUNTED, COUNTS, frame
 
 from topdown.common.errors import UserError
-from topdown.inputs import delimited
+from topdown.inputs.formats import plain
 
 HEADER, *ROWS = COUNTS.splitlines()
 BY_SEX = {"input__count": None, "input__wide": "sex"}
@@ -95,7 +95,7 @@ def test_a_column_that_packs_several_is_named(country):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_where_chooses_the_rows_that_pandas_would(country, monkeypatch, seed):
-    monkeypatch.setattr(delimited, "_BLOCK_BYTES", 256)
+    monkeypatch.setattr(plain, "_BLOCK_BYTES", 256)
     rng = np.random.default_rng(seed)
     rows = frame(COUNTS).sample(200, replace=True, random_state=seed)
     rows = rows.assign(year=rng.integers(5, size=200), kind=rng.choice(["a", "B", ""], 200))

@@ -9,7 +9,7 @@ import pytest
 from user_files import COUNTED, COUNTS, frame
 
 from topdown.common.errors import UserError
-from topdown.inputs import delimited, typed
+from topdown.inputs.formats import plain, typed
 
 HEADER, *ROWS = COUNTS.splitlines()
 
@@ -89,7 +89,7 @@ def test_an_encoding_is_a_setting_and_a_wrong_one_is_named(country, encoding):
     ],
 )
 def test_lines_are_true_past_titles_blank_rows_long_values_and_chunks(country, monkeypatch, row, problem):
-    monkeypatch.setattr(delimited, "_BLOCK_BYTES", 256)
+    monkeypatch.setattr(plain, "_BLOCK_BYTES", 256)
     above = f"Title\n\n{HEADER},note\n" + '01001,male,7,1,"a\nb"\n\n,,,,\n \n' * 60
     with pytest.raises(UserError, match=f"counts.csv, line 304: {problem}"):
         country.counted(above.encode() + row + b"\n", input__ignore="note")

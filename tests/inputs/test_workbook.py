@@ -8,7 +8,7 @@ import xlsxwriter
 from user_files import AREAS, COUNTED, COUNTS
 
 from topdown.common.errors import UserError
-from topdown.inputs import workbook
+from topdown.inputs.formats import spreadsheet
 
 
 def saved(country, text, *merged, **cells):
@@ -87,7 +87,7 @@ def test_merged_titles_headers_and_notes(country):
 
 
 def test_a_format_that_hides_errors_is_refused_where_a_cell_is_empty(country, monkeypatch):
-    monkeypatch.setattr(workbook, "_OPEN_XML", set())
+    monkeypatch.setattr(spreadsheet, "_OPEN_XML", set())
     path = saved(country, AREAS)
     with pytest.raises(UserError, match=r"row 3: place is read as empty.*empty_cells to geography.intended"):
         country.geography(path)

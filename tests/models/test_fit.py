@@ -12,7 +12,7 @@ from scipy.optimize import minimize
 
 import topdown
 from topdown.cli import main
-from topdown.models.learner import Learner
+from topdown.models.learner import RegressionLearner
 from topdown.models.settings import SCALING_EPOCHS
 from topdown.privacy.gradients import clipped_sum
 from topdown.privacy.mechanisms import Gaussian
@@ -92,12 +92,12 @@ def test_each_epoch_uses_each_record_once_and_the_noise_spends_the_budget(
     tmp_path, monkeypatch, neighbours, reaches
 ):
     variances, seen = [], []
-    draw, gradients = Gaussian.draw, Learner.gradients
+    draw, gradients = Gaussian.draw, RegressionLearner.gradients
     monkeypatch.setattr(
         Gaussian, "draw", lambda self, *rest: variances.append(self.parameter) or draw(self, *rest)
     )
     monkeypatch.setattr(
-        Learner, "gradients", lambda self, rows: seen.append(len(rows)) or gradients(self, rows)
+        RegressionLearner, "gradients", lambda self, rows: seen.append(len(rows)) or gradients(self, rows)
     )
     fit(tmp_path / "out", **{"privacy": {"rho": "1/3", "neighbours": neighbours}}, **QUICK)
     assert len(variances) == 3 * (SCALING_EPOCHS + 2) and sum(seen) == (SCALING_EPOCHS + 2) * len(PEOPLE)
@@ -110,7 +110,7 @@ def test_an_interrupted_fit_is_charged_once_and_a_finished_one_is_never_drawn_ag
         **QUICK,
     }
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Learner, "coefficients", lambda self: 1 / 0)
+        patch.setattr(RegressionLearner, "coefficients", lambda self: 1 / 0)
         fit(tmp_path / "out", **settings)
     assert not any((tmp_path / "out").iterdir())
     first, again = fit(tmp_path / "out", **settings), fit(tmp_path / "out", **settings)

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from sampling import PRECISION, Scripted, fit, real
 from scipy.special import softmax
 
-from topdown.privacy.choices import bernoulli, choose, uniform
 from topdown.privacy.randomness import Stream
+from topdown.privacy.samplers import bernoulli, choose, uniform
 
 CLOSENESS = st.sampled_from([10, 25, 28, 31, 34, 64, 92, 200])
 

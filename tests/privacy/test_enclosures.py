@@ -5,7 +5,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from sampling import PRECISION, real
 
-from topdown.privacy.enclosures import decay, log, product
+from topdown.privacy.inversion import decay, log, product
 
 NUMBERS = st.builds(Fraction, st.integers(1, 10**40), st.integers(1, 10**40))
 

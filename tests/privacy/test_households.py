@@ -10,9 +10,9 @@ import pandas as pd
 import pytest
 
 from topdown.common.arrays import Counts
+from topdown.inputs.cells import with_headings
 from topdown.inputs.geography import read_geography
-from topdown.inputs.headings import with_headings
-from topdown.inputs.sums import read_input
+from topdown.inputs.records import read_input
 from topdown.pipeline.budget import allocate
 from topdown.pipeline.load import load_pipeline
 from topdown.privacy.measure import answer

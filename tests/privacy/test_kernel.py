@@ -16,7 +16,7 @@ from topdown.common.errors import UserError
 from topdown.common.margins import Axis, Margin
 from topdown.privacy import ledger
 from topdown.privacy.curator import Curator, store_input
-from topdown.privacy.measure import Mask, Rows
+from topdown.privacy.measure import InputRows, Mask
 from topdown.privacy.mechanisms import Exact, Gaussian, Geometric, RandomisedResponse, Refused
 from topdown.privacy.proposal import Budget, Partition, Query
 from topdown.privacy.sensitivity import Amount, Contribution
@@ -153,7 +153,7 @@ def test_a_mask_withholds_entries_and_moves_no_count(tmp_path):
 def test_the_kernel_clips_and_centres_amounts_whatever_the_reader_gives(tmp_path):
     query = Query("pay", TOTAL, HALF, Geometric(Fraction(1, 1000)), Amount("pay", 10, 30))
     budget = replace(proposal(10**6), levels=((), ()), sums=((query,), ()))
-    rows = Rows(RECORDS, {"pay": np.array([10**15, 21, -5, 20])})
+    rows = InputRows(RECORDS, {"pay": np.array([10**15, 21, -5, 20])})
     assert drawn(tmp_path, curate(tmp_path, budget, records=rows), "sums", 0, 0) == [[[10 - 2 * 10], [4]]]
 
 

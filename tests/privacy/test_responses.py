@@ -12,9 +12,9 @@ from sampling import PRECISION, Scripted, fit, real
 from scipy import stats
 from scipy.special import softmax
 
-from topdown.privacy.choices import failures
 from topdown.privacy.mechanisms import Median, RandomisedResponse, Rappor
 from topdown.privacy.randomness import Stream
+from topdown.privacy.samplers import failures
 
 RESPONSES = {each.name: each for each in (RandomisedResponse, Rappor)}
 mechanisms = pytest.mark.parametrize("mechanism", ["randomised-response", "rappor"])

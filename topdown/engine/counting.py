@@ -16,7 +16,7 @@ from topdown.geography.batches import Areas
 from topdown.geography.tree import Geography
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.rules import Rules, first_broken
-from topdown.privacy.measure import Rows
+from topdown.privacy.measure import InputRows
 
 Hashes = NDArray[np.uint64]
 _MOST_VALUES_SHOWN = 30
@@ -93,8 +93,8 @@ class InputCounter:
             public=bool(self._source and self._source.public),
         )
 
-    def add(self, chunk: Counts | Rows) -> None:
-        (areas, cells, counts), amounts = chunk if isinstance(chunk, Rows) else Rows(chunk, {})
+    def add(self, chunk: Counts | InputRows) -> None:
+        (areas, cells, counts), amounts = chunk if isinstance(chunk, InputRows) else InputRows(chunk, {})
         # Among reports, cell 0 counts the respondents.
         np.add.at(self._by_area, areas, counts * (cells == 0) if self._reports else counts)
         hashes = self._area_hashes[areas] + self._count_cells(cells, counts)

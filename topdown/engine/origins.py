@@ -24,14 +24,14 @@ from topdown.engine.sum_fitting import refuse_unfit_sums
 from topdown.geography.batches import BatchedGeography
 from topdown.geography.tree import Geography
 from topdown.inputs.geography import read_geography
+from topdown.inputs.records import read_input
 from topdown.inputs.reports import read_reports
-from topdown.inputs.sums import read_input
 from topdown.pipeline.design import Design
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.table_warnings import table_warnings
 from topdown.privacy import ledger
 from topdown.privacy.curator import Curator, store_input
-from topdown.privacy.measure import Rows
+from topdown.privacy.measure import InputRows
 from topdown.privacy.statement import Statement
 from topdown.release.ancestry import arrears, check_ledger, run_of, statement_for, statement_of
 from topdown.release.determination import (
@@ -224,10 +224,10 @@ def hash_table(table: pa.Table) -> str:
 
 def read_counting(
     pipeline: Pipeline, geography: Geography, scratch: Path, counter: InputCounter
-) -> Generator[Counts | Rows, None, None]:
+) -> Generator[Counts | InputRows, None, None]:
     """The input's chunks, each counted on its way. `scratch` is a confidential folder."""
     source = pipeline.input
-    chunks: Iterable[Counts | Rows] = (
+    chunks: Iterable[Counts | InputRows] = (
         read_reports(pipeline, source, geography)
         if source and source.reports
         else read_input(pipeline, geography, scratch)

@@ -17,8 +17,8 @@ from topdown.engine.origins import RECORDED, FromRelease, Origin, hash_table, re
 from topdown.engine.stages import Job
 from topdown.engine.workspace import Journal, Workspace
 from topdown.geography.batches import BatchedGeography
+from topdown.inputs.cells import with_headings
 from topdown.inputs.geography import read_geography
-from topdown.inputs.headings import with_headings
 from topdown.pipeline.default_queries import with_earlier_choice
 from topdown.pipeline.design import Design
 from topdown.pipeline.households import Joined

@@ -1,23 +1,30 @@
-"""From the columns of a row to its cell of the schema."""
+"""What the columns of a row mean: its cell of the schema, its counts and its amounts."""
 
+import itertools
+import logging
 import math
-from collections.abc import Mapping
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from topdown.common.arrays import Bools, Ints
+from topdown.common import limits
+from topdown.common.arrays import Bools, Floats, Ints
 from topdown.common.errors import UserError, unknown
 from topdown.common.schema import Schema
 from topdown.geography.ids import ranked
-from topdown.inputs.columns import Column
-from topdown.inputs.numbers import parsed
-from topdown.inputs.tables import Chunk
-from topdown.inputs.text import composed, flags, fold, folded
+from topdown.inputs.chunks import Chunk, read_headings
+from topdown.inputs.columns import Column, parsed
+from topdown.inputs.formats.text import composed, flags, fold, folded
 from topdown.pipeline.attributes import Attribute
+from topdown.pipeline.budget import amounts_of
+from topdown.pipeline.households import attribute_columns, sum_columns, with_joined
 from topdown.pipeline.model import Pipeline
+from topdown.pipeline.sources import Input
+from topdown.pipeline.sums import Sum
 
 
 class Decoder:
@@ -98,3 +105,155 @@ def stride(schema: Schema, name: str) -> int:
 def _repeated(texts: pa.Array) -> Bools:
     ranks = ranked(texts)[1]
     return np.bincount(ranks)[ranks] > 1
+
+
+@dataclass(frozen=True)
+class InputLayout:
+    """A row's count in column `c` goes to the cell that its attributes give, plus `counts[c]`."""
+
+    headings: Mapping[str, str]
+    """The column of each attribute that the rows give."""
+    counts: Mapping[str, int]
+    """Empty if each row is a record."""
+
+    @staticmethod
+    def of(pipeline: Pipeline, source: Input) -> "InputLayout":
+        wide = _wide_columns(pipeline, source)
+        across = next(iter(wide.values()), {}).keys()
+        decoders = {name: Decoder(name, _attribute(pipeline, name)) for name in across}
+        counts = {source.count: 0} if source.count else {}
+        for heading, values in wide.items():
+            key = f"input.wide.{heading}"
+            if values.keys() != across:
+                raise UserError(f"{key}: every column must give the same attributes: {list(across)}")
+            counts[heading] = sum(
+                _position(decoders[name], name, value, key) * stride(pipeline.cells, name)
+                for name, value in values.items()
+            )
+        headings = {
+            name: source.columns.get(name, name) for name in pipeline.attributes if name not in across
+        }
+        for heading, times in Counter(
+            [*source.area_columns, *counts, *dict.fromkeys(headings.values())]
+        ).items():
+            if times > 1 and heading in counts:
+                raise UserError(f"input: the column {heading!r} is given two meanings")
+        _check_shared(pipeline, headings)
+        return InputLayout(headings, counts)
+
+
+def _check_shared(pipeline: Pipeline, headings: Mapping[str, str]) -> None:
+    """Two attributes may band one column of numbers. To list its values twice is a slip."""
+    listed = Counter(
+        heading for name, heading in headings.items() if not pipeline.attributes[name].open_ended
+    )
+    for heading, times in listed.items():
+        if times > 1:
+            raise UserError(f"input: the column {heading!r} is given two meanings")
+
+
+def _wide_columns(pipeline: Pipeline, source: Input) -> Mapping[str, Mapping[str, str]]:
+    """The heading of each column of counts in a wide table, and the values that it stands for."""
+    if not isinstance(source.wide, str | tuple):
+        return source.wide or {}
+    names = [source.wide] if isinstance(source.wide, str) else source.wide
+    values = [list(map(str, _attribute(pipeline, name).values)) for name in names]
+    if math.prod(map(len, values)) > limits.ENTRIES:
+        raise UserError(f"input.wide: these attributes would head more than {limits.ENTRIES:,} columns")
+    return {" ".join(each): dict(zip(names, each, strict=True)) for each in itertools.product(*values)}
+
+
+def _attribute(pipeline: Pipeline, name: str) -> Attribute:
+    if name not in pipeline.attributes:
+        raise UserError(f"input.wide: {unknown('attribute', name, pipeline.attributes)}")
+    return pipeline.attributes[name]
+
+
+def _position(decoder: Decoder, name: str, value: str, key: str) -> int:
+    return int(decoder.positions(Column.of(name, pa.array([value]), lambda _: key))[0])
+
+
+_MISSING = np.iinfo(np.int64).min
+_FARTHEST = 2**53  # Far past any end, so that cutting an amount here changes no clipped one.
+
+
+def read_amounts(column: Column, declared: Sum) -> Ints:
+    """Each row's amount, unclipped. One that is missing is marked, for `counted_amounts` to judge."""
+    unstated = flags(pc.equal(column.values, "")) | column.marked(column.request.file.not_stated)
+    marks = {mark: column.marked({column.name: [mark]}) if mark else unstated for mark in declared.missing}
+    marked = np.any([column.marked(column.request.file.not_stated), *marks.values()], axis=0)
+    numbers = parsed(replace(column, values=pc.if_else(marked, "", column.values), unlabelled=None))
+    numbers = np.where(marked, np.nan, numbers)
+    for mark in sorted(marks):  # A mark that is named wins over the amount for all that are not stated.
+        numbers[marks[mark]] = float(declared.missing[mark])
+    return in_units(numbers, declared)[column.codes]
+
+
+def in_units(numbers: Floats | Ints, declared: Sum) -> Ints:
+    """The nearest whole number of units. Halves go to the even one, which keeps sums unbiased."""
+    known = np.isfinite(numbers)
+    scaled = np.where(known, numbers, 0).clip(-_FARTHEST, _FARTHEST) * float(declared.unit.denominator)
+    units = np.rint(scaled / declared.unit.numerator).clip(-_FARTHEST, _FARTHEST).astype(np.int64)
+    return np.where(known, units, _MISSING)
+
+
+def counted_amounts(
+    pipeline: Pipeline, name: str, amounts: Ints, cells: Ints, error: Callable[[int, str], UserError]
+) -> Ints:
+    """The amounts as the kernel takes them. `error` names a record's place, with a cause.
+
+    A record outside the sum's `where` gets the centre of the range, which adds nothing to what is measured.
+    """
+    assert pipeline.sums
+    if where := pipeline.sums[name].where:
+        amounts = np.where(pipeline.cells.matches(where, cells), amounts, amounts_of(pipeline)[name].centre)
+    for record in np.flatnonzero(amounts == _MISSING)[:1].tolist():
+        raise error(
+            record,
+            f"is not an amount. Say what it counts as in sums.{name}.missing, or leave such records out "
+            f"with sums.{name}.where",
+        )
+    return amounts
+
+
+def with_headings(pipeline: Pipeline, warn: bool = True) -> Pipeline:
+    """The pipeline with `input.households.columns` filled in, so that a person's own columns stay cheap.
+
+    If the headings cannot be read it is unchanged, and every column is taken for the household's. That gives
+    more noise, and never less.
+    """
+    source = pipeline.input
+    if not (source and source.households and source.households.columns is None):
+        return pipeline
+    try:
+        households = source.households.model_copy(update={"columns": household_columns(pipeline)})
+    except UserError as error:
+        if warn:
+            logging.getLogger(__name__).warning(
+                "%s\nSo every column is taken for the household's, and a run may have less noise than is "
+                "shown. List the household's columns in input.households.columns to see its real noise.",
+                error,
+            )
+        return pipeline
+    source = source.model_copy(update={"households": households})
+    return with_joined(pipeline.model_copy(update={"input": source}))
+
+
+def household_columns(pipeline: Pipeline) -> tuple[str, ...]:
+    """The columns of attributes and sums that are read from `input.households`."""
+    source = pipeline.input
+    assert source and source.households
+    if source.households.columns is not None:
+        return source.households.columns
+    key = source.households.key
+    theirs = fold(read_headings(source.households, list(key.values()), "input.households"))
+    own = fold(read_headings(source, list(key), "input"))
+    read = dict.fromkeys([*attribute_columns(pipeline).values(), *sum_columns(pipeline).values()])
+    columns = tuple(name for name in read if name not in source.derive and fold([name])[0] in theirs)
+    for name in columns:
+        if fold([name])[0] in own and name not in (*source.area_columns, *key):
+            raise UserError(
+                f"input: both the persons and the households have a column {name!r}. List the columns to be "
+                "read from the households in input.households.columns"
+            )
+    return columns

@@ -11,13 +11,11 @@ from topdown.common.errors import UserError
 from topdown.geography.align import cut
 from topdown.geography.ids import Positions, as_column
 from topdown.geography.tree import PIECE, Geography, from_table, name_column
-from topdown.inputs.columns import Column
-from topdown.inputs.geography_columns import GeographyColumns
-from topdown.inputs.numbers import coordinates, sizes, whole_numbers
-from topdown.inputs.smallest import first_conflict
-from topdown.inputs.subtotals import check_own_ancestors
-from topdown.inputs.tables import share_rows
-from topdown.inputs.text import SPREADSHEET_ERROR, flags, matches
+from topdown.inputs.chunks import share_rows
+from topdown.inputs.columns import Column, coordinates, sizes, whole_numbers
+from topdown.inputs.doubts import check_own_ancestors
+from topdown.inputs.formats.text import SPREADSHEET_ERROR, flags, matches
+from topdown.inputs.smallest import GeographyColumns, first_conflict
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.sources import GeographySource
 

@@ -17,23 +17,20 @@ import pyarrow as pa
 from topdown.common.arrays import Bools, Counts, Ints, run_starts
 from topdown.common.errors import UserError
 from topdown.geography.tree import Geography
-from topdown.inputs.amounts import counted_amounts, in_units
-from topdown.inputs.cells import stride
-from topdown.inputs.household_files import NO_AREA
-from topdown.inputs.ids import AreaIndex
-from topdown.inputs.index import hashes
-from topdown.inputs.join import Join
+from topdown.inputs.cells import counted_amounts, in_units, stride
+from topdown.inputs.household_files import NO_AREA, Join
+from topdown.inputs.ids import AreaIndex, hashes
 from topdown.inputs.partitions import Keyed, partitioned, rounds
 from topdown.pipeline.households import sum_columns
 from topdown.pipeline.model import Pipeline
-from topdown.privacy.measure import Rows
+from topdown.privacy.measure import InputRows
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)  # Multiplying by it spreads any change over the upper bits.
 
 
 def read_joined(
     pipeline: Pipeline, geography: Geography, scratch: Path | None = None, capped: bool = True
-) -> Iterator[Rows]:
+) -> Iterator[InputRows]:
     """The records in chunks of bounded size. A fault is a `UserError`, which may come after earlier chunks.
 
     Both files wait, encrypted, in the folder `scratch`, or without one in memory. Records that are not
@@ -81,7 +78,7 @@ class _Matches:
             raise join.no_member(int(households["row"][empty]))
         return matches
 
-    def records(self, capped: bool) -> Rows:
+    def records(self, capped: bool) -> InputRows:
         join, persons = self.join, self.persons
         heads = self._heads()
         cells = self.households["cell"] + self._derived_cells()
@@ -97,7 +94,7 @@ class _Matches:
             name: self._amounts(name, column, cells, homes, members, heads)
             for name, column in sum_columns(join.pipeline).items()
         }
-        return Rows(Counts(self._areas()[homes], cells, np.ones(len(cells), np.int64)), amounts)
+        return InputRows(Counts(self._areas()[homes], cells, np.ones(len(cells), np.int64)), amounts)
 
     @cached_property
     def sizes(self) -> Ints:

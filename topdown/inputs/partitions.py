@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from topdown.common.arrays import Ints
 from topdown.common.runs import Key
 from topdown.inputs.columns import Column
-from topdown.inputs.index import hashes
+from topdown.inputs.ids import hashes
 
 _PART_BITS = 7  # 128 parts, so that one part of a nation has under three million persons.
 _PARTS = 1 << _PART_BITS

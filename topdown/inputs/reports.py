@@ -19,10 +19,10 @@ from topdown.common.arrays import Counts, Ints
 from topdown.common.errors import UserError
 from topdown.geography.tree import Geography
 from topdown.inputs.cells import CellReader
+from topdown.inputs.chunks import read_table
 from topdown.inputs.columns import Column
+from topdown.inputs.formats.text import matches
 from topdown.inputs.ids import AreaIndex, area_column
-from topdown.inputs.tables import read_table
-from topdown.inputs.text import matches
 from topdown.pipeline.budget import allocate
 from topdown.pipeline.load import PipelineSource, load_pipeline
 from topdown.pipeline.model import Pipeline

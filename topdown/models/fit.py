@@ -11,24 +11,62 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow.compute as pc
 from pandas.util import hash_array
 
-from topdown.common.arrays import Floats
+from topdown.common.arrays import Floats, Ints
 from topdown.common.errors import UserError
 from topdown.common.files import create_exclusively, hash_file
 from topdown.common.locks import lock
 from topdown.engine.history import Claim, History
 from topdown.engine.resuming import is_there
+from topdown.inputs.cells import Decoder
+from topdown.inputs.chunks import read_table
+from topdown.inputs.columns import Column, parsed
+from topdown.inputs.formats.text import flags
 from topdown.models.fitted import MODEL, Fitted, read_model
-from topdown.models.learner import Learner
-from topdown.models.records import read_variables
-from topdown.models.settings import Regression
+from topdown.models.learner import RegressionLearner
+from topdown.models.settings import Number, Regression, Variable
 from topdown.pipeline.load import PathName, PipelineSource, open_document
 from topdown.privacy import ledger
 from topdown.privacy.gradients import train_once
 from topdown.release import outputs
 from topdown.release.manifest import private_folder
 from topdown.release.summary import SEEDED
+
+MOST_VALUES = 250_000_000
+"""Records times variables. They are held in memory, at four bytes each."""
+
+
+def read_variables(model: Regression) -> Floats:
+    """`(records, variables)`: a number as its position in its range, and a category as its index."""
+    variables = list(zip(model.columns, model.variables, strict=True))
+    numeric = [name for name, variable in variables if variable.number]
+    parts, values = [np.zeros((0, len(variables)), np.float32)], 0
+    for chunk in read_table(model.input, list(dict.fromkeys(model.columns)), "input", numbers=numeric):
+        if (values := values + len(chunk) * len(variables)) > MOST_VALUES:
+            raise UserError(f"input: records times variables pass the limit of {MOST_VALUES:,}")
+        columns = [_values(name, variable, chunk.column(name)) for name, variable in variables]
+        parts.append(np.column_stack(columns).astype(np.float32))
+    return np.concatenate(parts)
+
+
+def _values(name: str, variable: Variable, column: Column) -> Floats | Ints:
+    if variable.categories:
+        return Decoder(name, variable.categories).positions(column).take(column.codes)
+    assert variable.number
+    return _scaled(column, variable.number).take(column.codes)
+
+
+def _scaled(column: Column, number: Number) -> Floats:
+    values, low, high = parsed(column), float(number.low), float(number.high)
+    missing = flags(pc.equal(column.values, "")) | column.marked(column.request.file.not_stated)
+    if number.missing is None:
+        column.refuse(missing, "is missing. Give its number a missing value, or choose rows with input.where")
+    values = np.where(missing, float(number.missing or 0), values)
+    column.refuse(~np.isfinite(values), "is not a number")
+    return number.position(values.clip(low, high))
+
 
 _log = logging.getLogger("topdown")
 
@@ -81,7 +119,7 @@ def _train(
     run = ledger.Run(hashlib.sha256(run_id + bytes(folder)).hexdigest()[:32], folder.name, seed is not None)
     if terms:
         ledger.check(terms, ledger.Charge.of(budget, run))
-    records, learner = read_variables(settings), Learner(settings, private=seed is None)
+    records, learner = read_variables(settings), RegressionLearner(settings, private=seed is None)
     question = [str(budget.rho), settings.outcome.column, settings.outcome.event, sorted(settings.columns)]
     claim = Claim(_fingerprint(settings, records), [question], run.id, folder)
     may_repeat = draw_again or terms is not None

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from fractions import Fraction
 
-from topdown.privacy.enclosures import decay, log
+from topdown.privacy.inversion import decay, log
 
 REPORTING_DELTA = Fraction(1, 10**10)
 """The δ at which a ρ is reported when nobody names one."""

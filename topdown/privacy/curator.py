@@ -7,6 +7,7 @@ charge        the ledger is charged. Only this makes a `Measurer`
 commit        a batch's noise is drawn, once
 """
 
+import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice, pairwise
@@ -18,19 +19,44 @@ from topdown.common.arrays import Counts, Ints
 from topdown.common.errors import UserError
 from topdown.common.runs import Key, Runs, RunWriter, own_key
 from topdown.privacy import ledger
-from topdown.privacy.measure import Mask, Rows, answer, measure, streams
+from topdown.privacy.measure import InputRows, Mask, answer, measure, streams
 from topdown.privacy.mechanisms import Refused, Response
 from topdown.privacy.proposal import Budget, Draw, Partition, Query, check_areas, check_budget, parent_batches
 from topdown.privacy.sensitivity import Amount
 from topdown.privacy.store import commit_once, receipt_of
-from topdown.privacy.truth import Fingerprint
+
+
+class Fingerprint:
+    """A sum of salted hashes of the records, so the same however they are ordered or grouped into rows.
+
+    A resumed run compares it, to refuse input that has changed. It is confidential.
+    """
+
+    def __init__(self, salt: str) -> None:
+        self._salts = np.frombuffer(hashlib.sha256(salt.encode()).digest(), np.uint64)[:2]
+        self._sums = np.zeros(2, np.uint64)
+
+    def add(self, chunk: Counts) -> None:
+        areas, cells, counts = (column.astype(np.uint64) for column in chunk)
+        # The upper half of a cell's number is scrambled, so that it cannot cancel the area's.
+        keys = (areas << 32 | cells & 0xFFFFFFFF) + (cells >> 32) * np.uint64(0x9E3779B97F4A7C15)
+        mixed = keys + self._salts[:, None]
+        for multiplier in np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB):  # SplitMix64's
+            mixed ^= mixed >> 30
+            mixed *= multiplier
+        mixed ^= mixed >> 31
+        self._sums += mixed @ counts
+
+    def __str__(self) -> str:
+        return self._sums.tobytes().hex()
+
 
 _COUNTS, _REPORTS = "counts", "reports"
 _LARGEST_SUM = 2**61  # Noise as large again would still fit in 64 bits.
 
 
 def store_input(
-    folder: Path, budget: Budget, chunks: Iterable[Counts | Rows], salt: str, randomised: bool = False
+    folder: Path, budget: Budget, chunks: Iterable[Counts | InputRows], salt: str, randomised: bool = False
 ) -> str:
     """Sort the input into a new confidential folder, and return its fingerprint.
 
@@ -44,7 +70,7 @@ def store_input(
     writers = {table: RunWriter(folder / table, own_key()) for table in tables}
     prints, records = {table: Fingerprint(salt) for table in (_COUNTS, *amounts.values())}, 0
     for chunk in chunks:
-        rows = chunk if isinstance(chunk, Rows) else Rows(chunk, {})
+        rows = chunk if isinstance(chunk, InputRows) else InputRows(chunk, {})
         records += int(rows.counts.counts.sum())
         for amount in amounts:
             if records * amount.reach > _LARGEST_SUM:

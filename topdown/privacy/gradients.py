@@ -12,10 +12,10 @@ import numpy as np
 
 from topdown.common.arrays import Floats, Ints
 from topdown.privacy import ledger
-from topdown.privacy.choices import uniform
 from topdown.privacy.mechanisms import Gaussian, Refused
 from topdown.privacy.proposal import Budget, Query, check_budget
 from topdown.privacy.randomness import Stream
+from topdown.privacy.samplers import uniform
 from topdown.privacy.store import commit_once
 
 _NUMBERS = 1 << 19  # Of the gradients that are held at once.

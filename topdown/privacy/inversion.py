@@ -5,9 +5,13 @@ of U are read as it takes to settle that number against rigorous integer bounds 
 then twice as many each time. So no float decides an outcome, and no tail is cut.
 """
 
+import math
 from abc import ABC, abstractmethod
 from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass
+from decimal import MAX_EMAX, MIN_EMIN, ROUND_CEILING, ROUND_FLOOR, Context, Decimal
+from fractions import Fraction
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any
@@ -16,8 +20,44 @@ import numpy as np
 from numpy.typing import NDArray
 
 from topdown.common.arrays import Ints
-from topdown.privacy.enclosures import Interval
 from topdown.privacy.randomness import Stream
+
+# JOINED: Rigorous bounds on exp and log, the same on every platform.
+# JOINED:
+# JOINED: `decimal` rounds `exp` and `ln` correctly, so the true value lies between the result's two neighbours.
+
+
+Interval = tuple[int, int]
+"""Integers at or below, and at or above, a non-negative real times 2^precision."""
+
+
+def decay(x: Fraction, precision: int) -> Interval:
+    """Bounds on exp(-x), for x ≥ 0."""
+    if x >= precision:
+        return 0, 1
+    low, high = _enclose(Context.exp, -x, digits=precision // 3 + 5)
+    one = 1 << precision
+    return math.floor(low * one), min(math.ceil(high * one), one)
+
+
+def product(a: Interval, b: Interval, precision: int) -> Interval:
+    """Bounds on a product, rounded outwards."""
+    return a[0] * b[0] >> precision, -(-a[1] * b[1] >> precision)
+
+
+def log(x: Fraction, digits: int) -> tuple[Fraction, Fraction]:
+    """Bounds on the natural logarithm of x > 0."""
+    return _enclose(Context.ln, x, digits)
+
+
+def _enclose(
+    increasing: Callable[[Context, Decimal], Decimal], x: Fraction, digits: int
+) -> tuple[Fraction, Fraction]:
+    down, up = (Context(digits, way, MIN_EMIN, MAX_EMAX, traps=[]) for way in (ROUND_FLOOR, ROUND_CEILING))
+    low, high = (increasing(way, way.divide(x.numerator, x.denominator)) for way in (down, up))
+    # Only ln 1 is zero, and that is exact. Zero's neighbours are too small to hold in a fraction.
+    return Fraction(low and down.next_minus(low)), Fraction(high and up.next_plus(high))
+
 
 GUARD = 48
 """Bits of working precision beyond those of U. Too few would cost time, never exactness."""

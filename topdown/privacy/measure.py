@@ -13,7 +13,7 @@ from topdown.privacy.randomness import Stream
 from topdown.privacy.sensitivity import Amount
 
 
-class Rows(NamedTuple):
+class InputRows(NamedTuple):
     """Rows of the input and, by the amount's name, what each one of a row's records carries."""
 
     counts: Counts

@@ -9,9 +9,10 @@ from typing import ClassVar
 import numpy as np
 
 from topdown.common.arrays import Floats, Ints
-from topdown.privacy import responses, samplers
-from topdown.privacy.choices import choose
+from topdown.privacy import samplers
+from topdown.privacy import samplers as responses
 from topdown.privacy.randomness import Stream
+from topdown.privacy.samplers import choose
 from topdown.privacy.sensitivity import Sensitivity
 
 

@@ -9,11 +9,10 @@ import pyarrow as pa
 
 from topdown.common.arrays import Ints
 from topdown.common.errors import UserError
-from topdown.inputs.areas import read_whole
+from topdown.inputs.chunks import read_headings, table_name
 from topdown.inputs.columns import Column
-from topdown.inputs.ids import AreaIndex, larger_ids
-from topdown.inputs.tables import read_headings, table_name
-from topdown.inputs.text import fold
+from topdown.inputs.formats.text import fold
+from topdown.inputs.ids import AreaIndex, larger_ids, read_whole
 from topdown.pipeline.document import Document
 from topdown.pipeline.fields import Section
 from topdown.pipeline.sources import TableSource

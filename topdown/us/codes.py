@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 from topdown.common.errors import UserError
 from topdown.common.margins import Axis, Margin, Value
 from topdown.common.schema import Schema
-from topdown.inputs.text import matches
+from topdown.inputs.formats.text import matches
 from topdown.release.reader import Release
 from topdown.us.census import ATTRIBUTES, RACE_NAMES, RACES
 from topdown.us.layouts import OCCUPANCY

@@ -12,11 +12,10 @@ from topdown.common import limits
 from topdown.common.arrays import Ints
 from topdown.common.errors import UserError
 from topdown.inputs.cells import Decoder
-from topdown.inputs.columns import Column
+from topdown.inputs.chunks import Chunk, read_table
+from topdown.inputs.columns import Column, whole_numbers
+from topdown.inputs.formats.text import matches
 from topdown.inputs.ids import area_column
-from topdown.inputs.numbers import whole_numbers
-from topdown.inputs.tables import Chunk, read_table
-from topdown.inputs.text import matches
 from topdown.pipeline.attributes import Attribute
 from topdown.pipeline.reading import TableFile
 from topdown.us.census import ATTRIBUTES, FACILITY_COLUMNS, PREFIXES, SHAPE, padded

@@ -13,7 +13,7 @@ from topdown.engine import stages
 from topdown.inputs import households
 from topdown.lab.audits.noise import audit_noise
 from topdown.privacy import mechanisms, randomness, samplers
-from topdown.privacy.measure import Rows
+from topdown.privacy.measure import InputRows
 from topdown.privacy.sensitivity import Contribution, Sensitivity
 from topdown.release import measurements
 
@@ -131,7 +131,7 @@ def test_a_sum_that_is_not_clipped_is_caught(model, monkeypatch):
     def unclipped(rows, amount):
         return rows.counts._replace(counts=rows.counts.counts * (rows.amounts[amount.name] - amount.centre))
 
-    monkeypatch.setattr(Rows, "weighted", unclipped)
+    monkeypatch.setattr(InputRows, "weighted", unclipped)
     assert "sum of pay" in set(audit(model).bounds.query("lower_bound > claim")["query"])
 
 

@@ -13,7 +13,7 @@ from topdown.common.display import Displayed
 from topdown.common.errors import UserError
 from topdown.common.schedule import progress
 from topdown.common.terminal import table
-from topdown.inputs.headings import with_headings
+from topdown.inputs.cells import with_headings
 from topdown.lab.audits import evidence
 from topdown.lab.audits.evidence import Implied, least_epsilon, least_rho, lower_bound
 from topdown.lab.audits.probes import Claimed, Probe, probed, values_per_trial

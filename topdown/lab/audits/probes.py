@@ -30,7 +30,7 @@ from topdown.pipeline.rules import split_columns
 from topdown.pipeline.sources import Input
 from topdown.privacy.curator import Curator, store_input
 from topdown.privacy.ledger import Run
-from topdown.privacy.measure import Rows, answer
+from topdown.privacy.measure import InputRows, answer
 from topdown.privacy.proposal import DRAWS, Query
 from topdown.release.manifest import public_pipeline, restore_pipeline
 from topdown.release.measurements import read_measurements
@@ -61,7 +61,7 @@ class _Homes(NamedTuple):
     """Further members, whose own attributes are at their last values."""
 
 
-def invent(pipeline: Pipeline, geography: Geography, areas: Ints) -> list[Rows]:
+def invent(pipeline: Pipeline, geography: Geography, areas: Ints) -> list[InputRows]:
     """`areas` numbers the smallest areas: `(inputs, trials, areas of a trial)`."""
     if pipeline.joined:
         return list(_joined(pipeline, pipeline.joined, geography, areas))
@@ -76,13 +76,13 @@ def invent(pipeline: Pipeline, geography: Geography, areas: Ints) -> list[Rows]:
         areas, last * (pipeline.cells.size - 1), np.full(len(last), pipeline.privacy.records_per_person)
     )
     return [
-        Rows(
+        InputRows(
             counts, {name: np.take(_beyond(*each.ends), last) for name, each in (pipeline.sums or {}).items()}
         )
     ]
 
 
-def _joined(pipeline: Pipeline, joined: Joined, geography: Geography, areas: Ints) -> Iterator[Rows]:
+def _joined(pipeline: Pipeline, joined: Joined, geography: Geography, areas: Ints) -> Iterator[InputRows]:
     """The person moves between two crowded households and changes all that their members share, or else a
     whole household moves. The records come through the real join."""
     values = {
@@ -238,7 +238,7 @@ class Probe:
         return BatchedGeography(from_table(pa.table(ids), levels, aligned=False), starts, [])
 
     @cached_property
-    def _rows(self) -> list[Rows]:
+    def _rows(self) -> list[InputRows]:
         geography = self._batched.geography
         areas = np.arange(len(geography.levels[-1])).reshape(INPUTS, self.trials, -1)
         return invent(self.design.pipeline, geography, areas)

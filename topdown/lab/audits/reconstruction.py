@@ -14,8 +14,8 @@ from topdown.common.display import Displayed
 from topdown.common.errors import UserError
 from topdown.common.schedule import progress
 from topdown.engine.simulation import Simulator
+from topdown.inputs.cells import with_headings
 from topdown.inputs.geography import read_geography
-from topdown.inputs.headings import with_headings
 from topdown.inputs.records import read_truth
 from topdown.lab.evaluation.attack import AREAS, Attack, Resolution
 from topdown.lab.reports.words import percent

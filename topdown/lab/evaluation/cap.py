@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from topdown.common.arrays import Counts
 from topdown.geography.tree import Geography
-from topdown.inputs.sums import read_left_out
+from topdown.inputs.records import read_left_out
 from topdown.lab.evaluation.findings import Findings
 from topdown.lab.evaluation.metrics import ALL, Score
 from topdown.lab.reports.page import Chapter, TextTable

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from topdown.common.arrays import Counts, Ints
 from topdown.common.errors import UserError
 from topdown.geography.tree import Geography
-from topdown.inputs.sums import read_true_sums
+from topdown.inputs.records import read_true_sums
 from topdown.lab.evaluation.findings import Findings
 from topdown.lab.evaluation.metrics import ALL, Score
 from topdown.lab.reports.page import Chapter, TextTable

@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple, Self
 from pydantic import BeforeValidator, Field, PlainValidator, PositiveInt, model_validator
 
 from topdown.common.errors import UserError
-from topdown.inputs.headings import with_headings
+from topdown.inputs.cells import with_headings
 from topdown.lab.experiments.methods import MethodSettings
 from topdown.pipeline.document import Document
 from topdown.pipeline.fields import KeyProblem, Section

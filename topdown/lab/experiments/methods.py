@@ -13,8 +13,8 @@ from topdown.common.arrays import Counts, Ints
 from topdown.common.errors import UserError, unknown
 from topdown.common.schema import Schema
 from topdown.geography.tree import Geography
-from topdown.inputs.numbers import numbers
-from topdown.inputs.tables import read_table
+from topdown.inputs.chunks import read_table
+from topdown.inputs.columns import numbers
 from topdown.lab.evaluation.metrics import Axes
 from topdown.lab.experiments.perturbing import CellKey, RandomRounding, Suppression, even_changes
 from topdown.pipeline.fields import KeyProblem, Location, Positive, Section

@@ -18,8 +18,8 @@ from topdown.common.schema import Bounds
 from topdown.engine.driver import thread_pools
 from topdown.engine.sum_fitting import refuse_unfit_sums
 from topdown.geography.batches import Areas, BatchedGeography
+from topdown.inputs.cells import with_headings
 from topdown.inputs.geography import read_geography
-from topdown.inputs.headings import with_headings
 from topdown.lab.planning.accuracy import find_errors, find_waste, overlay_advice
 from topdown.lab.planning.losses import find_losses
 from topdown.lab.planning.needs import find_needs

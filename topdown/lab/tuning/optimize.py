@@ -17,8 +17,8 @@ from topdown.common.terminal import printable
 from topdown.engine.driver import thread_pools
 from topdown.engine.sum_fitting import refuse_unfit_sums
 from topdown.geography.tree import Geography
+from topdown.inputs.cells import with_headings
 from topdown.inputs.geography import read_geography
-from topdown.inputs.headings import with_headings
 from topdown.lab.tuning.approximation import Approximation
 from topdown.lab.tuning.evaluators import ClosedForm, Evaluator, Simulation
 from topdown.lab.tuning.goals import Goals, find_floors, published_tables

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from topdown.common.arrays import Floats
-from topdown.inputs.headings import with_headings
+from topdown.inputs.cells import with_headings
 from topdown.lab.tuning.approximation import Approximation
 from topdown.lab.tuning.evaluators import Evaluation, Evaluator
 from topdown.lab.tuning.goals import Goals

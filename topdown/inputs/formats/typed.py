@@ -10,9 +10,9 @@ import pyarrow.parquet as pq
 
 from topdown.common.errors import UserError
 from topdown.geography.ids import flat
-from topdown.inputs.files import File
-from topdown.inputs.request import Request
-from topdown.inputs.text import cell_text, fold
+from topdown.inputs.formats.header import Request
+from topdown.inputs.formats.paths import File
+from topdown.inputs.formats.text import cell_text, fold
 
 PARQUET = {".parquet", ".parq", ".pq"}
 PACKAGES = {

@@ -1,0 +1,1 @@
+"""JOINED: say what formats is for."""
