@@ -19,8 +19,7 @@ from topdown.inputs.records import read_truth
 from topdown.lab.evaluation import metrics
 from topdown.lab.evaluation.comparison import Comparison
 from topdown.pipeline.design import Design
-from topdown.pipeline.load import load_pipeline
-from topdown.pipeline.model import Pipeline
+from topdown.pipeline.model import Pipeline, load_pipeline
 from topdown.us.pl94 import import_pl94
 
 ALIGN = {"geography.align": ["place", "house_district"]}

@@ -24,8 +24,7 @@ import topdown
 from topdown.common.arrays import Counts, Floats, Ints
 from topdown.inputs.records import read_truth
 from topdown.lab.evaluation.metrics import by_size
-from topdown.pipeline.load import load_pipeline
-from topdown.pipeline.model import Pipeline
+from topdown.pipeline.model import Pipeline, load_pipeline
 from topdown.publish.breakdown import Breakdown
 from topdown.publish.figures import Figures, GroupTables, Source, into_groups
 from topdown.publish.groups import Groups

@@ -25,7 +25,7 @@ from topdown.inputs.records import read_truth
 from topdown.lab.evaluation.metrics import mean_error
 from topdown.lab.tuning.optimize import optimize
 from topdown.pipeline.budget import allocate
-from topdown.pipeline.load import load_pipeline
+from topdown.pipeline.model import load_pipeline
 
 ORDERS = "areas-first", "cells-first"
 QUERIES = "total", "detailed"

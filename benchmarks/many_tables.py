@@ -24,8 +24,7 @@ from topdown.engine.simulation import Simulator
 from topdown.inputs.geography import read_geography
 from topdown.inputs.records import read_truth
 from topdown.pipeline.design import Design
-from topdown.pipeline.load import load_pipeline
-from topdown.pipeline.model import Pipeline
+from topdown.pipeline.model import Pipeline, load_pipeline
 
 NATION = 5_900_000
 """Blocks with a dwelling in the United States."""

@@ -22,7 +22,7 @@ from topdown.lab.evaluation.metrics import mean_error
 from topdown.lab.evaluation.targets import score_targets
 from topdown.lab.tuning.optimize import TRIALS, optimize
 from topdown.pipeline.design import Design
-from topdown.pipeline.load import load_pipeline
+from topdown.pipeline.model import load_pipeline
 
 QUERIES = "total", "detailed"
 BASELINE = {"tract": (1.83, 44.7), "block_group": (1.26, 23.4), "block": (5.69, 14.4)}

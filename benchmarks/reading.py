@@ -20,11 +20,11 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from topdown.geography.distance import off_spine_distances
+from topdown.geography.overlays import off_spine_distances
 from topdown.geography.tree import from_table
 from topdown.inputs.geography import read_geography
 from topdown.inputs.records import read_records
-from topdown.pipeline.load import load_pipeline
+from topdown.pipeline.model import load_pipeline
 
 ATTRIBUTES = {"gq_type": 8, "voting_age": 2, "hispanic": 2, "race": 63}
 PREFIXES = {"state": 2, "county": 5, "tract": 11, "block_group": 12, "block": 15}

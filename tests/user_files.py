@@ -7,7 +7,7 @@ import pandas as pd
 from topdown.common.arrays import Counts
 from topdown.inputs.geography import read_geography
 from topdown.inputs.records import read_records
-from topdown.pipeline.load import load_pipeline
+from topdown.pipeline.model import load_pipeline
 
 AREAS = (
     "id,region,place,homes\n01001,north,Alton,12\n01002,north,,5\n02001,south,Bath,0\n11001,south,Bath,7\n"

@@ -11,7 +11,7 @@ from topdown.engine.simulation import Simulator
 from topdown.inputs.geography import read_geography
 from topdown.inputs.records import read_truth
 from topdown.pipeline.design import Design
-from topdown.pipeline.load import load_pipeline
+from topdown.pipeline.model import load_pipeline
 
 SIZES = {"age": 20, "sex": 2, "home": 4, "job": 6, "school": 5, "origin": 7, "faith": 30}
 """They make 1,008,000 cells."""

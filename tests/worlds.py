@@ -12,7 +12,7 @@ from topdown.engine.simulation import Simulator
 from topdown.inputs.geography import read_geography
 from topdown.inputs.records import read_truth
 from topdown.pipeline.design import Design
-from topdown.pipeline.load import load_pipeline
+from topdown.pipeline.model import load_pipeline
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 needs_shared_data = pytest.mark.skipif(not SHARED_DATA.is_dir(), reason="the real census data is not here")

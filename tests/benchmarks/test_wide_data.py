@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from topdown.pipeline.load import load_pipeline
+from topdown.pipeline.model import load_pipeline
 from topdown.us.synth import synth
 
 

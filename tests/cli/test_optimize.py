@@ -3,7 +3,7 @@ import yaml
 
 from topdown.cli.entry import main
 from topdown.pipeline.document import Document
-from topdown.pipeline.load import load_pipeline
+from topdown.pipeline.model import load_pipeline
 
 PIPELINE = """\
 version: 1

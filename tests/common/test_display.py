@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from topdown.common.display import Displayed
+from topdown.common.terminal import Displayed
 
 
 @dataclass(frozen=True, repr=False)

@@ -5,7 +5,7 @@ import pytest
 from wide_worlds import QUERIES, make_wide_world
 
 from topdown.pipeline.design import Design
-from topdown.pipeline.load import load_pipeline
+from topdown.pipeline.model import load_pipeline
 
 NARROW = {"age": 20, "sex": 2, "home": 4, "origin": 7}
 

@@ -15,7 +15,7 @@ from topdown.engine.simulation import simulate_sums, spread_sums
 from topdown.engine.sum_fitting import sum_distance
 from topdown.inputs.geography import read_geography
 from topdown.inputs.records import read_true_sums, read_truth
-from topdown.pipeline.load import load_pipeline
+from topdown.pipeline.model import load_pipeline
 from topdown.release.reader import Release
 from topdown.release.sum_parts import level_sums
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from user_files import RANDOM_LEVELS, Country, random_areas
 
-from topdown.geography.distance import off_spine_distances
+from topdown.geography.overlays import off_spine_distances
 
 
 def fewest_terms(geography, inside):

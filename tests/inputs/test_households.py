@@ -8,7 +8,7 @@ from topdown.inputs.cells import with_headings
 from topdown.inputs.geography import read_geography
 from topdown.inputs.records import read_input, read_left_out
 from topdown.pipeline.budget import allocate
-from topdown.pipeline.load import load_pipeline
+from topdown.pipeline.model import load_pipeline
 from topdown.release.manifest import public_pipeline, restore_pipeline
 
 ZONES = pd.DataFrame({"zone": ["a", "b", "c"]})

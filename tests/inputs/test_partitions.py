@@ -4,7 +4,7 @@ import pandas as pd
 
 from topdown.inputs.chunks import read_table
 from topdown.inputs.partitions import partitioned, rounds
-from topdown.pipeline.reading import TableFile
+from topdown.pipeline.sources import TableFile
 
 
 def test_rows_that_are_set_aside_are_encrypted_in_a_file_with_no_name(tmp_path):

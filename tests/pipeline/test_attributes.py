@@ -6,7 +6,7 @@ from user_files import SETTINGS
 
 from topdown import UserError
 from topdown.pipeline.attributes import Attribute, Recode
-from topdown.pipeline.load import load_pipeline
+from topdown.pipeline.model import load_pipeline
 from topdown.release.manifest import public_pipeline, restore_pipeline
 
 RAW = SETTINGS | {

@@ -9,7 +9,7 @@ from topdown import run
 from topdown.inputs.geography import read_geography
 from topdown.pipeline.design import Design
 from topdown.pipeline.determined import Determined
-from topdown.pipeline.load import load_pipeline
+from topdown.pipeline.model import load_pipeline
 from topdown.release.determination import tied_parts, with_ties
 from topdown.release.reader import Release
 

@@ -7,7 +7,7 @@ import pytest
 from topdown import UserError
 from topdown.common import limits
 from topdown.pipeline.document import parse_overrides
-from topdown.pipeline.load import load_pipeline
+from topdown.pipeline.model import load_pipeline
 
 TEXT = """\
 input: {path: people.csv, area: id}

@@ -6,8 +6,7 @@ from user_files import SETTINGS
 
 from topdown import UserError
 from topdown.pipeline.document import parse_overrides
-from topdown.pipeline.load import load_pipeline, open_document
-from topdown.pipeline.model import Pipeline
+from topdown.pipeline.model import Pipeline, load_pipeline, open_document
 
 LEDGER = {"path": "ledger.db", "limit": {"rho": 5}}
 PUBLIC = SETTINGS | {"input": {"path": "made-up.csv", "area": "id", "public": "true"}}

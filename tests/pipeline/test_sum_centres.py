@@ -4,7 +4,7 @@ import pytest
 
 from topdown.common.margins import Margin
 from topdown.pipeline.budget import allocate
-from topdown.pipeline.load import load_pipeline
+from topdown.pipeline.model import load_pipeline
 from topdown.privacy.sensitivity import Amount, Contribution
 
 

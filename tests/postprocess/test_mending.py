@@ -10,7 +10,7 @@ from topdown.engine.simulation import Simulator
 from topdown.inputs.geography import read_geography
 from topdown.inputs.records import read_truth
 from topdown.pipeline.design import Design
-from topdown.pipeline.load import load_pipeline
+from topdown.pipeline.model import load_pipeline
 
 RULE = {"if_any": {"a": [0]}, "then_some": {"a": [1]}}
 

@@ -3,7 +3,7 @@ import pytest
 from worlds import make_world, random_where
 
 from topdown.common.errors import UserError
-from topdown.pipeline.load import load_pipeline
+from topdown.pipeline.model import load_pipeline
 from topdown.postprocess.estimate.symmetry import find_symmetry, inverse_on, span
 
 

@@ -14,7 +14,7 @@ from topdown.inputs.cells import with_headings
 from topdown.inputs.geography import read_geography
 from topdown.inputs.records import read_input
 from topdown.pipeline.budget import allocate
-from topdown.pipeline.load import load_pipeline
+from topdown.pipeline.model import load_pipeline
 from topdown.privacy.measure import answer
 
 CAP = 2

@@ -15,7 +15,7 @@ from scipy.special import log_softmax, logsumexp
 from topdown.common.arrays import Counts
 from topdown.inputs.geography import read_geography
 from topdown.pipeline.design import Design
-from topdown.pipeline.load import load_pipeline
+from topdown.pipeline.model import load_pipeline
 from topdown.privacy.measure import answer
 from topdown.privacy.mechanisms import Median
 from topdown.release.manifest import declare

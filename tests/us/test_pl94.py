@@ -6,8 +6,8 @@ import pandas as pd
 import pytest
 
 from topdown.common.errors import UserError
-from topdown.pipeline.load import load_pipeline
-from topdown.us.layouts import GEO_FIELDS, SEGMENTS, TABLES, segment_fields
+from topdown.pipeline.model import load_pipeline
+from topdown.us.census import GEO_FIELDS, SEGMENTS, TABLES, segment_fields
 from topdown.us.pl94 import import_pl94
 
 PROVIDENCE = Path(__file__).parents[3] / "shared" / "data" / "providence-2018"

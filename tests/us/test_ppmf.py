@@ -7,7 +7,7 @@ import pytest
 
 from topdown.cli import import_
 from topdown.common.errors import UserError
-from topdown.pipeline.load import load_pipeline
+from topdown.pipeline.model import load_pipeline
 from topdown.us.ppmf import import_ppmf
 from topdown.us.synth import synth
 

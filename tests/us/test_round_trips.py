@@ -6,9 +6,9 @@ from worlds import SHARED_DATA, needs_shared_data
 
 import topdown
 from topdown.common.errors import UserError
-from topdown.pipeline.load import load_pipeline
+from topdown.pipeline.model import load_pipeline
 from topdown.publish.export import export
-from topdown.us import layouts
+from topdown.us import census as layouts
 
 CELL = ["gq_type", "voting_age", "hispanic", "race"]
 PERSON_TABLES = [field for name in ("P1", "P2", "P3", "P4") for field in layouts.TABLES[name].fields]

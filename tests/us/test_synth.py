@@ -7,7 +7,7 @@ import pytest
 
 from topdown.common import limits
 from topdown.common.errors import UserError
-from topdown.pipeline.load import load_pipeline
+from topdown.pipeline.model import load_pipeline
 from topdown.us.census import FACILITY_COLUMNS, PREFIXES
 from topdown.us.country import draw_country
 from topdown.us.synth import synth

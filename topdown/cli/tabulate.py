@@ -8,7 +8,7 @@ import pandas as pd
 
 from topdown.common import terminal
 from topdown.common.errors import UserError
-from topdown.pipeline.syntax import parse
+from topdown.pipeline.document import parse
 from topdown.publish.tabulate import tabulate
 
 _MOST_PRINTED = 5_000

@@ -1,15 +1,19 @@
-"""Files that carry arrays from one task to another. Each appears whole or not at all."""
+"""A working folder: its lock, and the files that carry arrays from one task to another."""
 
+import fcntl
+import os
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from topdown.common.arrays import Counts
+from topdown.common.errors import UserError
 from topdown.common.files import owner_only, replacing
 from topdown.common.runs import Runs, RunWriter, own_key
 
@@ -63,3 +67,16 @@ class Scratch:
 
 def _one_row(array: NDArray[Any]) -> pa.Array:
     return pa.LargeListArray.from_arrays([0, array.size], np.ascontiguousarray(array).ravel())
+
+
+def lock(path: Path, refusal: str) -> IO[bytes]:
+    """Hold the file's lock until it is closed, however the process ends, or raise `refusal`."""
+    with suppress(FileNotFoundError):
+        file = open(path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115
+        with suppress(BlockingIOError, FileNotFoundError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # A command that is ending may delete the file, and a lock on a deleted file keeps nobody out.
+            if os.path.samestat(os.fstat(file.fileno()), path.stat()):
+                return file
+        file.close()
+    raise UserError(refusal)

@@ -1,7 +1,10 @@
-"""Tables for a terminal."""
+"""How results show themselves in a terminal, at Python's prompt and in a notebook."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from html import escape
 
+import pandas as pd
 from tabulate import tabulate
 
 
@@ -19,3 +22,40 @@ def table(
 def printable(text: str) -> str:
     """The text, with no control character left for the terminal to obey."""
     return text if text.isprintable() else repr(text)
+
+
+_MOST_ROWS = 15
+"""With a heading, so many rows fit a terminal of 24 lines."""
+
+
+class Displayed(ABC):
+    """A result that shows as a heading and a short table. A dataclass must be declared with `repr=False`."""
+
+    @abstractmethod
+    def _brief(self) -> tuple[str, pd.DataFrame]:
+        """The heading, with any warning, and the table. Give budgets as text, since floats are rounded."""
+
+    def __repr__(self) -> str:
+        heading, table, rest = self._shortened()
+        grid = table(table.to_numpy(), list(table.columns), right_from=1) if len(table) else ""
+        return "\n".join(filter(None, [*map(printable, heading.splitlines()), grid, rest]))
+
+    def _repr_html_(self) -> str:
+        heading, table, rest = self._shortened()
+        lines = "<br>".join(map(escape, heading.splitlines()))
+        grid = table.to_html(index=False, border=0) if len(table) else ""
+        # The classes stop a notebook from reading a label such as "$5 to $10" as mathematics.
+        return f'<div class="tex2jax_ignore mathjax_ignore"><p>{lines}</p>{grid}<p>{rest}</p></div>'
+
+    def _shortened(self) -> tuple[str, pd.DataFrame, str]:
+        heading, table = self._brief()
+        rest = f"... and {len(table) - _MOST_ROWS:,} more rows" if len(table) > _MOST_ROWS else ""
+        return heading, table.head(_MOST_ROWS).astype(object).map(_text).rename(columns=str), rest
+
+
+def _text(value: object) -> str:
+    if value is None or value is pd.NA or value != value:
+        return ""
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+    return str(value)

@@ -14,7 +14,7 @@ from topdown.geography.batches import BatchedGeography
 from topdown.geography.tree import Geography
 from topdown.pipeline import zeros
 from topdown.pipeline.design import Design
-from topdown.pipeline.sums import sums_at
+from topdown.pipeline.statistics import sums_at
 
 _START_SECONDS, _CLUSTER_SECONDS = 2.5, 3.0
 _BUSY = 0.85

@@ -10,8 +10,8 @@ from pandas.util import hash_array
 
 from topdown.common import terminal
 from topdown.common.arrays import Counts, Ints
-from topdown.common.display import Displayed
 from topdown.common.errors import UserError
+from topdown.common.terminal import Displayed
 from topdown.geography.batches import Areas
 from topdown.geography.tree import Geography
 from topdown.pipeline.model import Pipeline

@@ -28,8 +28,7 @@ from topdown.engine.stages import Job, Stages, stage_geography
 from topdown.engine.workspace import Journal, Workspace, open_workspace, refuse_open
 from topdown.geography.batches import BatchedGeography
 from topdown.pipeline.design import Design
-from topdown.pipeline.load import PathName, PipelineSource, load_pipeline
-from topdown.pipeline.model import Pipeline
+from topdown.pipeline.model import PathName, Pipeline, PipelineSource, load_pipeline
 from topdown.postprocess import downward
 from topdown.release import manifest
 from topdown.release.checks import CHECKS, check_release

@@ -25,7 +25,7 @@ from topdown.engine.sum_fitting import SumFit, sum_distance
 from topdown.geography.batches import Areas, Batch, BatchedGeography
 from topdown.pipeline.design import Design
 from topdown.pipeline.rules import Facts
-from topdown.pipeline.sums import sums_at
+from topdown.pipeline.statistics import sums_at
 from topdown.privacy.store import commit_once, receipt_of
 from topdown.release import manifest
 from topdown.release.borrowing import borrow

@@ -14,7 +14,7 @@ from topdown.geography.batches import Areas
 from topdown.geography.tree import Geography
 from topdown.pipeline.design import Design
 from topdown.pipeline.determined import Determined
-from topdown.pipeline.sums import Sum, sums_at
+from topdown.pipeline.statistics import Sum, sums_at
 from topdown.postprocess.sums import SumEstimate, fit_sums
 
 _ARRAYS = 8  # About so many arrays of a family's size are held while it is fitted.

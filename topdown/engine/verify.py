@@ -16,7 +16,7 @@ from topdown.engine.cluster import open_scheduler, processes_for
 from topdown.engine.costs import check_disk, estimate_costs
 from topdown.engine.stages import Job, Stages, replayed_sum_distance
 from topdown.geography.batches import Batch
-from topdown.pipeline.load import PathName
+from topdown.pipeline.model import PathName
 from topdown.release.borrowing import borrowed_answers
 from topdown.release.checks import CHECKS, check_release
 from topdown.release.manifest import NAME, read_manifest, versions

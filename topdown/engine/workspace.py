@@ -23,7 +23,7 @@ from typing import Any
 
 from topdown.common.errors import CheckError, UserError
 from topdown.common.files import create_exclusively, flush, replacing, write_durably
-from topdown.common.locks import lock
+from topdown.common.scratch import lock
 from topdown.common.stopping import if_forced_out
 from topdown.release import manifest
 

@@ -15,7 +15,7 @@ from topdown.common import limits
 from topdown.common.arrays import Bools, Floats, Ints
 from topdown.common.errors import UserError, unknown
 from topdown.common.schema import Schema
-from topdown.geography.ids import ranked
+from topdown.geography.tree import ranked
 from topdown.inputs.chunks import Chunk, read_headings
 from topdown.inputs.columns import Column, parsed
 from topdown.inputs.formats.text import composed, flags, fold, folded
@@ -24,7 +24,7 @@ from topdown.pipeline.budget import amounts_of
 from topdown.pipeline.households import attribute_columns, sum_columns, with_joined
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.sources import Input
-from topdown.pipeline.sums import Sum
+from topdown.pipeline.statistics import Sum
 
 
 class Decoder:

@@ -23,8 +23,7 @@ from topdown.inputs.formats.header import Request
 from topdown.inputs.formats.paths import File, list_files, reading
 from topdown.inputs.formats.plain import DelimitedFile, FixedWidthFile
 from topdown.inputs.formats.text import SPREADSHEET_ERROR, among, filled, flags, matches
-from topdown.pipeline.reading import EVERY_COLUMN, Choice, Skip, TableFile
-from topdown.pipeline.sources import Input
+from topdown.pipeline.sources import EVERY_COLUMN, Choice, Input, Skip, TableFile
 
 _FEW_ROWS = 100
 """A shorter table may lack any value by chance."""

@@ -10,10 +10,10 @@ import pyarrow.compute as pc
 from topdown.common import limits
 from topdown.common.arrays import Bools, Floats, Ints
 from topdown.common.errors import UserError
-from topdown.geography.ids import changes, ranked, run_numbers
+from topdown.geography.tree import changes, ranked, run_numbers
 from topdown.inputs.formats.header import Request
 from topdown.inputs.formats.text import GROUPED, WHOLE, among, as_texts, flags, matches
-from topdown.pipeline.reading import EVERY_COLUMN
+from topdown.pipeline.sources import EVERY_COLUMN
 
 Place = Callable[[int], str]
 """Names a row for a message, as in `persons.csv, line 7`. It may read the file again to do so."""

@@ -9,14 +9,12 @@ import pyarrow.compute as pc
 
 from topdown.common.arrays import Counts, Floats, Ints, run_starts
 from topdown.common.errors import UserError
-from topdown.geography.ids import changes, ranked
-from topdown.geography.tree import Geography
+from topdown.geography.tree import Geography, changes, ranked
 from topdown.inputs.chunks import Chunk, check_total, read_table, table_name
 from topdown.inputs.columns import Column
 from topdown.inputs.formats.text import fold
 from topdown.inputs.ids import id_lengths
-from topdown.pipeline.reading import EVERY_COLUMN
-from topdown.pipeline.sources import Input, LevelSource
+from topdown.pipeline.sources import EVERY_COLUMN, Input, LevelSource
 
 _COUNT = r"n|counts?|freq(uency)?|pop(ulation)?|people|obs_value|anzahl|a?antal"
 _COUNT_OR_ANSWER = r"persons|total|number|value"

@@ -8,9 +8,8 @@ import pyarrow.compute as pc
 
 from topdown.common.arrays import Ints
 from topdown.common.errors import UserError
-from topdown.geography.align import cut
-from topdown.geography.ids import Positions, as_column
-from topdown.geography.tree import PIECE, Geography, from_table, name_column
+from topdown.geography.overlays import cut
+from topdown.geography.tree import PIECE, Geography, Positions, as_column, from_table, name_column
 from topdown.inputs.chunks import share_rows
 from topdown.inputs.columns import Column, coordinates, sizes, whole_numbers
 from topdown.inputs.doubts import check_own_ancestors

@@ -17,7 +17,7 @@ from topdown.inputs.partitions import Fields
 from topdown.pipeline.fields import Where
 from topdown.pipeline.households import attribute_columns, attributes_in, sum_columns, tied_head
 from topdown.pipeline.model import Pipeline
-from topdown.pipeline.reading import Choice, TableFile
+from topdown.pipeline.sources import Choice, TableFile
 
 NO_AREA = -1
 """The `area` of every row of a file that has no columns for it."""

@@ -11,12 +11,11 @@ from numpy.typing import NDArray
 from topdown.common import limits
 from topdown.common.arrays import Bools, Ints
 from topdown.common.errors import UserError
-from topdown.geography.ids import ranked, run_numbers
+from topdown.geography.tree import ranked, run_numbers
 from topdown.inputs.chunks import Chunk, read_table, table_name
 from topdown.inputs.columns import Column
 from topdown.inputs.formats.text import SPREADSHEET_ERROR, composed, flags, folded, matches
-from topdown.pipeline.reading import EVERY_COLUMN
-from topdown.pipeline.sources import Ids, TableSource, id_columns
+from topdown.pipeline.sources import EVERY_COLUMN, Ids, TableSource, id_columns
 
 _MASKS = np.array([(1 << 8 * size) - 1 for size in range(9)], np.uint64)
 _ODD = np.uint64(0x9E3779B97F4A7C15)

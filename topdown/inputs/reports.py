@@ -24,10 +24,8 @@ from topdown.inputs.columns import Column
 from topdown.inputs.formats.text import matches
 from topdown.inputs.ids import AreaIndex, area_column
 from topdown.pipeline.budget import allocate
-from topdown.pipeline.load import PipelineSource, load_pipeline
-from topdown.pipeline.model import Pipeline
-from topdown.pipeline.reading import TableFile
-from topdown.pipeline.sources import Input
+from topdown.pipeline.model import Pipeline, PipelineSource, load_pipeline
+from topdown.pipeline.sources import Input, TableFile
 from topdown.privacy.mechanisms import Response
 from topdown.privacy.randomness import Stream
 

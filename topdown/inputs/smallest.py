@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from topdown.common.arrays import Bools, Ints
 from topdown.common.errors import UserError, unknown
-from topdown.geography.ids import coded
+from topdown.geography.tree import coded
 from topdown.inputs.chunks import table_name
 from topdown.inputs.columns import Column
 from topdown.inputs.doubts import ALL_AREAS, LEAVE_OUT

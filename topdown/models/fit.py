@@ -17,7 +17,7 @@ from pandas.util import hash_array
 from topdown.common.arrays import Floats, Ints
 from topdown.common.errors import UserError
 from topdown.common.files import create_exclusively, hash_file
-from topdown.common.locks import lock
+from topdown.common.scratch import lock
 from topdown.engine.history import Claim, History
 from topdown.engine.resuming import is_there
 from topdown.inputs.cells import Decoder
@@ -27,7 +27,7 @@ from topdown.inputs.formats.text import flags
 from topdown.models.fitted import MODEL, Fitted, read_model
 from topdown.models.learner import RegressionLearner
 from topdown.models.settings import Number, Regression, Variable
-from topdown.pipeline.load import PathName, PipelineSource, open_document
+from topdown.pipeline.model import PathName, PipelineSource, open_document
 from topdown.privacy import ledger
 from topdown.privacy.gradients import train_once
 from topdown.release import outputs

@@ -9,10 +9,9 @@ from pathlib import Path
 import pandas as pd
 import pyarrow as pa
 
-from topdown.common.display import Displayed
 from topdown.common.errors import UserError
 from topdown.common.files import replacing
-from topdown.common.terminal import table
+from topdown.common.terminal import Displayed, table
 from topdown.models.settings import Regression
 from topdown.privacy.statement import Statement
 from topdown.publish.exports.files import inert

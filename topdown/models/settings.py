@@ -14,7 +14,7 @@ from topdown.pipeline.attributes import Attribute
 from topdown.pipeline.budget import guarantee_of, noisy_query
 from topdown.pipeline.fields import Exact, KeyProblem, Positive, Section, Values
 from topdown.pipeline.privacy import Privacy
-from topdown.pipeline.reading import TableFile
+from topdown.pipeline.sources import TableFile
 from topdown.privacy.proposal import Budget
 from topdown.privacy.sensitivity import Amount, Contribution
 

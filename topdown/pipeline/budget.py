@@ -11,10 +11,9 @@ from topdown.common.arrays import Floats, Ints
 from topdown.common.errors import UserError
 from topdown.common.margins import Margin
 from topdown.pipeline.households import contribution_of
-from topdown.pipeline.medians import median_queries
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.privacy import LevelSplit, Privacy
-from topdown.pipeline.sums import side_share
+from topdown.pipeline.statistics import median_queries, side_share
 from topdown.privacy.accounting import REPORTING_DELTA, epsilon_for, rho_for
 from topdown.privacy.mechanisms import Exact, Gaussian, Geometric, RandomisedResponse, Rappor
 from topdown.privacy.proposal import Budget, Query

@@ -20,11 +20,9 @@ from topdown.common.schema import Schema
 from topdown.pipeline.attributes import Recode
 from topdown.pipeline.crosstabs import Crosstab, coarsest_axis, finest
 from topdown.pipeline.fields import KeyProblem, at
-from topdown.pipeline.medians import check_medians
 from topdown.pipeline.privacy import LevelSplit
-from topdown.pipeline.sums import check_sums
-from topdown.pipeline.tables import Table
-from topdown.pipeline.targets import TOTAL
+from topdown.pipeline.statistics import check_medians, check_sums
+from topdown.pipeline.tables import TOTAL, Table
 
 if TYPE_CHECKING:
     from topdown.pipeline.model import Pipeline

@@ -14,11 +14,10 @@ from topdown.common.schema import Rule
 from topdown.geography.batches import BatchedGeography, plan_starts
 from topdown.geography.tree import Geography
 from topdown.pipeline.budget import allocate
-from topdown.pipeline.core import Core
 from topdown.pipeline.crosstabs import Crosstab, finest
 from topdown.pipeline.default_queries import joint_names
 from topdown.pipeline.model import Pipeline
-from topdown.pipeline.rules import Rules, show
+from topdown.pipeline.rules import Core, Rules, show
 from topdown.postprocess.bounds import Rows, plan_rows
 from topdown.postprocess.estimate.symmetry import Symmetry, find_symmetry
 from topdown.postprocess.implications import Implication, find_twins

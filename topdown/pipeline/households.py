@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from topdown.pipeline.fields import KeyProblem, Section, Where
-from topdown.pipeline.reading import TableFile
-from topdown.pipeline.sources import Cap
+from topdown.pipeline.sources import Cap, TableFile
 from topdown.privacy.sensitivity import Contribution
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from topdown.common.arrays import Bools
 from topdown.common.errors import UserError
-from topdown.pipeline.load import PathName
+from topdown.pipeline.model import PathName
 from topdown.pipeline.table_warnings import swamped
 from topdown.publish.figures import Figures, GroupTables
 from topdown.publish.replicates.folder import Replicates

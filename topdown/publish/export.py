@@ -9,8 +9,8 @@ import pandas as pd
 
 from topdown.common.errors import UserError, unknown
 from topdown.common.schedule import progress
-from topdown.pipeline.load import PathName, PipelineSource
-from topdown.pipeline.sums import Sum
+from topdown.pipeline.model import PathName, PipelineSource
+from topdown.pipeline.statistics import Sum
 from topdown.pipeline.tables import Table
 from topdown.publish.breakdown import Breakdown
 from topdown.publish.caveats import UNRELIABLE_MEANS, Showing

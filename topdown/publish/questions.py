@@ -16,8 +16,7 @@ from topdown.inputs.geography import read_geography
 from topdown.pipeline.attributes import Recode
 from topdown.pipeline.document import Document
 from topdown.pipeline.fields import Section, Where, at
-from topdown.pipeline.load import PathName, PipelineSource, open_document
-from topdown.pipeline.model import Pipeline
+from topdown.pipeline.model import PathName, Pipeline, PipelineSource, open_document
 from topdown.pipeline.sources import GeographySource
 from topdown.pipeline.tables import Table
 from topdown.publish.breakdown import Breakdown

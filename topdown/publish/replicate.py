@@ -10,11 +10,11 @@ from tempfile import TemporaryDirectory
 
 from topdown.common.errors import UserError
 from topdown.common.files import flush, replacing
-from topdown.common.locks import lock
 from topdown.common.schedule import progress
+from topdown.common.scratch import lock
 from topdown.engine.cluster import open_scheduler, processes_for
 from topdown.engine.costs import estimate_costs
-from topdown.pipeline.load import PathName
+from topdown.pipeline.model import PathName
 from topdown.publish.replicates import folder as stored
 from topdown.publish.replicates.repeating import Original, totals_of
 from topdown.release.outputs import new_folder

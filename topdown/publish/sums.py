@@ -12,7 +12,7 @@ from topdown.common.errors import UserError, unknown
 from topdown.common.scratch import Scratch
 from topdown.pipeline.crosstabs import Crosstab
 from topdown.pipeline.model import Pipeline
-from topdown.pipeline.sums import Sum
+from topdown.pipeline.statistics import Sum
 from topdown.publish.breakdown import Breakdown, example_cells
 from topdown.publish.figures import Block, Figures, into_groups
 from topdown.publish.groups import holders_of

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from topdown.common.errors import UserError, unknown
 from topdown.engine.driver import Measured
-from topdown.pipeline.load import PathName
+from topdown.pipeline.model import PathName
 from topdown.publish.caveats import Showing
 from topdown.publish.exports.destination import open_destination
 from topdown.publish.exports.files import MARK, write_rows

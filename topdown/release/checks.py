@@ -17,7 +17,7 @@ from topdown.geography.batches import Areas, Batch
 from topdown.pipeline.budget import variances
 from topdown.pipeline.fields import Where
 from topdown.pipeline.rules import first_broken, split_columns
-from topdown.pipeline.sums import sums_at
+from topdown.pipeline.statistics import sums_at
 from topdown.privacy.mechanisms import Refused
 from topdown.privacy.proposal import check_budget
 from topdown.privacy.statement import state

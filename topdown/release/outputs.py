@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory, gettempdir
 
 from topdown.common.errors import UserError
-from topdown.common.locks import lock
+from topdown.common.scratch import lock
 from topdown.release.manifest import release_around
 
 _UNFINISHED = ".unfinished-"

@@ -14,8 +14,7 @@ from topdown.common.files import hash_file
 from topdown.geography.batches import Areas, Batch, BatchedGeography
 from topdown.geography.tree import Geography, from_table
 from topdown.pipeline.design import Design
-from topdown.pipeline.load import PathName
-from topdown.pipeline.model import Pipeline
+from topdown.pipeline.model import PathName, Pipeline
 from topdown.pipeline.rules import Facts, Rules
 from topdown.privacy.proposal import DRAWS, Budget, Draw
 from topdown.release.manifest import NAME, Manifest, read_manifest, restore_pipeline

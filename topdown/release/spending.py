@@ -9,9 +9,8 @@ from pathlib import Path
 import pandas as pd
 from pydantic import TypeAdapter, ValidationError
 
-from topdown.common.display import Displayed
 from topdown.common.errors import UserError
-from topdown.common.terminal import printable, table
+from topdown.common.terminal import Displayed, printable, table
 from topdown.pipeline.fields import Positive
 from topdown.privacy import accounting
 from topdown.privacy.accounting import REPORTING_DELTA, figure

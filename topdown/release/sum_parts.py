@@ -18,7 +18,7 @@ from topdown.common.schedule import Scheduler, upward_graph
 from topdown.geography.batches import Areas, Batch
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.rules import split_columns
-from topdown.pipeline.sums import Sum, sums_at
+from topdown.pipeline.statistics import Sum, sums_at
 from topdown.privacy.proposal import Query
 from topdown.release.parts import encode_answers, read_answers
 from topdown.release.reader import Release

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from topdown.common.display import Displayed
-from topdown.common.terminal import printable
+from topdown.common.terminal import Displayed, printable
 from topdown.privacy.statement import Statement
 from topdown.release.ancestry import statement_of
 from topdown.release.reader import Release

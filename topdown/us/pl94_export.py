@@ -1,27 +1,249 @@
 """Releases as PL 94-171 summary files in the 2020 layout."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
+from scipy import sparse
 
-from topdown.common.arrays import Ints
+from topdown.common.arrays import Counts, Ints
 from topdown.common.errors import UserError
+from topdown.common.margins import Margin
+from topdown.pipeline.crosstabs import Crosstab
+from topdown.pipeline.determined import Determined, members_of
 from topdown.publish.exports.areas import AreaTables, open_tables
 from topdown.publish.exports.destination import Destination
-from topdown.publish.exports.notes import listed, write_notes
+from topdown.publish.exports.notes import Entry, listed, write_notes
+from topdown.release.determination import determined
 from topdown.release.reader import Release
-from topdown.us import layouts
-from topdown.us.codes import POSTAL_CODES
-from topdown.us.pl94_dictionary import describe_files
-from topdown.us.pl94_header import SummaryAreas, header_fields
-from topdown.us.pl94_tables import Source
+from topdown.us import census
+from topdown.us.census import (
+    LABELS,
+    OVERLAY_FIELDS,
+    POSTAL_CODES,
+    PREFIXES,
+    SUMMARY_LEVELS,
+    TABLES,
+    SummaryTable,
+    bureau_margin,
+    geoids,
+    needed,
+)
 
-_FIELDS = sum(len(layouts.segment_fields(segment)) for segment in layouts.SEGMENTS)
+_NUMBERS = {1: "one race", 2: "two races", 3: "three races", 4: "four races", 5: "five races", 6: "six races"}
+_TITLES = {
+    "P1": "Race",
+    "P2": "Hispanic or Latino, and not Hispanic or Latino by race",
+    "P3": "Race, 18 and over",
+    "P4": "Hispanic or Latino, and not Hispanic or Latino by race, 18 and over",
+    "P5": "Group quarters population",
+    "H1": "Housing units",
+}
+_MEANINGS = {
+    "FILEID": "PLST",
+    "STUSAB": "The state's postal code, which also begins each file's name",
+    "SUMLEV": ", ".join(f"{code} {level}" for level, code in census.SUMMARY_LEVELS.items()),
+    "GEOVAR": "00",
+    "GEOCOMP": "00",
+    "CHARITER": "000",
+    "CIFSN": "The file's number; 00 is the header",
+    "LOGRECNO": "The record's number, on which a state's files are joined",
+    "GEOID": "SUMLEV, 0000US and GEOCODE",
+    "GEOCODE": "The area's id",
+    **{name: f"The {name.lower()}'s code" for name in ("STATE", "COUNTY", "TRACT", "BLOCK")},
+    "BLKGRP": "The block group's code",
+    **{
+        field: f"A smallest area's {name}, if the release has it"
+        for name, field in census.OVERLAY_FIELDS.items()
+    },
+    "NAME": "Empty, unless it warns that the release was seeded",
+    "POP100": "The same as P0010001",
+    "HU100": "The same as H0010001",
+}
+
+
+def describe_files(present: Collection[str]) -> list[Entry]:
+    """Every field of the four files, in order. The tables that are not `present` are empty."""
+    entries = [Entry("xxgeo2020.pl", name, _MEANINGS.get(name, "Empty")) for name in census.GEO_FIELDS]
+    cells = _cell_names()
+    for segment, tables in census.SEGMENTS.items():
+        file = f"xx{segment:05}2020.pl"
+        entries += [Entry(file, name, _MEANINGS[name]) for name in census.SEGMENT_KEYS]
+        for table in tables:
+            title = _TITLES[table] + " (empty)" * (table not in present)
+            named = zip(census.TABLES[table].fields, cells[table], strict=True)
+            entries += [Entry(file, field, f"{title}: {cell}") for field, cell in named]
+    return entries
+
+
+def _cell_names() -> dict[str, list[str]]:
+    races = ["Total"]
+    for size, number in _NUMBERS.items():
+        races += ["Population of two or more races"] * (size == 2) + [f"Population of {number}"]
+        races += [label for label in LABELS["race"] if label.count(";") == size - 1]
+    other, hispanic = LABELS["hispanic"]
+    origins = ["Total", hispanic, other, *(f"{other}: {name}" for name in races[1:])]
+    kinds = LABELS["gq_type"]
+    quarters = ["Total", "Institutionalized", *kinds[1:5], "Noninstitutionalized", *kinds[5:]]
+    return {
+        "P1": races,
+        "P2": origins,
+        "P3": races,
+        "P4": origins,
+        "P5": quarters,
+        "H1": ["Total", "Occupied", "Vacant"],
+    }
+
+
+SEEDED_NAME = "NOT PRIVATE (seeded)"
+_PARTS = {"STATE": (0, 2), "COUNTY": (2, 5), "TRACT": (5, 11), "BLKGRP": (11, 12), "BLOCK": (11, 15)}
+
+
+@dataclass(frozen=True, eq=False)
+class SummaryAreas:
+    """The areas of each summary level that the smallest areas' ids imply, whatever levels were measured."""
+
+    levels: dict[str, Ints]
+    """Each level's ids as numbers, in order."""
+    order: Ints
+    """The row in the release's geography of each area of the last level."""
+
+    @staticmethod
+    def of(ids: pa.Array) -> "SummaryAreas":
+        names = [name for name, length in PREFIXES.items() if length <= len(ids[0].as_py())]
+        return SummaryAreas(
+            {name: np.unique(_numbers(ids, name)) for name in names}, pc.sort_indices(ids).to_numpy()
+        )
+
+    @property
+    def states(self) -> list[str]:
+        return [f"{number:02}" for number in self.levels["state"]]
+
+    def rows_of(self, level: str, ids: pa.Array) -> Ints:
+        """The position in a level of the area that holds each of these smallest areas."""
+        return np.searchsorted(self.levels[level], _numbers(ids, level))
+
+    def in_state(self, level: str, state: str) -> range:
+        scale = 10 ** (PREFIXES[level] - PREFIXES["state"])
+        return range(*np.searchsorted(self.levels[level], [int(state) * scale, (int(state) + 1) * scale]))
+
+
+def header_fields(
+    areas: SummaryAreas, level: str, part: slice, release: Release, private: bool
+) -> dict[str, pa.Array]:
+    """The fields that follow from the ids and overlays of a run of one level's areas."""
+    codes = pc.ascii_lpad(pa.array(areas.levels[level][part]).cast(pa.string()), PREFIXES[level], "0")
+    constants = {"SUMLEV": SUMMARY_LEVELS[level], "GEOVAR": "00", "GEOCOMP": "00"}
+    if not private:
+        constants["NAME"] = SEEDED_NAME
+    fields = {name: pa.repeat(text, len(codes)) for name, text in constants.items()}
+    fields["GEOCODE"] = codes
+    fields["GEOID"] = pc.binary_join_element_wise(f"{SUMMARY_LEVELS[level]}0000US", codes, "")
+    for name, (start, stop) in _PARTS.items():
+        if stop <= PREFIXES[level]:
+            fields[name] = pc.utf8_slice_codeunits(codes, start, stop)
+    if level == list(areas.levels)[-1]:
+        for name in OVERLAY_FIELDS.keys() & release.pipeline.geography.overlays:
+            ids = release.geography.table[name].take(areas.order[part]).combine_chunks().cast(pa.string())
+            fields[OVERLAY_FIELDS[name]] = _overlay_codes(name, ids, fields["STATE"])
+    return fields
+
+
+def _overlay_codes(name: str, ids: pa.Array, states: pa.Array) -> pa.Array:
+    """The inverse of the import. An id that is not the state's digits and a code has no field to go in."""
+    code = "[0-9]{5}" if name == "place" else "[0-9A-Z-]{2,5}"
+    fits = pc.and_(
+        pc.match_substring_regex(ids, f"^[0-9]{{2}}{code}$"),
+        pc.equal(pc.utf8_slice_codeunits(ids, 0, 2), states),
+    )
+    in_none = {"place": "99999", "congressional_district": "ZZ"}.get(name, "ZZZ")
+    return pc.if_else(fits, pc.utf8_slice_codeunits(ids, 2), "").fill_null(in_none)
+
+
+def _numbers(ids: pa.Array, level: str) -> Ints:
+    return np.asarray(pc.utf8_slice_codeunits(ids, 0, PREFIXES[level]).cast(pa.int64()))
+
+
+@dataclass(frozen=True, eq=False)
+class _MeasuredTable:
+    layout: SummaryTable
+    margin: Margin
+    depths: Ints
+    """The lowest level of the release at which each field is determined: `(fields,)`."""
+
+    @staticmethod
+    def of(layout: SummaryTable, margin: Margin, known: Determined) -> "_MeasuredTable":
+        schema, lowest = known.design.pipeline.cells, len(known.geography.levels) - 1
+        depths = np.full(len(layout.members), lowest)
+        if known.depths(Crosstab.of_margin(margin)).min() < lowest:
+            for field, members in enumerate(layout.members):  # Each counts a choice of values on every axis.
+                chosen = zip(margin.axes, np.nonzero(members.reshape(margin.shape)), strict=True)
+                where = {axis.name: [axis.values[k] for k in np.unique(own)] for axis, own in chosen}
+                depths[field] = known.depths(Crosstab.of(schema, (), where))[0]
+        return _MeasuredTable(layout, margin, depths)
+
+    def cells(self, counts: Counts, rows: int) -> Ints:
+        """`(rows, fields)`."""
+        places = counts.areas, self.margin.entries(counts.cells)
+        table = sparse.csr_array((counts.counts, places), shape=(rows, self.margin.size))
+        return np.asarray((table @ sparse.csr_array(self.layout.members.T.astype(np.int64))).toarray())
+
+
+@dataclass(frozen=True, eq=False)
+class SummarySource:
+    """A release, its smallest areas' ids, and the tables that its schema can give."""
+
+    release: Release
+    ids: pa.Array
+    known: Determined
+    tables: dict[str, _MeasuredTable]
+
+    @staticmethod
+    def of(release: Release, names: Sequence[str]) -> "SummarySource":
+        known, tables = determined(release), {}
+        for name in names:
+            if margin := bureau_margin(release.pipeline.cells, TABLES[name].by):
+                tables[name] = _MeasuredTable.of(TABLES[name], margin, known)
+        if not tables:
+            margins = dict.fromkeys(needed(TABLES[name].by) for name in names)
+            raise UserError(
+                f"{release.folder} gives none of {', '.join(names)}, which need {'; or '.join(margins)}"
+            )
+        return SummarySource(release, geoids(release, list(PREFIXES.values())), known, tables)
+
+    def area_depths(self, areas: SummaryAreas, level: str) -> Ints:
+        """For each area of a summary level, the level of the release at which its figures must be known."""
+        size, lowest = len(areas.levels[level]), len(self.release.pipeline.levels) - 1
+        if all(table.depths.min() == lowest for table in self.tables.values()):
+            return np.broadcast_to(lowest, size)  # Every figure is known, so the areas need not be looked at.
+        return self.known.area_depths(members_of(areas.rows_of(level, self.ids), size))
+
+    def fields(self, counts: Counts, area_depths: Ints) -> dict[str, pa.Array]:
+        """Every field of the tables, for a run of areas."""
+        fields = {}
+        for table in self.tables.values():
+            cells = table.cells(counts, len(area_depths)).T
+            for name, column, depth in zip(table.layout.fields, cells, table.depths, strict=True):
+                fields[name] = pa.array(column, mask=area_depths > depth)
+        return fields
+
+    def gaps(self, area_depths: Mapping[str, Ints]) -> Iterator[str]:
+        """A sentence for each table that has empty figures."""
+        for name, table in self.tables.items():
+            if levels := [level for level, own in area_depths.items() if own.max() > table.depths.min()]:
+                yield (
+                    f"The release did not measure all of {name} in every {listed(levels)}, so those figures "
+                    "are empty, which does not mean zero."
+                )
+
+
+_FIELDS = sum(len(census.segment_fields(segment)) for segment in census.SEGMENTS)
 _PIPES = pyarrow.csv.WriteOptions(include_header=False, delimiter="|", quoting_style="none")
 
 
@@ -39,11 +261,11 @@ def export_pl94(release: Release, housing: Release | None, destination: Destinat
             name = POSTAL_CODES.get(state, state)
             for number, fields in _files(areas, state, sources, stores, depths, private):
                 part = f"{number:05}" if number else "geo"
-                names = layouts.segment_fields(number) if number else layouts.GEO_FIELDS
+                names = census.segment_fields(number) if number else census.GEO_FIELDS
                 _append(destination.folder / f"{name.lower()}{part}2020.pl", names, fields)
     present = [name for source in sources for name in source.tables]
     about = f"These are PL 94-171 summary files in the 2020 layout, with the tables {listed(present)}."
-    if absent := [name for name in layouts.TABLES if name not in present]:
+    if absent := [name for name in census.TABLES if name not in present]:
         logging.getLogger("topdown").info(
             "The release does not give %s, so those fields are empty.", listed(absent)
         )
@@ -55,12 +277,12 @@ def export_pl94(release: Release, housing: Release | None, destination: Destinat
     write_notes(destination, releases, about, describe_files(present))
 
 
-def _sources(release: Release, housing: Release | None) -> list[Source]:
+def _sources(release: Release, housing: Release | None) -> list[SummarySource]:
     if housing is None:
-        return [Source.of(release, list(layouts.TABLES))]
+        return [SummarySource.of(release, list(census.TABLES))]
     sources = [
-        Source.of(release, [name for name in layouts.TABLES if name != "H1"]),
-        Source.of(housing, ["H1"]),
+        SummarySource.of(release, [name for name in census.TABLES if name != "H1"]),
+        SummarySource.of(housing, ["H1"]),
     ]
     if not sources[0].ids.sort().equals(sources[1].ids.sort()):
         raise UserError(f"{release.folder} and {housing.folder} must list the same smallest areas")
@@ -77,7 +299,7 @@ def _sources(release: Release, housing: Release | None) -> list[Source]:
 def _files(
     areas: SummaryAreas,
     state: str,
-    sources: Sequence[Source],
+    sources: Sequence[SummarySource],
     stores: Sequence[AreaTables],
     depths: Sequence[Mapping[str, Ints]],
     private: bool,
@@ -97,7 +319,7 @@ def _files(
                 fields |= source.fields(counts, own[level][part])
             totals = {"POP100": "P0010001", "HU100": "H0010001"}
             fields |= {name: fields[total] for name, total in totals.items() if total in fields}
-            for number in 0, *layouts.SEGMENTS:
+            for number in 0, *census.SEGMENTS:
                 yield number, fields | {"CIFSN": pa.repeat(f"{number:02}", size)}
             written += size
 

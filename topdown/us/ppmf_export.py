@@ -11,9 +11,17 @@ from topdown.publish.exports.destination import Destination
 from topdown.publish.exports.microdata import RecordFile, records, spelled, write_areas
 from topdown.publish.exports.notes import Entry, write_notes
 from topdown.release.reader import Release
-from topdown.us.census import ATTRIBUTES, PREFIXES, SHAPE
-from topdown.us.codes import LABELS, bureau_margin, geoids, needed
-from topdown.us.layouts import PPMF_ATTRIBUTES, PPMF_FILE
+from topdown.us.census import (
+    ATTRIBUTES,
+    LABELS,
+    PPMF_ATTRIBUTES,
+    PPMF_FILE,
+    PREFIXES,
+    SHAPE,
+    bureau_margin,
+    geoids,
+    needed,
+)
 
 _AREA = {  # The digits of a block's id that each column holds.
     "TABBLKST": ("State", 0, 2),

@@ -11,13 +11,12 @@ from tqdm import tqdm
 
 from topdown.common import limits
 from topdown.common.errors import UserError, unknown
-from topdown.pipeline.load import PathName
+from topdown.pipeline.model import PathName
 from topdown.publish.exports.files import row_writer
 from topdown.release.outputs import new_folder
 from topdown.us.census import counts_table
-from topdown.us.country import draw_blocks, draw_country
+from topdown.us.country import draw_blocks, draw_country, draw_effects, draw_residents
 from topdown.us.dhc import detailed_counts
-from topdown.us.people import draw_effects, draw_residents
 from topdown.us.pipelines import PIPELINE, write_pipeline
 
 FORMATS = ("parquet", "csv")

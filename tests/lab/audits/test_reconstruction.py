@@ -15,7 +15,7 @@ from topdown.inputs.geography import read_geography
 from topdown.lab.audits.reconstruction import audit_reconstruction, match_rates
 from topdown.lab.evaluation.attack import Attack, Resolution, default_margins
 from topdown.lab.evaluation.rebuilding import rebuild
-from topdown.pipeline.load import load_pipeline
+from topdown.pipeline.model import load_pipeline
 
 TINY = {
     "input": {"area": "id", "count": "n"},

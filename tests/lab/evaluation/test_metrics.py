@@ -12,7 +12,7 @@ from topdown.inputs.geography import read_geography
 from topdown.lab.evaluation import metrics
 from topdown.lab.evaluation.comparison import Comparison, Records
 from topdown.lab.evaluation.metrics import Queries, mean_error, score
-from topdown.pipeline.load import load_pipeline
+from topdown.pipeline.model import load_pipeline
 
 
 def sparse(dense):

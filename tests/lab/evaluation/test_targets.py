@@ -8,7 +8,7 @@ from topdown.common.arrays import Counts
 from topdown.common.errors import UserError
 from topdown.inputs.geography import read_geography
 from topdown.lab.evaluation.targets import score_targets
-from topdown.pipeline.load import load_pipeline
+from topdown.pipeline.model import load_pipeline
 from topdown.release.manifest import public_pipeline, restore_pipeline
 
 TRUE = [[2, 3], [0, 0], [0, 20], [200, 800], [0, 1], [40, 60]]

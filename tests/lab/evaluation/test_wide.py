@@ -9,7 +9,7 @@ from topdown.lab.evaluation.attack import Resolution
 from topdown.lab.evaluation.evaluate import evaluate
 from topdown.lab.experiments.experiment import experiment
 from topdown.lab.reports import plots
-from topdown.pipeline.load import load_pipeline
+from topdown.pipeline.model import load_pipeline
 
 NAMES = list("abcdefgh")
 QUERIES = {"ab": ["half", "b"], "bc": ["b", "c"], "de": ["d", "e"], "fgh": ["f", "g", "h"]}

@@ -20,7 +20,7 @@ from topdown.lab.experiments.methods import CellKeySettings, Swapping
 from topdown.lab.experiments.perturbing import CellKey, Perturbed, RandomRounding, Suppression, even_changes
 from topdown.lab.experiments.trials import flaw_rows
 from topdown.lab.reports import plots
-from topdown.pipeline.load import load_pipeline
+from topdown.pipeline.model import load_pipeline
 
 METHODS = [
     CellKey(even_changes(2, 1.0), 0),

@@ -9,7 +9,7 @@ from topdown.lab.tuning.evaluators import ClosedForm
 from topdown.lab.tuning.goals import Goals
 from topdown.lab.tuning.search import allocation_of
 from topdown.pipeline.design import Design
-from topdown.pipeline.load import load_pipeline
+from topdown.pipeline.model import load_pipeline
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from topdown.inputs.geography import read_geography
 from topdown.inputs.records import read_truth
 from topdown.lab.evaluation.targets import score_targets
 from topdown.pipeline.design import Design
-from topdown.pipeline.load import load_pipeline
+from topdown.pipeline.model import load_pipeline
 
 AREAS = pd.DataFrame(
     [(f"{a}{b:02}", "city" if b < 20 else f"v{a}{b}") for a in range(8) for b in range(25)],

@@ -17,7 +17,7 @@ from topdown.lab.tuning.goals import RESERVE, Goals
 from topdown.lab.tuning.optimize import optimize
 from topdown.lab.tuning.solving import Aim, Problem, Surrogate, without_negligible
 from topdown.pipeline.design import Design
-from topdown.pipeline.load import load_pipeline
+from topdown.pipeline.model import load_pipeline
 
 NORMAL = math.sqrt(2 / math.pi)
 AREAS = pd.DataFrame(

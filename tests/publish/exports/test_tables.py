@@ -5,7 +5,7 @@ import pytest
 from exported import AREAS, SETTINGS, counts, make_release, read_csv
 
 from topdown.common.errors import UserError
-from topdown.pipeline.load import load_pipeline
+from topdown.pipeline.model import load_pipeline
 from topdown.publish import figures
 from topdown.publish.export import export
 

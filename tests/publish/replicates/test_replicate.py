@@ -10,7 +10,7 @@ from exported import counts, make_release, tally
 
 from topdown import CheckError, UserError, replicate, tabulate
 from topdown.cli.entry import main
-from topdown.common.locks import lock
+from topdown.common.scratch import lock
 from topdown.publish.replicates.repeating import Original
 
 FIXTURES = Path(__file__).parent / "fixtures"

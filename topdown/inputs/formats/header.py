@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from topdown.common.errors import UserError, unknown
 from topdown.inputs.formats.text import NOTE, TOTAL, fold, matches
-from topdown.pipeline.reading import TableFile
+from topdown.pipeline.sources import TableFile
 
 
 @dataclass(frozen=True, eq=False)

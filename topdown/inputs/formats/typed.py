@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from topdown.common.errors import UserError
-from topdown.geography.ids import flat
+from topdown.geography.tree import flat
 from topdown.inputs.formats.header import Request
 from topdown.inputs.formats.paths import File
 from topdown.inputs.formats.text import cell_text, fold

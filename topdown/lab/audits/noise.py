@@ -9,15 +9,14 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from topdown.common.display import Displayed
 from topdown.common.errors import UserError
 from topdown.common.schedule import progress
-from topdown.common.terminal import table
+from topdown.common.terminal import Displayed, table
 from topdown.inputs.cells import with_headings
 from topdown.lab.audits import evidence
 from topdown.lab.audits.evidence import Implied, least_epsilon, least_rho, lower_bound
 from topdown.lab.audits.probes import Claimed, Probe, probed, values_per_trial
-from topdown.pipeline.load import PipelineSource, load_pipeline
+from topdown.pipeline.model import PipelineSource, load_pipeline
 from topdown.privacy.accounting import figure
 from topdown.privacy.proposal import Budget
 

@@ -10,9 +10,9 @@ import pandas as pd
 
 from topdown.common import terminal
 from topdown.common.arrays import Counts
-from topdown.common.display import Displayed
 from topdown.common.errors import UserError
 from topdown.common.schedule import progress
+from topdown.common.terminal import Displayed
 from topdown.engine.simulation import Simulator
 from topdown.inputs.cells import with_headings
 from topdown.inputs.geography import read_geography
@@ -20,8 +20,7 @@ from topdown.inputs.records import read_truth
 from topdown.lab.evaluation.attack import AREAS, Attack, Resolution
 from topdown.lab.reports.words import percent
 from topdown.pipeline.design import Design
-from topdown.pipeline.load import PipelineSource, load_pipeline
-from topdown.pipeline.model import Pipeline
+from topdown.pipeline.model import Pipeline, PipelineSource, load_pipeline
 from topdown.privacy.accounting import figure
 
 EPSILONS = (16, 4, 1)

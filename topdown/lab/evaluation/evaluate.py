@@ -11,9 +11,9 @@ import pandas as pd
 import pyarrow.compute as pc
 
 from topdown.common.arrays import Counts
-from topdown.common.display import Displayed
 from topdown.common.errors import UserError, unknown
 from topdown.common.schedule import progress
+from topdown.common.terminal import Displayed
 from topdown.geography.tree import Geography
 from topdown.inputs.geography import read_geography
 from topdown.inputs.records import read_truth
@@ -31,8 +31,7 @@ from topdown.lab.evaluation.sums import sum_rows
 from topdown.lab.evaluation.targets import target_rows
 from topdown.lab.reports import page as output
 from topdown.lab.reports.page import CONFIDENTIAL, Page, TextTable, as_text
-from topdown.pipeline.load import PathName, PipelineSource, load_pipeline
-from topdown.pipeline.model import Pipeline
+from topdown.pipeline.model import PathName, Pipeline, PipelineSource, load_pipeline
 from topdown.release.reader import Release
 from topdown.release.summary import SEEDED
 

@@ -14,7 +14,7 @@ from topdown.lab.evaluation.comparison import ProtectedTables, Records
 from topdown.lab.evaluation.metrics import ERROR, Key, Score
 from topdown.lab.reports.words import number, percent
 from topdown.pipeline.model import Pipeline
-from topdown.pipeline.targets import Target
+from topdown.pipeline.tables import Target
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,9 +8,9 @@ from typing import Any
 
 import pandas as pd
 
-from topdown.common.display import Displayed
 from topdown.common.errors import UserError, unknown
 from topdown.common.schedule import progress, worker_count
+from topdown.common.terminal import Displayed
 from topdown.engine.cluster import SMALL_JOB_SECONDS, open_scheduler
 from topdown.lab.experiments import report, side_by_side
 from topdown.lab.experiments.arms import Arm, prepare
@@ -22,7 +22,7 @@ from topdown.lab.experiments.trials import TrialOutcome, attempt
 from topdown.lab.reports import page as output
 from topdown.lab.reports.page import CONFIDENTIAL, Page, TextTable, as_text
 from topdown.pipeline.document import Document
-from topdown.pipeline.load import PathName
+from topdown.pipeline.model import PathName
 
 _SCORING_SECONDS = 0.2
 _KILLED = "it ended every worker that tried it, which usually means too little memory"

@@ -14,8 +14,7 @@ from topdown.inputs.cells import with_headings
 from topdown.lab.experiments.methods import MethodSettings
 from topdown.pipeline.document import Document
 from topdown.pipeline.fields import KeyProblem, Section
-from topdown.pipeline.load import open_document
-from topdown.pipeline.model import Pipeline
+from topdown.pipeline.model import Pipeline, open_document
 
 MOST_VARIANTS = 500
 MOST_RUNS = 10_000

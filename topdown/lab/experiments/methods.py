@@ -19,8 +19,8 @@ from topdown.lab.evaluation.metrics import Axes
 from topdown.lab.experiments.perturbing import CellKey, RandomRounding, Suppression, even_changes
 from topdown.pipeline.fields import KeyProblem, Location, Positive, Section
 from topdown.pipeline.model import Pipeline
-from topdown.pipeline.reading import TableFile
-from topdown.pipeline.targets import Share
+from topdown.pipeline.sources import TableFile
+from topdown.pipeline.tables import Share
 
 MOST_RECORDS = 100_000_000
 """Each record is held on its own, in about 50 bytes."""

@@ -12,12 +12,12 @@ import pandas as pd
 
 from topdown.common.arrays import Floats
 from topdown.common.files import owner_only, replacing
-from topdown.common.locks import lock
+from topdown.common.scratch import lock
 from topdown.lab.evaluation.metrics import ALL, ERROR, Key, Score
 from topdown.lab.evaluation.targets import is_met, target_key
 from topdown.lab.experiments.arms import Arm
 from topdown.lab.experiments.file import Criterion
-from topdown.pipeline.targets import Target
+from topdown.pipeline.tables import Target
 
 FOLDER = ".runs"
 _FORMAT_VERSION = 1

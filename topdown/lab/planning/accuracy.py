@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 from topdown.common.arrays import Floats, Ints
-from topdown.geography.distance import off_spine_distances
+from topdown.geography.overlays import off_spine_distances
 from topdown.geography.tree import Geography
 from topdown.pipeline.design import Design
 from topdown.pipeline.determined import Determined

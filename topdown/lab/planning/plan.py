@@ -25,7 +25,7 @@ from topdown.lab.planning.losses import find_losses
 from topdown.lab.planning.needs import find_needs
 from topdown.lab.planning.result import Level, Median, Plan, Sum
 from topdown.pipeline.design import Design
-from topdown.pipeline.load import PipelineSource, load_pipeline
+from topdown.pipeline.model import PipelineSource, load_pipeline
 from topdown.pipeline.rules import Facts
 from topdown.pipeline.table_warnings import table_warnings
 from topdown.privacy.proposal import Query

@@ -8,8 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from topdown.common.display import Displayed
-from topdown.common.terminal import printable, table
+from topdown.common.terminal import Displayed, printable, table
 from topdown.lab.planning.accuracy import LevelQuery, Overlay, percent
 from topdown.lab.planning.losses import Loss, Losses
 from topdown.lab.planning.needs import Needs

@@ -23,7 +23,7 @@ from topdown.pipeline.default_queries import records_of_sums
 from topdown.pipeline.design import Design
 from topdown.pipeline.determined import Determined
 from topdown.pipeline.model import Pipeline
-from topdown.pipeline.targets import Target, Tolerance
+from topdown.pipeline.tables import Target, Tolerance
 
 _CONFIDENCE = 0.9
 """No noise keeps every area within a tolerance for certain. Such a target is to hold in 9 releases of 10."""

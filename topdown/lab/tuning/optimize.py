@@ -28,10 +28,9 @@ from topdown.lab.tuning.solving import Aim
 from topdown.pipeline.design import Design
 from topdown.pipeline.determined import Determined
 from topdown.pipeline.document import Document
-from topdown.pipeline.load import PathName, PipelineSource, open_document
-from topdown.pipeline.model import Pipeline
+from topdown.pipeline.model import PathName, Pipeline, PipelineSource, open_document
 from topdown.pipeline.table_warnings import table_warnings
-from topdown.pipeline.targets import Target
+from topdown.pipeline.tables import Target
 from topdown.privacy.accounting import figure
 from topdown.release.outputs import check_folder, staged
 

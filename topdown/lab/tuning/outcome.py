@@ -9,14 +9,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from topdown.common.display import Displayed
-from topdown.common.terminal import table
+from topdown.common.terminal import Displayed, table
 from topdown.geography.tree import Geography
 from topdown.lab.tuning.evaluators import Evaluator
 from topdown.lab.tuning.goals import Goals, published_tables
 from topdown.lab.tuning.search import Candidate, allocation_of
 from topdown.pipeline.design import Design
-from topdown.pipeline.targets import Target
+from topdown.pipeline.tables import Target
 from topdown.privacy.accounting import figure, round_up
 
 _QUERIES_WIDTH = 70

@@ -22,8 +22,7 @@ from topdown.common.arrays import Counts, Floats, Ints
 from topdown.common.errors import CheckError, UserError
 from topdown.common.files import flush, hash_file, replacing
 from topdown.geography.batches import Batch
-from topdown.pipeline.load import PathName
-from topdown.pipeline.model import Pipeline
+from topdown.pipeline.model import PathName, Pipeline
 from topdown.release.manifest import list_files
 from topdown.release.parts import read_counts, write_counts
 from topdown.release.reader import Release

@@ -1,12 +1,30 @@
-"""How far an overlay's areas are from the hierarchy."""
+"""Overlays against the tree: how far their areas are from it, and cutting a level along them."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from topdown.geography.tree import Geography
+from topdown.geography.tree import Geography, Positions
+
+
+def cut(ids: pa.Array, areas: Positions, overlays: Iterable[Positions]) -> tuple[pa.Array, Positions]:
+    """The ids of the pieces, and the piece that each smallest area lies in.
+
+    `areas` and each overlay are `(smallest areas,)`: a position in `ids`, and one in the overlay or -1.
+    A piece is the part of an area that no overlay divides. Pieces follow the order of `ids`, and those
+    of area `A` are named `A/1`, `A/2` and so on.
+    """
+    pieces, owners = areas, np.arange(len(ids))
+    for overlay in overlays:
+        span = int(overlay.max()) + 2
+        keys, inverse = np.unique(pieces.astype(np.int64) * span + overlay + 1, return_inverse=True)
+        pieces, owners = inverse.astype(np.int32), owners[keys // span]
+    numbers = np.arange(len(owners)) - np.searchsorted(owners, owners) + 1
+    return pc.binary_join_element_wise(ids.take(owners), pa.array(numbers).cast(pa.string()), "/"), pieces
 
 
 def off_spine_distances(geography: Geography, overlay: str) -> tuple[pa.Array, NDArray[np.int64]]:
