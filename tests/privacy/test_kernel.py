@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
@@ -12,7 +13,7 @@ import pytest
 
 from topdown.common import runs
 from topdown.common.arrays import Counts
-from topdown.common.errors import UserError
+from topdown.common.errors import CheckError, UserError
 from topdown.common.margins import Axis, Margin
 from topdown.privacy import ledger
 from topdown.privacy.curator import Curator, store_input
@@ -20,6 +21,7 @@ from topdown.privacy.measure import InputRows, Mask
 from topdown.privacy.mechanisms import Exact, Gaussian, Geometric, RandomisedResponse, Refused
 from topdown.privacy.proposal import Budget, Partition, Query
 from topdown.privacy.sensitivity import Amount, Contribution
+from topdown.privacy.store import Run
 
 ROOT = Path(__file__).resolve().parents[2]
 AGE = Axis("age", (0, 1, 2), 0, (0, 1, 2))
@@ -52,10 +54,16 @@ def curate(folder, budget, levels=LEVELS, records=RECORDS):
     return Curator.open(folder / "confidential", budget, levels)
 
 
+def begun(out, token=b"token"):
+    run = Run(token, out)
+    run.receipts.mkdir(parents=True, exist_ok=True)
+    return run
+
+
 def drawn(folder, curator, kind, depth, number, **options):
     for batch in (1, 0), (1, 1), (0, 0):
         curator.tally(*batch)
-    seen, measurer = [], curator.charge(None, ledger.Run("id", "name"), folder, None)
+    seen, measurer = [], curator.charge(None, begun(folder / "out"), None)
     measurer.commit(kind, depth, number, folder / "part", lambda noisy: seen.extend(noisy) or b"", **options)
     return [each.tolist() for each in seen]
 
@@ -138,9 +146,45 @@ def test_a_right_proposal_gives_its_invariants_and_draws_each_batch_once(tmp_pat
 
 def test_nothing_can_be_drawn_past_the_ledgers_limit(tmp_path):
     curator, terms = curate(tmp_path, proposal()), ledger.Terms(tmp_path / "ledger", "epsilon", Fraction(3))
-    curator.charge(terms, ledger.Run("first", "a"), tmp_path, None)
+    curator.charge(terms, begun(tmp_path / "first"), None)
     with pytest.raises(UserError, match="only 1 is left"):
-        curator.charge(terms, ledger.Run("second", "b"), tmp_path, None)
+        curator.charge(terms, begun(tmp_path / "second"), None)
+
+
+def test_there_are_never_more_draws_than_charges(tmp_path):
+    curator, terms = curate(tmp_path, proposal()), ledger.Terms(tmp_path / "ledger", "epsilon", Fraction(99))
+    draws = []
+    for number, (token, out) in enumerate([(b"a", "x"), (b"b", "x"), (b"a", "y")] * 3):
+        measurer = curator.charge(terms, begun(tmp_path / out, token), None)
+        with suppress(CheckError):  # A draw that was committed under one name gets no second one.
+            measurer.commit(
+                "measurements", 1, 0, tmp_path / f"part{number}", lambda x: draws.append(x) or b""
+            )
+    assert len(draws) == len(ledger.read(terms.path).entries) == 3
+
+
+def test_a_charge_cannot_be_used_again_for_other_batches_or_shares(tmp_path):
+    run, (top, wards) = begun(tmp_path / "out"), proposal().levels
+    curate(tmp_path, proposal()).charge(None, run, None)
+    others = [
+        (proposal(), [LEVELS[0], replace(LEVELS[1], batches=[range(1), range(1, 4)])]),
+        (replace(proposal(), levels=((), (*top, *wards))), LEVELS),
+    ]
+    for budget, levels in others:
+        with pytest.raises(CheckError, match="charged for other draws"):
+            Curator.open(tmp_path / "confidential", budget, levels).charge(None, run, None)
+
+
+def test_a_batch_has_no_second_number(tmp_path):
+    with pytest.raises(Refused, match="second receipt"):
+        drawn(tmp_path, curate(tmp_path, proposal()), "measurements", 1, -1)
+
+
+def test_a_run_whose_receipts_are_gone_is_not_charged(tmp_path):
+    terms = ledger.Terms(tmp_path / "ledger", "epsilon", Fraction(3))
+    with pytest.raises(CheckError, match="what was drawn is unknown"):
+        curate(tmp_path, proposal()).charge(terms, Run(b"token", tmp_path / "out"), None)
+    assert not terms.path.exists()
 
 
 def test_a_mask_withholds_entries_and_moves_no_count(tmp_path):

@@ -125,16 +125,16 @@ class FromInput:
         stages.borrow(self.earlier)
 
     def check_ledger(self, run_id: str, out: Path) -> None:
-        check_ledger(self.design, run_id, out.name, self.private)
+        check_ledger(self.design, run_id, out, self.private)
 
     def charge(self, stages: Stages, run_id: str) -> Callable[[], dict[Path, str]]:
         """Returns the stage that commits the draws, and gives their hashes."""
-        run = run_of(self.design, run_id, stages.job.out.name, self.private)
+        run = run_of(self.design, run_id, stages.job.out, self.private)
         terms = self.design.pipeline.privacy.ledger_terms
         if terms:
-            for owed in arrears(self.design, run_id):
+            for owed in arrears(self.design, run.id):
                 ledger.charge(terms, owed)
-        measurer = self._curator(stages).charge(terms, run, stages.job.receipts, self.seed)
+        measurer = self._curator(stages).charge(terms, run, self.seed)
         return partial(draw_all, stages, measurer)
 
     def _curator(self, stages: Stages) -> Curator:

@@ -3,7 +3,6 @@
 `topdown check` is its first part.
 """
 
-import hashlib
 import json
 import logging
 from collections.abc import Callable, Iterator, Mapping
@@ -30,6 +29,7 @@ from topdown.geography.batches import BatchedGeography
 from topdown.pipeline.design import Design
 from topdown.pipeline.model import PathName, Pipeline, PipelineSource, load_pipeline
 from topdown.postprocess import downward
+from topdown.privacy.store import Run
 from topdown.release import manifest
 from topdown.release.checks import CHECKS, check_release
 from topdown.release.reader import Release
@@ -155,7 +155,7 @@ class _Attempt:
         if not (earlier or origin.reads_public):
             refuse_open(workspace.folder, "Choose an --out on another one")
         run_id = earlier.run_id if earlier else workspace.new_run()
-        origin.check_ledger(self._charge_id(run_id), workspace.out)
+        origin.check_ledger(run_id, workspace.out)
         with progress("Reading the geography"):
             batched = origin.batched()
         costs = estimate_costs(design, batched)
@@ -232,7 +232,7 @@ class _Attempt:
         if not ready.resumed:
             workspace.begin(journal)
         try:
-            measure = origin.charge(ready.stages, self._charge_id(journal.run_id))
+            measure = origin.charge(ready.stages, journal.run_id)
             if claim := self._claim(journal, ready.counter):
                 self.history.record(claim, self._may_repeat(journal))
         except UserError:
@@ -247,19 +247,14 @@ class _Attempt:
         origin = self.origin
         if not isinstance(origin, FromInput) or not origin.private or origin.reads_public or origin.reports:
             return None
-        return Claim(
-            counter.fingerprint, _questions(origin), self._charge_id(journal.run_id), self.workspace.out
-        )
+        run = Run(journal.run_id.encode(), self.workspace.out)
+        return Claim(counter.fingerprint, _questions(origin), run.id, run.out)
 
     def _may_repeat(self, journal: Journal) -> bool:
         design = self.origin.design
         return bool(
             self.draw_again or design.pipeline.privacy.ledger or goes_on(self.workspace, journal, design)
         )
-
-    def _charge_id(self, run_id: str) -> str:
-        """A copy of an unfinished run would draw its missing parts again, so each place has its own."""
-        return hashlib.sha256(run_id.encode() + bytes(self.workspace.out)).hexdigest()[:32]
 
 
 @contextmanager

@@ -23,7 +23,7 @@ from topdown.privacy.measure import InputRows, Mask, answer, measure, streams
 from topdown.privacy.mechanisms import Refused, Response
 from topdown.privacy.proposal import Budget, Draw, Partition, Query, check_areas, check_budget, parent_batches
 from topdown.privacy.sensitivity import Amount
-from topdown.privacy.store import commit_once, receipt_of
+from topdown.privacy.store import Run, commit_once
 
 
 class Fingerprint:
@@ -134,13 +134,13 @@ class Curator:
         """True counts, unsorted, to check the input against its constraints before anything is spent."""
         return Counts.join(list(self._table(_COUNTS, len(self.batches) - 1, number)))
 
-    def charge(
-        self, terms: ledger.Terms | None, run: ledger.Run, receipts: Path, seed: int | None
-    ) -> "Measurer":
+    def charge(self, terms: ledger.Terms | None, run: Run, seed: int | None) -> "Measurer":
         """Charge the ledger, if there is one, once for this run. A `seed` voids the guarantee."""
+        starts = [[batch.start for batch in level] for level in self.batches]
+        run.pin({"batches": starts, "shares": self.budget.shares})
         if terms:
             ledger.charge(terms, ledger.Charge.of(self.budget, run))
-        return Measurer(self, receipts, seed)
+        return Measurer(self, run, seed)
 
     def _table(self, table: str, depth: int, number: int) -> Iterable[Counts]:
         runs = Runs(self._place(table, depth, number), self.key, self.batches[depth][number])
@@ -156,7 +156,7 @@ class Curator:
 @dataclass(frozen=True)
 class Measurer:
     curator: Curator
-    receipts: Path
+    run: Run
     seed: int | None = field(repr=False)
 
     def commit(
@@ -173,7 +173,9 @@ class Measurer:
 
         `encode` gets each query's noisy answers. With `groups`, area `i` counts towards row `groups[i]`.
         """
-        receipt = receipt_of(self.receipts, draw, depth, number)
+        if min(depth, number) < 0:
+            raise Refused("counted from the end, a batch would have a second receipt")
+        receipt = self.run.receipt(draw, depth, number)
         return commit_once(part, receipt, lambda: encode(self._draw(draw, depth, number, masks, groups)))
 
     def _draw(

@@ -5,6 +5,7 @@ changes one noisy sum, by a vector no longer than the amount's reach. So an epoc
 amount costs, and no amplification by sampling is claimed.
 """
 
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
@@ -16,7 +17,7 @@ from topdown.privacy.mechanisms import Gaussian, Refused
 from topdown.privacy.proposal import Budget, Query, check_budget
 from topdown.privacy.randomness import Stream
 from topdown.privacy.samplers import uniform
-from topdown.privacy.store import commit_once
+from topdown.privacy.store import Run, commit_once
 
 _NUMBERS = 1 << 19  # Of the gradients that are held at once.
 _LARGEST_REACH = 1 << 20  # With 2^40 records and 2^20 coefficients, sums and squared norms fit in 64 bits.
@@ -37,36 +38,40 @@ class Learner(Protocol):
         """What is to be published."""
 
 
-def train_once(
-    budget: Budget,
-    account: tuple[ledger.Terms | None, ledger.Run],
-    files: tuple[Path, Path],
-    records: Floats,
-    learner: Learner,
-    seed: int | None,
-) -> None:
-    """Check, charge, and commit the trained learner, unless that is done already.
+@dataclass(frozen=True)
+class Trainer:
+    """As a `Measurer`, only a charge makes one. Each query of the budget is an epoch."""
 
-    Each query of the budget is an epoch. `files` are the part and its receipt.
-    """
-    check_budget(budget)
-    epochs = [(query.noise, _reach(query)) for query in budget.every_query]
-    if budget.contribution.record != "person":
-        raise Refused("a gradient must come from one row alone")
-    terms, run = account
-    if terms:
-        ledger.charge(terms, ledger.Charge.of(budget, run))
+    budget: Budget
+    run: Run
+    seed: int | None = field(repr=False)
 
-    def train() -> bytes:
-        stream = Stream.open(seed, "gradients")
-        for noise, reach in epochs:
+    @staticmethod
+    def charge(budget: Budget, terms: ledger.Terms | None, run: Run, seed: int | None) -> "Trainer":
+        """Check the budget, and charge the ledger, if there is one, once for this run."""
+        check_budget(budget)
+        for query in budget.every_query:
+            _check_epoch(query)
+        if budget.contribution.record != "person":
+            raise Refused("a gradient must come from one row alone")
+        run.pin("gradients")
+        if terms:
+            ledger.charge(terms, ledger.Charge.of(budget, run))
+        return Trainer(budget, run, seed)
+
+    def commit(self, records: Floats, learner: Learner, part: Path) -> None:
+        """Make sure that `part` holds the run's one trained learner."""
+        commit_once(part, self.run.receipt("model", 0, 0), lambda: self._train(records, learner))
+
+    def _train(self, records: Floats, learner: Learner) -> bytes:
+        stream = Stream.open(self.seed, "gradients")
+        for epoch in self.budget.every_query:
+            assert epoch.amount
             chosen = uniform(learner.batches, len(records), stream)
             for batch in range(learner.batches):
-                total = clipped_sum(learner, records[chosen == batch], reach)
-                learner.step(noise.draw(total, stream) / reach)
+                total = clipped_sum(learner, records[chosen == batch], epoch.amount.reach)
+                learner.step(epoch.noise.draw(total, stream) / epoch.amount.reach)
         return learner.encode()
-
-    commit_once(*files, train)
 
 
 def clipped_sum(learner: Learner, records: Floats, reach: int) -> Ints:
@@ -82,7 +87,7 @@ def clipped_sum(learner: Learner, records: Floats, reach: int) -> Ints:
     return total
 
 
-def _reach(query: Query) -> int:
+def _check_epoch(query: Query) -> None:
     """A gradient may point any way, so it costs as much as an amount whose ends are equally far."""
     amount = query.amount
     if not (
@@ -91,4 +96,3 @@ def _reach(query: Query) -> int:
         raise Refused("gradients are bounded in length alone, so they need equal ends and Gaussian noise")
     if amount.reach > _LARGEST_REACH:
         raise Refused("a sum of gradients could overflow")
-    return amount.reach

@@ -20,6 +20,7 @@ from typing import Any, Literal, NamedTuple
 from topdown.common.errors import UserError
 from topdown.privacy.accounting import figure
 from topdown.privacy.proposal import Budget
+from topdown.privacy.store import Run
 
 Unit = Literal["rho", "epsilon"]
 
@@ -58,15 +59,6 @@ class Terms(NamedTuple):
     limit: Fraction
 
 
-class Run(NamedTuple):
-    id: str
-    """Random, and the same each time that the run resumes."""
-    release: str
-    """The name of the release's folder."""
-    unprotected: bool = False
-    """Whether the run is seeded although its input is not public."""
-
-
 @dataclass(frozen=True)
 class Charge:
     """What one run spends on each person."""
@@ -90,12 +82,13 @@ class Charge:
     @staticmethod
     def of(budget: Budget, run: Run) -> "Charge":
         """Budgets for households and for persons do not add up, so the relation names its unit."""
-        unit, epsilon = budget.contribution, budget.epsilon if budget.pure else None
-        relation = unit.neighbours + ("" if unit.protect == "person" else f" {unit.protect}")
+        unit = budget.contribution
+        relation = unit.neighbours if unit.protect == "person" else f"{unit.neighbours} {unit.protect}"
+        epsilon = budget.epsilon if budget.pure else None
         exact = [f"{level}: {query}" for level, queries in budget.invariants.items() for query in queries]
         return Charge(
             run.id,
-            run.release,
+            run.out.name,
             budget.rho,
             epsilon,
             relation,

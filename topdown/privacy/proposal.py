@@ -68,6 +68,12 @@ class Budget:
     def every_query(self) -> list[Query]:
         return [query for depth in range(len(self.levels)) for query in self.at(depth)]
 
+    @property
+    def shares(self) -> list[list[str]]:
+        """The share that each kind of draw takes at each level, as exact text."""
+        depths = range(len(self.levels))
+        return [[str(sum(q.share for q in self.queries(draw, depth))) for draw in DRAWS] for depth in depths]
+
     def cost(self, query: Query, contribution: Contribution | None = None) -> Fraction:
         """What a query spends of `whole`, or would spend if the neighbours were others."""
         sensitivity = (contribution or self.contribution).sensitivity(query.margin, query.amount)

@@ -3,7 +3,7 @@
 A draw is written in the run's private folder, and is committed by the exclusive creation of a receipt
 there. Only then does it enter the release. So a draw that loses a race, or whose process is killed, is
 never in the release folder under any name; and a part that has a receipt is never drawn again, whatever
-became of its file.
+became of its file. A run's receipts lie where its identity says, so one charge has one set of them.
 """
 
 import errno
@@ -11,10 +11,59 @@ import hashlib
 import json
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import quote
 
 from topdown.common.errors import CheckError
 from topdown.common.files import create_exclusively, flush, hash_file, temporary_beside, write_durably
+
+
+@dataclass(frozen=True)
+class Run:
+    """The identity of a charge. Both its entry in the ledger and the place of its receipts follow from it."""
+
+    token: bytes
+    """Random, and the same each time that the run resumes."""
+    out: Path
+    """The folder that the run publishes."""
+    unprotected: bool = False
+    """Whether the run is seeded although its input is not public."""
+
+    def __post_init__(self) -> None:
+        if not self.out.is_absolute():
+            raise ValueError(f"{self.out} would name another folder after a change of directory")
+
+    @property
+    def id(self) -> str:
+        """A copy of an unfinished run would draw its missing parts again, so each place has its own."""
+        return hashlib.sha256(self.token + bytes(self.out)).hexdigest()[:32]
+
+    @property
+    def folder(self) -> Path:
+        return private_folder(self.out) / quote(self.token, safe="")
+
+    @property
+    def receipts(self) -> Path:
+        return self.folder / "receipts"
+
+    def receipt(self, kind: str, depth: int, number: int) -> Path:
+        return receipt_of(self.receipts, kind, depth, number)
+
+    def pin(self, parts: object) -> None:
+        """Fix what the receipts stand for. Divided into other parts, the same areas could be drawn again."""
+        if not self.receipts.is_dir():
+            raise CheckError(f"{self.receipts} is missing, so what was drawn is unknown")
+        path, content = self.folder / "charged.json", json.dumps(parts).encode()
+        with suppress(FileExistsError):
+            create_exclusively(path, content)
+        if path.read_bytes() != content:
+            raise CheckError(f"the run in {self.out} was charged for other draws, so it cannot be resumed")
+
+
+def private_folder(out: Path) -> Path:
+    """Where an unfinished run keeps its journal, its receipts and its scratch files."""
+    return out.parent / f".{out.name}.topdown"
 
 
 def receipt_of(receipts: Path, kind: str, depth: int, number: int) -> Path:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from fractions import Fraction
+from pathlib import Path
 
 from topdown.common.errors import CheckError, UserError
 from topdown.pipeline.design import Design
@@ -10,6 +11,7 @@ from topdown.pipeline.households import household_sources
 from topdown.privacy import ledger
 from topdown.privacy.accounting import figure
 from topdown.privacy.statement import Statement, cost_to, own_terms
+from topdown.privacy.store import Run
 from topdown.release.reader import Release
 from topdown.release.wording import worded
 
@@ -141,13 +143,14 @@ def _distinct(ancestors: Iterable[Statement]) -> list[Statement]:
     return list(merged.values())
 
 
-def run_of(design: Design, run_id: str, name: str, private: bool) -> ledger.Run:
+def run_of(design: Design, run_id: str, out: Path, private: bool) -> Run:
     source = design.pipeline.input
-    return ledger.Run(run_id, name, unprotected=not private and not (source and source.public))
+    return Run(run_id.encode(), out, unprotected=not private and not (source and source.public))
 
 
-def check_ledger(design: Design, run_id: str, name: str, private: bool) -> None:
+def check_ledger(design: Design, run_id: str, out: Path, private: bool) -> None:
     """Refuse what the ledger would refuse now. Nothing is written or reserved."""
     if terms := design.pipeline.privacy.ledger_terms:
-        ledger.check(terms, ledger.Charge.of(design.budget, run_of(design, run_id, name, private)))
-        arrears(design, run_id)
+        run = run_of(design, run_id, out, private)
+        ledger.check(terms, ledger.Charge.of(design.budget, run))
+        arrears(design, run.id)

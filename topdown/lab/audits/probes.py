@@ -29,9 +29,9 @@ from topdown.pipeline.model import Pipeline
 from topdown.pipeline.rules import split_columns
 from topdown.pipeline.sources import Input
 from topdown.privacy.curator import Curator, store_input
-from topdown.privacy.ledger import Run
 from topdown.privacy.measure import InputRows, answer
 from topdown.privacy.proposal import DRAWS, Query
+from topdown.privacy.store import Run
 from topdown.release.manifest import public_pipeline, restore_pipeline
 from topdown.release.measurements import read_measurements
 from topdown.release.median_parts import read_medians
@@ -189,14 +189,16 @@ class Probe:
         """Run the measuring stage with fresh keys. For each query: `(inputs, trials, areas, entries)`."""
         with TemporaryDirectory(prefix="topdown-audit-") as name:
             pipeline = json.dumps(public_pipeline(self.design.pipeline))
-            job, folder = Job(Path(name) / "release", Path(name), pipeline), Path(name) / "confidential"
+            run = Run(b"audit", Path(name) / "release")
+            run.receipts.mkdir(parents=True)
+            job, folder = Job(run.out, run.folder, pipeline), run.folder / "confidential"
             stages, budget = Stages(job, self._batched, Scheduler()), self.design.budget
             store_input(folder, budget, self._rows, salt="")
             curator = Curator.open(folder, budget, partitions(self._batched))
             stage_geography(job, self._batched)
             stages.prepare()
             add_up(stages, curator, "the audit's invented input")
-            draw_all(stages, curator.charge(None, Run("audit", "audit"), job.receipts, seed=None))
+            draw_all(stages, curator.charge(None, run, seed=None))
             tables = []
             for depth, batches in enumerate(self._batched.batches):
                 for each in zip(*(self._read(job, batch) for batch in batches), strict=True):

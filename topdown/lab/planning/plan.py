@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import takewhile
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,7 @@ _AREAS = 4096
 
 def check_ledger(design: Design, earlier: list[Release]) -> None:
     private = all(release.private for release in earlier)
-    ancestry.check_ledger(design, secrets.token_hex(16), "this release", private)
+    ancestry.check_ledger(design, secrets.token_hex(16), Path("this release").absolute(), private)
 
 
 def check_rules(design: Design, batched: BatchedGeography, earlier: list[Release]) -> None:
