@@ -5,7 +5,7 @@ import pytest
 from topdown.common.margins import Margin
 from topdown.pipeline.budget import allocate
 from topdown.pipeline.model import load_pipeline
-from topdown.privacy.sensitivity import Amount, Contribution
+from topdown.privacy.sensitivity import Amount, PersonInHousehold
 
 
 def query(low, high, privacy):
@@ -34,7 +34,7 @@ def test_other_noise_is_least_about_the_middle(privacy):
 @pytest.mark.parametrize(("neighbours", "come", "go"), [("add-remove", 1, 1), ("replace", 2, 2)])
 def test_no_change_of_records_passes_the_sensitivity_at_any_centre(offset, neighbours, come, go):
     amount = Amount("pay", 1, 10, offset=offset)
-    bound = Contribution(neighbours, record="household").sensitivity(Margin((), ()), amount)
+    bound = PersonInHousehold(neighbours).sensitivity(Margin((), ()), amount)
     signs, ends = [1] * come + [-1] * go, [amount.low - amount.centre, amount.high - amount.centre]
     for records in itertools.product(itertools.product(range(3), ends), repeat=len(signs)):
         shifts = [0, 0, 0]

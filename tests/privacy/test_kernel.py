@@ -20,7 +20,7 @@ from topdown.privacy.curator import Curator, store_input
 from topdown.privacy.measure import InputRows, Mask
 from topdown.privacy.mechanisms import Exact, Gaussian, Geometric, RandomisedResponse, Refused
 from topdown.privacy.proposal import Budget, Partition, Query
-from topdown.privacy.sensitivity import Amount, Contribution
+from topdown.privacy.sensitivity import AllMembers, Amount, Person, PersonInHousehold
 from topdown.privacy.store import Run
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -41,7 +41,7 @@ def proposal(epsilon=2, **changes):
         Fraction(epsilon**2, 2),
         Fraction(epsilon),
         Fraction(0),
-        Contribution(),
+        Person(),
         {"town": {"total": TOTAL}, "ward": {}},
         ((query,), (query,)),
         ((), ()),
@@ -100,8 +100,8 @@ def test_the_manual_lists_exactly_the_kernels_files(kernel_files):
         (proposal(share=Fraction(2, 3)), "shares of the budget sum to 4/3"),
         (proposal(noise=Geometric(2 - Fraction(1, 10**30))), "too little noise"),
         (proposal(noise=Geometric(Fraction(-2))), "too little noise"),
-        (replace(proposal(), contribution=Contribution(records_per_person=2)), "too little noise"),
-        (replace(proposal(), contribution=Contribution(record="household")), "too little noise"),
+        (replace(proposal(), contribution=Person(records_per_person=2)), "too little noise"),
+        (replace(proposal(), contribution=PersonInHousehold()), "too little noise"),
         (proposal(amount=Amount("income", 0, 100)), "too little noise"),
         (proposal(margin=Margin((replace(AGE, codes=(0, (0, 1), 2)),), (3,))), "exactly once"),
         (proposal(margin=Margin((replace(AGE, codes=(0, 1, 3)),), (3,))), "exactly once"),
@@ -111,8 +111,8 @@ def test_the_manual_lists_exactly_the_kernels_files(kernel_files):
         (proposal(noise=RandomisedResponse(Fraction(1, 100), 3)), "local neighbours"),
         (replace(proposal(), rho=Fraction(1)), "does not give rho"),
         (replace(proposal(), delta=Fraction(1, 10**6)), "does not give epsilon"),
-        (replace(proposal(), contribution=Contribution("add-remove")), "an invariant shows"),
-        (replace(proposal(), contribution=Contribution(protect="household")), "nothing bounds"),
+        (replace(proposal(), contribution=Person("add-remove")), "an invariant shows"),
+        (replace(proposal(), contribution=AllMembers(cap=0)), "nothing bounds"),
     ],
 )
 def test_a_wrong_budget_is_refused(tmp_path, budget, message):

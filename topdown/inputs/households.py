@@ -1,9 +1,7 @@
 """Persons joined to their households: the records of either, with the cap enforced.
 
-The kernel's sensitivities rest on three things that hold here. A household's members are in one area. No
-more than `max_persons` of them are kept. And the order in which they are kept depends on each one's own row
-alone, so that adding a person puts out at most one other. The head is always kept, so a new head who demotes
-the old one brings in at most two records, and puts out at most two.
+The kernel's sensitivities rest on two things that hold here. A household's members are in one area. And the
+values by which the kernel's cap orders them come from each one's own row alone.
 """
 
 from collections.abc import Iterator
@@ -14,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from topdown.common.arrays import Bools, Counts, Ints, run_starts
+from topdown.common.arrays import Bools, Counts, Ints
 from topdown.common.errors import UserError
 from topdown.geography.tree import Geography
 from topdown.inputs.cells import counted_amounts, in_units, stride
@@ -24,8 +22,7 @@ from topdown.inputs.partitions import Keyed, partitioned, rounds
 from topdown.pipeline.households import sum_columns
 from topdown.pipeline.model import Pipeline
 from topdown.privacy.measure import InputRows
-
-_ODD = np.uint64(0x9E3779B97F4A7C15)  # Multiplying by it spreads any change over the upper bits.
+from topdown.privacy.sensitivity import within_cap
 
 
 def read_joined(
@@ -151,23 +148,14 @@ class _Matches:
         return cells
 
     def _kept(self, cap: int) -> Bools:
-        """The head is kept, and then the others in the order of a hash of the key and their own values.
-
-        So the order of the rows does not matter, and no age or sex comes last in every household.
-        """
+        """Which persons the kernel keeps. It is asked only about the households that pass the cap."""
         kept = self.sizes[self.homes] <= cap
-        crowded = np.flatnonzero(~kept)
+        crowded, persons = np.flatnonzero(~kept), self.persons
         if len(crowded):
             fields = ["cell", *(f"amount {name}" for name in self.join.persons.own.sums)]
-            own, homes = [self.persons[field][crowded] for field in fields], self.homes[crowded]
-            mixed = hashes(self.persons.keys.take(crowded))
-            for values in own:
-                mixed = (mixed ^ values.astype(np.uint64)) * _ODD
-                mixed = (mixed ^ mixed >> np.uint64(32)) * _ODD
-            order = np.lexsort([*own, mixed, ~self.persons["head"][crowded], homes])
-            starts = run_starts(homes[order])
-            ranks = np.arange(len(order)) - np.repeat(starts, np.diff(starts, append=len(order)))
-            kept[crowded[order[ranks < cap]]] = True
+            values = [persons[field][crowded] for field in fields]
+            salts = hashes(persons.keys.take(crowded)).astype(np.int64)
+            kept[crowded] = within_cap(cap, self.homes[crowded], persons["head"][crowded], salts, values)
         return kept
 
     def _amounts(self, name: str, column: str, cells: Ints, homes: Ints, members: Ints, heads: Ints) -> Ints:

@@ -16,7 +16,7 @@ from topdown.pipeline.fields import Exact, KeyProblem, Positive, Section, Values
 from topdown.pipeline.privacy import Privacy
 from topdown.pipeline.sources import TableFile
 from topdown.privacy.proposal import Budget
-from topdown.privacy.sensitivity import Amount, Contribution
+from topdown.privacy.sensitivity import Amount, Person
 
 _Values = TypeVar("_Values", float, Floats)
 
@@ -145,7 +145,7 @@ class Regression(Section):
 
     def budget(self) -> Budget:
         """The proposal for the kernel: each epoch is one sum, of histograms or of gradients."""
-        unit = Contribution(self.privacy.neighbours, self.privacy.records_per_person)
+        unit = Person(self.privacy.neighbours, self.privacy.records_per_person)
         scalings = SCALING_EPOCHS if any(each.number for each in self.variables) else 0
         share = (1 - scalings * _SCALING_SHARE) / self.training.epochs
         budget = Budget(*guarantee_of(self.privacy), unit, {"model": {}}, ((),), ((),), ((),))

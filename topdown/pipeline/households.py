@@ -1,13 +1,20 @@
 """The keys of `input` that join persons and households, and what the join means for privacy."""
 
-import unicodedata
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from topdown.pipeline.fields import KeyProblem, Section, Where
 from topdown.pipeline.sources import Cap, TableFile
-from topdown.privacy.sensitivity import Contribution
+from topdown.privacy.sensitivity import (
+    AllMembers,
+    Household,
+    Member,
+    Person,
+    PersonInHousehold,
+    ProtectedUnit,
+    promoted_columns,
+    shared_columns,
+)
 
 if TYPE_CHECKING:
     from topdown.pipeline.model import Pipeline
@@ -34,13 +41,10 @@ def with_joined(pipeline: "Pipeline") -> "Pipeline":
         return pipeline
     if not (source.members or source.households):
         raise KeyProblem("follows from input.members or input.households, and cannot be set", "joined")
-    columns = source.households.columns if source.households else None
-
-    def is_shared(column: str) -> bool:
-        return columns is None or column in columns or column in source.derive
-
-    shared, shared_sums = _reading(pipeline, is_shared)
-    promoted, promoted_sums = _reading(pipeline, _changed_by_promotion(pipeline))
+    read = {*attribute_columns(pipeline).values(), *sum_columns(pipeline).values()}
+    of_household = source.households.columns if source.households else None
+    shared, shared_sums = _reading(pipeline, shared_columns(read, of_household, source.derive))
+    promoted, promoted_sums = _reading(pipeline, _changed_by_promotion(pipeline, read))
     joined = Joined(
         record="member" if source.households else "household",
         max_persons=source.households.max_persons if source.households else None,
@@ -52,32 +56,27 @@ def with_joined(pipeline: "Pipeline") -> "Pipeline":
     return pipeline.model_copy(update={"joined": joined})
 
 
-def _reading(pipeline: "Pipeline", chosen: Callable[[str], bool]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def _reading(pipeline: "Pipeline", chosen: set[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The attributes, and the sums, that depend on a chosen column."""
-    attributes = tuple(name for name, column in attribute_columns(pipeline).items() if chosen(column))
+    attributes = tuple(name for name, column in attribute_columns(pipeline).items() if column in chosen)
     sums = tuple(
         name
         for name, each in (pipeline.sums or {}).items()
-        if chosen(each.column or name) or set(attributes) & attributes_in(pipeline, each.where)
+        if (each.column or name) in chosen or set(attributes) & attributes_in(pipeline, each.where)
     )
     return attributes, sums
 
 
-def _changed_by_promotion(pipeline: "Pipeline") -> Callable[[str], bool]:
+def _changed_by_promotion(pipeline: "Pipeline", read: set[str]) -> set[str]:
     """A household must have a head, so when one leaves, the columns that mark the head change in another."""
     source = pipeline.input
     if not (source and source.households):
-        return lambda column: False
+        return set()
     households, columns = source.households, attribute_columns(pipeline)
     named = {columns[name] for tie in pipeline.ties for name in attributes_in(pipeline, tie.head or {})}
     named |= set(households.head or ())
-    # The heads' own rows may serve as the households, and then what chooses them marks a head too.
-    chosen = households.where if _same_file(source, households) else None
-    marks = set(map(_heading, [*named, *(chosen or ())]))
-    if not named and marks & set(map(_heading, [*columns.values(), *sum_columns(pipeline).values()])):
-        # The cap knows of no head, so a promotion moves a member in its order. That can show in any column.
-        return lambda column: True
-    return lambda column: _heading(column) in marks
+    chosen = households.where if _same_file(source, households) else ()
+    return promoted_columns(read, named, chosen)
 
 
 def _same_file(one: TableFile, other: TableFile) -> bool:
@@ -86,30 +85,22 @@ def _same_file(one: TableFile, other: TableFile) -> bool:
     return one.path is other.path
 
 
-def _heading(column: str) -> str:
-    """Headings that differ only in case or spacing may name one column."""
-    return "".join(unicodedata.normalize("NFKC", column).lower().split())
-
-
-def contribution_of(pipeline: "Pipeline") -> Contribution:
+def contribution_of(pipeline: "Pipeline") -> ProtectedUnit:
     """What the kernel is told of the protected unit. With no join, a row is that unit's own."""
     privacy, joined = pipeline.privacy, pipeline.joined
-    protect = privacy.protect or "person"
+    terms = privacy.neighbours, privacy.records_per_person
+    hides_household = privacy.protect == "household"
     if joined is None:
-        return Contribution(privacy.neighbours, privacy.records_per_person, protect, protect)
+        return Household(*terms) if hides_household else Person(*terms)
+    if joined.record == "household":
+        return Household(*terms) if hides_household else PersonInHousehold(*terms)
 
     def numbers(names: tuple[str, ...] | None) -> frozenset[int]:
         return frozenset(pipeline.cells.axis(name).attribute for name in names or ())
 
-    return Contribution(
-        privacy.neighbours,
-        privacy.records_per_person,
-        record=joined.record,
-        protect=protect,
-        cap=joined.max_persons or 1,
-        shared=numbers(joined.shared),
-        promoted=numbers(joined.promoted) | frozenset(joined.promoted_sums or ()),
-    )
+    promoted = numbers(joined.promoted) | frozenset(joined.promoted_sums or ())
+    unit = AllMembers if hides_household else Member
+    return unit(*terms, cap=joined.max_persons or 1, shared=numbers(joined.shared), promoted=promoted)
 
 
 def household_sources(pipeline: "Pipeline") -> set[Path]:

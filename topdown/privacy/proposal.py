@@ -12,7 +12,7 @@ from topdown.common.arrays import Ints
 from topdown.common.margins import Margin
 from topdown.privacy.accounting import epsilon_for
 from topdown.privacy.mechanisms import Mechanism, Refused, Response
-from topdown.privacy.sensitivity import Amount, Contribution
+from topdown.privacy.sensitivity import Amount, Member, ProtectedUnit
 
 Draw = Literal["measurements", "medians", "sums"]
 DRAWS: tuple[Draw, ...] = get_args(Draw)
@@ -36,7 +36,7 @@ class Budget:
     rho: Fraction
     epsilon: Fraction
     delta: Fraction
-    contribution: Contribution
+    contribution: ProtectedUnit
     invariants: Mapping[str, Mapping[str, Margin]]
     """For the name of every level, from the top, the margins that are published exactly."""
     levels: tuple[tuple[Query, ...], ...]
@@ -74,7 +74,7 @@ class Budget:
         depths = range(len(self.levels))
         return [[str(sum(q.share for q in self.queries(draw, depth))) for draw in DRAWS] for depth in depths]
 
-    def cost(self, query: Query, contribution: Contribution | None = None) -> Fraction:
+    def cost(self, query: Query, contribution: ProtectedUnit | None = None) -> Fraction:
         """What a query spends of `whole`, or would spend if the neighbours were others."""
         sensitivity = (contribution or self.contribution).sensitivity(query.margin, query.amount)
         return query.noise.cost(sensitivity, self.pure)
@@ -111,9 +111,8 @@ def check_areas(levels: Sequence[Partition]) -> None:
         if list(level.batches) != tiled or (edges[-1],) != level.parents.shape:
             raise Refused(f"the batches of level {depth} overlap, or leave out an area")
     for depth, (above, level) in enumerate(pairwise(levels), 1):
-        if (np.diff(level.parents) < 0).any() or not 0 <= level.parents[0] <= level.parents[-1] < len(
-            above.parents
-        ):
+        in_order = (np.diff(level.parents) >= 0).all()
+        if not in_order or level.parents[0] < 0 or level.parents[-1] >= len(above.parents):
             raise Refused(f"the areas of level {depth} do not each lie in one area of the level above")
         if any(len(set(owners)) > 1 for owners in parent_batches(above, level).tolist()):
             raise Refused(f"a batch of level {depth} lies under two batches of the level above")
@@ -127,7 +126,7 @@ def parent_batches(above: Partition, level: Partition) -> Ints:
 
 def _check_contribution(budget: Budget) -> None:
     unit = budget.contribution
-    if min(unit.records_per_person, unit.cap) < 1 or (unit.protect, unit.record) == ("household", "person"):
+    if unit.records_per_person < 1 or (isinstance(unit, Member) and unit.cap < 1):
         raise Refused(f"nothing bounds what one {unit.protect} adds to the input")
     if unit.neighbours == "local" and unit.record != "person":
         raise Refused("in the local model, a record is one respondent's own")

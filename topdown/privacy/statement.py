@@ -12,6 +12,7 @@ from typing import Any
 from topdown.common.errors import UserError
 from topdown.privacy.accounting import REPORTING_DELTA, epsilon_for, round_up
 from topdown.privacy.proposal import Budget
+from topdown.privacy.sensitivity import Member
 
 Statement = dict[str, Any]
 
@@ -24,17 +25,16 @@ def own_terms(budget: Budget) -> Statement:
     if unit.neighbours != "local":
         other = replace(unit, neighbours="replace" if unit.neighbours == "add-remove" else "add-remove")
         costs[other.neighbours] = sum((budget.cost(query, other) for query in budget.every_query), Fraction())
-    return {
-        **_amounts(budget.rho, budget.epsilon, budget.delta),
-        "neighbours": unit.neighbours,
-        "protect": unit.protect,
-        "record": unit.record,
-        **({"covers_promotion": True} if unit.promoted else {}),
-        "records_per_person": unit.records_per_person,
-        **({"max_persons": unit.cap} if unit.record == "member" else {}),
-        "invariants": invariants,
-        "costs": {name: str(cost) for name, cost in costs.items() if name != "add-remove" or not invariants},
-    }
+    if invariants:
+        costs.pop("add-remove", None)
+    terms = _amounts(budget.rho, budget.epsilon, budget.delta)
+    terms |= {"neighbours": unit.neighbours, "protect": unit.protect, "record": unit.record}
+    if isinstance(unit, Member) and unit.promoted:
+        terms["covers_promotion"] = True
+    terms["records_per_person"] = unit.records_per_person
+    if isinstance(unit, Member):
+        terms["max_persons"] = unit.cap
+    return terms | {"invariants": invariants, "costs": {name: str(cost) for name, cost in costs.items()}}
 
 
 def state(budget: Budget, ancestors: Sequence[Statement], charged: bool | None) -> Statement:

@@ -14,7 +14,7 @@ from topdown.inputs import households
 from topdown.lab.audits.noise import audit_noise
 from topdown.privacy import mechanisms, randomness, samplers
 from topdown.privacy.measure import InputRows
-from topdown.privacy.sensitivity import Contribution, Sensitivity
+from topdown.privacy.sensitivity import ProtectedUnit, Sensitivity
 from topdown.release import measurements
 
 MEDIANS = {"attribute": "age", "levels": ["block"], "share": "1/2"}
@@ -112,7 +112,7 @@ def test_half_the_noise_is_caught(model, monkeypatch):
 
 
 def test_a_sensitivity_that_forgets_the_records_per_person_is_caught(monkeypatch):
-    monkeypatch.setattr(Contribution, "sensitivity", lambda *query: Sensitivity(1, 1))
+    monkeypatch.setattr(ProtectedUnit, "sensitivity", lambda *query: Sensitivity(1, 1))
     stages._design.cache_clear()
     try:
         assert culprits(audit("add-remove"))
