@@ -11,11 +11,11 @@ from topdown.common.arrays import Counts
 from topdown.common.errors import CheckError, UserError
 from topdown.common.files import hash_file
 from topdown.engine import stages
-from topdown.engine.simulation import simulate_sums, spread_sums
-from topdown.engine.sum_fitting import sum_distance
+from topdown.engine.simulation import Simulator, spread_sums
 from topdown.inputs.geography import read_geography
 from topdown.inputs.records import read_true_sums, read_truth
 from topdown.pipeline.model import load_pipeline
+from topdown.release.parts import difference
 from topdown.release.reader import Release
 from topdown.release.sum_parts import level_sums
 
@@ -87,6 +87,10 @@ def test_noisy_sums_add_up_and_give_means_within_the_ends(noisy):
     assert "replay" in topdown.verify(noisy[1], replay=True, workers=1).checks
 
 
+def sum_distance(first, second):
+    return sum(np.abs(difference(own, second[name]).counts).sum() for name, own in first.items())
+
+
 def published(release):
     depths = {name: each.depth(release.pipeline.levels) for name, each in release.pipeline.sums.items()}
     counts = Counts.join(list(release.smallest_counts()))
@@ -96,9 +100,11 @@ def published(release):
 def test_a_simulation_gives_what_the_run_with_its_seed_gave(noisy):
     pipeline, release = load_pipeline(noisy[0]), Release.open(noisy[1])
     (counts, stored), geography = published(release), release.geography
-    truth = read_true_sums(pipeline, geography), read_truth(pipeline, geography)
-    assert sum_distance(stored, simulate_sums(release.design, release.batched, *truth, counts, 1)) == 0
-    assert sum_distance(stored, simulate_sums(release.design, release.batched, *truth, counts, 2)) > 0
+    simulator = Simulator.of(release.design, geography, read_truth(pipeline, geography))
+    measured, true_sums = simulator.measured(1), read_true_sums(pipeline, geography)
+    tables, same = simulator.run_with_sums(measured, true_sums, 1)
+    assert sum_distance(stored | {"counts": counts}, same | {"counts": tables}) == 0
+    assert sum_distance(stored, simulator.run_with_sums(measured, true_sums, 2)[1]) > 0
 
 
 def test_published_sums_spread_over_their_records_add_up_again(noisy):
@@ -141,7 +147,7 @@ def fail(*_):
 
 def test_a_resumed_run_keeps_its_noise_and_notices_a_changed_amount(tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(stages, "stage_sums", fail)
+        patch.setattr(stages, "_publish", fail)
         run(settings(), tmp_path / "out", seed=None)
     drawn = {path: path.read_bytes() for path in tmp_path.glob("out/sum_measurements/*/*")}
     with pytest.raises(UserError, match="input has changed"):

@@ -1,27 +1,107 @@
-"""The run's steps in one process and in memory, for simulations and replays. It publishes nothing."""
+"""The one driver of post-processing, for runs, replays, replicates and experiments.
 
-from collections.abc import Callable
+A pass takes one step for each batch. A step reads from a store and writes to it, returns almost nothing, and
+may be taken again at no harm. So the same passes run on Dask over files, and in one process in memory.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from typing import Any, Literal
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from topdown.common.arrays import Counts, Ints
 from topdown.common.errors import UserError
+from topdown.common.schedule import Scheduler, downward_graph, upward_graph
 from topdown.common.schema import Bounds
-from topdown.engine import steps
-from topdown.engine.passes import Arrays, downward, upward
+from topdown.engine import steps, sum_fitting
+from topdown.engine.passes import downward, upward
+from topdown.engine.storage import BatchStore, MemoryStore
 from topdown.geography.batches import Areas, Batch, BatchedGeography
 from topdown.pipeline.design import Design
 from topdown.pipeline.rules import Facts
+from topdown.privacy.proposal import Draw
+from topdown.release.count_parts import COUNTS
+from topdown.release.parts import Tables
 
 thread_pools = cache(ThreadpoolController)
 
 
 @dataclass(frozen=True)
+class Pass:
+    title: str
+    step: Callable[[Any, Batch], Any]
+    """A function of the store and a batch."""
+    order: Literal["upward", "light", "downward"]
+    """`light` is upward, for steps that take little longer than scheduling them."""
+
+
+@dataclass(frozen=True)
+class Fitting:
+    """How a statistic's noisy answers become its published tables."""
+
+    passes: Sequence[Pass]
+    tables: Callable[[BatchStore, Areas], Tables]
+    """A batch's tables by official area. It is asked after the passes, and for children first."""
+
+
+@dataclass(frozen=True)
+class Driver:
+    """With no `scheduler`, it takes the steps in this process, and shows no progress."""
+
+    store: BatchStore
+    batched: BatchedGeography
+    scheduler: Scheduler | None = None
+
+    def bound(self) -> None:
+        """Pass the bounds up the tree, and refuse rules that cannot be met. This needs no measurement."""
+        faults = self.run(Pass("Bounding", _bound, "light"))
+        for batch in reversed(self.batched.all):
+            if fault := faults[batch]:
+                raise UserError(fault)
+
+    def fit(self, draws: Sequence[Draw]) -> Counter[str]:
+        """Fit these statistics, after `bound`. Returns the count of unusual events."""
+        events = Counter[str]()
+        for draw, fitting in FITTINGS.items():
+            if draw in draws:
+                for each in fitting.passes:
+                    for own in self.run(each).values():
+                        events.update(own or ())
+        return events
+
+    def run(self, each: Pass) -> dict[Batch, Any]:
+        """What the step gave for each batch. More threads than one would only compete for the cores."""
+        store, batches = self.store, self.batched.all
+        if self.scheduler is None:
+            ordered = batches if each.order == "downward" else self._children_first(self.batched.batches[0])
+            with thread_pools().limit(limits=1):
+                return {batch: each.step(store, batch) for batch in ordered}
+        name = each.step.__name__.lstrip("_")
+        if each.order == "light":
+            return self.scheduler.run_light(each.title, name, batches, each.step, store)
+        graph = upward_graph if each.order == "upward" else downward_graph
+        results = self.scheduler.run(
+            each.title, graph(name, batches, partial(_on_one_thread, each.step), store)
+        )
+        return {batch: results[f"{name}-{batch.key}"] for batch in batches}
+
+    def _children_first(self, batches: Sequence[Batch]) -> Iterator[Batch]:
+        """Depth first, so that few results wait for their parent."""
+        for batch in batches:
+            yield from self._children_first(
+                [self.batched.batches[batch.depth + 1][k] for k in batch.children]
+            )
+            yield batch
+
+
+@dataclass(frozen=True)
 class Measured:
-    """What post-processing may know: each batch's noisy answers `(areas, entries)` and exact facts."""
+    """What was measured of the counts: each batch's noisy answers `(areas, entries)` and exact facts."""
 
     answers: Callable[[Batch], Ints]
     facts: Callable[[Areas], Facts]
@@ -29,32 +109,89 @@ class Measured:
 
 def postprocess(design: Design, batched: BatchedGeography, measured: Measured) -> Counts:
     """The tables of the smallest areas, sorted. They are those that a run makes from the same answers."""
+    store = MemoryStore(design, batched, {"measurements": measured.answers}, measured.facts)
+    return fit_in_memory(store)
+
+
+def fit_in_memory(store: MemoryStore) -> Counts:
+    """Fit every statistic that the store has, and return the tables of the smallest areas."""
+    driver = Driver(store, store.batched)
+    driver.bound()
+    driver.fit(list(store.draws))
+    parts = []
+    for batch in store.batched.batches[-1]:
+        counts = Counts(*store.work.load(f"tables-{batch.key}"))
+        parts.append(counts._replace(areas=counts.areas + np.int64(batch.start)))
+    return Counts.join(parts)
+
+
+def _on_one_thread(step: Callable[[BatchStore, Batch], Any], store: BatchStore, batch: Batch) -> Any:
     with thread_pools().limit(limits=1):
-        kept = _upward(design, batched, measured)
-        tables: dict[str, Counts] = {}
-        for batch in batched.all:
-            areas, (bounds, own) = batched.areas(batch), kept.pop(batch.key)
-            answers, above = partial(measured.answers, batch), tables.get(batch.parent_key)
-            tables[batch.key] = downward(design, areas, answers, own, bounds, above)[0]
-    parts = [(batch.start, tables[batch.key]) for batch in batched.batches[-1]]
-    return Counts.join([counts._replace(areas=counts.areas + np.int64(start)) for start, counts in parts])
+        return step(store, batch)
 
 
-def _upward(
-    design: Design, batched: BatchedGeography, measured: Measured
-) -> dict[str, tuple[Bounds, Arrays]]:
-    kept: dict[str, tuple[Bounds, Arrays]] = {}
+def _bound(store: BatchStore, batch: Batch) -> str | None:
+    """Returns what is wrong if the batch's bounds cannot be met, in terms of public facts."""
+    work, facts = store.work, store.facts(batch)
+    children = [Bounds(*work.load(f"summed-bounds-{key}")) for key in batch.child_keys]
+    bounds, fault = steps.bound(store.design, facts, children)
+    work.save(f"bounds-{batch.key}", bounds)
+    work.save(f"summed-bounds-{batch.key}", steps.sum_bounds(facts.areas, bounds))
+    return fault
 
-    def visit(batch: Batch) -> tuple[Bounds, Arrays]:
-        children = [visit(batched.batches[batch.depth + 1][number]) for number in batch.children]
-        facts = measured.facts(batched.areas(batch))
-        bounds, fault = steps.bound(design, facts, [child[0] for child in children])
-        if fault:
-            raise UserError(fault)
-        sums, own = upward(design, facts, measured.answers(batch), [child[1] for child in children])
-        kept[batch.key] = bounds, own
-        return steps.sum_bounds(facts.areas, bounds), sums
 
-    for batch in batched.batches[0]:
-        visit(batch)
-    return kept
+def _estimate(store: BatchStore, batch: Batch) -> None:
+    """A batch's sums are a third of a run's scratch files, so they are removed once its parent is merged."""
+    work = store.work
+    if batch.children:
+        done = work.has(f"merged-{batch.key}")
+    else:
+        done = work.has(f"estimates-{batch.key}") or work.has(f"merged-{batch.parent_key}")
+    if done:
+        return
+    children = [work.load(f"estimates-{key}") for key in batch.child_keys]
+    sums, kept = upward(store.design, store.facts(batch), store.answers("measurements", batch), children)
+    work.save(f"estimates-{batch.key}", sums)
+    if kept:
+        work.save(f"merged-{batch.key}", kept)
+    for key in batch.child_keys:
+        work.remove(f"estimates-{key}")
+
+
+def _split(store: BatchStore, batch: Batch) -> Counter[str]:
+    """Fit and round a batch. Returns the count of its unusual events."""
+    work = store.work
+    if not work.has(f"events-{batch.key}"):
+        areas, bounds = store.areas(batch), Bounds(*work.load(f"bounds-{batch.key}"))
+        kept = work.load(f"merged-{batch.key}") if batch.children else ()
+        above = Counts(*work.load(f"tables-{batch.parent_key}")) if batch.depth else None
+        answers = partial(store.answers, "measurements", batch)
+        counts, events = downward(store.design, areas, answers, kept, bounds, above)
+        work.save(f"tables-{batch.key}", counts)
+        work.save(f"events-{batch.key}", [np.frombuffer(json.dumps(events).encode(), np.uint8)])
+    return Counter(json.loads(work.load(f"events-{batch.key}")[0].tobytes()))
+
+
+def _count_tables(store: BatchStore, areas: Areas) -> Tables:
+    """Every published table is a sum of the smallest areas' tables."""
+    batch = areas.batch
+    names = [f"totals-{key}" for key in batch.child_keys] or [f"tables-{batch.key}"]
+    counts = Counts.join([Counts(*store.work.load(name)) for name in names])
+    store.work.save(f"totals-{batch.key}", counts.into(areas.parents))
+    return {COUNTS: counts.into(areas.official[1])}
+
+
+FITTINGS: dict[Draw, Fitting] = {
+    "measurements": Fitting(
+        [Pass("Estimating", _estimate, "upward"), Pass("Fitting and rounding", _split, "downward")],
+        _count_tables,
+    ),
+    "sums": Fitting(
+        [
+            Pass("Estimating the sums", sum_fitting.estimate_sums, "light"),
+            Pass("Fitting the sums", sum_fitting.split_sums, "downward"),
+        ],
+        sum_fitting.sum_tables,
+    ),
+}
+"""In the order in which they are fitted: a sum rests on its published count. Medians stand as drawn."""

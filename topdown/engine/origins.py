@@ -19,7 +19,8 @@ from topdown.common.schedule import progress
 from topdown.common.terminal import printable
 from topdown.engine.counting import InputCounter
 from topdown.engine.measuring import add_up, draw_all, partitions
-from topdown.engine.stages import Job, Stages
+from topdown.engine.stages import Stages
+from topdown.engine.storage import Job
 from topdown.engine.sum_fitting import refuse_unfit_sums
 from topdown.geography.batches import BatchedGeography
 from topdown.geography.tree import Geography

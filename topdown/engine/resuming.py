@@ -1,6 +1,5 @@
 """Taking up an unfinished run. Once all is measured, it can do without the input, and change its settings."""
 
-import hashlib
 import logging
 import os
 import secrets
@@ -14,7 +13,7 @@ from topdown.common.errors import CheckError, UserError
 from topdown.engine.counting import InputCounter
 from topdown.engine.history import History
 from topdown.engine.origins import RECORDED, FromRelease, Origin, hash_table, read_counting
-from topdown.engine.stages import Job
+from topdown.engine.storage import Job
 from topdown.engine.workspace import Journal, Workspace
 from topdown.geography.batches import BatchedGeography
 from topdown.inputs.cells import with_headings
@@ -31,8 +30,8 @@ from topdown.release.ancestry import statement_of
 from topdown.release.checks import is_clutter
 from topdown.release.manifest import read_manifest, restore_pipeline
 from topdown.release.reader import Release
+from topdown.release.statistics import figures_of
 
-_DRAWN = ("measurements/", "medians/", "sum_measurements/", "invariants/")
 _log = logging.getLogger("topdown")
 
 
@@ -133,12 +132,6 @@ def refuse_other_input(release: Release, pipeline: Pipeline, history: History, w
             f"old {changed}. For new figures, at the price of a new budget, choose another folder and give "
             f"no --measurements. {other_way}"
         )
-
-
-def figures_of(content: manifest.Manifest) -> str:
-    """A hash of all that a release took from its input, which re-processing leaves as it is."""
-    hashes = [digest for name, digest in sorted(content["files"].items()) if name.startswith(_DRAWN)]
-    return hashlib.sha256("".join(hashes).encode()).hexdigest()
 
 
 def is_there(source: TableFile | None) -> bool:

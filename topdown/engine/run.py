@@ -23,7 +23,8 @@ from topdown.engine.counting import Counted, InputCounter
 from topdown.engine.history import Claim, History
 from topdown.engine.origins import FromInput, FromRelease, Origin, review_tables
 from topdown.engine.resuming import FromUnfinished, goes_on, resumed, with_known_join, with_known_queries
-from topdown.engine.stages import Job, Stages, stage_geography
+from topdown.engine.stages import Stages, stage_geography
+from topdown.engine.storage import Job
 from topdown.engine.workspace import Journal, Workspace, open_workspace, refuse_open
 from topdown.geography.batches import BatchedGeography
 from topdown.pipeline.design import Design
@@ -33,6 +34,7 @@ from topdown.privacy.store import Run
 from topdown.release import manifest
 from topdown.release.checks import CHECKS, check_release
 from topdown.release.reader import Release
+from topdown.release.statistics import declare, figures_of
 from topdown.release.summary import SEEDED, Summary, summarise
 
 _REMEDY = (
@@ -206,7 +208,7 @@ class _Attempt:
             "format_version": journal.format_version,
             "private": origin.private,
             "privacy": origin.statement,
-            **manifest.declare(origin.design.pipeline, origin.design.budget),
+            **declare(origin.design.pipeline, origin.design.budget),
             **ready.reviewed,
             **origin.provenance,
             "batches": journal.batches,
@@ -217,7 +219,7 @@ class _Attempt:
         workspace.remove_truth()
         measured = head | {"files": facts | drawn}
         if isinstance(origin, FromInput):
-            self.history.record_input(resuming.figures_of(measured), ready.counter.fingerprint)
+            self.history.record_input(figures_of(measured), ready.counter.fingerprint)
         return measured
 
     def _commit(self, ready: _Ready) -> Callable[[], dict[Path, str]]:
@@ -303,7 +305,7 @@ def _questions(origin: FromInput) -> list[object]:
         "neighbours": pipeline.privacy.neighbours,
         "levels with invariants": [bool(pipeline.invariants.get(level)) for level in pipeline.levels],
         "medians": sorted(each.name for each in pipeline.medians or ()),
-        "sources": sorted({resuming.figures_of(release.manifest) for release in origin.earlier}),
+        "sources": sorted({figures_of(release.manifest) for release in origin.earlier}),
     }
     queries = [json.dumps(sorted(axes)) for axes in pipeline.queries.values()]
     tables = [json.dumps([sorted(each.by), each.where], sort_keys=True) for each in pipeline.tables.values()]

@@ -1,22 +1,22 @@
-"""Seeded trial runs in memory, for experiments, tuning and audits. Their results are never private."""
+"""Seeded trial runs in memory, for replicates, experiments, tuning and audits. They are never private."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from topdown.common.arrays import Counts, Ints
 from topdown.engine.counting import check_input_bounds
-from topdown.engine.driver import Measured, postprocess
-from topdown.engine.sum_fitting import SumFit
+from topdown.engine.driver import Measured, fit_in_memory, postprocess
+from topdown.engine.storage import MemoryStore
+from topdown.engine.sum_fitting import sum_tables
 from topdown.geography.batches import Areas, Batch, BatchedGeography
 from topdown.geography.tree import Geography
 from topdown.pipeline.design import Design
 from topdown.pipeline.rules import Facts
 from topdown.privacy.measure import answer, measure, streams
+from topdown.privacy.proposal import Draw
 from topdown.release.borrowing import borrow
 from topdown.release.measurements import MeasurementLayout
 from topdown.release.reader import Release
@@ -52,20 +52,62 @@ class Simulator:
 
     def measured(self, seed: int) -> Measured:
         """What a run with this seed would store."""
-        return Measured(partial(self._answers, seed), self._facts)
+        return Measured(partial(self._answers, "measurements", {}, seed), self._facts)
 
     def run(self, seed: int) -> Counts:
         """The tables of the smallest areas that a run with this seed would publish."""
         return postprocess(self.design, self.batched, self.measured(seed))
 
+    def run_with_sums(
+        self, measured: Measured, true_sums: Mapping[str, Counts], seed: int
+    ) -> tuple[Counts, dict[str, Counts]]:
+        """The tables from what was `measured`, and each sum at its lowest level, by official area.
+
+        `true_sums` are those of the smallest areas, and get the noise of a run with this seed.
+        """
+        pipeline, batched = self.design.pipeline, self.batched
+        draws: dict[Draw, Callable[[Batch], Ints]] = {"measurements": measured.answers}
+        if true_sums:
+            draws["sums"] = partial(self._answers, "sums", self._centred(true_sums), seed)
+        store = MemoryStore(self.design, batched, draws, measured.facts)
+        counts, sums = fit_in_memory(store), {}
+        for name in true_sums:
+            depth = (pipeline.sums or {})[name].depth(pipeline.levels)
+            official, parts = batched.geography.official(depth)[1], []
+            for batch in batched.batches[depth]:
+                own = sum_tables(store, store.areas(batch))[name]
+                parts.append(own._replace(areas=own.areas + official[batch.start]))
+            sums[name] = Counts.join(parts)
+        return counts, sums
+
     def _truth(self, batch: Batch) -> Counts:
         return self.levels[batch.depth].between(batch.start, batch.stop)
 
-    def _answers(self, seed: int, batch: Batch) -> Ints:
-        layout, truth = MeasurementLayout(self.design, self.batched.areas(batch)), [self._truth(batch)]
-        randomness = streams(seed, "measurements", batch.depth, batch.start, layout.queries)
-        draws = zip(layout.queries, randomness, layout.masks, strict=True)
-        return layout.dense([measure(truth, len(batch), *each) for each in draws])
+    def _centred(self, true_sums: Mapping[str, Counts]) -> dict[tuple[str, int], Counts]:
+        """What the kernel would add noise to, for each sum and measured depth."""
+        pipeline, tables = self.design.pipeline, {}
+        for depth in range(len(pipeline.levels)):
+            for query in self.design.budget.queries("sums", depth):
+                assert pipeline.sums and query.amount
+                counts = pipeline.sums[query.name].entries(pipeline.cells, self.levels[-1])
+                centres = counts._replace(counts=-query.amount.centre * counts.counts)
+                table = Counts.join([true_sums[query.name], centres])
+                tables[query.name, depth] = table.into(self.batched.geography.ancestors(depth))
+        return tables
+
+    def _answers(
+        self, draw: Draw, centred: Mapping[tuple[str, int], Counts], seed: int, batch: Batch
+    ) -> Ints:
+        layout = MeasurementLayout(self.design, self.batched.areas(batch), draw=draw)
+        randomness, noisy = streams(seed, draw, batch.depth, batch.start, layout.queries), []
+        counts = [self._truth(batch)]
+        for query, stream, mask in zip(layout.queries, randomness, layout.masks, strict=True):
+            if query.amount:
+                exact = centred[query.name, batch.depth].between(batch.start, batch.stop)
+                noisy.append(query.noise.draw(exact.dense(len(batch), query.margin.size), stream))
+            else:
+                noisy.append(measure(counts, len(batch), query, stream, mask))
+        return layout.dense(noisy)
 
     def _facts(self, areas: Areas) -> Facts:
         batch, rules = areas.batch, self.design.rules
@@ -89,38 +131,10 @@ def _side_by_side(batch: Batch, answers: Iterable[Ints]) -> Ints:
 # JOINED: A sum is a table `(areas, entries of its margin)` of whole units.
 
 
-def simulate_sums(
-    design: Design,
-    batched: BatchedGeography,
-    true_sums: Mapping[str, Counts],
-    truth: Counts,
-    published: Counts,
-    seed: int,
-) -> dict[str, Counts]:
-    """Each sum at its lowest level, as a run with this seed would publish it, by official area.
-
-    `true_sums`, the true table and the table that the run `published` are those of the smallest areas.
-    """
-    pipeline, geography = design.pipeline, batched.geography
-    declared, fit, published = pipeline.sums or {}, SumFit(design, _Memory()), published.summed()
-    centred = _centred(design, geography, true_sums, truth)
-    for batch in reversed(batched.all) if declared else ():
-        smallest = None if batch.children else published.between(batch.start, batch.stop)
-        fit.upward(batched.areas(batch), smallest, _measure(design, centred, batch, seed))
-    parts: dict[str, list[Counts]] = {name: [] for name in declared}
-    for depth, batches in enumerate(batched.batches if declared else ()):
-        official = geography.official(depth)[1]
-        for batch in batches:
-            for name, sums in fit.downward(batched.areas(batch)).items():
-                if depth == declared[name].depth(pipeline.levels):
-                    parts[name].append(sums._replace(areas=sums.areas + official[batch.start]))
-    return {name: Counts.join(own) for name, own in parts.items()}
-
-
 def spread_sums(
     design: Design, geography: Geography, sums: Mapping[str, Counts], counts: Counts
 ) -> dict[str, Counts]:
-    """Published sums as a truth for `simulate_sums`: each is shared evenly among its records.
+    """Published sums as a truth for `Simulator.run_with_sums`: each is shared evenly among its records.
 
     `sums` are at their lowest levels, by official area, and `counts` is the table of the smallest areas.
     """
@@ -138,39 +152,3 @@ def spread_sums(
         shares[firsts] += left
         spread[name] = own._replace(counts=shares)
     return spread
-
-
-@dataclass(frozen=True)
-class _Memory:
-    arrays: dict[str, Sequence[NDArray[Any]]] = field(default_factory=dict)
-
-    def save(self, name: str, arrays: Sequence[NDArray[Any]]) -> None:
-        self.arrays[name] = arrays
-
-    def load(self, name: str) -> Sequence[NDArray[Any]]:
-        return self.arrays[name]
-
-
-def _centred(
-    design: Design, geography: Geography, true_sums: Mapping[str, Counts], truth: Counts
-) -> dict[tuple[str, int], Counts]:
-    """What the kernel would add noise to, for each sum and measured depth."""
-    pipeline, tables = design.pipeline, {}
-    for depth, queries in enumerate(design.budget.sums):
-        for query in queries:
-            assert pipeline.sums and query.amount
-            counts = pipeline.sums[query.name].entries(pipeline.cells, truth)
-            centres = counts._replace(counts=-query.amount.centre * counts.counts)
-            table = Counts.join([true_sums[query.name], centres])
-            tables[query.name, depth] = table.into(geography.ancestors(depth))
-    return tables
-
-
-def _measure(
-    design: Design, centred: Mapping[tuple[str, int], Counts], batch: Batch, seed: int
-) -> list[Ints]:
-    queries, noisy = design.budget.sums[batch.depth], []
-    for query, stream in zip(queries, streams(seed, "sums", batch.depth, batch.start, queries), strict=True):
-        exact = centred[query.name, batch.depth].between(batch.start, batch.stop)
-        noisy.append(query.noise.draw(exact.dense(len(batch), query.margin.size), stream))
-    return noisy

@@ -1,30 +1,24 @@
-"""Fitting the sums, after the counts. A run and a simulation take the same steps, batch by batch."""
+"""The driver's steps for sums, which follow those for the counts."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Iterator
+from functools import reduce
 
 import numpy as np
-from numpy.typing import NDArray
 
 from topdown.common import limits
 from topdown.common.arrays import Counts, Ints
 from topdown.common.errors import UserError
-from topdown.geography.batches import Areas
+from topdown.engine.storage import BatchStore
+from topdown.geography.batches import Areas, Batch
 from topdown.geography.tree import Geography
 from topdown.pipeline.design import Design
 from topdown.pipeline.determined import Determined
+from topdown.pipeline.rules import split_columns
 from topdown.pipeline.statistics import Sum, sums_at
 from topdown.postprocess.sums import SumEstimate, fit_sums
+from topdown.release.parts import Tables
 
 _ARRAYS = 8  # About so many arrays of a family's size are held while it is fitted.
-
-
-class Store(Protocol):
-    """Where one batch leaves arrays for another."""
-
-    def save(self, name: str, arrays: Sequence[NDArray[Any]]) -> None: ...
-    def load(self, name: str) -> Sequence[NDArray[Any]]: ...
 
 
 def refuse_unfit_sums(design: Design, geography: Geography, known: Determined | None = None) -> None:
@@ -51,68 +45,71 @@ def refuse_unfit_sums(design: Design, geography: Geography, known: Determined | 
                 )
 
 
-@dataclass(frozen=True, eq=False)
-class SumFit:
-    """`upward` takes each batch after its children, and then `downward` each after its parent."""
-
-    design: Design
-    store: Store
-
-    def upward(self, areas: Areas, smallest: Counts | None, noisy: Sequence[Ints]) -> None:
-        """`smallest` is the batch's published table if it has no children, and `noisy` its measured sums."""
-        pipeline, batch = self.design.pipeline, areas.batch
-        queries = self.design.budget.sums[batch.depth]
-        measured = {query.name: (query, answers) for query, answers in zip(queries, noisy, strict=True)}
-        for number, (name, each) in enumerate((pipeline.sums or {}).items()):
-            counts = self._counts(number, each, areas, smallest)
-            self.store.save(f"sum{number}-counts-{batch.key}", counts.into(areas.parents))
-            if batch.depth > each.depth(pipeline.levels):
-                continue
-            records, estimates = counts.dense(len(areas), pipeline.cells.margin(each.by).size), []
-            if batch.depth < each.depth(pipeline.levels):
-                parts = [self.store.load(f"sum{number}-families-{key}") for key in batch.child_keys]
-                estimates.append(SumEstimate(*map(np.concatenate, zip(*parts, strict=True))))
-            if name in measured:
-                query, answers = measured[name]
-                assert query.amount
-                # Each record was measured less the centre, which the published count puts back.
-                uncentred = answers + float(query.amount.centre) * records
-                estimates.append(SumEstimate.measured(uncentred, query.noise.variance))
-            estimate = estimates[0].merged(estimates[1]) if len(estimates) == 2 else estimates[0]
-            self.store.save(f"sum{number}-estimates-{batch.key}", [records, *estimate])
-            self.store.save(f"sum{number}-families-{batch.key}", estimate.by_family(areas.families))
-
-    def downward(self, areas: Areas) -> dict[str, Counts]:
-        """The sums of the batch's level, for the entries of `areas.official` that have records."""
-        pipeline, batch, sums = self.design.pipeline, areas.batch, {}
-        for name, each in sums_at(pipeline, batch.depth).items():
-            number = list(pipeline.sums or ()).index(name)
-            records, *estimate = self.store.load(f"sum{number}-estimates-{batch.key}")
-            parents = None
-            if batch.depth:
-                above = self.store.load(f"sum{number}-fitted-{batch.parent_key}")[0]
-                parents = above[areas.parents[0] : areas.parents[-1] + 1]
-            low, high = (records * end for end in each.ends)
-            fitted = fit_sums(SumEstimate(*estimate), low, high, areas.families, parents)
-            if batch.depth < each.depth(pipeline.levels):
-                self.store.save(f"sum{number}-fitted-{batch.key}", [fitted])
-            sums[name] = _official(areas, records, fitted)
-        return sums
-
-    def _counts(self, number: int, declared: Sum, areas: Areas, smallest: Counts | None) -> Counts:
-        """The published records by entry. They come from below, as pieces have no published tables."""
-        if smallest is not None:
-            return declared.entries(self.design.pipeline.cells, smallest)
-        parts = [Counts(*self.store.load(f"sum{number}-counts-{key}")) for key in areas.batch.child_keys]
-        return Counts.join(parts)
+def estimate_sums(store: BatchStore, batch: Batch) -> None:
+    """Merge a batch's noisy sums with its children's."""
+    pipeline, work, areas = store.design.pipeline, store.work, store.areas(batch)
+    queries = {query.name: query for query in store.design.budget.queries("sums", batch.depth)}
+    noisy = {}
+    if queries:
+        sizes = [query.margin.size for query in queries.values()]
+        noisy = dict(zip(queries, split_columns(store.answers("sums", batch), sizes), strict=True))
+    for number, (name, each) in enumerate((pipeline.sums or {}).items()):
+        counts = _records(store, batch, number, each)
+        work.save(f"sum{number}-counts-{batch.key}", counts.into(areas.parents))
+        lowest = each.depth(pipeline.levels)
+        if batch.depth > lowest:
+            continue
+        records = counts.dense(len(areas), pipeline.cells.margin(each.by).size)
+        estimates = []
+        if batch.depth < lowest:
+            parts = [work.load(f"sum{number}-families-{key}") for key in batch.child_keys]
+            estimates.append(SumEstimate(*map(np.concatenate, zip(*parts, strict=True))))
+        if query := queries.get(name):
+            assert query.amount
+            # Each record was measured less the centre, which the published count puts back.
+            uncentred = noisy[name] + float(query.amount.centre) * records
+            estimates.append(SumEstimate.measured(uncentred, query.noise.variance))
+        estimate = reduce(SumEstimate.merged, estimates)
+        work.save(f"sum{number}-estimates-{batch.key}", [records, *estimate])
+        work.save(f"sum{number}-families-{batch.key}", estimate.by_family(areas.families))
 
 
-def sum_distance(first: Mapping[str, Counts], second: Mapping[str, Counts]) -> int:
-    """The sum of |first - second| over sums, areas and entries, in units."""
-    differences = (
-        Counts.join([own, second[name]._replace(counts=-second[name].counts)]) for name, own in first.items()
-    )
-    return sum(int(np.abs(each.summed().counts).sum()) for each in differences)
+def split_sums(store: BatchStore, batch: Batch) -> None:
+    """Share each parent's fitted sums among a batch's areas, within what their counts allow."""
+    for number, _, each in _numbered(store, batch):
+        areas = store.areas(batch)
+        records, *estimate = store.work.load(f"sum{number}-estimates-{batch.key}")
+        parents = None
+        if batch.depth:
+            _, above = store.work.load(f"sum{number}-fitted-{batch.parent_key}")
+            parents = above[areas.parents[0] : areas.parents[-1] + 1]
+        low, high = (records * end for end in each.ends)
+        fitted = fit_sums(SumEstimate(*estimate), low, high, areas.families, parents)
+        store.work.save(f"sum{number}-fitted-{batch.key}", [records, fitted])
+
+
+def sum_tables(store: BatchStore, areas: Areas) -> Tables:
+    """The sums of the batch's level, for the entries of `areas.official` that have records."""
+    return {
+        name: _official(areas, *store.work.load(f"sum{number}-fitted-{areas.batch.key}"))
+        for number, name, _ in _numbered(store, areas.batch)
+    }
+
+
+def _numbered(store: BatchStore, batch: Batch) -> Iterator[tuple[int, str, Sum]]:
+    """The sums of the batch's level. Scratch files go by number, as a user's name may not suit a file."""
+    pipeline = store.design.pipeline
+    for name, each in sums_at(pipeline, batch.depth).items():
+        yield list(pipeline.sums or ()).index(name), name, each
+
+
+def _records(store: BatchStore, batch: Batch, number: int, declared: Sum) -> Counts:
+    """The published records by entry. They come from below, as pieces have no published tables."""
+    if batch.children:
+        return Counts.join(
+            [Counts(*store.work.load(f"sum{number}-counts-{key}")) for key in batch.child_keys]
+        )
+    return declared.entries(store.design.pipeline.cells, Counts(*store.work.load(f"tables-{batch.key}")))
 
 
 def _official(areas: Areas, records: Ints, fitted: Ints) -> Counts:

@@ -1,4 +1,4 @@
-"""`topdown verify`."""
+"""`topdown verify`: check a release, and if asked make its tables again with a run's own stages."""
 
 import json
 import logging
@@ -9,57 +9,21 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from topdown.common.arrays import Counts
 from topdown.common.errors import CheckError, UserError
 from topdown.common.schedule import flat_graph, worker_count
 from topdown.engine.cluster import open_scheduler, processes_for
 from topdown.engine.costs import check_disk, estimate_costs
-from topdown.engine.stages import Job, Stages, replayed_sum_distance
+from topdown.engine.stages import Stages
+from topdown.engine.storage import Job
 from topdown.geography.batches import Batch
 from topdown.pipeline.model import PathName
 from topdown.release.borrowing import borrowed_answers
 from topdown.release.checks import CHECKS, check_release
 from topdown.release.manifest import NAME, read_manifest, versions
-from topdown.release.parts import read_counts
+from topdown.release.parts import difference
 from topdown.release.reader import Release
+from topdown.release.statistics import fitted_at
 from topdown.release.summary import SEEDED, Summary, summarise
-
-
-def replay_distances(release: Release, workers: int | None) -> dict[str, int]:
-    """For each level, the sum over areas and cells of |published - replayed|. The release is only read."""
-    batched, costs = release.batched, estimate_costs(release.design, release.batched)
-    with TemporaryDirectory(prefix="topdown-replay-") as folder:
-        check_disk(Path(folder), costs.scratch_bytes)
-        job = Job(
-            release.folder.resolve(),
-            Path(folder),
-            json.dumps(release.manifest["pipeline"]),
-            release.format_version,
-        )
-        with open_scheduler(processes_for(costs, workers), folder=Path(folder)) as scheduler:
-            stages = Stages(job, batched, scheduler)
-            stages.prepare()
-            stages.adopt_facts(release)
-            try:
-                stages.bound()
-            except UserError as error:
-                raise CheckError(f"{release.folder} cannot be replayed: {error}") from None
-            stages.postprocess()
-            distances = scheduler.run("Comparing", flat_graph("compare", batched.all, _distance, job))
-    return {
-        level: sum(distances[f"compare-{batch.key}"] for batch in batches)
-        for level, batches in zip(release.pipeline.levels, batched.batches, strict=True)
-    }
-
-
-def _distance(job: Job, batch: Batch) -> int:
-    ids, cells = job.areas(batch).official[0], job.design.pipeline.cells
-    published, replayed = (
-        read_counts(parts.path("counts", batch), ids, cells) for parts in (job.published, job.staged)
-    )
-    difference = Counts.join([published, replayed._replace(counts=-replayed.counts)]).summed()
-    return int(np.abs(difference.counts).sum()) + replayed_sum_distance(job, batch)
-
 
 _log = logging.getLogger("topdown")
 
@@ -103,7 +67,7 @@ def _replay(release: Release, workers: int | None) -> dict[str, int]:
     theirs, ours = release.manifest.get("versions"), versions()
     if not isinstance(theirs, dict):
         raise CheckError(f"{release.folder / NAME} names no versions")
-    distances = replay_distances(release, workers)
+    distances = _replay_distances(release, workers)
     if any(distances.values()):
         other = [
             f"{name} {theirs.get(name)!r} (here {ours[name]!r})"
@@ -145,3 +109,41 @@ def _check_ties(release: Release, others: Sequence[Release]) -> None:
             raise CheckError(f"{release.part('ties', batch)} differs from the earlier release")
     if release.private and not all(source.private for source in sources):
         raise CheckError(f"{release.folder} is marked private, but is tied to a seeded release")
+
+
+def _replay_distances(release: Release, workers: int | None) -> dict[str, int]:
+    """For each level, the sum over areas and cells of |published - replayed|. The release is only read."""
+    batched, costs = release.batched, estimate_costs(release.design, release.batched)
+    with TemporaryDirectory(prefix="topdown-replay-") as folder:
+        check_disk(Path(folder), costs.scratch_bytes)
+        job = Job(
+            release.folder.resolve(),
+            Path(folder),
+            json.dumps(release.manifest["pipeline"]),
+            release.format_version,
+        )
+        with open_scheduler(processes_for(costs, workers), folder=Path(folder)) as scheduler:
+            stages = Stages(job, batched, scheduler)
+            stages.prepare()
+            stages.adopt_facts(release)
+            try:
+                stages.bound()
+            except UserError as error:
+                raise CheckError(f"{release.folder} cannot be replayed: {error}") from None
+            stages.postprocess()
+            distances = scheduler.run("Comparing", flat_graph("compare", batched.all, _distance, job))
+    return {
+        level: sum(distances[f"compare-{batch.key}"] for batch in batches)
+        for level, batches in zip(release.pipeline.levels, batched.batches, strict=True)
+    }
+
+
+def _distance(job: Job, batch: Batch) -> int:
+    """How far a batch's staged tables are from the release's. Sums count in their units."""
+    pipeline, ids, distance = job.design.pipeline, job.areas(batch).official[0], 0
+    for fitted in fitted_at(pipeline, batch.depth).values():
+        published = fitted.read(job.published.path(fitted.kind, batch), ids, pipeline, batch.depth)
+        replayed = fitted.read(job.staged.path(fitted.kind, batch), ids, pipeline, batch.depth)
+        for name, table in published.items():
+            distance += int(np.abs(difference(table, replayed[name]).counts).sum())
+    return distance

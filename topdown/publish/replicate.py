@@ -109,7 +109,7 @@ def _make(job: _Job, run: int) -> None:
     with TemporaryDirectory(dir=job.scratch) as scratch:
         replica, draft = job.original.repeat(run, Path(scratch)), Path(scratch) / target.name
         draft.mkdir()
-        stored.write_tables(draft, release, replica.tables, job.original.repeat_sums(run, replica))
+        stored.write_tables(draft, release, replica.tables, replica.sums)
         stored.write_totals(
             draft / stored.TOTALS, release, totals_of(release, replica.tables), replica.estimates
         )

@@ -1,1 +1,10 @@
-"""The release folder: its files, its manifest, and the checks on them."""
+"""The release folder. Read in this order:
+
+manifest, parts, measurements       what is stored, and how
+reader                              a release, opened
+statistics                          the list of what it can hold: count_parts, sum_parts and median_parts
+checks                              what `verify` checks
+borrowing, determination, ancestry  what a release takes from earlier ones: counts, their gaps and their cost
+wording, summary, spending          the guarantee, a release and a ledger, as a reader sees them
+outputs                             where other commands may write
+"""

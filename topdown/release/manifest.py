@@ -10,9 +10,8 @@ from typing import Any
 from topdown.common.errors import CheckError, UserError
 from topdown.common.version import VERSION
 from topdown.pipeline.model import Pipeline
-from topdown.privacy.proposal import Budget, Draw, Query
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 NAME = "manifest.json"
 Manifest = dict[str, Any]
 
@@ -60,32 +59,6 @@ def differences(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
         return json.dumps(content.get(key) or None, sort_keys=key not in ("queries", "recodes", "tables"))
 
     return [key for key in {**first, **second} if text(first, key) != text(second, key)]
-
-
-def declare(pipeline: Pipeline, budget: Budget) -> Manifest:
-    """The entries that follow from the pipeline alone."""
-
-    def listed(draw: Draw, key: str) -> list[dict[str, Any]]:
-        return [
-            {"level": level, key: query.name, "mechanism": query.noise.name, **_parameters(query, draw)}
-            for depth, level in enumerate(pipeline.levels)
-            for query in budget.queries(draw, depth)
-        ]
-
-    others = {"medians": listed("medians", "attribute"), "sums": listed("sums", "sum")}
-    return {
-        "queries": listed("measurements", "query"),
-        **{key: entries for key, entries in others.items() if entries},
-        "pipeline": public_pipeline(pipeline),
-    }
-
-
-def _parameters(query: Query, draw: Draw) -> dict[str, Any]:
-    return {
-        "parameter": str(query.noise.parameter),
-        **({"variance": query.noise.variance} if draw == "measurements" else {}),
-        **({"centre": query.amount.centre} if query.amount else {}),
-    }
 
 
 def versions() -> dict[str, str]:

@@ -1,7 +1,8 @@
-"""A batch's noisy answers as a part, in either format version.
+"""A batch's noisy answers as a part.
 
-Version 1 has a value for every entry. Version 2 leaves out those that public rules make zero, and each row
-says in `entries` which it holds, as in "0-251,504-755". Its rows come query after query, as they are drawn.
+The full layout has a value for every entry. It serves sums, and counts in format version 1. Later versions
+leave out the counts that public rules make zero, and each row says in `entries` which it holds, as in
+"0-251,504-755". Their rows come query after query, as they are drawn.
 """
 
 from collections.abc import Sequence
@@ -19,7 +20,7 @@ from topdown.pipeline import zeros
 from topdown.pipeline.budget import variances
 from topdown.pipeline.design import Design
 from topdown.privacy.measure import Mask
-from topdown.privacy.proposal import Query
+from topdown.privacy.proposal import Draw
 from topdown.release.manifest import FORMAT_VERSION
 from topdown.release.parts import encode_answers, encode_rows, lists_of, read_answers
 
@@ -29,16 +30,19 @@ _NARROW = np.iinfo(np.int32)
 class MeasurementLayout:
     """Which of a batch's answers are drawn, and how they are stored."""
 
-    def __init__(self, design: Design, areas: Areas, version: int = FORMAT_VERSION) -> None:
-        self.queries: tuple[Query, ...] = design.budget.levels[areas.batch.depth]
-        self.masks = zeros.masks(design, areas) if version > 1 else [None] * len(self.queries)
-        self._areas, self._version = areas, version
+    def __init__(
+        self, design: Design, areas: Areas, version: int = FORMAT_VERSION, draw: Draw = "measurements"
+    ) -> None:
+        self.queries = design.budget.queries(draw, areas.batch.depth)
+        self._areas = areas
+        self._full = version == 1 or draw != "measurements"
+        self.masks = [None] * len(self.queries) if self._full else zeros.masks(design, areas)
 
     def encode(self, noisy: Sequence[Ints]) -> bytes:
         """The part, from each query's drawn answers."""
         first = noisy[0] if noisy and not self.masks[0] else np.zeros((len(self._areas), 0), np.int64)
         variance = variances(self.queries, first)
-        if self._version == 1:
+        if self._full:
             sizes = {query.name: query.margin.size for query in self.queries}
             return encode_answers(self._areas.ids, sizes, self.dense(noisy), variance)
         values = np.concatenate([np.zeros(0, np.int64), *(each.ravel() for each in noisy)])
@@ -73,7 +77,7 @@ class MeasurementLayout:
             "area": (area, self._areas.ids.cast(pa.string())),
             "query": (query, pa.array([each.name for each in self.queries], pa.string())),
         }
-        if self._version > 1:
+        if not self._full:
             labels["size"] = query, pa.array([each.margin.size for each in self.queries], pa.int64())
             labels["entries"] = self._entries()
         return {name: pa.DictionaryArray.from_arrays(*each) for name, each in labels.items()}
@@ -96,7 +100,7 @@ class MeasurementLayout:
 
     def _by_row(self, table: np.ndarray) -> np.ndarray:
         """From `(areas, queries)`, in the order of the part's rows."""
-        return (table if self._version == 1 else table.T).ravel()
+        return (table if self._full else table.T).ravel()
 
 
 def read_measurements(path: Path, areas: int, narrow: bool = False) -> Ints:

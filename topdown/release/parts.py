@@ -1,9 +1,9 @@
 """The parts of a release. A part is one batch's Parquet file, in the folder of its kind and level."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,8 +15,12 @@ from topdown.common.arrays import Counts, Ints
 from topdown.common.errors import CheckError
 from topdown.common.schema import Schema
 from topdown.geography.batches import Batch
+from topdown.privacy.measure import Mask
 
-Kind = Literal["counts", "measurements", "medians", "sums", "fitted_sums", "invariants", "ties"]
+Kind = str
+"""What a part holds: a statistic's draw or its fitted tables, or the exact "invariants" or "ties"."""
+Tables = Mapping[str, Counts]
+"""A statistic's tables `(areas, entries)`, by name."""
 _FOLDERS = {"sums": "sum_measurements", "fitted_sums": "sums"}
 """The kernel's draw of sums is noisy, and users look for the fitted ones under the plain name."""
 _VALUES = pa.list_(pa.field("element", pa.int64(), nullable=False))
@@ -30,8 +34,21 @@ class Parts:
     levels: Sequence[str]
 
     def path(self, kind: Kind, batch: Batch) -> Path:
-        level = self.folder / _FOLDERS.get(kind, kind) / f"{self.levels[batch.depth]}.parquet"
+        level = self.folder / folder_name(kind) / f"{self.levels[batch.depth]}.parquet"
         return level / f"part-{batch.number:06}.parquet"
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """How a batch's draw is made and stored. The fields are arguments of the kernel's `commit`."""
+
+    encode: Callable[[Sequence[Ints]], bytes]
+    masks: Sequence[Mask | None] | None = None
+    groups: Ints | None = None
+
+
+def folder_name(kind: Kind) -> str:
+    return _FOLDERS.get(kind, kind)
 
 
 def encode_answers(
@@ -100,10 +117,21 @@ def read_counts(path: Path, ids: pa.Array, schema: Schema) -> Counts:
     axes = {"area": ids.cast(pa.string()), **{axis.name: pa.array(axis.values) for axis in schema.attributes}}
     if table.column_names != [*axes, "count"] or not pa.types.is_integer(table["count"].type):
         raise CheckError(f"{path}: the columns should be {', '.join(axes)} and an integer count")
-    positions = [pc.index_in(table[name], values) for name, values in axes.items()]
-    for name, column in zip(table.column_names, [*positions, table["count"]], strict=True):
-        if column.null_count:
-            raise CheckError(f"{path}: the column {name} holds a missing or unknown value")
-    areas, *values = (np.array(column, np.int64) for column in positions)
+    areas, *values = (positions_in(path, table, name, own) for name, own in axes.items())
+    if table["count"].null_count:
+        raise CheckError(f"{path}: the column count holds a missing or unknown value")
     cells = np.ravel_multi_index(values, schema.shape) if values else np.zeros(len(areas), np.int64)
     return Counts(areas, cells, np.array(table["count"], np.int64))
+
+
+def positions_in(path: Path, table: pa.Table, column: str, values: pa.Array) -> Ints:
+    """Each row's position among `values`. `table` was read from `path`."""
+    positions = pc.index_in(table[column], values)
+    if positions.null_count:
+        raise CheckError(f"{path}: the column {column} holds a missing or unknown value")
+    return np.array(positions, np.int64)
+
+
+def difference(first: Counts, second: Counts) -> Counts:
+    """`first` less `second`, with no row where they agree."""
+    return Counts.join([first, second._replace(counts=-second.counts)]).summed()

@@ -100,7 +100,11 @@ class Release:
     def medians(self, areas: Areas) -> list[Ints]:
         """For each of the level's medians, its position on its attribute: `(official areas, groups)`."""
         queries = self.design.budget.medians[areas.batch.depth]
-        return read_medians(self.part("medians", areas.batch), areas.official[0], queries) if queries else []
+        if not queries:
+            return []
+        return read_medians(
+            self.part("medians", areas.batch), areas.official[0], queries, self.format_version
+        )
 
     def facts(self, areas: Areas) -> Facts:
         return load_facts(areas, self.design.rules, lambda kind: self.part(kind, areas.batch))
@@ -113,11 +117,12 @@ def drawn_kinds(budget: Budget, batch: Batch) -> list[Draw]:
 
 def exact_kinds(rules: Rules, batch: Batch) -> list[Kind]:
     """The kinds of part that hold a batch's exact answers."""
-    present: dict[Kind, object] = {
-        "invariants": rules.invariants[batch.depth],
-        "ties": not batch.children and rules.borrowed,
-    }
-    return [kind for kind, has in present.items() if has]
+    kinds = []
+    if rules.invariants[batch.depth]:
+        kinds.append("invariants")
+    if rules.borrowed and not batch.children:
+        kinds.append("ties")
+    return kinds
 
 
 def load_facts(areas: Areas, rules: Rules, locate: Callable[[Kind], Path]) -> Facts:

@@ -14,13 +14,12 @@ import pyarrow.parquet as pq
 
 from topdown.common.arrays import Counts, Ints, run_starts
 from topdown.common.errors import CheckError
-from topdown.common.schedule import Scheduler, upward_graph
-from topdown.geography.batches import Areas, Batch
+from topdown.geography.batches import Areas
+from topdown.pipeline.design import Design
 from topdown.pipeline.model import Pipeline
-from topdown.pipeline.rules import split_columns
 from topdown.pipeline.statistics import Sum, sums_at
-from topdown.privacy.proposal import Query
-from topdown.release.parts import encode_answers, read_answers
+from topdown.release.measurements import MeasurementLayout
+from topdown.release.parts import Encoding, Tables, difference, positions_in
 from topdown.release.reader import Release
 
 
@@ -63,38 +62,55 @@ def read_sums(path: Path, ids: pa.Array, pipeline: Pipeline, depth: int) -> dict
     declared = sums_at(pipeline, depth)
     if table.column_names != _headings(declared):
         raise CheckError(f"{path}: the columns should be {', '.join(_headings(declared))}")
-    _positions(path, table, "sum", pa.array(list(declared)))
+    positions_in(path, table, "sum", pa.array(list(declared)))
     sums = {}
     for name, each in declared.items():
         rows = table.filter(pc.equal(table["sum"], name))
         entries = np.zeros(len(rows), np.int64)
         for axis in pipeline.cells.margin(each.by).axes:
-            entries = entries * len(axis.values) + _positions(path, rows, axis.name, pa.array(axis.values))
-        areas = _positions(path, rows, "area", ids.cast(pa.string()))
+            entries = entries * len(axis.values) + positions_in(path, rows, axis.name, pa.array(axis.values))
+        areas = positions_in(path, rows, "area", ids.cast(pa.string()))
         sums[name] = Counts(areas, entries, _units(path, rows["value"], each))
     return sums
 
 
-def encode_noisy_sums(ids: pa.Array, queries: Sequence[Query], noisy: Sequence[Ints]) -> bytes:
-    """`noisy` has each query's sums, `(areas, entries)`, of amounts less its centre."""
-    sizes = {query.name: query.margin.size for query in queries}
-    return encode_answers(ids, sizes, np.hstack(noisy), np.array([query.noise.variance for query in queries]))
+def sum_encoding(design: Design, areas: Areas, version: int) -> Encoding:
+    """The noisy sums are of amounts less their query's centre."""
+    return Encoding(MeasurementLayout(design, areas, version, "sums").encode)
 
 
-def read_noisy_sums(path: Path, areas: int, queries: Sequence[Query]) -> list[Ints]:
-    """The inverse of `encode_noisy_sums`."""
-    return split_columns(read_answers(path, areas), [query.margin.size for query in queries])
+def check_sums(release: Release, areas: Areas, children: Sequence[Tables]) -> Tables:
+    """Every sum fits its count and is the sum of its children's. Returns the sums added up by parent."""
+    pipeline, batch = release.pipeline, areas.batch
+    declared = sums_at(pipeline, batch.depth)
+    if not declared:
+        return {}
+    layout = MeasurementLayout(release.design, areas, release.format_version, "sums")
+    if layout.queries:
+        variances = [query.noise.variance for query in layout.queries]
+        layout.check(release.part("sums", batch), np.tile(variances, (len(areas), 1)))
+    level = pipeline.levels[batch.depth]
+    ids, official = areas.official
+    cells, sums = release.counts(areas), batch_sums(release, areas)
+    for name, each in declared.items():
+        own, counts = sums[name], each.entries(pipeline.cells, cells).summed()
+        if not (np.array_equal(own.areas, counts.areas) and np.array_equal(own.cells, counts.cells)):
+            raise CheckError(f"sums of {level}: {name} should have a row for each entry with records")
+        low, high = (counts.counts * end for end in each.ends)
+        faults = {
+            "is not within its count times its ends": own.areas[(own.counts < low) | (own.counts > high)]
+        }
+        if batch.depth < each.depth(pipeline.levels):
+            below = Counts.join([child[name] for child in children]).into(official)
+            faults["is not the sum of its children's"] = difference(below, own).areas
+        for fault, faulty in faults.items():
+            if len(faulty):
+                raise CheckError(f"the sum {name} of {level} {ids[int(faulty[0])]} {fault}")
+    return {name: own.into(areas.parents[run_starts(official)]) for name, own in sums.items()}
 
 
 def _headings(declared: Mapping[str, Sum]) -> list[str]:
     return ["area", "sum", *dict.fromkeys(name for each in declared.values() for name in each.by), "value"]
-
-
-def _positions(path: Path, table: pa.Table, column: str, values: pa.Array) -> Ints:
-    positions = pc.index_in(table[column], values)
-    if positions.null_count:
-        raise CheckError(f"{path}: the column {column} holds a missing or unknown value")
-    return np.array(positions, np.int64)
 
 
 def _units(path: Path, column: pa.ChunkedArray, declared: Sum) -> Ints:
@@ -106,58 +122,3 @@ def _units(path: Path, column: pa.ChunkedArray, declared: Sum) -> Ints:
     if column.null_count or (declared.values(units.astype(np.int64)) != values).any():
         raise CheckError(f"{path}: a value is not a whole number of its sum's units")
     return np.asarray(units, np.int64)
-
-
-def check_sums(release: Release, workers: int) -> None:
-    """Raise a `CheckError` unless every sum fits its count and is the sum of its children's."""
-    if release.pipeline.sums:
-        graph = upward_graph("sums", release.batched.all, _check_sums_of, release, pass_results=True)
-        tops = [f"sums-{batch.key}" for batch in release.batched.batches[0]]
-        Scheduler(threads=workers).run("Verifying the sums", graph, tops)
-
-
-def _check_sums_of(release: Release, batch: Batch, *children: dict[str, Counts]) -> dict[str, Counts]:
-    """Returns the batch's sums, added up by parent."""
-    pipeline, declared = release.pipeline, sums_at(release.pipeline, batch.depth)
-    if not declared:
-        return {}
-    areas = release.batched.areas(batch)
-    _check_measurements(release, areas)
-    (ids, official), cells, sums = areas.official, release.counts(areas), batch_sums(release, areas)
-    for name, each in declared.items():
-        own, counts = sums[name], each.entries(pipeline.cells, cells).summed()
-        if not (np.array_equal(own.areas, counts.areas) and np.array_equal(own.cells, counts.cells)):
-            level = pipeline.levels[batch.depth]
-            raise CheckError(f"sums of {level}: {name} should have a row for each entry with records")
-        low, high = (counts.counts * end for end in each.ends)
-        faults = {
-            "is not within its count times its ends": own.areas[(own.counts < low) | (own.counts > high)]
-        }
-        if batch.depth < each.depth(pipeline.levels):
-            below = Counts.join([child[name] for child in children]).into(official)
-            wrong = Counts.join([below, own._replace(counts=-own.counts)]).summed()
-            faults["is not the sum of its children's"] = wrong.areas
-        for fault, faulty in faults.items():
-            if len(faulty):
-                area = f"{pipeline.levels[batch.depth]} {ids[int(faulty[0])]}"
-                raise CheckError(f"the sum {name} of {area} {fault}")
-    return {name: own.into(areas.parents[run_starts(official)]) for name, own in sums.items()}
-
-
-def _check_measurements(release: Release, areas: Areas) -> None:
-    queries = release.design.budget.sums[areas.batch.depth]
-    if not queries:
-        return
-    path = release.part("sums", areas.batch)
-    with pq.ParquetFile(path) as file:
-        table = file.read(use_threads=False)
-    complete = (
-        table["area"].to_pylist() == np.repeat(areas.ids.to_pylist(), len(queries)).tolist()
-        and table["query"].to_pylist() == [query.name for query in queries] * len(areas)
-        and table["values"].combine_chunks().value_lengths().to_pylist()
-        == [query.margin.size for query in queries] * len(areas)
-    )
-    if not complete:
-        raise CheckError(f"{path} does not measure each of its areas, sums and entries once")
-    if not np.allclose(table["variance"], [query.noise.variance for query in queries] * len(areas), 1e-9, 0):
-        raise CheckError(f"{path}: a variance is not that of the manifest's noise")

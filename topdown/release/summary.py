@@ -51,14 +51,15 @@ class Summary(Displayed):
         return str(self), pd.DataFrame()
 
     def _lines(self) -> list[tuple[str, str]]:
-        return [
+        lines = [
             ("Release", f"{self.folder}" + ("" if self.private else "  (NOT PRIVATE: seeded)")),
             *_privacy(self.statement),
             ("Tables", f"{self.folder / 'counts'}: {_files(self.levels)}"),
-            *[("Medians", f"{self.folder / 'medians'}: {_files(self.medians)}")] * bool(self.medians),
-            *[("Sums", f"{self.folder / 'sums'}: {_files(self.sums)}")] * bool(self.sums),
-            ("Checks", f"passed: {', '.join(self.checks)}"),
         ]
+        for name, levels in {"medians": self.medians, "sums": self.sums}.items():
+            if levels:
+                lines.append((name.capitalize(), f"{self.folder / name}: {_files(levels)}"))
+        return [*lines, ("Checks", f"passed: {', '.join(self.checks)}")]
 
 
 def summarise(release: Release, checks: tuple[str, ...]) -> Summary:

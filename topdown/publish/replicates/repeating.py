@@ -18,11 +18,12 @@ from topdown.common.arrays import Counts, Floats, Ints
 from topdown.common.errors import UserError
 from topdown.common.files import hash_file
 from topdown.common.scratch import Scratch
-from topdown.engine.driver import Measured, postprocess
-from topdown.engine.simulation import Simulator, simulate_sums, spread_sums
+from topdown.engine.driver import Measured
+from topdown.engine.simulation import Simulator, spread_sums
 from topdown.geography.batches import Batch
 from topdown.publish.inference.unbiased import smallest_totals
 from topdown.release.manifest import NAME
+from topdown.release.parts import Tables
 from topdown.release.reader import Release
 from topdown.release.sum_parts import level_sums
 
@@ -35,6 +36,8 @@ class Replica(Release):
     """A release with other tables, which a tie can borrow from. `estimates` are its unbiased totals."""
 
     tables: Counts
+    sums: dict[str, Counts]
+    """Each declared sum at its lowest level."""
     estimates: Floats
 
     def smallest_counts(self) -> Iterator[Counts]:
@@ -74,37 +77,37 @@ class Original:
         """The same `run` always gives the same tables. Scratch files go in the folder `within`."""
         for attempt in range(_ATTEMPTS if self.sources else 1):
             try:
-                return self._repeat(f"{run} {attempt}", within, {})
+                return self._repeat(f"{run} {attempt}", within, {}, self._true_sums)
             except UserError as error:
                 fault = error
         raise UserError(f"{self.release.folder} cannot be replicated: {fault}")
 
-    def repeat_sums(self, run: int, replica: Replica) -> dict[str, Counts]:
-        """Each declared sum at its lowest level, fitted to the replica's counts."""
-        release, design = self.release, self.release.design
+    @cached_property
+    def _true_sums(self) -> dict[str, Counts]:
+        release = self.release
         levels, declared = release.pipeline.levels, release.pipeline.sums or {}
         sums = {name: level_sums(release, name, each.depth(levels)) for name, each in declared.items()}
-        truth = spread_sums(design, release.geography, sums, self.truth)
-        return simulate_sums(design, release.batched, truth, self.truth, replica.tables, self._seed(str(run)))
+        return spread_sums(release.design, release.geography, sums, self.truth)
 
     def _seed(self, draw: str) -> int:
         """The noise protects nothing, as its truth is published. So anybody may make it again."""
         return int.from_bytes(hashlib.sha256(f"{self.release.identity} {draw}".encode()).digest()[:7])
 
-    def _repeat(self, draw: str, within: Path, made: dict[str, Replica]) -> Replica:
-        """A release that several others borrow from is `made` once."""
+    def _repeat(self, draw: str, within: Path, made: dict[str, Replica], true_sums: Tables) -> Replica:
+        """A release that several others borrow from is `made` once. Nothing borrows its sums."""
         release, identity = self.release, self.release.identity
         if identity not in made:
-            sources = [source._repeat(draw, within, made) for source in self.sources]
+            sources = [source._repeat(draw, within, made, {}) for source in self.sources]
             simulator = Simulator.of(release.design, release.geography, self.truth, sources)
             with TemporaryDirectory(dir=within) as folder:
-                measured = _kept(simulator.measured(self._seed(draw)), Scratch(Path(folder)))
-                tables = postprocess(release.design, simulator.batched, measured)
+                seed = self._seed(draw)
+                measured = _kept(simulator.measured(seed), Scratch(Path(folder)))
+                tables, sums = simulator.run_with_sums(measured, true_sums, seed)
                 if (number := self._totals_source) is None:
                     estimates = _estimates(release, measured, within, simulator)
                 else:
                     estimates = sources[number].estimates[self._rows_in(self.sources[number])]
-            made[identity] = Replica(release.folder, release.manifest, tables, estimates)
+            made[identity] = Replica(release.folder, release.manifest, tables, sums, estimates)
             made[identity].geography = release.geography
         return made[identity]
 
