@@ -18,7 +18,7 @@ from topdown.pipeline.design import Design
 from topdown.pipeline.model import load_pipeline
 from topdown.privacy.measure import answer
 from topdown.privacy.mechanisms import Median
-from topdown.release.manifest import declare
+from topdown.release.statistics import declare
 
 AREAS = pd.DataFrame({"id": ["a1", "a2", "b1"]})
 CELLS = 3

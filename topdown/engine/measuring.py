@@ -13,14 +13,13 @@ from topdown.common.errors import CheckError
 from topdown.common.files import replacing
 from topdown.common.schedule import flat_graph
 from topdown.engine.counting import check_input_bounds, meets_input_bounds
-from topdown.engine.stages import Job, Stages
+from topdown.engine.stages import Stages
+from topdown.engine.storage import Job
 from topdown.geography.batches import Batch, BatchedGeography
 from topdown.privacy.curator import Curator, Measurer
 from topdown.privacy.proposal import Draw, Partition
-from topdown.release.median_parts import encode_medians
 from topdown.release.parts import encode_answers
-from topdown.release.reader import drawn_kinds
-from topdown.release.sum_parts import encode_noisy_sums
+from topdown.release.statistics import drawn_statistics
 
 _Result = TypeVar("_Result")
 
@@ -69,19 +68,11 @@ def tally(shared: tuple[Job, Curator], batch: Batch) -> bool:
 def measure(shared: tuple[Job, Measurer], batch: Batch) -> dict[Draw, str]:
     """Commit each of a batch's draws, unless it is committed already, and return their hashes."""
     job, measurer = shared
-    areas, budget, hashes = job.areas(batch), job.design.budget, {}
-    for draw in drawn_kinds(budget, batch):
-        queries, part = budget.queries(draw, batch.depth), job.published.path(draw, batch)
-        commit = partial(measurer.commit, draw, batch.depth, batch.number, part)
-        if draw == "medians":  # They are of official areas, as those of pieces could not be put together.
-            ids, groups = areas.official
-            commit = partial(commit, partial(encode_medians, ids, queries), groups=groups)
-        elif draw == "sums":
-            commit = partial(commit, partial(encode_noisy_sums, areas.ids, queries))
-        else:
-            layout = job.layout(areas)
-            commit = partial(commit, layout.encode, layout.masks)
-        hashes[draw] = _censored(commit)
+    areas, hashes = job.areas(batch), {}
+    for statistic in drawn_statistics(job.design.budget, batch):
+        draw, how = statistic.draw, statistic.encoding(job.design, areas, job.format_version)
+        commit = partial(measurer.commit, draw, batch.depth, batch.number, job.published.path(draw, batch))
+        hashes[draw] = _censored(partial(commit, how.encode, how.masks, how.groups))
     return hashes
 
 

@@ -18,7 +18,7 @@ from topdown.pipeline.design import Design
 from topdown.pipeline.rules import Facts
 from topdown.privacy.proposal import Draw
 from topdown.release.manifest import FORMAT_VERSION, restore_pipeline
-from topdown.release.measurements import MeasurementLayout, read_measurements
+from topdown.release.measurements import read_measurements
 from topdown.release.parts import Parts
 from topdown.release.reader import load_facts
 
@@ -146,9 +146,6 @@ class Job:
 
     def answers(self, draw: Draw, batch: Batch) -> Ints:
         return read_measurements(self.published.path(draw, batch), len(batch), narrow=True)
-
-    def layout(self, areas: Areas) -> MeasurementLayout:
-        return MeasurementLayout(self.design, areas, self.format_version)
 
 
 @lru_cache(maxsize=2)

@@ -9,7 +9,7 @@ import pytest
 
 from topdown import UserError
 from topdown.cli.entry import main
-from topdown.engine import stages
+from topdown.engine import storage
 from topdown.inputs import households
 from topdown.lab.audits.noise import audit_noise
 from topdown.privacy import mechanisms, randomness, samplers
@@ -113,11 +113,11 @@ def test_half_the_noise_is_caught(model, monkeypatch):
 
 def test_a_sensitivity_that_forgets_the_records_per_person_is_caught(monkeypatch):
     monkeypatch.setattr(ProtectedUnit, "sensitivity", lambda *query: Sensitivity(1, 1))
-    stages._design.cache_clear()
+    storage._design.cache_clear()
     try:
         assert culprits(audit("add-remove"))
     finally:
-        stages._design.cache_clear()
+        storage._design.cache_clear()
 
 
 @pytest.mark.parametrize("model", ["members", "whole households"])

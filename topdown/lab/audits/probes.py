@@ -19,7 +19,8 @@ import pyarrow as pa
 from topdown.common.arrays import Counts, Floats, Ints
 from topdown.common.schedule import Scheduler
 from topdown.engine.measuring import add_up, draw_all, partitions
-from topdown.engine.stages import Job, Stages, stage_geography
+from topdown.engine.stages import Stages, stage_geography
+from topdown.engine.storage import Job
 from topdown.geography.batches import Batch, BatchedGeography
 from topdown.geography.tree import Geography, from_table
 from topdown.inputs.households import read_joined
