@@ -14,7 +14,7 @@ from topdown.pipeline.statistics import Sum
 from topdown.pipeline.tables import Table
 from topdown.publish.breakdown import Breakdown
 from topdown.publish.caveats import UNRELIABLE_MEANS, Showing
-from topdown.publish.exports.destination import AREAS, DICTIONARY, METHODS, Destination, open_destination
+from topdown.publish.exports.files import AREAS, DICTIONARY, METHODS, Destination, open_destination
 from topdown.publish.exports.layout import Layout, default_tables
 from topdown.publish.exports.medians import median_grids
 from topdown.publish.exports.microdata import export_microdata

@@ -16,9 +16,15 @@ from topdown.common.scratch import Scratch
 from topdown.pipeline.determined import Determined, Support
 from topdown.publish.breakdown import Breakdown
 from topdown.publish.groups import Groups
-from topdown.publish.replicates.bias import LEAST_PART_INFLATION, Bias
 from topdown.publish.replicates.folder import Replicates
-from topdown.publish.replicates.margins import Statistic, column_errors, least_errors, small_errors
+from topdown.publish.replicates.margins import (
+    LEAST_PART_INFLATION,
+    Bias,
+    Replicated,
+    column_errors,
+    least_errors,
+    small_errors,
+)
 from topdown.release.determination import determined
 from topdown.release.reader import Release
 
@@ -200,22 +206,22 @@ class Block:
     totals: Ints
 
     @cached_property
-    def counts(self) -> Statistic:
+    def counts(self) -> Replicated:
         bias = self.figures.tables.bias
         noisy = bias.noisy[self.rows, None] if bias else False
         inhabitable = np.asarray((self.totals > 0).any(axis=0) | noisy)
         least = least_errors(self.tallies, inhabitable, self.figures.typical_errors)
-        return Statistic(self.tallies, self.figures.determined(self.rows), self.inflation, least, step=1)
+        return Replicated(self.tallies, self.figures.determined(self.rows), self.inflation, least, step=1)
 
     @property
-    def shares(self) -> Statistic:
+    def shares(self) -> Replicated:
         """Of each area's total, whatever `where` leaves out."""
         support, counts = self.figures.total_support, self.counts
         one = 1 / np.where(self.totals > 0, self.totals, np.nan)
         determined = counts.determined & (support.complete or support.figures(self.rows))
         least = (self.tallies[0] == 0) * counts.least * one[0] ** 2
         shares = self.tallies / np.where(self.totals > 0, self.totals, np.nan)
-        return Statistic(shares, determined, self.inflation, least, step=one[0], widest=1)
+        return Replicated(shares, determined, self.inflation, least, step=one[0], widest=1)
 
     @property
     def inflation(self) -> Floats:

@@ -17,12 +17,11 @@ from topdown.common.errors import UserError
 from topdown.pipeline.model import Pipeline
 from topdown.publish.breakdown import Breakdown
 from topdown.publish.caveats import MODELLED_MEANS, Showing, about_bias, about_clipping
-from topdown.publish.exports.destination import distinct
-from topdown.publish.exports.files import MARK, as_array, repeated
+from topdown.publish.exports.files import MARK, as_array, distinct, repeated
 from topdown.publish.exports.notes import about_sum
 from topdown.publish.figures import Figures
 from topdown.publish.inference.unbiased import Unbiased
-from topdown.publish.replicates.margins import Statistic
+from topdown.publish.replicates.margins import Replicated
 from topdown.publish.sums import SumFigures
 
 _SPARSE_AREAS = 30_000
@@ -127,14 +126,14 @@ class LongTable:
                 columns["note"] = self._notes(determined[counts.areas, breakdown.in_margin(counts.cells)])
             yield self._table(self._areas(counts.areas + rows.start), counts.cells, columns)
 
-    def _statistics(self, rows: slice) -> dict[str, Statistic]:
+    def _statistics(self, rows: slice) -> dict[str, Replicated]:
         block = self.figures.read(rows)
         if self.share:
             self.noticed["share of nobody"] += int((block.totals[0] == 0).sum())
         statistics = {"count": block.counts} | ({"share": block.shares} if self.share else {})
         return statistics | (self.sums.statistics(block) if self.sums else {})
 
-    def _figures(self, statistics: dict[str, Statistic], kept: Bools, rows: slice | None) -> Columns:
+    def _figures(self, statistics: dict[str, Replicated], kept: Bools, rows: slice | None) -> Columns:
         """The columns of figures, in the `kept` rows. `rows` is None for a difference."""
         columns: Columns = {}
         for name, statistic in statistics.items():
@@ -154,7 +153,7 @@ class LongTable:
             columns["note"] = self._notes(determined[kept])
         return columns
 
-    def _estimates(self, counts: Statistic, rows: slice) -> Columns:
+    def _estimates(self, counts: Replicated, rows: slice) -> Columns:
         assert self.unbiased is not None
         unbiased, places = self.unbiased
         estimates, errors = (each[:, places] for each in unbiased.read(rows))

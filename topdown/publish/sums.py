@@ -16,8 +16,7 @@ from topdown.pipeline.statistics import Sum
 from topdown.publish.breakdown import Breakdown, example_cells
 from topdown.publish.figures import Block, Figures, into_groups
 from topdown.publish.groups import holders_of
-from topdown.publish.replicates.bias import LEAST_PART_INFLATION
-from topdown.publish.replicates.margins import Statistic
+from topdown.publish.replicates.margins import LEAST_PART_INFLATION, Replicated
 from topdown.release.sum_parts import level_sums
 
 
@@ -54,7 +53,7 @@ class SumFigures:
             else f"Nothing measures the sum {self.name} below the level {self._level}"
         )
 
-    def statistics(self, block: Block) -> dict[str, Statistic]:
+    def statistics(self, block: Block) -> dict[str, Replicated]:
         declared, rows = self._declared, block.rows
         runs = (
             self._scratch.gather(str(run), rows.start, rows.stop) for run in self.figures.tables.source.runs
@@ -64,8 +63,8 @@ class SumFigures:
         determined = block.counts.determined & self._holders[1][rows, None]
         inflation = np.maximum(block.inflation, LEAST_PART_INFLATION)
         return {
-            "sum": Statistic(sums, determined, inflation, step=float(declared.unit)),
-            "mean": Statistic(means, determined, inflation, widest=float(declared.high - declared.low)),
+            "sum": Replicated(sums, determined, inflation, step=float(declared.unit)),
+            "mean": Replicated(means, determined, inflation, widest=float(declared.high - declared.low)),
         }
 
     @property

@@ -16,14 +16,12 @@ from topdown.common.errors import UserError, unknown
 from topdown.engine.driver import Measured
 from topdown.pipeline.model import PathName
 from topdown.publish.caveats import Showing
-from topdown.publish.exports.destination import open_destination
-from topdown.publish.exports.files import MARK, write_rows
+from topdown.publish.exports.files import MARK, open_destination, write_rows
 from topdown.publish.exports.long_sheet import write_long_sheet
 from topdown.publish.figures import Figures, GroupTables, Source
 from topdown.publish.groups import Groups
 from topdown.publish.inference.unbiased import Unbiased
-from topdown.publish.lists import read_list
-from topdown.publish.questions import ask
+from topdown.publish.questions import ask, read_list
 from topdown.publish.rows import LongTable, check_size
 from topdown.publish.sums import SumFigures, summed_records
 from topdown.release.reader import Release

@@ -18,8 +18,8 @@ from topdown.common.margins import Margin
 from topdown.pipeline.crosstabs import Crosstab
 from topdown.pipeline.determined import Determined, members_of
 from topdown.publish.exports.areas import AreaTables, open_tables
-from topdown.publish.exports.destination import Destination
-from topdown.publish.exports.notes import Entry, listed, write_notes
+from topdown.publish.exports.files import Destination
+from topdown.publish.exports.notes import DictionaryEntry, listed, write_notes
 from topdown.release.determination import determined
 from topdown.release.reader import Release
 from topdown.us import census
@@ -68,17 +68,19 @@ _MEANINGS = {
 }
 
 
-def describe_files(present: Collection[str]) -> list[Entry]:
+def describe_files(present: Collection[str]) -> list[DictionaryEntry]:
     """Every field of the four files, in order. The tables that are not `present` are empty."""
-    entries = [Entry("xxgeo2020.pl", name, _MEANINGS.get(name, "Empty")) for name in census.GEO_FIELDS]
+    entries = [
+        DictionaryEntry("xxgeo2020.pl", name, _MEANINGS.get(name, "Empty")) for name in census.GEO_FIELDS
+    ]
     cells = _cell_names()
     for segment, tables in census.SEGMENTS.items():
         file = f"xx{segment:05}2020.pl"
-        entries += [Entry(file, name, _MEANINGS[name]) for name in census.SEGMENT_KEYS]
+        entries += [DictionaryEntry(file, name, _MEANINGS[name]) for name in census.SEGMENT_KEYS]
         for table in tables:
             title = _TITLES[table] + " (empty)" * (table not in present)
             named = zip(census.TABLES[table].fields, cells[table], strict=True)
-            entries += [Entry(file, field, f"{title}: {cell}") for field, cell in named]
+            entries += [DictionaryEntry(file, field, f"{title}: {cell}") for field, cell in named]
     return entries
 
 

@@ -24,8 +24,7 @@ from topdown.inputs.ids import area_column
 from topdown.pipeline.attributes import Attribute
 from topdown.pipeline.model import PathName
 from topdown.pipeline.sources import TableFile
-from topdown.publish.exports.destination import METHODS
-from topdown.publish.exports.files import row_writer
+from topdown.publish.exports.files import METHODS, row_writer
 from topdown.release.outputs import new_folder
 from topdown.us.census import (
     ATTRIBUTES,

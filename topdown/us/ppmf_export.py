@@ -7,9 +7,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from topdown.common.errors import UserError
-from topdown.publish.exports.destination import Destination
+from topdown.publish.exports.files import Destination
 from topdown.publish.exports.microdata import RecordFile, records, spelled, write_areas
-from topdown.publish.exports.notes import Entry, write_notes
+from topdown.publish.exports.notes import DictionaryEntry, write_notes
 from topdown.release.reader import Release
 from topdown.us.census import (
     ATTRIBUTES,
@@ -61,9 +61,11 @@ def export_ppmf(release: Release, destination: Destination, modelled: bool) -> N
     path = destination.main(PPMF_FILE)
     file = RecordFile.of(release, path, [axis.name for axis in margin.axes], modelled)
     file.write(tables(), quoted=False)
-    entries = [Entry(path.name, name, f"{area} code, as text") for name, (area, _, _) in _AREA.items()]
+    entries = [
+        DictionaryEntry(path.name, name, f"{area} code, as text") for name, (area, _, _) in _AREA.items()
+    ]
     for name, (_, labels) in columns.items():
-        entries += [Entry(path.name, name, label, code) for code, label in labels.items()]
+        entries += [DictionaryEntry(path.name, name, label, code) for code, label in labels.items()]
     write_notes(
         destination,
         [release],

@@ -8,7 +8,7 @@ import pytest
 from scipy.sparse import eye_array
 
 from topdown.publish.groups import Groups
-from topdown.publish.replicates.bias import Bias
+from topdown.publish.replicates.margins import Bias
 
 
 def bias(areas, hidden, gap=10.0):

@@ -9,7 +9,7 @@ from scipy.stats import t
 
 from topdown import UserError, export, replicate, run, tabulate
 from topdown.publish import figures
-from topdown.publish.replicates.margins import Statistic
+from topdown.publish.replicates.margins import Replicated
 
 RUNS = 6
 
@@ -56,7 +56,7 @@ def table(made, *arguments, **options):
 
 def test_a_margin_is_students_t_times_the_root_mean_square_rounded_up():
     values = np.array([10, 13, 6, 10, 15])[:, None, None]
-    margin = Statistic(values, np.ones((1, 1), bool), np.ones(1), step=1).margins(0.8)
+    margin = Replicated(values, np.ones((1, 1), bool), np.ones(1), step=1).margins(0.8)
     assert margin == np.ceil(t.ppf(0.9, 4) * np.sqrt((9 + 16 + 0 + 25) / 4))
 
 

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from topdown.publish.exports.destination import distinct
-from topdown.publish.exports.files import MARK
-from topdown.publish.exports.notes import Entry
+from topdown.publish.exports.files import MARK, distinct
+from topdown.publish.exports.notes import DictionaryEntry
 from topdown.publish.groups import IN_NONE, Groups
 from topdown.publish.questions import Publication
 
@@ -55,9 +54,9 @@ class Grid:
         own = (" / ".join(filter(None, [*each.headings, each.part])) for each in self.stubs + self.columns)
         return distinct(own, [MARK])
 
-    def entries(self, file: str) -> list[Entry]:
+    def entries(self, file: str) -> list[DictionaryEntry]:
         columns = zip(self.headings, self.stubs + self.columns, strict=True)
-        return [Entry(file, heading, column.meaning) for heading, column in columns]
+        return [DictionaryEntry(file, heading, column.meaning) for heading, column in columns]
 
 
 @dataclass(frozen=True, eq=False)

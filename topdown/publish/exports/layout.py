@@ -10,7 +10,7 @@ from topdown.publish.breakdown import Breakdown
 from topdown.publish.caveats import (
     Showing,
 )
-from topdown.publish.exports.destination import distinct
+from topdown.publish.exports.files import distinct
 from topdown.publish.exports.grids import Grid, Rows
 from topdown.publish.exports.notes import about_sum, listed
 from topdown.publish.exports.wide import WideTable

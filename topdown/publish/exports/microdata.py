@@ -13,9 +13,8 @@ from topdown.common.errors import UserError
 from topdown.geography.tree import PIECE, name_column
 from topdown.publish.caveats import MODELLED
 from topdown.publish.exports.areas import population
-from topdown.publish.exports.destination import AREAS, Destination, distinct
-from topdown.publish.exports.files import repeated, write_rows
-from topdown.publish.exports.notes import Entry, write_notes
+from topdown.publish.exports.files import AREAS, Destination, distinct, repeated, write_rows
+from topdown.publish.exports.notes import DictionaryEntry, write_notes
 from topdown.release.determination import determined
 from topdown.release.reader import Release
 
@@ -55,8 +54,8 @@ class RecordFile:
         return [self.doubt, _ABOUT] if self.doubt else [_ABOUT]
 
     @property
-    def entries(self) -> list[Entry]:
-        return [Entry(self.path.name, self._mark, self.doubt)] if self.doubt else []
+    def entries(self) -> list[DictionaryEntry]:
+        return [DictionaryEntry(self.path.name, self._mark, self.doubt)] if self.doubt else []
 
     def write(self, tables: Iterable[pa.Table], *, quoted: bool = True) -> None:
         if self.doubt:
@@ -82,11 +81,13 @@ def export_microdata(release: Release, destination: Destination, modelled: bool)
             yield pa.table({"area": spelled(ids, areas), **values})
 
     file.write(tables())
-    entries = [Entry(path.name, "area", f"The id of the record's {release.pipeline.levels[-1]}, as text")]
+    entries = [
+        DictionaryEntry(path.name, "area", f"The id of the record's {release.pipeline.levels[-1]}, as text")
+    ]
     for axis in schema.attributes:
         for value, label in zip(map(str, axis.values), release.pipeline.labels_of(axis.name), strict=True):
             entries.append(
-                Entry(
+                DictionaryEntry(
                     path.name, axis.name, f"The record's {axis.name}" + f": {label}" * (label != value), value
                 )
             )
@@ -115,7 +116,7 @@ def spelled(values: pa.Array, positions: Ints) -> pa.Array:
     return pa.DictionaryArray.from_arrays(positions.astype(np.int32), values, safe=False)
 
 
-def write_areas(release: Release, destination: Destination, heading: str) -> list[Entry]:
+def write_areas(release: Release, destination: Destination, heading: str) -> list[DictionaryEntry]:
     """The list of smallest areas, with `heading` for their ids. Records alone leave out the empty ones."""
     pipeline, table, path = release.pipeline, release.geography.table, destination.companion(AREAS)
     others = [name for name in table.column_names if name not in (pipeline.levels[-1], PIECE)]
@@ -123,9 +124,13 @@ def write_areas(release: Release, destination: Destination, heading: str) -> lis
     table = table.select([pipeline.levels[-1], *others]).rename_columns([heading, *renamed])
     parts = (table.slice(start, _ROWS_AT_ONCE) for start in range(0, len(table), _ROWS_AT_ONCE))
     write_rows(path, parts, release.private)
-    entries = [Entry(path.name, heading, f"The id of each {pipeline.levels[-1]}, empty or not, as text")]
+    entries = [
+        DictionaryEntry(path.name, heading, f"The id of each {pipeline.levels[-1]}, empty or not, as text")
+    ]
     meanings = {name: f"The {name} that it lies in, if any" for name in pipeline.geographies}
     meanings |= {name_column(name): f"The name of its {name}" for name in pipeline.geographies}
     for name, column in zip(others, renamed, strict=True):
-        entries.append(Entry(path.name, column, meanings.get(name, "A public number, without noise")))
+        entries.append(
+            DictionaryEntry(path.name, column, meanings.get(name, "A public number, without noise"))
+        )
     return entries

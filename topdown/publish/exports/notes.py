@@ -11,8 +11,7 @@ from topdown.pipeline.constraints import Bound, Constraint, Tie
 from topdown.pipeline.fields import Where
 from topdown.pipeline.model import Pipeline
 from topdown.privacy.accounting import figure
-from topdown.publish.exports.destination import DICTIONARY, METHODS, Destination
-from topdown.publish.exports.files import MARK, write_rows
+from topdown.publish.exports.files import DICTIONARY, MARK, METHODS, Destination, write_rows
 from topdown.release import wording
 from topdown.release.ancestry import statement_of
 from topdown.release.determination import determined
@@ -25,7 +24,7 @@ _CSV = (
 )
 
 
-class Entry(NamedTuple):
+class DictionaryEntry(NamedTuple):
     """A line of the dictionary. It is about one `value` of a column, a whole column, or a whole file."""
 
     file: str
@@ -34,17 +33,20 @@ class Entry(NamedTuple):
     value: str = ""
 
 
-class Section(NamedTuple):
+class MethodsSection(NamedTuple):
     heading: str
     paragraphs: list[str]
 
 
 def write_notes(
-    destination: Destination, releases: Sequence[Release], about: str | list[str], entries: list[Entry]
+    destination: Destination,
+    releases: Sequence[Release],
+    about: str | list[str],
+    entries: list[DictionaryEntry],
 ) -> None:
     private = all(release.private for release in releases)
     if not private:
-        entries = [Entry("", MARK, SEEDED), *entries]
+        entries = [DictionaryEntry("", MARK, SEEDED), *entries]
     columns = {
         name: [getattr(each, name) for each in entries] for name in ("file", "column", "value", "meaning")
     }
@@ -55,10 +57,12 @@ def write_notes(
     destination.companion(METHODS).write_text("\n\n".join(parts) + "\n", encoding="utf-8")
 
 
-def methods(releases: Sequence[Release], about: list[str]) -> list[Section]:
-    sections = [Section("What this is", about)]
+def methods(releases: Sequence[Release], about: list[str]) -> list[MethodsSection]:
+    sections = [MethodsSection("What this is", about)]
     if not all(release.private for release in releases):
-        sections.insert(0, Section("NOT PRIVATE: do not publish", [SEEDED + " No guarantee below holds."]))
+        sections.insert(
+            0, MethodsSection("NOT PRIVATE: do not publish", [SEEDED + " No guarantee below holds."])
+        )
     for release in releases:
         of = f": counts by {listed(release.pipeline.attributes)}" if len(releases) > 1 else ""
         parts = {
@@ -69,7 +73,9 @@ def methods(releases: Sequence[Release], about: list[str]) -> list[Section]:
             "Rules that the counts obey": _rules(release),
             "Source": _source(release),
         }
-        sections += [Section(heading + of, texts) for heading, part in parts.items() if (texts := list(part))]
+        sections += [
+            MethodsSection(heading + of, texts) for heading, part in parts.items() if (texts := list(part))
+        ]
     return sections
 
 

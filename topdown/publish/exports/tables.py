@@ -5,10 +5,9 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from topdown.publish.exports.destination import DICTIONARY, Destination, distinct, plain_name
-from topdown.publish.exports.files import write_rows
+from topdown.publish.exports.files import DICTIONARY, Destination, distinct, plain_name, write_rows
 from topdown.publish.exports.grids import Grid
-from topdown.publish.exports.notes import Entry, write_notes
+from topdown.publish.exports.notes import DictionaryEntry, write_notes
 from topdown.release.reader import Release
 
 
@@ -18,6 +17,6 @@ def export_csv(release: Release, grids: Sequence[Grid], about: list[str], destin
     for name, grid in zip(names, grids, strict=True):
         path, headings = destination.folder / f"{name}.csv", grid.headings
         write_rows(path, (pa.table(block, headings) for block in grid.blocks()), release.private)
-        entries += [Entry(path.name, "", text) for text in (grid.title, *grid.notes)]
+        entries += [DictionaryEntry(path.name, "", text) for text in (grid.title, *grid.notes)]
         entries += grid.entries(path.name)
     write_notes(destination, [release], about, entries)

@@ -17,7 +17,7 @@ from topdown.publish.exports.grids import NOTE, Column, Grid, Rows, stubs_of
 from topdown.publish.exports.headings import figure_columns, title_of
 from topdown.publish.exports.notes import listed
 from topdown.publish.figures import Figures
-from topdown.publish.replicates.margins import Statistic
+from topdown.publish.replicates.margins import Replicated
 from topdown.publish.sums import SumFigures
 
 _DECIMALS = 6
@@ -94,7 +94,7 @@ class WideTable:
             meaning = f"Whether that figure is {UNRELIABLE} or {MODELLED}"
             yield replace(figure, meaning=meaning, style="flag", part="flag", width=0)
 
-    def _arrays(self, statistic: Statistic) -> Iterator[Sequence[pa.Array]]:
+    def _arrays(self, statistic: Replicated) -> Iterator[Sequence[pa.Array]]:
         """For the figures, their margins and their flags, an array for each column."""
         shown, unreliable = statistic.shown(self.showing.modelled), np.zeros(statistic.published.shape, bool)
         yield list(map(as_array, statistic.published.T.round(_DECIMALS), shown.T))

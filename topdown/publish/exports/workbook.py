@@ -13,7 +13,7 @@ from xlsxwriter.exceptions import FileCreateError
 
 from topdown.common.errors import UserError
 from topdown.publish.exports.areas import population
-from topdown.publish.exports.destination import distinct, plain_name
+from topdown.publish.exports.files import distinct, plain_name
 from topdown.publish.exports.grids import Column, Grid
 from topdown.publish.exports.notes import methods
 from topdown.publish.exports.sheets import Sheet, make_styles
