@@ -1,11 +1,17 @@
-"""The `bayes` estimator: the smallest areas' totals under a prior that is fitted to their measurements.
+"""The `bayes` estimator: the smallest areas under a prior that is fitted to their measurements.
 
 Least squares clips noise at zero, which moves records from large areas into small ones. Here an area's
-total follows a mixture around its expected size (`totals`), and its records fall into cells much
-as its parent's do (`cells`). Expectation propagation joins that prior to the measurements and the
-parents' tables (`sums`), and the prior's parameters are refitted in each round.
+total follows a `Mixture` around its expected size, and its records fall into cells much as its parent's do.
+Expectation propagation joins that prior to the measurements and the parents' tables, and the prior's
+parameters are refitted in each round. Only totals are passed on. Posterior cells would make areas look more
+alike, and more mixed, than they are.
 
-Only totals are passed on. Posterior cells would make areas look more alike, and more mixed, than they are.
+A *count* is a cell of one area that is not known to be zero. A *sum* is an answer or a parent's cell: some
+counts added up, with a value and a variance.
+
+The mix of cells is Dirichlet-multinomial, which is the law of independent negative binomial counts, given
+their total. Count x has the weight Γ(x + shape) / x! * exp(tilt * x), where an area's shapes add up to its
+concentration, and the tilt, which is the same for all its cells, sets its size.
 """
 
 import math
@@ -18,15 +24,10 @@ from numpy.typing import NDArray
 
 from topdown.common.arrays import Bools, Counts, Floats, Ints, run_starts
 from topdown.postprocess.compiled import compiled
+from topdown.postprocess.deal.dealer import Dealing
+from topdown.postprocess.downward import Fitting
 from topdown.postprocess.estimate.observed import LEAST_VARIANCE, Observed
 from topdown.postprocess.fit.evidence import Totals
-
-# JOINED: The prior on an area's mix of cells: Dirichlet-multinomial around its parent's mix.
-# JOINED:
-# JOINED: That is the law of independent negative binomial counts, given their total. Count x has the weight
-# JOINED: Γ(x + shape) / x! * exp(tilt * x), where an area's shapes add up to its concentration, and the tilt,
-# JOINED: which is the same for all its cells, sets its size.
-
 
 _FAR = 4.0
 """A count this many standard deviations above zero has a Gaussian posterior."""
@@ -178,12 +179,6 @@ class Siblings:
         """`(counts,)`: the parent's mix, among the areas of these sizes that may hold each cell."""
         rates = self.most / np.bincount(self.sources, sizes[self.areas] + 1)[self.sources]
         return rates / self.by_area(rates)[self.areas]
-
-
-# JOINED: The Gaussian half of the posterior: what noisy answers and parents' tables say about single counts.
-# JOINED:
-# JOINED: A *count* is a cell of one area that is not known to be zero. A *sum* is an answer or a parent's cell:
-# JOINED: some counts added up, with a value and a variance.
 
 
 _SWEEPS = 8
@@ -506,8 +501,8 @@ class Evenness:
 
 
 _ROUNDS = 6
-"""Of expectation propagation. It need not converge, so the number is fixed; trials on six data sets chose
-it."""
+"""Expectation propagation need not converge, so it stops after so many rounds. Trials on six data sets chose
+the number."""
 _DAMPING = 0.7
 """The share of each round's change that is taken. All counts move at once, so whole steps overshoot."""
 _LEAST_PRIOR_SHARE = 0.05
@@ -528,6 +523,25 @@ _ALL_BUT_EXACT = 0.05
 _FIRMNESS = 10.0
 """A posterior total's weight in least squares, as a multiple of its precision. It holds the answers
 already, so it must prevail over them; much more would only slow the solver."""
+
+
+class Bayes:
+    """Above the smallest areas, it is `full`."""
+
+    pools_children = True
+    relative_work = 1.0
+
+    def fit(self, batch: Fitting) -> Counts:
+        evidence, rows = batch.evidence(), batch.splitter.rows
+        # Any invariant fixes the totals, which are all that the prior speaks of.
+        if isinstance(batch.known, Observed) and batch.parents and not batch.has_invariants:
+            is_open = rows.open_atoms(batch.bounds)
+            siblings = Siblings.of(batch.areas.families, batch.parents, rows.atoms, is_open)
+            evidence = replace(evidence, prior=posterior_totals(batch.known, siblings, batch.size_hints))
+        return batch.fit(evidence)
+
+    def deal(self, batch: Dealing) -> Counts:
+        return batch.deal(batch.estimates, posterior=not batch.areas.batch.children)
 
 
 def posterior_totals(own: Observed, siblings: Siblings, hints: Floats) -> Totals | None:

@@ -76,7 +76,9 @@ class Rows:
 
 def plan_rows(allowed: Bools, rules: Sequence[Sequence[Rule]]) -> tuple[Rows, ...]:
     """Each level's rows, from each level's rules. Smaller sets must come before those that hold them."""
-    clusters, totals_fixed, levels = Clusters(), False, []
+    clusters = Clusters()
+    totals_fixed = False
+    levels = []
     for own in reversed(rules[1:]):
         steps: list[_Step] = []
         for rule in (replace(each, sets=np.where(allowed, each.sets, -1)) for each in own):
@@ -84,7 +86,8 @@ def plan_rows(allowed: Bools, rules: Sequence[Sequence[Rule]]) -> tuple[Rows, ..
                 steps.append(Implied.of(clusters, rule))
             else:
                 steps.append(narrowing := Narrowing.of(clusters, rule))
-                clusters, totals_fixed = narrowing.clusters, totals_fixed or rule.exact
+                clusters = narrowing.clusters
+                totals_fixed = totals_fixed or rule.exact
         levels.append(_rows(allowed, clusters, steps, []))
     levels.append(_rows(allowed, clusters, [_Appended() for _ in rules[0]], rules[0]))
     return tuple(reversed(levels))

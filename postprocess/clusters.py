@@ -136,7 +136,8 @@ class Narrowing:
             subsets(len(cluster))[:, len(cluster) - len(more) :].any(axis=1)
             for cluster, more in zip(new.each, added, strict=True)
         ]
-        carried, decided = _carried(old, new, members), _decided(old, rule, sorted(refined))
+        carried = _carried(old, new, members)
+        decided = _decided(old, rule, sorted(refined))
         return Narrowing(new, carried, np.concatenate(unbounded), np.array(sets), *decided)
 
     def apply(self, old: Bounds, given: Bounds) -> tuple[Bounds, Bools]:

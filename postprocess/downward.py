@@ -1,4 +1,8 @@
-"""The downward pass: split each parent's integer table among its children."""
+"""The downward pass: split each parent's integer table among its children.
+
+A family is fitted by least squares and then rounded. Each of those has a way out that cannot fail. The
+manifest counts how often one was taken, and `explain` says what that means for the release.
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -10,14 +14,16 @@ import numpy as np
 from topdown.common.arrays import Counts, Floats, Ints
 from topdown.common.errors import CheckError
 from topdown.common.schema import Bounds
+from topdown.geography.batches import Areas
 from topdown.postprocess.bounds import Rows
+from topdown.postprocess.estimate.observed import Observed
 from topdown.postprocess.estimate.symmetry import Symmetry
+from topdown.postprocess.estimate.upward import Merged
 from topdown.postprocess.family import Constraints, Objective, Region, each_family
 from topdown.postprocess.fit import native
 from topdown.postprocess.fit.evidence import Evidence
-from topdown.postprocess.implications import Implication, obey, swap_for_needs
+from topdown.postprocess.implications import Implication, move_to_twins, obey, swap_for_needs
 from topdown.postprocess.round import repair
-from topdown.postprocess.round import repair as top
 from topdown.postprocess.round.rounding import Fitted, number_chain, round_table, round_tables
 
 _SLACK = 0.01
@@ -75,7 +81,8 @@ class Splitter:
                 continue
             unruled = replace(self, implications=(), twins=(), events=Counter())
             children = unruled.split(evidence, bounds, families, parents)
-            held = np.bincount(children.areas, children.counts * rule.if_any[children.cells], len(families))
+            ruled = rule.if_any[children.cells]
+            held = np.bincount(children.areas[ruled], children.counts[ruled], len(families))
             needs = np.bincount(families[held > 1], minlength=len(lineages))
             parents = swap_for_needs(parents, needs, lineages, rule)
         return parents
@@ -142,13 +149,49 @@ class Splitter:
             rounded = repair.round_in_turn(table, region.parent)
         if len(region.parent):
             return repair.with_atoms(rounded, repair.split_atoms(rounded, constraints), constraints)
-        counts = top.nearest_atoms(constraints.by_atom(table), self.rows, constraints.bounds)
+        counts = repair.nearest_atoms(constraints.by_atom(table), self.rows, constraints.bounds)
         if counts is None:
             self.events["invariants_only"] += 1
-            counts = top.any_atoms(self.rows, constraints.bounds)
+            counts = repair.any_atoms(self.rows, constraints.bounds)
         if counts is None:
             raise CheckError("HiGHS found no table for an area of the top level; the measurements are kept")
         return repair.with_atoms(rounded, counts, constraints)
+
+
+@dataclass(frozen=True, eq=False)
+class Fitting:
+    """One batch in the downward pass, as an estimator is given it. Its cells are those of the core."""
+
+    splitter: Splitter
+    areas: Areas
+    known: Observed | Merged
+    """The smallest areas' own measurements, or the others' estimates from their subtrees."""
+    bounds: Bounds
+    parents: Counts | None
+    """The tables of the areas' parents, numbered as `areas.families`. The top level has none."""
+    size_hints: Floats
+    """`(areas,)`: the public column `geography.size`, or 0 where there is none."""
+    has_invariants: bool
+    """Whether the level has any of its own."""
+    lowest_ruled: int
+    """The depth of the lowest level that has a rule."""
+
+    def evidence(self) -> Evidence:
+        """All that was measured in each area's subtree."""
+        if isinstance(self.known, Observed):
+            return Evidence.measured(self.splitter.symmetry, self.known)
+        return Evidence.estimated(self.splitter.symmetry, self.known.mean, self.known.precision)
+
+    def fit(self, evidence: Evidence) -> Counts:
+        """The whole-number tables nearest to the evidence that add up to the parents and meet the rules."""
+        splitter, areas, parents = self.splitter, self.areas, self.parents
+        if parents and splitter.implications:
+            lineages = areas.lineages(self.lowest_ruled)
+            parents = splitter.provide(evidence, self.bounds, areas.families, parents, lineages)
+        counts = splitter.split(evidence, self.bounds, areas.families, parents)
+        if areas.batch.children:
+            return counts
+        return move_to_twins(counts, len(areas), splitter.implications, splitter.twins)
 
 
 def _as_counts(table: Ints, first: int, cells: Ints) -> Counts:

@@ -29,7 +29,9 @@ def combine(
 
     SciPy's product would first copy all the rows as floats, which takes longer than the sum.
     """
-    starts, stops, size = counts.indptr[:-1][part], counts.indptr[1:][part], math.prod(rows.shape[1:])
+    starts = counts.indptr[:-1][part]
+    stops = counts.indptr[1:][part]
+    size = math.prod(rows.shape[1:])
     sums = np.zeros((len(starts), *rows.shape[1:])) if into is None else into
     flat = narrow_or_float(rows).reshape(len(rows), size)
     _combine(starts, stops, counts.indices, counts.data, flat, sums.reshape(len(starts), size))

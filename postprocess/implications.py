@@ -1,4 +1,8 @@
-"""Rules of the form "if any of these, then some of those", which no bound can state."""
+"""Rules of the form "if any of these, then some of those", which no bound can state.
+
+A child that breaks one is mended by a trade with a sibling (`obey`). What is left in the smallest areas is
+mended by moving a record to a *twin* cell, which no other rule tells apart from its own (`move_to_twins`).
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -72,7 +76,10 @@ def swap_for_needs(parents: Counts, needs: Ints, lineages: Ints, rule: Implicati
         donors = np.flatnonzero((lineages == lineages[area]) & (spare > 0) & (spare + needs > 1))
         if len(donors):
             donor = donors[np.abs(donors - area).argmin()]
-            swapped = [(table[donor] * wanted).argmax(), (table[area] * returned).argmax()]
+            swapped = [
+                np.where(wanted, table[donor], 0).argmax(),
+                np.where(returned, table[area], 0).argmax(),
+            ]
             table[area, swapped] += [1, -1]
             table[donor, swapped] -= [1, -1]
             spare[donor] -= 1
@@ -110,7 +117,7 @@ def obey(
     records have `twins`, a child that no small trade mends is left to `move_to_twins`, which changes less.
     """
     sets = [(rule.if_any[constraints.cells], rule.then_some[constraints.cells]) for rule in rules]
-    family = _Family(rounded.copy(), table, constraints, sets)
+    family = _Trading(rounded.copy(), table, constraints, sets)
     for (if_any, then_some), twin in zip(sets, twins, strict=True):
         has_twins = (twin[constraints.cells][if_any & ~then_some] >= 0).all()
         dearest = _TWIN_COST if has_twins else np.inf
@@ -125,7 +132,7 @@ def obey(
 
 
 @dataclass(frozen=True, eq=False)
-class _Family:
+class _Trading:
     """`rounded`, which trades change, and the fitted `table` are `(cells, children)`."""
 
     rounded: Ints
@@ -160,14 +167,18 @@ class _Family:
         offers = np.where(then_some[:, None] & (theirs > 0) & can_spare, want, -np.inf)
         for k in np.argsort(-offers.max(axis=0), kind="stable")[:_TRIES]:
             taken = np.zeros_like(own)
-            if offers[cell := offers[:, k].argmax(), k] > -np.inf:
+            cell = offers[:, k].argmax()
+            if offers[cell, k] > -np.inf:
                 taken[cell] = 1
                 yield partners[k], taken
                 # Of the child's records, one of the same atom can be given back under any bounds.
                 alike = self.constraints.atoms == self.constraints.atoms[cell]
                 returned = np.where(alike & (own > 0), want[:, k], np.inf).argmin()
-                yield partners[k], taken - (np.arange(len(own)) == returned) * (own > 0)
-        given = -own * if_any
+                swapped = taken.copy()
+                if own[returned]:
+                    swapped[returned] -= 1
+                yield partners[k], swapped
+        given = np.where(if_any, -own, 0)
         for k in np.argsort(-(given @ want), kind="stable")[:_TRIES]:
             yield partners[k], given
 

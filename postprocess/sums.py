@@ -56,7 +56,8 @@ def _project(estimate: SumEstimate, low: Ints, high: Ints, families: Ints, paren
 
     A family's total rises with the multiplier, so bisection finds it.
     """
-    starts, variance = run_starts(families), estimate.variance[:, None]
+    starts = run_starts(families)
+    variance = estimate.variance[:, None]
     least = np.minimum.reduceat((low - estimate.mean) / variance, starts)
     most = np.maximum.reduceat((high - estimate.mean) / variance, starts)
     for _ in range(_HALVINGS):

@@ -25,7 +25,8 @@ def dispersion(counts: Floats, estimates: Floats, weights: Floats) -> float:
     The result is a weighted method-of-moments estimate, and never under 1.
     """
     areas, entries = counts.sum(axis=1, keepdims=True), counts.sum(axis=0, keepdims=True)
-    total, noise = areas.sum(), 1 / weights[:, None]
+    total = areas.sum()
+    noise = 1 / weights[:, None]
     expected = areas * entries / total
     by_chance = expected * (1 - areas / total) * (1 - entries / total)
     relevance = by_chance / (noise + by_chance) ** 2
@@ -86,11 +87,11 @@ class Annealing:
 
         self._cool(make_round, temperatures)
 
-    def exchange(self, moves: Moves, bayes: bool) -> None:
-        """Fit the children of one parent to their estimates or, with `bayes`, to their posterior means."""
+    def exchange(self, moves: Moves, posterior: bool) -> None:
+        """Fit the children of one parent to their estimates or to their `posterior` means."""
         make_round = partial(self._exchange, moves, np.full(len(moves.keys), len(self.records)), count())
         # A last temperature above 1 means noise so slight that the posterior is the estimate.
-        if bayes and self.is_last and self._temperatures()[-1] < 1:
+        if posterior and self.is_last and self._temperatures()[-1] < 1:
             weights = self.state.weights.copy()
             self._weaken_prior()
             self._cool(make_round, [each for each in self._temperatures() if each > 1] + [1.0] * _SETTLING)
@@ -102,9 +103,11 @@ class Annealing:
     def _exchange(self, moves: Moves, found: Ints, turns: Iterator[int], temperature: float) -> float:
         """A round of two swaps, the usual trades and some rare ones. A swap stands in for a dropped trade."""
         shuffle(self.records, self._seed())
-        useful, usual = found > _FEW_PAIRS * len(self.records), np.flatnonzero(moves.usual)
+        useful = found > _FEW_PAIRS * len(self.records)
+        usual = np.flatnonzero(moves.usual)
         rare = np.flatnonzero(useful & ~moves.usual)[next(turns) % _RARE_EVERY :: _RARE_EVERY]
-        chosen, step = np.concatenate([[0], usual * useful[usual], rare]), 1 + _AT_ONCE // len(self.records)
+        chosen = np.concatenate([[0], np.where(useful[usual], usual, 0), rare])
+        step = 1 + _AT_ONCE // len(self.records)
         return sum(
             exchange(self.records, moves, chosen[k : k + step], self.state, temperature, self._seed(), found)
             for k in range(0, len(chosen), step)
@@ -112,7 +115,8 @@ class Annealing:
 
     def _weaken_prior(self) -> None:
         """Weigh each query more by as much as the areas differ in it, beyond what chance would give."""
-        counts, (_, excess, weights, _) = np.zeros(self.state.excess.shape), self.state
+        excess, weights = self.state.excess, self.state.weights
+        counts = np.zeros(excess.shape)
         add_up(self.state.coding, self.records, np.ones(len(self.records), np.int64), counts)
         for q, (start, stop) in enumerate(pairwise(np.cumsum([0, *self.sizes]))):
             own = counts[:, start:stop]
@@ -130,7 +134,8 @@ class Annealing:
     def _cool(self, make_round: Round, temperatures: Sequence[float]) -> None:
         starts = np.cumsum([0, *self.sizes[:-1]])
         squares = np.add.reduceat(np.square(self.state.excess), starts, axis=1, dtype=np.float64)
-        error, spare = float((squares * self.state.weights).sum()) / 2, _EXTRA_ROUNDS
+        error = float((squares * self.state.weights).sum()) / 2
+        spare = _EXTRA_ROUNDS
         for temperature in temperatures:
             while True:
                 fall = -make_round(temperature)

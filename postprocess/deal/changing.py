@@ -1,4 +1,7 @@
-"""New records for an area of the top level, and the loops that fit it by changing them."""
+"""New records for an area of the top level, and the loops that fit it by changing them.
+
+Each loop returns the rise in error. Its innermost sum multiplies by a condition, so that it has no branch.
+"""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -48,11 +51,13 @@ class Offers(NamedTuple):
         """A value is only replaced by another of its class by the exact rules, which is `fixed[a][v]`."""
         firsts = np.cumsum([0, *(classes.max() + 1 for classes in fixed)])
         classes, odds = np.concatenate([*map(np.add, fixed, firsts)]), np.concatenate(shares)
-        sizes, order = np.bincount(classes), np.argsort(classes, kind="stable")
+        sizes = np.bincount(classes)
+        order = np.argsort(classes, kind="stable")
         times = min(_OFFERS_PER_VALUE, 1 + _MOST_OFFERS // len(classes))
         copies = np.ceil(odds * (times * sizes / np.bincount(classes, odds))[classes]).astype(np.int64)
         lengths = np.bincount(classes, copies).astype(np.int64)
-        values, starts = np.repeat(order, copies[order]).astype(np.uint32), np.cumsum(lengths) - lengths
+        values = np.repeat(order, copies[order]).astype(np.uint32)
+        starts = np.cumsum(lengths) - lengths
         return Offers(values, starts[classes], lengths[classes], np.diff(firsts) < [*map(len, fixed)])
 
 
@@ -83,13 +88,15 @@ def with_twins(parent: Counts, taken: Counts, zeros: Zeros, rng: np.random.Gener
     They differ only where an if_any rule has moved a record to a twin cell. Such a record keeps what it
     can of its values.
     """
-    given = Counts(0 * parent.areas, parent.areas, parent.counts)
-    surplus = Counts.join([given, Counts(0 * taken.areas, taken.cells, -taken.counts)]).summed()
+    given = Counts(np.zeros_like(parent.areas), parent.areas, parent.counts)
+    surplus = Counts.join([given, Counts(np.zeros_like(taken.areas), taken.cells, -taken.counts)]).summed()
     if not len(surplus.counts):
         return parent
-    counts, rows, sizes = parent.counts.copy(), [], [len(classes) for classes in zeros.classes]
+    counts = parent.counts.copy()
+    rows = []
+    sizes = [len(classes) for classes in zeros.classes]
     for cell in np.repeat(surplus.cells, np.maximum(surplus.counts, 0)):
-        odds = counts * (parent.areas == cell)
+        odds = np.where(parent.areas == cell, counts, 0)
         rows.append(rng.choice(len(odds), p=odds / odds.sum()))
         counts[rows[-1]] -= 1
     wanted = np.repeat(surplus.cells, np.maximum(-surplus.counts, 0))
@@ -109,10 +116,16 @@ _REPAIR_EVERY = 8
 @compiled
 def change(records: Records, a: int, offers: Offers, state: State, temperature: float, seed: int) -> float:
     """Offer each record another value of attribute `a`."""
-    coding, excess, weights, room = state.coding, state.excess[0], state.weights[0], state.room
-    attributes, terms, zeros = len(offers.free), coding.terms, coding.zeros
+    coding = state.coding
+    excess = state.excess[0]
+    weights = state.weights[0]
+    room = state.room
+    attributes = len(offers.free)
+    terms = coding.terms
+    zeros = coding.zeros
     listed, starts, lengths, _ = offers
-    queries, linked = flagged(coding.used[a], 0, len(weights)), has_zeros(coding, a)
+    queries = flagged(coding.used[a], 0, len(weights))
+    linked = has_zeros(coding, a)
     trial, total = np.empty((1, records.shape[1]), np.uint32), 0.0
     for r in range(len(records)):
         bits = random_bits(seed, r)
@@ -127,7 +140,8 @@ def change(records: Records, a: int, offers: Offers, state: State, temperature: 
         if possible:  # Most offers end here, having looked at this attribute's queries alone.
             for k in range(len(queries)):
                 q = queries[k]
-                entry, step = records[r, np.uint32(attributes + q)], terms[new, q] - terms[old, q]
+                entry = records[r, np.uint32(attributes + q)]
+                step = terms[new, q] - terms[old, q]
                 rise += weights[q] * (step != 0) * (excess[np.uint32(entry + step)] - excess[entry] + 1)
         if rise >= allowance or (not possible and (bits >> 12) % _REPAIR_EVERY):
             continue
@@ -152,7 +166,10 @@ def copy(records: Records, state: State, seed: int) -> float:
     It shifts records between groups that differ in many attributes, such as children and workers, where
     single changes would have to pass through records that nobody has.
     """
-    excess, weights, room, total = state.excess[0], state.weights[0], state.room, 0.0
+    excess = state.excess[0]
+    weights = state.weights[0]
+    room = state.room
+    total = 0.0
     for r in range(len(records)):
         s = below(random_bits(seed, r), len(records))
         rise = _rise(excess, weights, records, r, records, s)
@@ -168,7 +185,10 @@ def interchange(records: Records, a: int, state: State, temperature: float, seed
 
     Where invariants fix both the sexes and the ages, say, no single change can alter ages by sex.
     """
-    coding, excess, weights, room = state.coding, state.excess[0], state.weights[0], state.room
+    coding = state.coding
+    excess = state.excess[0]
+    weights = state.weights[0]
+    room = state.room
     before, total = np.empty((2, records.shape[1]), np.uint32), 0.0
     after = np.empty((2, records.shape[1]), np.uint32)
     for r in range(len(records)):
@@ -217,7 +237,8 @@ def _within(room: Room, records: Records) -> bool:
 
 @inner
 def _set(terms: Ints, records: Records, r: int, a: int, value: int) -> None:
-    first, old = records.shape[1] - 1 - terms.shape[1], records[r, a]
+    first = records.shape[1] - 1 - terms.shape[1]
+    old = records[r, a]
     for q in range(terms.shape[1]):
         records[r, np.uint32(first + q)] += terms[value, q] - terms[old, q]
     records[r, a] = value

@@ -1,18 +1,25 @@
 """One level's records: made at the top, dealt among the children below, and annealed towards the estimates.
 
 Every state of the annealing is a valid table, so it cannot fail, and it stops after a fixed amount of work.
+
+Large areas are fitted in *bundles* of alike records, so that work and memory stop growing with them. The
+first stage moves all the records in large bundles. Each later one moves smaller bundles: those that were too
+few to make a large one, and the contents of a sample of the large ones. The last moves single records. A
+small area has only that stage.
 """
 
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
-from topdown.common.arrays import Counts, Floats, Ints
+from topdown.common.arrays import Counts, Floats, Ints, run_starts
 from topdown.common.margins import Axis, Margin
 from topdown.common.schema import Bounds
+from topdown.geography.batches import Areas
 from topdown.postprocess.deal.annealing import Annealing
 from topdown.postprocess.deal.changing import Offers, to_cells, value_shares, with_twins
 from topdown.postprocess.deal.exchanging import Moves, classes_by, plan_moves
@@ -31,13 +38,6 @@ from topdown.postprocess.deal.records import (
 )
 from topdown.postprocess.deal.zeros import Zeros
 from topdown.postprocess.pooling import Pooled
-
-# JOINED: Large areas are fitted in bundles of alike records, so that work and memory stop growing with them.
-# JOINED:
-# JOINED: The first stage moves all the records in large bundles. Each later one moves smaller bundles: those that
-# JOINED: were too few to make a large one, and the contents of a sample of the large ones. The last moves single
-# JOINED: records. A small area has only that stage.
-
 
 RATIO = 8
 """The bundles of a stage hold so many of the next stage's."""
@@ -137,22 +137,22 @@ class Dealer:
     """None where exchanging records that agree on the fixed axes can break no rule."""
     crossing: bool
     """Whether there are several exact rules, which may then leave no single record free to change."""
-    bayes: bool
-    """Whether the areas are fitted to their posterior means."""
 
     def make(self, area: Family) -> Counts:
         """The table of an area of the top level."""
         rng, shape = area.generator(), self.core.attribute_sizes
-        shares, sizes = value_shares(shape, self.queries, area.estimates.means), area.bundle_sizes(new=True)
+        shares = value_shares(shape, self.queries, area.estimates.means)
+        sizes = area.bundle_sizes(new=True)
         pieces = deal_at_random(area.core._replace(areas=area.core.cells), area.core, sizes[0], rng)
         table = pieces._replace(cells=to_cells(self.zeros.draw(pieces.cells, shares, rng), shape))
         offers = Offers.of(shares, classes_by(shape, self.fixed))
         interchanged = sorted({axis.attribute for axis in self.fixed}) if self.crossing else []
         return self._fit(table, area, sizes, rng, lambda annealing: annealing.change(offers, interchanged))
 
-    def deal(self, parent: Counts, family: Family) -> Counts:
-        """The tables of a parent's children."""
-        rng, sizes = family.generator(), family.bundle_sizes(new=False)
+    def deal(self, parent: Counts, family: Family, posterior: bool = False) -> Counts:
+        """The tables of a parent's children, fitted to their estimates or to their `posterior` means."""
+        rng = family.generator()
+        sizes = family.bundle_sizes(new=False)
         parent = parent._replace(areas=self.core.entries(parent.cells))
         parent = with_twins(parent, family.core, self.zeros, rng)
         table = deal_at_random(parent, family.core, sizes[0], rng)
@@ -160,7 +160,7 @@ class Dealer:
         if all_in_one or not len(self._moves.keys):
             return table.summed()
         return self._fit(
-            table, family, sizes, rng, lambda annealing: annealing.exchange(self._moves, self.bayes)
+            table, family, sizes, rng, lambda annealing: annealing.exchange(self._moves, posterior)
         )
 
     @cached_property
@@ -184,7 +184,8 @@ class Dealer:
             return table.summed()
         for size in sizes:
             rows = to_records(self._coding, table.areas, table.cells)
-            state, moved = self._state(table, rows, family, size), table.counts // size
+            state = self._state(table, rows, family, size)
+            moved = table.counts // size
             if size < sizes[0]:
                 leaving = self._leaving(rows, state.excess * size, family.estimates.means)
                 moved = to_move(table.counts, size, leaving, family.capacity, rng)
@@ -210,7 +211,38 @@ class Dealer:
 
     def _leaving(self, rows: Records, excess: Floats, means: Floats) -> Floats:
         """For each record, the largest share of any of its entries that is in excess."""
-        shares, leaving = excess / np.maximum(excess + means, 1), np.zeros(len(rows))
+        shares = excess / np.maximum(excess + means, 1)
+        leaving = np.zeros(len(rows))
         for entries in rows.T[len(self.core.attribute_sizes) : CORE]:
             np.maximum(leaving, shares[rows[:, AREA], entries], out=leaving)
         return np.minimum(leaving, 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Dealing:
+    """One batch whose core is fitted, as an estimator is given it."""
+
+    dealer: Dealer
+    areas: Areas
+    estimates: Pooled
+    """Of `dealer.queries`, from each area's subtree."""
+    bounds: Bounds
+    core: Counts
+    parents: Counts | None
+    """The whole tables of the areas' parents, numbered as `areas.families`. The top level has none."""
+
+    def deal(self, estimates: Pooled, posterior: bool = False) -> Counts:
+        """Whole tables near these estimates, which keep the parents' margins and meet the rules."""
+        tables, edges = [], [*run_starts(self.areas.families).tolist(), len(self.areas)]
+        for number, (start, stop) in enumerate(pairwise(edges)):
+            rows = slice(start, stop)
+            bounds = Bounds(self.bounds.low[rows], self.bounds.high[rows])
+            family = Family(self.core.between(start, stop), bounds, estimates.of(rows))
+            if not len(family.core.counts):
+                continue
+            if self.parents:
+                table = self.dealer.deal(self.parents.between(number, number + 1), family, posterior)
+            else:
+                table = self.dealer.make(family)
+            tables.append(table._replace(areas=table.areas + start))
+        return Counts.join(tables)

@@ -1,6 +1,10 @@
-"""The loop that fits the children of one parent, by letting their records swap and trade.
+"""Fitting the children of one parent, by moves between their records that leave the parent as it is.
 
-Its indices are unsigned where they can be, which spares Numba a test for negative ones at every look-up.
+A *swap* exchanges two records whole. A *trade* exchanges only some attributes, between records that agree on
+all that those are tabulated with. If disability is measured only by age and sex, two women of 70 can trade
+it: each area's table of disability changes, and no table of their parent does.
+
+The loops' indices are unsigned where they can be, which spares Numba a test for negative ones.
 """
 
 from collections.abc import Iterator, Sequence
@@ -29,12 +33,6 @@ from topdown.postprocess.deal.records import (
     tolerated,
 )
 from topdown.postprocess.deal.zeros import Zeros
-
-# JOINED: The ways in which two records of different areas can exchange values and leave their parent as it is.
-# JOINED:
-# JOINED: A *swap* exchanges the two records whole. A *trade* exchanges only some attributes, between records that
-# JOINED: agree on all that those are tabulated with. If disability is measured only by age and sex, two women of 70
-# JOINED: can trade it: each area's table of disability changes, and no table of their parent does.
 
 
 class Moves(NamedTuple):
@@ -134,8 +132,10 @@ def exchange(
 
     Returns the rise in error, and sets `found[m]` to the number of pairs that could make move `m`.
     """
-    attributes, rise, table_bits = len(state.coding.firsts) - 1, 0.0, 1
-    while table_bits < _TABLE_BITS and 1 << table_bits <= len(records):
+    attributes = len(state.coding.firsts) - 1
+    rise = 0.0
+    table_bits = 1
+    while table_bits < _TABLE_BITS and (1 << table_bits) <= len(records):
         table_bits += 1
     waiting, pairs = np.empty((1 << table_bits, 2), np.int64), np.empty((_CHUNK, 2), np.uint32)
     for turn in range(len(chosen)):
@@ -167,7 +167,9 @@ def _pair(
     seed: int,
 ) -> int:
     """Fill `pairs` for one chunk, and return their number. `waiting` holds a key and a record in each row."""
-    count, single, first = 0, len(values) == 1, values[0]
+    count = 0
+    single = len(values) == 1
+    first = values[0]
     for r in range(np.uint32(start), np.uint32(min(start + _CHUNK, len(records)))):
         key = 0
         for k in range(len(keyed)):
@@ -176,7 +178,9 @@ def _pair(
         alike = waiting[place, 0] == key
         s = np.uint32(waiting[place, 1] if alike else r)
         # The earlier record sometimes stays, so that the next sweep makes other pairs.
-        waiting[place, 0], waiting[place, 1] = key, s if random_bits(seed, r) & 3 == 0 else r
+        stays = (random_bits(seed, r) & 3) == 0
+        waiting[place, 0] = key
+        waiting[place, 1] = s if stays else r
         # A pair is kept unless it is of one area, or has the same value to trade. A branch would be slower.
         pairs[count, 0], pairs[count, 1] = r, s
         count += (records[r, AREA] != records[s, AREA]) & (
@@ -201,19 +205,22 @@ def _try(
     """
     coding, excess, weights, room = state
     attributes = len(coding.firsts) - 1
-    terms, zeros, one = coding.terms, coding.zeros, np.float32(1)
-    linked, bounded, total = False, room.spare.size > 0, 0.0
+    terms = coding.terms
+    zeros = coding.zeros
+    one = np.float32(1)
+    linked = False
+    bounded = room.spare.size > 0
+    total = 0.0
     for a in values:
         linked |= has_zeros(coding, a) and len(values) < attributes  # A whole record lies in no zero.
     for k in range(len(pairs)):
         r, s = pairs[k, 0], pairs[k, 1]
-        here, there, rise = records[r, AREA], records[s, AREA], np.float32(0)
+        here = records[r, AREA]
+        there = records[s, AREA]
+        rise = np.float32(0)
         for j in range(len(entries)):
-            ours, theirs, q = (
-                records[r, entries[j]],
-                records[s, entries[j]],
-                np.uint32(entries[j] - attributes),
-            )
+            ours, theirs = records[r, entries[j]], records[s, entries[j]]
+            q = np.uint32(entries[j] - attributes)
             rise += np.float32(ours != theirs) * (
                 weights[here, q] * (excess[here, theirs] - excess[here, ours] + one)
                 + weights[there, q] * (excess[there, ours] - excess[there, theirs] + one)
@@ -227,10 +234,8 @@ def _try(
             step += terms[theirs, -1] - terms[ours, -1]
         valid = True
         if linked:
-            valid = (
-                max(broken_zero(zeros, attributes, records, r), broken_zero(zeros, attributes, records, s))
-                < 0
-            )
+            valid = broken_zero(zeros, attributes, records, r) < 0
+            valid &= broken_zero(zeros, attributes, records, s) < 0
         if valid and bounded and step:
             valid = _shift_both(room, here, records[r, CORE], there, records[s, CORE], step)
         if not valid:

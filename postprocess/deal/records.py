@@ -3,10 +3,13 @@
 A record is a row of uint32: its value of each attribute, its entry of each query, its core cell, its area.
 Values are numbered through all attributes, and entries through all queries, so that each is one look-up.
 
-Numba does not see that the loops of other modules hold copies of the `inner` functions here and in `chance`.
-After changing one, delete this folder's `__pycache__`.
+Numba does not see that the loops of other modules hold copies of the `inner` functions here. After changing one,
+delete this folder's `__pycache__`.
+
+The random numbers here are quick and repeatable. They guard no secret: the noise is drawn by then.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -40,7 +43,7 @@ def random_bits(seed: int, number: int) -> int:
 @inner
 def below(bits: int, size: int) -> int:
     """A number under `size`, from the top 31 of the bits."""
-    return (bits >> 31) * size >> 31
+    return ((bits >> 31) * size) >> 31
 
 
 @inner
@@ -52,7 +55,7 @@ def tolerated(bits: int, temperature: float) -> float:
 @inner
 def scatter(key: int, table_bits: int) -> int:
     """A key's place in a table of 2^table_bits places, by Fibonacci hashing."""
-    return np.uint64(key) * _STEP >> np.uint64(64 - table_bits)  # type: ignore[return-value]
+    return (np.uint64(key) * _STEP) >> np.uint64(64 - table_bits)  # type: ignore[return-value]
 
 
 Records = NDArray[np.uint32]
@@ -102,11 +105,11 @@ def code(queries: Sequence[Margin], core: Margin, zeros: Zeros) -> Coding:
     terms = np.column_stack([terms_of(margin) for margin in (*queries, core)])
     terms[: firsts[1], :-1] += np.cumsum([0, *(margin.size for margin in queries)])[:-1]
     named = np.zeros((len(zeros.rules), len(firsts) - 1), bool)
-    bits = np.zeros((firsts[-1], -(-len(named) // 64)), np.uint64)
+    bits = np.zeros((firsts[-1], math.ceil(len(named) / 64)), np.uint64)
     for k, rule in enumerate(zeros.rules):
         named[k, list(rule.chosen)] = True
         sides = [rule.chosen.get(a, np.ones(size, bool)) for a, size in enumerate(core.attribute_sizes)]
-        bits[np.concatenate(sides), k // 64] |= np.uint64(1 << k % 64)
+        bits[np.concatenate(sides), k // 64] |= np.uint64(1 << (k % 64))
     used = np.zeros((len(firsts) - 1, len(queries)), bool)
     for q, margin in enumerate(queries):
         used[[axis.attribute for axis in margin.axes], q] = True
@@ -115,7 +118,8 @@ def code(queries: Sequence[Margin], core: Margin, zeros: Zeros) -> Coding:
 
 def terms_of(margin: Margin) -> Ints:
     """What each value adds to a record's entry of the margin: `(values,)`."""
-    terms, stride = [np.zeros(size, np.int64) for size in margin.attribute_sizes], margin.size
+    terms = [np.zeros(size, np.int64) for size in margin.attribute_sizes]
+    stride = margin.size
     for axis in margin.axes:
         stride //= len(axis.values)
         terms[axis.attribute] = np.array(axis.codes) * stride

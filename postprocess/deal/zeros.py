@@ -49,7 +49,8 @@ class Zeros:
         Apart from the zeros, the attributes are independent, with positive `shares`, `(values,)` each.
         """
         wanted = np.array(np.unravel_index(core_cells, self._core_shape))
-        known, values = wanted.copy(), np.empty((len(core_cells), len(self.classes)), np.int64)
+        known = wanted.copy()
+        values = np.empty((len(core_cells), len(self.classes)), np.int64)
         for a, table in reversed(list(self._eliminate(shares))[:-1]):
             step = 1 + _DRAWN_AT_ONCE // table.shape[a]
             for part in (slice(start, start + step) for start in range(0, len(core_cells), step)):
@@ -141,7 +142,8 @@ def _along(table: Floats, axis: int, positions: Ints) -> Floats:
 def _draw_within(atoms: Ints, shares: Floats, drawn: Ints, rng: np.random.Generator) -> Ints:
     """A value of each drawn atom, by the values' shares."""
     order = np.argsort(atoms, kind="stable")
-    ends, edges = np.cumsum(shares[order]), np.searchsorted(atoms[order], np.arange(atoms.max() + 2))
+    ends = np.cumsum(shares[order])
+    edges = np.searchsorted(atoms[order], np.arange(atoms.max() + 2))
     starts = np.append(0, ends)[edges]
     points = starts[drawn] + np.diff(starts)[drawn] * rng.random(len(drawn))
     return np.asarray(order[np.clip(np.searchsorted(ends, points), edges[drawn], edges[drawn + 1] - 1)])

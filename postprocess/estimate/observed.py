@@ -44,12 +44,12 @@ class Observed:
 
     def precision(self, symmetry: Symmetry, weights: Floats | None = None) -> Floats:
         """The operators Σ weight QᵀQ, with the areas' own weights unless others are given."""
-        grams = np.array([symmetry.gram(margin) for margin in self.margins]).reshape(-1, *symmetry.shape)
-        return np.tensordot(self.weights if weights is None else weights, grams, 1)
+        return np.tensordot(self.weights if weights is None else weights, symmetry.grams(self.margins), 1)
 
     def pull(self, tables: Floats, allowed: Bools) -> Floats:
         """Σ weight Qᵀ(answers − Q table) on the allowed cells, else zero: `(areas, cells)`."""
-        columns, pulls = self.columns(tables.shape[1]).T.astype(np.uint64, order="C"), np.zeros(tables.shape)
+        columns = self.columns(tables.shape[1]).T.astype(np.uint64, order="C")
+        pulls = np.zeros(tables.shape)
         _pull(self.values.astype(np.float64, order="C"), self.weights, columns, tables, allowed, pulls)
         return pulls
 

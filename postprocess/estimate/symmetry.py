@@ -28,6 +28,8 @@ from topdown.common.margins import Margin
 from topdown.common.schema import Schema
 from topdown.postprocess.compiled import compiled
 
+_MOST_PARTS = 1024
+"""Intersections of the queries can double with each one, so the search for them stops here."""
 _STEPS_AT_ONCE = 10_000_000
 """A product returns to Python after about this many steps, so that it can act on a signal."""
 
@@ -74,8 +76,11 @@ class Symmetry:
         """The operator QᵀQ of a margin Q that this symmetry was built for."""
         part = self.parts.index(_told_apart(margin) & self.parts[0])
         entries = margin.index[self.examples]
-        block = self.scale[part] * (entries[:, None] == entries)
+        block = np.where(entries[:, None] == entries, self.scale[part], 0)
         return np.asarray(self.within[:, part, None, None] * block)
+
+    def grams(self, margins: Sequence[Margin]) -> Floats:
+        return np.array([self.gram(margin) for margin in margins]).reshape(-1, *self.shape)
 
     def diagonal(self, values: Floats | Bools) -> Floats:
         """The operators that multiply each class by its value, from `(..., classes)`."""
@@ -89,8 +94,10 @@ class Symmetry:
     def apply(self, operators: Floats, tables: Floats) -> Floats:
         """Each area's operator times its table, `(areas, cells)`. One operator may serve all areas."""
         coefficients = self.coefficients(operators).reshape(-1, *self.shape)
-        nonzero, tables = np.asarray(coefficients.any(axis=1)), np.ascontiguousarray(tables, np.float64)
-        touched, products = np.asarray(nonzero.any(axis=1) | nonzero.any(axis=2)), np.zeros(tables.shape)
+        nonzero = np.asarray(coefficients.any(axis=1))
+        tables = np.ascontiguousarray(tables, np.float64)
+        touched = np.asarray(nonzero.any(axis=1) | nonzero.any(axis=2))
+        products = np.zeros(tables.shape)
         sums = len(self.everything.classes)
         scratch = np.empty(len(self.classes), np.uint64), np.zeros(sums), np.zeros(sums)
         at_once = 1 + _STEPS_AT_ONCE // self.keys.size
@@ -102,7 +109,8 @@ class Symmetry:
     def layout(self, cells: Ints) -> Layout:
         """The part of `everything` that these cells need."""
         entry, classes, start, stop = self.everything
-        entry, used = entry.take(cells, axis=1), np.zeros(len(classes), bool)
+        entry = entry.take(cells, axis=1)
+        used = np.zeros(len(classes), bool)
         used[entry] = True
         kept = np.flatnonzero(used)
         return Layout(kept.searchsorted(entry), classes[kept], *kept.searchsorted([start[kept], stop[kept]]))
@@ -146,7 +154,7 @@ def span(operators: Floats) -> Floats:
         return np.asarray((diagonal > 1e-9)[..., None] * np.eye(diagonal.shape[-1]))
     values, vectors = np.linalg.eigh(operators)
     kept = values > 1e-9 + 1e-12 * values[..., -1:]
-    return np.asarray((vectors * kept[..., None, :]) @ vectors.mT)
+    return np.asarray(np.where(kept[..., None, :], vectors, 0) @ vectors.mT)
 
 
 def inverse_on(operators: Floats, projectors: Floats) -> Floats:
@@ -156,7 +164,8 @@ def inverse_on(operators: Floats, projectors: Floats) -> Floats:
     """
     shape = np.broadcast_shapes(operators.shape, projectors.shape)
     operators, projectors = (np.broadcast_to(each, shape).ravel() for each in (operators, projectors))
-    size, inverses = shape[-1], np.zeros(len(operators))
+    size = shape[-1]
+    inverses = np.zeros(len(operators))
     touched = projectors.reshape(-1, size, size).diagonal(0, 1, 2) > 1e-12
     counts = touched.sum(axis=1)
     for count in np.unique(counts[counts > 0]):
@@ -198,15 +207,19 @@ def _orbits(schema: Schema, margins: Sequence[Margin], sets: Iterable[Bools]) ->
 def _intersections(sets: Iterable[frozenset[int]]) -> tuple[frozenset[int], ...]:
     closed = {frozenset[int]()}
     for new in sets:
-        if len(closed) <= 1024:
-            closed |= {new} | {new & old for old in closed}
-    if len(closed) > 1024:
-        raise UserError("queries: their attributes overlap in more ways than the limit of 1,024")
+        closed |= {new} | {new & old for old in closed}
+        if len(closed) > _MOST_PARTS:
+            raise UserError(
+                f"queries: their attributes overlap in more ways than the limit of {_MOST_PARTS:,}"
+            )
     return tuple(sorted(closed, key=lambda part: (-len(part), sorted(part))))
 
 
 def _layout(keys: Ints, classes: int) -> Layout:
-    cells, entry, sums, first = keys.shape[1], np.empty_like(keys), [], 0
+    cells = keys.shape[1]
+    entry = np.empty_like(keys)
+    sums = []
+    first = 0
     for part, own in enumerate(keys):
         distinct, numbers = np.unique(own, return_inverse=True)
         entry[part], first = first + numbers, first + len(distinct)
@@ -243,7 +256,8 @@ def _apply(
                 mixed[e] = 0
             for k in range(count):
                 e = np.uint64(entry[t, cells[k]])
-                held, row = sums[e], np.uint64(classes[e])
+                held = sums[e]
+                row = np.uint64(classes[e])
                 if held != 0:
                     for f in range(np.uint64(start[e]), np.uint64(stop[e])):
                         mixed[f] += coefficients[own, t, row, np.uint64(classes[f])] * held

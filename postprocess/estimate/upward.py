@@ -134,7 +134,9 @@ def merge(symmetry: Symmetry, below: Estimate, own: Observed, exact: Observed) -
         stated = free @ exact.precision(symmetry) @ free
         fixed = span(stated)
         shift = symmetry.apply(inverse_on(stated, fixed), exact.pull(start, allowed))
-        start, pull, free = start + shift, -symmetry.apply(inherited, shift), span(free - fixed)
+        start = start + shift
+        pull = -symmetry.apply(inherited, shift)
+        free = span(free - fixed)
     if informed is not free:
         measured = own.precision(symmetry, np.ones((1, len(own.margins))))
         complete = np.linalg.eigvalsh(measured).min() > 1e-6
@@ -162,7 +164,8 @@ def _zeros(symmetry: Symmetry, areas: int) -> Estimate:
 
 def _add(sums: Estimate, estimate: Estimate, groups: Ints) -> None:
     """Add area `i` of the estimate to area `groups[i]` of the sums. The groups are in order."""
-    first, stop = int(groups[0]), int(groups[-1]) + 1
+    first = int(groups[0])
+    stop = int(groups[-1]) + 1
     members = tally(groups - first, np.arange(len(groups)), stop - first, len(groups))
     for total, field in zip(sums, estimate, strict=True):
         combine(members, field, into=total[first:stop])

@@ -66,7 +66,8 @@ class Evidence:
         """From estimates `(areas, cells)` and their precision operators."""
         areas, cells = mean.shape
         values = np.hstack([symmetry.apply(precision, mean), mean])
-        coefficients, every = symmetry.coefficients(precision), np.arange(cells)
+        coefficients = symmetry.coefficients(precision)
+        every = np.arange(cells)
         return Evidence(
             coefficients, np.arange(areas), values, np.ones((areas, 1)), every[None], every + cells
         )
@@ -85,7 +86,8 @@ class Evidence:
 
     def _start(self, values: NDArray[Any], cells: Ints, parent: Ints) -> Floats:
         if not len(self.guess):
-            return np.zeros((len(cells), len(values))) + (parent[:, None] / len(values) if len(parent) else 0)
+            even_shares = parent[:, None] / len(values) if len(parent) else 0.0
+            return np.full((len(cells), len(values)), even_shares)
         guess = values.take(self.guess[cells], axis=1).T.astype(np.float64, order="C")
         # With no parent to hold it down, a sparse table's clipped noise would add up to far too much.
         return guess if len(parent) else _lowered(guess)

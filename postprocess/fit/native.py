@@ -6,8 +6,6 @@ shuffled order the rate depends on the least curvature relative to a cell's own,
 a total over thousands of cells does not slow it. A query far more precise than the others does, so the
 sweeps gather momentum, which is dropped whenever it points uphill (O'Donoghue and Candès, 2015). Bounds
 on rows enter through an augmented Lagrangian.
-
-This module bounds the work. `sweeps` has the compiled loops.
 """
 
 import math
@@ -20,8 +18,8 @@ from topdown.postprocess.compiled import compiled, inner
 from topdown.postprocess.family import Objective, Region
 
 
-class State(NamedTuple):
-    """All that one sweep hands to the next."""
+class Descent(NamedTuple):
+    """All that one sweep hands to the next. The children are the inner index, so their loops run fast."""
 
     moving: Floats
     """All that is linear in the table, and so moves with its momentum. The next three are views of it."""
@@ -52,12 +50,12 @@ class State(NamedTuple):
     """The shuffle's seed, the number of active cells, and the sweeps since momentum was last dropped."""
 
     @staticmethod
-    def of(objective: Objective, region: Region, sweeps: int) -> "State":
+    def of(objective: Objective, region: Region, sweeps: int) -> "Descent":
         (cells, children), layout = objective.linear.shape, objective.layout
         first_row = cells + len(layout.classes)
         moving = np.zeros((first_row + len(region.low) + 1, children))
         curvature = _curvature(objective)
-        return State(
+        return Descent(
             moving=moving,
             table=moving[:cells],
             products=moving[cells:first_row],
@@ -116,15 +114,15 @@ _PATIENCE, _LAST_DOUBLING = 16, 512
 """A lagging row's penalty doubles once in so many sweeps, up to this one. Then the method must settle."""
 
 _TOTALS = -1
-"""The last row of `State.sums` holds the children's totals."""
+"""The last row of `Descent.sums` holds the children's totals."""
 _SLOPE, _GIVE, _BEST = range(3)
-"""The rows of `State.scratch`."""
+"""The rows of `Descent.scratch`."""
 _SEED, _ACTIVE, _MOMENTUM = range(3)
-"""The places in `State.counters`."""
+"""The places in `Descent.counters`."""
 
 
 @compiled
-def descend(objective: Objective, region: Region, state: State, first: int, stop: int) -> bool:
+def descend(objective: Objective, region: Region, state: Descent, first: int, stop: int) -> bool:
     """Make the sweeps `first` to `stop`, and say whether the table has converged."""
     counters, cells = state.counters, len(state.order)
     for sweep in range(first, stop):
@@ -161,7 +159,8 @@ def _push(moving: Floats, previous: Floats, momentum: float) -> None:
 @inner
 def _shuffle(order: Ints, counters: Ints) -> None:
     """By Lehmer's generator from a fixed seed, so that the same problem always gets the same answer."""
-    seed, run = counters[_SEED], _RUN if counters[_ACTIVE] > _MANY_CELLS else 1
+    seed = counters[_SEED]
+    run = _RUN if counters[_ACTIVE] > _MANY_CELLS else 1
     for k in range(1, counters[_ACTIVE] // run):
         seed = seed * 48271 % 2147483647
         other = seed * (k + 1) // 2147483648
@@ -173,7 +172,7 @@ def _shuffle(order: Ints, counters: Ints) -> None:
 
 @inner
 def _sweep(
-    objective: Objective, region: Region, state: State, starting: bool
+    objective: Objective, region: Region, state: Descent, starting: bool
 ) -> tuple[float, float, float, int]:
     """Share out each active cell in turn, and keep active those that move. `starting` projects the start.
 
@@ -200,8 +199,9 @@ def _sweep(
                 _move(objective, region, state, j, i, change)
                 squares += step * step
                 movers += 1
-                gain += change * step * state.curvature[j, i] * (count > 0)
-                downhill += change * (step - change) * state.curvature[j, i] * (count > 0)
+                if count > 0:
+                    gain += change * step * state.curvature[j, i]
+                    downhill += change * (step - change) * state.curvature[j, i]
         if movers > before:
             order[active] = j
             active += 1
@@ -210,9 +210,11 @@ def _sweep(
 
 
 @inner
-def _slopes(objective: Objective, region: Region, state: State, j: int) -> None:
+def _slopes(objective: Objective, region: Region, state: Descent, j: int) -> None:
     """The first and second derivatives of the augmented Lagrangian by each child's cell `j`."""
-    scratch, entry, children = state.scratch, objective.layout.entry, state.scratch.shape[1]
+    scratch = state.scratch
+    entry = objective.layout.entry
+    children = state.scratch.shape[1]
     for i in range(children):
         scratch[_SLOPE, i] = objective.total_weights[i] * state.sums[_TOTALS, i] - objective.linear[j, i]
         scratch[_GIVE, i] = state.curvature[j, i]
@@ -231,12 +233,14 @@ def _slopes(objective: Objective, region: Region, state: State, j: int) -> None:
 @inner
 def _price(scratch: Floats, count: int, price: float) -> float:
     """The price at which Σ max(best + price * give, 0) is `count`, by Newton's method from a guess."""
-    children, before, everyone = scratch.shape[1], -1, False
+    children = scratch.shape[1]
+    before = -1
+    everyone = False
     for _ in range(children + 3):
         held, give, holders = 0.0, 0.0, 0
         for i in range(children):
             holds = everyone | (scratch[_BEST, i] + price * scratch[_GIVE, i] > 0)
-            held += holds * scratch[_BEST, i]
+            held += holds * scratch[_BEST, i]  # A product, so that the innermost loop has no branch.
             give += holds * scratch[_GIVE, i]
             holders += holds
         if holders == before:
@@ -249,9 +253,11 @@ def _price(scratch: Floats, count: int, price: float) -> float:
 
 
 @inner
-def _move(objective: Objective, region: Region, state: State, j: int, child: int, change: float) -> None:
+def _move(objective: Objective, region: Region, state: Descent, j: int, child: int, change: float) -> None:
     """Change one count, and all that is linear in it. Unsigned indices spare a test for negative ones."""
-    layout, i, kind = objective.layout, np.uint64(child), np.uint64(objective.kinds[child])
+    layout = objective.layout
+    i = np.uint64(child)
+    kind = np.uint64(objective.kinds[child])
     state.table[j, i] += change
     state.sums[_TOTALS, i] += change
     for part in range(len(layout.entry)):
@@ -267,12 +273,14 @@ def _move(objective: Objective, region: Region, state: State, j: int, child: int
 
 
 @inner
-def _update_rows(region: Region, state: State, step: float, sweep: int, pace: float) -> tuple[float, float]:
+def _update_rows(region: Region, state: Descent, step: float, sweep: int, pace: float) -> tuple[float, float]:
     """Update the multipliers. Gives the largest distance of a row from its point, and the penalty of all.
 
     The multipliers integrate the rows' excess, so under momentum they would swing ever wider at full `pace`.
     """
-    worst, strain, may_double = 0.0, 0.0, sweep % _PATIENCE == _PATIENCE - 1 and sweep < _LAST_DOUBLING
+    worst = 0.0
+    strain = 0.0
+    may_double = sweep % _PATIENCE == _PATIENCE - 1 and sweep < _LAST_DOUBLING
     for row in range(len(region.low)):
         for i in range(region.low.shape[1]):
             point = state.sums[row, i] + state.multipliers[row, i]
@@ -284,7 +292,8 @@ def _update_rows(region: Region, state: State, step: float, sweep: int, pace: fl
                 state.penalties[row, i] *= 2
                 state.multipliers[row, i] /= 2
             state.aims[row, i] = point - state.multipliers[row, i]
-            worst, strain = max(worst, abs(excess)), strain + state.penalties[row, i] * excess**2
+            worst = max(worst, abs(excess))
+            strain = strain + state.penalties[row, i] * excess**2
     return worst, strain
 
 
@@ -316,7 +325,8 @@ def solve(objective: Objective, region: Region) -> tuple[Floats, bool]:
     """The best table `(cells, children)`, and whether it converged. If not, it is the last sweep's."""
     steps = objective.linear.size * (len(objective.layout.entry) + len(region.rows))
     most = min(max(_WORK // steps, _LEAST_SWEEPS), _MOST_SWEEPS)
-    state, at_once = State.of(objective, region, most), 1 + _WORK_AT_ONCE // steps
+    state = Descent.of(objective, region, most)
+    at_once = 1 + _WORK_AT_ONCE // steps
     for first in range(0, most, at_once):
         if descend(objective, region, state, first, min(first + at_once, most)):
             return np.maximum(state.table, 0), True

@@ -39,12 +39,14 @@ def _solve(
     def for_each_child(matrix: sparse.csr_array) -> sparse.csr_array:
         return sparse.csr_array(sparse.kron(matrix, sparse.eye_array(children), "csc")[:, free])
 
-    sums, mixing = for_each_child(_sums(objective)), _mixing(objective)
+    sums = for_each_child(_sums(objective))
+    mixing = _mixing(objective)
     slope = sums.T @ (mixing @ (sums @ origin)) - objective.linear.ravel()[free]
     step, constraints = cp.Variable(len(free)), []
     if factored:
         summed = cp.Variable(sums.shape[0])
-        square, constraints = cp.quad_form(summed, mixing, assume_PSD=True), [summed == sums @ step]
+        square = cp.quad_form(summed, mixing, assume_PSD=True)
+        constraints = [summed == sums @ step]
     else:
         square = cp.quad_form(step, sums.T @ mixing @ sums, assume_PSD=True)
     error = square / 2 + slope @ step
@@ -56,9 +58,12 @@ def _solve(
     most = np.append(np.full(len(free), np.inf), region.high) - bounded @ origin
     equal = least == most
     above, below = ~equal & (least > -far), ~equal & (most < far)
-    constraints += [bounded[equal] @ step == least[equal]] if equal.any() else []
-    constraints += [bounded[above] @ step >= least[above]] if above.any() else []
-    constraints += [bounded[below] @ step <= most[below]] if below.any() else []
+    if equal.any():
+        constraints.append(bounded[equal] @ step == least[equal])
+    if above.any():
+        constraints.append(bounded[above] @ step >= least[above])
+    if below.any():
+        constraints.append(bounded[below] @ step <= most[below])
     if len(region.parent):
         across = sparse.csr_array(
             (np.ones(len(free)), (free // children, np.arange(len(free)))), (cells, len(free))
@@ -93,7 +98,7 @@ def _mixing(objective: Objective) -> sparse.csr_array:
     left = np.repeat(np.arange(len(classes)), stop - start)[:, None]
     right = np.concatenate([np.arange(*ends) for ends in zip(start, stop, strict=True)])[:, None]
     values = objective.coefficients[objective.kinds, parts[left], classes[left], classes[right]]
-    values = values + (parts[left] == len(entry) - 1) * objective.total_weights
+    values += np.where(parts[left] == len(entry) - 1, objective.total_weights, 0)  # The last is the total.
     kept = np.abs(values) > 1e-12 * np.abs(values).max()
     places = ((ends * children + np.arange(children))[kept] for ends in (left, right))
     mixing = sparse.csr_array((values[kept], tuple(places)), (len(classes) * children,) * 2)

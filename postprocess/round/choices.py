@@ -1,4 +1,10 @@
-"""Rounding as a linear program: each fractional count chooses between its floor and its ceiling."""
+"""Rounding as a linear program: each fractional count chooses between its floor and its ceiling.
+
+Min-sum message passing (Gamarnik, Shah and Wei, 2012) finds which choices are in doubt. A row tells each of
+its choices the price at which it would change places with another. A choice's *belief* is its cost less all
+those prices: what its ceiling would cost the whole family. Most beliefs are far from zero after a few rounds,
+so HiGHS is left a small program.
+"""
 
 from typing import NamedTuple
 
@@ -35,10 +41,12 @@ class Choices(NamedTuple):
         """
         rows = self.rows.T[free]
         present = rows > 0
-        entries, lengths = rows[present], present.sum(axis=1)
+        entries = rows[present]
+        lengths = present.sum(axis=1)
         used, places = np.unique(entries, return_inverse=True)
         own = np.bincount(places, point[free].repeat(lengths), len(used))
-        others, starts = sums[used] - own, np.zeros(len(free) + 1, np.int64)
+        others = sums[used] - own
+        starts = np.zeros(len(free) + 1, np.int64)
         lengths.cumsum(out=starts[1:])
         bounds = self.low[used] - others, self.high[used] - others
         program = Program(self.cost[free], np.ones(len(free)), starts, places, np.ones(len(places)), *bounds)
@@ -75,10 +83,11 @@ class Fractions(NamedTuple):
         slopes, rows, low, high = self._margins(chain, settled)
         layers, lows, highs = [rows], [low], [high]
         if len(region.low):
-            held, first = region.sums(self.floors), len(low)
+            held = region.sums(self.floors)
+            first = len(low)
             own = region.rows[:, self.cells]
             binds = (own >= 0) & ((region.low > held) | (region.high < np.inf))[own, self.children]
-            layers.append(binds * (first + own * held.shape[1] + self.children))
+            layers.append(np.where(binds, first + own * held.shape[1] + self.children, 0))
             lows.append((region.low - held).ravel())
             highs.append((region.high - held).ravel())
         if len(region.parent):
@@ -99,28 +108,23 @@ class Fractions(NamedTuple):
         cost = slopes[rows[0]]
         # An entry needs no row if it rounds with its one cell, or with the coarser entry that holds it.
         members = sizes[rows]
-        rows[1:] *= members[1:] < members[:-1]
-        rows *= members > 1
-        low, high = np.floor(fractions + settled), np.floor(fractions - settled) + 1
+        needed = members > 1
+        needed[1:] &= members[1:] < members[:-1]
+        rows = np.where(needed, rows, 0)
+        low = np.floor(fractions + settled)
+        high = np.floor(fractions - settled) + 1
         used = np.zeros(len(low), bool)
         used[rows] = True
         slopes[0], low[0], high[0] = 0, 0, np.inf
-        return cost + slopes[rows[1:]].sum(axis=0), rows, low * used, high
+        return cost + slopes[rows[1:]].sum(axis=0), rows, np.where(used, low, 0), high
 
 
 def _sums(rows: Ints, point: Floats, size: int) -> Floats:
     return np.asarray(np.bincount(rows.ravel(), point[None].repeat(len(rows), 0).ravel(), size), np.float64)
 
 
-# JOINED: Which choices of a rounding are in doubt, by min-sum message passing (Gamarnik, Shah and Wei, 2012).
-# JOINED:
-# JOINED: A row tells each of its choices the price at which it would change places with another. A choice's
-# JOINED: *belief* is its cost less all those prices: what its ceiling would cost the whole family. Most beliefs
-# JOINED: are far from zero after a few rounds, so HiGHS is left a small program.
-
-
 _ROUNDS = 5
-"""At once. By then a family of blocks breaks about one row."""
+"""The rounds of messages in one refinement. After them a family of blocks breaks about one row."""
 _BOLDNESS = 0.9
 """At 1 the messages are min-sum's, which can oscillate. At 0 they are one price for the row, which stalls."""
 _FORCED = 100.0
@@ -187,7 +191,10 @@ def _margins(costs: Floats, size: int, low: float, high: float) -> tuple[float, 
     raised = 0
     for k in range(size):
         raised += costs[k] < 0
-    raised = int(low) if raised < low else int(high) if raised > high else raised
+    if raised < low:
+        raised = int(low)
+    elif raised > high:
+        raised = int(high)
     _partition(costs, size, raised)
     dearest_in, cheapest_out = -_FORCED, _FORCED
     for k in range(size):
@@ -206,7 +213,9 @@ def _partition(values: Floats, size: int, count: int) -> None:
     """Bring the `count` smallest of the first `size` values to the front, by Hoare's selection."""
     left, right = 0, size - 1
     while left < count <= right:
-        pivot, i, j = values[(left + right) // 2], left, right
+        pivot = values[(left + right) // 2]
+        i = left
+        j = right
         while i <= j:
             while values[i] < pivot:
                 i += 1

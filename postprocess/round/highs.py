@@ -81,7 +81,8 @@ def _search(program: Program) -> Floats | None:
 
 
 def _branch_and_bound(program: Program, stop: threading.Event) -> Floats | None:
-    solver, calls = _solver(**{f"mip_heuristic_run_{name}": False for name in _NO_INNER_SEARCH}), count()
+    solver = _solver(**{f"mip_heuristic_run_{name}": False for name in _NO_INNER_SEARCH})
+    calls = count()
     solver.cbMipInterrupt.subscribe(lambda event: event.interrupt(stop.is_set() or next(calls) >= _CALLBACKS))
     _load(solver, program, integer=True)
     solver.run()

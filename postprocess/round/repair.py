@@ -1,7 +1,8 @@
 """Whole tables where rounding to floors and ceilings cannot meet the bounds, or the top level's rules cross.
 
-First each child is given whole counts for its atoms, which is always possible below the top level
-(see `bounds`). Then records move between siblings, within atoms, until the table has those counts.
+First each child is given whole counts for its atoms. Below the top level that is always possible (see
+`bounds`), and `split_atoms` needs no solver. At the top, `nearest_atoms` uses a program or a search. Then
+`with_atoms` moves records between siblings, within atoms, until the table has those counts.
 """
 
 from typing import NamedTuple
@@ -24,37 +25,40 @@ def round_in_turn(table: Floats, parent: Ints) -> Ints:
     """A whole table that sums to the parent, if there is one, by rounding running sums across children."""
     if not len(parent):
         return np.diff(np.cumsum(table, axis=0).round(), axis=0, prepend=0).astype(np.int64)
-    running = np.cumsum(table + ~table.any(axis=1, keepdims=True), axis=1)
+    shares = np.where(table.any(axis=1, keepdims=True), table, 1.0)  # An empty cell is shared evenly.
+    running = np.cumsum(shares, axis=1)
     return np.diff((running / running[:, -1:] * parent[:, None]).round(), prepend=0).astype(np.int64)
 
 
 def split_atoms(rounded: Ints, constraints: Constraints) -> Ints:
     """Counts `(atoms, children)` near those of a table that sums to the parent, and within every bound."""
     rows, (low, high) = constraints.rows, constraints.bounds
-    counts, broken = constraints.by_atom(rounded), (constraints.excess(rounded) > 0).any(axis=0)
+    counts = constraints.by_atom(rounded)
+    broken = (constraints.excess(rounded) > 0).any(axis=0)
     starts = rows.clusters.starts
     for k in np.unique(np.searchsorted(starts, np.flatnonzero(broken), "right") - 1):
-        atoms, own = [rows.atoms[cells[0]] for cells in rows.clusters.each[k]], slice(*starts[k : k + 2])
+        atoms = [rows.atoms[cells[0]] for cells in rows.clusters.each[k]]
+        own = slice(*starts[k : k + 2])
         counts[atoms] = _split(counts[atoms].sum(axis=1), counts[atoms], Bounds(low[:, own], high[:, own]))
     return counts.astype(np.int64)
 
 
 def with_atoms(rounded: Ints, counts: Ints, constraints: Constraints) -> Ints:
     """The table, changed as little as it must be for its atoms to have these counts."""
-    table, surplus = rounded.copy(), constraints.by_atom(rounded).astype(np.int64) - counts
+    table = rounded.copy()
+    surplus = constraints.by_atom(rounded).astype(np.int64) - counts
     order = np.argsort(constraints.atoms, kind="stable")
     edges = np.searchsorted(constraints.atoms[order], np.arange(len(counts) + 1))
     for atom in np.flatnonzero(surplus.any(axis=1)):
         cells = order[edges[atom] : edges[atom + 1]]
-        own, wanted = table[cells], np.maximum(-surplus[atom], 0)
+        own = table[cells]
+        wanted = np.maximum(-surplus[atom], 0)
         for child in np.flatnonzero(surplus[atom] > 0):
             own[:, child] -= _apportion(own[:, child], surplus[atom, child])
-        # Below the top level, the records that were taken are just those that are wanted.
-        spare = (
-            (table[cells] - own).sum(axis=1)
-            if len(constraints.region.parent)
-            else _apportion(own[:, 0], wanted[0])
-        )
+        if len(constraints.region.parent):  # The records that were taken are just those that are wanted.
+            spare = (table[cells] - own).sum(axis=1)
+        else:
+            spare = _apportion(own[:, 0], wanted[0])
         table[cells] = own + _north_west_corner(spare, wanted)
     return table
 
@@ -97,23 +101,18 @@ def _common_point(near: Floats, one: Bounds, other: Bounds) -> Floats:
 
 def _apportion(weights: Ints, total: int) -> Ints:
     """Whole shares of a total in proportion to the weights, or even ones if those are all zero."""
-    running = np.cumsum(weights + (not weights.any())).astype(object)  # The products may pass 64 bits.
+    if not weights.any():
+        weights = np.ones_like(weights)
+    running = np.cumsum(weights).astype(object)  # The products may pass 64 bits.
     return np.asarray(np.diff(running * int(total) // running[-1], prepend=0), np.int64)
 
 
 def _north_west_corner(rows: Ints, columns: Ints) -> Ints:
     """A whole table with these sums of its rows and of its columns."""
-    row_ends, column_ends = np.cumsum(rows)[:, None], np.cumsum(columns)
+    row_ends = np.cumsum(rows)[:, None]
+    column_ends = np.cumsum(columns)
     overlap = np.minimum(row_ends, column_ends) - np.maximum(row_ends - rows[:, None], column_ends - columns)
     return np.asarray(np.maximum(overlap, 0))
-
-
-# JOINED: A local search for whole counts that meet rows which cross, such as all two-way margins of a table.
-# JOINED:
-# JOINED: Branch and bound is slow on such equations, and its work is hard to limit. But they have many solutions
-# JOINED: near any fractional one. So each step takes a broken row, and adds or removes the one record that does
-# JOINED: most for all the rows. A row that stays broken gains weight, until it is worth breaking others (Morris's
-# JOINED: breakout method, 1993).
 
 
 _STEPS_AT_ONCE, _ROUNDS = 20_000, 100
@@ -147,7 +146,13 @@ class _Search(NamedTuple):
 
 
 def walk(start: Floats, targets: Floats, region: Region) -> Ints | None:
-    """Counts `(cells,)` of a region of one child, if any are found near the whole numbers `start`."""
+    """Counts `(cells,)` of a region of one child, if any are found near the whole numbers `start`.
+
+    Branch and bound is slow on rows that cross, such as all two-way margins of a table, and its work is hard
+    to limit. But they have many solutions near any fractional one. So each step takes a broken row, and adds
+    or removes the one record that does most for all the rows. A row that stays broken gains weight, until it
+    is worth breaking others (Morris's breakout method, 1993).
+    """
     layer, cell = np.nonzero((region.rows >= 0) & region.open.T)
     order = np.argsort(region.rows[layer, cell], kind="stable")
     starts = np.searchsorted(region.rows[layer, cell][order], np.arange(len(region.low) + 1))
@@ -175,7 +180,9 @@ def _steps(search: _Search, first: int, draws: Ints) -> bool:
         if row < 0:
             return True
         change = 1.0 if sums[row] < search.low[row] else -1.0
-        size, best, least = search.starts[row + 1] - search.starts[row], -1, np.inf
+        size = search.starts[row + 1] - search.starts[row]
+        best = -1
+        least = np.inf
         for k in range(min(size, _CANDIDATES)):
             cell = search.members[search.starts[row] + (draws[step - first, 1] + k * _PRIME) % size]
             if counts[cell] + change >= 0 and search.changed[cell] + _TABU <= step:
@@ -231,7 +238,8 @@ def any_atoms(rows: Rows, bounds: Bounds) -> Ints | None:
 
 def nearest_atoms(targets: Floats, rows: Rows, bounds: Bounds) -> Ints | None:
     """The counts `(atoms, 1)` within one area's bounds that are nearest to these, if any are found."""
-    allowed, found = np.flatnonzero(rows.allowed), np.zeros(targets.shape, np.int64)
+    allowed = np.flatnonzero(rows.allowed)
+    found = np.zeros(targets.shape, np.int64)
     atoms, examples = np.unique(rows.atoms[allowed], return_index=True)
     nearest = _by_search if rows.crossing else _by_program
     for _, constraints in each_family(rows, bounds, np.zeros(1, np.int64), None, allowed[examples]):
@@ -247,13 +255,14 @@ def nearest_atoms(targets: Floats, rows: Rows, bounds: Bounds) -> Ints | None:
 
 def _by_search(targets: Floats, region: Region) -> Ints | None:
     """Least squares finds the nearest table in real numbers, and a local search makes it whole."""
-    each, column = np.arange(len(targets)), targets[:, None]
+    each = np.arange(len(targets))
+    column = targets[:, None]
     layout = Layout(each[None], np.zeros_like(each), each, each + 1)
     distance = Objective(
         np.ones((1, 1, 1, 1)), np.zeros(1, np.int64), np.zeros(1), layout, column.copy(), column.copy()
     )
     table = native.solve(distance, region)[0]
-    return walk(round_in_turn(table, region.parent)[:, 0] * 1.0, table[:, 0].copy(), region)
+    return walk(round_in_turn(table, region.parent)[:, 0].astype(np.float64), table[:, 0].copy(), region)
 
 
 def _by_program(targets: Floats, region: Region) -> Ints | None:
@@ -262,9 +271,11 @@ def _by_program(targets: Floats, region: Region) -> Ints | None:
     sums = sparse.csc_array(
         (np.ones(len(atom)), (region.rows[layer, atom], atom)), (len(region.low), len(targets))
     )
-    is_open, ones = region.open[:, 0], np.ones(len(targets))
-    floors = np.floor(targets) * is_open
-    matrix, reached = sparse.hstack([sums, sums, -sums], "csc"), sums @ floors
+    is_open = region.open[:, 0]
+    ones = np.ones(len(targets))
+    floors = np.where(is_open, np.floor(targets), 0.0)
+    matrix = sparse.hstack([sums, sums, -sums], "csc")
+    reached = sums @ floors
     cost = np.concatenate([1 - 2 * (targets % 1), ones, ones])
     most = np.concatenate([is_open, np.where(is_open, np.inf, 0), floors])
     bounds = region.low[:, 0] - reached, region.high[:, 0] - reached

@@ -17,26 +17,28 @@ from topdown.postprocess.family import Region
 from topdown.postprocess.round.choices import WHOLE, Beliefs, Choices, Fractions
 from topdown.postprocess.round.highs import minimise, minimise_whole
 
-# JOINED: A large family's rounding program, solved a tile of cells and children at a time.
-# JOINED:
-# JOINED: The simplex method's time grows about as the square of the choices. So each tile is first solved with
-# JOINED: all others held still. That keeps the point feasible, and leaves at most one fractional choice for each
-# JOINED: row that the tile touches. Those left are tiled again, and the last tile holds them all, so it ends whole.
-
-
 TILE = 1_000
 """The choices in a tile. A program with no more than twice as many is solved whole, and so exactly."""
 
 
 def minimise_in_tiles(choices: Choices, fractions: Fractions) -> Floats | None:
-    """A whole point near the optimum, starting from the fractions themselves."""
-    point, free, size = fractions.values.copy(), np.arange(len(fractions.values)), TILE
+    """A whole point near the optimum, starting from the fractions themselves.
+
+    Each tile of cells and children is first solved with all others held still. That keeps the point feasible,
+    and leaves at most one fractional choice for each row that the tile touches. Those left are tiled again,
+    and the last tile holds them all, so it ends whole.
+    """
+    point = fractions.values.copy()
+    free = np.arange(len(fractions.values))
+    size = TILE
     while len(free) > 2 * size:
         sums = choices.sums(point)
         for tile in _tiles(fractions.cells[free], fractions.children[free], size):
             _improve(choices, free[tile], point, sums)
         left = free[point[free] % 1 != 0]
-        free, size = left, size * 2 if 2 * len(left) > len(free) else size
+        if 2 * len(left) > len(free):  # Tiles this small settle too little.
+            size *= 2
+        free = left
     decided = minimise_whole(choices.program(free, point, choices.sums(point))[0])
     if decided is None:
         return None
@@ -114,7 +116,8 @@ def _attempts(fractions: Fractions, region: Region, chain: Ints) -> Iterator[Flo
 def _decide(choices: Choices, beliefs: Floats, count: int) -> Floats | None:
     """HiGHS decides the `count` choices that are most in doubt, and the others follow their beliefs."""
     point = (beliefs < 0).astype(np.float64)
-    sums, certainty = choices.sums(point), np.abs(beliefs)
+    sums = choices.sums(point)
+    certainty = np.abs(beliefs)
     broken = (sums < choices.low) | (sums > choices.high)
     if broken.sum() * _CHOICES_PER_ROW > count:
         return None
@@ -126,12 +129,6 @@ def _decide(choices: Choices, beliefs: Floats, count: int) -> Floats | None:
     point[free] = decided
     sums = choices.sums(point)
     return point if ((choices.low <= sums) & (sums <= choices.high)).all() else None
-
-
-# JOINED: Small families are rounded several at a time, since a program costs more to set up than to solve.
-# JOINED:
-# JOINED: Their tables are stacked one above the other, as if they were one family with the cells of all. They
-# JOINED: share no row and no margin, so each is rounded as it would be alone.
 
 
 _STACK = 16_000
@@ -147,7 +144,12 @@ class Fitted(NamedTuple):
 
 
 def round_tables(families: Sequence[Fitted], chain: Ints) -> list[Ints | None]:
-    """`round_table` for each family, or None if its stack had no rounding. `chain` is of all cells."""
+    """`round_table` for each family, or None if its stack had no rounding. `chain` is of all cells.
+
+    A small program costs more to set up than to solve. So small families are stacked one above the other, as
+    if they were one family with the cells of all. They share no row and no margin, so each is rounded as it
+    would be alone.
+    """
     rounded: list[Ints | None] = [None] * len(families)
     for numbers in _stacks([family.table.shape for family in families]):
         stack = [families[k] for k in numbers]
@@ -179,10 +181,8 @@ def _stacked(stack: Sequence[Fitted]) -> tuple[Floats, Region]:
     """A family with too few children gets more, which are empty and have no bounds."""
     regions = [family.region for family in stack]
     cells, rows = sum(len(region.open) for region in regions), sum(len(region.low) for region in regions)
-    children, layers = (
-        max(region.open.shape[1] for region in regions),
-        max(len(each.rows) for each in regions),
-    )
+    children = max(region.open.shape[1] for region in regions)
+    layers = max(len(region.rows) for region in regions)
     table = np.zeros((cells, children))
     whole = Region(
         parent=np.concatenate([region.parent for region in regions]),

@@ -6,7 +6,6 @@ from scipy.linalg import null_space
 from worlds import make_world, random_split
 
 from topdown.engine import steps
-from topdown.engine.observing import observe
 
 
 def dense_solution(world, simulator, measured):
@@ -43,15 +42,12 @@ def top_estimate(simulator, measured):
     design, batched = simulator.design, simulator.batched
 
     def visit(batch):
-        facts = measured.facts(batched.areas(batch))
-        own = observe(design, facts.areas, measured.answers(batch))
-        if not batch.children:
-            return steps.estimate_smallest(design, facts, own)
-        return steps.estimate_upper(
-            design, facts, own, [visit(batched.batches[batch.depth + 1][k]) for k in batch.children]
+        children = [visit(batched.batches[batch.depth + 1][k]) for k in batch.children]
+        return steps.estimate(
+            design, measured.facts(batched.areas(batch)), measured.answers(batch), children
         )[0]
 
-    return visit(batched.batches[0][0])
+    return visit(batched.batches[0][0]).core
 
 
 @pytest.mark.parametrize("seed", range(24))

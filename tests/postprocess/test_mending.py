@@ -5,12 +5,12 @@ import pandas as pd
 import pytest
 from worlds import World, check_tables
 
-from topdown.engine import steps
 from topdown.engine.simulation import Simulator
 from topdown.inputs.geography import read_geography
 from topdown.inputs.records import read_truth
 from topdown.pipeline.design import Design
 from topdown.pipeline.model import load_pipeline
+from topdown.postprocess import downward
 
 RULE = {"if_any": {"a": [0]}, "then_some": {"a": [1]}}
 
@@ -34,7 +34,7 @@ def village(rng, homes, adults=0.6, **settings):
 
 @pytest.fixture
 def no_last_resort(monkeypatch):
-    monkeypatch.setattr(steps, "move_to_twins", lambda counts, *others: counts)
+    monkeypatch.setattr(downward, "move_to_twins", lambda counts, *others: counts)
 
 
 @pytest.mark.parametrize("invariants", [{}, {"home": ["total"]}])

@@ -7,7 +7,6 @@ import pytest
 
 from topdown.postprocess.family import Region
 from topdown.postprocess.round import rounding
-from topdown.postprocess.round import rounding as tiles
 from topdown.postprocess.round.rounding import Fitted, number_chain, round_table, round_tables
 
 CHAIN = number_chain(np.array([[0, 0, 0, 0], [0, 0, 0, 1]]))
@@ -74,7 +73,7 @@ def test_no_rounding_is_given_when_no_floor_or_ceiling_meets_the_bounds():
 def test_deciding_only_the_doubtful_choices_is_nearly_as_good_as_deciding_all(seed, monkeypatch):
     table, region = family(np.random.default_rng(seed), children=300, most=400)
     best = distance(exactly(table, region, monkeypatch), table)
-    monkeypatch.setattr(tiles, "minimise_in_tiles", None)
+    monkeypatch.setattr(rounding, "minimise_in_tiles", None)
     rounded = round_table(table, region, CHAIN)
     assert region.holds(rounded) and errors(rounded, table).max() < 1
     assert best - 1e-6 <= distance(rounded, table) <= 1.01 * best
@@ -84,7 +83,7 @@ def test_deciding_only_the_doubtful_choices_is_nearly_as_good_as_deciding_all(se
 def test_a_large_family_is_rounded_in_tiles_nearly_as_well_as_whole(seed, monkeypatch):
     table, region = family(np.random.default_rng(seed), children=300, most=400)
     best = distance(exactly(table, region, monkeypatch), table)
-    monkeypatch.setattr(tiles, "TILE", 150)
+    monkeypatch.setattr(rounding, "TILE", 150)
     rounded = exactly(table, region, monkeypatch)
     assert region.holds(rounded) and errors(rounded, table).max() < 1
     assert best - 1e-6 <= distance(rounded, table) <= 1.03 * best

@@ -9,6 +9,7 @@ from worlds import check_tables, make_world, random_rules, random_world
 from topdown.common.errors import UserError
 from topdown.postprocess import downward
 from topdown.postprocess.downward import explain
+from topdown.postprocess.round import rounding
 
 
 @pytest.fixture
@@ -21,7 +22,7 @@ def failing_solvers(monkeypatch):
 
     monkeypatch.setattr(downward, "native", SimpleNamespace(solve=anything))
     monkeypatch.setattr(downward, "_reference", anything)
-    for module in downward, stacks:
+    for module in downward, rounding:
         monkeypatch.setattr(module, "round_table", lambda *problem: None)
 
 

@@ -6,13 +6,15 @@ from topdown.common.arrays import Bools, Ints
 from topdown.geography.batches import Areas
 from topdown.pipeline.design import Design
 from topdown.pipeline.rules import Facts
-from topdown.postprocess.estimate.observed import Observed
+from topdown.postprocess.estimate.observed import LEAST_VARIANCE, Observed
 from topdown.postprocess.estimate.upward import Smallest
+from topdown.postprocess.pooling import Pooled
 
 
 def observe(design: Design, areas: Areas, answers: Ints) -> Observed:
     """A batch's stored measurements as unbiased answers with weights."""
-    queries, response = design.budget.levels[areas.batch.depth], design.budget.response
+    queries = design.budget.levels[areas.batch.depth]
+    response = design.budget.response
     if queries and response:
         # The respondents are an invariant, so they need no weight of their own.
         respondents, reports = answers[:, 0], answers[:, 1:]
@@ -23,6 +25,14 @@ def observe(design: Design, areas: Areas, answers: Ints) -> Observed:
         )
     variances = [query.noise.variance for query in queries]
     return design.core.project(Observed.of([query.margin for query in queries], answers, variances))
+
+
+def observe_queries(design: Design, areas: Areas, answers: Ints) -> Pooled:
+    """The measurements as dealing takes them: each query whole, where `observe` sums it to the core."""
+    queries = design.budget.levels[areas.batch.depth]
+    variances = [max(query.noise.variance, LEAST_VARIANCE) for query in queries]
+    # The answers stay 32-bit integers, which halves their room.
+    return Pooled(answers, np.tile(variances, (len(areas), 1)))  # type: ignore[arg-type]
 
 
 def observe_invariants(design: Design, facts: Facts) -> Observed:

@@ -12,30 +12,17 @@ from numpy.typing import NDArray
 
 from topdown.common.arrays import Counts, Ints
 from topdown.common.schema import Bounds
-from topdown.engine import dealing, steps
-from topdown.engine.observing import observe
+from topdown.engine import steps
 from topdown.geography.batches import Areas
 from topdown.pipeline.design import Design
 from topdown.pipeline.rules import Facts
-from topdown.postprocess.estimate.upward import Estimate, Merged
-from topdown.postprocess.pooling import Pooled
 
 Arrays = Sequence[NDArray[Any]]
 
 
 def upward(design: Design, facts: Facts, answers: Ints, children: Sequence[Arrays]) -> tuple[Arrays, Arrays]:
-    """A batch's estimates summed by parent, and what `downward` needs of its own, which is nothing for
-    the smallest areas. `children` are the sums of its child batches."""
-    areas, own, first = facts.areas, observe(design, facts.areas, answers), len(Estimate._fields)
-    kept: Arrays = ()
-    if children:
-        sums, kept = steps.estimate_upper(design, facts, own, [Estimate(*each[:first]) for each in children])
-    else:
-        sums = steps.estimate_smallest(design, facts, own)
-    if not design.dealt:
-        return sums, kept
-    pooled = dealing.estimate(design, areas, answers, [Pooled(*each[first:]) for each in children])
-    return (*sums, *dealing.passed_up(design, areas, pooled)), (*kept, *pooled) if children else ()
+    sums, known = steps.estimate(design, facts, answers, [steps.Summed.from_arrays(c) for c in children])
+    return sums.arrays(), known.arrays() if known else ()
 
 
 def downward(
@@ -46,13 +33,5 @@ def downward(
     bounds: Bounds,
     above: Counts | None,
 ) -> tuple[Counts, Counter[str]]:
-    """A batch's tables, from those of its parent batch, and a count of unusual events."""
-    first, own = len(Merged._fields), None if kept else answers()
-    known = Merged(*kept[:first]) if own is None else observe(design, areas, own)
-    if not design.dealt:
-        return steps.split(design, areas, known, bounds, above)
-    core, events = steps.split(
-        design, areas, known, bounds, above and dealing.core_above(design, areas, above)
-    )
-    pooled = Pooled(*kept[first:]) if own is None else dealing.estimate(design, areas, own, [])
-    return dealing.deal(design, areas, pooled, bounds, core, above), events
+    known = steps.Known.from_arrays(kept) if kept else steps.measured(design, areas, answers())
+    return steps.split(design, areas, known, bounds, above)

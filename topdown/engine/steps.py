@@ -1,27 +1,75 @@
-"""Post-processing of one batch, as functions of arrays. `tasks` runs them on files, `memory` in memory."""
+"""Post-processing of one batch, as functions of arrays.
+
+Going up, `bound` and `estimate` take each batch after its children. Going down, `split` takes each after its
+parent. Least squares fits the *core*: the whole table or, where records are dealt, the part that rules name.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass
+from functools import lru_cache
 from itertools import product
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from topdown.common.arrays import Bools, Counts, Floats
+from topdown.common.arrays import Bools, Counts, Floats, Ints
 from topdown.common.schema import Bounds, Rule
-from topdown.engine.observing import observe_invariants, smallest
+from topdown.engine.observing import observe, observe_invariants, observe_queries, smallest
 from topdown.geography.batches import Areas
 from topdown.pipeline.design import Design, decides
 from topdown.pipeline.rules import Facts, split_columns
-from topdown.postprocess.bayes import Siblings, posterior_totals
-from topdown.postprocess.downward import Splitter
+from topdown.postprocess.deal.dealer import Dealer, Dealing
+from topdown.postprocess.deal.records import Bounded
+from topdown.postprocess.downward import Fitting, Splitter
 from topdown.postprocess.estimate.crossing import raked
-from topdown.postprocess.estimate.observed import LEAST_VARIANCE, Observed
+from topdown.postprocess.estimate.observed import Observed
 from topdown.postprocess.estimate.upward import Estimate, Merged, Smallest, merge_upper
-from topdown.postprocess.fit.evidence import Evidence, Totals
+from topdown.postprocess.estimators import ESTIMATORS, Estimator
 from topdown.postprocess.groups import sum_rows
-from topdown.postprocess.implications import move_to_twins
+from topdown.postprocess.pooling import Pooled, pool
 from topdown.postprocess.round.repair import without_table
+
+
+@dataclass(frozen=True, eq=False)
+class Summed:
+    """What a batch tells its parents: its areas' estimates, summed by family."""
+
+    core: Estimate
+    queries: Pooled | None
+    """Where records are dealt, the estimates of every query measured at or below the level."""
+
+    def arrays(self) -> list[NDArray[Any]]:
+        return [*self.core, *(self.queries or ())]
+
+    @classmethod
+    def from_arrays(cls, arrays: Sequence[NDArray[Any]]) -> "Summed":
+        core, queries = arrays[: len(Estimate._fields)], arrays[len(Estimate._fields) :]
+        return cls(Estimate(*core), Pooled(*queries) if queries else None)
+
+    @classmethod
+    def join(cls, batches: Sequence["Summed"]) -> "Summed":
+        fields = zip(*(each.arrays() for each in batches), strict=True)
+        return cls.from_arrays([np.concatenate(parts) for parts in fields])
+
+
+@dataclass(frozen=True, eq=False)
+class Known:
+    """What `split` knows of each area of a batch from its own subtree."""
+
+    core: Merged | Observed
+    """For the smallest areas, just their measurements."""
+    queries: Pooled | None
+
+    def arrays(self) -> list[NDArray[Any]]:
+        assert isinstance(self.core, Merged), "measurements are stored already"
+        return [*self.core, *(self.queries or ())]
+
+    @classmethod
+    def from_arrays(cls, arrays: Sequence[NDArray[Any]]) -> "Known":
+        core, queries = arrays[: len(Merged._fields)], arrays[len(Merged._fields) :]
+        return cls(Merged(*core), Pooled(*queries) if queries else None)
 
 
 def bound(design: Design, facts: Facts, children: Sequence[Bounds]) -> tuple[Bounds, str | None]:
@@ -31,7 +79,8 @@ def bound(design: Design, facts: Facts, children: Sequence[Bounds]) -> tuple[Bou
     inherited = (
         Bounds(*map(np.concatenate, zip(*children, strict=True))) if children else Bounds(nothing, nothing)
     )
-    rules, values = design.rules.levels[depth], design.rules.values(facts)
+    rules = design.rules.levels[depth]
+    values = design.rules.values(facts)
     bounds, failed = design.rows[depth].bound(inherited, values)
     faults = {rule.name: failed == number for number, rule in enumerate(rules)}
     for name, broken in (faults | _contradictions(design, rules, values)).items():
@@ -81,14 +130,36 @@ def sum_bounds(areas: Areas, bounds: Bounds) -> Bounds:
     return Bounds(*(sum_rows(side, areas.families, areas.family_count) for side in bounds))
 
 
-def estimate_smallest(design: Design, facts: Facts, own: Observed) -> Estimate:
+def measured(design: Design, areas: Areas, answers: Ints) -> Known:
+    """What is known of a batch of smallest areas."""
+    queries = observe_queries(design, areas, answers) if design.dealt else None
+    return Known(observe(design, areas, answers), queries)
+
+
+def estimate(
+    design: Design, facts: Facts, answers: Ints, children: Sequence[Summed]
+) -> tuple[Summed, Known | None]:
+    """What a batch tells its parents, and what `split` needs of it. The smallest areas have `measured`."""
+    areas = facts.areas
+    own = observe(design, areas, answers)
+    queries = observe_queries(design, areas, answers) if design.dealt else None
+    if not children:
+        return _summed(design, areas, _estimate_smallest(design, facts, own), queries), None
+    below = Summed.join(children)
+    sums, merged = _estimate_upper(design, facts, own, below.core)
+    if queries and below.queries:
+        queries = _pool_queries(design, areas.batch.depth, queries, below.queries)
+    return _summed(design, areas, sums, queries), Known(merged, queries)
+
+
+def _estimate_smallest(design: Design, facts: Facts, own: Observed) -> Estimate:
     """The estimates of a batch of smallest areas, summed by parent."""
     areas, known = facts.areas, smallest(design, facts, own)
     sums = known.into(areas.families, areas.family_count)
     if design.crossing(areas.batch.depth):
         guess = _plausible_tables(design, facts, known)
         sums = sums.guessing(design.symmetry, sum_rows(guess, areas.families, areas.family_count))
-    return _passed_up(design, areas, sums)
+    return sums
 
 
 def _plausible_tables(design: Design, facts: Facts, known: Smallest) -> Floats:
@@ -102,67 +173,101 @@ def _plausible_tables(design: Design, facts: Facts, known: Smallest) -> Floats:
     return raked(known.allowed.take(design.symmetry.classes, axis=1).astype(float), answers)
 
 
-def estimate_upper(
-    design: Design, facts: Facts, own: Observed, children: Sequence[Estimate]
-) -> tuple[Estimate, Merged]:
-    """The estimates of a batch summed by parent, and each area's own, from its child batches' sums."""
-    areas, below = facts.areas, Estimate(*map(np.concatenate, zip(*children, strict=True)))
-    exact, crossing = observe_invariants(design, facts), design.crossing(areas.batch.depth)
-    sums, merged = merge_upper(design.symmetry, below, own, exact, areas.families, crossing)
-    return _passed_up(design, areas, sums), merged
+def _estimate_upper(design: Design, facts: Facts, own: Observed, below: Estimate) -> tuple[Estimate, Merged]:
+    """The estimates of a batch summed by parent, and each area's own, from the sums of its children's."""
+    exact = observe_invariants(design, facts)
+    crossing = design.crossing(facts.areas.batch.depth)
+    return merge_upper(design.symmetry, below, own, exact, facts.areas.families, crossing)
+
+
+def _pool_queries(design: Design, depth: int, own: Pooled, below: Pooled) -> Pooled:
+    """Each query on its own, from the areas' answers and the sums of their children's estimates."""
+    if not design.informed(depth):
+        return own
+    asked = {query.name: query.margin for query in design.budget.levels[depth]}
+    sources = own.by_query(asked), below.by_query(design.informed(depth + 1))
+    return Pooled.side_by_side(
+        [pool([source[name] for source in sources if name in source]) for name in design.informed(depth)]
+    )
+
+
+def _summed(design: Design, areas: Areas, core: Estimate, queries: Pooled | None) -> Summed:
+    """`core` is summed by parent already."""
+    summed = Summed(core, queries.into(areas.families, areas.family_count) if queries else None)
+    if areas.batch.depth and not _estimator(design).pools_children:
+        _withhold(design, areas, summed)
+    return summed
+
+
+def _withhold(design: Design, areas: Areas, summed: Summed) -> None:
+    """Blank out what the parents can learn from their own measurements. An only child is still pooled."""
+    symmetry, above = design.symmetry, areas.batch.depth - 1
+    withheld = np.bincount(areas.families) > 1
+    asked = [query.name for query in design.budget.levels[above]]
+    if asked and above not in design.dependent_depths:
+        blank = Estimate.blank(symmetry, np.ones((1, symmetry.shape[1]), bool))
+        if design.crossing(above):  # The mean then only says where the fit starts.
+            blank = blank._replace(mean=summed.core.mean[withheld])
+        for field, nothing in zip(summed.core, blank, strict=True):
+            field[withheld] = nothing
+    if summed.queries:
+        repeated = np.isin(list(design.informed(areas.batch.depth)), asked)
+        summed.queries.variances[np.ix_(withheld, repeated)] = np.inf
 
 
 def split(
-    design: Design, areas: Areas, known: Observed | Merged, bounds: Bounds, above: Counts | None
+    design: Design, areas: Areas, known: Known, bounds: Bounds, above: Counts | None
 ) -> tuple[Counts, Counter[str]]:
     """A batch's integer tables, from those of its parent batch, and a count of unusual events."""
-    depth, settings = areas.batch.depth, design.pipeline.postprocess
+    depth, size = areas.batch.depth, design.pipeline.geography.size
     parents = above.between(areas.parents[0], areas.parents[-1] + 1) if above else None
-    if isinstance(known, Observed):
-        evidence = Evidence.measured(design.symmetry, known)
-        # Any invariant fixes the totals, which are all that the prior speaks of.
-        if settings.estimator == "bayes" and parents and not design.rules.invariants[depth]:
-            evidence = replace(evidence, prior=_prior(design, areas, known, bounds, parents))
-    else:
-        evidence = Evidence.estimated(design.symmetry, known.mean, known.precision)
-        if settings.estimator == "classic":
-            weights = 1 / np.maximum(known.total_variance, LEAST_VARIANCE)
-            evidence = replace(evidence, first=Totals(known.mean.sum(axis=1), weights))
-    splitter = Splitter(
-        design.symmetry,
-        design.rows[depth],
-        design.chains[depth],
-        design.implications,
-        settings.solver,
-        design.twins,
+    fitting = Fitting(
+        splitter=_splitter(design, depth),
+        areas=areas,
+        known=known.core,
+        bounds=bounds,
+        parents=design.core.of(parents) if parents and design.dealt else parents,
+        size_hints=areas.column(size) if size else np.zeros(len(areas)),
+        has_invariants=bool(design.rules.invariants[depth]),
+        lowest_ruled=max((level for level, rules in enumerate(design.rules.levels) if rules), default=0),
     )
-    if parents and design.implications:
-        ruled = max((depth for depth, rules in enumerate(design.rules.levels) if rules), default=0)
-        parents = splitter.provide(evidence, bounds, areas.families, parents, areas.lineages(ruled))
-    counts = splitter.split(evidence, bounds, areas.families, parents)
-    if not areas.batch.children:
-        counts = move_to_twins(counts, len(areas), design.implications, design.twins)
-    return counts, splitter.events
+    counts = _estimator(design).fit(fitting)
+    if known.queries:
+        dealing = Dealing(_dealer(design, depth), areas, known.queries, bounds, counts, parents)
+        counts = _estimator(design).deal(dealing)
+    return counts, fitting.splitter.events
 
 
-def _prior(design: Design, areas: Areas, own: Observed, bounds: Bounds, parents: Counts) -> Totals | None:
-    rows, size = design.rows[-1], design.pipeline.geography.size
-    hints = areas.column(size) if size else np.zeros(len(areas))
-    return posterior_totals(
-        own, Siblings.of(areas.families, parents, rows.atoms, rows.open_atoms(bounds)), hints
+def _estimator(design: Design) -> Estimator:
+    return ESTIMATORS[design.pipeline.postprocess.estimator]
+
+
+def _splitter(design: Design, depth: int) -> Splitter:
+    return Splitter(
+        symmetry=design.symmetry,
+        rows=design.rows[depth],
+        chain=design.chains[depth],
+        implications=design.implications,
+        solver=design.pipeline.postprocess.solver,
+        twins=design.twins,
     )
 
 
-def _passed_up(design: Design, areas: Areas, sums: Estimate) -> Estimate:
-    """What the parents are told of their children. Under `classic`, nothing if they can do without."""
-    symmetry, above = design.symmetry, areas.batch.depth - 1
-    if design.pipeline.postprocess.estimator != "classic" or above < 0:
-        return sums
-    if design.budget.levels[above] and above not in design.dependent_depths:
-        ignored = np.bincount(areas.families) > 1  # An only child is pooled with its parent.
-        blank = Estimate.blank(symmetry, np.ones((1, symmetry.shape[1]), bool))
-        if design.crossing(above):  # The mean then only says where the fit starts.
-            blank = blank._replace(mean=sums.mean[ignored])
-        for total, nothing in zip(sums, blank, strict=True):
-            total[ignored] = nothing
-    return sums
+@lru_cache(maxsize=16)
+def _dealer(design: Design, depth: int) -> Dealer:
+    pipeline, rules = design.pipeline, design.rules
+    invariants = [list(level.values()) for level in rules.invariants]
+    exact = [margin for level in invariants[depth:] for margin in level]
+    exact += [pipeline.cells.margin(tie.by) for tie in pipeline.ties if tie.persons or tie.head is None]
+    # Records that agree on the exact margins can be exchanged freely, unless some rule is not a margin.
+    has_sets = any(not each.is_structural_zero for each in pipeline.constraints)
+    has_sets |= any(tie.head is not None for tie in pipeline.ties)
+    return Dealer(
+        queries=tuple(design.informed(depth).values()),
+        kept=(*design.informed(0).values(), *(margin for level in invariants for margin in level)),
+        fixed=tuple(axis for margin in exact for axis in margin.axes),
+        core=design.core.margin,
+        zeros=rules.zeros,
+        bounded=Bounded.of(design.rows[depth], design.implications) if has_sets or not depth else None,
+        crossing=sum(margin.size > 1 for margin in exact) > 1,
+    )

@@ -6,7 +6,7 @@ from topdown.common.margins import Axis, Margin
 from topdown.common.schema import Bounds
 from topdown.postprocess.deal.dealer import Dealer, Family
 from topdown.postprocess.deal.zeros import Zero, Zeros
-from topdown.postprocess.pooling import Pooled, pool
+from topdown.postprocess.pooling import Pooled
 
 SHAPE, AREAS = (6, 2, 3, 4, 3), 4
 AXES = [Axis(f"a{a}", tuple(range(size)), a, tuple(range(size))) for a, size in enumerate(SHAPE)]
@@ -34,7 +34,7 @@ def test_dealing_keeps_the_parents_margins_the_cores_and_the_zeros_and_nears_the
     queries, above = (tuple(random_margin(rng) for _ in range(3)) for _ in range(2))
     core = Margin((AXES[1],), SHAPE)
     zeros = Zeros((zero,), tuple(np.arange(size) * (a == 1) for a, size in enumerate(SHAPE)))
-    dealer = Dealer(queries, queries + above, core.axes, core, zeros, None, False, False)
+    dealer = Dealer(queries, queries + above, core.axes, core, zeros, None, crossing=False)
     estimates = Pooled(np.hstack([answers(truth, each) for each in queries]), np.ones((AREAS, 3)))
     nothing = np.zeros((AREAS, 0))
     fitted = truth._replace(cells=core.entries(truth.cells)).summed()
@@ -48,11 +48,3 @@ def test_dealing_keeps_the_parents_margins_the_cores_and_the_zeros_and_nears_the
         assert (answers(dealt, margin).sum(axis=0) == answers(parent, margin, 1)).all()
     gaps = np.hstack([answers(dealt, each) for each in queries]) - estimates.means
     assert np.abs(gaps).mean() < 0.5
-
-
-def test_estimates_are_pooled_by_their_precision_and_a_query_may_have_only_one():
-    own = Pooled(np.array([[10.0, 20.0]]), np.array([[1.0]]))
-    below = Pooled(np.array([[7.0, 14.0, 28.0]]), np.array([[5.0, 3.0]]))
-    pooled = pool([1, 2], [([1], own), ([0, 1], below)])
-    np.testing.assert_allclose(pooled.means, [[7, 11, 22]])
-    np.testing.assert_allclose(pooled.variances, [[5, 0.75]])

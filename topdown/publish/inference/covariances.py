@@ -3,6 +3,11 @@
 An estimate's error has a covariance, and may also be arbitrary in directions that nothing measures.
 Those are carried as a second covariance of infinite weight, so arrays here are `(strata, parts, layers,
 classes, classes)`: one layer where everything is determined, and otherwise two. Parts never mix.
+
+A group of smallest areas, such as a town, meets each tract in an *intersection*. One that is the whole tract
+has the tract's covariance. For a partial one, the upward pass also carries its covariance with the whole
+tract, since that says how far the tract's own measurements move it. Intersections that are built alike form
+strata, as areas do.
 """
 
 import math
@@ -19,6 +24,7 @@ from topdown.postprocess.groups import combine, tally
 from topdown.publish.inference.strata import Directions, Tree, distinct, stratify
 
 _SLICE_NUMBERS = 30_000
+"""The several arrays of a slice this large stay in the processor's cache together."""
 
 
 class LevelCovariances(NamedTuple):
@@ -83,7 +89,8 @@ def downward(tree: Tree, covariances: Sequence[LevelCovariances]) -> list[Floats
     inherited = None
     for strata, level in zip(tree.levels, covariances, strict=False):
         count, parts, layers, size, _ = level.own.shape
-        areas, total = np.bincount(strata.of)[:, None, None, None, None] * 1.0, np.zeros(level.own.shape[1:])
+        areas = np.bincount(strata.of)[:, None, None, None, None].astype(np.float64)
+        total = np.zeros(level.own.shape[1:])
         passed = np.empty((count, parts, layers, layers * size, layers * size))
         for rows in slices(level.own.shape):
             sums = areas[rows] * level.own[rows]
@@ -108,7 +115,8 @@ def _passed(gain: Floats, below: Floats, sums: Floats, counts: Floats) -> Floats
 
     A child with share K and own covariance U ends with U − KU − UKᵀ + K(below + parent's)Kᵀ.
     """
-    size, gain = gain.shape[-1], _stacked(gain)
+    size = gain.shape[-1]
+    gain = _stacked(gain)
     passed = gain @ (counts * below + sums) @ gain.mT
     shares = (counts * gain)[:, :, 0]
     for layer in range(sums.shape[2]):
@@ -121,13 +129,6 @@ def _passed(gain: Floats, below: Floats, sums: Floats, counts: Floats) -> Floats
 def _stacked(layers: Floats) -> Floats:
     """The layers one above the other, as a single layer."""
     return layers.reshape(*layers.shape[:2], 1, -1, layers.shape[-1])
-
-
-# JOINED: The variance of a sum over any group of smallest areas, such as a town that cuts across tracts.
-# JOINED:
-# JOINED: The town meets each tract in an *intersection*. One that is the whole tract has the tract's covariance.
-# JOINED: For a partial one, the upward pass also carries its covariance with the whole tract, since that says how
-# JOINED: far the tract's own measurements move it. Intersections that are built alike form strata, as areas do.
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,9 +168,12 @@ class Intersections:
         Going up, intersection `i` is that of `groups[i]` and `areas[i]`, and is in `strata[i]`. A level's
         strata of partial intersections are numbered after its strata of whole areas.
         """
-        (groups, areas), count = members.nonzero(), members.shape[0]
+        (groups, areas) = members.nonzero()
+        count = members.shape[0]
         areas, groups = areas[tree.open[areas]], groups[tree.open[areas]]
-        strata, partial_strata, counted = tree.levels[-1].of[areas], 0, tree.open
+        strata = tree.levels[-1].of[areas]
+        partial_strata = 0
+        counted = tree.open
         levels: list[Partials] = []
         for depth in reversed(range(len(tree.levels) - 1)):
             above, below = tree.levels[depth], tree.levels[depth + 1]
@@ -178,7 +182,9 @@ class Intersections:
             areas, groups = parents[areas[examples]], groups[examples]
             children = np.bincount(parents[counted], minlength=len(above.of))
             partial = np.bincount(holder[strata < len(below)], minlength=len(areas)) < children[areas]
-            inside, numbers, width = partial[holder], np.cumsum(partial) - 1, len(below) + partial_strata
+            inside = partial[holder]
+            numbers = np.cumsum(partial) - 1
+            width = len(below) + partial_strata
             # The area's own stratum counts as one more child, so that it tells intersections apart too.
             found = stratify(
                 np.concatenate([numbers[holder[inside]], numbers[partial]]),
@@ -188,7 +194,9 @@ class Intersections:
             )
             made_of = Composition.of(found.children[:, :width], len(below))
             levels.insert(0, Partials(found.children[:, width:].indices, made_of))
-            strata, partial_strata, counted = above.of[areas], len(found), children > 0
+            strata = above.of[areas]
+            partial_strata = len(found)
+            counted = children > 0
             strata[partial] = len(above) + found.of
         top = len(tree.levels[0])
         made_of = Composition.of(tally(groups, strata, count, top + partial_strata), top)
@@ -210,7 +218,8 @@ class Intersections:
 
     def total(self, covariances: Sequence[LevelCovariances]) -> Floats:
         """The sum of all the groups' covariances."""
-        uses, total = [np.ones(self.groups.whole.shape[0])], np.zeros(covariances[0].own.shape[1:])
+        uses = [np.ones(self.groups.whole.shape[0])]
+        total = np.zeros(covariances[0].own.shape[1:])
         compositions = [self.groups, *(level.children for level in self.levels)]
         for composition, level in zip(compositions, covariances, strict=True):
             total += np.tensordot(uses[-1] @ composition.whole, level.own, 1)
@@ -240,7 +249,8 @@ def _level_changes(
     `whole` and `partial` are the same covariance for the level below.
     """
     for rows in slices(shared.shape):
-        before, area = partials.children.add(whole, partial, rows), partials.areas[rows]
+        before = partials.children.add(whole, partial, rows)
+        area = partials.areas[rows]
         # The intersection moves by `slope` times any change in its area.
         slope = (before @ level.gain[area]).sum(axis=2, keepdims=True)
         after = np.matmul(slope, level.own[area], out=shared[rows])

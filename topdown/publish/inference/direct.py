@@ -24,6 +24,7 @@ from topdown.pipeline.design import Design
 from topdown.pipeline.rules import split_columns
 from topdown.postprocess.estimate.observed import LEAST_VARIANCE
 from topdown.postprocess.groups import distinct_rows, sum_rows, tally
+from topdown.postprocess.pooling import Pooled, pool, pooled_variance
 from topdown.publish.breakdown import example_cells
 from topdown.publish.groups import holders_of
 
@@ -77,8 +78,8 @@ class Direct:
                 weight = _ratio(np.ones(1), below[depth][:, k] + own[depth][k])
                 variances[:, k] -= weight @ shared.power(2)
                 shared = csr_array(shared * (1 - weight * below[depth][:, k])[:, None])
-        # Where an invariant cancels it all, rounding errors are left.
-        return np.where(whole[:, None], variances * (variances > 1e-12 * unpooled), np.inf)
+        variances[variances <= 1e-12 * unpooled] = 0  # Where an invariant cancels all but rounding errors.
+        return np.where(whole[:, None], variances, np.inf)
 
     def estimates(
         self,
@@ -92,7 +93,8 @@ class Direct:
         """Terms of the groups' estimates: some groups, and a row `(entries,)` to add to each."""
         if not (own := self._own_variances(noise)):
             return
-        below, lowest = self._below(own), len(own) - 1
+        below = self._below(own)
+        lowest = len(own) - 1
         holders = holders_of(members, self.geography.ancestors(lowest))[0]
 
         def children(batch: Batch) -> list[Batch]:
@@ -100,21 +102,22 @@ class Direct:
 
         def upward(batch: Batch) -> Floats:
             """Store the areas' estimates from their subtrees, and return their sums by parent."""
-            areas, spread = batched.areas(batch), below[batch.depth][batch.start : batch.stop]
+            areas = batched.areas(batch)
             means = self._answers(batched, measured, batch, noise)
             if children(batch):
                 sums = np.concatenate([upward(child) for child in children(batch)])
-                means = sums + _ratio(spread, spread + own[batch.depth])[:, self.representatives] * (
-                    means - sums
-                )
+                spread = below[batch.depth][batch.start : batch.stop, self.representatives]
+                answered = Pooled(means, own[batch.depth][None, self.representatives])
+                means = pool([answered, Pooled(sums, spread)]).means
             scratch.save(batch.key, [means])
             advance()
             return sum_rows(means, areas.families, areas.family_count)
 
         def downward(batch: Batch, above: Floats | None) -> Iterator[tuple[Ints, Floats]]:
-            areas, (means,) = batched.areas(batch), scratch.load(batch.key)
+            areas = batched.areas(batch)
+            (means,) = scratch.load(batch.key)
             if above is not None:
-                variances = _merged(below[batch.depth][batch.start : batch.stop], own[batch.depth])
+                variances = pooled_variance([below[batch.depth][batch.start : batch.stop], own[batch.depth]])
                 totals, sums = (sum_rows(x, areas.families, areas.family_count) for x in (variances, means))
                 shares = _ratio(variances, totals[areas.families])[:, self.representatives]
                 means += shares * (above[areas.parents] - sums[areas.families])
@@ -158,20 +161,16 @@ class Direct:
 
     def _answers(self, batched: BatchedGeography, measured: Measured, batch: Batch, noise: Floats) -> Floats:
         """Each area's own answers, pooled: `(areas, entries)`."""
-        invariants, queries = (
-            self.design.rules.invariants[batch.depth],
-            self.design.budget.levels[batch.depth],
-        )
+        invariants = self.design.rules.invariants[batch.depth]
+        queries = self.design.budget.levels[batch.depth]
         if invariants.keys() & self.sums.keys():
             exact = measured.facts(batched.areas(batch)).invariants
-            parts = dict(
-                zip(invariants, split_columns(exact, [m.size for m in invariants.values()]), strict=True)
-            )
-            return np.asarray(next(parts[name] @ self.sums[name] for name in parts if name in self.sums))
-        precisions, pooled = (
-            self._precisions(batch.depth, noise),
-            np.zeros((len(batch), len(self.representatives))),
-        )
+            parts = split_columns(exact, [margin.size for margin in invariants.values()])
+            for name, part in zip(invariants, parts, strict=True):
+                if name in self.sums:
+                    return np.asarray(part @ self.sums[name])
+        precisions = self._precisions(batch.depth, noise)
+        pooled = np.zeros((len(batch), len(self.representatives)))
         if precisions:
             answers = split_columns(measured.answers(batch), [query.margin.size for query in queries])
             whole = np.sum(list(precisions.values()), axis=0)
@@ -186,9 +185,8 @@ class Direct:
         levels = self.geography.levels[: len(own)]
         below = [np.broadcast_to(np.inf, (len(levels[-1]), self.count))]
         for depth in range(len(own) - 1, 0, -1):
-            below.insert(
-                0, sum_rows(_merged(below[0], own[depth]), levels[depth].parents, len(levels[depth - 1]))
-            )
+            pooled = pooled_variance([below[0], own[depth]])
+            below.insert(0, sum_rows(pooled, levels[depth].parents, len(levels[depth - 1])))
         return below
 
 
@@ -209,7 +207,8 @@ def _sums(design: Design, query: Margin, margin: Margin) -> csr_array:
 
 def _structural_zeros(design: Design, query: Margin) -> Bools:
     """The entries that lie wholly within one structural zero: `(entries,)`."""
-    zeros, schema = np.zeros(query.size, bool), design.pipeline.cells
+    zeros = np.zeros(query.size, bool)
+    schema = design.pipeline.cells
     for rule in design.pipeline.constraints:
         if rule.is_structural_zero:
             chosen = schema.chosen(rule.where or {})
@@ -220,12 +219,6 @@ def _structural_zeros(design: Design, query: Margin) -> Bools:
             if all(values.all() for values in chosen.values()):
                 zeros |= reduce(np.logical_and.outer, inside, np.ones(1, bool)).ravel()
     return zeros
-
-
-def _merged(below: Floats, own: Floats) -> Floats:
-    """The variance of two independent estimates, pooled. Either may be exact or absent."""
-    with np.errstate(divide="ignore"):
-        return np.asarray(1 / (1 / below + 1 / own))
 
 
 def _ratio(part: Floats, whole: Floats) -> Floats:

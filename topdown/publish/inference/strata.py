@@ -2,6 +2,10 @@
 
 Two block groups of 20 blocks each, with no group quarters in any, have estimates of one covariance
 whoever lives there. So a covariance is worked out once for each stratum, and not for each area.
+
+In each stratum, a *direction* of the table is known exactly, measured, or neither. With an invariant total
+and a query by sex, the total is known exactly, women less men is measured, and nothing tells the young from
+the old. That depends on which queries are measured and not on how well, so no rank is decided from weights.
 """
 
 from collections.abc import Sequence
@@ -66,7 +70,7 @@ class Tree:
             below = levels[0]
             levels.insert(0, stratify(level.parents[counted], below.of[counted], len(above), len(below)))
             counted = np.ones(len(above), bool)
-        return Tree(design, geography, tuple(levels), patterns, scale[examples] * 1.0, is_open)
+        return Tree(design, geography, tuple(levels), patterns, scale[examples].astype(np.float64), is_open)
 
 
 def stratify(parents: Ints, children: Ints, count: int, strata: int) -> Strata:
@@ -117,13 +121,6 @@ def _patterns(design: Design, geography: Geography) -> tuple[Bools, Ints]:
     return allowed[examples], patterns[rows]
 
 
-# JOINED: Which directions of an area's table are known exactly, which are measured, and which are neither.
-# JOINED:
-# JOINED: With an invariant total and a query by sex, the total is known exactly, women less men is measured, and
-# JOINED: nothing tells the young from the old.
-# JOINED: That depends on which queries are measured and not on how well, so no rank is ever decided from weights.
-
-
 @dataclass(frozen=True, eq=False)
 class Directions:
     """Projectors `(cases, parts, classes, classes)` for one level, where stratum `k` is case `of[k]`."""
@@ -153,7 +150,8 @@ def find_directions(tree: Tree, measured: Sequence[Sequence[Margin]]) -> list[Di
         parents, children = strata.children.nonzero()
         parents, children = np.divmod(np.unique(parents * np.int64(len(free)) + cases[children]), len(free))
         sets = stratify(parents, children, len(strata), len(free))
-        free, unknown = span(combine(sets.children, free)), _span(combine(sets.children, unknown))
+        free = span(combine(sets.children, free))
+        unknown = _span(combine(sets.children, unknown))
         examples, cases = distinct_rows(_rounded(free, unknown))
         free, unknown_below, cases = free[examples], unknown[examples], cases[sets.of]
         informed_below = free - unknown_below
@@ -163,16 +161,11 @@ def find_directions(tree: Tree, measured: Sequence[Sequence[Margin]]) -> list[Di
     return levels
 
 
-def grams(symmetry: Symmetry, margins: Sequence[Margin]) -> Floats:
-    """The operator QᵀQ of each margin Q."""
-    return np.array([symmetry.gram(margin) for margin in margins]).reshape(-1, *symmetry.shape)
-
-
 def _unseen(symmetry: Symmetry, projectors: Floats, margins: Sequence[Margin]) -> Floats:
     """The projectors on those of the given directions that change none of the margins."""
     if not margins or not projectors.any():
         return projectors
-    seen = span(grams(symmetry, margins).sum(axis=0))
+    seen = span(symmetry.grams(margins).sum(axis=0))
     return span(projectors - span(projectors @ seen @ projectors))
 
 

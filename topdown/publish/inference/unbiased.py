@@ -1,4 +1,8 @@
-"""A margin's unbiased estimates and their standard errors, for any number of groups."""
+"""A margin's unbiased estimates and their standard errors, for any number of groups, a batch at a time.
+
+The upward pass estimates each area from its own subtree. The downward pass shares each parent's further
+correction among its children, by their covariances. Nothing is rounded or kept from going negative.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -27,11 +31,6 @@ from topdown.publish.groups import Groups
 from topdown.publish.inference.direct import Direct
 from topdown.publish.inference.strata import Tree
 from topdown.publish.inference.variances import Entries, add_variances, noise_variances, settled
-
-# JOINED: The best linear unbiased estimate of a margin in any groups of areas, a batch at a time.
-# JOINED:
-# JOINED: The upward pass estimates each area from its own subtree. The downward pass shares each parent's further
-# JOINED: correction among its children, by their covariances. Nothing is rounded or kept from going negative.
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +64,8 @@ class _JointPasses:
 
     def _upward(self, batch: Batch) -> Estimate:
         """The estimates of the batch's areas from their subtrees, summed by parent."""
-        areas, symmetry = self.batched.areas(batch), self.design.symmetry
+        areas = self.batched.areas(batch)
+        symmetry = self.design.symmetry
         if batch.children:
             sums = [self._upward(child) for child in self._children(batch)]
             below = Estimate(*map(np.concatenate, zip(*sums, strict=True)))
@@ -80,7 +80,8 @@ class _JointPasses:
 
     def _downward(self, batch: Batch, above: Floats | None) -> Iterator[_GroupTerms]:
         """`above` is the final estimate of the parent batch."""
-        areas, symmetry = self.batched.areas(batch), self.design.symmetry
+        areas = self.batched.areas(batch)
+        symmetry = self.design.symmetry
         parents = None if above is None else above[areas.parents[0] : areas.parents[-1] + 1]
         if not batch.children:
             yield from self._downward_smallest(areas, parents)
@@ -123,7 +124,8 @@ def _pulls(symmetry: Symmetry, sums: Estimate, parents: Floats | None) -> list[F
     """What each child's covariance, and then its unknown directions, multiply to give its correction."""
     if parents is None:
         return []
-    gap, unknown = parents - sums.mean, span(sums.unknown)
+    gap = parents - sums.mean
+    unknown = span(sums.unknown)
     pull = symmetry.apply(inverse_on(sums.covariance, span(sums.free) - unknown), gap)
     if not unknown.any():
         return [pull]
@@ -162,7 +164,8 @@ class Unbiased:
             with progress("Working out the variances"):
                 variances, representatives = _variances(design, batched, measured, groups, margin, folder)
             uneven = isinstance(design.budget.response, RandomisedResponse)
-            check_disk(folder, 8 * len(groups) * (1 + uneven) * margin.size)
+            arrays = 2 if uneven else 1
+            check_disk(folder, 8 * arrays * len(groups) * margin.size)
             estimates = _zeros(folder / "estimates", len(groups), margin.size)
             excess = _zeros(folder / "excess", len(groups), margin.size) if uneven else None
             with progress("Estimating") as advance:
@@ -172,10 +175,8 @@ class Unbiased:
 
     def read(self, rows: slice) -> tuple[Floats, Floats]:
         """The estimates and standard errors, `(groups, entries)`. NaN is what nothing determines."""
-        estimates, variances = (
-            np.array(self.estimates[rows]),
-            settled(self.variances[rows])[:, self.representatives],
-        )
+        estimates = np.array(self.estimates[rows])
+        variances = settled(self.variances[rows])[:, self.representatives]
         exact = variances == 0
         estimates[exact] = np.rint(estimates[exact]) + 0.0  # Counts are whole, and 0 has no sign.
         if self.excess is not None:

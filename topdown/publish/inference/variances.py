@@ -20,7 +20,7 @@ from topdown.postprocess.estimate.symmetry import Symmetry
 from topdown.publish.groups import Groups
 from topdown.publish.inference.covariances import Intersections, LevelCovariances, downward, upward
 from topdown.publish.inference.direct import Direct
-from topdown.publish.inference.strata import Directions, Tree, distinct, find_directions, grams
+from topdown.publish.inference.strata import Directions, Tree, distinct, find_directions
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,7 +86,7 @@ def _weights(symmetry: Symmetry, cells: Ints) -> csr_array:
     for t in range(parts):
         keys = np.unique(symmetry.keys[t, cells] // size, return_inverse=True)[1]
         held = np.bincount(keys * len(used) + classes, minlength=(keys.max() + 1) * len(used))
-        agreeing = held.reshape(-1, len(used)) * 1.0
+        agreeing = held.reshape(-1, len(used)).astype(np.float64)
         pairs[t] = agreeing.T @ agreeing / symmetry.scale[t][np.ix_(used, used)]
     weights = np.linalg.inv(symmetry.within).round().T @ pairs.reshape(parts, -1)
     part, pair = np.nonzero(abs(weights) > 1e-13 * pairs.max())
@@ -97,7 +97,9 @@ def _weights(symmetry: Symmetry, cells: Ints) -> csr_array:
 _NUMBERS = 4_000_000
 """As many parts are worked on together as keep an array within this many numbers."""
 _GROUPS = 100_000
+"""Groups are intersected with the tree so many at a time, so that memory does not grow with them."""
 _ROUNDING_ERROR = 1e-8
+"""A smaller variance is what floating point leaves of an exact count's."""
 
 
 class Variances:
@@ -149,7 +151,7 @@ class _Jointly:
     def __init__(
         self, design: Design, geography: Geography, names: Sequence[str], margins: Sequence[Margin]
     ) -> None:
-        self._model = Model(Tree.of(design, geography))
+        self._model = _MeasuredTree(Tree.of(design, geography))
         self._entries = Entries.of(design, margins)
         self._names, levels = list(names), design.pipeline.levels
         cut = levels[-2] if geography.aligned else None
@@ -164,7 +166,9 @@ class _Jointly:
         }
 
     def mean(self, noise: Floats) -> dict[str, list[Floats]]:
-        tree, entries, deepest = self._model.tree, self._entries, max(self._depths.values(), default=-1)
+        tree = self._model.tree
+        entries = self._entries
+        deepest = max(self._depths.values(), default=-1)
         sums = {name: np.zeros((1, 2, entries.count)) for name in self._names}
         for parts, covariances in self._model.covariances(entries.parts, noise):
             levels = downward(tree, covariances[: deepest + 1])
@@ -177,14 +181,14 @@ class _Jointly:
         return {name: [each[own] for own in entries.representatives] for name, each in means.items()}
 
 
-class Model:
-    """A tree and its queries."""
+class _MeasuredTree:
+    """A tree and its queries, ready for any amounts of noise."""
 
     def __init__(self, tree: Tree) -> None:
         self.tree, pipeline = tree, tree.design.pipeline
         queries = [list(pipeline.attributes)] if pipeline.privacy.local else pipeline.queries.values()
         self._margins = [pipeline.cells.margin(axes) for axes in queries]
-        self._grams = grams(tree.design.symmetry, self._margins)
+        self._grams = tree.design.symmetry.grams(self._margins)
         self._directions = cache(self._find_directions)
 
     def covariances(
@@ -214,7 +218,7 @@ def noise_variances(design: Design) -> Floats:
 
 def add_variances(tree: Tree, entries: Entries, groups: Groups, sums: Floats) -> None:
     """Add each group's variances to `sums`, `(groups, 2 layers, representatives)`, for `settled`."""
-    for parts, covariances in Model(tree).covariances(entries.parts):
+    for parts, covariances in _MeasuredTree(tree).covariances(entries.parts):
         read = partial(entries.read, parts=parts)
         wholes = [read(level.own) for level in covariances]
         for start in range(0, len(groups), _GROUPS):
