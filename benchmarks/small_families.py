@@ -13,14 +13,13 @@ import numpy as np
 from topdown.common.arrays import Floats
 from topdown.engine import steps
 from topdown.engine.driver import Measured, postprocess
-from topdown.engine.observing import observe
 from topdown.engine.simulation import Simulator
 from topdown.geography.batches import Batch
 from topdown.inputs.geography import read_geography
 from topdown.inputs.records import read_truth
 from topdown.pipeline.design import Design
 from topdown.pipeline.model import load_pipeline
-from topdown.postprocess.estimate.upward import Estimate, Merged
+from topdown.postprocess.estimate.upward import Merged
 
 
 def unbiased_totals(simulator: Simulator, measured: Measured, whole: int) -> Floats:
@@ -28,14 +27,12 @@ def unbiased_totals(simulator: Simulator, measured: Measured, whole: int) -> Flo
     design, batched = simulator.design, simulator.batched
     kept: list[Merged] = []
 
-    def visit(batch: Batch) -> Estimate:
-        facts = measured.facts(batched.areas(batch))
-        own = observe(design, facts.areas, measured.answers(batch))
-        if not batch.children:
-            return steps.estimate_smallest(design, facts, own)
+    def visit(batch: Batch) -> steps.Summed:
         below = [visit(batched.batches[batch.depth + 1][number]) for number in batch.children]
-        sums, merged = steps.estimate_upper(design, facts, own, below)
-        kept.extend([merged] * (batch.depth == 1))
+        facts = measured.facts(batched.areas(batch))
+        sums, known = steps.estimate(design, facts, measured.answers(batch), below)
+        if batch.depth == 1 and known and isinstance(known.core, Merged):
+            kept.append(known.core)
         return sums
 
     for batch in batched.batches[1]:

@@ -3,8 +3,8 @@
 A record is a row of uint32: its value of each attribute, its entry of each query, its core cell, its area.
 Values are numbered through all attributes, and entries through all queries, so that each is one look-up.
 
-Numba does not see that the loops of other modules hold copies of the `inner` functions here. After changing one,
-delete this folder's `__pycache__`.
+Numba does not see that the loops of other modules hold copies of the `inner` functions here. After changing
+one, delete this folder's `__pycache__`.
 
 The random numbers here are quick and repeatable. They guard no secret: the noise is drawn by then.
 """

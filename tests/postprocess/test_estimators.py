@@ -2,13 +2,13 @@
 
 import numpy as np
 import pytest
-from topdown.pipeline.load import load_pipeline
 from worlds import check_tables, make_world
 
 from topdown.engine.simulation import Simulator
 from topdown.inputs.geography import read_geography
 from topdown.inputs.records import read_truth
 from topdown.pipeline.design import Design
+from topdown.pipeline.model import load_pipeline
 from topdown.postprocess.estimators import ESTIMATORS, Full
 
 
