@@ -1,18 +1,14 @@
-import argparse
 from pathlib import Path
 
 import pytest
 
-from topdown.cli import ledger
-from topdown.common.errors import UserError
+from topdown.cli import main
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "ledger-1.db"
 
 
 def show(*options):
-    parser = argparse.ArgumentParser()
-    ledger.configure(parser)
-    ledger.execute(parser.parse_args([str(FIXTURE), *options]))
+    return main(["ledger", str(FIXTURE), *options])
 
 
 def test_it_shows_the_balance_rounded_safely_and_what_no_budget_covers(capsys):
@@ -26,6 +22,6 @@ def test_it_shows_the_balance_rounded_safely_and_what_no_budget_covers(capsys):
 
 
 @pytest.mark.parametrize("delta", ["0", "1", "small", "1e-999999999"])
-def test_a_wrong_delta_is_named(delta):
-    with pytest.raises(UserError, match=f"between 0 and 1, such as 1e-10, not '{delta}'"):
-        show("--delta", delta)
+def test_a_wrong_delta_is_named(delta, capsys):
+    assert show("--delta", delta) == 2
+    assert f"between 0 and 1, such as 1e-10, not '{delta}'" in capsys.readouterr().err

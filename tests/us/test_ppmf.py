@@ -1,11 +1,10 @@
-import argparse
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from topdown.cli import import_
+from topdown.cli import main
 from topdown.common.errors import UserError
 from topdown.pipeline.model import load_pipeline
 from topdown.us.ppmf import import_ppmf
@@ -39,15 +38,14 @@ def test_shuffled_people_of_several_states_give_back_their_counts(tmp_path, seed
     assert pipeline.geography.overlays == ("place", "district") and not pipeline.input.public
 
 
-def test_only_a_public_file_can_do_without_a_list_of_blocks(tmp_path):
+def test_only_a_public_file_can_do_without_a_list_of_blocks(tmp_path, capsys):
     (tmp_path / "in.csv").write_text(HEADER + PERSON + "1,105,686800,1000,0,2,1,1\n")
-    parser = argparse.ArgumentParser()
-    import_.configure(parser)
-    command = ["ppmf", str(tmp_path / "in.csv"), "--out", str(tmp_path / "out")]
-    with pytest.raises(UserError, match=r"which are inhabited.*--blocks.*--public"):
-        import_.execute(parser.parse_args(command))
+    command = ["import", "ppmf", str(tmp_path / "in.csv"), "--out", str(tmp_path / "out")]
+    assert main(command) == 2
+    message = capsys.readouterr().err
+    assert all(words in message for words in ("which are inhabited", "--blocks", "--public"))
     assert not (tmp_path / "out").exists()
-    import_.execute(parser.parse_args([*command, "--public"]))
+    assert main([*command, "--public"]) == 0
     pipeline = load_pipeline(tmp_path / "out" / "pipeline.yaml")
     assert pd.read_parquet(pipeline.input.path).values.tolist() == [["011056868001000", 0, 2, 1, 1, 2]]
     assert pipeline.input.public

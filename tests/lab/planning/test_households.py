@@ -28,8 +28,8 @@ def persons(tmp_path):
 def test_a_query_on_the_households_attribute_has_the_larger_sensitivity(persons):
     result = plan(persons, geography=AREAS)
     assert result.sensitivities["tenure"] == pytest.approx(4 * result.sensitivities["sex"])
-    assert "Sensitivity" in str(result) and not result.warnings
-    assert result.losses.attributes == {} and "sex changes" not in str(result)
+    assert "Sensitivity" in result.text(details=True) and not result.warnings
+    assert result.losses.attributes == {} and "sex changes" not in result.text(details=True)
 
 
 def test_without_the_files_a_plan_says_that_it_overstates_the_noise(persons, tmp_path):

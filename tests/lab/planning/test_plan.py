@@ -102,7 +102,7 @@ def test_the_tables_name_every_level_overlay_and_query_and_obey_no_control_chara
     text = capsys.readouterr().out
     assert re.search(r"query +level0 +level1 +level2 +place\n.*\ntotal( +[\d.]+){4}\n", text)
     assert re.search(r"3 people change at once +18 ", text)
-    assert "\x1b" not in text and "wipe" in text and "Warning" not in text
+    assert "\x1b" not in text and "wipe" in text and text.startswith("Nothing needs attention.")
 
 
 def test_partial_losses_are_those_of_the_2020_certificates():
@@ -162,7 +162,9 @@ def test_aligning_brings_an_overlay_nearer_and_an_empty_one_has_no_figures(world
     plain, aligned = planned(world), planned(world, {"geography.align": ["place"]})
     assert aligned.overlays[0].distance["mean"] < plain.overlays[0].distance["mean"]
     assert aligned.levels[1].measured_areas > aligned.levels[1].areas == plain.levels[1].areas
-    assert (plain.overlays[1].areas, plain.overlays[1].std_errors) == (0, {}) and "nowhere" in str(plain)
+    assert (plain.overlays[1].areas, plain.overlays[1].std_errors) == (0, {}) and "nowhere" in plain.text(
+        details=True
+    )
 
 
 def test_medians_take_their_share(world):
@@ -186,7 +188,7 @@ def test_local_errors_grow_with_the_root_of_the_respondents(world):
     reports = row(one, "level2", "reports")
     assert reports.std_error**2 == pytest.approx(reports.variance)
     assert row(many, "level2", "ab").std_error == pytest.approx(10 * reports.std_error)
-    assert row(many, "level1", "total").std_error == 0 and "one respondent" in str(many)
+    assert row(many, "level1", "total").std_error == 0 and "one respondent" in many.text(details=True)
 
 
 @pytest.mark.parametrize(
@@ -270,3 +272,34 @@ def test_at_the_prompt_a_plan_is_short_and_its_tables_are_data_frames(world):
     assert "&lt;b&gt;" in result._repr_html_() and "<b>" not in result._repr_html_()
     assert result.frames["std_errors"].loc["ab", "level1"] == row(result, "level1", "ab").std_error
     assert result.frames["queries"]["share"].sum() == pytest.approx(1)
+
+
+def test_it_opens_with_warnings_and_declared_tables_and_keeps_the_rest_for_a_flag(world, tmp_path, capsys):
+    world.settings["tables"] = {
+        "T": {"title": "People by b", "by": ["b"], "geographies": ["level1", "place"]}
+    }
+    file = written(world, tmp_path)
+    assert main(["plan", file]) == 0
+    attention, errors, *rest = capsys.readouterr().out.split("\n\n")
+    assert attention.startswith("Needs attention\n- The overlay place")
+    assert re.search(r"table +level1 +place\n.*\nT: People by b( +[\d.]+){2}\n", errors)
+    assert main(["plan", file, "--details"]) == 0
+    details = capsys.readouterr().out
+    for words in "The same guarantee at other deltas", "people change at once":
+        assert words in details and words not in "".join(rest)
+
+
+@pytest.mark.parametrize("method", ["dense", "dealt"])
+def test_a_declared_tables_error_is_that_of_the_cells_that_it_counts(world, method):
+    tables = {
+        "whole": {"by": ["b", "a"]},
+        "part": {"by": ["b"], "where": {"a": [0]}},
+        "rest": {"by": ["a", "b"], "where": {"a": [1, 2]}},
+    }
+    wide = {f"attributes.x{k}": {"from": 1, "to": 50} for k in range(6) if method == "dealt"}
+    result = planned(world, wide | {"tables": tables})
+    assert result.method == method
+    errors = result.frames["tables"]
+    assert errors.loc["whole"].tolist() == pytest.approx(result.frames["std_errors"].loc["ab"].tolist())
+    pooled = (errors.loc["part"] ** 2 + 2 * errors.loc["rest"] ** 2) / 3
+    assert pooled.tolist() == pytest.approx((errors.loc["whole"] ** 2).tolist())

@@ -4,16 +4,25 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
-from topdown.common.arrays import Floats, Ints
+from topdown.common.arrays import Bools, Ints
+from topdown.common.margins import Axis, Margin
+from topdown.common.schema import Schema
 from topdown.geography.overlays import off_spine_distances
 from topdown.geography.tree import Geography
+from topdown.pipeline.crosstabs import Crosstab
 from topdown.pipeline.design import Design
 from topdown.pipeline.determined import Determined
 from topdown.privacy.proposal import Query
 from topdown.publish.inference.variances import Variances
+
+_LEAST_WEIGHT = 0.02
+"""A measurement with less than this weight in its own estimate hardly changes any estimate."""
+_NOTABLE_SHARE = 0.01
+"""A smaller share of the budget is not worth a warning."""
 
 
 @dataclass(frozen=True)
@@ -44,28 +53,77 @@ class Overlay:
     std_errors: dict[str, float | None]
 
 
-def find_errors(design: Design, geography: Geography, scale: float) -> tuple[list[LevelQuery], list[Overlay]]:
-    """Every query in every level and overlay. The estimate's variances are multiplied by `scale`."""
-    pipeline = design.pipeline
-    margins = {name: pipeline.cells.margin(axes) for name, axes in pipeline.queries.items()}
+@dataclass(frozen=True)
+class DeclaredTable:
+    """`std_errors` are by geography, as root mean squares over areas and entries, or None where unknown."""
+
+    table: str
+    title: str | None
+    std_errors: dict[str, float | None]
+
+
+class Accuracy(NamedTuple):
+    tables: list[DeclaredTable]
+    queries: list[LevelQuery]
+    overlays: list[Overlay]
+
+
+def find_errors(design: Design, geography: Geography, scale: float) -> Accuracy:
+    """Of the declared tables, and of every query everywhere. Variances are multiplied by `scale`."""
+    pipeline, schema = design.pipeline, design.pipeline.cells
+    margins = {name: schema.margin(axes) for name, axes in pipeline.queries.items()}
     margins |= {query.name: query.margin for query in design.budget.levels[-1]}  # The local model's own.
-    variances = Variances(design, geography, pipeline.geographies, list(margins.values())).mean()
-    errors = {
-        name: {query: _root(each, scale) for query, each in zip(margins, own, strict=True)}
-        for name, own in variances.items()
+    declared = {
+        name: margin_of(schema, Crosstab.of(schema, table.by, table.where))
+        for name, table in pipeline.tables.items()
     }
+    every = [*margins.values(), *(margin for margin, _ in declared.values())]
+    distinct = {_grouping(margin): margin for margin in every}
+    means = Variances(design, geography, pipeline.geographies, list(distinct.values())).mean()
+    variances = {place: dict(zip(distinct, own, strict=True)) for place, own in means.items()}
+
+    def std_error(place: str, margin: Margin, entries: Bools | slice = slice(None)) -> float | None:
+        own = variances[place][_grouping(margin)][entries]
+        return math.sqrt(scale * own.mean()) if np.isfinite(own).all() else None
+
     queries = []
     for level, own in zip(pipeline.levels, design.budget.levels, strict=True):
         measured = {query.name: query for query in own}
         for name in dict.fromkeys([*pipeline.queries, *measured]):
-            queries.append(_level_query(level, name, errors[level][name], measured.get(name)))
+            queries.append(_level_query(level, name, std_error(level, margins[name]), measured.get(name)))
     overlays = []
     for name in pipeline.geography.overlays:
         distances = off_spine_distances(geography, name)[1]
         distance = _summary(distances) if len(distances) else {}
-        shown = {query: errors[name][query] for query in pipeline.queries if len(distances)}
-        overlays.append(Overlay(name, len(distances), name in pipeline.geography.align, distance, shown))
-    return queries, overlays
+        errors = {query: std_error(name, margins[query]) for query in pipeline.queries if len(distances)}
+        overlays.append(Overlay(name, len(distances), name in pipeline.geography.align, distance, errors))
+    empty = {each.overlay for each in overlays if not each.areas}
+    tables = []
+    for name, table in pipeline.tables.items():
+        places = [place for place in table.geographies or pipeline.geographies if place not in empty]
+        errors = {place: std_error(place, *declared[name]) for place in places}
+        tables.append(DeclaredTable(name, table.title, errors))
+    return Accuracy(tables, queries, overlays)
+
+
+def margin_of(schema: Schema, table: Crosstab) -> tuple[Margin, Bools]:
+    """The table as a margin of all cells, and which of the margin's entries are the table's.
+
+    An axis has a further, last value for the cells that the table leaves out, if there are any.
+    """
+    axes, counted = [], np.ones(1, bool)
+    for attribute, groups in table.groups.items():
+        left_out = len(groups)
+        values, codes = np.unique(np.where(groups < 0, left_out, groups), return_inverse=True)
+        name = schema.attributes[attribute].name
+        axes.append(Axis(name, tuple(range(len(values))), attribute, tuple(codes.tolist())))
+        counted = np.outer(counted, values != left_out).ravel()
+    return Margin(tuple(axes), schema.shape), counted
+
+
+def _grouping(margin: Margin) -> tuple[object, ...]:
+    """Equal for margins that differ only in their names, as a table does from its own query."""
+    return tuple((axis.attribute, axis.codes) for axis in margin.axes)
 
 
 def _summary(distances: Ints) -> dict[str, float]:
@@ -83,10 +141,6 @@ def _level_query(level: str, name: str, error: float | None, query: Query | None
     return LevelQuery(
         level, name, noise.variance, error, float(query.share), noise.name, str(noise.parameter)
     )
-
-
-def _root(variances: Floats, scale: float) -> float | None:
-    return math.sqrt(scale * variances.mean()) if np.isfinite(variances).all() else None
 
 
 def overlay_advice(determined: Determined, overlays: Sequence[Overlay]) -> Iterator[str]:
@@ -123,12 +177,8 @@ def _tables(names: Sequence[str]) -> str:
     return f"the table {names[0]}" if len(names) == 1 else f"the tables {', '.join(names)}"
 
 
-_LEAST_WEIGHT = 0.02
-"""A measurement with less than this weight in its own estimate hardly changes any estimate."""
-_NOTABLE_SHARE = 0.01
-
-
 def find_waste(design: Design, geography: Geography, queries: Sequence[LevelQuery]) -> list[str]:
+    """Warnings of budget that buys nothing or next to nothing, and of queries that nothing determines."""
     warnings = [] if design.budget.response else [*_exact(design, queries), *_outweighed(queries)]
     if design.budget.pure:
         warnings += _repeated(design, geography)

@@ -48,16 +48,18 @@ def find_losses(design: Design, groups: Sequence[int]) -> Losses:
     movable = pipeline.levels[:-1] if unit.record == "person" or unit.protect == "household" else []
     changeable = pipeline.attributes if unit.record == "person" else {}
     return Losses(
-        _curve(design, every),
-        {name: _loss(design, level) for name, level in zip(pipeline.levels, drawn, strict=True)},
-        {name: _within(design, drawn, depth) for depth, name in enumerate(movable)},
-        {name: _attribute(design, every, number) for number, name in enumerate(changeable)},
-        {
-            size: _of(design, size * budget.epsilon if budget.pure else size**2 * budget.rho)
-            for size in groups
-        },
-        _neighbours(design, every),
+        curve=_curve(design, every),
+        levels={name: _loss(design, level) for name, level in zip(pipeline.levels, drawn, strict=True)},
+        within={name: _within(design, drawn, depth) for depth, name in enumerate(movable)},
+        attributes={name: _attribute(design, every, number) for number, name in enumerate(changeable)},
+        groups={size: _group(design, size) for size in groups},
+        neighbours=_neighbours(design, every),
     )
+
+
+def _group(design: Design, size: int) -> Loss:
+    budget = design.budget
+    return _of(design, size * budget.epsilon if budget.pure else size**2 * budget.rho)
 
 
 def _within(design: Design, drawn: Sequence[Sequence[Query]], depth: int) -> Loss | None:
@@ -110,6 +112,7 @@ def _curve(design: Design, queries: Sequence[Query]) -> list[dict[str, float]]:
     curve = []
     for delta in sorted({*_DELTAS, budget.delta}, reverse=True):
         bounds = [epsilon_for(rho, delta)] if delta else []
-        bounds += [budget.epsilon] * (delta >= budget.delta)
+        if delta >= budget.delta:
+            bounds.append(budget.epsilon)
         curve.append({"delta": float(delta), "epsilon": round_up(min(bounds))})
     return curve

@@ -20,10 +20,13 @@ from topdown.release.reader import Release
 _REFERENCE_SECONDS = 0.025
 """What `_sample_work` takes on the machine on which the costs were measured."""
 _SAMPLES = 7
+"""Their median is not moved by a few that were interrupted."""
 _COMPILING_SECONDS = 9
 """For the loops of least squares and rounding, and as much again for those of dealing."""
-_LEAST_PART, _HOUSEHOLD = 0.1, 3
-"""The part of a source that a tie with a `where` may keep, and the persons that a household stands for."""
+_LEAST_PART = 0.1
+"""The part of its source that a tie with a `where` may keep."""
+_HOUSEHOLD = 3
+"""The persons that a household stands for."""
 _VARIETY = 3
 """Records may fill so many times more cells, or fewer, than a census's do."""
 _MODEL_ERROR = 1.3
@@ -53,8 +56,9 @@ def find_needs(
 ) -> Needs:
     """`workers` and `records` are None where the user has not said."""
     fewest, most = (records, records) if records else _records(design, batched, earlier)
-    inputs = (fewest, 1 / _VARIETY), (math.sqrt(fewest * most), 1), (most, _VARIETY)
-    low, middle, high = (estimate_costs(design, batched, *each) for each in inputs)
+    low = estimate_costs(design, batched, fewest, 1 / _VARIETY)
+    middle = estimate_costs(design, batched, math.sqrt(fewest * most), 1)
+    high = estimate_costs(design, batched, most, _VARIETY)
     workers = processes_for(estimate_costs(design, batched), workers)  # As `run` decides it.
     slowness, compiling = machine_slowness(), _compiling_seconds(design)
     least, likely, longest = (slowness * (each.seconds(workers) + compiling) for each in (low, middle, high))

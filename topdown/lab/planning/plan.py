@@ -24,7 +24,7 @@ from topdown.inputs.geography import read_geography
 from topdown.lab.planning.accuracy import find_errors, find_waste, overlay_advice
 from topdown.lab.planning.losses import find_losses
 from topdown.lab.planning.needs import find_needs
-from topdown.lab.planning.result import Level, Median, Plan, Sum
+from topdown.lab.planning.result import Plan, PlannedLevel, PlannedMedian, PlannedSum
 from topdown.pipeline.design import Design
 from topdown.pipeline.model import PipelineSource, load_pipeline
 from topdown.pipeline.rules import Facts
@@ -37,44 +37,9 @@ from topdown.release.borrowing import borrowed_answers
 from topdown.release.determination import refuse_wrong_figures, tied_parts, with_ties
 from topdown.release.reader import Release
 
-_AREAS = 4096
-
-
-def check_ledger(design: Design, earlier: list[Release]) -> None:
-    private = all(release.private for release in earlier)
-    ancestry.check_ledger(design, secrets.token_hex(16), Path("this release").absolute(), private)
-
-
-def check_rules(design: Design, batched: BatchedGeography, earlier: list[Release]) -> None:
-    """Refuse bounds and ties that no table can meet in some smallest area, whatever the invariants are."""
-    if earlier:
-        borrowed = borrowed_answers(design.rules, batched.geography, earlier)
-        for batch in batched.batches[-1]:
-            _check(design, batched.areas(batch), borrowed(batch))
-    elif design.rules.bounded:
-        areas = alike_bounds(design, batched.geography)[0]
-        for start in range(0, len(areas), _AREAS):
-            rows = areas.table[start : start + _AREAS]
-            _check(
-                design, Areas(replace(areas.batch, stop=len(rows)), rows), np.zeros((len(rows), 0), np.int64)
-            )
-
-
-def _check(design: Design, areas: Areas, borrowed: Ints) -> None:
-    rules, rows = design.rules, design.rows[-1]
-    public = list(takewhile(lambda rule: not rule.exact or rule in rules.ties, rules.levels[-1]))
-    unknown = np.zeros((len(areas), sum(each.size for each in rules.invariants[-1].values())), np.int64)
-    values, nothing = rules.values(Facts(areas, unknown, borrowed)), np.zeros((len(areas), 0))
-    first = replace(rows, steps=rows.steps[: len(public)])
-    failed = first.bound(Bounds(nothing, nothing), values[: len(public)])[1]
-    for area in np.flatnonzero(failed >= 0)[:1].tolist():
-        raise UserError(
-            f"{public[failed[area]].name} cannot be met in {design.pipeline.levels[-1]} {areas.ids[area]}, "
-            "given the other rules, whatever the input"
-        )
-
-
 GROUPS = (2, 4, 10)
+_AREAS_AT_ONCE = 4096
+"""The rules are checked for so many areas together, which bounds the memory."""
 
 
 def plan(
@@ -96,20 +61,23 @@ def plan(
     design = Design.of(with_headings(load_pipeline(pipeline, overrides, geography=geography)))
     _check_options(design, workers, groups, respondents, records)
     earlier = [Release.open(each.release) for each in design.rules.borrowed]
-    check_ledger(design, earlier)
+    _check_ledger(design, earlier)
     with progress("Reading the geography"):
         batched = design.batched(read_geography(design.pipeline))
-    check_rules(design, batched, earlier)
+    _check_rules(design, batched, earlier)
     determined = with_ties(design, batched.geography, tied_parts(design, batched.geography, earlier))
     refuse_unfit_sums(design, batched.geography, determined)
     refuse_wrong_figures(determined, earlier)
     smallest = len(batched.geography.table)
     with progress("Working out the variances"), thread_pools().limit(limits=1):
-        queries, overlays = find_errors(design, batched.geography, (respondents or smallest) / smallest)
+        tables, queries, overlays = find_errors(
+            design, batched.geography, (respondents or smallest) / smallest
+        )
     return Plan(
         privacy=statement_for(design, earlier),
         cells=design.pipeline.cells.size,
         levels=_levels(design, batched),
+        tables=tables,
         queries=queries,
         overlays=overlays,
         medians=_medians(design),
@@ -161,9 +129,45 @@ def _check_options(
         raise UserError("--respondents needs privacy.neighbours: local; other noise does not depend on it")
 
 
-def _levels(design: Design, batched: BatchedGeography) -> list[Level]:
+def _check_ledger(design: Design, earlier: list[Release]) -> None:
+    private = all(release.private for release in earlier)
+    ancestry.check_ledger(design, secrets.token_hex(16), Path("this release").absolute(), private)
+
+
+def _check_rules(design: Design, batched: BatchedGeography, earlier: list[Release]) -> None:
+    """Refuse bounds and ties that no table can meet in some smallest area, whatever the invariants are."""
+    if earlier:
+        borrowed = borrowed_answers(design.rules, batched.geography, earlier)
+        for batch in batched.batches[-1]:
+            _check_areas(design, batched.areas(batch), borrowed(batch))
+    elif design.rules.bounded:
+        areas = alike_bounds(design, batched.geography)[0]
+        for start in range(0, len(areas), _AREAS_AT_ONCE):
+            rows = areas.table[start : start + _AREAS_AT_ONCE]
+            _check_areas(
+                design, Areas(replace(areas.batch, stop=len(rows)), rows), np.zeros((len(rows), 0), np.int64)
+            )
+
+
+def _check_areas(design: Design, areas: Areas, borrowed: Ints) -> None:
+    rules, rows = design.rules, design.rows[-1]
+    public = list(takewhile(lambda rule: not rule.exact or rule in rules.ties, rules.levels[-1]))
+    unknown = np.zeros((len(areas), sum(each.size for each in rules.invariants[-1].values())), np.int64)
+    values = rules.values(Facts(areas, unknown, borrowed))
+    nothing = np.zeros((len(areas), 0))
+    first = replace(rows, steps=rows.steps[: len(public)])
+    failed = first.bound(Bounds(nothing, nothing), values[: len(public)])[1]
+    if (failed >= 0).any():
+        area = int(np.argmax(failed >= 0))
+        raise UserError(
+            f"{public[failed[area]].name} cannot be met in {design.pipeline.levels[-1]} {areas.ids[area]}, "
+            "given the other rules, whatever the input"
+        )
+
+
+def _levels(design: Design, batched: BatchedGeography) -> list[PlannedLevel]:
     return [
-        Level(
+        PlannedLevel(
             level.name,
             len(batched.geography.official(depth)[0]),
             len(level),
@@ -173,19 +177,21 @@ def _levels(design: Design, batched: BatchedGeography) -> list[Level]:
     ]
 
 
-def _medians(design: Design) -> list[Median]:
+def _medians(design: Design) -> list[PlannedMedian]:
     """A median's last axis is its attribute."""
     return [
-        Median(level, _axes(query)[-1], *_terms(query), _axes(query)[:-1])
+        PlannedMedian(level, _axes(query)[-1], *_terms(query), _axes(query)[:-1])
         for level, queries in zip(design.pipeline.levels, design.budget.medians, strict=True)
         for query in queries
     ]
 
 
-def _sums(design: Design) -> list[Sum]:
+def _sums(design: Design) -> list[PlannedSum]:
     units = {name: float(each.unit) for name, each in (design.pipeline.sums or {}).items()}
     return [
-        Sum(level, query.name, *_terms(query), _axes(query), units[query.name] * query.noise.variance**0.5)
+        PlannedSum(
+            level, query.name, *_terms(query), _axes(query), units[query.name] * query.noise.variance**0.5
+        )
         for level, queries in zip(design.pipeline.levels, design.budget.sums, strict=True)
         for query in queries
     ]

@@ -2,21 +2,24 @@
 
 import math
 import textwrap
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import pandas as pd
 
 from topdown.common.terminal import Displayed, printable, table
-from topdown.lab.planning.accuracy import LevelQuery, Overlay, percent
+from topdown.lab.planning.accuracy import DeclaredTable, LevelQuery, Overlay, percent
 from topdown.lab.planning.losses import Loss, Losses
 from topdown.lab.planning.needs import Needs
 from topdown.privacy.accounting import figure
 from topdown.release import wording
 
-_WIDTH, _MARGIN = 100, 12
-_RELATIONS = {
+_WIDTH = 100
+_LABEL_WIDTH = 12
+_TITLE_WIDTH = 45
+"""A longer title is cut, to leave room for the figures."""
+_CHANGES = {
     "local": "one {} is replaced in the same area",
     "replace": "one {} is replaced",
     "add-remove": "one {} is added or removed",
@@ -25,192 +28,8 @@ _RELATIONS = {
 _METHODS = {"dense": "the whole table is fitted", "dealt": "the core is fitted and records are dealt"}
 
 
-def text(plan: "Plan") -> str:
-    sections = _summary, _levels, _shares, _noise, _errors, _overlays, _others, _losses, _curve, _warnings
-    return "\n\n".join(filter(None, (section(plan) for section in sections)))
-
-
-def heading(plan: "Plan") -> str:
-    """A few lines to stand above the standard errors."""
-    lines, count = _facts(plan), len(plan.warnings)
-    shown = [f"{key}: {lines[key]}" for key in ("Budget", "With ties", "Invariants", "Time") if key in lines]
-    if count:
-        shown.append(f"Warning{f' (1 of {count})' * (count > 1)}: {plan.warnings[0]}.")
-    return "\n".join([*shown, "Standard errors follow. print() shows the whole plan."])
-
-
-def _facts(plan: "Plan") -> dict[str, str]:
-    privacy, costs = plan.privacy, plan.costs
-    invariants, records = wording.invariants(privacy), privacy["records_per_person"]
-    mechanism = next(each.mechanism for each in plan.queries if each.share)
-    lines = {"Budget": wording.budget_text(privacy)}
-    if combined := privacy.get("combined"):
-        lines["With ties"] = f"{'' if combined['complete'] else 'at least '}{wording.budget_text(combined)}"
-    unit = f", of one {privacy['protect']}" + f" with up to {records} records" * (records > 1)
-    unit += (
-        f"; at most {privacy['max_persons']} persons of a household count" if "max_persons" in privacy else ""
-    )
-    least, most = costs.seconds_range
-    time = f"about {_duration(costs.seconds)} with {costs.workers} worker{'s' * (costs.workers > 1)}"
-    return lines | {
-        "Neighbours": privacy["neighbours"] + unit,
-        "Invariants": f"{', '.join(invariants)} (exact, outside the guarantee)" if invariants else "none",
-        "Method": f"{plan.method}: {_METHODS[plan.method]}, because {plan.method_reason}",
-        "Noise": f"{mechanism}; {costs.noisy_values:,} values, for {plan.cells:,} cells an area",
-        "Time": f"{time}; from {_duration(least)} to {_duration(most)}, depending on the input",
-        "Memory": f"about {_size(costs.memory_bytes)}",
-        "Disk": f"about {_size(costs.disk_bytes)}, of which the release keeps {_size(costs.release_bytes)}",
-    }
-
-
-def _summary(plan: "Plan") -> str:
-    lines = (f"{title:<{_MARGIN}}{printable(text)}" for title, text in _facts(plan).items())
-    return "\n".join(textwrap.fill(line, _WIDTH, subsequent_indent=" " * _MARGIN) for line in lines)
-
-
-def _levels(plan: "Plan") -> str:
-    others = {name: own for name, own in (("medians", plan.medians), ("sums", plan.sums)) if own}
-    rows = [
-        [
-            each.level,
-            f"{each.areas:,}" + f" in {each.measured_areas:,} pieces" * (each.measured_areas > each.areas),
-            _share(each.share),
-            *(_share(sum(q.share for q in own if q.level == each.level)) for own in others.values()),
-            *_loss(plan.losses.levels[each.level]),
-        ]
-        for each in plan.levels
-    ]
-    return _table("Budget by level", ["level", "areas", "tables", *others, "rho", "epsilon"], rows)
-
-
-def _others(plan: "Plan") -> str:
-    def by(axes: list[str]) -> str:
-        return f" by {', '.join(axes)}" if axes else ""
-
-    rows = [[f"median {q.attribute}{by(q.by)}", q.level, _share(q.share), "-"] for q in plan.medians]
-    rows += [[f"sum {q.sum}{by(q.by)}", q.level, _share(q.share), _number(q.noise)] for q in plan.sums]
-    title = "Medians and sums"
-    note = "\nA mean's noise is about its sum's, divided by the number of records in it." * bool(plan.sums)
-    return (
-        _table(title, ["of", "level", "share", "standard deviation of the noise"], rows) + note
-        if rows
-        else ""
-    )
-
-
-def _shares(plan: "Plan") -> str:
-    return _by_query(plan, "Share of the budget", lambda each: _share(each.share))
-
-
-def _noise(plan: "Plan") -> str:
-    title = "Standard deviation of the noise" + ", for one respondent" * bool(plan.respondents)
-    noise = _by_query(
-        plan, title, lambda each: _number(max(each.variance or 0, 1e-300) ** 0.5) if each.share else "-"
-    )
-    if len(set(plan.sensitivities.values())) < 2:
-        return noise
-    rows = [[name, _number(sensitivity)] for name, sensitivity in plan.sensitivities.items()]
-    title = f"Sensitivity (how far one {plan.privacy['protect']} can move a query; the noise grows with it)"
-    return f"{_table(title, ['query', 'L2' if plan.privacy['delta'] else 'L1'], rows)}\n\n{noise}"
-
-
-def _errors(plan: "Plan") -> str:
-    title = "Standard error of the unbiased estimate (root mean square over areas and entries)"
-    title += f", for {plan.respondents:,} respondents" if plan.respondents else ""
-    errors = _by_query(plan, title, lambda each: _number(each.std_error), plan.overlays)
-    return (
-        errors
-        + "\nDealing adds an error of its own, which no budget removes. It shows where these are under 1."
-        * (plan.method == "dealt")
-    )
-
-
-def _by_query(
-    plan: "Plan", title: str, show: Callable[[LevelQuery], str], overlays: Sequence[Overlay] = ()
-) -> str:
-    """A row for each query, and a column for each level and overlay. Empty ones are left out."""
-    cells = {(each.query, each.level): show(each) for each in plan.queries}
-    for each in overlays:
-        cells |= {(query, each.overlay): _number(error) for query, error in each.std_errors.items()}
-    filled = [key for key, text in cells.items() if text != "-"]
-    queries = [query for query in dict(cells.keys()) if query in dict(filled)]
-    names = list(dict.fromkeys(name for _, name in filled))
-    rows = [[query, *(cells.get((query, name), "-") for name in names)] for query in queries]
-    return _table(title, ["query", *names], rows)
-
-
-def _overlays(plan: "Plan") -> str:
-    keys = ["mean", "median", "max"]
-    rows = [
-        [
-            each.overlay + " (aligned)" * each.aligned,
-            f"{each.areas:,}",
-            *(f"{each.distance[key]:,.1f}".removesuffix(".0") if each.areas else "-" for key in keys),
-        ]
-        for each in plan.overlays
-    ]
-    title = "Distance from the hierarchy (the fewest measured areas to add or subtract to form an area)"
-    return _table(title, ["overlay", "areas", *keys], rows) if rows else ""
-
-
-def _losses(plan: "Plan") -> str:
-    losses, declared = plan.losses, plan.privacy["neighbours"]
-    unit = plan.privacy["protect"]
-    units = "people" if unit == "person" else "households"
-    changes = {
-        _RELATIONS[name].format(unit) + " (declared)" * (name == declared): loss
-        for name, loss in losses.neighbours.items()
-    }
-    changes |= {f"one person's {name} changes": loss for name, loss in losses.attributes.items()}
-    changes |= {f"one {unit} moves within one {name}": loss for name, loss in losses.within.items()}
-    changes |= {f"{size:,} {units} change at once": loss for size, loss in losses.groups.items()}
-    rows = [[change, *_loss(loss)] for change, loss in changes.items()]
-    title = "Privacy loss, apart from the exact disclosures" + " and the ties" * ("combined" in plan.privacy)
-    shown = _table(title, ["if", "rho", "epsilon"], rows)
-    return shown + "\nThere is no bound on a change that an exact count shows." * (None in changes.values())
-
-
-def _curve(plan: "Plan") -> str:
-    curve = plan.losses.curve
-    rows = [["epsilon", *(figure(point["epsilon"]) for point in curve)]]
-    title = "The same guarantee at other deltas" + ", apart from the ties" * ("combined" in plan.privacy)
-    return _table(title, ["delta", *(f"{p['delta']:g}" for p in curve)], rows)
-
-
-def _warnings(plan: "Plan") -> str:
-    texts = (f"Warning: {printable(each)}." for each in plan.warnings)
-    return "\n".join(textwrap.fill(text, _WIDTH, subsequent_indent="  ") for text in texts)
-
-
-def _table(title: str, headings: list[str], rows: Iterable[list[str]]) -> str:
-    return f"{title}\n{table(rows, headings, right_from=1)}"
-
-
-def _loss(loss: Loss | None) -> list[str]:
-    return [figure(loss.rho), figure(loss.epsilon)] if loss else ["no bound"] * 2
-
-
-def _share(share: float) -> str:
-    return percent(share) if share else "-"
-
-
-def _number(number: float | None) -> str:
-    if not number:
-        return "unknown" if number is None else "exact"
-    return "<0.01" if number < 0.01 else f"{number:,.{max(0, 2 - math.floor(math.log10(number)))}f}"
-
-
-def _duration(seconds: float) -> str:
-    unit, length = ("s", 1) if seconds < 120 else ("min", 60) if seconds < 7200 else ("h", 3600)
-    return f"{max(seconds / length, 1):,.0f} {unit}"
-
-
-def _size(size: int) -> str:
-    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{math.ceil(size / 2**20)} MiB"
-
-
 @dataclass(frozen=True)
-class Level:
+class PlannedLevel:
     """`measured_areas` are more than the official `areas` where `align` cuts them. `share` is the tables'."""
 
     level: str
@@ -220,7 +39,7 @@ class Level:
 
 
 @dataclass(frozen=True)
-class Median:
+class PlannedMedian:
     level: str
     attribute: str
     share: float
@@ -230,7 +49,7 @@ class Median:
 
 
 @dataclass(frozen=True)
-class Sum:
+class PlannedSum:
     """`noise` is the standard deviation of what is added to one entry, in the units of the input's column."""
 
     level: str
@@ -244,14 +63,15 @@ class Sum:
 
 @dataclass(frozen=True, repr=False)
 class Plan(Displayed):
-    """docs/plan.md describes each field. Printed, it is a few tables."""
+    """The manual describes each field. Printed, it opens with the warnings and the expected errors."""
 
     privacy: dict[str, Any]
     cells: int
-    levels: list[Level]
+    levels: list[PlannedLevel]
+    tables: list[DeclaredTable]
     queries: list[LevelQuery]
     overlays: list[Overlay]
-    medians: list[Median]
+    medians: list[PlannedMedian]
     losses: Losses
     respondents: int | None
     costs: Needs
@@ -259,7 +79,7 @@ class Plan(Displayed):
     method: str
     """`dense` or `dealt`."""
     method_reason: str
-    sums: list[Sum]
+    sums: list[PlannedSum]
     sensitivities: dict[str, float]
     """Of each query: its L1 sensitivity if the budget is pure, and otherwise its L2 sensitivity."""
 
@@ -269,17 +89,274 @@ class Plan(Displayed):
 
     @property
     def frames(self) -> dict[str, pd.DataFrame]:
-        """`levels`, `queries`, `overlays`, `medians` and `sums` as DataFrames, and the `std_errors`."""
+        """The lists as DataFrames, and the standard errors: `std_errors` by query, `tables` by table."""
         names = "levels", "queries", "overlays", "medians", "sums"
         frames = {name: pd.json_normalize(list(map(asdict, getattr(self, name)))) for name in names}
         errors: dict[str, dict[str, float | None]] = {}
         for each in self.queries:
             errors.setdefault(each.level, {})[each.query] = each.std_error
         errors |= {each.overlay: each.std_errors for each in self.overlays}
-        return frames | {"std_errors": pd.DataFrame(errors, dtype=float).rename_axis("query")}
+        frames["std_errors"] = pd.DataFrame(errors, dtype=float).rename_axis("query")
+        rows, index = [each.std_errors for each in self.tables], [each.table for each in self.tables]
+        frames["tables"] = pd.DataFrame(rows, index, list(errors), dtype=float).rename_axis("table")
+        return frames
+
+    def text(self, details: bool = False) -> str:
+        """What the command prints, with or without `--details`."""
+        sections = [_attention, _expected_errors, _medians_and_sums, _summary, _levels, _shares]
+        if details:
+            sections += [_method, _sensitivities, _noise, _query_errors, _overlays, _losses, _curve]
+        parts = [section(self) for section in sections]
+        if not details:
+            parts.append("--details adds the noise, and the privacy loss at other deltas and for groups.")
+        return "\n\n".join(filter(None, parts))
 
     def __str__(self) -> str:
-        return text(self)
+        return self.text()
 
     def _brief(self) -> tuple[str, pd.DataFrame]:
-        return heading(self), self.frames["std_errors"].reset_index(allow_duplicates=True)
+        lines, facts = [], _facts(self)
+        if self.warnings:
+            lines.append(f"Needs attention (1 of {len(self.warnings)}): {self.warnings[0]}.")
+        lines += [f"{key}: {facts[key]}" for key in ("Budget", "With ties", "Exact", "Time") if key in facts]
+        lines.append("Standard errors follow. print() shows more.")
+        errors = self.frames["tables" if self.tables else "std_errors"]
+        return "\n".join(lines), errors.reset_index(allow_duplicates=True)
+
+
+def _attention(plan: Plan) -> str:
+    if not plan.warnings:
+        return "Nothing needs attention."
+    return "\n".join(["Needs attention", *(_wrapped(f"- {each}.", indent=2) for each in plan.warnings)])
+
+
+def _expected_errors(plan: Plan) -> str:
+    """Of the declared tables. With none, the queries say what is wanted."""
+    if plan.tables:
+        places = [*(each.level for each in plan.levels), *(each.overlay for each in plan.overlays)]
+        cells = {
+            (_title(each), place): _number(each.std_errors[place]) if place in each.std_errors else "-"
+            for each in plan.tables
+            for place in places
+        }
+    else:
+        cells = _query_error_cells(plan)
+    title = "Expected error of one count"
+    if plan.respondents:
+        title += f", for {plan.respondents:,} respondents"
+    notes = [
+        "These are standard errors of the unbiased estimate. A large count is within twice this of the truth "
+        "about 19 times in 20. Counts near zero are usually nearer, but tend to be too high."
+    ]
+    if "unknown" in cells.values():
+        notes.append("Where it is unknown, what this release measures gives no estimate of some count.")
+    if plan.method == "dealt":
+        notes.append(
+            "Dealing adds an error of its own, which no budget removes. It shows where these are under 1."
+        )
+    return _grid(title, "table" if plan.tables else "query", cells, notes)
+
+
+def _title(declared: DeclaredTable) -> str:
+    if not declared.title:
+        return declared.table
+    title = declared.title if len(declared.title) <= _TITLE_WIDTH else f"{declared.title[:_TITLE_WIDTH]}..."
+    return f"{declared.table}: {title}"
+
+
+def _query_error_cells(plan: Plan) -> dict[tuple[str, str], str]:
+    cells = _by_level(plan, lambda each: _number(each.std_error))
+    for each in plan.overlays:
+        cells |= {(query, each.overlay): _number(error) for query, error in each.std_errors.items()}
+    return cells
+
+
+def _by_level(plan: Plan, show: Callable[[LevelQuery], str]) -> dict[tuple[str, str], str]:
+    return {(each.query, each.level): show(each) for each in plan.queries}
+
+
+def _medians_and_sums(plan: Plan) -> str:
+    def by(axes: list[str]) -> str:
+        return f" by {', '.join(axes)}" if axes else ""
+
+    rows = [[f"median {q.attribute}{by(q.by)}", q.level, _share(q.share), "-"] for q in plan.medians]
+    rows += [[f"sum {q.sum}{by(q.by)}", q.level, _share(q.share), _number(q.noise)] for q in plan.sums]
+    notes = (
+        ["A mean's noise is about its sum's, divided by the number of records in it."] if plan.sums else []
+    )
+    return _table(
+        "Medians and sums", ["of", "level", "share", "standard deviation of the noise"], rows, notes
+    )
+
+
+def _facts(plan: Plan) -> dict[str, str]:
+    privacy, costs = plan.privacy, plan.costs
+    facts = {"Budget": wording.budget_text(privacy)}
+    if combined := privacy.get("combined"):
+        facts["With ties"] = f"{'' if combined['complete'] else 'at least '}{wording.budget_text(combined)}"
+    change = _CHANGES[privacy["neighbours"]].format(privacy["protect"])
+    facts["Guarantee"] = f"covers a change in which {change}"
+    if privacy["records_per_person"] > 1:
+        facts["Guarantee"] += f", with up to {privacy['records_per_person']} records"
+    if "max_persons" in privacy:
+        facts["Guarantee"] += f"; at most {privacy['max_persons']} persons of a household count"
+    invariants = wording.invariants(privacy)
+    workers = "1 worker" if costs.workers == 1 else f"{costs.workers} workers"
+    likely = _duration(costs.seconds)
+    least, most = map(_duration, costs.seconds_range)
+    return facts | {
+        "Exact": f"{', '.join(invariants)} (no noise, so outside the guarantee)" if invariants else "nothing",
+        "Time": f"about {likely} with {workers}; from {least} to {most}, depending on the input",
+        "Memory": f"about {_size(costs.memory_bytes)}",
+        "Disk": f"about {_size(costs.disk_bytes)}, of which the release keeps {_size(costs.release_bytes)}",
+    }
+
+
+def _summary(plan: Plan) -> str:
+    return _labelled(_facts(plan))
+
+
+def _method(plan: Plan) -> str:
+    mechanism = next(each.mechanism for each in plan.queries if each.share)
+    noise = str(mechanism).replace("_", " ").replace("gaussian", "Gaussian")
+    return _labelled(
+        {
+            "Method": f"{plan.method}: {_METHODS[plan.method]}, because {plan.method_reason}",
+            "Noise": f"{noise}; {plan.costs.noisy_values:,} values, for {plan.cells:,} cells an area",
+        }
+    )
+
+
+def _labelled(facts: Mapping[str, str]) -> str:
+    lines = (f"{label:<{_LABEL_WIDTH}}{printable(text)}" for label, text in facts.items())
+    return "\n".join(_wrapped(line, _LABEL_WIDTH) for line in lines)
+
+
+def _levels(plan: Plan) -> str:
+    others = {name: own for name, own in (("medians", plan.medians), ("sums", plan.sums)) if own}
+    rows = []
+    for each in plan.levels:
+        areas = f"{each.areas:,}"
+        if each.measured_areas > each.areas:
+            areas += f" in {each.measured_areas:,} pieces"
+        shares = [
+            each.share,
+            *(sum(q.share for q in own if q.level == each.level) for own in others.values()),
+        ]
+        rows.append([each.level, areas, *map(_share, shares), *_loss(plan.losses.levels[each.level])])
+    return _table("Budget by level", ["level", "areas", "tables", *others, "rho", "epsilon"], rows)
+
+
+def _shares(plan: Plan) -> str:
+    cells = _by_level(plan, lambda each: _share(each.share))
+    return _grid("What is measured, and its share of the budget", "query", cells)
+
+
+def _sensitivities(plan: Plan) -> str:
+    if len(set(plan.sensitivities.values())) < 2:
+        return ""
+    rows = [[name, _number(sensitivity)] for name, sensitivity in plan.sensitivities.items()]
+    title = f"Sensitivity (how far one {plan.privacy['protect']} can move a query; the noise grows with it)"
+    return _table(title, ["query", "L2" if plan.privacy["delta"] else "L1"], rows)
+
+
+def _noise(plan: Plan) -> str:
+    def deviation(each: LevelQuery) -> str:
+        if not each.share:
+            return "-"
+        return _number(math.sqrt(each.variance)) if each.variance else "<0.01"  # Too small for a float.
+
+    title = "Standard deviation of the noise"
+    if plan.respondents:
+        title += ", for one respondent"
+    return _grid(title, "query", _by_level(plan, deviation))
+
+
+def _query_errors(plan: Plan) -> str:
+    """With no declared tables, these have been shown as the expected errors."""
+    title = "Standard error of the unbiased estimate (root mean square over areas and entries)"
+    return _grid(title, "query", _query_error_cells(plan)) if plan.tables else ""
+
+
+def _overlays(plan: Plan) -> str:
+    keys, rows = ["mean", "median", "max"], []
+    for each in plan.overlays:
+        distances = [f"{each.distance[key]:,.1f}".removesuffix(".0") if each.areas else "-" for key in keys]
+        rows.append(
+            [f"{each.overlay} (aligned)" if each.aligned else each.overlay, f"{each.areas:,}", *distances]
+        )
+    title = "Distance from the hierarchy (the fewest measured areas to add or subtract to form an area)"
+    return _table(title, ["overlay", "areas", *keys], rows)
+
+
+def _losses(plan: Plan) -> str:
+    losses, unit = plan.losses, plan.privacy["protect"]
+    units = "people" if unit == "person" else "households"
+    changes = {}
+    for name, loss in losses.neighbours.items():
+        change = _CHANGES[name].format(unit)
+        changes[f"{change} (declared)" if name == plan.privacy["neighbours"] else change] = loss
+    changes |= {f"one person's {name} changes": loss for name, loss in losses.attributes.items()}
+    changes |= {f"one {unit} moves within one {name}": loss for name, loss in losses.within.items()}
+    changes |= {f"{size:,} {units} change at once": loss for size, loss in losses.groups.items()}
+    title = "Privacy loss, apart from the exact disclosures"
+    if "combined" in plan.privacy:
+        title += " and the ties"
+    notes = ["There is no bound on a change that an exact count shows."] if None in changes.values() else []
+    rows = [[change, *_loss(loss)] for change, loss in changes.items()]
+    return _table(title, ["if", "rho", "epsilon"], rows, notes)
+
+
+def _curve(plan: Plan) -> str:
+    title = "The same guarantee at other deltas"
+    if "combined" in plan.privacy:
+        title += ", apart from the ties"
+    deltas = [f"{point['delta']:g}" for point in plan.losses.curve]
+    epsilons = [figure(point["epsilon"]) for point in plan.losses.curve]
+    return _table(title, ["delta", *deltas], [["epsilon", *epsilons]])
+
+
+def _table(title: str, headings: list[str], rows: list[list[str]], notes: Iterable[str] = ()) -> str:
+    """Nothing, if there are no rows."""
+    return "\n".join([title, table(rows, headings, right_from=1), *map(_wrapped, notes)]) if rows else ""
+
+
+def _grid(title: str, corner: str, cells: Mapping[tuple[str, str], str], notes: Iterable[str] = ()) -> str:
+    """From the text for each row and column. Those that hold nothing but dashes are left out."""
+    filled = [key for key, text in cells.items() if text != "-"]
+    filled_rows, filled_columns = {row for row, _ in filled}, {column for _, column in filled}
+    names = dict.fromkeys(row for row, _ in cells if row in filled_rows)
+    columns = dict.fromkeys(column for _, column in cells if column in filled_columns)
+    rows = [[name, *(cells.get((name, column), "-") for column in columns)] for name in names]
+    return _table(title, [corner, *columns], rows, notes)
+
+
+def _wrapped(text: str, indent: int = 0) -> str:
+    return textwrap.fill(printable(text), _WIDTH, subsequent_indent=" " * indent)
+
+
+def _loss(loss: Loss | None) -> list[str]:
+    return [figure(loss.rho), figure(loss.epsilon)] if loss else ["no bound"] * 2
+
+
+def _share(share: float) -> str:
+    return percent(share) if share else "-"
+
+
+def _number(number: float | None) -> str:
+    if not number:
+        return "unknown" if number is None else "exact"
+    if number < 0.01:
+        return "<0.01"
+    decimals = max(0, 2 - math.floor(math.log10(number)))  # For three significant digits.
+    return f"{number:,.{decimals}f}"
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{max(seconds, 1):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:,.0f} h"
+
+
+def _size(size: int) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{math.ceil(size / 2**20)} MiB"
