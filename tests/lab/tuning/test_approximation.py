@@ -4,10 +4,9 @@ import pytest
 from worlds import make_world
 
 from topdown.inputs.geography import read_geography
-from topdown.lab.tuning.approximation import Approximation, find_contrasts
-from topdown.lab.tuning.evaluators import ClosedForm
-from topdown.lab.tuning.goals import Goals
-from topdown.lab.tuning.search import allocation_of
+from topdown.lab.tuning.approximation import find_contrasts
+from topdown.lab.tuning.evaluators import ExactVariances
+from topdown.lab.tuning.goals import Goals, allocation_of
 from topdown.pipeline.design import Design
 from topdown.pipeline.model import load_pipeline
 
@@ -35,8 +34,8 @@ def test_is_exact_on_an_even_tree_for_levels_and_overlays(privacy):
     }
     design = Design.of(load_pipeline(world.settings, changes, geography=areas))
     goals = Goals.of(design.pipeline, read_geography(design.pipeline), design.pipeline.targets)
-    approximation = Approximation.of(design, goals)
-    exact = ClosedForm(design)(design, goals, 1).errors
+    approximation = goals.approximation(design)
+    exact = ExactVariances(design)(design, goals, 1).errors
     assert approximation.errors(approximation.variances(allocation_of(design))) == pytest.approx(
         exact, rel=1e-3, abs=1e-6
     )

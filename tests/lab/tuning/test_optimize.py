@@ -12,7 +12,6 @@ from topdown.inputs.geography import read_geography
 from topdown.inputs.records import read_truth
 from topdown.lab.evaluation.metrics import mean_error
 from topdown.lab.tuning import evaluators
-from topdown.lab.tuning.approximation import Approximation
 from topdown.lab.tuning.goals import RESERVE, Goals
 from topdown.lab.tuning.optimize import optimize
 from topdown.lab.tuning.solving import Aim, Problem, Surrogate, without_negligible
@@ -97,7 +96,7 @@ def test_no_random_or_nearby_split_is_better_on_an_uneven_tree(seed, budget):
     }
     optimum = optimize(world.settings, geography=world.areas)
     pipeline = load_pipeline(optimum.pipeline, geography=world.areas)
-    evaluator = evaluators.ClosedForm(Design.of(pipeline))
+    evaluator = evaluators.ExactVariances(Design.of(pipeline))
     goals = Goals.of(pipeline, read_geography(pipeline), pipeline.targets)
 
     def worst(split):
@@ -226,7 +225,7 @@ def test_starts_from_a_split_that_does_not_measure_a_target(public):
 def test_a_tiny_amount_is_dropped_unless_a_target_depends_on_it():
     pipeline = load_pipeline(settings(("tract", "total", 9)), geography=AREAS)
     goals = Goals.of(pipeline, read_geography(pipeline), pipeline.targets)
-    surrogate = Surrogate.of(Approximation.of(Design.of(pipeline), goals), goals.limits, [])
+    surrogate = Surrogate.of(goals.approximation(Design.of(pipeline)), goals.limits, [])
     kept = without_negligible(
         Problem(surrogate, np.zeros((2, 2)), Aim.BUDGET, 1), np.array([[1e-3, 1e-6], [1e-7, 1]])
     )

@@ -1,8 +1,8 @@
-"""A closed form for the goals' errors that takes microseconds, however many areas there are.
+"""A closed form for the errors of tables that takes microseconds, however many areas there are.
 
 It is the unbiased estimate's variance on a tree in which an area's children are all alike, with one
-number for each contrast. It ignores known zeros and non-negativity. So it only steers the search:
-every figure that is reported comes from an evaluator.
+number for each contrast. It ignores known zeros and non-negativity. So it serves to choose a split, and no
+figure that is reported comes from it.
 
 An *allocation* is an array `(..., levels, queries)` of each measurement's ρ, or its ε if the budget is pure.
 """
@@ -10,6 +10,7 @@ An *allocation* is an array `(..., levels, queries)` of each measurement's ρ, o
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 from scipy.interpolate import PchipInterpolator
@@ -19,12 +20,112 @@ from topdown.common.arrays import Bools, Floats, Ints
 from topdown.common.margins import Margin
 from topdown.common.schema import Schema
 from topdown.geography.tree import Geography
-from topdown.lab.tuning.goals import Goal, Goals, most_direct, query_tables
 from topdown.pipeline.crosstabs import Crosstab, coarsest_axis
-from topdown.pipeline.design import Design
 from topdown.pipeline.determined import members_of
 from topdown.postprocess.estimate.observed import LEAST_VARIANCE
 from topdown.privacy.mechanisms import Gaussian, Geometric
+
+_LOG_PARTS = np.linspace(-40, 20, 601)
+"""The logs of the allocations per unit of sensitivity at which the noise's variance is tabulated."""
+_FAN_OUTS = (np.arange(12) + 0.5) / 12
+"""The quantiles that stand for a level's numbers of children."""
+_UNMEASURED = 1e-24
+"""The precision of what nothing measures. It keeps the arithmetic finite."""
+
+
+class Measurable(NamedTuple):
+    """What could be measured, and at what price."""
+
+    schema: Schema
+    queries: Sequence[tuple[str, ...]]
+    """The axes of each."""
+    sensitivities: Floats
+    """`(queries,)`: the noise's parameter is this over the allocation. So it is L1, or half of L2 squared."""
+    exact: Bools
+    """`(levels, queries)`: the invariants."""
+    pure: bool
+
+
+class WantedTable(NamedTuple):
+    """A table in a level or an overlay. Its error is `scale` times the standard error of one figure."""
+
+    table: Crosstab
+    place: str
+    scale: float
+
+
+@dataclass(frozen=True, eq=False)
+class Approximation:
+    """Its *margins* are the queries, and then any others that the wanted tables need."""
+
+    log_precision: PchipInterpolator
+    """Of one noisy value, from the log of its allocation per unit of sensitivity."""
+    sensitivities: Floats
+    """`(queries,)`"""
+    gains: Floats
+    """`(queries, contrasts)`: the precision that a query gives a contrast, per unit of its own."""
+    loads: Floats
+    """`(margins, contrasts)`: what a contrast's variance adds to that of one entry of a margin."""
+    free: Bools
+    """`(levels, contrasts)`: false where an invariant fixes the contrast."""
+    fan_outs: list[Floats]
+    margins: Ints
+    """`(tables,)`: the margin of each wanted table."""
+    exposures: Floats
+    """`(tables, levels)`: a table's squared error, per unit of its margin's variance at each level."""
+
+    @staticmethod
+    def of(measurable: Measurable, geography: Geography, wanted: Sequence[WantedTable]) -> "Approximation":
+        schema, queries = measurable.schema, len(measurable.queries)
+        axes = list(measurable.queries)
+        exposures = {place: _exposure(geography, place) for place in {each.place for each in wanted}}
+        positions, table_exposures = [], []
+        for table, place, scale in wanted:
+            # The coarsest declared axes on which the table's figures are sums of entries.
+            by = tuple(coarsest_axis(schema, [table], attribute).name for attribute in table.groups)
+            if set(by) not in map(set, axes):
+                axes.append(by)
+            positions.append(list(map(set, axes)).index(set(by)))
+            table_exposures.append(exposures[place] * (Crosstab.of(schema, by).terms(table) * scale**2))
+        margins = [schema.margin(by) for by in axes]
+        contrasts = find_contrasts(schema, margins)
+        entries = np.array([margin.size for margin in margins], float)
+        gains = contrasts.seen * (schema.size / entries)[:, None]
+        return Approximation(
+            log_precision=_log_precision(measurable.pure),
+            sensitivities=measurable.sensitivities,
+            gains=gains[:queries],
+            loads=gains * contrasts.sizes / entries[:, None],
+            free=~(measurable.exact @ contrasts.seen[:queries]),
+            fan_outs=[np.quantile(np.bincount(level.parents), _FAN_OUTS) for level in geography.levels[1:]],
+            margins=np.array(positions),
+            exposures=np.array(table_exposures),
+        )
+
+    def measures(self, allocation: Floats) -> Bools:
+        """`(tables,)`: whether the table's figures have unbiased estimates."""
+        known_here = (allocation @ self.gains > 0) | ~self.free
+        known = np.logical_or.accumulate(known_here[::-1])[::-1]  # Here, or at any level below.
+        unknown = ~known @ (self.loads[self.margins] > 0).T
+        return np.asarray(~(unknown.T & (self.exposures > 0)).any(axis=1))
+
+    def variances(self, allocation: Floats) -> Floats:
+        """`(..., levels, margins)`: of one entry's estimate from an area's own subtree, on average."""
+        measured = allocation > 0
+        weights = np.zeros(allocation.shape)
+        parts = np.log((allocation / self.sensitivities)[measured]).clip(*_LOG_PARTS[[0, -1]])
+        weights[measured] = np.exp(self.log_precision(parts))
+        precisions = weights @ self.gains + _UNMEASURED
+        variances = self.free / precisions
+        for depth in reversed(range(len(self.fan_outs))):
+            below = variances[..., depth + 1, :, None] * self.fan_outs[depth]
+            merged = below / (1 + below * precisions[..., depth, :, None])
+            variances[..., depth, :] = merged.mean(axis=-1) * self.free[depth]
+        return np.asarray(variances @ self.loads.T)
+
+    def errors(self, variances: Floats) -> Floats:
+        """`(..., tables)`, from the result of `variances`."""
+        return np.asarray(np.sqrt(np.einsum("...lg,gl->...g", variances[..., self.margins], self.exposures)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,103 +169,6 @@ def _refines(fine: tuple[int, ...], coarse: tuple[int, ...]) -> bool:
     return len(set(zip(fine, coarse, strict=True))) == len(set(fine))
 
 
-_LOG_PARTS = np.linspace(-40, 20, 601)
-_FAN_OUTS = (np.arange(12) + 0.5) / 12
-"""The quantiles that stand for a level's numbers of children."""
-_UNMEASURED = 1e-24
-"""The precision of what nothing measures. It keeps the arithmetic finite."""
-_TYPICAL_TOTAL = 1000
-"""What a percentage is taken of, with no `min_total`. The surrogate's first trial corrects it."""
-
-
-@dataclass(frozen=True, eq=False)
-class Approximation:
-    """Its *margins* are the queries, and then any others that goals are about."""
-
-    log_precision: PchipInterpolator
-    """Of one noisy value, from the log of its allocation per unit of sensitivity."""
-    sensitivities: Floats
-    """`(queries,)`"""
-    gains: Floats
-    """`(queries, contrasts)`: the precision that a query gives a contrast, per unit of its own."""
-    loads: Floats
-    """`(margins, contrasts)`: what a contrast's variance adds to that of one entry of a margin."""
-    free: Bools
-    """`(levels, contrasts)`: false where an invariant fixes the contrast."""
-    fan_outs: list[Floats]
-    margins: Ints
-    """`(goals,)`: the margin of each."""
-    exposures: Floats
-    """`(goals, levels)`: a goal's squared error, per unit of its margin's variance at each level."""
-    direct: Bools
-    """`(goals, queries)`: the queries to start from."""
-
-    @staticmethod
-    def of(design: Design, goals: Goals) -> "Approximation":
-        pipeline, schema, geography = design.pipeline, design.pipeline.cells, goals.geography
-        queries, own = list(pipeline.queries.values()), [_axes(goal) for goal in goals.each]
-        axes = [*queries, *(by for by in dict.fromkeys(own) if set(by) not in map(set, queries))]
-        margins = [schema.margin(by) for by in axes]
-        contrasts = find_contrasts(schema, margins)
-        entries = np.array([margin.size for margin in margins], float)
-        gains = contrasts.seen * (schema.size / entries)[:, None]
-        exact = np.array([[name in level for name in pipeline.queries] for level in design.rules.invariants])
-        exposures = {place: _exposure(geography, place) for place in {goal.place for goal in goals.each}}
-        tables = query_tables(design)
-        direct = [most_direct(tables, goal.table) for goal in goals.each]
-        return Approximation(
-            _log_precision(design.budget.pure),
-            np.array([_sensitivity(design, margin) for margin in margins[: len(queries)]]),
-            gains[: len(queries)],
-            gains * contrasts.sizes / entries[:, None],
-            ~(exact @ contrasts.seen[: len(queries)]),
-            [np.quantile(np.bincount(level.parents), _FAN_OUTS) for level in geography.levels[1:]],
-            np.array([list(map(set, axes)).index(set(by)) for by in own]),
-            np.array([exposures[goal.place] * _squared_error(goal) for goal in goals.each]),
-            np.array([[k in (number, None) for number in range(len(queries))] for k in direct]),
-        )
-
-    def measures(self, allocation: Floats) -> Bools:
-        """`(goals,)`: whether the goal's figures have unbiased estimates."""
-        known = np.logical_or.accumulate(((allocation @ self.gains > 0) | ~self.free)[::-1])[::-1]
-        unknown = ~known @ (self.loads[self.margins] > 0).T
-        return np.asarray(~(unknown.T & (self.exposures > 0)).any(axis=1))
-
-    def variances(self, allocation: Floats) -> Floats:
-        """`(..., levels, margins)`: of one entry's estimate from an area's own subtree, on average."""
-        measured, weights = allocation > 0, np.zeros(allocation.shape)
-        parts = np.log((allocation / self.sensitivities)[measured]).clip(*_LOG_PARTS[[0, -1]])
-        weights[measured] = np.exp(self.log_precision(parts))
-        precisions = weights @ self.gains + _UNMEASURED
-        variances = self.free / precisions
-        for depth in reversed(range(len(self.fan_outs))):
-            below = variances[..., depth + 1, :, None] * self.fan_outs[depth]
-            merged = below / (1 + below * precisions[..., depth, :, None])
-            variances[..., depth, :] = merged.mean(axis=-1) * self.free[depth]
-        return np.asarray(variances @ self.loads.T)
-
-    def errors(self, variances: Floats) -> Floats:
-        """`(..., goals)`, from the result of `variances`."""
-        return np.asarray(np.sqrt(np.einsum("...lg,gl->...g", variances[..., self.margins], self.exposures)))
-
-
-def _axes(goal: Goal) -> tuple[str, ...]:
-    """The coarsest declared axes on which the goal's figures are sums of entries."""
-    return tuple(coarsest_axis(goal.schema, [goal.table], attribute).name for attribute in goal.table.groups)
-
-
-def _squared_error(goal: Goal) -> float:
-    """Per unit of the variance of one entry on those axes."""
-    unit = 100 / (goal.target.min_total or _TYPICAL_TOTAL) if goal.percent else 1
-    return Crosstab.of(goal.schema, _axes(goal)).terms(goal.table) * (unit * goal.deviations) ** 2
-
-
-def _sensitivity(design: Design, margin: Margin) -> float:
-    """The noise's parameter is this over the allocation."""
-    sensitivity = design.budget.contribution.sensitivity(margin)
-    return sensitivity.l1 if design.budget.pure else sensitivity.l2_squared / 2
-
-
 def _log_precision(pure: bool) -> PchipInterpolator:
     noises = ((Geometric if pure else Gaussian)(1 / Fraction(part)) for part in np.exp(_LOG_PARTS))
     variances = np.array([noise.variance for noise in noises])
@@ -181,7 +185,8 @@ def _exposure(geography: Geography, name: str) -> Floats:
     fractions = members_of(positions, len(ids))
     exposures = []
     for level in reversed(geography.levels[1:]):
-        siblings, squares = np.bincount(level.parents), np.sum(fractions.data**2)
+        siblings = np.bincount(level.parents)
+        squares = np.sum(fractions.data**2)
         fractions = fractions @ csr_array((np.ones(len(level)), (np.arange(len(level)), level.parents)))
         fractions.data /= siblings[fractions.indices]
         exposures.append(squares - np.sum(fractions.data**2 * siblings[fractions.indices]))

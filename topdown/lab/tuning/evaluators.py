@@ -4,7 +4,6 @@ import math
 from dataclasses import replace
 from functools import cache
 from itertools import count
-from typing import NamedTuple, Protocol
 
 import numpy as np
 from scipy.optimize import brentq
@@ -18,32 +17,20 @@ from topdown.geography.tree import Geography
 from topdown.inputs.records import read_truth
 from topdown.lab.evaluation.comparison import Records
 from topdown.lab.evaluation.targets import score_target
-from topdown.lab.tuning.goals import Goal, Goals
+from topdown.lab.tuning.goals import Goal, Goals, allocation_of
+from topdown.lab.tuning.solving import Trial
 from topdown.pipeline.design import Design
 from topdown.publish.inference.variances import Variances, noise_variances
 
 FIRST_SEED = 10**9
 """Every simulated run takes a new seed from here on, so the seeds that people type stay unused."""
-_ROUND_SECONDS, _ROUND_AREAS, _ROUND_RUNS = 2, 1000, 16
-"""A round repeats a run until each goal has this many areas, unless that takes more time or more runs."""
+_ROUND_AREAS = 1000
+"""A round repeats a run until each goal has this many areas, within the next two limits."""
+_ROUND_SECONDS = 2
+_ROUND_RUNS = 16
 
 
-class Evaluation(NamedTuple):
-    """Each goal's error and its Monte Carlo standard error, `(goals,)`."""
-
-    errors: Floats
-    std_errors: Floats
-    seeds: tuple[int, ...] = ()
-
-
-class Evaluator(Protocol):
-    @property
-    def noisy(self) -> bool: ...
-
-    def __call__(self, design: Design, goals: Goals, rounds: int) -> Evaluation: ...
-
-
-class ClosedForm:
+class ExactVariances:
     """The errors of the unbiased estimate, from the variances that `plan` shows."""
 
     noisy = False
@@ -52,15 +39,14 @@ class ClosedForm:
         self._design = design
         self._variances = cache(self._prepare)
 
-    def __call__(self, design: Design, goals: Goals, rounds: int) -> Evaluation:
+    def __call__(self, design: Design, goals: Goals, rounds: int) -> Trial:
         variances, positions = self._variances(goals)
         means = variances.mean(noise_variances(design))
-        pairs = zip(goals.each, positions, strict=True)
-        pure = design.budget.pure
-        errors = np.array(
-            [_expected_error(goal, means[goal.place][k][goal.counted], pure) for goal, k in pairs]
-        )
-        return Evaluation(errors, np.zeros(len(errors)))
+        errors = np.zeros(len(goals.each))
+        for number, (goal, position) in enumerate(zip(goals.each, positions, strict=True)):
+            own = means[goal.place][position][goal.counted]
+            errors[number] = _expected_error(goal, own, design.budget.pure)
+        return Trial(allocation_of(design), errors, np.zeros(len(errors)))
 
     def _prepare(self, goals: Goals) -> tuple[Variances, list[int]]:
         """The variances of the distinct margins, and the position among them of each goal's."""
@@ -78,7 +64,7 @@ def _expected_error(goal: Goal, variances: Floats, pure: bool) -> float:
     if not len(noisy) or np.isinf(noisy).any():
         return math.inf if len(noisy) else 0.0
     # Normal entries are all within a tolerance at least as often as independent ones (Šidák).
-    widest = 30 * math.sqrt(noisy.max()) + 30
+    widest = 30 * math.sqrt(noisy.max()) + 30  # Beyond it, even geometric tails hold nothing.
     tolerance = brentq(lambda t: _within(t, noisy, pure).prod() - goal.share, 0, widest)
     return float(100 * (tolerance + 0.5) / (goal.target.min_total or 1) if goal.percent else tolerance)
 
@@ -103,14 +89,18 @@ class Simulation:
         # An estimate and not a clock, so that a search repeats exactly.
         self._affordable = _ROUND_SECONDS / estimate_costs(design, self._simulator.batched).core_seconds
 
-    def __call__(self, design: Design, goals: Goals, rounds: int) -> Evaluation:
+    def __call__(self, design: Design, goals: Goals, rounds: int) -> Trial:
         fewest = min(goal.areas for goal in goals.each)
         runs = rounds * math.ceil(min(_ROUND_AREAS / fewest, self._affordable, _ROUND_RUNS))
         simulator = replace(self._simulator, design=design)
         seeds = tuple(next(self._seeds) for _ in range(runs))
         by_goal = zip(*(_area_errors(simulator, goals, seed) for seed in seeds), strict=True)
-        errors, std_errors = np.array(list(map(_summary, goals.each, map(np.array, by_goal)))).T
-        return Evaluation(errors, std_errors, seeds)
+        summaries = [_summary(goal, np.array(own)) for goal, own in zip(goals.each, by_goal, strict=True)]
+        errors, std_errors = np.array(summaries).T
+        return Trial(allocation_of(design), errors, std_errors, seeds)
+
+
+Evaluator = ExactVariances | Simulation
 
 
 def _area_errors(simulator: Simulator, goals: Goals, seed: int) -> list[Floats]:
@@ -132,8 +122,10 @@ def _summary(goal: Goal, errors: Floats) -> tuple[float, float]:
 def _mean(errors: Floats, entries: int) -> tuple[float, float]:
     """One run cannot tell chance from the differences between areas, and counts both. The spread of a few
     values says little, so it is pooled with a generous guess at one more."""
-    mean, (runs, areas) = float(errors.mean()), errors.shape
-    centres, freedom = (errors.mean(axis=0), (runs - 1) * areas) if runs > 1 else (mean, areas - 1)
+    runs, areas = errors.shape
+    mean = float(errors.mean())
+    centres = errors.mean(axis=0) if runs > 1 else mean
+    freedom = (runs - 1) * areas if runs > 1 else areas - 1
     variance = (np.sum((errors - centres) ** 2) + max(mean**2 / entries, mean, 1)) / (freedom + 1)
     return mean, math.sqrt(variance / errors.size)
 

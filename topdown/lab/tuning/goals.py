@@ -6,7 +6,6 @@ For a target with `within`, the error is the tolerance that its share of the are
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -14,10 +13,11 @@ from scipy.special import ndtri
 
 from topdown.common.arrays import Bools, Floats
 from topdown.common.errors import UserError
-from topdown.common.margins import Axis, Margin
-from topdown.common.schema import Schema
+from topdown.common.margins import Margin
 from topdown.geography.tree import Geography
 from topdown.lab.evaluation.targets import named_areas
+from topdown.lab.planning.accuracy import margin_of
+from topdown.lab.tuning.approximation import Approximation, Measurable, WantedTable
 from topdown.pipeline.crosstabs import Crosstab, finest
 from topdown.pipeline.default_queries import records_of_sums
 from topdown.pipeline.design import Design
@@ -27,13 +27,22 @@ from topdown.pipeline.tables import Target, Tolerance
 
 _CONFIDENCE = 0.9
 """No noise keeps every area within a tolerance for certain. Such a target is to hold in 9 releases of 10."""
+_TYPICAL_TOTAL = 1000
+"""What a percentage is taken of, with no `min_total`. The first trial corrects it."""
+RESERVE = 0.01
+"""The share that the finest queries keep between them, each at the lowest level that measured it."""
+TABLE_RESERVE = 0.05
+"""The share that the declared tables keep between them. A table then has at most √20 times the noise that
+it would have if all tables shared the whole budget equally."""
 
 
 @dataclass(frozen=True, eq=False)
 class Goal:
     target: Target
-    schema: Schema
     table: Crosstab
+    margin: Margin
+    counted: Bools
+    """Which entries of `margin` are the table's."""
     place: str
     """The level or overlay. For named areas, it is an overlay of those alone."""
     areas: int
@@ -62,29 +71,12 @@ class Goal:
         return int(self.counted.sum())
 
     @property
-    def deviations(self) -> float:
+    def scale(self) -> float:
         """The error per standard error, if entries are alike, independent and normal."""
         if self.target.within is None:
             return float(np.sqrt(2 / np.pi) * self.entries)
-        return float(ndtri((1 + self.share ** (1 / self.entries)) / 2))
-
-    @cached_property
-    def margin(self) -> Margin:
-        """The table's entries, with a last value on each axis for what the table leaves out, if anything."""
-        axes = []
-        for attribute, groups in self.table.groups.items():
-            values, codes = np.unique(np.where(groups < 0, len(groups), groups), return_inverse=True)
-            name = self.schema.attributes[attribute].name
-            axes.append(Axis(name, tuple(range(len(values))), attribute, tuple(codes.tolist())))
-        return Margin(tuple(axes), self.schema.shape)
-
-    @cached_property
-    def counted(self) -> Bools:
-        """Which entries of `margin` are the table's."""
-        counted = np.ones(1, bool)
-        for groups in self.table.groups.values():
-            counted = np.outer(counted, np.sort(np.unique(groups) < 0) == 0).ravel()
-        return counted
+        unit = 100 / (self.target.min_total or _TYPICAL_TOTAL) if self.percent else 1
+        return unit * float(ndtri((1 + self.share ** (1 / self.entries)) / 2))
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,25 +89,55 @@ class Goals:
     def of(pipeline: Pipeline, geography: Geography, targets: Sequence[Target]) -> "Goals":
         goals = []
         for number, target in enumerate(targets):
-            named, place = named_areas(target, geography), target.geography
+            named = named_areas(target, geography)
+            place = target.geography
             if not len(named):
                 raise UserError(f"targets.{number}: the overlay {target.geography!r} has no areas")
             if target.areas:
                 ids, positions = geography.areas_of(place)
-                place, column = (
-                    f"target.{number}",
-                    ids.take(pa.array(positions, mask=~np.isin(positions, named))),
-                )
+                column = ids.take(pa.array(positions, mask=~np.isin(positions, named)))
+                place = f"target.{number}"
                 geography = replace(geography, table=geography.table.append_column(place, column))
             if target.within is not None and not target.limit:  # Within 0% is within 0 records.
                 target = target.model_copy(update={"within": Tolerance(Fraction(0), percent=False)})
             table = Crosstab.of(pipeline.cells, *target.subject(pipeline.queries, pipeline.tables))
-            goals.append(Goal(target, pipeline.cells, table, place, len(named)))
+            margin, counted = margin_of(pipeline.cells, table)
+            goals.append(Goal(target, table, margin, counted, place, len(named)))
         return Goals(tuple(goals), geography)
 
     @property
     def limits(self) -> Floats:
         return np.array([goal.limit for goal in self.each])
+
+    def approximation(self, design: Design) -> Approximation:
+        """The closed form for these goals' errors."""
+        pipeline, budget = design.pipeline, design.budget
+        queries = list(pipeline.queries.values())
+        moves = [budget.contribution.sensitivity(pipeline.cells.margin(by)) for by in queries]
+        measurable = Measurable(
+            pipeline.cells,
+            queries,
+            sensitivities=np.array([each.l1 if budget.pure else each.l2_squared / 2 for each in moves]),
+            exact=np.array(
+                [[name in level for name in pipeline.queries] for level in design.rules.invariants]
+            ),
+            pure=budget.pure,
+        )
+        wanted = [WantedTable(goal.table, goal.place, goal.scale) for goal in self.each]
+        return Approximation.of(measurable, self.geography, wanted)
+
+    def direct_queries(self, design: Design) -> Bools:
+        """`(goals, queries)`: each goal's most direct query, or all of them if it is no one's margin."""
+        queries = _query_tables(design)
+        direct = [_most_direct(queries, goal.table) for goal in self.each]
+        return np.array([[own in (number, None) for number in range(len(queries))] for own in direct])
+
+
+def allocation_of(design: Design) -> Floats:
+    """`(levels, queries)`: the ρ, or the pure ε, of each measurement. Medians and sums are not part of it."""
+    shares = [{query.name: query.share for query in level} for level in design.budget.levels]
+    table = [[level.get(name, 0) for name in design.pipeline.queries] for level in shares]
+    return np.asarray(np.array(table) * design.budget.whole, float)
 
 
 def published_tables(design: Design, geography: Geography) -> list[Target]:
@@ -123,7 +145,8 @@ def published_tables(design: Design, geography: Geography) -> list[Target]:
 
     They take the form of targets in order to be evaluated, and their limit of 1 means nothing.
     """
-    pipeline, limit = design.pipeline, Fraction(1)
+    pipeline = design.pipeline
+    limit = Fraction(1)
     if not pipeline.tables:
         levels = zip(pipeline.levels, design.budget.levels, strict=True)
         return [
@@ -138,25 +161,18 @@ def published_tables(design: Design, geography: Geography) -> list[Target]:
     ]
 
 
-RESERVE = 0.01
-"""The share that the finest queries keep between them, each at the lowest level that measured it."""
-TABLE_RESERVE = 0.05
-"""The share that the declared tables keep between them. A table then has at most √20 times the noise that
-it would have if all tables shared the whole budget equally."""
-
-
 def find_floors(design: Design, geography: Geography) -> Floats:
-    """`(levels, queries)`"""
-    queries = query_tables(design)
-    shares = (RESERVE, _finest(design, queries)), (TABLE_RESERVE, _declared(design, geography, queries))
-    return np.asarray(sum(share * kept / max(kept.sum(), 1) for share, kept in shares))
+    """`(levels, queries)`: the least shares, which keep the search from starving what no target names."""
+    queries = _query_tables(design)
+    detailed, declared = _finest(design, queries), _declared(design, geography, queries)
+    return np.asarray(RESERVE * detailed / detailed.sum() + TABLE_RESERVE * declared / max(declared.sum(), 1))
 
 
-def query_tables(design: Design) -> list[Crosstab]:
+def _query_tables(design: Design) -> list[Crosstab]:
     return [Crosstab.of(design.pipeline.cells, by) for by in design.pipeline.queries.values()]
 
 
-def most_direct(queries: list[Crosstab], table: Crosstab) -> int | None:
+def _most_direct(queries: list[Crosstab], table: Crosstab) -> int | None:
     """The query of which the table is the shortest sums, if it is any one's margin."""
     covering = [number for number, query in enumerate(queries) if query.covers(table)]
     return min(covering, key=lambda number: queries[number].terms(table), default=None)
@@ -181,6 +197,6 @@ def _declared(design: Design, geography: Geography, queries: list[Crosstab]) -> 
     for table in [*pipeline.tables.values(), *records_of_sums(pipeline).values()]:
         for place in table.geographies or pipeline.geographies:
             support = determined.support(table.by, table.where, place)
-            if not support.exact and (number := most_direct(queries, support.wanted)) is not None:
+            if not support.exact and (number := _most_direct(queries, support.wanted)) is not None:
                 kept[support.needed, number] = 1
     return kept

@@ -19,9 +19,8 @@ from topdown.engine.sum_fitting import refuse_unfit_sums
 from topdown.geography.tree import Geography
 from topdown.inputs.cells import with_headings
 from topdown.inputs.geography import read_geography
-from topdown.lab.tuning.approximation import Approximation
-from topdown.lab.tuning.evaluators import ClosedForm, Evaluator, Simulation
-from topdown.lab.tuning.goals import Goals, find_floors, published_tables
+from topdown.lab.tuning.evaluators import Evaluator, ExactVariances, Simulation
+from topdown.lab.tuning.goals import Goals, published_tables
 from topdown.lab.tuning.outcome import Optimum, other_tables, summarise
 from topdown.lab.tuning.search import Search, rounds_for
 from topdown.lab.tuning.solving import Aim
@@ -34,11 +33,134 @@ from topdown.pipeline.tables import Target
 from topdown.privacy.accounting import figure
 from topdown.release.outputs import check_folder, staged
 
+TRIALS = 20
+MOST_TRIALS = 200
+_GROWTH = 1.25
+"""With no targets, a small table's error may grow by this factor so that a large one's can fall by more."""
 HEADER = "# Written by `topdown optimize`, which replaces this file if it is given as --out again.\n"
 _BARE = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?|true|false")
+"""Text that is written with no quotes."""
+_log = logging.getLogger("topdown")
 
 
-def check_out(out: Path, source: Path | None, overwrite: bool) -> None:
+def optimize(
+    pipeline: PipelineSource,
+    out: PathName | None = None,
+    *,
+    smallest_budget: bool = False,
+    trials: int = TRIALS,
+    overwrite: bool = False,
+    overrides: Mapping[str, Any] | None = None,
+    input: pd.DataFrame | None = None,
+    geography: pd.DataFrame | None = None,
+) -> Optimum:
+    """Find the split with the least worst ratio of error to target, and write that pipeline to `out`.
+
+    With no targets, lower the sum of the declared tables' errors, and let none grow by more than a quarter.
+    With `smallest_budget`, find the least budget that meets every target, and its split. The input is read
+    only if `input.public` is true and `trials`, the number of splits to simulate, is not 0. Otherwise the
+    errors are those of the unbiased estimate. `out` replaces a file that this function did not write only
+    with `overwrite`. The other arguments are those of `run`; DataFrames are not written to `out`.
+    """
+    document = open_document(pipeline, overrides, input, geography)
+    design = Design.of(with_headings(document.validate(Pipeline)))
+    file = None if out is None else Path(out)
+    _check_request(design.pipeline, document.name, trials, smallest_budget)
+    if file:
+        _check_out(file, None if isinstance(pipeline, Mapping) else Path(pipeline), overwrite)
+    aim = Aim.WORST if design.pipeline.targets else Aim.SUM
+    if smallest_budget:
+        aim = Aim.BUDGET
+    areas = read_geography(design.pipeline)
+    design.batched(areas)  # It refuses what a run would.
+    refuse_unfit_sums(design, areas)
+    with thread_pools().limit(limits=1):
+        evaluator = _evaluator(design, areas, trials)
+        targets = design.pipeline.targets or _table_limits(design, areas, evaluator, trials or TRIALS)
+        goals = Goals.of(design.pipeline, areas, targets)
+        search = Search(document, design, goals, evaluator, aim)
+        _check_goals(search)
+        before, after = search.run(trials or TRIALS)
+        others = other_tables(before.design, after.design, areas, targets, evaluator)
+    # That a DataFrame is public says nothing of the file that the written pipeline reads.
+    unmarked = {} if input is None else {"input.public": None}
+    tuned = open_document(pipeline, overrides).changed(after.changes | unmarked)
+    if file:
+        _write(file, _settings(tuned, file.parent))
+    optimum = summarise(goals, before, after, others, _settings(tuned, None), file)
+    _advise(optimum, after.design, areas, aim)
+    return optimum
+
+
+def _evaluator(design: Design, geography: Geography, trials: int) -> Evaluator:
+    """A split that was tuned on confidential input would itself disclose something about it."""
+    source = design.pipeline.input
+    return Simulation(design, geography) if trials and source and source.public else ExactVariances(design)
+
+
+def _check_request(pipeline: Pipeline, name: str, trials: int, smallest_budget: bool) -> None:
+    if pipeline.privacy.local:
+        raise UserError(
+            f"{name}: privacy.neighbours: local spends the whole budget on each respondent's report, so "
+            "there is no split to optimize. Compare values of epsilon with `topdown experiment`"
+        )
+    if not pipeline.targets and (smallest_budget or not pipeline.tables):
+        raise UserError(
+            f"{name}: targets: optimize needs at least one, such as\n  targets:\n"
+            f"    - {{geography: {pipeline.levels[-1]}, query: {next(iter(pipeline.queries))}, error: 2}}\n"
+            "where error is that of the query's counts added up, in an average area"
+        )
+    if not 0 <= trials <= MOST_TRIALS:
+        raise UserError(f"--trials must be from 0 to {MOST_TRIALS}, not {trials}")
+
+
+def _table_limits(design: Design, geography: Geography, evaluator: Evaluator, trials: int) -> list[Target]:
+    """A target for each declared table and geography that has an error now: to do little worse."""
+    tables = published_tables(design, geography)
+    errors = evaluator(design, Goals.of(design.pipeline, geography, tables), rounds_for(trials)).errors
+    targets = [
+        table.model_copy(update={"error": Fraction(_GROWTH * error)})
+        for table, error in zip(tables, errors.tolist(), strict=True)
+        if 0 < error < np.inf
+    ]
+    if not targets:
+        raise UserError("tables: each is either exact or not measured, so there is no error to lower")
+    return targets
+
+
+def _check_goals(search: Search) -> None:
+    """Refuse targets that no split can serve, or that any would."""
+    pipeline, name, approximation = search.design.pipeline, search.document.name, search.approximation
+    everything = np.ones((len(pipeline.levels), len(pipeline.queries)))
+    measured = approximation.measures(everything)
+    for number, goal in enumerate(search.goals.each):
+        if not measured[number]:
+            by, where = goal.target.subject(pipeline.queries, pipeline.tables)
+            raise UserError(
+                f"{name}: targets.{number}: no query measures {goal.target.name} by "
+                f"[{', '.join(dict.fromkeys([*by, *where]))}], so no split can serve it; add one"
+            )
+        if goal.percent and not goal.target.min_total and not search.evaluator.noisy:
+            raise UserError(
+                f"{name}: targets.{number}: a percentage needs the sizes of the areas, which are not public. "
+                "Give a min_total, or use stand-in data with input.public: true"
+            )
+    if not approximation.errors(approximation.variances(everything)).any():
+        raise UserError(f"{name}: targets: the invariants make every one exact, so any budget meets them")
+
+
+def _advise(optimum: Optimum, design: Design, geography: Geography, aim: Aim) -> None:
+    for warning in table_warnings(Determined.of(design, geography)):
+        _log.warning("%s.", printable(warning))
+    if not optimum.met and aim is Aim.WORST:
+        _log.warning("Some targets are missed. --smallest-budget finds the budget that meets them all.")
+    if ledger := design.pipeline.privacy.ledger:
+        for unit, limit in ledger.limit:
+            if limit is not None and getattr(design.budget, unit) > limit:
+                _log.warning("This budget is over the ledger's limit of %s %s.", unit, figure(limit))
+
+
+def _check_out(out: Path, source: Path | None, overwrite: bool) -> None:
     """Refuse, before the search, a place where the file cannot go or would destroy something."""
     if out.is_dir():
         raise UserError(f"{out}: is a folder")
@@ -51,7 +173,7 @@ def check_out(out: Path, source: Path | None, overwrite: bool) -> None:
                 raise UserError(f"{out}: exists; choose another --out, or add --overwrite")
 
 
-def settings(document: Document, folder: Path | None) -> dict[str, Any]:
+def _settings(document: Document, folder: Path | None) -> dict[str, Any]:
     """The document as text, lists and mappings, with its paths as seen from `folder`, or absolute."""
 
     def plain(given: Any, checked: Any) -> Any:
@@ -69,7 +191,7 @@ def settings(document: Document, folder: Path | None) -> dict[str, Any]:
     return dict(plain(document.content, document.validate(Pipeline)))
 
 
-def write(out: Path, content: Mapping[str, Any]) -> None:
+def _write(out: Path, content: Mapping[str, Any]) -> None:
     """All of the file or none of it."""
     sections = (
         yaml.dump(
@@ -107,127 +229,3 @@ class _Dumper(yaml.SafeDumper):
 
 
 _Dumper.add_representer(str, _Dumper.represent_text)
-
-
-TRIALS, MOST_TRIALS = 20, 200
-_GROWTH = 1.25
-"""With no targets, a small table's error may grow by this factor so that a large one's can fall by more."""
-_log = logging.getLogger("topdown")
-
-
-def optimize(
-    pipeline: PipelineSource,
-    out: PathName | None = None,
-    *,
-    smallest_budget: bool = False,
-    trials: int = TRIALS,
-    overwrite: bool = False,
-    overrides: Mapping[str, Any] | None = None,
-    input: pd.DataFrame | None = None,
-    geography: pd.DataFrame | None = None,
-) -> Optimum:
-    """Find the split with the least worst ratio of error to target, and write that pipeline to `out`.
-
-    With no targets, lower the sum of the declared tables' errors, and let none grow by more than a quarter.
-    With `smallest_budget`, find the least budget that meets every target, and its split. The input is read
-    only if `input.public` is true and `trials`, the number of splits to simulate, is not 0. Otherwise the
-    errors are those of the unbiased estimate. `out` replaces a file that this function did not write only
-    with `overwrite`. The other arguments are those of `run`; DataFrames are not written to `out`.
-    """
-    document = open_document(pipeline, overrides, input, geography)
-    design, file = Design.of(with_headings(document.validate(Pipeline))), None if out is None else Path(out)
-    _check_request(design.pipeline, document.name, trials, smallest_budget)
-    if file:
-        check_out(file, None if isinstance(pipeline, Mapping) else Path(pipeline), overwrite)
-    aim = Aim.BUDGET if smallest_budget else Aim.WORST if design.pipeline.targets else Aim.SUM
-    areas = read_geography(design.pipeline)
-    design.batched(areas)
-    refuse_unfit_sums(design, areas)
-    with thread_pools().limit(limits=1):
-        evaluator = _evaluator(design, areas, trials)
-        targets = design.pipeline.targets or _table_limits(design, areas, evaluator, trials or TRIALS)
-        goals = Goals.of(design.pipeline, areas, targets)
-        approximation = Approximation.of(design, goals)
-        _check_goals(design, goals, approximation, evaluator, document.name)
-        floors = find_floors(design, areas)
-        search = Search(document, design, goals, approximation, floors, evaluator, aim)
-        before, after = search.run(trials or TRIALS)
-        others = other_tables(before.design, after.design, areas, targets, evaluator)
-    # That a DataFrame is public says nothing of the file that the written pipeline reads.
-    unmarked = {} if input is None else {"input.public": None}
-    tuned = open_document(pipeline, overrides).changed(after.changes | unmarked)
-    if file:
-        write(file, settings(tuned, file.parent))
-    optimum = summarise(goals, before, after, others, settings(tuned, None), file)
-    _advise(optimum, after.design, areas, aim)
-    return optimum
-
-
-def _evaluator(design: Design, geography: Geography, trials: int) -> Evaluator:
-    """A split that was tuned on confidential input would itself disclose something about it."""
-    source = design.pipeline.input
-    return Simulation(design, geography) if trials and source and source.public else ClosedForm(design)
-
-
-def _check_request(pipeline: Pipeline, name: str, trials: int, smallest_budget: bool) -> None:
-    if pipeline.privacy.local:
-        raise UserError(
-            f"{name}: privacy.neighbours: local spends the whole budget on each respondent's report, so "
-            "there is no split to optimize. Compare values of epsilon with `topdown experiment`"
-        )
-    if not pipeline.targets and (smallest_budget or not pipeline.tables):
-        raise UserError(
-            f"{name}: targets: optimize needs at least one, such as\n  targets:\n"
-            f"    - {{geography: {pipeline.levels[-1]}, query: {next(iter(pipeline.queries))}, error: 2}}\n"
-            "where error is the mean L1 error of the query per area"
-        )
-    if not 0 <= trials <= MOST_TRIALS:
-        raise UserError(f"--trials must be from 0 to {MOST_TRIALS}, not {trials}")
-
-
-def _table_limits(design: Design, geography: Geography, evaluator: Evaluator, trials: int) -> list[Target]:
-    """A target for each declared table and geography that has an error now: to do little worse."""
-    tables = published_tables(design, geography)
-    errors = evaluator(design, Goals.of(design.pipeline, geography, tables), rounds_for(trials)).errors
-    targets = [
-        table.model_copy(update={"error": Fraction(_GROWTH * error)})
-        for table, error in zip(tables, errors.tolist(), strict=True)
-        if 0 < error < np.inf
-    ]
-    if not targets:
-        raise UserError("tables: each is either exact or not measured, so there is no error to lower")
-    return targets
-
-
-def _check_goals(
-    design: Design, goals: Goals, approximation: Approximation, evaluator: Evaluator, name: str
-) -> None:
-    pipeline = design.pipeline
-    everything = np.ones((len(pipeline.levels), len(pipeline.queries)))
-    for number, (goal, measured) in enumerate(
-        zip(goals.each, approximation.measures(everything), strict=True)
-    ):
-        if not measured:
-            by, where = goal.target.subject(pipeline.queries, pipeline.tables)
-            raise UserError(
-                f"{name}: targets.{number}: no query measures {goal.target.name} by "
-                f"[{', '.join(dict.fromkeys([*by, *where]))}], so no split can serve it; add one"
-            )
-        if goal.percent and not goal.target.min_total and not evaluator.noisy:
-            raise UserError(
-                f"{name}: targets.{number}: a percentage needs the sizes of the areas, which are not public. "
-                "Give a min_total, or use stand-in data with input.public: true"
-            )
-    if not approximation.errors(approximation.variances(everything)).any():
-        raise UserError(f"{name}: targets: the invariants make every one exact, so any budget meets them")
-
-
-def _advise(optimum: Optimum, design: Design, geography: Geography, aim: Aim) -> None:
-    for warning in table_warnings(Determined.of(design, geography)):
-        _log.warning("%s.", printable(warning))
-    if not optimum.met and aim is Aim.WORST:
-        _log.warning("Some targets are missed. --smallest-budget finds the budget that meets them all.")
-    if ledger := design.pipeline.privacy.ledger:
-        for unit, limit in ledger.limit:
-            if limit is not None and getattr(design.budget, unit) > limit:
-                _log.warning("This budget is over the ledger's limit of %s %s.", unit, figure(limit))

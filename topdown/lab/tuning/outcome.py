@@ -11,9 +11,10 @@ import pandas as pd
 
 from topdown.common.terminal import Displayed, table
 from topdown.geography.tree import Geography
+from topdown.lab.planning.accuracy import percent
 from topdown.lab.tuning.evaluators import Evaluator
 from topdown.lab.tuning.goals import Goals, published_tables
-from topdown.lab.tuning.search import Candidate, allocation_of
+from topdown.lab.tuning.search import Candidate
 from topdown.pipeline.design import Design
 from topdown.pipeline.tables import Target
 from topdown.privacy.accounting import figure, round_up
@@ -73,15 +74,15 @@ class Optimum(Displayed):
             return f"Budget  {lines[0]}"
         unit = "rho" if self.budgets["delta"].any() else "epsilon"
         before, after = self.budgets[unit]
-        percent = figure(100 * after / before, digits=3)
-        return f"Budget before  {lines[0]}\nBudget after   {lines[1]}  ({percent}% of the {unit})"
+        part = figure(100 * after / before, digits=3)
+        return f"Budget before  {lines[0]}\nBudget after   {lines[1]}  ({part}% of the {unit})"
 
     def _split_table(self) -> str:
         rows: list[list[str]] = []
         for level, shares in self.split.groupby("level", sort=False):
             measured = shares.loc[shares["after"] > 0, ["query", "after"]].to_numpy()
-            queries = ", ".join(f"{query} {_percent(share)}" for query, share in measured)
-            totals = [_percent(shares[side].sum()) for side in ("before", "after")]
+            queries = ", ".join(f"{query} {percent(share)}" for query, share in measured)
+            totals = [percent(shares[side].sum()) for side in ("before", "after")]
             first, *rest = textwrap.wrap(queries or "not measured", _QUERIES_WIDTH, break_on_hyphens=False)
             rows += [[str(level), *totals, first], *(["", "", "", line] for line in rest)]
         return table(rows, ["level", "before", "after", "queries after"])
@@ -92,9 +93,11 @@ class Optimum(Displayed):
             return table(_error_rows(errors), list(self.others.columns), right_from=2)
         rows = []
         for row in self.errors.to_dict("records"):
-            after = _number(row["after"]) + f" ± {_number(row['std_error'], 2)}" * bool(self.seeds)
-            verdict = [f"{row['ratio']:.2f}", "missed" * (row["ratio"] > 1)]
-            rows.append([row["words"], _number(row["before"]), after, *verdict])
+            after = _number(row["after"])
+            if self.seeds:
+                after += f" ± {_number(row['std_error'], 2)}"
+            verdict = "missed" if row["ratio"] > 1 else ""
+            rows.append([row["words"], _number(row["before"]), after, f"{row['ratio']:.2f}", verdict])
         return table(rows, ["target", "before", "after", "ratio", ""], right_from=1)
 
     @property
@@ -106,17 +109,19 @@ class Optimum(Displayed):
 
     def _worse_table(self) -> str:
         rows = _error_rows(self._worse.to_numpy())
-        title = "These have no target, and get worse (mean L1 error per area, where it grows most)"
+        title = "These have no target, and get worse (a table's error per area, where it grows most)"
         return f"{title}\n{table(rows, list(self.others.columns), right_from=2)}" if rows else ""
 
     def _conclusion(self) -> str:
         worse = ", ".join(self._worse["table"])
-        caveat = f"\nWhat has no target gets worse: {worse}. Give a target to all that matters." * bool(worse)
+        caveat = ""
+        if worse:
+            caveat = f"\nWhat has no target gets worse: {worse}. Give a target to all that matters."
         if not self.pipeline.get("targets"):
             before, after = self.errors["before"], self.errors["after"]
             return (
-                f"There are no targets. The tables' mean L1 errors sum to {_number(after.sum())}, where they "
-                f"summed to {_number(before.sum())}.\n"
+                f"There are no targets. The tables' errors per area sum to {_number(after.sum())}, where "
+                f"they summed to {_number(before.sum())}.\n"
                 f"None is more than {(after / before).max():.2f} times what it was."
             )
         if self.met:
@@ -138,10 +143,10 @@ def other_tables(
     ]
     frame = pd.DataFrame([(each.name, each.geography) for each in tables], columns=["table", "geography"])
     goals = Goals.of(before.pipeline, geography, tables)
-    old = evaluator(before, goals, 1).errors if tables else np.zeros(0)
-    return frame.assign(
-        before=old, after=evaluator(after, goals, 1).errors if tables and after is not before else old
-    )
+    if not tables:
+        return frame.assign(before=np.zeros(0), after=np.zeros(0))
+    old = evaluator(before, goals, 1).errors
+    return frame.assign(before=old, after=old if after is before else evaluator(after, goals, 1).errors)
 
 
 def summarise(
@@ -152,7 +157,8 @@ def summarise(
     content: dict[str, Any],
     file: Path | None,
 ) -> Optimum:
-    pipeline, sides = after.design.pipeline, {"before": before, "after": after}
+    pipeline = after.design.pipeline
+    sides = {"before": before, "after": after}
     units = ["rho", "epsilon", "delta"]
     budgets = [[round_up(getattr(each.design.budget, unit)) for unit in units] for each in sides.values()]
     split = pd.MultiIndex.from_product([pipeline.levels, list(pipeline.queries)], names=["level", "query"])
@@ -160,35 +166,31 @@ def summarise(
         content,
         file,
         pd.DataFrame(budgets, list(sides), units),
-        split.to_frame(index=False).assign(**{side: _shares(each.design) for side, each in sides.items()}),
+        split.to_frame(index=False).assign(**{side: _shares(each) for side, each in sides.items()}),
         _errors(goals, before, after),
-        after.evaluation.seeds,
+        after.trial.seeds,
         others,
         tuple(_notes(goals, after)),
     )
 
 
 def _errors(goals: Goals, before: Candidate, after: Candidate) -> pd.DataFrame:
-    targets, whole = (
-        [goal.target for goal in goals.each],
-        [goal.margin_for_rounding > 0 for goal in goals.each],
-    )
-    old, new = (
-        np.where(whole, each.evaluation.errors.round(), each.evaluation.errors) for each in (before, after)
-    )
+    targets = [goal.target for goal in goals.each]
+    whole = [goal.margin_for_rounding > 0 for goal in goals.each]
+    old, new = (np.where(whole, each.trial.errors.round(), each.trial.errors) for each in (before, after))
     stated = after.design.pipeline.targets
     rows = [(target.geography, target.name, float(target.limit)) for target in targets]
     return pd.DataFrame(rows, columns=["geography", "query", "target"]).assign(
         before=old,
         after=new,
-        std_error=after.evaluation.std_errors,
+        std_error=after.trial.std_errors,
         ratio=after.ratios,
         words=[str(each) if stated else f"{each.name} in {each.geography}" for each in targets],
     )
 
 
 def _notes(goals: Goals, after: Candidate) -> Iterator[str]:
-    design, seeds = after.design, after.evaluation.seeds
+    design, seeds = after.design, after.trial.seeds
     tolerances = [goal for goal in goals.each if goal.target.within is not None]
     if tolerances:
         yield "For a target with `within`, the error is the tolerance that its share of the areas reaches."
@@ -208,17 +210,13 @@ def _notes(goals: Goals, after: Candidate) -> Iterator[str]:
     yield "with `input.public: true`."
 
 
-def _shares(design: Design) -> list[float]:
-    allocation = allocation_of(design).ravel()
+def _shares(candidate: Candidate) -> list[float]:
+    allocation = candidate.trial.allocation.ravel()
     return list(allocation / allocation.sum())
 
 
 def _error_rows(rows: Iterable[Sequence[Any]]) -> list[list[str]]:
     return [[name, place, *map(_number, errors)] for name, place, *errors in rows]
-
-
-def _percent(share: float) -> str:
-    return f"{100 * share:.3g}%"
 
 
 def _number(error: float, digits: int = 4) -> str:

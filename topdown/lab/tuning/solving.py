@@ -1,4 +1,6 @@
-"""The best allocation under a surrogate.
+"""The best allocation under the closed form, as corrected by the trials so far.
+
+A goal's *score* is the log of its error over its limit, so a score of zero just meets it.
 
 In the logs of the amounts the problem is smooth and nearly convex, so SLSQP solves it for a given set of
 measurements. Which ones to make is not a convex choice: geometric noise, and any noise at a large budget,
@@ -30,6 +32,27 @@ _KERNELS = (0.8, 3.0), (0.04, 0.7)
 _JITTER = 0.002
 """The least noise of a score, which keeps the covariance of exact evaluations invertible."""
 
+_BUDGETS = 1e-6, 1e6
+"""The range in which the smallest budget is sought."""
+_LEAST_SHARE = 1e-6
+"""Of a measurement that is made, so that it has a logarithm."""
+_NEGLIGIBLE_SHARE = 3e-3
+"""Below it, the final allocation loses an amount that changes no error."""
+_WORTH = 2e-3
+"""A measurement stays only if it lowers the cost by this much."""
+_TIE_BREAK = 0.003
+"""The weight of the mean score, which spends well what the worst target cannot use."""
+_MISSING = 50.0
+"""The price of a missed target, where something else is minimised."""
+_STEP = 1e-5
+"""Of the finite differences, in the logs of the amounts."""
+_SWITCHES = 10
+"""The most drops, and the most additions, that one pass tries. Each costs a run of SLSQP."""
+_PASSES = 4
+"""A later trial takes up what these leave."""
+_BINDING = 20
+"""A goal whose score is 0.1 below the worst counts e² times less in ranking the additions."""
+
 
 class Trial(NamedTuple):
     """An allocation, and each goal's measured error with its Monte Carlo standard error: `(goals,)`."""
@@ -37,10 +60,18 @@ class Trial(NamedTuple):
     allocation: Floats
     errors: Floats
     std_errors: Floats
+    seeds: tuple[int, ...] = ()
+    """Of the simulated runs, if there were any."""
 
 
 @dataclass(frozen=True, eq=False)
 class Surrogate:
+    """The closed form with a Gaussian process for its *residuals*: measured scores less approximate ones.
+
+    The process is over the logs of the approximate standard errors. That pools the noise of many trials,
+    and far from all of them it leaves the closed form's shape.
+    """
+
     approximation: Approximation
     limits: Floats
     """`(goals,)`"""
@@ -54,10 +85,14 @@ class Surrogate:
     @staticmethod
     def of(approximation: Approximation, limits: Floats, trials: Sequence[Trial]) -> "Surrogate":
         if not trials:
-            size = len(approximation.free) * len(approximation.loads)
-            shapes = (0, size), (len(limits), 0), (len(limits), 0, 0)
-            return Surrogate(approximation, limits, *map(np.zeros, shapes))
-        allocations, errors, std_errors = map(np.array, zip(*trials, strict=True))
+            no_features = np.zeros((0, len(approximation.free) * len(approximation.loads)))
+            goals = len(limits)
+            return Surrogate(
+                approximation, limits, no_features, np.zeros((goals, 0)), np.zeros((goals, 0, 0))
+            )
+        allocations = np.array([trial.allocation for trial in trials])
+        errors = np.array([trial.errors for trial in trials])
+        std_errors = np.array([trial.std_errors for trial in trials])
         variances = approximation.variances(allocations)
         features = _features(variances)
         residuals = _scores(errors, limits) - _scores(approximation.errors(variances), limits)
@@ -71,9 +106,8 @@ class Surrogate:
         near = _covariance(_features(variances), self.features)
         weights = near @ self.inverses
         means = _scores(self.approximation.errors(variances), self.limits)
-        posterior = (
-            _OFFSET**2 + sum(height**2 for height, _ in _KERNELS) - np.einsum("tsn,sn->st", weights, near)
-        )
+        prior = _OFFSET**2 + sum(height**2 for height, _ in _KERNELS)
+        posterior = prior - np.einsum("tsn,sn->st", weights, near)
         return means + np.einsum("tsn,tn->st", weights, self.residuals), np.maximum(posterior, 0)
 
 
@@ -95,26 +129,6 @@ def _features(variances: Floats) -> Floats:
 def _covariance(first: Floats, second: Floats) -> Floats:
     squares = cdist(first, second, "sqeuclidean")
     return np.asarray(_OFFSET**2 + sum(h**2 * np.exp(-squares / (2 * width**2)) for h, width in _KERNELS))
-
-
-BUDGETS = 1e-6, 1e6
-"""The range in which the smallest budget is sought."""
-_LEAST_SHARE = 1e-6
-_NEGLIGIBLE_SHARE = 3e-3
-"""Below it, the final allocation loses an amount that changes no error."""
-_WORTH = 2e-3
-"""A measurement stays only if it lowers the cost by this much."""
-_TIE_BREAK = 0.003
-"""The weight of the mean score, which spends well what the worst target cannot use."""
-_MISSING = 50.0
-"""The price of a missed target, where something else is minimised."""
-_STEP = 1e-5
-_SWITCHES = 10
-"""The most drops, and the most additions, that one pass tries. Each costs a run of SLSQP."""
-_PASSES = 4
-"""A later trial takes up what these leave."""
-_BINDING = 20
-"""A goal whose score is 0.1 below the worst counts e² times less in ranking the additions."""
 
 
 class Aim(Enum):
@@ -151,12 +165,13 @@ class Problem:
         if self.aim is Aim.SUM:
             logs = scores + np.log(self.surrogate.limits)
             return float(logsumexp(logs)), softmax(logs)
-        weights = np.full(len(scores), _TIE_BREAK / len(scores) * (self.aim is Aim.WORST))
+        weights = np.full(len(scores), _TIE_BREAK / len(scores) if self.aim is Aim.WORST else 0.0)
         return float(weights @ scores), weights
 
     @property
     def budget_price(self) -> float:
-        return float(self.aim is Aim.BUDGET)
+        """The cost per unit of the log of the budget."""
+        return 1.0 if self.aim is Aim.BUDGET else 0.0
 
     @property
     def ceiling_price(self) -> float:
@@ -168,9 +183,12 @@ class Problem:
         return -np.inf if self.aim is Aim.WORST else 0.0
 
 
-def first_allocation(problem: Problem) -> Floats:
-    """From two starts: each goal's query at every level that bears on it, and only where it weighs most."""
-    exposures, direct = problem.surrogate.approximation.exposures, problem.surrogate.approximation.direct
+def first_allocation(problem: Problem, direct: Bools) -> Floats:
+    """From two starts: each goal's query at every level that bears on it, and only where it weighs most.
+
+    `direct` is `(goals, queries)`, and marks those queries.
+    """
+    exposures = problem.surrogate.approximation.exposures
     bearing = np.logical_or.accumulate(exposures[:, ::-1] > 0, axis=1)[:, ::-1]
     lowest = bearing & ~np.c_[bearing[:, 1:], np.zeros(len(bearing), bool)]
     heaviest = (exposures == exposures.max(axis=1, keepdims=True)) & bearing
@@ -218,15 +236,16 @@ def rebalance(problem: Problem, start: Floats) -> Floats:
     The variables are the logs of their shares, the log of the total, and a ceiling on the scores.
     """
     made = start > 0
-    count, least = int(made.sum()), np.maximum(problem.floors[made], _LEAST_SHARE)
-    totals = np.log(BUDGETS if problem.aim is Aim.BUDGET else [problem.budget] * 2)
+    count = int(made.sum())
+    least = np.maximum(problem.floors[made], _LEAST_SHARE)
+    totals = np.log(_BUDGETS if problem.aim is Aim.BUDGET else [problem.budget] * 2)
     low, high = np.r_[np.log(least), totals[0]], np.r_[np.zeros(count), totals[1]]
     point = np.log(np.r_[start[made] / start.sum(), start.sum()]).clip(low, high)
-    steps = _STEP * np.eye(count + 2, count + 1, -1)
+    steps = _STEP * np.eye(count + 2, count + 1, -1)  # No step, and then one in each variable.
 
     @lru_cache(1)
     def linearised(logs: tuple[float, ...]) -> tuple[Floats, Floats]:
-        """The scores `(targets,)` and their gradients `(targets, variables)`."""
+        """The scores `(goals,)` and their gradients `(goals, variables)`."""
         scores = problem.scores(_allocations(logs + steps, made))
         return scores[0], np.c_[(scores[1:] - scores[0]).T / _STEP, np.zeros(scores.shape[1])]
 
