@@ -36,21 +36,21 @@ class Displayed(ABC):
         """The heading, with any warning, and the table. Give budgets as text, since floats are rounded."""
 
     def __repr__(self) -> str:
-        heading, table, rest = self._shortened()
-        grid = table(table.to_numpy(), list(table.columns), right_from=1) if len(table) else ""
+        heading, frame, rest = self._shortened()
+        grid = table(frame.to_numpy(), list(frame.columns), right_from=1) if len(frame) else ""
         return "\n".join(filter(None, [*map(printable, heading.splitlines()), grid, rest]))
 
     def _repr_html_(self) -> str:
-        heading, table, rest = self._shortened()
+        heading, frame, rest = self._shortened()
         lines = "<br>".join(map(escape, heading.splitlines()))
-        grid = table.to_html(index=False, border=0) if len(table) else ""
+        grid = frame.to_html(index=False, border=0) if len(frame) else ""
         # The classes stop a notebook from reading a label such as "$5 to $10" as mathematics.
         return f'<div class="tex2jax_ignore mathjax_ignore"><p>{lines}</p>{grid}<p>{rest}</p></div>'
 
     def _shortened(self) -> tuple[str, pd.DataFrame, str]:
-        heading, table = self._brief()
-        rest = f"... and {len(table) - _MOST_ROWS:,} more rows" if len(table) > _MOST_ROWS else ""
-        return heading, table.head(_MOST_ROWS).astype(object).map(_text).rename(columns=str), rest
+        heading, frame = self._brief()
+        rest = f"... and {len(frame) - _MOST_ROWS:,} more rows" if len(frame) > _MOST_ROWS else ""
+        return heading, frame.head(_MOST_ROWS).astype(object).map(_text).rename(columns=str), rest
 
 
 def _text(value: object) -> str:
