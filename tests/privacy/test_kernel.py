@@ -17,7 +17,7 @@ from topdown.common.errors import CheckError, UserError
 from topdown.common.margins import Axis, Margin
 from topdown.privacy import ledger
 from topdown.privacy.curator import Curator, store_input
-from topdown.privacy.measure import InputRows, Mask
+from topdown.privacy.measure import InputRows, Mask, respond
 from topdown.privacy.mechanisms import Exact, Gaussian, Geometric, RandomisedResponse, Refused
 from topdown.privacy.proposal import Budget, Partition, Query
 from topdown.privacy.sensitivity import AllMembers, Amount, Person, PersonInHousehold
@@ -185,6 +185,21 @@ def test_a_run_whose_receipts_are_gone_is_not_charged(tmp_path):
     with pytest.raises(CheckError, match="what was drawn is unknown"):
         curate(tmp_path, proposal()).charge(terms, Run(b"token", tmp_path / "out"), None)
     assert not terms.path.exists()
+
+
+def test_a_report_is_made_only_under_a_budget_that_covers_it():
+    def local(epsilon):
+        reports = Query("reports", BY_AGE, Fraction(1), RandomisedResponse(Fraction(epsilon), 3))
+        return replace(proposal(1000), contribution=Person("local"), levels=((), (reports,)))
+
+    assert [named.tolist() for named in respond(local(1000), [2, 0])] == [[2], [0]]
+    for budget, cell, message in [
+        (local(1001), 0, "too little noise"),
+        (local(1000), 3, "outside the cells"),
+        (proposal(), 0, "only the local model"),
+    ]:
+        with pytest.raises(Refused, match=message):
+            next(respond(budget, [cell]))
 
 
 def test_a_mask_withholds_entries_and_moves_no_count(tmp_path):

@@ -7,6 +7,7 @@ number for randomised response, and a bit for each cell for RAPPOR.
 
 import hashlib
 import json
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, overload
@@ -26,8 +27,8 @@ from topdown.inputs.ids import AreaIndex, area_column
 from topdown.pipeline.budget import allocate
 from topdown.pipeline.model import Pipeline, PipelineSource, load_pipeline
 from topdown.pipeline.sources import Input, TableFile
+from topdown.privacy.measure import respond
 from topdown.privacy.mechanisms import Response
-from topdown.privacy.randomness import Stream
 
 _BITS = 1 << 22  # Unpacked at once, which bounds the memory.
 Overrides = Mapping[str, Any] | None
@@ -49,18 +50,20 @@ def randomise(
     again, so a respondent who must send a report twice should send the same one.
     """
     loaded = load_pipeline(pipeline, overrides)
-    form, stream = _Form.of(loaded), Stream.open(None)
+    form = _Form.of(loaded)
     frame = record if isinstance(record, pd.DataFrame) else pd.DataFrame([dict(record)])
     reader = CellReader(loaded, {name: name for name in loaded.attributes})
     chunks = read_table(TableFile(path=frame), list(loaded.attributes), "record")
     cells = (cell for chunk in chunks for cell in reader.cells(chunk).tolist())
-    reports = [form.write(form.response.respond(cell, stream)) for cell in cells]
+    reports = [form.write(named) for named in respond(allocate(loaded), cells)]
     return reports if isinstance(record, pd.DataFrame) else reports[0]
 
 
 def read_reports(pipeline: Pipeline, source: Input, geography: Geography) -> Iterator[Counts]:
     """The input's reports in chunks, as the entries that are stored: the respondents, then each cell."""
-    form, index, name = _Form.of(pipeline), AreaIndex(geography.levels[-1].ids), str(source.reports)
+    form = _Form.of(pipeline)
+    index = AreaIndex(geography.levels[-1].ids)
+    name = str(source.reports)
     for chunk in read_table(source, [*source.area_columns, name], "input"):
         areas = index.positions(area_column(chunk, source.area))
         yield Counts(areas, np.zeros(len(areas), np.int64), np.ones(len(areas), np.int64))
@@ -85,7 +88,7 @@ class _Form:
     @property
     def _width(self) -> int:
         """Bytes. All reports are equally long, so the size of a message tells nothing."""
-        return -(-self.response.cells // 8) if self.response.name == "rappor" else 4
+        return math.ceil(self.response.cells / 8) if self.response.name == "rappor" else 4
 
     def write(self, named: Ints) -> str:
         if self.response.name != "rappor":
@@ -103,7 +106,8 @@ class _Form:
             column.refuse(named >= cells, beyond)
             yield np.arange(len(column.codes)), named[column.codes]
             return
-        column.refuse(packed[:, -1] & (1 << -cells % 8) - 1 != 0, beyond)
+        spare_bits = (1 << (-cells % 8)) - 1  # They fill up the last byte.
+        column.refuse((packed[:, -1] & spare_bits) != 0, beyond)
         step = _BITS // cells + 1
         for start in range(0, len(column.codes), step):
             rows, named = np.nonzero(np.unpackbits(packed[column.codes[start : start + step]], axis=1))

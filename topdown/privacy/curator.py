@@ -25,8 +25,11 @@ from topdown.privacy.proposal import Budget, Draw, Partition, Query, check_areas
 from topdown.privacy.sensitivity import Amount
 from topdown.privacy.store import Run, commit_once
 
+_COUNTS, _REPORTS = "counts", "reports"
+_LARGEST_SUM = 2**61  # Noise as large again would still fit in 64 bits.
 
-class Fingerprint:
+
+class _Fingerprint:
     """A sum of salted hashes of the records, so the same however they are ordered or grouped into rows.
 
     A resumed run compares it, to refuse input that has changed. It is confidential.
@@ -39,7 +42,7 @@ class Fingerprint:
     def add(self, chunk: Counts) -> None:
         areas, cells, counts = (column.astype(np.uint64) for column in chunk)
         # The upper half of a cell's number is scrambled, so that it cannot cancel the area's.
-        keys = (areas << 32 | cells & 0xFFFFFFFF) + (cells >> 32) * np.uint64(0x9E3779B97F4A7C15)
+        keys = ((areas << 32) | (cells & 0xFFFFFFFF)) + (cells >> 32) * np.uint64(0x9E3779B97F4A7C15)
         mixed = keys + self._salts[:, None]
         for multiplier in np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB):  # SplitMix64's
             mixed ^= mixed >> 30
@@ -51,10 +54,6 @@ class Fingerprint:
         return self._sums.tobytes().hex()
 
 
-_COUNTS, _REPORTS = "counts", "reports"
-_LARGEST_SUM = 2**61  # Noise as large again would still fit in 64 bits.
-
-
 def store_input(
     folder: Path, budget: Budget, chunks: Iterable[Counts | InputRows], salt: str, randomised: bool = False
 ) -> str:
@@ -64,24 +63,26 @@ def store_input(
     """
     amounts = _amounts(budget)
     folder.mkdir(mode=0o700)
-    tables = [_COUNTS, *amounts.values(), *[_REPORTS] * randomised]
-    for table in tables:
+    prints = {table: _Fingerprint(salt) for table in (_COUNTS, *amounts.values())}
+    writers = {}
+    for table in [*prints, _REPORTS] if randomised else prints:
         (folder / table).mkdir(mode=0o700)
-    writers = {table: RunWriter(folder / table, own_key()) for table in tables}
-    prints, records = {table: Fingerprint(salt) for table in (_COUNTS, *amounts.values())}, 0
+        writers[table] = RunWriter(folder / table, own_key())
+    records = 0
     for chunk in chunks:
         rows = chunk if isinstance(chunk, InputRows) else InputRows(chunk, {})
         records += int(rows.counts.counts.sum())
-        for amount in amounts:
+        pieces = {_COUNTS: rows.counts}
+        for amount, table in amounts.items():
             if records * amount.reach > _LARGEST_SUM:
                 raise UserError(f"sums.{amount.name}: the sum could overflow; give it a larger unit")
-        pieces = {_COUNTS: rows.counts} | {table: rows.weighted(each) for each, table in amounts.items()}
+            pieces[table] = rows.weighted(amount)
         for table, piece in pieces.items():
             prints[table].add(piece)
         if randomised:
             areas, cells, counts = rows.counts
-            pieces[_COUNTS] = Counts(areas, cells, counts * (cells == 0))
-            pieces[_REPORTS] = Counts(areas, (cells - 1).clip(0), counts * (cells > 0))
+            pieces[_COUNTS] = Counts(areas, cells, np.where(cells == 0, counts, 0))
+            pieces[_REPORTS] = Counts(areas, (cells - 1).clip(0), np.where(cells > 0, counts, 0))
         for table, piece in pieces.items():
             writers[table].add(piece)
     for writer in writers.values():
@@ -181,13 +182,15 @@ class Measurer:
     def _draw(
         self, draw: Draw, depth: int, number: int, masks: Sequence[Mask | None] | None, groups: Ints | None
     ) -> list[Ints]:
-        curator, areas = self.curator, self.curator.batches[depth][number]
-        queries, rows = curator.budget.queries(draw, depth), len(areas)
+        curator = self.curator
+        areas, queries = curator.batches[depth][number], curator.budget.queries(draw, depth)
+        rows = len(areas)
         tables = {name: curator._table(name, depth, number) for name in set(map(self._source, queries))}
         if groups is not None:
             tables = {name: _Grouped(table, groups) for name, table in tables.items()}
             rows = int(groups.max()) + 1
-        randomness, answers = streams(self.seed, draw, depth, areas.start, queries), []
+        randomness = streams(self.seed, draw, depth, areas.start, queries)
+        answers = []
         for query, stream, mask in zip(queries, randomness, masks or [None] * len(queries), strict=True):
             if (source := self._source(query)) == _REPORTS:  # The respondents drew this noise themselves.
                 answers.append(answer(tables[source], rows, query.margin))

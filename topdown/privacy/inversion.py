@@ -3,6 +3,9 @@
 A draw is the number of outcomes k with F(k) ≤ U, for a uniform real U in [0, 1). Only as many bits
 of U are read as it takes to settle that number against rigorous integer bounds on F: 16, then 64,
 then twice as many each time. So no float decides an outcome, and no tail is cut.
+
+The bounds are the same on every platform: `decimal` rounds `exp` and `ln` correctly, so the true value lies
+between the result's two neighbours.
 """
 
 import math
@@ -22,13 +25,13 @@ from numpy.typing import NDArray
 from topdown.common.arrays import Ints
 from topdown.privacy.randomness import Stream
 
-# JOINED: Rigorous bounds on exp and log, the same on every platform.
-# JOINED:
-# JOINED: `decimal` rounds `exp` and `ln` correctly, so the true value lies between the result's two neighbours.
-
-
 Interval = tuple[int, int]
 """Integers at or below, and at or above, a non-negative real times 2^precision."""
+GUARD = 48
+"""Bits of working precision beyond those of U. Too few would cost time, never exactness."""
+
+_BLOCK = 1 << 15  # Draws looked up at once, so that their words stay in the processor's cache.
+_REST = 48  # Bits of the 64-bit stage that follow the table's 16.
 
 
 def decay(x: Fraction, precision: int) -> Interval:
@@ -57,13 +60,6 @@ def _enclose(
     low, high = (increasing(way, way.divide(x.numerator, x.denominator)) for way in (down, up))
     # Only ln 1 is zero, and that is exact. Zero's neighbours are too small to hold in a fraction.
     return Fraction(low and down.next_minus(low)), Fraction(high and up.next_plus(high))
-
-
-GUARD = 48
-"""Bits of working precision beyond those of U. Too few would cost time, never exactness."""
-
-_BLOCK = 1 << 15  # Draws looked up at once, so that their words stay in the processor's cache.
-_REST = 48  # Bits of the 64-bit stage that follow the table's 16.
 
 
 class Law(ABC):

@@ -27,6 +27,7 @@ Unit = Literal["rho", "epsilon"]
 _FORMAT_VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"TDLG")
 _WAIT_SECONDS = 60
+_log = logging.getLogger("topdown")
 
 # Fractions are stored as text, so that sums are exact.
 _SCHEMA = (
@@ -148,15 +149,15 @@ def charge(terms: Terms, charge: Charge) -> None:
         if not _is_due(account, terms, charge):
             return
         if stored is None:
-            _create(database, account)
+            for command in _SCHEMA:
+                database.execute(command)
+            opening = account.unit, str(account.limit), account.neighbours
+            database.execute("INSERT INTO terms VALUES (?, ?, ?)", opening)
         _append(database, charge)
     if stored is None:
-        logging.getLogger("topdown").warning(
-            "Created the ledger %s, with a limit of %s %s and %s neighbours. It knows of no earlier release.",
-            terms.path,
-            account.unit,
-            account.limit,
-            account.neighbours,
+        _log.warning(
+            f"Created the ledger {terms.path}, with a limit of {account.unit} {account.limit} and "
+            f"{account.neighbours} neighbours. It knows of no earlier release."
         )
 
 
@@ -290,12 +291,6 @@ def _entry(row: Any, neighbours: str) -> Entry:
         invariants=json.loads(row["invariants"]),
     )
     return Entry(datetime.fromisoformat(row["time"]), charge)
-
-
-def _create(database: sqlite3.Connection, terms: Account) -> None:
-    for command in _SCHEMA:
-        database.execute(command)
-    database.execute("INSERT INTO terms VALUES (?, ?, ?)", (terms.unit, str(terms.limit), terms.neighbours))
 
 
 def _append(database: sqlite3.Connection, charge: Charge) -> None:

@@ -1,6 +1,6 @@
 """The privacy boundary: true tables go in, and noisy answers come out."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from topdown.common.arrays import Bools, Counts, Ints
 from topdown.common.margins import Margin
 from topdown.privacy.mechanisms import Gaussian, Geometric, Refused
-from topdown.privacy.proposal import Draw, Query
+from topdown.privacy.proposal import Budget, Draw, Query, check_budget
 from topdown.privacy.randomness import Stream
 from topdown.privacy.sensitivity import Amount
 
@@ -41,12 +41,13 @@ def answer(truth: Iterable[Counts], areas: int, margin: Margin, mask: Mask | Non
     if mask is None:
         answers = np.zeros(areas * margin.size, np.int64)
         for piece in truth:
-            np.add.at(
-                answers, piece.areas * np.int64(margin.size) + margin.entries(piece.cells), piece.counts
-            )
+            positions = piece.areas * np.int64(margin.size) + margin.entries(piece.cells)
+            np.add.at(answers, positions, piece.counts)
         return answers.reshape(areas, margin.size)
-    ranks, sizes = mask.patterns.cumsum(axis=1) - 1, mask.patterns.sum(axis=1)[mask.kinds]
-    answers, starts = np.zeros(sizes.sum(), np.int64), sizes.cumsum() - sizes
+    ranks = mask.patterns.cumsum(axis=1) - 1
+    sizes = mask.patterns.sum(axis=1)[mask.kinds]
+    starts = sizes.cumsum() - sizes
+    answers = np.zeros(sizes.sum(), np.int64)
     for piece in truth:
         places = mask.kinds[piece.areas], margin.entries(piece.cells)
         kept = mask.patterns[places]
@@ -61,6 +62,18 @@ def measure(
     if mask and not isinstance(query.noise, Gaussian | Geometric):
         raise Refused(f"{query.noise.name} needs every entry of {query.name}")
     return query.noise.draw(answer(truth, areas, query.margin, mask), stream)
+
+
+def respond(budget: Budget, cells: Iterable[int]) -> Iterator[Ints]:
+    """For each record's cell, the cells that its report names. Every report spends the budget anew."""
+    check_budget(budget)
+    response, stream = budget.response, Stream.open(None)
+    if response is None:
+        raise Refused("only the local model has reports")
+    for cell in cells:
+        if not 0 <= cell < response.cells:
+            raise Refused("a report would show that its record lies outside the cells")
+        yield response.respond(cell, stream)
 
 
 def streams(seed: int | None, draw: Draw, depth: int, start: int, queries: Sequence[Query]) -> list[Stream]:

@@ -1,7 +1,7 @@
-"""Exact discrete Gaussian and two-sided geometric noise.
+"""The exact laws: of added noise, of choices among a finite set, and of the local model's reports.
 
-Both laws, and the rejection step, are from Canonne, Kamath and Steinke, "The Discrete Gaussian for
-Differential Privacy" (2020).
+The discrete Gaussian, the two-sided geometric and the rejection step are from Canonne, Kamath and Steinke,
+"The Discrete Gaussian for Differential Privacy" (2020).
 """
 
 import math
@@ -23,6 +23,12 @@ _TABLE_SIGMA = 512  # Up to this σ, one table serves the whole law.
 _TABLE_SCALE = 64  # And up to this geometric scale.
 _BASE = 128  # Wider geometric draws are put together from digits in this base.
 _BATCH = 1 << 16  # Wide draws made at once, which bounds the memory for their digits.
+_PRECISION = 31  # Bits of a vectorised weight, so that the product of two fits in int64.
+_NEGLIGIBLE = 22  # exp(-22) < 2^-31.
+_DIGIT = 11  # Bits of a score looked up at once.
+_BLOCK = 1 << 15  # Scores handled at once, so that their weights stay in the processor's cache.
+_TRIAL_BITS = 10  # One draw settles up to 2^10 trials.
+_RECORDS = 1 << 20  # Randomised at once, which bounds the memory however large a count is.
 
 
 def gaussian(sigma2: Fraction, size: int, stream: Stream) -> Ints:
@@ -123,13 +129,6 @@ def _exact_below(limit: int, values: Ints) -> Ints:
     return values if values.max() < limit else values.astype(object)
 
 
-_PRECISION = 31  # Bits of a vectorised weight, so that the product of two fits in int64.
-_NEGLIGIBLE = 22  # exp(-22) < 2^-31.
-_DIGIT = 11  # Bits of a score looked up at once.
-_BLOCK = 1 << 15  # Scores handled at once, so that their weights stay in the processor's cache.
-_TRIAL_BITS = 10  # One draw settles up to 2^10 trials.
-
-
 def uniform(n: int, size: int, stream: Stream) -> Ints:
     """`size` independent integers, each uniform on 0 to n - 1, for 1 ≤ n ≤ 2^63."""
     if not 1 <= n <= 2**63:
@@ -156,9 +155,10 @@ def failures(trials: Ints, m: int, x: Fraction, stream: Stream) -> Ints:
 
     A sum of binomials is binomial, so one draw serves for each binary digit of a number of trials.
     """
-    failed, low = np.zeros(len(trials), np.int64), (trials & (1 << _TRIAL_BITS) - 1).astype(np.int16)
+    failed = np.zeros(len(trials), np.int64)
+    low = (trials & ((1 << _TRIAL_BITS) - 1)).astype(np.int16)
     for bit in range(int(low.max(initial=0)).bit_length()):
-        some = np.flatnonzero(low & 1 << bit != 0)
+        some = np.flatnonzero((low & (1 << bit)) != 0)
         failed[some] += draw(_Binomial(1 << bit, m, x), len(some), stream)
     some = np.flatnonzero(trials >> _TRIAL_BITS)
     ends = (trials[some] >> _TRIAL_BITS).cumsum()
@@ -177,7 +177,8 @@ def choose(scores: Ints, x: Fraction, stream: Stream) -> Ints:
     areas, options = scores.shape
     if x < 0 or not 0 < options < 2**30 or scores.min(initial=0) < 0:
         raise ValueError("expected from 1 to 2^30 - 1 options, and neither x nor a score below 0")
-    chosen, rows = np.empty(areas, np.int64), _BLOCK // options + 1
+    chosen = np.empty(areas, np.int64)
+    rows = _BLOCK // options + 1
     for start in range(0, areas, rows):
         block = scores[start : start + rows].astype(np.int64, casting="safe")
         chosen[start : start + rows] = _choose(block - block.min(axis=1, keepdims=True), x, stream)
@@ -246,7 +247,7 @@ def _weights(scores: Ints, x: Fraction) -> tuple[Ints, Ints]:
     mask = (1 << _DIGIT) - 1
     lows, highs = _powers(x).take(scores & mask, axis=1)
     for shift in range(_DIGIT, largest.bit_length(), _DIGIT):
-        low, high = _powers(x * 2**shift).take(scores >> shift & mask, axis=1)
+        low, high = _powers(x * 2**shift).take((scores >> shift) & mask, axis=1)
         lows, highs = lows * low >> _PRECISION, (highs * high >> _PRECISION) + 1
     return lows, highs
 
@@ -259,9 +260,6 @@ def _powers(x: Fraction) -> Ints:
     while len(powers) < 1 << _DIGIT:
         powers.append(product(powers[-1], ratio, precision))
     return np.array([[low >> GUARD for low, _ in powers], [-(-high >> GUARD) for _, high in powers]])
-
-
-_RECORDS = 1 << 20  # Randomised at once, which bounds the memory however large a count is.
 
 
 def rappor_report(cell: int, cells: int, epsilon: Fraction, stream: Stream) -> Ints:
@@ -279,15 +277,15 @@ def randomised_response(cell: int, cells: int, epsilon: Fraction, stream: Stream
 
 def randomised_responses(table: Ints, epsilon: Fraction, stream: Stream) -> Ints:
     """How many reports name each cell, if every record of `table`, `(areas, cells)`, makes one."""
-    cells, reports = table.shape[1], table.flatten()
+    cells = table.shape[1]
+    reports = table.flatten()
     held = np.flatnonzero(reports)
     moved = failures(reports[held], cells - 1, epsilon, stream)
     reports[held] -= moved
     ends, total = moved.cumsum(), int(moved.sum())
     for start in range(0, total, _RECORDS):
-        area, cell = np.divmod(
-            held[ends.searchsorted(np.arange(start, min(start + _RECORDS, total)), "right")], cells
-        )
+        records = np.arange(start, min(start + _RECORDS, total))
+        area, cell = np.divmod(held[ends.searchsorted(records, "right")], cells)
         np.add.at(reports, area * cells + (cell + 1 + uniform(cells - 1, len(cell), stream)) % cells, 1)
     return reports.reshape(table.shape)
 
