@@ -5,7 +5,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -26,6 +26,9 @@ from topdown.pipeline.model import Pipeline
 from topdown.pipeline.sources import Input
 from topdown.pipeline.statistics import Sum
 
+_MISSING = np.iinfo(np.int64).min
+_FARTHEST = 2**53  # Far past any end, so that cutting an amount here changes no clipped one.
+
 
 class Decoder:
     """Finds an attribute's values in a column, however they are spelled, or the bands of its numbers."""
@@ -41,7 +44,7 @@ class Decoder:
 
     def positions(self, column: Column) -> Ints:
         """The position among the attribute's values of each of the column's `values`."""
-        unstated = flags(pc.equal(column.values, "")) | column.marked(column.request.file.not_stated)
+        unstated = column.unstated()
         positions = np.where(unstated, self._not_stated, self._spelled(column))
         if (row := column.first(unstated & (positions < 0))) is not None:
             found = f"{column.text(row)!r} is a mark for not stated" if column.text(row) else "is missing"
@@ -50,7 +53,7 @@ class Decoder:
         if column.unlabelled is not None:
             positions = np.where(positions < 0, self._spelled(column.holding(column.unlabelled)), positions)
         if self._attribute.open_ended and (unread := positions < 0).any():
-            numbers = parsed(replace(column, values=pc.if_else(unread, column.values, ""), unlabelled=None))
+            numbers = parsed(column.blanking(~unread))
             finite = np.isfinite(numbers)
             positions[finite] = self._attribute.positions(numbers[finite])
             if self._attribute.breaks:
@@ -64,14 +67,11 @@ class Decoder:
 
     def _spelled(self, column: Column) -> Ints:
         """The declared value that each text spells, or -1."""
-        exact = pc.index_in(column.values, self._exact)
-        found = (
-            pc.coalesce(exact, pc.index_in(folded(column.values), self._folded))
-            if exact.null_count
-            else exact
-        )
+        found = exact = pc.index_in(column.values, self._exact)
+        if exact.null_count:
+            found = pc.coalesce(exact, pc.index_in(folded(column.values), self._folded))
         positions: Ints = found.fill_null(-1).to_numpy().astype(np.int64)
-        doubtful = self._twins[positions] | self._alike[positions] & flags(exact.is_null())
+        doubtful = self._twins[positions] | (self._alike[positions] & flags(exact.is_null()))
         if (row := column.first(doubtful & (positions >= 0))) is not None:
             rivals = self._exact.filter(pc.equal(self._folded, fold([column.text(row)])[0])).to_pylist()
             cause = f"is ambiguous: the declared values {rivals} differ only in case, spacing or zeros"
@@ -133,23 +133,14 @@ class InputLayout:
         headings = {
             name: source.columns.get(name, name) for name in pipeline.attributes if name not in across
         }
-        for heading, times in Counter(
-            [*source.area_columns, *counts, *dict.fromkeys(headings.values())]
-        ).items():
-            if times > 1 and heading in counts:
-                raise UserError(f"input: the column {heading!r} is given two meanings")
-        _check_shared(pipeline, headings)
+        # Two attributes may band one column of numbers. To list its values twice is a slip.
+        listed = Counter(each for name, each in headings.items() if not pipeline.attributes[name].open_ended)
+        uses = Counter([*source.area_columns, *counts, *set(headings.values())])
+        twofold = [heading for heading in uses if heading in counts and uses[heading] > 1]
+        twofold += [heading for heading in listed if listed[heading] > 1]
+        if twofold:
+            raise UserError(f"input: the column {twofold[0]!r} is given two meanings")
         return InputLayout(headings, counts)
-
-
-def _check_shared(pipeline: Pipeline, headings: Mapping[str, str]) -> None:
-    """Two attributes may band one column of numbers. To list its values twice is a slip."""
-    listed = Counter(
-        heading for name, heading in headings.items() if not pipeline.attributes[name].open_ended
-    )
-    for heading, times in listed.items():
-        if times > 1:
-            raise UserError(f"input: the column {heading!r} is given two meanings")
 
 
 def _wide_columns(pipeline: Pipeline, source: Input) -> Mapping[str, Mapping[str, str]]:
@@ -173,17 +164,12 @@ def _position(decoder: Decoder, name: str, value: str, key: str) -> int:
     return int(decoder.positions(Column.of(name, pa.array([value]), lambda _: key))[0])
 
 
-_MISSING = np.iinfo(np.int64).min
-_FARTHEST = 2**53  # Far past any end, so that cutting an amount here changes no clipped one.
-
-
 def read_amounts(column: Column, declared: Sum) -> Ints:
     """Each row's amount, unclipped. One that is missing is marked, for `counted_amounts` to judge."""
-    unstated = flags(pc.equal(column.values, "")) | column.marked(column.request.file.not_stated)
+    unstated = column.unstated()
     marks = {mark: column.marked({column.name: [mark]}) if mark else unstated for mark in declared.missing}
     marked = np.any([column.marked(column.request.file.not_stated), *marks.values()], axis=0)
-    numbers = parsed(replace(column, values=pc.if_else(marked, "", column.values), unlabelled=None))
-    numbers = np.where(marked, np.nan, numbers)
+    numbers = np.where(marked, np.nan, parsed(column.blanking(marked)))
     for mark in sorted(marks):  # A mark that is named wins over the amount for all that are not stated.
         numbers[marks[mark]] = float(declared.missing[mark])
     return in_units(numbers, declared)[column.codes]
@@ -207,9 +193,9 @@ def counted_amounts(
     assert pipeline.sums
     if where := pipeline.sums[name].where:
         amounts = np.where(pipeline.cells.matches(where, cells), amounts, amounts_of(pipeline)[name].centre)
-    for record in np.flatnonzero(amounts == _MISSING)[:1].tolist():
+    if (missing := amounts == _MISSING).any():
         raise error(
-            record,
+            int(missing.argmax()),
             f"is not an amount. Say what it counts as in sums.{name}.missing, or leave such records out "
             f"with sums.{name}.where",
         )

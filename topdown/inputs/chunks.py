@@ -14,11 +14,10 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from topdown.common.arrays import Bools, Floats
+from topdown.common.arrays import Bools
 from topdown.common.errors import UserError, unknown
 from topdown.inputs.columns import Column, Place, parsed
-from topdown.inputs.formats import spreadsheet as workbook
-from topdown.inputs.formats import typed
+from topdown.inputs.formats import spreadsheet, typed
 from topdown.inputs.formats.header import Request
 from topdown.inputs.formats.paths import File, list_files, reading
 from topdown.inputs.formats.plain import DelimitedFile, FixedWidthFile
@@ -27,69 +26,6 @@ from topdown.pipeline.sources import EVERY_COLUMN, Choice, Input, Skip, TableFil
 
 _FEW_ROWS = 100
 """A shorter table may lack any value by chance."""
-
-
-def meets(column: Column, choice: Choice) -> Bools:
-    """Whether each row meets the choice. A range is of completed units, so 0 to 17 takes in 17.5."""
-    if choice.ends:
-        numbers = _numbers(column)
-        named = (choice.ends[0] <= numbers) & (numbers < choice.ends[1] + 1)
-    else:
-        named = column.marked({column.name: choice.texts})
-    column.refuse(matches(column.values, SPREADSHEET_ERROR) & ~named, "is a spreadsheet's error")
-    chosen: Bools = named != choice.negated
-    return chosen[column.codes]
-
-
-class Slips:
-    """Watches a column for signs that its choice, which is the setting `key`, is not what was meant."""
-
-    def __init__(self, choice: Choice, key: str, loses_rows: bool = False) -> None:
-        self._choice, self._key, self._loses_rows = choice, key, loses_rows
-        self._unseen = pa.array(filter(None, choice.texts), pa.string())
-        self._unlisted: set[str] = set()
-        """Some of the column's values that the choice does not name. One may be what a slip stands for."""
-        self._rows, self._request = 0, Request()
-
-    def watch(self, column: Column) -> None:
-        self._rows, self._request = self._rows + len(column.codes), column.request
-        for texts in column.values, column.unlabelled:
-            if texts and len(self._unseen):
-                self._unseen = self._unseen.filter(~among(self._unseen, texts.to_pylist()))
-        if len(self._unseen) and len(self._unlisted) < _FEW_ROWS:
-            unlisted = column.values.filter(~column.marked({column.name: self._choice.texts}))
-            self._unlisted.update(unlisted[:_FEW_ROWS].to_pylist())
-        if not (self._choice.negated or "" in self._choice.texts):
-            self._refuse_unknown(column)
-
-    def check(self, table: str) -> None:
-        """Refuse a listed value that no row has, if it may stand for one that some row has."""
-        if not self._unlisted or "absent_values" in self._request.file.intended:
-            return
-        for value in self._unseen.to_pylist():
-            misspelt = get_close_matches(value, self._unlisted, cutoff=0.75)
-            if self._loses_rows or self._rows >= _FEW_ROWS or misspelt:
-                raise UserError(
-                    f"{self._key}: no row of {table} has {value!r:.80}. Correct it or, if it is right, add "
-                    f"absent_values to {self._request.key}.intended"
-                )
-
-    def _refuse_unknown(self, column: Column) -> None:
-        """A row that is left out because its value cannot be judged must be declared as not stated."""
-        unknown = np.isnan(_numbers(column)) if self._choice.ends else flags(pc.equal(column.values, ""))
-        unknown &= ~matches(column.values, SPREADSHEET_ERROR)  # `meets` refuses these.
-        if (row := column.first(unknown & ~column.marked(column.request.file.not_stated))) is not None:
-            what = "is not a number" if column.text(row) else "is empty"
-            raise column.error(
-                row,
-                f"{what}, so {self._key} would leave out such rows. To keep them, give what is to go "
-                f"instead, under `not`. To leave them out, set {column.request.key}.not_stated to "
-                f"{{{column.name}: [{column.text(row)!r:.80}]}}",
-            )
-
-
-def _numbers(column: Column) -> Floats:
-    return parsed(replace(column, values=column.unlabelled or column.values, unlabelled=None))
 
 
 class TableReader(Protocol):
@@ -180,8 +116,8 @@ def read_table(
     """These columns of a file, a folder, a glob or a DataFrame. `Request` explains the arguments."""
     request = Request(file, columns, key, optional, numbers, spellings or {})
     for setting, marks in ("none", file.none), ("not_stated", file.not_stated):
-        for name in marks.keys() - {EVERY_COLUMN, *request.wanted}:
-            raise UserError(f"{key}.{setting}: {unknown('column', name, columns)}")
+        if strays := marks.keys() - {EVERY_COLUMN, *request.wanted}:
+            raise UserError(f"{key}.{setting}: {unknown('column', min(strays), columns)}")
     chunks = _chosen(_without_copies(request), request) if file.where else _without_copies(request)
     if isinstance(file, Input) and not (file.count or file.wide):
         return _counted(chunks, file)
@@ -215,8 +151,8 @@ def _open(part: Path | pd.DataFrame, request: Request) -> TableReader:
     if isinstance(part, pd.DataFrame):
         return typed.Frame(part, request, table_name(part, request.key))
     file = File.of(part)
-    if file.suffix in workbook.SUFFIXES:
-        return workbook.Worksheet(file, request)
+    if file.suffix in spreadsheet.SUFFIXES:
+        return spreadsheet.Worksheet(file, request)
     if file.suffix not in {*typed.PARQUET, *typed.PACKAGES}:
         return (FixedWidthFile if request.file.positions else DelimitedFile)(file, request)
     if request.file.skip != Skip():
@@ -226,12 +162,13 @@ def _open(part: Path | pd.DataFrame, request: Request) -> TableReader:
 
 def _chunks(part: Path | pd.DataFrame, request: Request) -> Iterator[Chunk]:
     with reading(table_name(part, request.key)):
-        table, start = _open(part, request), 0
+        table = _open(part, request)
         labels = table.labels if isinstance(table, typed.PackageFile) and not request.file.codes else {}
         folders = table.constants if isinstance(table, typed.ParquetFile) else {}
         # pandas stores an index without a name as such a column.
         named = {at for at, name in enumerate(table.headings) if not name.startswith("__index_level_")}
         empty = others = sorted(named - set(table.found.values()))
+        start = 0
         for batch in table.batches():
             empty = [at for at in empty if _says_nothing(table, batch, at)]
             arrays = {name: batch[position] for name, position in table.found.items()}
@@ -257,21 +194,26 @@ def _without_copies(request: Request) -> Iterator[Chunk]:
     alike: dict[tuple[str | int, ...], list[int]] = {}
     digest = cache(lambda number, unread: _digest(parts[number], replace(request, optional=unread)))
     for number, part in enumerate(parts):
-        rows, first, unread = 0, list[str](), set(request.optional)
+        rows = 0
+        first: list[str] = []
+        unread = set(request.optional)
         for chunk in _chunks(part, request):
             if len(parts) > 1 and not rows:
                 first = [Column.of(name, own[:1], chunk.place).text(0) for name, own in chunk.arrays.items()]
-            rows, unread = rows + len(chunk), unread.union(chunk.unread)
+            rows += len(chunk)
+            unread.update(chunk.unread)
             yield chunk
         # Two files of one record each may well agree.
         if "copies" in request.file.intended or rows < (1 if request.numbers else 2):
             continue
-        earlier, others = alike.setdefault((rows, *first), []), tuple(sorted(unread))
-        for twin in (each for each in earlier if digest(each, others) == digest(number, others)):
-            raise UserError(
-                f"{parts[twin]} and {part} hold the same rows, which would count twice. Take one away. "
-                f"If both are meant, add copies to {request.key}.intended"
-            )
+        earlier = alike.setdefault((rows, *first), [])
+        others = tuple(sorted(unread))
+        for twin in earlier:
+            if digest(twin, others) == digest(number, others):
+                raise UserError(
+                    f"{parts[twin]} and {part} hold the same rows, which would count twice. Take one away. "
+                    f"If both are meant, add copies to {request.key}.intended"
+                )
         earlier.append(number)
 
 
@@ -306,11 +248,75 @@ def _chosen(chunks: Iterator[Chunk], request: Request) -> Iterator[Chunk]:
         for name in where:
             slips[name].watch(chunk.column(name))
         chosen = chunk.only(matching(chunk, where))
-        read, kept = read + len(chunk), kept + len(chosen)
+        read += len(chunk)
+        kept += len(chosen)
         if len(chosen):
             yield chosen
     table = table_name(request.file.path, request.key)
     if read and not kept:
         raise UserError(f"{table}: no row meets {key}")
-    for each in slips.values() if read else ():
+    for each in slips.values():
         each.check(table)
+
+
+def meets(column: Column, choice: Choice) -> Bools:
+    """Whether each row meets the choice. A range is of completed units, so 0 to 17 takes in 17.5."""
+    if choice.ends:
+        numbers = parsed(column.by_codes())
+        named = (choice.ends[0] <= numbers) & (numbers < choice.ends[1] + 1)
+    else:
+        named = column.marked({column.name: choice.texts})
+    column.refuse(matches(column.values, SPREADSHEET_ERROR) & ~named, "is a spreadsheet's error")
+    chosen: Bools = named != choice.negated
+    return chosen[column.codes]
+
+
+class Slips:
+    """Watches a column for signs that its choice, which is the setting `key`, is not what was meant."""
+
+    def __init__(self, choice: Choice, key: str, loses_rows: bool = False) -> None:
+        self._choice, self._key, self._loses_rows = choice, key, loses_rows
+        self._unseen = pa.array(filter(None, choice.texts), pa.string())
+        self._unlisted: set[str] = set()
+        """Some of the column's values that the choice does not name. One may be what a slip stands for."""
+        self._rows = 0
+        self._request = Request()
+
+    def watch(self, column: Column) -> None:
+        self._rows += len(column.codes)
+        self._request = column.request
+        for texts in column.values, column.unlabelled:
+            if texts and len(self._unseen):
+                self._unseen = self._unseen.filter(~among(self._unseen, texts.to_pylist()))
+        if len(self._unseen) and len(self._unlisted) < _FEW_ROWS:
+            unlisted = column.values.filter(~column.marked({column.name: self._choice.texts}))
+            self._unlisted.update(unlisted[:_FEW_ROWS].to_pylist())
+        if not (self._choice.negated or "" in self._choice.texts):
+            self._refuse_unknown(column)
+
+    def check(self, table: str) -> None:
+        """Refuse a listed value that no row has, if it may stand for one that some row has."""
+        if not self._unlisted or "absent_values" in self._request.file.intended:
+            return
+        for value in self._unseen.to_pylist():
+            misspelt = get_close_matches(value, self._unlisted, cutoff=0.75)
+            if self._loses_rows or self._rows >= _FEW_ROWS or misspelt:
+                raise UserError(
+                    f"{self._key}: no row of {table} has {value!r:.80}. Correct it or, if it is right, add "
+                    f"absent_values to {self._request.key}.intended"
+                )
+
+    def _refuse_unknown(self, column: Column) -> None:
+        """A row that is left out because its value cannot be judged must be declared as not stated."""
+        unknown = (
+            np.isnan(parsed(column.by_codes())) if self._choice.ends else flags(pc.equal(column.values, ""))
+        )
+        unknown &= ~matches(column.values, SPREADSHEET_ERROR)  # `meets` refuses these.
+        if (row := column.first(unknown & ~column.marked(column.request.file.not_stated))) is not None:
+            what = "is not a number" if column.text(row) else "is empty"
+            raise column.error(
+                row,
+                f"{what}, so {self._key} would leave out such rows. To keep them, give what is to go "
+                f"instead, under `not`. To leave them out, set {column.request.key}.not_stated to "
+                f"{{{column.name}: [{column.text(row)!r:.80}]}}",
+            )

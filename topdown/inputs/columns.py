@@ -19,6 +19,10 @@ Place = Callable[[int], str]
 """Names a row for a message, as in `persons.csv, line 7`. It may read the file again to do so."""
 
 _SMALL_CODES = 1 << 16  # A table of so many stays in the processor's cache.
+_NUMBER = r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,3})?$"
+_ROUNDED = r"^[0-9][.,][0-9]{1,5}[eE]\+"
+_THOUSANDS = {",": r"\.", r"\.": ",", r"[\p{Z}'\x{2019}]": "[.,]"}
+"""The pattern of each mark between thousands, and that of the decimal mark which goes with it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,9 +61,9 @@ class Column:
         starts = np.cumsum([0, *(len(part.values) for part in parts[:-1])], dtype=np.int32)
         codes = np.concatenate([part.codes + start for part, start in zip(parts, starts, strict=True)])
         values = pa.concat_arrays([part.values for part in parts])
-        if all(part.unlabelled is None for part in parts):
-            return Column(parts[0].name, values, codes, place, parts[0].request)
-        unlabelled = pa.concat_arrays([part.unlabelled or part.values for part in parts])
+        unlabelled = None
+        if any(part.unlabelled is not None for part in parts):
+            unlabelled = pa.concat_arrays([part.by_codes().values for part in parts])
         return Column(parts[0].name, values, codes, place, parts[0].request, unlabelled)
 
     def labelled(self, labels: Mapping[str, str]) -> "Column":
@@ -69,7 +73,7 @@ class Column:
         return replace(
             self,
             values=shown,
-            place=lambda row: self.place(row) + hint * (self.text(row) in labels),
+            place=lambda row: self.place(row) + (hint if self.text(row) in labels else ""),
             unlabelled=pc.if_else(matches(shown, WHOLE), shown, self.values),
         )
 
@@ -78,7 +82,19 @@ class Column:
         own = [*marks.get(EVERY_COLUMN, ()), *marks.get(self.name, ())]
         if not own:
             return np.zeros(len(self.values), bool)
-        return among(self.values, own) | among(self.unlabelled or self.values, own)
+        return among(self.values, own) | among(self.by_codes().values, own)
+
+    def unstated(self) -> Bools:
+        """Which `values` are empty, or are declared marks for not stated."""
+        return flags(pc.equal(self.values, "")) | self.marked(self.request.file.not_stated)
+
+    def by_codes(self) -> "Column":
+        """The column with the code behind each label."""
+        return replace(self, values=self.unlabelled or self.values, unlabelled=None)
+
+    def blanking(self, blank: Bools) -> "Column":
+        """The column with those `values` emptied, and no codes behind the rest."""
+        return replace(self, values=pc.if_else(blank, "", self.values), unlabelled=None)
 
     def holding(self, values: pa.Array) -> "Column":
         return replace(self, values=values)
@@ -127,12 +143,6 @@ def _encoded(array: pa.Array) -> tuple[pa.Array, Ints]:
     return encoded.dictionary, encoded.indices.fill_null(0).to_numpy()
 
 
-_NUMBER = r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,3})?$"
-_ROUNDED = r"^[0-9][.,][0-9]{1,5}[eE]\+"
-_THOUSANDS = {",": r"\.", r"\.": ",", r"[\p{Z}'\x{2019}]": "[.,]"}
-"""The pattern of each mark between thousands, and that of the decimal mark which goes with it."""
-
-
 def parsed(column: Column, thousands: str | None = None) -> Floats:
     """Each of the column's `values` as a number, or NaN if it is none. An ambiguous one is refused.
 
@@ -173,12 +183,13 @@ def _plain(column: Column, texts: pa.Array, thousands: str | None) -> pa.Array:
 
 def numbers(column: Column, thousands: str | None = None) -> Floats:
     """Each of the column's `values` as a finite number. Anything else is refused."""
-    values, zero = parsed(column, thousands), f"{column.request.key}.zero"
+    values = parsed(column, thousands)
     if "" not in column.request.file.zero:
         column.require()
     if (unread := ~np.isfinite(values)).any():
         marks = matches(column.values, r"^[^\pL\pN]+$")
-        column.refuse(unread & marks, f"is not a number. If it stands for 0, list it in {zero}")
+        hint = f"If it stands for 0, list it in {column.request.key}.zero"
+        column.refuse(unread & marks, f"is not a number. {hint}")
         column.refuse(unread, "is not a number")
     return values
 

@@ -21,6 +21,7 @@ _COUNT_OR_ANSWER = r"persons|total|number|value"
 """Headings of counts that a record may have too, as a household has a number of persons."""
 _IDENTIFIER = r"(id|key|serial|(?<![a-z])(no|nr))$|^id(?![a-z])"
 _WEIGHT = r"(?<!un)weight|wgt|gewicht|poids|(?<![a-z])(pond|peso|factor(?![iy])|fexp|wt)|wt[0-9]*$"
+_MOST_LISTED = 50
 _SAMPLE = 1 << 16
 """The first rows, by which the table is judged."""
 _RARE = 0.02
@@ -29,6 +30,16 @@ _FEWEST_REPEATS = 20
 """A table that was put together by hand may repeat a few cells."""
 _LEAST_WEIGHT = 10
 """A column that is headed as counts is believed, unless they vary and none is smaller than this."""
+LEAVE_OUT = "Leave such rows out with geography.where"
+ALL_AREAS = "If every row is an area, set geography.all_areas to true"
+MOST_AREAS = 2**20
+"""The rows of a worksheet. A longer list of areas comes from a database, and is not searched for sums."""
+
+_ODDS = 20
+"""How many times more areas must equal the sum of their siblings than chance would bring about."""
+_ODDS_OF_ONE = 200
+"""The same for a single area, which is all that a tiny table can show."""
+_MIXER = np.int64(0x2545F4914F6CDD1D)  # Odd, and so no two cells get the same product.
 
 
 class Doubts:
@@ -36,7 +47,8 @@ class Doubts:
 
     def __init__(self, source: Input, columns: Sequence[str]) -> None:
         self._read = columns
-        self._source, self._name = source, table_name(source.path, "input")
+        self._source = source
+        self._name = table_name(source.path, "input")
         self._is_table = bool(source.count or source.wide)
         self._unread: dict[str, None] = {}
         self._folders: dict[str, str] = {}
@@ -143,20 +155,10 @@ def _repetitive(rows: pd.DataFrame) -> bool:
 
 
 def _columns(headings: Sequence[str]) -> str:
-    listed = ", ".join(f"{heading!r:.60}" for heading in headings[:50]) + ", ..." * (len(headings) > 50)
+    listed = ", ".join(f"{heading!r:.60}" for heading in headings[:_MOST_LISTED])
+    if len(headings) > _MOST_LISTED:
+        listed += ", ..."
     return f"the column {listed} is" if len(headings) == 1 else f"the columns {listed} are"
-
-
-LEAVE_OUT = "Leave such rows out with geography.where"
-ALL_AREAS = "If every row is an area, set geography.all_areas to true"
-MOST_AREAS = 2**20
-"""The rows of a worksheet. A longer list of areas comes from a database, and is not searched for sums."""
-
-_ODDS = 20
-"""How many times more areas must equal the sum of their siblings than chance would bring about."""
-_ODDS_OF_ONE = 200
-"""The same for a single area, which is all that a tiny table can show."""
-_MIXER = np.int64(0x2545F4914F6CDD1D)
 
 
 def check_own_ancestors(ids: Column, ancestors: Column, level: LevelSource) -> None:
@@ -190,7 +192,7 @@ class Subtotals:
     def add(self, rows: Counts) -> None:
         mixed = (rows.cells + 1) * _MIXER
         np.add.at(self._sums[0], rows.areas, rows.counts)
-        np.add.at(self._sums[1], rows.areas, (mixed ^ mixed >> 32) * rows.counts)
+        np.add.at(self._sums[1], rows.areas, (mixed ^ (mixed >> 32)) * rows.counts)
         np.maximum.at(self._largest, rows.areas, rows.counts)
         np.add.at(self._filled, rows.areas, np.sign(rows.counts))
         if self._unit != 1:

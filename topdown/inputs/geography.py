@@ -1,12 +1,12 @@
 """From the `geography` section and its files to the checked tree."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from topdown.common.arrays import Ints
+from topdown.common.arrays import Floats, Ints
 from topdown.common.errors import UserError
 from topdown.geography.overlays import cut
 from topdown.geography.tree import PIECE, Geography, Positions, as_column, from_table, name_column
@@ -34,11 +34,13 @@ def read_geography(pipeline: Pipeline) -> Geography:
     columns = GeographyColumns(source, numeric)
     _refuse_confidential(pipeline)
     table, order = _id_table(source, columns)
-    read = {name: columns.read[name] for name in [*numeric, *(source.coordinates or ())]}
+    parsers: dict[str, Callable[[Column], Ints | Floats]] = dict.fromkeys(numeric, sizes)
+    parsers |= dict.fromkeys(bounds, whole_numbers)
+    parsers |= {name: coordinates for name in source.coordinates or () if name not in numeric}
+    read = {name: columns.read[name] for name in parsers}
     del columns  # A nation's columns are large: hold each for no longer than it is needed.
-    for name in list(read):
-        parse = whole_numbers if name in bounds else sizes if name in numeric else coordinates
-        table[name] = parse(read.pop(name))[order]
+    for name in parsers:
+        table[name] = parsers[name](read.pop(name))[order]
     geography = from_table(pa.table(table), pipeline.levels, bool(source.align))
     pa.default_memory_pool().release_unused()
     return geography

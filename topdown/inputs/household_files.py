@@ -245,8 +245,11 @@ def _check_own(pipeline: Pipeline, own: Columns, marks_head: set[str]) -> None:
     """What the kernel and the cap take for a person's own must be read from that person's row."""
     joined = pipeline.joined
     assert joined
-    cheap = pipeline.attributes.keys() - joined.shared, (pipeline.sums or {}).keys() - joined.shared_sums
-    for name in (cheap[0] - own.attributes.keys()) | (cheap[1] - own.sums.keys()):
+    attributes = pipeline.attributes.keys() - joined.shared - own.attributes.keys()
+    sums = (pipeline.sums or {}).keys() - joined.shared_sums - own.sums.keys()
+    if misjudged := attributes | sums:
+        name = min(misjudged)
         raise UserError(f"input: {name} is the household's, but its noise is that of a person's own column")
-    for name in marks_head - own.attributes.keys():
+    if shared := marks_head - own.attributes.keys():
+        name = min(shared)
         raise UserError(f"ties: head must name a person's own attributes, and {name} is the household's")

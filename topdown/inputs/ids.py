@@ -17,75 +17,9 @@ from topdown.inputs.columns import Column
 from topdown.inputs.formats.text import SPREADSHEET_ERROR, composed, flags, folded, matches
 from topdown.pipeline.sources import EVERY_COLUMN, Ids, TableSource, id_columns
 
-_MASKS = np.array([(1 << 8 * size) - 1 for size in range(9)], np.uint64)
-_ODD = np.uint64(0x9E3779B97F4A7C15)
+_MASKS = np.array([256**size - 1 for size in range(9)], np.uint64)  # Each keeps so many bytes.
+_ODD = np.uint64(0x9E3779B97F4A7C15)  # Multiplying by it spreads any change over the upper bits.
 _BATCH = 1 << 16  # Texts hashed at once: few enough to stay in the processor's cache.
-
-
-class TextIndex:
-    """The positions of one or more distinct texts, in a hash table with linear probing.
-
-    pyarrow builds its own table anew for every search, and pandas needs a Python object per text.
-    """
-
-    def __init__(self, texts: pa.Array) -> None:
-        shortest, longest = pc.min_max(pc.binary_length(texts)).as_py().values()
-        # A fixed width saves a visit to the offsets, and visits to memory are most of the cost.
-        self._texts = texts.cast(pa.binary(longest) if shortest == longest > 0 else pa.binary())
-        self._bits = (2 * len(texts)).bit_length()
-        self._table = np.full(1 << self._bits, -1, np.int32)
-        waiting, slots = np.arange(len(texts), dtype=np.int32), self._slots(texts)
-        while len(waiting):
-            free = self._table[slots] < 0
-            self._table[slots[free]] = waiting[free]
-            left = self._table[slots] != waiting
-            waiting, slots = waiting[left], self._next(slots[left])
-
-    def find(self, texts: pa.Array) -> Ints:
-        """The position of each text, or -1."""
-        positions = np.empty(len(texts), np.int32)
-        waiting, slots = np.arange(len(texts)), self._slots(texts)
-        texts = texts.cast(pa.binary())
-        while len(waiting):
-            positions[waiting] = held = self._table.take(slots)
-            differs = pc.not_equal(self._texts.take(np.maximum(held, 0)).cast(pa.binary()), texts)
-            left = np.flatnonzero(np.asarray(differs) & (held >= 0))
-            waiting, slots, texts = waiting[left], self._next(slots[left]), texts.take(left)
-        return positions
-
-    def _slots(self, texts: pa.Array) -> Ints:
-        slots = np.empty(len(texts), np.int64)
-        for start in range(0, len(texts), _BATCH):
-            slots[start : start + _BATCH] = hashes(texts[start : start + _BATCH]) >> np.uint64(
-                64 - self._bits
-            )
-        return slots
-
-    def _next(self, slots: Ints) -> Ints:
-        return (slots + 1) & (len(self._table) - 1)
-
-
-def hashes(texts: pa.Array) -> NDArray[np.uint64]:
-    """A hash of each text. It mixes in eight bytes of every text at a time, from the array's buffers."""
-    _, offsets, data = texts.buffers()
-    bounds = np.frombuffer(offsets, np.int32)[texts.offset :][: len(texts) + 1]
-    padded = np.concatenate(
-        [np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]], np.zeros(8, np.uint8)]
-    )
-    words = np.ndarray(len(padded) - 7, "<u8", padded, strides=(1,))
-    starts, left = bounds[:-1] - bounds[0], np.diff(bounds)
-    mixes = left.astype(np.uint64)
-    rows: slice | Ints = slice(None)
-    while len(left):
-        mixed = (mixes[rows] * _ODD ^ words[starts] & _MASKS[np.minimum(left, 8)]) * _ODD
-        mixes[rows] = mixed ^ mixed >> np.uint64(32)
-        starts, left = starts + 8, left - 8
-        if not (more := left > 0).all():
-            rows = np.flatnonzero(more) if isinstance(rows, slice) else rows[more]
-            starts, left = starts[more], left[more]
-    return mixes * _ODD
-
-
 _DECIMAL = r"^([0-9]+)[.,]0+$"
 _SCIENTIFIC = r"^[0-9]([.,][0-9]+)?[eE]\+[0-9]+$"
 _NONE = r"^(NA|(?i:n/a|nan|null|<na>|\\n|none)|Z{2,}|X{3,}|9{3,}|-[0-9]+|[^\pL\pN]+)$"
@@ -119,7 +53,7 @@ def joined(parts: Sequence[Column], ids: Ids) -> Column:
 
 def _part(column: Column, width: int) -> Column:
     """One part of an id, padded to its `width` unless that is 0. A part is a code, never a label."""
-    column = replace(column, values=column.unlabelled or column.values, unlabelled=None)
+    column = column.by_codes()
     refuse_rounded(column)
     if not pc.all(pc.ascii_is_decimal(column.values)).as_py():
         # A US tract written 101.00 has the code 010100, and 000101 is another tract.
@@ -129,8 +63,9 @@ def _part(column: Column, width: int) -> Column:
         )
         column = column.holding(_without_decimals(column.values))
     values = padded(column.values, width)
-    wrong = ~np.isin(id_lengths(values), [0, width]) & bool(width)
-    column.refuse(wrong, f"does not have the {width} characters of that part of the id")
+    if width:
+        wrong = ~np.isin(id_lengths(values), [0, width])
+        column.refuse(wrong, f"does not have the {width} characters of that part of the id")
     return column.holding(values)
 
 
@@ -221,8 +156,9 @@ class AreaIndex:
             positions[lost] = self._find(column.unlabelled.filter(lost))
         if (lost := positions < 0).any():
             refuse_rounded(column, lost)
-            hint = f"If the row is a total, leave it out with {column.request.key}.where"
-            column.refuse(lost & (not wider), f"is not one of the geography's smallest areas. {hint}")
+            if not wider:
+                hint = f"If the row is a total, leave it out with {column.request.key}.where"
+                column.refuse(lost, f"is not one of the geography's smallest areas. {hint}")
         return positions[column.codes]
 
     def _find(self, ids: pa.Array) -> Ints:
@@ -252,3 +188,67 @@ def read_whole(
         return places[part](row - int(starts[part]))
 
     return Column.join(ids, place), {name: Column.join(parts.pop(name), place) for name in list(parts)}
+
+
+class TextIndex:
+    """The positions of one or more distinct texts, in a hash table with linear probing.
+
+    pyarrow builds its own table anew for every search, and pandas needs a Python object per text.
+    """
+
+    def __init__(self, texts: pa.Array) -> None:
+        shortest, longest = pc.min_max(pc.binary_length(texts)).as_py().values()
+        # A fixed width saves a visit to the offsets, and visits to memory are most of the cost.
+        self._texts = texts.cast(pa.binary(longest) if shortest == longest > 0 else pa.binary())
+        self._bits = (2 * len(texts)).bit_length()
+        self._table = np.full(1 << self._bits, -1, np.int32)
+        waiting, slots = np.arange(len(texts), dtype=np.int32), self._slots(texts)
+        while len(waiting):
+            free = self._table[slots] < 0
+            self._table[slots[free]] = waiting[free]
+            left = self._table[slots] != waiting
+            waiting, slots = waiting[left], self._next(slots[left])
+
+    def find(self, texts: pa.Array) -> Ints:
+        """The position of each text, or -1."""
+        positions = np.empty(len(texts), np.int32)
+        waiting, slots = np.arange(len(texts)), self._slots(texts)
+        texts = texts.cast(pa.binary())
+        while len(waiting):
+            positions[waiting] = held = self._table.take(slots)
+            differs = pc.not_equal(self._texts.take(np.maximum(held, 0)).cast(pa.binary()), texts)
+            left = np.flatnonzero(np.asarray(differs) & (held >= 0))
+            waiting, slots, texts = waiting[left], self._next(slots[left]), texts.take(left)
+        return positions
+
+    def _slots(self, texts: pa.Array) -> Ints:
+        slots = np.empty(len(texts), np.int64)
+        for start in range(0, len(texts), _BATCH):
+            batch = slice(start, start + _BATCH)
+            slots[batch] = hashes(texts[batch]) >> np.uint64(64 - self._bits)
+        return slots
+
+    def _next(self, slots: Ints) -> Ints:
+        return (slots + 1) & (len(self._table) - 1)
+
+
+def hashes(texts: pa.Array) -> NDArray[np.uint64]:
+    """A hash of each text. It mixes in eight bytes of every text at a time, from the array's buffers."""
+    _, offsets, data = texts.buffers()
+    bounds = np.frombuffer(offsets, np.int32)[texts.offset :][: len(texts) + 1]
+    padded = np.concatenate(
+        [np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]], np.zeros(8, np.uint8)]
+    )
+    words = np.ndarray(len(padded) - 7, "<u8", padded, strides=(1,))
+    starts, left = bounds[:-1] - bounds[0], np.diff(bounds)
+    mixes = left.astype(np.uint64)
+    rows: slice | Ints = slice(None)
+    while len(left):
+        word = words[starts] & _MASKS[np.minimum(left, 8)]
+        mixed = ((mixes[rows] * _ODD) ^ word) * _ODD
+        mixes[rows] = mixed ^ (mixed >> np.uint64(32))
+        starts, left = starts + 8, left - 8
+        if not (more := left > 0).all():
+            rows = np.flatnonzero(more) if isinstance(rows, slice) else rows[more]
+            starts, left = starts[more], left[more]
+    return mixes * _ODD

@@ -33,6 +33,97 @@ _MOST_NOTES = 10  # More rows than this that lack a code are a second kind of id
 _LONGEST_LETTER_CODE = 3
 
 
+class GeographyColumns:
+    """`ids` are the smallest areas'. Every other column has the same rows."""
+
+    def __init__(self, source: GeographySource, numeric: Sequence[str]) -> None:
+        self._source = source
+        *upper, lowest = source.levels.values()
+        own = None if lowest.column == source.area else lowest.column
+        areas = filter(None, [*(level.column for level in upper), own, *source.overlays])
+        parts = [
+            part for name in areas for part in id_columns(self._ids(name)) if not self._is_cut(part, name)
+        ]
+        wanted = list(
+            dict.fromkeys([*parts, *(source.names or {}).values(), *numeric, *(source.coordinates or ())])
+        )
+        looked_up = [name for lookup in source.lookups for name in lookup.columns]
+        for name in looked_up:
+            if name not in wanted:
+                raise UserError(f"geography.lookups: {unknown('column of the geography', name, wanted)}")
+        listed = [name for name in wanted if name not in looked_up]
+        ids, self.read = read_whole(source, listed, "geography", numeric)
+        self.ids = smallest_areas(ids, source)
+        for number, lookup in enumerate(source.lookups):
+            self.read |= _look_up(lookup, f"geography.lookups.{number}", self.ids)
+        if own:
+            self._check_lowest(self._ids(own))
+
+    def level(self, name: str) -> Column:
+        """The ids of a level above the lowest, with distinct, sorted `values`."""
+        level, ids = self._source.levels[name], self.ids
+        if level.column:
+            column = self._larger(level.column)
+            column.require()
+            return Column(name, column.values, column.codes, column.place)
+        if level.prefix:
+            values, codes = coded(pc.utf8_slice_codeunits(ids.values, 0, level.prefix))
+            return Column(name, values, codes[ids.codes], ids.place)
+        return Column(name, pa.array([name]), np.zeros(len(ids.codes), np.int32), ids.place)
+
+    def overlay(self, name: str) -> Column:
+        """An overlay's ids, with distinct, sorted `values`. The empty one stands for "in none"."""
+        return self._larger(name)
+
+    def _larger(self, name: str) -> Column:
+        *outer, last = id_columns(self._ids(name))
+        parts = [self.level(part) if self._is_cut(part, name) else self.read[part] for part in outer]
+        return checked_ids(joined([*parts, without_marks(self.read[last])], self._ids(name)))
+
+    def _ids(self, name: str) -> Ids:
+        return (self._source.columns or {}).get(name, name)
+
+    def _is_cut(self, part: str, name: str) -> bool:
+        """Whether a leading part of `name` is no column, but a level that is cut from the areas' ids."""
+        level = self._source.levels.get(part)
+        return bool(level and level.prefix) and part in id_columns(self._ids(name))[:-1]
+
+    def _check_lowest(self, ids: Ids) -> None:
+        column = joined([self.read[part] for part in id_columns(ids)], ids)
+        if (wrong := AreaIndex(self.ids.values).positions(column, wider=True) != self.ids.codes).any():
+            row = int(wrong.argmax())
+            cause = "the lowest level must be the areas themselves"
+            raise column.error(row, f"is not the row's area, {self.ids.text(row)!r}: {cause}")
+
+
+def _look_up(lookup: Lookup, key: str, ids: Column) -> dict[str, Column]:
+    """A lookup's columns in the geography's rows. They are empty for an area that it does not list."""
+    listed, columns = read_whole(lookup, list(lookup.columns.values()), key)
+    file = table_name(lookup.path, key)
+    areas = AreaIndex(ids.values).positions(listed, wider=True)
+    if (areas < 0).all() or ((areas < 0).any() and not lookup.wider):
+        hint = "nor is any other" if (areas < 0).all() else f"set {key}.wider to true to skip such rows"
+        raise listed.error(int(areas.argmin()), f"is not one of the geography's smallest areas; {hint}")
+    known = np.flatnonzero(areas >= 0)
+    row_of_area = np.full(len(ids.values), -1, np.int32)
+    row_of_area[areas[known]] = known
+    rows = row_of_area[ids.codes]
+
+    def place(row: int) -> str:
+        return listed.place(int(rows[row])) if rows[row] >= 0 else f"{file}: no row for {ids.text(row)!r}"
+
+    found = {}
+    for name, heading in lookup.columns.items():
+        column = columns[heading].distinct()
+        if (column.codes[known] != column.codes[row_of_area[areas[known]]]).any():
+            row, earlier = map(int, known[list(first_conflict(areas[known], column.codes[known]))])
+            raise listed.error(row, f"is repeated from {listed.place(earlier)} with another {heading}")
+        values = pa.concat_arrays([column.values, pa.array([""])])
+        used, codes = np.unique(np.append(column.codes, len(column.values))[rows], return_inverse=True)
+        found[name] = Column(heading, values.take(used), codes.astype(np.int32), place, column.request)
+    return found
+
+
 def smallest_areas(column: Column, source: GeographySource) -> Column:
     """The column of ids, with distinct, sorted `values`, one for each row."""
     if pc.all(pc.ascii_is_decimal(column.values)).as_py():
@@ -61,7 +152,7 @@ def first_conflict(keys: Ints, values: Ints) -> tuple[int, int]:
 
 
 def _check_for_other_rows(column: Column) -> None:
-    """A list of areas has no counts by which `subtotals` could tell a total or a note from an area."""
+    """A list of areas has no counts by which `Subtotals` could tell a total or a note from an area."""
     column.refuse(matches(column.values, TOTAL), f"is a total, not an area. {LEAVE_OUT}. {ALL_AREAS}")
     cause = f"looks like a note or a total, not an area. {LEAVE_OUT} or geography.skip. {ALL_AREAS}"
     column.refuse(matches(column.values, NOTE), cause)
@@ -106,9 +197,9 @@ def _with_lost_zeros(column: Column, prefixes: Sequence[int], width: int) -> Col
     if prefixes:
         begins = _begins_the_next(ids, lengths, short)
         column.refuse(begins & np.isin(lengths, prefixes), f"{cause}: it is a larger area. {LEAVE_OUT}")
-        doubtful |= (
-            begins[short].all() | (lengths.max() < width - 1) | (width - lengths >= max(min(prefixes), 2))
-        )
+        none_near = lengths.max() < width - 1
+        pads_a_level = width - lengths >= max(min(prefixes), 2)
+        doubtful |= begins[short].all() | none_near | pads_a_level
     column.refuse(short & doubtful, cause)
     _log.warning("%s: restored the leading zeros of %d ids", column.name, short.sum())
     return column.holding(padded(ids, width)).distinct()
@@ -121,95 +212,3 @@ def _begins_the_next(ids: pa.Array, lengths: Ints, among: Bools) -> Bools:
         rows = np.flatnonzero(lengths[:-1] == length)
         begins[rows] = flags(pc.equal(ids.take(rows), pc.utf8_slice_codeunits(ids.take(rows + 1), 0, length)))
     return begins
-
-
-class GeographyColumns:
-    """`ids` are the smallest areas'. Every other column has the same rows."""
-
-    def __init__(self, source: GeographySource, numeric: Sequence[str]) -> None:
-        self._source = source
-        *upper, lowest = source.levels.values()
-        own = None if lowest.column == source.area else lowest.column
-        areas = filter(None, [*(level.column for level in upper), own, *source.overlays])
-        parts = [
-            part for name in areas for part in id_columns(self._ids(name)) if not self._is_cut(part, name)
-        ]
-        wanted = list(
-            dict.fromkeys([*parts, *(source.names or {}).values(), *numeric, *(source.coordinates or ())])
-        )
-        looked_up = [name for lookup in source.lookups for name in lookup.columns]
-        for name in looked_up:
-            if name not in wanted:
-                raise UserError(f"geography.lookups: {unknown('column of the geography', name, wanted)}")
-        listed = [name for name in wanted if name not in looked_up]
-        ids, self.read = read_whole(source, listed, "geography", numeric)
-        self.ids = smallest_areas(ids, source)
-        for number, lookup in enumerate(source.lookups):
-            self.read |= _look_up(lookup, f"geography.lookups.{number}", self.ids)
-        if own:
-            self._check_lowest(
-                joined([self.read[part] for part in id_columns(self._ids(own))], self._ids(own))
-            )
-
-    def level(self, name: str) -> Column:
-        """The ids of a level above the lowest, with distinct, sorted `values`."""
-        level, ids = self._source.levels[name], self.ids
-        if level.column:
-            column = self._larger(level.column)
-            column.require()
-            return Column(name, column.values, column.codes, column.place)
-        if level.prefix:
-            values, codes = coded(pc.utf8_slice_codeunits(ids.values, 0, level.prefix))
-            return Column(name, values, codes[ids.codes], ids.place)
-        return Column(name, pa.array([name]), np.zeros(len(ids.codes), np.int32), ids.place)
-
-    def overlay(self, name: str) -> Column:
-        """An overlay's ids, with distinct, sorted `values`. The empty one stands for "in none"."""
-        return self._larger(name)
-
-    def _larger(self, name: str) -> Column:
-        *outer, last = id_columns(self._ids(name))
-        parts = [self.level(part) if self._is_cut(part, name) else self.read[part] for part in outer]
-        return checked_ids(joined([*parts, without_marks(self.read[last])], self._ids(name)))
-
-    def _ids(self, name: str) -> Ids:
-        return (self._source.columns or {}).get(name, name)
-
-    def _is_cut(self, part: str, name: str) -> bool:
-        """Whether a leading part of `name` is no column, but a level that is cut from the areas' ids."""
-        level = self._source.levels.get(part)
-        return bool(level and level.prefix) and part in id_columns(self._ids(name))[:-1]
-
-    def _check_lowest(self, column: Column) -> None:
-        if (wrong := AreaIndex(self.ids.values).positions(column, wider=True) != self.ids.codes).any():
-            row = int(wrong.argmax())
-            cause = "the lowest level must be the areas themselves"
-            raise column.error(row, f"is not the row's area, {self.ids.text(row)!r}: {cause}")
-
-
-def _look_up(lookup: Lookup, key: str, ids: Column) -> dict[str, Column]:
-    """A lookup's columns in the geography's rows. They are empty for an area that it does not list."""
-    listed, columns = read_whole(lookup, list(lookup.columns.values()), key)
-    file = table_name(lookup.path, key)
-    areas = AreaIndex(ids.values).positions(listed, wider=True)
-    if (areas < 0).all() or ((areas < 0).any() and not lookup.wider):
-        hint = "nor is any other" if (areas < 0).all() else f"set {key}.wider to true to skip such rows"
-        raise listed.error(int(areas.argmin()), f"is not one of the geography's smallest areas; {hint}")
-    known = np.flatnonzero(areas >= 0)
-    row_of_area = np.full(len(ids.values), -1, np.int32)
-    row_of_area[areas[known]] = known
-    rows = row_of_area[ids.codes]
-
-    def place(row: int) -> str:
-        return listed.place(int(rows[row])) if rows[row] >= 0 else f"{file}: no row for {ids.text(row)!r}"
-
-    found = {}
-    for name, heading in lookup.columns.items():
-        column = columns[heading].distinct()
-        if (column.codes[known] != column.codes[row_of_area[areas[known]]]).any():
-            row, earlier = map(int, known[list(first_conflict(areas[known], column.codes[known]))])
-            raise listed.error(row, f"is repeated from {listed.place(earlier)} with another {heading}")
-        values = pa.concat_arrays([column.values, pa.array([""])])
-        used, codes = np.unique(np.append(column.codes, len(column.values))[rows], return_inverse=True)
-        found[name] = Column(heading, values.take(used), codes.astype(np.int32), place, column.request)
-    return found

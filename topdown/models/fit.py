@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyarrow.compute as pc
 from pandas.util import hash_array
 
 from topdown.common.arrays import Floats, Ints
@@ -23,7 +22,6 @@ from topdown.engine.workspace import make_private
 from topdown.inputs.cells import Decoder
 from topdown.inputs.chunks import read_table
 from topdown.inputs.columns import Column, parsed
-from topdown.inputs.formats.text import flags
 from topdown.models.fitted import MODEL, Fitted, read_model
 from topdown.models.learner import RegressionLearner
 from topdown.models.settings import Number, Regression, Variable
@@ -154,7 +152,8 @@ def _read_variables(model: Regression) -> Floats:
     """`(records, variables)`: a number as its position in its range, and a category as its index."""
     variables = list(zip(model.columns, model.variables, strict=True))
     numeric = [name for name, variable in variables if variable.number]
-    parts, values = [np.zeros((0, len(variables)), np.float32)], 0
+    parts = [np.zeros((0, len(variables)), np.float32)]
+    values = 0
     for chunk in read_table(model.input, list(dict.fromkeys(model.columns)), "input", numbers=numeric):
         if (values := values + len(chunk) * len(variables)) > MOST_VALUES:
             raise UserError(f"input: records times variables pass the limit of {MOST_VALUES:,}")
@@ -171,10 +170,10 @@ def _values(name: str, variable: Variable, column: Column) -> Floats | Ints:
 
 
 def _scaled(column: Column, number: Number) -> Floats:
-    values, low, high = parsed(column), float(number.low), float(number.high)
-    missing = flags(pc.equal(column.values, "")) | column.marked(column.request.file.not_stated)
+    values = parsed(column)
+    missing = column.unstated()
     if number.missing is None:
         column.refuse(missing, "is missing. Give its number a missing value, or choose rows with input.where")
     values = np.where(missing, float(number.missing or 0), values)
     column.refuse(~np.isfinite(values), "is not a number")
-    return number.position(values.clip(low, high))
+    return number.position(values.clip(float(number.low), float(number.high)))

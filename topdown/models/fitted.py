@@ -54,10 +54,11 @@ class Fitted(Displayed):
 
     @property
     def _note(self) -> str:
-        privacy = " ".join(
-            [*guarantee(self.statement), f"Ledger: {LEDGER[self.statement['ledger_charged']]}."]
-        )
-        paragraphs = [*[SEEDED] * (not self.private), f"{self.description} {_CAVEAT}", privacy]
+        ledger = LEDGER[self.statement["ledger_charged"]]
+        privacy = " ".join([*guarantee(self.statement), f"Ledger: {ledger}."])
+        paragraphs = [f"{self.description} {_CAVEAT}", privacy]
+        if not self.private:
+            paragraphs.insert(0, SEEDED)
         return "\n\n".join(textwrap.fill(each, 100) for each in paragraphs)
 
     def _brief(self) -> tuple[str, pd.DataFrame]:
@@ -82,11 +83,8 @@ def read_model(folder: Path, model: Regression, private: bool) -> Fitted:
     """Raises a `UserError` unless the folder holds a fit of this model."""
     try:
         content = json.loads((folder / MODEL).read_bytes())
-        same = (content["format_version"], content["model"], content["private"]) == (
-            FORMAT_VERSION,
-            model.public,
-            private,
-        )
+        expected = {"format_version": FORMAT_VERSION, "model": model.public, "private": private}
+        same = all(content[key] == value for key, value in expected.items())
     except (ValueError, KeyError, TypeError):
         same = False
     if not same:

@@ -12,14 +12,6 @@ from topdown.common.arrays import Floats
 from topdown.models.fitted import encode_model
 from topdown.models.settings import SCALING_EPOCHS, Number, Regression
 
-# JOINED: Where a model's numbers lie within their declared ends, from noisy histograms.
-# JOINED:
-# JOINED: Gradient descent crawls on a number that fills little of its scale. So the first epochs each draw one
-# JOINED: histogram of every number, whose knots lie at doubling distances from its present centre. A record is shared
-# JOINED: between the two knots beside it, which keeps the mean. The next histogram is centred on that mean, and the
-# JOINED: last gives the scale. These are sums of vectors no longer than 1, so the kernel treats them as gradients.
-
-
 _DISTANCES = 2.0 ** np.arange(-63, 1)
 _KNOTS = np.concatenate([-_DISTANCES[::-1], [0], _DISTANCES])
 """In widths of the declared range."""
@@ -28,6 +20,7 @@ _SIGNIFICANT, _IN_TAIL = 5, 2
 enough for a knot beside one that holds records."""
 _LEAST_NOISE = 0.01
 """Of a record. A smaller count is the edge of a record that lies at the next knot."""
+_MOMENTUM, _MEMORY = 0.9, 0.999  # Adam's usual rates of forgetting (Kingma and Ba, 2015).
 
 
 @dataclass(frozen=True)
@@ -46,14 +39,21 @@ class Scale:
 
 
 class Scaling:
-    """A learner of the `scales`, which are by the numeric variables' columns in the records."""
+    """Finds where the numbers lie within their declared ends: `scales`, by their columns in the records.
+
+    Gradient descent crawls on a number that fills little of its scale. So the first epochs each draw one
+    histogram of every number, whose knots lie at doubling distances from its present centre. A record is
+    shared between the two knots beside it, which keeps the mean. The next histogram is centred on that mean,
+    and the last gives the scale. To the kernel these sums of short vectors are gradients like any others.
+    """
 
     def __init__(self, model: Regression) -> None:
         self._numbers = {k: each.number for k, each in enumerate(model.variables) if each.number}
         self.scales = {k: Scale.declared(number) for k, number in self._numbers.items()}
         # The knots are densest at the centre, and numbers in too wide a range are usually near zero.
         self._centres = dict.fromkeys(self._numbers, 0.0)
-        self._batches, self._steps = model.training.batches, 0
+        self._batches = model.training.batches
+        self._steps = 0
         self._counts = np.zeros((len(self._numbers), len(_KNOTS)))
         self._length = math.sqrt(len(self._numbers))
         self._noise = max(model.noise(epoch=0) * self._length * math.sqrt(self._batches), _LEAST_NOISE)
@@ -98,9 +98,6 @@ class Scaling:
             self.scales[column] = replace(self.scales[column], centre=centre)
 
 
-_MOMENTUM, _MEMORY = 0.9, 0.999  # Adam's usual rates of forgetting (Kingma and Ba, 2015).
-
-
 class RegressionLearner:
     """Adam does not depend on the gradients' scale, so it needs no count of the records, which is private.
 
@@ -113,12 +110,14 @@ class RegressionLearner:
 
     def __init__(self, model: Regression, private: bool) -> None:
         self.batches = model.training.batches
-        self._model, self._private, self._steps = model, private, 0
+        self._model, self._private = model, private
+        self._steps = 0
         self._weights, self._mean, self._square, self._sum = np.zeros((4, model.terms))
         self._averaged_from = model.training.epochs * model.training.batches // 4
         self._scaling = Scaling(model)
-        noise, averaged = model.noise(epoch=-1), 3 * self._averaged_from + 1
-        self._ridge = noise / math.sqrt(averaged) * (np.arange(model.terms) > 0)
+        averaged_steps = 3 * self._averaged_from + 1
+        self._ridge = np.full(model.terms, model.noise(epoch=-1) / math.sqrt(averaged_steps))
+        self._ridge[0] = 0  # The intercept is free.
         # The intercept and each predictor add at most 1 to the squared length of a record's terms.
         self._longest = float(model.training.clip) * math.sqrt(1 + len(model.predictors))
 

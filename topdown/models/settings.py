@@ -83,8 +83,8 @@ class Outcome(Variable):
     def _splits_the_categories(self) -> Self:
         if (self.event is None) != (self.categories is None):
             raise ValueError("categories and event go together: event lists the categories that count as 1")
-        for value in set(map(str, self.event or ())) - set(self.labels):
-            raise KeyProblem(unknown("category", value, self.labels), "event")
+        if strays := set(map(str, self.event or ())) - set(self.labels):
+            raise KeyProblem(unknown("category", min(strays), self.labels), "event")
         if self.event and len(self.event) == len(self.labels):
             raise KeyProblem("holds every category, so there is nothing to predict", "event")
         return self

@@ -14,6 +14,9 @@ from topdown.common.errors import UserError, unknown
 from topdown.inputs.formats.text import NOTE, TOTAL, fold, matches
 from topdown.pipeline.sources import TableFile
 
+TITLE_ROWS = 50
+"""How far down a file the header is looked for."""
+
 
 @dataclass(frozen=True, eq=False)
 class Request:
@@ -70,7 +73,7 @@ class Request:
                     "than the rest. Split it, so that each has its own heading"
                 )
         problem = unknown("column", name, (heading[:80] for heading in headings if heading))
-        if len(headings) == 1 < len(self.wanted) and not self.file.positions:
+        if len(headings) == 1 and len(self.wanted) > 1 and not self.file.positions:
             hint = f"If it has columns of fixed width, give their characters in {self.key}.positions"
             return f"{problem}. The file has no delimiter, or no header. {hint}"
         return problem
@@ -81,10 +84,6 @@ def _positions(headings: Iterable[str]) -> dict[str, list[int]]:
     for position, heading in enumerate(headings):
         positions[heading].append(position)
     return dict(positions)
-
-
-TITLE_ROWS = 50
-"""How far down a file the header is looked for."""
 
 
 class Row(NamedTuple):
@@ -153,9 +152,9 @@ def refuse_skipped_data(
     """One line too many in `skip.below` would lose a row."""
     if "skipped_rows" in request.file.intended:
         return
-    for row in (row for row in skipped if _could_be_data(row, found)):
+    for row in skipped:
         cells = pa.array([cell.strip() for cell in row.cells])
-        if not (matches(cells, TOTAL).any() or matches(cells, NOTE)[0]):
+        if _could_be_data(row, found) and not (matches(cells, TOTAL).any() or matches(cells, NOTE)[0]):
             raise UserError(
                 f"{name} {row.line}: {request.key}.skip.below leaves out this row, which looks like data: "
                 f"{row.cells!r:.80}. If that is meant, add skipped_rows to {request.key}.intended"

@@ -21,6 +21,8 @@ from topdown.inputs.formats.text import filled
 
 OPEN_QUOTE = "a quote opens here and takes in the rows below; close it or remove it"
 _BATCH_VALUES = 1 << 18  # Held as Python objects at once.
+_DELIMITERS = ",;\t|"
+_BLOCK_BYTES = limits.LINE
 
 
 class TextFile(ABC):
@@ -32,7 +34,8 @@ class TextFile(ABC):
 
     def __init__(self, file: File, request: Request) -> None:
         file.require_text()
-        self._file, self._request, self._name = file, request, f"{file}, line"
+        self._file, self._request = file, request
+        self._name = f"{file}, line"
         self._encoding = request.file.encoding or "utf-8"
 
     @property
@@ -102,7 +105,8 @@ class FixedWidthFile(TextFile):
     def __init__(self, file: File, request: Request) -> None:
         super().__init__(file, request)
         positions = request.file.positions
-        self._header, self._width = Header(list(positions), 0, 0, request.file.skip.above), len(positions)
+        self._header = Header(list(positions), missing=0, line=0, last_line=request.file.skip.above)
+        self._width = len(positions)
         self.found = request.locate(self.headings, f"{request.key}.positions")
 
     def _rows(self) -> Iterator[Row]:
@@ -110,10 +114,6 @@ class FixedWidthFile(TextFile):
         for number, line in enumerate(self._lines(), 1):
             if not line.isspace():
                 yield Row(number, number, [line[span] for span in spans])
-
-
-_DELIMITERS = ",;\t|"
-_BLOCK_BYTES = limits.LINE
 
 
 class _OverlongError(UserError):

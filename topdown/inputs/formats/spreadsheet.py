@@ -15,49 +15,11 @@ from topdown.inputs.formats.header import Header, Request, Row, columns_of, note
 from topdown.inputs.formats.paths import File
 from topdown.inputs.formats.text import cell_text
 
-NO_VALUE = "\0formula"
+_NO_VALUE = "\0formula"
 """Stands for a formula that was never calculated. No cell can hold this text."""
 
 _FORMULA_OR_ERROR = re.compile(rb"""<(?:\w+:)?f[ >/]| t=["']e["']""")
 _NOT_CALCULATED = re.compile(rb"""fullCalcOnLoad=["'](1|true)""")
-
-
-def hidden_cells(file: File, sheet: str) -> dict[tuple[int, int], str]:
-    """By row and column from zero, each error such as `#N/A`, and `NO_VALUE` where a formula has none."""
-    with zipfile.ZipFile(file.seekable()) as archive:
-        parts = {
-            name: archive.read(name) for name in archive.namelist() if re.search("work(book|sheets)", name)
-        }
-    if not any(map(_FORMULA_OR_ERROR.search, parts.values())):
-        return {}
-    marked = {at for at, cell in _cells(file, sheet, stored=False) if cell.data_type in ("f", "e")}
-    cells = {at: cell for at, cell in _cells(file, sheet, stored=True) if at in marked}
-    hidden = {at: str(cell.value) for at, cell in cells.items() if cell.data_type == "e"}
-    # XlsxWriter calculates nothing: it stores 0 for every formula, and asks the reader to recalculate.
-    results = [cell for at, cell in cells.items() if at not in hidden]
-    placeholders = any(map(_NOT_CALCULATED.search, parts.values())) and not any(
-        each.value for each in results
-    )
-    for at, cell in cells.items():
-        # A formula that gave empty text has no value either, but has the type of text.
-        if cell.data_type == "n" and (cell.value is None or placeholders):
-            hidden[at] = NO_VALUE
-    return hidden
-
-
-def _cells(file: File, sheet: str, stored: bool) -> Iterator[tuple[tuple[int, int], Any]]:
-    """With `stored`, a formula's cell holds its result."""
-    import openpyxl  # It takes a third of a second to load, and most runs never need it.
-
-    with warnings.catch_warnings(action="ignore"):  # They are about styles and extensions.
-        book = openpyxl.load_workbook(file.seekable(), read_only=True, data_only=stored)
-        with closing(book):
-            cells: Any = book[sheet]
-            cells.reset_dimensions()  # Some programs state them wrongly.
-            for row, own in enumerate(cells.iter_rows()):
-                yield from (((row, column), cell) for column, cell in enumerate(own))
-
-
 SUFFIXES = {".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"}
 _OPEN_XML = {".xlsx", ".xlsm"}
 
@@ -69,10 +31,13 @@ class Worksheet:
         sheets = _sheets(file, request.file.sheet)
         grids = {name: _grid(sheet) for name, sheet in sheets.items()}
         name, header = _choose_sheet(file, grids, request)
-        self._name, self._request, grid = f"{file}, sheet {name!r}, row", request, grids[name]
-        self.headings, self.found = header.headings, header.locate(request, self._name)
+        grid = grids[name]
+        self._name = f"{file}, sheet {name!r}, row"
+        self._request = request
+        self.headings = header.headings
+        self.found = header.locate(request, self._name)
         if file.suffix in _OPEN_XML:
-            self._restore(grid, hidden_cells(file, name))
+            self._restore(grid, _hidden_cells(file, name))
         skipped: list[Row] = []
         self._rows = list(header.body(_rows(grid), request, skipped))
         refuse_skipped_data(skipped, self.found, request, self._name)
@@ -112,9 +77,9 @@ class Worksheet:
     def _check_values(self, blanks_sure: bool) -> None:
         for name, column in self.found.items():
             texts = [row.cells[column] for row in self._rows]
-            if NO_VALUE in texts:
+            if _NO_VALUE in texts:
                 raise UserError(
-                    f"{self._name} {self._rows[texts.index(NO_VALUE)].line}: {name} is a formula with no "
+                    f"{self._name} {self._rows[texts.index(_NO_VALUE)].line}: {name} is a formula with no "
                     "stored value. Open the workbook in a spreadsheet program, recalculate it and save it"
                 )
             if not blanks_sure and "" in texts:
@@ -159,3 +124,38 @@ def _grid(sheet: CalamineSheet) -> list[list[str]]:
 
 def _rows(grid: list[list[str]]) -> Iterator[Row]:
     return (Row(number, number, row) for number, row in enumerate(grid, 1) if "".join(row).strip())
+
+
+def _hidden_cells(file: File, sheet: str) -> dict[tuple[int, int], str]:
+    """By row and column from zero, each error such as `#N/A`, and `_NO_VALUE` where a formula has none."""
+    with zipfile.ZipFile(file.seekable()) as archive:
+        parts = {
+            name: archive.read(name) for name in archive.namelist() if re.search("work(book|sheets)", name)
+        }
+    if not any(map(_FORMULA_OR_ERROR.search, parts.values())):
+        return {}
+    marked = {at for at, cell in _cells(file, sheet, stored=False) if cell.data_type in ("f", "e")}
+    cells = {at: cell for at, cell in _cells(file, sheet, stored=True) if at in marked}
+    hidden = {at: str(cell.value) for at, cell in cells.items() if cell.data_type == "e"}
+    # XlsxWriter calculates nothing: it stores 0 for every formula, and asks the reader to recalculate.
+    results = [cell for at, cell in cells.items() if at not in hidden]
+    asks = any(map(_NOT_CALCULATED.search, parts.values()))
+    placeholders = asks and not any(each.value for each in results)
+    for at, cell in cells.items():
+        # A formula that gave empty text has no value either, but has the type of text.
+        if cell.data_type == "n" and (cell.value is None or placeholders):
+            hidden[at] = _NO_VALUE
+    return hidden
+
+
+def _cells(file: File, sheet: str, stored: bool) -> Iterator[tuple[tuple[int, int], Any]]:
+    """With `stored`, a formula's cell holds its result."""
+    import openpyxl  # It takes a third of a second to load, and most runs never need it.
+
+    with warnings.catch_warnings(action="ignore"):  # They are about styles and extensions.
+        book = openpyxl.load_workbook(file.seekable(), read_only=True, data_only=stored)
+        with closing(book):
+            cells: Any = book[sheet]
+            cells.reset_dimensions()  # Some programs state them wrongly.
+            for row, own in enumerate(cells.iter_rows()):
+                yield from (((row, column), cell) for column, cell in enumerate(own))

@@ -73,7 +73,8 @@ class Frame:
 
     def __init__(self, frame: pd.DataFrame, request: Request, name: str) -> None:
         levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
-        self._frame, self._request, self._name = frame.reset_index(levels) if levels else frame, request, name
+        self._frame = frame.reset_index(levels) if levels else frame
+        self._request, self._name = request, name
         self.headings = list(map(_heading, self._frame.columns))
         self.found = request.locate(self.headings, name)
 
