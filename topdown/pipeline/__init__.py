@@ -1,1 +1,17 @@
-"""The pipeline file: its keys, and how it is read."""
+"""The pipeline file, and all that follows from it by public facts alone. Read it in this order.
+
+Reading a file
+    `fields`: the kinds of value that keys take.
+    `document`: YAML, overrides, and errors that name their line.
+Its sections, each of which checks itself
+    `sources`, `attributes`, `privacy`, `constraints`, `statistics` and `tables`.
+The whole
+    `draft`: the sections together, as they were written.
+    `households`, `default_queries`: what a draft leaves to be worked out.
+    `model`: the `Pipeline`, which is a draft that has been checked and completed.
+What follows from it
+    `budget`: the noise that is proposed to the kernel.
+    `rules`: invariants, ties and constraints as sets of cells.
+    `design`: both, with the method and the batches. `zeros`: the entries that need no noise.
+    `determined`, `table_warnings`: the figures that a release supports, found with `crosstabs`.
+"""

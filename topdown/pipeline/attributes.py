@@ -67,17 +67,17 @@ class Attribute(Section):
             raise ValueError("give a list of values, a range such as {from: 0, to: 17}, or breaks")
 
     @model_serializer
-    def _serialised(self) -> Any:
-        return self._stored()
+    def _serialised(self) -> dict[str, Any]:
+        return {key: value for key, value in self._settings().items() if value}
 
-    def _stored(self) -> Any:
-        settings = {
+    def _settings(self) -> dict[str, Any]:
+        """The values are all listed, bands too, so that a release can be read without working them out."""
+        return {
+            "values": list(self.values),
             "top_code": self.top_code,
             "breaks": list(map(_plain, self.breaks or ())),
             "not_stated": self.not_stated,
         }
-        used = {key: value for key, value in settings.items() if value}
-        return {"values": list(self.values), **used} if used else list(self.values)
 
     @cached_property
     def values(self) -> tuple[Value, ...]:
@@ -96,7 +96,7 @@ class Attribute(Section):
         """The least number that each value stands for, or NaN. A closing `not_stated` value is left out."""
         if self.breaks:
             return np.array(self.breaks, float)
-        stated = self.values[: len(self.values) - (str(self.values[-1]) == self.not_stated)]
+        stated = self.values[:-1] if str(self.values[-1]) == self.not_stated else self.values
         return np.array([float(each) if _is_number(each) else np.nan for each in stated])
 
     def positions(self, numbers: Floats | Ints) -> Ints:
@@ -104,8 +104,9 @@ class Attribute(Section):
         own = self.numbers
         order = np.argsort(own)
         below = order[np.maximum(np.searchsorted(own[order], numbers, "right") - 1, 0)]
-        reaches = bool(self.breaks) | (self.top_code & (below == len(own) - 1))
-        return np.where((numbers == own[below]) | reaches & (numbers > own[below]), below, -1)
+        is_band = bool(self.breaks) | (self.top_code & (below == len(own) - 1))
+        fits = np.where(is_band, numbers >= own[below], numbers == own[below])
+        return np.where(fits, below, -1)
 
     @property
     def labels(self) -> dict[str, str]:
@@ -118,16 +119,15 @@ class Recode(Attribute):
     """Groups of an attribute's values: listed, or found from its numbers as an attribute's values are."""
 
     of: str
-    groups: Annotated[dict[str, Values], Field(min_length=1)] | None = None
+    groups: dict[str, Values] = Field(default_factory=dict, min_length=1)
 
     def _check_kind(self) -> None:
         if self.not_stated or bool(self.groups) == self.open_ended or (self.groups and self.listed):
             raise ValueError("give groups, or breaks, or from and to with top_code")
 
-    def _stored(self) -> Any:
-        if self.groups:
-            return {"of": self.of, "groups": {name: list(values) for name, values in self.groups.items()}}
-        return {"of": self.of, **super()._stored()}
+    def _settings(self) -> dict[str, Any]:
+        groups = {name: list(values) for name, values in self.groups.items()}
+        return {"of": self.of, "groups": groups, **super()._settings()}
 
     def axis(self, name: str, of: Axis, attribute: Attribute) -> Axis:
         values, codes = _grouped(self.groups, of) if self.groups else self._banded(of, attribute)

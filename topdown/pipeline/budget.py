@@ -1,9 +1,10 @@
 """From a budget and its split to the noise that is proposed for every query. All of it is exact."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,31 +14,57 @@ from topdown.common.margins import Margin
 from topdown.pipeline.households import contribution_of
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.privacy import LevelSplit, Privacy
-from topdown.pipeline.statistics import median_queries, side_share
 from topdown.privacy.accounting import REPORTING_DELTA, epsilon_for, rho_for
-from topdown.privacy.mechanisms import Exact, Gaussian, Geometric, RandomisedResponse, Rappor
+from topdown.privacy.mechanisms import Exact, Gaussian, Geometric, Median, RandomisedResponse, Rappor
 from topdown.privacy.proposal import Budget, Query
 from topdown.privacy.samplers import MAX_STD
 from topdown.privacy.sensitivity import Amount
 
-RESPONDENTS, REPORTS = "respondents", "reports"
-"""The local model's two queries, in the smallest areas: the exact total, and the randomised cells."""
+
+class _Measurement(NamedTuple):
+    """A margin of counts, or a statistic, with its share of the budget at each level that measures it."""
+
+    name: str
+    axes: Sequence[str]
+    shares: Mapping[str, Fraction]
+    amount: Amount | None = None
 
 
 def allocate(pipeline: Pipeline) -> Budget:
     """The proposal for the kernel, which checks it for itself."""
-    privacy, nothing = pipeline.privacy, ((),) * len(pipeline.levels)
+    schema, nothing = pipeline.cells, ((),) * len(pipeline.levels)
+    invariants = {
+        level: {name: schema.margin(pipeline.queries[name]) for name in pipeline.invariants.get(level, ())}
+        for level in pipeline.levels
+    }
     contribution = contribution_of(pipeline)
-    budget = Budget(*guarantee_of(privacy), contribution, _invariants(pipeline), nothing, nothing, nothing)
-    if privacy.local:
-        return replace(budget, levels=(*nothing[1:], _reports(pipeline, budget.epsilon)))
-    margins = {name: pipeline.cells.margin(axes) for name, axes in pipeline.queries.items()}
-    levels = tuple(
-        tuple(noisy_query(budget, level, name, margins[name], share) for name, share in shares.items())
-        for level, shares in zip(pipeline.levels, _shares(pipeline), strict=True)
+    unspent = Budget(*guarantee_of(pipeline.privacy), contribution, invariants, nothing, nothing, nothing)
+    if pipeline.privacy.local:
+        return _spent_on_reports(pipeline, unspent)
+
+    def by_level(
+        wanted: Sequence[_Measurement], propose: Callable[..., Query]
+    ) -> tuple[tuple[Query, ...], ...]:
+        margins = [schema.margin(each.axes) for each in wanted]
+        return tuple(
+            tuple(
+                propose(unspent, level, each.name, margin, each.shares[level], each.amount)
+                for each, margin in zip(wanted, margins, strict=True)
+                if level in each.shares
+            )
+            for level in pipeline.levels
+        )
+
+    amounts = amounts_of(pipeline)
+    counts = [_Measurement(name, pipeline.queries[name], own) for name, own in _shares(pipeline).items()]
+    medians = [_Measurement(each.name, each.axes, each.shares) for each in pipeline.medians]
+    sums = [_Measurement(name, each.axes, each.shares, amounts[name]) for name, each in pipeline.sums.items()]
+    return replace(
+        unspent,
+        levels=by_level(counts, noisy_query),
+        medians=by_level(medians, _median_query),
+        sums=by_level(sums, noisy_query),
     )
-    medians = median_queries(pipeline.medians or (), pipeline.cells, budget)
-    return replace(budget, levels=levels, medians=medians, sums=_sums(pipeline, budget))
 
 
 def amounts_of(pipeline: Pipeline) -> dict[str, Amount]:
@@ -45,7 +72,7 @@ def amounts_of(pipeline: Pipeline) -> dict[str, Amount]:
     shared = pipeline.joined.shared_sums if pipeline.joined else ()
     return {
         name: Amount(name, *each.ends, name in shared, _centre_offset(pipeline.privacy, *each.ends))
-        for name, each in (pipeline.sums or {}).items()
+        for name, each in pipeline.sums.items()
     }
 
 
@@ -74,6 +101,20 @@ def noisy_query(
     return Query(name, margin, share, noise, amount)
 
 
+def _median_query(budget: Budget, level: str, name: str, margin: Margin, share: Fraction, _: None) -> Query:
+    """A query whose exponential mechanism spends its share, or a trace less."""
+    part = share * budget.whole
+    epsilon = part if budget.pure else _root_below(8 * part)  # Its bounded range makes it ε²/8-zCDP.
+    noise = Median(epsilon / budget.contribution.sensitivity(margin).l1, margin.shape[-1])
+    return Query(name, margin, share, noise)
+
+
+def _root_below(square: Fraction) -> Fraction:
+    """The square root, exact if it is a fraction, and otherwise less by under a part in 10^12."""
+    scale = square.denominator * 10**12
+    return Fraction(math.isqrt(int(square * scale**2)), scale)
+
+
 def variances(queries: Sequence[Query], answers: Ints) -> Floats:
     """The variance of a level's unbiased answers, `(areas, queries)`, from its stored ones.
 
@@ -83,18 +124,8 @@ def variances(queries: Sequence[Query], answers: Ints) -> Floats:
     return np.array([query.noise.variances(totals) for query in queries]).reshape(-1, len(answers)).T
 
 
-def _sums(pipeline: Pipeline, budget: Budget) -> tuple[tuple[Query, ...], ...]:
-    """Each level's queries of sums."""
-    amounts = amounts_of(pipeline)
-    levels: dict[str, tuple[Query, ...]] = dict.fromkeys(pipeline.levels, ())
-    for name, each in (pipeline.sums or {}).items():
-        margin, share = pipeline.cells.margin(each.by), each.share / len(each.levels)
-        for level in each.levels:
-            levels[level] += (noisy_query(budget, level, name, margin, share, amounts[name]),)
-    return tuple(levels.values())
-
-
 def guarantee_of(privacy: Privacy) -> tuple[Fraction, Fraction, Fraction]:
+    """ρ, ε and δ, of which the user gives one or two."""
     if privacy.rho is not None:
         delta = privacy.delta or REPORTING_DELTA
         return privacy.rho, epsilon_for(privacy.rho, delta), delta
@@ -104,42 +135,35 @@ def guarantee_of(privacy: Privacy) -> tuple[Fraction, Fraction, Fraction]:
     return privacy.epsilon**2 / 2, privacy.epsilon, Fraction(0)
 
 
-def _shares(pipeline: Pipeline) -> list[dict[str, Fraction]]:
-    """For each level, the share of each measured query. With those of sums and medians, they sum to 1."""
+def _shares(pipeline: Pipeline) -> dict[str, dict[str, Fraction]]:
+    """Each query's share at the levels that measure it. With those of the statistics, they sum to 1."""
     split = pipeline.privacy.split or dict.fromkeys(pipeline.levels, LevelSplit(weight=Fraction(1)))
-    whole = sum(level.weight for level in split.values())
-    whole /= 1 - side_share(pipeline)
-    shares = []
-    for level in (split[name] for name in pipeline.levels):
-        weights = level.queries or dict.fromkeys(pipeline.queries, Fraction(1))
-        measured = [name for name in pipeline.queries if level.weight and weights.get(name)]
+    per_weight = pipeline.share_of_counts / sum(own.weight for own in split.values())
+    shares: dict[str, dict[str, Fraction]] = {name: {} for name in pipeline.queries}
+    for level, own in split.items():
+        weights = own.queries or dict.fromkeys(pipeline.queries, Fraction(1))
         total = sum(weights.values())
-        shares.append({name: level.weight / whole * weights[name] / total for name in measured})
+        for name, weight in weights.items():
+            if own.weight and weight:
+                shares[name][level] = per_weight * own.weight * weight / total
     return shares
 
 
-def _invariants(pipeline: Pipeline) -> dict[str, dict[str, Margin]]:
-    """The local model's totals of the smallest areas imply all that could be declared."""
-    margin = pipeline.cells.margin
-    if pipeline.privacy.local:
-        return {level: {} for level in pipeline.levels} | {pipeline.levels[-1]: {RESPONDENTS: margin([])}}
-    return {
-        level: {name: margin(pipeline.queries[name]) for name in pipeline.invariants.get(level, ())}
-        for level in pipeline.levels
-    }
+def _spent_on_reports(pipeline: Pipeline, unspent: Budget) -> Budget:
+    """The local model has two queries, in the smallest areas: the exact total, and the randomised cells.
 
-
-def _reports(pipeline: Pipeline, epsilon: Fraction) -> tuple[Query, Query]:
-    """Each of a person's k records is randomised at ε / k."""
+    That total implies every invariant that could be declared. Each of a person's k records gets ε / k.
+    """
     privacy, schema = pipeline.privacy, pipeline.cells
     mechanism = Rappor if privacy.mechanism == Rappor.name else RandomisedResponse
-    response = mechanism(epsilon / privacy.records_per_person, schema.size)
+    response = mechanism(unspent.epsilon / privacy.records_per_person, schema.size)
     if response.parameter * MAX_STD < 1 or response.spread > MAX_STD**2:
         raise UserError(
-            f"privacy.epsilon: {epsilon} is so small that one report's noise would pass the limit of "
+            f"privacy.epsilon: {unspent.epsilon} is so small that one report's noise would pass the limit of "
             f"{MAX_STD:,}"
         )
-    return (
-        Query(RESPONDENTS, schema.margin([]), Fraction(0), Exact(Fraction(0))),
-        Query(REPORTS, schema.margin(list(pipeline.attributes)), Fraction(1), response),
-    )
+    total = Query("respondents", schema.margin([]), Fraction(0), Exact(Fraction(0)))
+    reports = Query("reports", schema.margin(list(pipeline.attributes)), Fraction(1), response)
+    invariants: dict[str, dict[str, Margin]] = {level: {} for level in pipeline.levels}
+    invariants[pipeline.levels[-1]] = {total.name: total.margin}
+    return replace(unspent, invariants=invariants, levels=(*unspent.levels[:-1], (total, reports)))

@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeInt, model_validator
 from topdown.common import limits
 from topdown.common.schema import Schema
 from topdown.pipeline.crosstabs import Crosstab
-from topdown.pipeline.fields import Location, Section, Where
+from topdown.pipeline.fields import Location, Section, Where, optional
 
 
 class Bound(Section):
@@ -16,7 +16,7 @@ class Bound(Section):
     times: NonNegativeInt = Field(default=1, le=limits.POPULATION)
     column: str | None = None
     release: Location | None = None
-    where: Where | None = None
+    where: Where = optional(dict)
 
     @model_validator(mode="before")
     @classmethod
@@ -27,13 +27,13 @@ class Bound(Section):
     def _one_source(self) -> Self:
         if self.column and self.release:
             raise ValueError("give column or release, not both")
-        if self.where is not None and not self.release:
+        if self.where and not self.release:
             raise ValueError("where selects cells of an earlier release, so it needs release")
         return self
 
 
 class Constraint(Section):
-    where: Where | None = None
+    where: Where = optional(dict)
     min: Bound | None = None
     max: Bound | None = None
     if_any: Where | None = None
@@ -43,10 +43,18 @@ class Constraint(Section):
     def is_structural_zero(self) -> bool:
         return self.min is None and self.max == Bound(times=0)
 
+    @property
+    def can_empty(self) -> bool:
+        """Whether the geography alone can make its maximum 0, in every area or in some."""
+        return bool(self.max and not self.max.release and (self.max.column or not self.max.times))
+
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
-        given = {key for key, value in self if value is not None}
-        if given != {"if_any", "then_some"} and not (given - {"where"} and given <= {"where", "min", "max"}):
+        is_bound = (self.min or self.max) and self.if_any is None and self.then_some is None
+        is_implication = None not in (self.if_any, self.then_some) and not (
+            self.where or self.min or self.max
+        )
+        if not (is_bound or is_implication):
             raise ValueError("a constraint is either where with min or max, or if_any with then_some")
         return self
 
@@ -56,7 +64,7 @@ class Tie(Section):
 
     release: Location
     by: tuple[str, ...]
-    where: Where | None = None
+    where: Where = optional(dict)
     """The earlier release's cells that count, if this release covers only a part of its population."""
     persons: str | None = None
     """The earlier release's attribute that says how many of this one's records each of its own stands for."""

@@ -50,10 +50,8 @@ class Crosstab:
     def within(self, schema: Schema, where: Mapping[str, Sequence[Value]] | None) -> "Crosstab":
         """The same entries, counting only the cells `where`."""
         table = self
-        for name, values in (where or {}).items():
-            axis = schema.axis(name)
-            counted = np.isin(axis.codes, axis.positions(values))
-            table = table.crossed(Crosstab({axis.attribute: counted - np.int64(1)}, {axis.attribute: 1}))
+        for attribute, counted in schema.chosen(where or {}).items():
+            table = table.crossed(Crosstab({attribute: np.where(counted, 0, -1)}, {attribute: 1}))
         return table
 
     def crossed(self, other: "Crosstab") -> "Crosstab":

@@ -11,7 +11,7 @@ Otherwise a parent's crossing would be a guess, and its children could not share
 from collections.abc import Collection
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -19,13 +19,10 @@ from topdown.common import limits
 from topdown.common.schema import Schema
 from topdown.pipeline.attributes import Recode
 from topdown.pipeline.crosstabs import Crosstab, coarsest_axis, finest
-from topdown.pipeline.fields import KeyProblem, at
+from topdown.pipeline.draft import AnyDraft, Draft
+from topdown.pipeline.fields import KeyProblem
 from topdown.pipeline.privacy import LevelSplit
-from topdown.pipeline.statistics import check_medians, check_sums
 from topdown.pipeline.tables import TOTAL, Table
-
-if TYPE_CHECKING:
-    from topdown.pipeline.model import Pipeline
 
 _NOT_COUNTED = "(not counted)"
 _JOINT_SHARE = Fraction(1, 50)
@@ -41,13 +38,12 @@ class _Choice:
     """New ones, as a file would give them. They set the cells that a table counts apart from the rest."""
 
 
-def with_default_queries(pipeline: "Pipeline") -> "Pipeline":
+def with_default_queries(pipeline: AnyDraft) -> AnyDraft:
     """The pipeline as if the chosen queries, their recodes and their split were written in it."""
     _check(pipeline)
     choice = _choose_queries(pipeline)
     recodes = pipeline.recodes | {name: Recode.model_validate(each) for name, each in choice.recodes.items()}
     chosen = pipeline.model_copy(update={"recodes": recodes})
-    chosen.__dict__.pop("cells", None)  # The copy holds the cached schema too.
     joints = _joints(chosen, choice)
     privacy = pipeline.privacy.model_copy(update={"split": _choose_split(chosen, choice, joints)})
     chosen = chosen.model_copy(update={"queries": choice.queries | joints, "privacy": privacy})
@@ -55,7 +51,7 @@ def with_default_queries(pipeline: "Pipeline") -> "Pipeline":
     return chosen
 
 
-def with_earlier_choice(pipeline: "Pipeline", earlier: "Pipeline") -> "Pipeline":
+def with_earlier_choice(pipeline: AnyDraft, earlier: Draft) -> AnyDraft:
     """The pipeline with the choice by which its tables were measured before, perhaps by another version.
 
     It is unchanged if it has queries of its own, other tables, or a split that contradicts that choice.
@@ -70,33 +66,31 @@ def with_earlier_choice(pipeline: "Pipeline", earlier: "Pipeline") -> "Pipeline"
             return pipeline
     privacy = pipeline.privacy.model_copy(update={"split": earlier.privacy.split})
     chosen = {"queries": earlier.queries, "recodes": earlier.recodes, "privacy": privacy}
-    adopted = pipeline.model_copy(update=chosen)
-    adopted.__dict__.pop("cells", None)
-    return adopted
+    return pipeline.model_copy(update=chosen)
 
 
-def _grounds(pipeline: "Pipeline", recodes: set[str]) -> tuple[list[str], dict[str, Any]]:
+def _grounds(pipeline: Draft, recodes: set[str]) -> tuple[list[str], dict[str, Any]]:
     """What the choice is made from. A table's title and notes are no part of it."""
     keys: dict[str, Any] = dict.fromkeys(["attributes", "invariants", "sums", "medians"], True)
     keys |= {"recodes": recodes, "tables": {"__all__": {"by", "where", "geographies"}}}
     return pipeline.levels, pipeline.model_dump(mode="json", include=keys)
 
 
-def joint_names(pipeline: "Pipeline") -> list[str]:
+def joint_names(pipeline: Draft) -> list[str]:
     """Of each level's joint query. It steers the fit, and is too noisy for a figure to rest on."""
     return [_unused(f"joint_{level}", pipeline.tables) for level in pipeline.levels]
 
 
-def records_of_sums(pipeline: "Pipeline") -> dict[str, Table]:
+def records_of_sums(pipeline: Draft) -> dict[str, Table]:
     """The counts to which each sum is fitted, unless that is the total."""
     return {
         name: Table.model_construct(by=each.by, where=each.where, geographies=each.levels)
-        for name, each in (pipeline.sums or {}).items()
+        for name, each in pipeline.sums.items()
         if each.by or each.where
     }
 
 
-def _choose_queries(pipeline: "Pipeline") -> _Choice:
+def _choose_queries(pipeline: Draft) -> _Choice:
     """A query has its table's name. One for a table with a `where` counts more, and is named NAME_all."""
     choice = _Choice({TOTAL: ()}, {TOTAL: len(pipeline.levels) - 1}, {})
     needed = [(name, "_all" * bool(table.where), table) for name, table in pipeline.tables.items()]
@@ -104,7 +98,7 @@ def _choose_queries(pipeline: "Pipeline") -> _Choice:
     # A median is shown only where somebody is known to be in its group.
     needed += [
         (f"median_{each.attribute}", "_count", Table.model_construct(by=each.by, geographies=each.levels))
-        for each in pipeline.medians or ()
+        for each in pipeline.medians
         if each.by
     ]
     for name, suffix, table in needed:
@@ -115,9 +109,7 @@ def _choose_queries(pipeline: "Pipeline") -> _Choice:
     return choice
 
 
-def _choose_split(
-    pipeline: "Pipeline", choice: _Choice, joints: Collection[str]
-) -> dict[str, LevelSplit] | None:
+def _choose_split(pipeline: Draft, choice: _Choice, joints: Collection[str]) -> dict[str, LevelSplit] | None:
     """For a pipeline that has the chosen recodes. Whatever its own split says is kept."""
     given = pipeline.privacy.split
     if pipeline.privacy.local or (given is not None and given.keys() != set(pipeline.levels)):
@@ -133,7 +125,7 @@ def _choose_split(
     return split
 
 
-def _joints(pipeline: "Pipeline", choice: _Choice) -> dict[str, tuple[str, ...]]:
+def _joints(pipeline: Draft, choice: _Choice) -> dict[str, tuple[str, ...]]:
     """The axes of a query that crosses all that a level's tables, ties and bounds tell apart."""
     schema = pipeline.cells
     largest = max(schema.margin(by).size for by in choice.queries.values())
@@ -153,21 +145,13 @@ def _joints(pipeline: "Pipeline", choice: _Choice) -> dict[str, tuple[str, ...]]
     return joints
 
 
-def _check(pipeline: "Pipeline") -> None:
+def _check(pipeline: Draft) -> None:
     if pipeline.attributes and not (pipeline.tables or pipeline.sums):
         raise KeyProblem(
             "is missing. Declare the `tables` to publish, which then decide what is measured, "
             "or the `queries` to measure",
             "queries",
         )
-    pipeline.check_tables(pipeline.tables)
-    check_sums(pipeline)
-    check_medians(pipeline.medians or (), pipeline.cells, pipeline.levels)
-    for number, tie in enumerate(pipeline.ties):
-        with at("ties", number, "by"):
-            pipeline.cells.margin(tie.by)
-        with at("ties", number, "head"):
-            pipeline.cells.chosen(tie.head or {})
     if (table := pipeline.tables.get(TOTAL)) and (table.by or table.where):
         raise KeyProblem(
             f"{TOTAL!r} names the count of all records; give this table another name", "tables", TOTAL
@@ -214,14 +198,14 @@ def _recode(schema: Schema, name: str, recode: dict[str, Any], recodes: dict[str
     return name
 
 
-def _depth(pipeline: "Pipeline", place: str) -> int:
+def _depth(pipeline: Draft, place: str) -> int:
     """The level of whose areas those of a level or an overlay are unions, whatever the geography holds."""
     if place in pipeline.levels:
         return pipeline.levels.index(place)
     return len(pipeline.levels) - (2 if place in pipeline.geography.align else 1)
 
 
-def _measured(pipeline: "Pipeline", choice: _Choice, depth: int) -> list[str]:
+def _measured(pipeline: Draft, choice: _Choice, depth: int) -> list[str]:
     """The queries that a level needs, without repeats and without what invariants or ties give."""
     exact = [name for level in pipeline.levels[depth:] for name in pipeline.invariants.get(level, ())]
     known = [Crosstab.of(pipeline.cells, choice.queries[name]) for name in exact if name in choice.queries]

@@ -27,6 +27,10 @@ _CHAIN_CELLS = 8
 """A margin with fewer cells than this to an entry gains too little from being rounded with them."""
 _DEALT_NUMBERS = 8192
 """Dealing costs an area at least as much as so many numbers do, so its batches are cut that small."""
+_AREAS_PER_OPERATOR = 8
+"""Smallest areas of like weights share their operators. Batches are sized as if so many did."""
+_UPPER_COPIES = 4
+"""Above the lowest level, each area is allowed so many arrays the size of its precision matrix."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,11 +152,11 @@ class Design:
         self._check_aligned()
         self._check_determined(geography)
         answers = sum(schema.margin(axes).size for axes in self.pipeline.queries.values())
-        # Smallest areas share their operators, unless their weights depend on their totals.
-        sharing = 1 if self.pipeline.privacy.local else 8
+        # In the local model an area's weights depend on its total, so it has operators of its own.
+        sharing = 1 if self.pipeline.privacy.local else _AREAS_PER_OPERATOR
         fitted = max(self.core.schema.size, int(np.prod(self.symmetry.shape)) // sharing)
         self._check_families(geography, fitted, answers)
-        numbers = max(answers, fitted, _DEALT_NUMBERS * self.dealt)
+        numbers = max(answers, fitted, _DEALT_NUMBERS if self.dealt else 0)
         return BatchedGeography(geography, plan_starts(geography, numbers), self.columns)
 
     def _check_aligned(self) -> None:
@@ -183,7 +187,8 @@ class Design:
         for depth, level in enumerate(geography.levels[1:], 1):
             informed = sum(margin.size for margin in self.informed(depth).values())
             numbers = max(fitted, informed if self.dealt else answers)
-            most = limits.FAMILY // (numbers + blocks * (1 if depth == len(geography.levels) - 1 else 4))
+            copies = 1 if level is geography.levels[-1] else _UPPER_COPIES
+            most = limits.FAMILY // (numbers + blocks * copies)
             sizes = np.bincount(level.parents)
             if sizes.max() > most:
                 parent = geography.levels[depth - 1]
@@ -240,7 +245,8 @@ def _chain(core: Core, atoms: Ints, levels: tuple[tuple[Query, ...], ...]) -> In
         nested = all(_common(entries, other).max() == max(entries.max(), other.max()) for other in chain)
         if nested and (entries.max() + 1) * _CHAIN_CELLS <= len(atoms):
             chain.append(entries)
-    return np.array([member for _, member in sorted({member.max(): member for member in chain}.items())])
+    by_size = {member.max(): member for member in chain}  # Nested partitions of one size are the same.
+    return np.array([by_size[size] for size in sorted(by_size)])
 
 
 def _common(first: Ints, second: Ints) -> Ints:
@@ -250,17 +256,19 @@ def _common(first: Ints, second: Ints) -> Ints:
 
 def _twins(implications: tuple[Implication, ...], rules: Rules) -> list[Ints]:
     """An if_any rule is safe if a record can always move to a twin, or if exact counts decide it."""
+    if not implications:
+        return []
     marks = np.zeros(len(rules.allowed), np.int64)
-    for rule in (rule for level in rules.levels for rule in level if implications):
-        marks = _common(marks, rule.sets)
+    for level in rules.levels:
+        for rule in level:
+            marks = _common(marks, rule.sets)
     twins = find_twins(implications, marks, rules.allowed)
     deepest = max((depth for depth, level in enumerate(rules.levels) if level), default=0)
     can_be_decided = len(implications) == 1 or deepest == len(rules.levels) - 1
     for each, twin in zip(implications, twins, strict=True):
         stuck = each.if_any & ~each.then_some & rules.allowed & (twin < 0)
-        if stuck.any() and not (
-            can_be_decided and any(decides(rule, each) for rule in rules.levels[deepest])
-        ):
+        decided = can_be_decided and any(decides(rule, each) for rule in rules.levels[deepest])
+        if stuck.any() and not decided:
             raise UserError(
                 f"constraints: {each.name} cannot be guaranteed: some records could not move from its "
                 "if_any to its then_some without changing a bound, an invariant or another such rule"

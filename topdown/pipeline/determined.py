@@ -148,11 +148,12 @@ class Determined:
         named = dict.fromkeys([*measured, *pipeline.queries.values(), *(tie.by for tie in pipeline.ties)])
         axes = {Crosstab.of(pipeline.cells, by): by for by in named}
         depths = {table: self.depths(table).min() for table in axes}
-        return [
-            (level, [axes[each] for each in finest([table for table in axes if depths[table] >= needed])])
-            for level in pipeline.levels
-            for needed in [self.area_depths(level).max()]
-        ]
+        supported = []
+        for level in pipeline.levels:
+            needed = self.area_depths(level).max()
+            tables = finest([table for table in axes if depths[table] >= needed])
+            supported.append((level, [axes[table] for table in tables]))
+        return supported
 
     def area_depths(self, areas: str | csr_array) -> Ints:
         """For each area, the highest measured level of whose areas it is a union: `(areas,)`."""

@@ -1,8 +1,9 @@
 """The kinds of value that pipeline keys take. A scalar arrives as the text that the user typed."""
 
+import operator
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
@@ -13,6 +14,7 @@ from pydantic import (
     AfterValidator,
     BaseModel,
     ConfigDict,
+    Field,
     PlainSerializer,
     PlainValidator,
     ValidationInfo,
@@ -50,10 +52,22 @@ def known(kind: str, names: Iterable[str], valid: Iterable[str], *keys: str | in
             raise KeyProblem(unknown(kind, name, valid), *keys, name)
 
 
+def repeated(names: Iterable[str]) -> str | None:
+    """The name that occurs most often, if any occurs twice."""
+    return next((name for name, times in Counter(names).most_common(1) if times > 1), None)
+
+
+def optional(empty: Callable[[], Any]) -> Any:
+    """The default of a key that may be left out. While it is empty, a release leaves it out too."""
+    return Field(default_factory=empty, exclude_if=operator.not_)
+
+
 class Section(BaseModel):
     """A mapping with fixed keys."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", coerce_numbers_to_str=True, serialize_by_alias=True
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -118,8 +132,7 @@ def typed_values(items: Iterable[Any]) -> tuple[Value, ...]:
     """Integers if all are written as plain integers, and otherwise text."""
     texts = [str(item) for item in items]
     "".join(texts).encode()  # Half of a surrogate pair raises a ValueError here, and not in a library.
-    value, times = Counter(texts).most_common(1)[0]
-    if times > 1:
+    if (value := repeated(texts)) is not None:
         raise ValueError(f"the value {value!r} is repeated")
     if all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", text) for text in texts):
         return tuple(int(text) for text in texts)

@@ -1,10 +1,10 @@
-"""The keys of `input` that join persons and households, and what the join means for privacy."""
+"""What a join of persons and households means for privacy and for the other sections."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
 
-from topdown.pipeline.fields import KeyProblem, Section, Where
-from topdown.pipeline.sources import Cap, TableFile
+from topdown.pipeline.draft import AnyDraft, Draft
+from topdown.pipeline.fields import KeyProblem, Where
+from topdown.pipeline.sources import Joined, TableFile
 from topdown.privacy.sensitivity import (
     AllMembers,
     Household,
@@ -16,25 +16,8 @@ from topdown.privacy.sensitivity import (
     shared_columns,
 )
 
-if TYPE_CHECKING:
-    from topdown.pipeline.model import Pipeline
 
-
-class Joined(Section):
-    """What a release keeps of the join, as its noise depends on it. It is worked out from `input`."""
-
-    record: Literal["member", "household"]
-    max_persons: Cap | None = None
-    shared: tuple[str, ...] = ()
-    """The attributes that another member of the household can change."""
-    shared_sums: tuple[str, ...] = ()
-    """The sums to which another member can change what a record adds."""
-    promoted: tuple[str, ...] | None = None
-    promoted_sums: tuple[str, ...] | None = None
-    """Of a person's own attributes and sums, those that may change when a new head is promoted."""
-
-
-def with_joined(pipeline: "Pipeline") -> "Pipeline":
+def with_joined(pipeline: AnyDraft) -> AnyDraft:
     """The pipeline with `joined` as its `input` implies, whatever it held. A release's has no `input`."""
     source = pipeline.input
     if source is None or not (source.members or source.households or pipeline.joined):
@@ -56,18 +39,18 @@ def with_joined(pipeline: "Pipeline") -> "Pipeline":
     return pipeline.model_copy(update={"joined": joined})
 
 
-def _reading(pipeline: "Pipeline", chosen: set[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def _reading(pipeline: Draft, chosen: set[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The attributes, and the sums, that depend on a chosen column."""
     attributes = tuple(name for name, column in attribute_columns(pipeline).items() if column in chosen)
     sums = tuple(
         name
-        for name, each in (pipeline.sums or {}).items()
+        for name, each in pipeline.sums.items()
         if (each.column or name) in chosen or set(attributes) & attributes_in(pipeline, each.where)
     )
     return attributes, sums
 
 
-def _changed_by_promotion(pipeline: "Pipeline", read: set[str]) -> set[str]:
+def _changed_by_promotion(pipeline: Draft, read: set[str]) -> set[str]:
     """A household must have a head, so when one leaves, the columns that mark the head change in another."""
     source = pipeline.input
     if not (source and source.households):
@@ -85,7 +68,7 @@ def _same_file(one: TableFile, other: TableFile) -> bool:
     return one.path is other.path
 
 
-def contribution_of(pipeline: "Pipeline") -> ProtectedUnit:
+def contribution_of(pipeline: Draft) -> ProtectedUnit:
     """What the kernel is told of the protected unit. With no join, a row is that unit's own."""
     privacy, joined = pipeline.privacy, pipeline.joined
     terms = privacy.neighbours, privacy.records_per_person
@@ -103,39 +86,39 @@ def contribution_of(pipeline: "Pipeline") -> ProtectedUnit:
     return unit(*terms, cap=joined.max_persons or 1, shared=numbers(joined.shared), promoted=promoted)
 
 
-def household_sources(pipeline: "Pipeline") -> set[Path]:
+def household_sources(pipeline: Draft) -> set[Path]:
     """The earlier releases whose records, by the way that this pipeline uses them, are not persons."""
     own = contribution_of(pipeline).record == "household"
     sources = {tie.release for tie in pipeline.ties if own or tie.persons or tie.head}
     names = pipeline.attributes.keys() | pipeline.recodes.keys()
-    for bound in (bound for each in pipeline.constraints for bound in (each.min, each.max)):
+    for bound in pipeline.bounds:
         # Such as at least one person for each occupied home, or at most ten.
-        if bound and bound.release and not own and (bound.times != 1 or (bound.where or {}).keys() - names):
+        if bound.release and not own and (bound.times != 1 or bound.where.keys() - names):
             sources.add(bound.release)
     return sources
 
 
-def attribute_columns(pipeline: "Pipeline") -> dict[str, str]:
+def attribute_columns(pipeline: Draft) -> dict[str, str]:
     """The column, read or derived, of each attribute."""
     headings = pipeline.input.columns if pipeline.input else {}
     return {name: headings.get(name, name) for name in pipeline.attributes}
 
 
-def sum_columns(pipeline: "Pipeline") -> dict[str, str]:
-    return {name: each.column or name for name, each in (pipeline.sums or {}).items()}
+def sum_columns(pipeline: Draft) -> dict[str, str]:
+    return {name: each.column or name for name, each in pipeline.sums.items()}
 
 
-def attributes_in(pipeline: "Pipeline", where: Where) -> set[str]:
+def attributes_in(pipeline: Draft, where: Where) -> set[str]:
     """The attributes that a condition names, themselves or through their recodes."""
     return {pipeline.cells.attributes[pipeline.cells.axis(name).attribute].name for name in where}
 
 
-def tied_head(pipeline: "Pipeline") -> Where | None:
+def tied_head(pipeline: Draft) -> Where | None:
     """The cells that a tie calls the heads'. It serves where `input.households` names no head."""
     return next((tie.head for tie in pipeline.ties if tie.head), None)
 
 
-def check_households(pipeline: "Pipeline") -> None:
+def check_households(pipeline: Draft) -> None:
     """Raise a `KeyProblem` for a join that does not fit the rest of the pipeline."""
     source = pipeline.input
     if source is None:
@@ -148,7 +131,8 @@ def check_households(pipeline: "Pipeline") -> None:
             raise KeyProblem(
                 "a tie with persons or head says that a row is a person, so household needs "
                 "input.households, which says who lives together",
-                *("privacy", "protect"),
+                "privacy",
+                "protect",
             )
         return
     if source.members and source.households:
@@ -156,8 +140,6 @@ def check_households(pipeline: "Pipeline") -> None:
     for name in ("count", "wide", "reports"):
         if getattr(source, name):
             raise KeyProblem(f"cannot go with {key}, which needs a row for each record", "input", name)
-    if pipeline.privacy.local:
-        raise KeyProblem("cannot go with neighbours: local, where each person reports alone", "input", key)
     for name, derived in source.derive.items():
         if derived.head and not (other.head or (source.households and tied_head(pipeline))):
             problem = f"needs input.{key}.head to say who the head is, as in {{relationship: [0]}}"

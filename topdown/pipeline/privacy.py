@@ -84,11 +84,10 @@ class Privacy(Section):
         if self.ledger is None:
             return None
         path, limit = self.ledger.path, self.ledger.limit
-        return (
-            Terms(path, "rho", limit.rho)
-            if limit.rho
-            else Terms(path, "epsilon", limit.epsilon or Fraction())
-        )
+        if limit.rho:
+            return Terms(path, "rho", limit.rho)
+        assert limit.epsilon is not None
+        return Terms(path, "epsilon", limit.epsilon)
 
     @property
     def local(self) -> bool:

@@ -20,18 +20,17 @@ from topdown.postprocess.estimate.observed import Observed
 from topdown.postprocess.groups import sum_rows
 from topdown.privacy.proposal import Budget
 
-# JOINED: The core: the table that least squares and HiGHS fit in every area.
-# JOINED:
-# JOINED: Under the dense method it is the whole table. Where records are dealt, it is the smallest margin that tells
-# JOINED: apart all that invariants, ties, bounds and if_any rules speak of. With a bound on `housing: [home]` and an
-# JOINED: invariant total, say, it has two cells: those in homes, and the rest.
-
 
 @dataclass(frozen=True, eq=False)
 class Core:
-    """Value `v` of attribute `a` of the `whole` schema is `classes[a][v]` in the core.
+    """The table that least squares and HiGHS fit in every area.
 
-    The axes in `kept` are those of the invariants, which must pass into the core as they are.
+    Under the dense method it is the whole table. Where records are dealt, it is the smallest margin that
+    tells apart all that invariants, ties, bounds and if_any rules speak of. With a bound on `housing: [home]`
+    and an invariant total, say, it has two cells: those in homes, and the rest.
+
+    Value `v` of attribute `a` of the `whole` schema is `classes[a][v]` in the core. The axes in `kept` are
+    those of the invariants, which must pass into the core as they are.
     """
 
     whole: Schema
@@ -206,7 +205,7 @@ class Rules:
         their names stay the same when only those change."""
         listed = [each for each in self.pipeline.constraints if each.if_any is None]
         return [
-            (self._bound(f"constraint {k} (where {show(each.where)})", each.where or {}), each)
+            (self._bound(f"constraint {k} (where {show(each.where)})", each.where), each)
             for k, each in enumerate(listed, 1)
         ]
 
@@ -214,7 +213,7 @@ class Rules:
     def zeros(self) -> Zeros:
         """The structural zeros."""
         zeros = [
-            Zero(rule.name, self.pipeline.cells.chosen(each.where or {}))
+            Zero(rule.name, self.pipeline.cells.chosen(each.where))
             for rule, each in self.bounded
             if each.is_structural_zero
         ]
@@ -225,8 +224,11 @@ class Rules:
         """`(core cells,)`: false where structural zeros leave no room for a record."""
         if self.dealt:
             return self.zeros.allowed
-        zeros = [rule.sets == 0 for rule, each in self.bounded if each.is_structural_zero]
-        return np.asarray(~np.any([np.zeros(self.pipeline.cells.size, bool), *zeros], axis=0))
+        allowed = np.ones(self.pipeline.cells.size, bool)
+        for rule, each in self.bounded:
+            if each.is_structural_zero:
+                allowed[rule.sets == 0] = False
+        return allowed
 
     @cached_property
     def ties(self) -> list[Rule]:
@@ -236,15 +238,13 @@ class Rules:
     def borrowed(self) -> list[Borrowed]:
         ties = zip(self.ties, self.pipeline.ties, strict=True)
         borrowed = [
-            Borrowed(rule.name, tie.release, tie.by, tie.where or {}, rule.size, tie.persons, tie.head)
+            Borrowed(rule.name, tie.release, tie.by, tie.where, rule.size, tie.persons, tie.head)
             for rule, tie in ties
         ]
         for rule, each in self.bounded:
             for side, bound in ("min", each.min), ("max", each.max):
                 if bound and bound.release:
-                    borrowed.append(
-                        Borrowed(f"{side} of {rule.name}", bound.release, (), bound.where or {}, 1)
-                    )
+                    borrowed.append(Borrowed(f"{side} of {rule.name}", bound.release, (), bound.where, 1))
         return borrowed
 
     @cached_property
@@ -282,8 +282,7 @@ class Rules:
     @property
     def emptiable(self) -> list[Bools]:
         """The sets of cells that the input's bounds can make empty."""
-        limited = [(rule, each.max) for rule, each in self.bounded if each.max and not each.max.release]
-        return [rule.sets == 0 for rule, most in limited if most.column or not most.times]
+        return [rule.sets == 0 for rule, each in self.bounded if each.can_empty]
 
     def _margin(self, name: str, margin: Margin) -> Rule:
         return Rule(name, self.core.restrict(margin).index, margin.size, True, margin.entries)
@@ -321,10 +320,10 @@ def split_columns(answers: Ints, sizes: Sequence[int]) -> list[Ints]:
     return [answers[:, start:stop] for start, stop in pairwise(np.cumsum([0, *sizes]))]
 
 
-def show(where: Where | None) -> str:
+def show(where: Where) -> str:
     parts = [
         f"{name} is {', '.join(map(str, values if len(values) < 6 else [*values[:2], '...', values[-1]]))}"
-        for name, values in (where or {}).items()
+        for name, values in where.items()
     ]
     return " and ".join(parts) or "any cell"
 

@@ -16,7 +16,16 @@ from pydantic import (
 
 from topdown.common.errors import unknown
 from topdown.geography.tree import PIECE, name_column
-from topdown.pipeline.fields import FileName, KeyProblem, Section, Source, known, whole_range
+from topdown.pipeline.fields import (
+    FileName,
+    KeyProblem,
+    Section,
+    Source,
+    known,
+    optional,
+    repeated,
+    whole_range,
+)
 
 
 def _encoding(name: str) -> str:
@@ -182,6 +191,20 @@ class Derived(Section):
         return self
 
 
+class Joined(Section):
+    """What a release keeps of the join, as its noise depends on it. It is worked out from `input`."""
+
+    record: Literal["member", "household"]
+    max_persons: Cap | None = None
+    shared: tuple[str, ...] = ()
+    """The attributes that another member of the household can change."""
+    shared_sums: tuple[str, ...] = ()
+    """The sums to which another member can change what a record adds."""
+    promoted: tuple[str, ...] | None = None
+    promoted_sums: tuple[str, ...] | None = None
+    """Of a person's own attributes and sums, those that may change when a new head is promoted."""
+
+
 class Input(TableSource):
     count: str | None = None
     columns: dict[str, str] = Field(default_factory=dict)
@@ -235,9 +258,9 @@ class GeographySource(TableSource):
     align: tuple[str, ...] = ()
     size: str | None = None
     lookups: tuple[Lookup, ...] = ()
-    columns: dict[str, Ids] | None = None
+    columns: dict[str, Ids] = optional(dict)
     """The levels' columns and the overlays that have another heading, or are put together from parts."""
-    names: dict[str, str] | None = None
+    names: dict[str, str] = optional(dict)
     """For a level or an overlay, the column of its areas' names."""
     coordinates: tuple[str, str] | None = None
     """The columns of each smallest area's x and y, for maps."""
@@ -248,9 +271,9 @@ class GeographySource(TableSource):
     def _consistent(self) -> Self:
         self._check_levels()
         self._check_names()
-        known("level or overlay", self.names or (), [*self.levels, *self.overlays], "names")
+        known("level or overlay", self.names, [*self.levels, *self.overlays], "names")
         columns = [*filter(None, (level.column for level in self.levels.values())), *self.overlays]
-        known("level column or overlay", self.columns or (), columns, "columns")
+        known("level column or overlay", self.columns, columns, "columns")
         for name in self.align:
             if name not in self.overlays:
                 raise KeyProblem(unknown("overlay", name, self.overlays), "align")
@@ -276,7 +299,7 @@ class GeographySource(TableSource):
             "levels": self.levels,
             "overlays": self.overlays,
             "size": [self.size] if self.size else [],
-            "names": map(name_column, self.names or ()),
+            "names": map(name_column, self.names),
             "coordinates": self.coordinates or (),
         }
         for key, names in named.items():
@@ -284,7 +307,5 @@ class GeographySource(TableSource):
                 if name.casefold() in taken:
                     raise KeyProblem(f"the name {name!r} is {taken[name.casefold()]}", key, name)
                 taken[name.casefold()] = f"already used in {key}"
-        looked_up = [name for lookup in self.lookups for name in lookup.columns]
-        for name in looked_up:
-            if looked_up.count(name) > 1:
-                raise KeyProblem(f"two lookups give the column {name!r}", "lookups")
+        if (twice := repeated(name for lookup in self.lookups for name in lookup.columns)) is not None:
+            raise KeyProblem(f"two lookups give the column {twice!r}", "lookups")

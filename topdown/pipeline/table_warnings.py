@@ -20,7 +20,7 @@ _NOTABLE_BIAS = 20
 """In records. A smaller bias is like the noise that a reader expects."""
 
 
-class _Sum(NamedTuple):
+class _ClippedSum(NamedTuple):
     """A table's figure as the sum of `terms` entries of a query, and its bias if those are all empty."""
 
     bias: float
@@ -87,15 +87,16 @@ def swamped(name: str, supports: dict[str, Support], advise: bool = True) -> Ite
     if bad:
         place = next(iter(bad))  # The highest. In small areas, their parents' counts limit the bias.
         worst, lowest = bad[place], max((supports[each] for each in bad), key=lambda support: support.needed)
-        yield (
+        warning = (
             f"Small figures of the table {name} may be far too large for {', '.join(bad)}, and large ones "
             f"too small. Each is best measured as a sum of {worst.terms:,.0f} counts of the query "
             f"{worst.query}. No count is published below zero, so empty ones can add up to about "
             f"{worst.bias:,.0f} to a figure for {place}"
-        ) + f". {lowest.direct_measurement}" * advise
+        )
+        yield f"{warning}. {lowest.direct_measurement}" if advise else warning
 
 
-def _least_biased(support: Support) -> _Sum | None:
+def _least_biased(support: Support) -> _ClippedSum | None:
     """None if the table is the total, which is never rare, is known exactly, or is no one query's margin."""
     pipeline, wanted = support.determined.design.pipeline, support.wanted
     if pipeline.privacy.local or support.exact or Crosstab.of(pipeline.cells).covers(wanted):
@@ -105,7 +106,7 @@ def _least_biased(support: Support) -> _Sum | None:
         query, variance = Crosstab.of(pipeline.cells, by), _variance(support.determined, name, support.needed)
         if variance < math.inf and query.covers(wanted):
             terms = query.terms(wanted)
-            sums.append(_Sum(_CLIPPED_MEAN * math.sqrt(variance) * terms, terms, name))
+            sums.append(_ClippedSum(_CLIPPED_MEAN * math.sqrt(variance) * terms, terms, name))
     return min(sums, default=None)
 
 

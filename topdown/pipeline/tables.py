@@ -1,7 +1,6 @@
 """The `tables` and `targets` sections: what an office publishes, and how accurate it must be."""
 
 import math
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Annotated, Any, NamedTuple, Self
@@ -11,7 +10,7 @@ from pydantic import Field, NonNegativeInt, PlainSerializer, PlainValidator, Typ
 
 from topdown.common.errors import UserError, unknown
 from topdown.common.schema import Schema
-from topdown.pipeline.fields import Exact, KeyProblem, Positive, Section, Where
+from topdown.pipeline.fields import Exact, KeyProblem, Positive, Section, Where, at, optional, repeated
 
 MOST_COLUMNS = 16_000
 """Columns of counts in a table. A worksheet has 16,384."""
@@ -39,17 +38,15 @@ class Table(Section):
             raise UserError(f"the table has {width:,} columns; the limit is {MOST_COLUMNS:,}. Divide it")
         if not all(values.any() for values in schema.chosen(self.where).values()):
             raise UserError("no cell meets all the conditions in where")
-        for name, times in Counter(self.geographies or ()).items():
+        for name in self.geographies or ():
             if name not in geographies:
                 raise UserError(unknown("level or overlay", name, geographies))
-            if times > 1:
-                raise UserError(f"the geography {name!r} is repeated")
+        if (twice := repeated(self.geographies or ())) is not None:
+            raise UserError(f"the geography {twice!r} is repeated")
         for name, labels in self.labels.items():
             axis = schema.axis(name)
             axis.positions(labels)
-            shown = Counter(labels.get(str(value), str(value)) for value in axis.values)
-            label, times = shown.most_common(1)[0]
-            if times > 1:
+            if (label := repeated(labels.get(str(value), str(value)) for value in axis.values)) is not None:
                 raise UserError(f"two values of {name} would be labelled {label!r}")
 
     def width(self, schema: Schema) -> int:
@@ -78,7 +75,11 @@ class Tolerance(NamedTuple):
     percent: bool
 
     def __str__(self) -> str:
-        return f"{self.amount}{'%' * self.percent}"
+        return f"{self.amount}{self.sign}"
+
+    @property
+    def sign(self) -> str:
+        return "%" if self.percent else ""
 
 
 def _tolerance(given: Any) -> Tolerance:
@@ -117,7 +118,7 @@ class Target(Section):
     geography: str
     query: str | None = None
     table: str | None = None
-    where: Where | None = None
+    where: Where = optional(dict)
     areas: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     min_total: NonNegativeInt | None = None
     error: Positive | None = None
@@ -148,15 +149,14 @@ class Target(Section):
         self, queries: Mapping[str, tuple[str, ...]], tables: Mapping[str, Table]
     ) -> tuple[tuple[str, ...], Where]:
         """The axes of the entries that it is about, and the cells that count towards them."""
-        own = self.where or {}
         if not self.table and self.name in queries:
-            return queries[self.name], own
+            return queries[self.name], self.where
         if self.name in tables and (self.query or self.table):
-            return tables[self.name].by, _both(tables[self.name].where, own)
+            return tables[self.name].by, _both(tables[self.name].where, self.where)
         if self.table or self.name != TOTAL:
             kind, valid = ("table", tables) if self.table else ("query", queries)
             raise KeyProblem(unknown(kind, self.name, valid), kind)
-        return (), own
+        return (), self.where
 
     def check(
         self,
@@ -168,27 +168,29 @@ class Target(Section):
         """Raise a `KeyProblem` for a name that the pipeline does not define."""
         if self.geography not in geographies:
             raise KeyProblem(unknown("level or overlay", self.geography, geographies), "geography")
-        try:
-            for name, values in (self.where or {}).items():
-                schema.axis(name).positions(values)
-        except UserError as error:
-            raise KeyProblem(str(error), "where") from None
+        with at("where"):
+            schema.chosen(self.where)
         if not all(self.subject(queries, tables)[1].values()):
             raise KeyProblem(f"the table {self.name} counts none of these values", "where")
 
     def __str__(self) -> str:
         """As in "total within 5% in 95% of block_group areas of 500 or more"."""
-        conditions = (f"{name} is {_listed(values)}" for name, values in (self.where or {}).items())
+        conditions = (f"{name} is {_listed(values)}" for name, values in self.where.items())
         what = f"{self.name} where {' and '.join(conditions)}" if self.where else self.name
         areas = f"{self.geography} {_listed(self.areas) if self.areas else 'areas'}"
         areas += f" of {self.min_total:,} or more" if self.min_total else ""
         if self.within is None:
             return f"{what} off by at most {float(self.limit):g} on average in {areas}"
-        share = f"{float(100 * self.share):g}% of " if self.share else "" if self.areas else "all "
-        return f"{what} within {float(self.limit):g}{'%' * self.within.percent} in {share}{areas}"
+        if self.share:
+            areas = f"{float(100 * self.share):g}% of {areas}"
+        elif not self.areas:
+            areas = f"all {areas}"
+        return f"{what} within {float(self.limit):g}{self.within.sign} in {areas}"
 
 
 def _both(first: Where, second: Where) -> Where:
+    """The condition that both make together."""
+
     def kept(name: str) -> set[str]:
         return set(map(str, first.get(name, second[name])))
 

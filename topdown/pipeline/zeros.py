@@ -27,7 +27,7 @@ is passed over. The US detailed file has 4,872."""
 def masks(design: Design, areas: Areas) -> list[Mask | None]:
     """For each of the level's queries, the entries to draw, or None if that is all of them."""
     zeros, queries = _zeros_of(design), design.budget.levels[areas.batch.depth]
-    if not zeros.columns:
+    if not zeros.columns or design.budget.response:  # Randomised reports obey no constraint.
         return [None] * len(queries)
     applies, kinds = zeros.kinds(areas)
     possible = ~(applies @ zeros.members)
@@ -73,14 +73,14 @@ class _Zeros:
 def _zeros_of(design: Design) -> _Zeros:
     schema, attributes = design.pipeline.cells, frozenset[int]()
     used: list[Constraint] = []
-    for each in () if design.budget.response else design.pipeline.constraints:  # Reports obey no constraint.
-        if each.max and not each.max.release and (each.max.column or not each.max.times):
-            more = attributes.union(schema.chosen(each.where or {}))
+    for each in design.pipeline.constraints:
+        if each.can_empty:
+            more = attributes.union(schema.chosen(each.where))
             if math.prod(schema.shape[k] for k in more) <= _COMBINATIONS:
                 attributes = more
                 used.append(each)
     cells = _combinations(schema, attributes)
-    members = np.array([schema.matches(each.where or {}, cells) for each in used], bool)
+    members = np.array([schema.matches(each.where, cells) for each in used], bool)
     columns = tuple(each.max.column if each.max and each.max.times else None for each in used)
     return _Zeros(attributes, cells, members, columns)
 

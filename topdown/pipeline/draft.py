@@ -1,0 +1,107 @@
+"""All the sections of a pipeline file, before they are checked against one another."""
+
+from collections.abc import Mapping
+from fractions import Fraction
+from functools import cached_property
+from typing import Any, Literal, Self, TypeVar
+
+from pydantic import Field, field_validator
+
+from topdown.common import limits
+from topdown.common.schema import Schema
+from topdown.pipeline.attributes import Attribute, Recode, build_schema
+from topdown.pipeline.constraints import Bound, Constraint, Tie
+from topdown.pipeline.fields import Section, optional
+from topdown.pipeline.privacy import LevelSplit, Privacy
+from topdown.pipeline.sources import GeographySource, Input, Joined
+from topdown.pipeline.statistics import MediansSection, Statistic, Sum
+from topdown.pipeline.tables import Table, Target, Text
+
+
+class Postprocess(Section):
+    estimator: Literal["full", "classic", "bayes"] = "full"
+    solver: Literal["native", "cvxpy"] = "native"
+
+
+class Draft(Section):
+    version: int = Field(default=1, ge=1, le=1)
+    input: Input | None = None
+    geography: GeographySource
+    attributes: dict[str, Attribute] = Field(default_factory=dict)
+    recodes: dict[str, Recode] = Field(default_factory=dict)
+    labels: dict[str, dict[str, Text]] = optional(dict)
+    """For an attribute or a recode, the words that stand for its values in what is exported."""
+    queries: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+    """If there are none, validation chooses those that the tables need."""
+    privacy: Privacy
+    medians: MediansSection = optional(tuple)
+    sums: dict[str, Sum] = optional(dict)
+    invariants: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+    constraints: tuple[Constraint, ...] = ()
+    ties: tuple[Tie, ...] = ()
+    postprocess: Postprocess = Postprocess()
+    targets: tuple[Target, ...] = ()
+    tables: dict[str, Table] = Field(default_factory=dict)
+    joined: Joined | None = None
+    """Validation works it out from `input`. Only a release's pipeline, which has no `input`, gives it."""
+    _declared_split: dict[str, LevelSplit] | None = None
+    """If validation chose the queries, the split that it was given, which may be empty."""
+
+    @field_validator("attributes", mode="before")
+    @classmethod
+    def _few_enough(cls, given: Any) -> Any:
+        if isinstance(given, dict) and len(given) > limits.ATTRIBUTES:
+            raise ValueError(f"there are {len(given):,} attributes; the limit is {limits.ATTRIBUTES}")
+        return given
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """Pydantic copies the cached schema too, which is dropped here if it is out of date."""
+        copy = super().model_copy(update=update, deep=deep)
+        if update and update.keys() & {"attributes", "recodes"}:
+            copy.__dict__.pop("cells", None)
+        return copy
+
+    @cached_property
+    def cells(self) -> Schema:
+        """The schema that `attributes` and `recodes` declare."""
+        return build_schema(self.attributes, self.recodes)
+
+    @property
+    def levels(self) -> list[str]:
+        """The names of the levels, top to bottom."""
+        return list(self.geography.levels)
+
+    @property
+    def geographies(self) -> list[str]:
+        """The names of the levels and the overlays."""
+        return [*self.geography.levels, *self.geography.overlays]
+
+    @property
+    def statistics(self) -> list[Statistic]:
+        """All that is measured beside the counts."""
+        return [*self.medians, *self.sums.values()]
+
+    @property
+    def share_of_counts(self) -> Fraction:
+        """The part of the budget that the statistics leave."""
+        return Fraction(1) - sum(each.share for each in self.statistics)
+
+    @property
+    def bounds(self) -> list[Bound]:
+        """Every min and max of the constraints."""
+        return [bound for rule in self.constraints for bound in (rule.min, rule.max) if bound]
+
+    @property
+    def bound_columns(self) -> list[str]:
+        """The geography columns that constraints name."""
+        return list(dict.fromkeys(bound.column for bound in self.bounds if bound.column))
+
+    def labels_of(self, name: str) -> list[str]:
+        """The heading of each value of an attribute or a recode."""
+        declared = self.attributes.get(name) or self.recodes.get(name)
+        labels = (declared.labels if declared else {}) | self.labels.get(name, {})
+        return [labels.get(str(value), str(value)) for value in self.cells.axis(name).values]
+
+
+AnyDraft = TypeVar("AnyDraft", bound=Draft)
+"""For a step that completes a draft, and gives back the class that it was given."""
