@@ -8,6 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
+from scipy.sparse import csr_array
+
+from topdown.common.arrays import Ints
 
 Positions = NDArray[np.int32]
 
@@ -145,6 +148,12 @@ class Geography:
         rows = np.empty(len(ids), np.int64)
         rows[positions[inside]] = inside
         return flat(self.table[name_column(name)].take(rows)).cast(pa.string()).fill_null("")
+
+
+def members_of(positions: Ints, areas: int) -> csr_array:
+    """`(areas, smallest areas)`, from the area in which each smallest area lies, or -1."""
+    inside = np.flatnonzero(positions >= 0)
+    return csr_array((np.ones(len(inside)), (positions[inside], inside)), shape=(areas, len(positions)))
 
 
 def name_column(geography: str) -> str:

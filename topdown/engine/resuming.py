@@ -20,9 +20,8 @@ from topdown.inputs.cells import with_headings
 from topdown.inputs.geography import read_geography
 from topdown.pipeline.default_queries import with_earlier_choice
 from topdown.pipeline.design import Design
-from topdown.pipeline.households import Joined
 from topdown.pipeline.model import PathName, Pipeline
-from topdown.pipeline.sources import TableFile
+from topdown.pipeline.sources import Joined, TableFile
 from topdown.privacy.proposal import DRAWS
 from topdown.privacy.store import receipt_of
 from topdown.release import manifest

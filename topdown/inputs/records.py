@@ -122,7 +122,7 @@ def read_left_out(pipeline: Pipeline, geography: Geography) -> Counts:
     """The confidential table of the persons whom the cap leaves out, by smallest area and cell."""
     if not (pipeline.joined and pipeline.joined.max_persons):
         return Counts.join([])
-    without_sums = pipeline.model_copy(update={"sums": None})  # Those past the cap need no amount.
+    without_sums = pipeline.model_copy(update={"sums": {}})  # Those past the cap need no amount.
     everybody = [rows.counts.summed() for rows in read_joined(without_sums, geography, capped=False)]
     kept = [rows.counts.summed() for rows in read_joined(pipeline, geography)]
     return Counts.join([*everybody, *(part._replace(counts=-part.counts) for part in kept)]).summed()

@@ -83,9 +83,12 @@ def read_model(folder: Path, model: Regression, private: bool) -> Fitted:
     """Raises a `UserError` unless the folder holds a fit of this model."""
     try:
         content = json.loads((folder / MODEL).read_bytes())
+        for variable in content["model"]["outcome"], *content["model"]["predictors"].values():
+            if isinstance(variable.get("categories"), list):  # As 0.2 stored a plain list of values.
+                variable["categories"] = {"values": variable["categories"]}
         expected = {"format_version": FORMAT_VERSION, "model": model.public, "private": private}
         same = all(content[key] == value for key, value in expected.items())
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, AttributeError):
         same = False
     if not same:
         raise UserError(f"{folder} holds another model. It is never overwritten; choose another folder")

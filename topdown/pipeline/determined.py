@@ -23,7 +23,7 @@ from scipy.sparse import csr_array
 from topdown.common.arrays import Bools, Ints
 from topdown.common.margins import Value
 from topdown.common.schema import Schema
-from topdown.geography.tree import Geography
+from topdown.geography.tree import Geography, members_of
 from topdown.pipeline.crosstabs import Crosstab, coarsest_axis, finest, implied
 from topdown.pipeline.default_queries import joint_names
 from topdown.pipeline.design import Design
@@ -297,12 +297,6 @@ def _borrowed_guesses(design: Design, tied: Tied) -> list[Guess]:
 
 def _below(levels: Sequence[str], depth: int) -> str:
     return "at any level" if depth == NOWHERE else f"below the level {levels[depth]}"
-
-
-def members_of(positions: Ints, areas: int) -> csr_array:
-    """`(areas, smallest areas)`, from the area in which each smallest area lies, or -1."""
-    inside = np.flatnonzero(positions >= 0)
-    return csr_array((np.ones(len(inside)), (positions[inside], inside)), shape=(areas, len(positions)))
 
 
 def _area_depths(geography: Geography, members: csr_array) -> Ints:

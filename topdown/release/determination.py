@@ -20,10 +20,10 @@ from scipy.sparse.csgraph import connected_components
 from topdown.common.errors import UserError
 from topdown.common.files import hash_file
 from topdown.common.margins import Axis
-from topdown.geography.tree import Geography
+from topdown.geography.tree import Geography, members_of
 from topdown.pipeline.crosstabs import Crosstab
 from topdown.pipeline.design import Design
-from topdown.pipeline.determined import NOWHERE, Determined, Guess, Tied, members_of
+from topdown.pipeline.determined import NOWHERE, Determined, Guess, Tied
 from topdown.pipeline.table_warnings import refuse_wrong_tables
 from topdown.release.borrowing import Link
 from topdown.release.manifest import NAME

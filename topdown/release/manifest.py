@@ -28,10 +28,7 @@ def public_pipeline(pipeline: Pipeline) -> dict[str, Any]:
             each["release"] = Path(each["release"]).name or "earlier"
     levels = content["geography"]["levels"]
     content["geography"]["levels"] = [{"name": name, **source} for name, source in levels.items()]
-    content["attributes"] = [
-        {"name": name, **(stored if isinstance(stored, dict) else {"values": stored})}
-        for name, stored in content["attributes"].items()
-    ]
+    content["attributes"] = [{"name": name, **each} for name, each in content["attributes"].items()]
     return dict(json.loads(json.dumps(content)))
 
 
@@ -53,12 +50,25 @@ def _by_name(entries: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
 
 
 def differences(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
-    """The sections in which two public pipelines differ. The order of keys counts where it has meaning."""
+    """The sections in which two public pipelines differ, whichever versions stored them.
+
+    The order of keys counts where it has meaning.
+    """
 
     def text(content: dict[str, Any], key: str) -> str:
         return json.dumps(content.get(key) or None, sort_keys=key not in ("queries", "recodes", "tables"))
 
+    first, second = _as_stored_today(first), _as_stored_today(second)
     return [key for key in {**first, **second} if text(first, key) != text(second, key)]
+
+
+def _as_stored_today(public: dict[str, Any]) -> dict[str, Any]:
+    try:
+        parsed = public_pipeline(restore_pipeline(public))
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return public  # It is no pipeline, so it will differ from any that is.
+    parsed["privacy"]["ledger"] = public["privacy"].get("ledger")  # Restoring drops its limit.
+    return parsed
 
 
 def versions() -> dict[str, str]:

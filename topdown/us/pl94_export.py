@@ -15,8 +15,9 @@ from scipy import sparse
 from topdown.common.arrays import Counts, Ints
 from topdown.common.errors import UserError
 from topdown.common.margins import Margin
+from topdown.geography.tree import members_of
 from topdown.pipeline.crosstabs import Crosstab
-from topdown.pipeline.determined import Determined, members_of
+from topdown.pipeline.determined import Determined
 from topdown.publish.exports.areas import AreaTables, open_tables
 from topdown.publish.exports.files import Destination
 from topdown.publish.exports.notes import DictionaryEntry, listed, write_notes

@@ -25,10 +25,9 @@ from topdown.geography.batches import Batch, BatchedGeography
 from topdown.geography.tree import Geography, from_table
 from topdown.inputs.households import read_joined
 from topdown.pipeline.design import Design
-from topdown.pipeline.households import Joined
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.rules import split_columns
-from topdown.pipeline.sources import Input
+from topdown.pipeline.sources import Input, Joined
 from topdown.privacy.curator import Curator, store_input
 from topdown.privacy.measure import InputRows, answer
 from topdown.privacy.proposal import DRAWS, Query
@@ -108,7 +107,7 @@ def _joined(pipeline: Pipeline, joined: Joined, geography: Geography, areas: Int
         for members, last in (size, homes.last and not homes.newcomers), (homes.newcomers, True):
             persons.append(pd.DataFrame({"key": keys.repeat(members), **columns(last, False)}))
     source = _source(joined, pd.concat(households), pd.concat(persons), headings, shared)
-    return read_joined(pipeline.model_copy(update={"input": source, "sums": sums or None}), geography)
+    return read_joined(pipeline.model_copy(update={"input": source, "sums": sums}), geography)
 
 
 def _homes(pipeline: Pipeline, areas: Ints) -> list[_Homes]:

@@ -67,9 +67,7 @@ class Sides:
         truth = read_truth(pipeline, geography)
         layout = {"count": count, "wide": None, "ignore": ("*",)} if count else {}
         changes = {"path": path, "total": None, **layout}
-        theirs = pipeline.model_copy(
-            update={"input": pipeline.input.model_copy(update=changes), "sums": None}
-        )
+        theirs = pipeline.model_copy(update={"input": pipeline.input.model_copy(update=changes), "sums": {}})
         try:
             published = read_truth(theirs, geography)
         except UserError as error:

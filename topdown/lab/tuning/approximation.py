@@ -19,9 +19,8 @@ from scipy.sparse import csr_array
 from topdown.common.arrays import Bools, Floats, Ints
 from topdown.common.margins import Margin
 from topdown.common.schema import Schema
-from topdown.geography.tree import Geography
+from topdown.geography.tree import Geography, members_of
 from topdown.pipeline.crosstabs import Crosstab, coarsest_axis
-from topdown.pipeline.determined import members_of
 from topdown.postprocess.estimate.observed import LEAST_VARIANCE
 from topdown.privacy.mechanisms import Gaussian, Geometric
 
