@@ -12,8 +12,8 @@ from topdown import UserError
 from topdown.cli.entry import main
 from topdown.common.arrays import Counts
 from topdown.inputs.geography import read_geography
-from topdown.lab.audits.reconstruction import audit_reconstruction, match_rates
-from topdown.lab.evaluation.attack import Attack, Resolution, default_margins
+from topdown.lab.audits.reconstruction import audit_reconstruction
+from topdown.lab.evaluation.attack import Attack, Resolution, default_margins, match_rates
 from topdown.lab.evaluation.rebuilding import rebuild
 from topdown.pipeline.model import load_pipeline
 
@@ -95,7 +95,7 @@ def test_the_command_copes_with_an_empty_input_and_writes_nothing(tmp_path, caps
     ]
     arguments = [*(f"--set={each}" for each in settings), "--margin", "a", "b", "--epsilon", "--replicates=1"]
     assert main(["audit", "reconstruction", str(tmp_path / "p.yaml"), *arguments]) == 0
-    assert "from: a x b" in capsys.readouterr().out
+    assert "from: a by b" in capsys.readouterr().out
     assert {path.name for path in tmp_path.iterdir()} == set(files)
 
 

@@ -10,6 +10,7 @@ from scipy.sparse import csr_array
 
 from topdown.lab.evaluation.evaluate import evaluate
 from topdown.lab.evaluation.risk import Clues, certainty
+from topdown.lab.experiments.experiment import experiment
 from topdown.lab.reports import plots, words
 
 
@@ -63,3 +64,26 @@ def test_the_map_and_the_worst_areas_show_names_as_text(tmp_path):
     assert len(maps) == 3 and town in maps[2] and "block (1 without coordinates are left off)" in maps[1]
     assert report.self_contained and f"{HOSTILE[0]} (a1)" in report.text
     assert result.areas.set_index("area").loc["b1", "name"] == HOSTILE[3]
+
+
+def test_a_report_shows_titles_and_labels_and_its_files_keep_the_names(tmp_path, monkeypatch):
+    monkeypatch.setattr(plots, "draw", lambda *_: "<svg/>")
+    target = {"geography": "city_block", "table": "T1", "where": {"age_band": ["child"]}, "within": 0}
+    settings, frames = village(
+        attributes={"age_band": ["child", "adult"]},
+        labels={"age_band": {"child": "Under 18"}},
+        tables={"T1": {"title": "People by age", "by": ["age_band"]}},
+        targets=[target],
+    )
+    del settings["queries"]
+    settings["geography"]["levels"] = {"ward": {"prefix": 1}, "city_block": {"prefix": 2}}
+    frames["input"] = frames["input"].rename(columns={"age": "age_band"})
+    theirs = frames["input"].assign(n=[2, 0, 21, 217, 590, 1])
+    result = evaluate(settings, out=tmp_path / "one", protected=theirs, **frames)
+    experiment({"pipeline": settings, "replicates": 1}, tmp_path / "tried", workers=1, **frames)
+    texts = [Report(tmp_path / name / "report.html").text for name in ("one", "tried")]
+    for text in texts:
+        assert "People by age where age band is Under 18 within 0 in all city block areas" in text
+        assert not any(name in text for name in ("T1", "age_band", "city_block"))
+    assert "everyone's age band is Under 18" in texts[0]
+    assert {"T1", "city_block", "everyone has age_band child"} <= set(result.metrics.to_numpy().ravel())

@@ -1,4 +1,7 @@
-"""From an attack's scores on two neighbouring inputs to a lower confidence bound on ε or ρ.
+"""Attacks that tell two neighbouring inputs apart, and the lower confidence bound on ε or ρ that they give.
+
+An attacker who knows everybody else gives each trial a score. Any score gives a valid bound, and those here
+give a high one if there is a fault.
 
 The event "the score is at least t" has a chance p on one input and q on the other. (ε, δ)-DP implies
 p ≤ exp(ε) q + δ, and ρ-zCDP implies that the two coins' Rényi divergence of each order α is at most αρ.
@@ -19,8 +22,8 @@ Implied = Callable[[Floats, Floats], Floats]
 """The least budget that allows an event to have the chances p and q, where p ≥ q."""
 
 _PILOT = 4  # One trial in so many serves to choose the event, and is left out of the bound.
-_THRESHOLDS = 48
-_ORDERS = 1 + np.geomspace(1e-3, 1e3, 25)[:, None]
+_THRESHOLDS = 48  # The event is chosen among about so many.
+_ORDERS = 1 + np.geomspace(1e-3, 1e3, 25)[:, None]  # Every order gives a valid bound on ρ.
 
 
 def least_epsilon(delta: float) -> Implied:
@@ -62,14 +65,11 @@ def _least_chance(successes: Ints, trials: int, risk: float) -> Floats:
     return np.where(successes > 0, betaincinv(np.maximum(successes, 1), trials - successes + 1, risk), 0.0)
 
 
-# JOINED: Scores by which someone who knows everybody else might tell two neighbouring inputs apart.
-# JOINED:
-# JOINED: Each attack takes one query's stored answers, `(inputs, trials, areas, entries)`, to a score of each trial of
-# JOINED: the first two inputs, `(2, trials)`. Any score gives a valid bound; these give a high one if there is a fault.
-
-
 def scores(claimed: Claimed, first: Ints, second: Ints) -> dict[str, NDArray[Any]]:
-    """Each attack's scores, from two runs. Comparing the runs gives half as many independent trials."""
+    """Each attack's scores `(2, trials)`, from two runs' answers to a query `(inputs, trials, areas, entries)`.
+
+    Comparing the runs gives half as many independent trials.
+    """
     answers = np.concatenate([first, second], axis=1)
     target = answers[:2, :, TARGET]
     matches = {

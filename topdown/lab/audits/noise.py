@@ -11,11 +11,12 @@ from numpy.typing import NDArray
 
 from topdown.common.errors import UserError
 from topdown.common.schedule import progress
-from topdown.common.terminal import Displayed, table
 from topdown.inputs.cells import with_headings
 from topdown.lab.audits import evidence
 from topdown.lab.audits.evidence import Implied, least_epsilon, least_rho, lower_bound
 from topdown.lab.audits.probes import Claimed, Probe, probed, values_per_trial
+from topdown.lab.reports.builder import Report, Reported, TextTable
+from topdown.lab.reports.words import spaced
 from topdown.pipeline.model import PipelineSource, load_pipeline
 from topdown.privacy.accounting import figure
 from topdown.privacy.proposal import Budget
@@ -24,54 +25,26 @@ CONFIDENCE = 0.99
 """That all the bounds of one audit hold together."""
 FEWEST_TRIALS, MOST_TRIALS = 100, 1_000_000
 _DEFAULT_VALUES = 300_000_000
+"""By default an audit draws about so many values, which bounds its time."""
 _RUN_VALUES = 8_000_000
+"""One run draws at most about so many, which bounds its memory."""
 _ALL = "(all)"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class NoiseAudit(Displayed):
+class NoiseAudit(Reported):
     """`bounds` has a row per claim: its `level`, `query` and `unit`, the `claim`, and the highest
     `lower_bound` with its `attack`. The first two rows are the whole release's ε, at `delta`, and its ρ."""
 
     bounds: pd.DataFrame
     delta: float
     trials: int
+    _report: Report
 
     @property
     def passed(self) -> bool:
         """Whether no claim was disproved. That is evidence for them, and no proof."""
-        return not self._disproved.any()
-
-    @property
-    def _disproved(self) -> "pd.Series[bool]":
-        return self.bounds["lower_bound"] > self.bounds["claim"]
-
-    def _brief(self) -> tuple[str, pd.DataFrame]:
-        verdict = "no claim was disproved" if self.passed else "a claim was DISPROVED"
-        shown = self.bounds[self._disproved | (self.bounds.index < 2)]
-        return f"In {self.trials:,} trials, {verdict}", shown.assign(claim=shown["claim"].map(figure))
-
-    def __str__(self) -> str:
-        shown = self.bounds[self._disproved | (self.bounds.index < 2)]
-        rows = [
-            [
-                level,
-                query,
-                unit,
-                figure(claim),
-                f"{bound:.4g}",
-                attack,
-                "DISPROVED" if bound > claim else "not disproved",
-            ]
-            for level, query, unit, claim, bound, attack in shown.itertuples(index=False)
-        ]
-        headings = ["level", "query", "unit", "claim", "at least", "best attack", ""]
-        return (
-            f"{self.trials:,} trials of each input; delta {self.delta:g}; confidence {CONFIDENCE:.0%}\n\n"
-            f"{table(rows, headings)}\n\n"
-            f"Each level's queries were also tested against their own shares: "
-            f"{self._disproved[2:].sum()} of {len(self.bounds) - 2} disproved."
-        )
+        return not (self.bounds["lower_bound"] > self.bounds["claim"]).any()
 
 
 @dataclass(frozen=True)
@@ -98,8 +71,10 @@ def audit_noise(
     trials = trials or min(max(_DEFAULT_VALUES // values, 1000), 50_000)
     pairs = math.ceil(trials / 2 / max(_RUN_VALUES // values, 1))
     probe = Probe(design, math.ceil(trials / 2 / pairs))
-    scores, claims = _attack(probe, pairs), _claims(design.budget, probe.queries)
-    risk, delta = (1 - CONFIDENCE) / len(claims) / len(scores), float(design.budget.delta)
+    scores = _attack(probe, pairs)
+    claims = _claims(design.budget, probe.queries)
+    risk = (1 - CONFIDENCE) / len(claims) / len(scores)
+    delta = float(design.budget.delta)
     implied: dict[str, Implied] = {"epsilon": least_epsilon(delta), "rho": least_rho}
     rows = []
     for claim in claims:
@@ -107,8 +82,32 @@ def audit_noise(
         found = {name: lower_bound(a, b, implied[claim.unit], risk) for name, (a, b) in totals.items()}
         best = max(found, key=found.__getitem__)
         rows.append((claim.level, claim.query, claim.unit, claim.amount, found[best], best))
-    columns = ["level", "query", "unit", "claim", "lower_bound", "attack"]
-    return NoiseAudit(pd.DataFrame(rows, columns=columns), delta, 2 * pairs * probe.trials)
+    bounds = pd.DataFrame(rows, columns=["level", "query", "unit", "claim", "lower_bound", "attack"])
+    trials = 2 * pairs * probe.trials
+    return NoiseAudit(bounds, delta, trials, _report(bounds, delta, trials))
+
+
+def _report(bounds: pd.DataFrame, delta: float, trials: int) -> Report:
+    """The claims of the whole release, which come first, and any other that was disproved."""
+    disproved = bounds["lower_bound"] > bounds["claim"]
+    whole = bounds.index < 2
+    rows = [
+        {
+            "claim about": "the whole release" if row < 2 else spaced(f"{each['level']}: {each['query']}"),
+            "result": "DISPROVED" if each["lower_bound"] > each["claim"] else "not disproved",
+            "best attack": each["attack"],
+            "claimed": f"{each['unit']} {figure(each['claim'])}",
+            "at least": f"{each['lower_bound']:.4g}",
+        }
+        for row, each in enumerate(bounds[whole | disproved].to_dict("records"))
+    ]
+    verdict = "a claim was DISPROVED" if disproved.any() else "no claim was disproved"
+    caption = f"In {trials:,} trials of each input, {verdict} (delta {delta:g}; confidence {CONFIDENCE:.0%})."
+    summary = {
+        "Shares": "Besides the whole release, each level's queries were tested against their own shares: "
+        f"{disproved[~whole].sum()} of {len(bounds) - 2} disproved."
+    }
+    return Report("audit", "Noise", False, summary, TextTable.of(caption, rows, labels=3))
 
 
 def _attack(probe: Probe, pairs: int) -> dict[str, NDArray[Any]]:
@@ -130,9 +129,9 @@ def _claims(budget: Budget, queries: list[Claimed]) -> list[_Claim]:
 
     Pure queries of ε each are together ρ-zCDP with ρ = Σ ε²/2, which is easier to disprove than their sum.
     """
-    unit, whole = "epsilon" if budget.pure else "rho", budget.whole
+    unit = "epsilon" if budget.pure else "rho"
     own = [
-        _Claim(each.level, each.name, unit, float(each.query.share * whole), slice(k, k + 1))
+        _Claim(each.level, each.name, unit, float(each.query.share * budget.whole), slice(k, k + 1))
         for k, each in enumerate(queries)
         if each.query.share
     ]

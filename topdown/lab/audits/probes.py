@@ -1,7 +1,11 @@
 """An invented country in which one run of the measuring stage makes many trials of two neighbouring inputs.
 
 Each trial has a small tree of its own. At every level it has a *target* area, a *sibling* of the target,
-and a distant *origin*. `neighbours` puts the records there.
+and a distant *origin*.
+
+On the first input one person lives in the origin, in the first cell, and on the second in the target, in the
+last cell. Under add-remove the first input lacks the person. In the local model nobody may move, so the
+person changes cell within the target. Amounts lie beyond their ends, for the kernel to clip.
 """
 
 import json
@@ -37,13 +41,6 @@ from topdown.release.measurements import read_measurements
 from topdown.release.median_parts import read_medians
 from topdown.release.parts import read_answers
 
-# JOINED: The invented records of the noise audit: many trials of two inputs that differ by one protected unit.
-# JOINED:
-# JOINED: On the first input one person lives in the *origin*, in the first cell, and on the second in the *target*,
-# JOINED: in the last cell. Under add-remove the first input lacks the person. In the local model nobody may move, so
-# JOINED: the person changes cell within the target. Amounts lie beyond their ends, for the kernel to clip.
-
-
 TARGET, SIBLING, ORIGIN = 0, 1, -1
 """Positions among a trial's areas of one level."""
 INPUTS = 3
@@ -65,7 +62,7 @@ def invent(pipeline: Pipeline, geography: Geography, areas: Ints) -> list[InputR
     """`areas` numbers the smallest areas: `(inputs, trials, areas of a trial)`."""
     if pipeline.joined:
         return list(_joined(pipeline, pipeline.joined, geography, areas))
-    last = np.full(areas.shape, -1)
+    last = np.full(areas.shape, -1)  # 1 for a person in the last cell, 0 in the first, and -1 for nobody.
     if pipeline.privacy.local:
         last[:] = 0
     elif pipeline.privacy.neighbours == "replace":
@@ -90,16 +87,19 @@ def _joined(pipeline: Pipeline, joined: Joined, geography: Geography, areas: Int
         for k, axis in enumerate(pipeline.cells.attributes)
     }
     headings = dict(zip(pipeline.attributes, values, strict=True))
-    shared, sums = [headings[name] for name in joined.shared], {}
+    shared = [headings[name] for name in joined.shared]
+    sums = {}
     for k, (name, each) in enumerate((pipeline.sums or {}).items()):
         sums[name] = each.model_copy(update={"column": f"amount {k}"})
         values[f"amount {k}"] = tuple(each.values(np.array(_beyond(*each.ends))))
-        shared += [f"amount {k}"] * (name in joined.shared_sums)
+        if name in joined.shared_sums:
+            shared.append(f"amount {k}")
 
     def columns(last: bool, of_household: bool) -> dict[str, object]:
         return {name: pair[last] for name, pair in values.items() if (name in shared) == of_household}
 
-    households, persons, size = [], [], _CROWDING * (joined.max_persons or 1)
+    households, persons = [], []
+    size = _CROWDING * (joined.max_persons or 1)
     for number, homes in enumerate(_homes(pipeline, areas) * pipeline.privacy.records_per_person):
         ids = geography.levels[-1].ids.take(homes.areas.ravel()).to_pandas()
         keys = f"home {number} in " + ids
@@ -113,11 +113,12 @@ def _joined(pipeline: Pipeline, joined: Joined, geography: Geography, areas: Int
 def _homes(pipeline: Pipeline, areas: Ints) -> list[_Homes]:
     first, second = areas[::2], areas[1]
     if pipeline.privacy.protect == "household":
-        at_target, at_origin = [_Homes(second[..., TARGET], True)], [_Homes(first[..., ORIGIN], False)]
+        at_target = [_Homes(second[..., TARGET], True)]
+        at_origin = [_Homes(first[..., ORIGIN], False)]
     else:
         at_target = [_Homes(first[..., TARGET], False), _Homes(second[..., TARGET], True, newcomers=1)]
         at_origin = [_Homes(first[..., ORIGIN], True, newcomers=1), _Homes(second[..., ORIGIN], False)]
-    return at_target + at_origin * (pipeline.privacy.neighbours == "replace")
+    return at_target + at_origin if pipeline.privacy.neighbours == "replace" else at_target
 
 
 def _source(

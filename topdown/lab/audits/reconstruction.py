@@ -8,40 +8,39 @@ from typing import Any
 
 import pandas as pd
 
-from topdown.common import terminal
 from topdown.common.arrays import Counts
 from topdown.common.errors import UserError
 from topdown.common.schedule import progress
-from topdown.common.terminal import Displayed
 from topdown.engine.simulation import Simulator
 from topdown.inputs.cells import with_headings
 from topdown.inputs.geography import read_geography
 from topdown.inputs.records import read_truth
-from topdown.lab.evaluation.attack import AREAS, Attack, Resolution
-from topdown.lab.reports.words import percent
+from topdown.lab.evaluation.attack import AREAS, Attack, Resolution, match_rates
+from topdown.lab.reports.builder import Report, Reported, TextTable
+from topdown.lab.reports.words import listed, percent, spaced, table_title
 from topdown.pipeline.design import Design
 from topdown.pipeline.model import Pipeline, PipelineSource, load_pipeline
 from topdown.privacy.accounting import figure
 
 EPSILONS = (16, 4, 1)
 REPLICATES = 3
-CONFIDENTIAL = (
-    "CONFIDENTIAL: these rates are computed from the input without noise, and no budget covers them. "
+_WARNING = (
+    "These rates are computed from the input without noise, and no budget covers them. "
     "Keep them as you keep the input."
 )
-_HEADINGS = {
-    "match_rate": "rebuilt: everyone",
-    "unique_match_rate": "rebuilt: unique",
-    "unique_precision": "unique, and truly",
-    "baseline_match_rate": "baseline: everyone",
-    "baseline_unique_match_rate": "baseline: unique",
-    "full_table_match_rate": "full table: everyone",
-    "full_table_unique_match_rate": "full table: unique",
+_LABELS = {
+    "match_rate": "rebuilt: of all records",
+    "unique_match_rate": "rebuilt: of unique records",
+    "unique_precision": "rebuilt as unique, and truly so",
+    "baseline_match_rate": "a guess alone: of all records",
+    "baseline_unique_match_rate": "a guess alone: of unique records",
+    "full_table_match_rate": "the full table: of all records",
+    "full_table_unique_match_rate": "the full table: of unique records",
 }
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class ReconstructionAudit(Displayed):
+class ReconstructionAudit(Reported):
     """`rates` has a row for the exact tables, whose `epsilon` is infinite, and one for each budget."""
 
     rates: pd.DataFrame
@@ -50,25 +49,7 @@ class ReconstructionAudit(Displayed):
     confidential: bool
     attributes: tuple[str, ...]
     """Those on which records are matched: all, unless the schema is wide."""
-
-    def __str__(self) -> str:
-        heading, table = self._brief()
-        guesses = table.set_index("tables").T.reset_index()
-        return f"{heading}\n\n{terminal.table(guesses.to_numpy(), ['', *table['tables']], right_from=1)}"
-
-    def _brief(self) -> tuple[str, pd.DataFrame]:
-        margins = "; ".join(" x ".join(margin) or "total" for margin in self.margins)
-        lines = [
-            *[CONFIDENTIAL] * self.confidential,
-            f"Records rebuilt in {self.areas:,} smallest areas from: {margins}",
-            f"They are matched on area and on: {', '.join(self.attributes) or 'nothing else'}",
-        ]
-        budgets = [
-            "exact" if math.isinf(each) else f"epsilon {figure(each, digits=4)}"
-            for each in self.rates["epsilon"]
-        ]
-        shares = {heading: list(map(percent, self.rates[name])) for name, heading in _HEADINGS.items()}
-        return "\n".join(lines), pd.DataFrame({"tables": budgets, **shares})
+    _report: Report
 
 
 def audit_reconstruction(
@@ -99,7 +80,8 @@ def audit_reconstruction(
     designs = {own.budget.epsilon: own}
     for epsilon in epsilons:
         changes = {**(overrides or {}), "privacy.rho": None, "privacy.epsilon": str(epsilon)}
-        changes |= {"privacy.delta": str(own.budget.delta)} if own.budget.delta else {}
+        if own.budget.delta:
+            changes["privacy.delta"] = str(own.budget.delta)
         design = Design.of(with_headings(load_pipeline(pipeline, changes, input, geography)))
         designs.setdefault(design.budget.epsilon, design)
     tree = read_geography(own.pipeline)
@@ -120,23 +102,18 @@ def audit_reconstruction(
     means = table.groupby("epsilon", sort=False).mean().reset_index()
     attributes = tuple(resolution.attributes)
     sampled = min(areas, len(tree.levels[-1]))
-    return ReconstructionAudit(means, resolution.margins, sampled, confidential, attributes)
+    report = _report(means, resolution, sampled, confidential)
+    return ReconstructionAudit(means, resolution.margins, sampled, confidential, attributes, report)
 
 
-def match_rates(attack: Attack, truth: Counts, published: Counts) -> dict[str, float]:
-    """`Attack.rates` of the records rebuilt from margins of `published`, of the baseline, and of the
-    `full_table`, which is `published` itself."""
-    guesses = {
-        "": attack.rebuilt(published),
-        "baseline_": attack.baseline(published),
-        "full_table_": attack.as_published(published),
-    }
-    rates = {
-        prefix + name: rate
-        for prefix, guess in guesses.items()
-        for name, rate in attack.rates(truth, guess).items()
-    }
-    return {name: rates[name] for name in _HEADINGS}
+def _report(rates: pd.DataFrame, resolution: Resolution, areas: int, confidential: bool) -> Report:
+    tables = "; ".join(table_title(resolution.pipeline, axes) for axes in resolution.margins)
+    matched = listed(["area", *map(spaced, resolution.attributes)])
+    caption = f"Records rebuilt in {areas:,} smallest areas from: {tables}. They are matched on {matched}."
+    budgets = ["exact" if math.isinf(each) else f"ε = {figure(each, digits=4)}" for each in rates["epsilon"]]
+    rows = [[label, *map(percent, rates[name])] for name, label in _LABELS.items()]
+    summary = {"Warning": _WARNING} if confidential else {}
+    return Report("audit", "Reconstruction", confidential, summary, TextTable(caption, ["", *budgets], rows))
 
 
 def _axes(pipeline: Pipeline, margin: str | Sequence[str]) -> tuple[str, ...]:

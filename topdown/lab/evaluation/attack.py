@@ -149,7 +149,8 @@ class Attack:
     @staticmethod
     def of(resolution: Resolution, geography: Geography, seed: int, areas: int = AREAS) -> "Attack":
         """The seed chooses the sample, and breaks ties."""
-        random, count = np.random.default_rng(seed), len(geography.levels[-1])
+        random = np.random.default_rng(seed)
+        count = len(geography.levels[-1])
         sample = np.sort(random.choice(count, min(areas, count), replace=False))
         return Attack(resolution, geography, sample, random)
 
@@ -194,9 +195,8 @@ class Attack:
         margins = sorted(margins, key=lambda axes: publication.schema.margin(axes).size)
         levels, possible = self.geography.levels, self.resolution.possible
         entries = self.resolution.entries(margins)[0]
-        own, above = (
-            _side_by_side(publication, level.name, margins) for level in (levels[-1], levels[-2:][0])
-        )
+        own = _side_by_side(publication, levels[-1].name, margins)
+        above = _side_by_side(publication, levels[-2].name, margins) if len(levels) > 1 else own
         everywhere = above.sum(axis=0) + _FLOOR
 
         @lru_cache(maxsize=1)  # Siblings stand together.
@@ -246,6 +246,17 @@ class Attack:
         occupied = (_occupied(*row) for row in rows)
         parts = [Counts(np.full(len(kinds), k), kinds, counts) for k, (kinds, counts) in enumerate(occupied)]
         return sparse(Counts.join(parts), self._shape)
+
+
+def match_rates(attack: Attack, truth: Counts, published: Counts) -> dict[str, float]:
+    """`Attack.rates` of the records rebuilt from margins of `published`, and the two match rates of the
+    baseline and of the `full_table`, which is `published` itself."""
+    rates = attack.rates(truth, attack.rebuilt(published))
+    guesses = {"baseline": attack.baseline(published), "full_table": attack.as_published(published)}
+    for name, guess in guesses.items():
+        own = attack.rates(truth, guess)
+        rates |= {f"{name}_{rate}": own[rate] for rate in ("match_rate", "unique_match_rate")}
+    return rates
 
 
 def _side_by_side(publication: ProtectedTables, level: str, margins: Sequence[Axes]) -> Table:

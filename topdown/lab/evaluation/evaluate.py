@@ -13,24 +13,18 @@ import pyarrow.compute as pc
 from topdown.common.arrays import Counts
 from topdown.common.errors import UserError, unknown
 from topdown.common.schedule import progress
-from topdown.common.terminal import Displayed
 from topdown.geography.tree import Geography
 from topdown.inputs.geography import read_geography
 from topdown.inputs.records import read_truth
-from topdown.lab.evaluation import report
-from topdown.lab.evaluation.areas import area_errors, error_maps
+from topdown.lab.evaluation.areas import area_errors, check_areas
 from topdown.lab.evaluation.attack import Attack, Resolution
-from topdown.lab.evaluation.cap import cap_rows
 from topdown.lab.evaluation.comparison import Records, reordered
-from topdown.lab.evaluation.findings import Findings
-from topdown.lab.evaluation.impossible import impossible_areas
-from topdown.lab.evaluation.metrics import Queries, Score, require_truth, score
-from topdown.lab.evaluation.opening import opening
+from topdown.lab.evaluation.metrics import Queries, Score, Scores, require_truth, score
+from topdown.lab.evaluation.report import Findings, add_chapters, opening
 from topdown.lab.evaluation.risk import attack_rows
-from topdown.lab.evaluation.sums import sum_rows
-from topdown.lab.evaluation.targets import target_rows
-from topdown.lab.reports import page as output
-from topdown.lab.reports.page import CONFIDENTIAL, Page, TextTable, as_text
+from topdown.lab.evaluation.sums import cap_rows, sum_rows
+from topdown.lab.evaluation.targets import is_met, target_metric, target_rows, target_values
+from topdown.lab.reports.builder import CONFIDENTIAL, Report, Reported, check_folder
 from topdown.pipeline.model import PathName, Pipeline, PipelineSource, load_pipeline
 from topdown.release.reader import Release
 from topdown.release.summary import SEEDED
@@ -60,10 +54,8 @@ class Sides:
     def of_file(pipeline: Pipeline, source: PathName | pd.DataFrame, count: str | None) -> "Sides":
         """From a table that is laid out as the input is, but for the column of counts named `count`."""
         assert pipeline.input is not None
-        geography, path = (
-            read_geography(pipeline),
-            source if isinstance(source, pd.DataFrame) else Path(source),
-        )
+        geography = read_geography(pipeline)
+        path = source if isinstance(source, pd.DataFrame) else Path(source)
         truth = read_truth(pipeline, geography)
         layout = {"count": count, "wide": None, "ignore": ("*",)} if count else {}
         changes = {"path": path, "total": None, **layout}
@@ -72,9 +64,8 @@ class Sides:
             published = read_truth(theirs, geography)
         except UserError as error:
             raise UserError(f"the protected table, read with the input's settings: {error}") from None
-        return Sides(
-            pipeline, geography, truth, published, path.name if isinstance(path, Path) else "DataFrame"
-        )
+        name = path.name if isinstance(path, Path) else "DataFrame"
+        return Sides(pipeline, geography, truth, published, name)
 
     @cached_property
     def records(self) -> Records:
@@ -84,16 +75,20 @@ class Sides:
     def seeded(self) -> bool:
         return self.release is not None and not self.release.private
 
-    def other_input(self) -> list[str]:
-        """A warning, if any. Invariants are exact, so an error in one shows that the input is another."""
-        for level, invariants in self.release.design.budget.invariants.items() if self.release else ():
-            for name, margin in invariants.items() if level in self.pipeline.levels else ():
+    def warnings(self) -> Iterator[str]:
+        yield _WARNING
+        if self.seeded:
+            yield SEEDED
+        # Invariants are exact, so an error in one shows that the input is another.
+        invariants = self.release.design.budget.invariants if self.release else {}
+        for level in self.pipeline.levels:
+            for name, margin in invariants.get(level, {}).items():
                 if self.records.smallest.within(self.geography, level).by(margin).absolute.any():
-                    return [
+                    yield (
                         f"The invariant {name} of {level} differs between the input and the release, so the "
                         "release was made from another input, and these are not its true errors."
-                    ]
-        return []
+                    )
+                    return
 
 
 def _check_attributes(pipeline: Pipeline, release: Release) -> None:
@@ -128,22 +123,14 @@ _WARNING = (
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Evaluation(Displayed):
+class Evaluation(Reported):
     """`metrics` and `areas` are the contents of the CSV files. `folder` is where they went, if anywhere."""
 
     metrics: pd.DataFrame
     folder: Path | None
     areas: pd.DataFrame
     targets: pd.DataFrame
-    _text: str
-    _overview: TextTable
-
-    def __str__(self) -> str:
-        files = [f"Wrote {METRICS}, {AREAS} and {output.REPORT} in {self.folder}"] if self.folder else []
-        return "\n\n".join([self._text, *files])
-
-    def _brief(self) -> tuple[str, pd.DataFrame]:
-        return f"{CONFIDENTIAL}. {self._overview.caption}", self._overview.frame
+    _report: Report
 
 
 def evaluate(
@@ -171,22 +158,38 @@ def evaluate(
     if count and protected is None:
         raise UserError("--count names a column of the protected file, so it needs --protected")
     settings = load_pipeline(pipeline, overrides, input, geography)
-    opened, folder = None if release is None else Release.open(release), None if out is None else Path(out)
+    opened = None if release is None else Release.open(release)
+    folder = None if out is None else Path(out)
     require_truth(settings)
     queries = Queries.of(settings)
     groups = _groups(queries, groups)
     if folder:
-        output.check_folder(folder, "evaluate", {METRICS: "geography", AREAS: "geography"})
+        check_folder(folder, "evaluate", {METRICS: "geography", AREAS: "geography"})
     with progress("Reading the protected tables and the input"):
         if opened:
             sides = Sides.of_release(settings, opened)
         elif protected is not None:
             sides = Sides.of_file(settings, protected, count)
+    return _evaluation(sides, queries, groups, folder)
+
+
+def _evaluation(sides: Sides, queries: Queries, groups: str, folder: Path | None) -> Evaluation:
+    pipeline = sides.pipeline
+    marking = f"{CONFIDENTIAL}; NOT PRIVATE (seeded release)" if sides.seeded else CONFIDENTIAL
     with progress("Measuring the errors"):
-        tables = pd.DataFrame(_scores(sides, queries, groups)), area_errors(settings, sides.records)
-    marking = CONFIDENTIAL + "; NOT PRIVATE (seeded release)" * sides.seeded
-    metrics, areas = (table.assign(marking=marking) for table in tables)
-    return _reported(Findings(settings, queries, groups, metrics, areas), sides, folder)
+        checks = dict(check_areas(pipeline, sides.records))
+        scores = [*_scores(sides, queries, groups), *checks]
+        areas = area_errors(pipeline, sides.records).assign(marking=marking)
+    metrics = pd.DataFrame(scores).assign(marking=marking)
+    labels = {check.group: label for check, label in checks.items()}
+    found = Findings(sides.name, sides.release, pipeline, queries, groups, Scores(scores), areas, labels)
+    report = opening(found, list(sides.warnings()))
+    if folder:
+        add_chapters(report, found, sides.records)
+        report.write(folder, {METRICS: metrics, AREAS: areas})
+    for warning in report.warnings:
+        logging.getLogger("topdown").warning("%s", warning)
+    return Evaluation(metrics, folder, areas, _targets(pipeline, found.scores), report)
 
 
 def _scores(sides: Sides, queries: Queries, groups: str) -> Iterator[Score]:
@@ -199,20 +202,14 @@ def _scores(sides: Sides, queries: Queries, groups: str) -> Iterator[Score]:
     yield from cap_rows(pipeline, geography, truth)
     if sides.release:
         yield from sum_rows(pipeline, geography, sides.release, truth, published)
-    yield from impossible_areas(pipeline, sides.records)
 
 
-def _reported(found: Findings, sides: Sides, folder: Path | None) -> Evaluation:
-    summary, overview = opening(found, sides.name, sides.release), report.overview(found)
-    warnings = [_WARNING, *[SEEDED] * sides.seeded, *sides.other_input()]
-    if folder:
-        sections = report.sections(found, error_maps(found.pipeline, sides.records))
-        sections += [report.privacy_statement(sides.release)] if sides.release else []
-        page = Page("evaluate", f"How accurate is “{sides.name}”?", True, warnings, summary, sections)
-        output.write(folder, {METRICS: found.metrics, AREAS: found.areas}, page)
-    for warning in warnings:
-        logging.getLogger("topdown").warning("%s", warning)
-    return Evaluation(found.metrics, folder, found.areas, found.targets, as_text(summary, overview), overview)
+def _targets(pipeline: Pipeline, scores: Scores) -> pd.DataFrame:
+    rows = [
+        (str(target), target_metric(target), value, is_met(target, value))
+        for target, value in target_values(pipeline, scores)
+    ]
+    return pd.DataFrame(rows, columns=["target", "metric", "value", "met"]).astype({"met": "boolean"})
 
 
 def _groups(queries: Queries, given: str | None) -> str:

@@ -1,7 +1,7 @@
 """Summaries of errors over areas, for evaluations, experiments and the optimiser."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -103,7 +103,8 @@ def by_diversity(diversity: Floats, sizes: Ints) -> Bands:
 RELIABLE_SIZE = 500
 """The Census Bureau applies its reliability test to areas of at least this many people."""
 ALL = "all"
-ERROR, QUERY_ERROR, WORST_ENTRY = "mean_absolute_error", "mean_query_error", "max_entry_error"
+ERROR, BIAS = "mean_absolute_error", "mean_signed_error"
+QUERY_ERROR, WORST_ENTRY = "mean_query_error", "max_entry_error"
 
 Key = tuple[str, str, str, str, str]
 """The fields of a `Score` that name it."""
@@ -123,6 +124,35 @@ class Score(NamedTuple):
     @property
     def key(self) -> Key:
         return self.geography, self.query, self.breakdown, self.group, self.metric
+
+
+def key_of(geography: str, metric: str, query: str = "", breakdown: str = ALL, group: str = ALL) -> Key:
+    return geography, query, breakdown, group, metric
+
+
+class Scores:
+    """Scores to look up: an evaluation's, or the means of a variant's trials. One that is missing is NaN."""
+
+    def __init__(self, scores: Iterable[Score]) -> None:
+        self.areas: dict[Key, int] = {}
+        self._groups: dict[tuple[str, str, str, str], dict[str, float]] = {}
+        for each in scores:
+            self.areas[each.key] = each.areas
+            groups = self._groups.setdefault((each.geography, each.metric, each.query, each.breakdown), {})
+            groups[each.group] = each.value
+
+    def groups(self, geography: str, metric: str, query: str = "", breakdown: str = ALL) -> dict[str, float]:
+        """The value in each group of a breakdown."""
+        return self._groups.get((geography, metric, query, breakdown), {})
+
+    def value(
+        self, geography: str, metric: str, query: str = "", breakdown: str = ALL, group: str = ALL
+    ) -> float:
+        return self.groups(geography, metric, query, breakdown).get(group, math.nan)
+
+    def at(self, key: Key) -> float:
+        geography, query, breakdown, group, metric = key
+        return self.value(geography, metric, query, breakdown, group)
 
 
 def mean_error(geography: Geography, name: str, margin: Margin, truth: Counts, published: Counts) -> float:
@@ -150,29 +180,35 @@ def score(
     by size and by diversity, and reliability by size in steps of fifty.
     """
     for name in names:
-        sizes = publication.table(name, ()).sizes
-        if not len(sizes):
-            continue
-        whole = {ALL: {ALL: np.arange(len(sizes))}}
-        parts, fifties = {"size": by_size(sizes)}, {}
-        if diversity:
-            groups = publication.table(name, queries.axes[diversity])
-            parts["diversity"] = by_diversity(groups.diversities[0], sizes)
-            fifties = by_size(sizes, FIFTIES)
-        errors = {}
-        for query, axes in queries.axes.items():
-            table = publication.table(name, axes)
-            errors[query] = float(table.absolute.mean()), int(table.worst.max())
-            for breakdown, banded in (whole | parts if diversity or not axes else whole).items():
-                for group, areas in banded.items():
-                    for metric, (count, value) in _summarise(table, areas, not axes).items():
-                        yield Score(name, query, breakdown, group, metric, count, value)
-            for group, areas in fifties.items() if axes else ():
+        if len(publication.table(name, ()).sizes):
+            yield from _score_geography(publication, name, queries, diversity)
+
+
+def _score_geography(
+    publication: ProtectedTables, name: str, queries: Queries, diversity: str | None
+) -> Iterator[Score]:
+    sizes = publication.table(name, ()).sizes
+    breakdowns = {ALL: {ALL: np.arange(len(sizes))}, "size": by_size(sizes)}
+    fifties: Bands = {}
+    if diversity:
+        groups = publication.table(name, queries.axes[diversity])
+        breakdowns["diversity"] = by_diversity(groups.diversities[0], sizes)
+        fifties = by_size(sizes, FIFTIES)
+    means, worst = {}, {}
+    for query, axes in queries.axes.items():
+        table = publication.table(name, axes)
+        means[query], worst[query] = float(table.absolute.mean()), int(table.worst.max())
+        for breakdown in breakdowns if diversity or not axes else [ALL]:
+            for group, areas in breakdowns[breakdown].items():
+                for metric, (count, value) in _summarise(table, areas, total=not axes).items():
+                    yield Score(name, query, breakdown, group, metric, count, value)
+        if axes:
+            for group, areas in fifties.items():
                 yield Score(name, query, "fifties", group, "reliable_share", *_mean(table.reliable[areas]))
-        means, worst = zip(*(errors[query] for query in queries.published(name)), strict=True)
-        # The total comes first, and counts towards the mean only where it is alone.
-        yield Score(name, "", ALL, ALL, QUERY_ERROR, len(sizes), float(np.mean(means[1:] or means)))
-        yield Score(name, "", ALL, ALL, WORST_ENTRY, len(sizes), max(worst))
+    published = list(queries.published(name))
+    tables = published[1:] or published  # The total comes first, and counts only where it is alone.
+    yield Score(*key_of(name, QUERY_ERROR), len(sizes), float(np.mean([means[query] for query in tables])))
+    yield Score(*key_of(name, WORST_ENTRY), len(sizes), max(worst[query] for query in published))
 
 
 def _summarise(table: Comparison, areas: Ints, total: bool) -> dict[str, tuple[int, float]]:
@@ -180,6 +216,7 @@ def _summarise(table: Comparison, areas: Ints, total: bool) -> dict[str, tuple[i
     inhabited = areas[table.sizes[areas] > 0]
     errors, sizes = table.absolute[areas], table.sizes[inhabited]
     true, published, both = (each[areas].sum() for each in table.occupied)
+    # The errors that so many percent of the areas do not exceed, with the ranks found in whole numbers.
     p90, p99, most = np.sort(errors)[(len(errors) * np.array([90, 99, 100]) - 1) // 100].tolist()
     metrics = {
         ERROR: _mean(errors),
@@ -194,7 +231,7 @@ def _summarise(table: Comparison, areas: Ints, total: bool) -> dict[str, tuple[i
     }
     if total:
         signed = table.signed
-        metrics["mean_signed_error"] = _mean(signed[areas])
+        metrics[BIAS] = _mean(signed[areas])
         metrics["mean_signed_percentage_error"] = _mean(100 * signed[inhabited] / sizes)
     else:
         metrics["reliable_share"] = _mean(table.reliable[inhabited[sizes >= RELIABLE_SIZE]])

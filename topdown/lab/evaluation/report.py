@@ -1,187 +1,388 @@
-"""The detail in the report of an evaluation."""
+"""The report of an evaluation."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
-from topdown.lab.evaluation.areas import worst_grid
-from topdown.lab.evaluation.cap import cap_section
-from topdown.lab.evaluation.findings import Findings
-from topdown.lab.evaluation.metrics import ERROR, QUERY_ERROR, RELIABLE_SIZE, WORST_ENTRY
-from topdown.lab.evaluation.sums import sums_section
-from topdown.lab.evaluation.targets import is_met, shown
-from topdown.lab.reports.page import Chapter, Plots, TextTable
+import numpy as np
+import pandas as pd
+
+from topdown.lab.evaluation.areas import IMPLAUSIBLE, IMPOSSIBLE
+from topdown.lab.evaluation.attack import Resolution
+from topdown.lab.evaluation.comparison import Records, membership, row_sums
+from topdown.lab.evaluation.metrics import (
+    ALL,
+    BIAS,
+    ERROR,
+    QUERY_ERROR,
+    RELIABLE_SIZE,
+    WORST_ENTRY,
+    Queries,
+    Scores,
+)
+from topdown.lab.evaluation.risk import attack_sentence
+from topdown.lab.evaluation.sums import CAP, LEFT_OUT, LEFT_OUT_SHARE, SUM
+from topdown.lab.evaluation.targets import REACHED, is_met, shown, target_values
+from topdown.lab.reports import words
+from topdown.lab.reports.builder import Report, TextTable
 from topdown.lab.reports.plots import Bars, Lines, Map, Series
-from topdown.lab.reports.words import number, percent, verdict
+from topdown.lab.reports.words import counted, listed, number, percent, spaced
+from topdown.pipeline.model import Pipeline
 from topdown.release.ancestry import statement_of
 from topdown.release.reader import Release
 from topdown.release.wording import disclosures, guarantee
 
 _FEWEST_AREAS = 10
 """A level with fewer areas than this is not plotted by band."""
-_MOST_CHECKS = 10
-_SIGNED = "mean_signed_error"
+_WORST_AREAS, _MOST_GROUPS = 5, 10
+"""So many rows are listed, of each geography's areas and of groups or patterns. The files have them all."""
+_LAND_POINTS = 10_000
+"""So many points show a country's shape, and are quick to draw."""
 
 
-def sections(found: Findings, maps: Sequence[Map]) -> list[Chapter]:
-    text = (
-        "An area's error in a table is the sum of its figures' errors, whatever their signs. "
-        "metrics.csv has every measure."
-    )
-    errors = [overview(found), _by_query(found, "Mean error per area, by query.", ERROR, number)]
-    places = [Plots("Each dot is an area. Its colour is its published total less the true one.", maps)]
-    return [
-        Chapter("Targets", "What the pipeline asks for, and what was reached.", [_targets(found)]),
-        Chapter("Errors", text, errors),
-        Chapter("Which areas are off", "A plus means too many.", [*places, worst_grid(found.areas)]),
-        cap_section(found),
-        sums_section(found),
-        _size(found),
-        _diversity(found),
-        _reliability(found),
-        _impossible(found),
-        _zeros(found),
-    ]
+@dataclass(frozen=True, eq=False)
+class Findings:
+    """`name` is that of the release, or of the file that another system protected.
+
+    `groups` is the query that defines diversity, `areas` is areas.csv, and `checks` has each check's label.
+    """
+
+    name: str
+    release: Release | None
+    pipeline: Pipeline
+    queries: Queries
+    groups: str
+    scores: Scores
+    areas: pd.DataFrame
+    checks: Mapping[str, str]
+
+    @property
+    def level(self) -> str:
+        """That of the smallest areas."""
+        return self.pipeline.levels[-1]
+
+    @cached_property
+    def geographies(self) -> dict[str, int]:
+        """The number of areas in each level and overlay that has any."""
+        counts = self.areas.groupby("geography", sort=False).size()
+        return dict(zip(counts.index, counts.tolist(), strict=True))
+
+    @property
+    def plotted(self) -> list[str]:
+        fewest = min(_FEWEST_AREAS, max(self.geographies.values()))
+        return [name for name, areas in self.geographies.items() if areas >= fewest]
+
+    def title(self, query: str) -> str:
+        return words.table_title(self.pipeline, self.queries.axes[query])
 
 
-def privacy_statement(release: Release) -> Chapter:
-    terms = statement_of(release)
-    rows = [[sentence] for sentence in (*guarantee(terms), *disclosures(terms))]
-    return Chapter("Privacy statement", "The release's own terms, in full.", [TextTable("", [""], rows)])
-
-
-def overview(found: Findings) -> TextTable:
-    total = found.queries.total
-    columns: dict[str, tuple[str, str, Callable[[float], str]]] = {
-        "total: mean": (total, ERROR, number),
-        "bias": (total, _SIGNED, lambda value: number(value, signed=True)),
-        "mean %": (total, "mean_absolute_percentage_error", lambda value: percent(value / 100)),
-        "99% within": (total, "p99_error", number),
-        "worst": (total, "max_error", number),
-        "tables: mean": ("", QUERY_ERROR, number),
-        "worst figure": ("", WORST_ENTRY, number),
+def opening(found: Findings, warnings: Sequence[str]) -> Report:
+    """The report without its chapters, which is all that a terminal shows."""
+    attributes = Resolution.published(found.pipeline, found.queries).attributes
+    summary = {
+        "What was protected": _subject(found),
+        "How accurate it is": _accuracy(found),
+        "Targets": _verdict(found),
+        "What is promised": _promise(found.release),
+        "What an attack found": attack_sentence(found.scores, found.level, attributes),
     }
+    return Report("evaluate", f"How accurate is “{found.name}”?", True, summary, _overview(found), warnings)
+
+
+def add_chapters(report: Report, found: Findings, records: Records) -> None:
+    _targets(report, found)
+    _errors(report, found)
+    _areas(report, found, records)
+    for chapter in _cap, _sums, _size, _diversity, _reliability, _impossible, _zeros:
+        chapter(report, found)
+    if found.release:
+        terms = statement_of(found.release)
+        report.chapter("Privacy statement", "The release's own terms, in full.")
+        report.table("", [{"": sentence} for sentence in (*guarantee(terms), *disclosures(terms))])
+
+
+def _subject(found: Findings) -> str:
+    records = counted(int(found.areas.loc[found.areas["geography"] == found.level, "true"].sum()), "record")
+    areas = counted(found.geographies[found.level], f"{spaced(found.level)} area")
+    attributes = listed([spaced(name) for name in found.pipeline.attributes])
+    by = f", by {attributes}" if attributes else ""
+    made = "topdown added noise and made the release" if found.release else "Another system made"
+    return (
+        f"The input has {records} in {areas}{by}. {made} “{found.name}” from it. {_left_out(found)}".strip()
+    )
+
+
+def _left_out(found: Findings) -> str:
+    if not (found.pipeline.joined and found.pipeline.joined.max_persons):
+        return ""
+    persons = counted(int(found.scores.value(found.level, LEFT_OUT, breakdown=CAP)), "more person")
+    share = percent(found.scores.value(found.level, LEFT_OUT_SHARE, breakdown=CAP))
+    return (
+        f"At most {found.pipeline.joined.max_persons} persons of a household are counted, which leaves out "
+        f"{persons} ({share}). No error here includes them."
+    )
+
+
+def _accuracy(found: Findings) -> str:
+    errors = {name: found.scores.value(name, ERROR, found.queries.total) for name in found.geographies}
+    if not any(errors.values()):
+        return words.accuracy(errors)
+    worst = _worst_areas(found.areas, 1).sort_values("error", key=abs).iloc[-1]
+    alone = worst["geography"] == worst["label"]  # A lone top area is named for its level.
+    area = spaced(worst["geography"]) if alone else f"{spaced(worst['geography'])} {worst['label']}"
+    return (
+        f"{words.accuracy(errors)} "
+        f"Furthest off is {area}, published as {worst['published']:,} for a true {worst['true']:,}."
+    )
+
+
+def _verdict(found: Findings) -> str:
+    verdicts = [
+        (words.target(found.pipeline, target), is_met(target, value))
+        for target, value in target_values(found.pipeline, found.scores)
+    ]
+    if not verdicts:
+        return "The pipeline sets no targets."
+    sentences = [f"Targets met: {sum(met is True for _, met in verdicts)} of {len(verdicts)}."]
+    for heading, outcome in ("Missed", False), ("Covering no area", None):
+        if targets := [target for target, met in verdicts if met is outcome]:
+            sentences.append(f"{heading}: {'; '.join(targets)}.")
+    return " ".join(sentences)
+
+
+def _promise(release: Release | None) -> str:
+    if release is None:
+        return (
+            "topdown knows of no ε for this file, and so of no limit on what an attacker can learn from it."
+        )
+    terms = statement_of(release)
+    if "void" in terms:
+        return str(terms["void"])
+    if release.private:
+        return words.odds(terms)
+    return f"This release was seeded, so it protects nobody. Without the seed, this would hold. {words.odds(terms)}"
+
+
+def _overview(found: Findings) -> TextTable:
+    value, total = found.scores.value, found.queries.total
     rows = [
-        [name, number(areas), *(show(found.value(name, *key)) for *key, show in columns.values())]
+        {
+            "geography": spaced(name),
+            "areas": number(areas),
+            "total: mean": number(value(name, ERROR, total)),
+            "bias": number(value(name, BIAS, total), signed=True),
+            "mean %": percent(value(name, "mean_absolute_percentage_error", total) / 100),
+            "99% within": number(value(name, "p99_error", total)),
+            "worst": number(value(name, "max_error", total)),
+            "tables: mean": number(value(name, QUERY_ERROR)),
+            "worst figure": number(value(name, WORST_ENTRY)),
+        }
         for name, areas in found.geographies.items()
     ]
-    caption = "Errors per area: of its total, and of the tables that are measured there."
-    return TextTable(caption, ["geography", "areas", *columns], rows)
+    return TextTable.of("Errors per area: of its total, and of the tables that are measured there.", rows)
 
 
-def _targets(found: Findings) -> TextTable:
+def _targets(report: Report, found: Findings) -> None:
+    report.chapter("Targets", "What the pipeline asks for, and what was reached.")
     rows = [
-        [str(target), verdict(is_met(target, value)), shown(target, value)]
-        for target, value in zip(found.pipeline.targets, found.targets["value"], strict=True)
+        [words.target(found.pipeline, target), words.verdict(is_met(target, value)), shown(target, value)]
+        for target, value in target_values(found.pipeline, found.scores)
     ]
-    caption = "The share of areas that are within the tolerance, or the mean error."
-    return TextTable(caption, ["target", "result", "reached"], rows, labels=2, verdicts=1)
+    report.add(TextTable(REACHED, ["target", "result", "reached"], rows, labels=2, verdicts=True))
 
 
-def _size(found: Findings) -> Chapter:
-    text = (
-        "Counts cannot be negative, so noise tends to move people from large areas into small ones. "
-        "Bars to the right are areas that gained."
-    )
-    return Chapter("By size", text, [_bias(found, "size", "true total"), _band_table(found, "size")])
+def _errors(report: Report, found: Findings) -> None:
+    report.chapter("Errors", f"{words.TABLE_ERROR} metrics.csv has every measure.")
+    report.add(report.overview)
+    report.add(_by_table(found, "Mean error per area, by table.", ERROR, number))
 
 
-def _diversity(found: Findings) -> Chapter:
-    text = (
-        f"An area's diversity is one minus the sum of its squared shares in the query {found.groups}. "
-        "Inhabited areas are put in fifths by their true diversity."
-    )
-    sides = "true_diversity", "published_diversity"
+def _areas(report: Report, found: Findings, records: Records) -> None:
+    report.chapter("Which areas are off", "A plus means too many.")
+    caption = "Each dot is an area. Its colour is its published total less the true one."
+    report.charts(caption, _maps(found.pipeline, records))
     rows = [
-        [name, *(number(found.value(name, found.groups, side)) for side in sides)]
+        {
+            "geography": spaced(area["geography"]),
+            "area": area["label"],
+            "error": number(area["error"], signed=True),
+            "of its total": percent(abs(area["error"]) / (area["true"] or math.nan)),
+            "true": number(area["true"]),
+            "published": number(area["published"]),
+        }
+        for area in _worst_areas(found.areas, _WORST_AREAS).to_dict("records")
+    ]
+    report.table("The areas whose totals are furthest off. areas.csv has them all.", rows, labels=2)
+
+
+def _worst_areas(areas: pd.DataFrame, most: int) -> pd.DataFrame:
+    """The rows with the largest errors in each level and overlay, and a `label` for each."""
+    sizes = areas["error"].abs()[lambda each: each > 0].groupby(areas["geography"], sort=False)
+    worst = areas.loc[[row for _, own in sizes for row in own.nlargest(most).index]]
+    names = worst["name"].fillna("") if "name" in worst else [""] * len(worst)
+    labels = [f"{name} ({area})" if name else area for name, area in zip(names, worst["area"], strict=True)]
+    return worst.assign(label=labels)
+
+
+def _maps(pipeline: Pipeline, records: Records) -> Iterator[Map]:
+    """One for each level and overlay. An area stands at the mean of its smallest areas."""
+    if not pipeline.geography.coordinates:
+        return
+    points = np.array([records.geography.table[name] for name in pipeline.geography.coordinates], float).T
+    known = np.isfinite(points).all(axis=1)
+    land = points[known][:: 1 + len(points) // _LAND_POINTS]
+    for name in pipeline.geographies:
+        members = membership(records.geography, name)[:, np.flatnonzero(known)]
+        counts = row_sums(members)
+        placed = counts > 0
+        x, y = (members @ points[known])[placed].T / counts[placed]
+        errors = records.table(name, ()).signed[placed].astype(float)
+        left_off = (
+            "" if placed.all() else f" ({np.count_nonzero(~placed):,} without coordinates are left off)"
+        )
+        yield Map(spaced(name) + left_off, x, y, errors, "too few  ←  error of the total  →  too many", land)
+
+
+def _cap(report: Report, found: Findings) -> None:
+    report.chapter("Left out by the cap", _left_out(found))
+    counts = found.scores.groups(found.level, LEFT_OUT, breakdown=CAP)
+    shares = found.scores.groups(found.level, LEFT_OUT_SHARE, breakdown=CAP)
+    groups = sorted((group for group in shares if group != ALL), key=lambda group: -shares[group])
+    rows = [
+        {"group": spaced(group), "left out": number(counts[group]), "share": percent(shares[group])}
+        for group in groups[:_MOST_GROUPS]
+    ]
+    report.table("The groups that lose most. metrics.csv has them all.", rows)
+
+
+def _sums(report: Report, found: Findings) -> None:
+    report.chapter(
+        "Sums and means",
+        "Amounts are clipped to their declared ends before any noise. Errors are measured from the clipped "
+        "amounts. What clipping itself does comes on top of them, and no budget makes it smaller.",
+    )
+    value = found.scores.value
+    rows = [
+        {
+            "sum": spaced(name),
+            "geography": spaced(level),
+            "mean error of a sum": number(value(level, "sum_error", name, SUM)),
+            "mean error of a mean": number(value(level, "mean_error", name, SUM)),
+            "worst error of a mean": number(value(level, "max_mean_error", name, SUM)),
+            "relative error of a mean": percent(value(level, "mean_error_share", name, SUM)),
+            "clipping moves a mean by": number(value(level, "clipping_bias", name, SUM)),
+            "clipping moves all sums by": percent(value(level, "clipping_bias_share", name, SUM)),
+        }
+        for name in found.pipeline.sums or {}
+        for level in found.geographies
+        if found.scores.groups(level, "sum_error", name, SUM)
+    ]
+    report.table("Per figure, in the amounts' own unit.", rows, labels=2)
+
+
+def _size(report: Report, found: Findings) -> None:
+    report.chapter("By size", f"{words.SIZE_BIAS} Bars to the right are areas that gained.")
+    _bands(report, found, "size", "true total")
+
+
+def _diversity(report: Report, found: Findings) -> None:
+    if not found.queries.axes[found.groups]:
+        return
+    report.chapter(
+        "By diversity",
+        f"An area's diversity is one minus the sum of its squared shares in “{found.title(found.groups)}”. "
+        "Inhabited areas are put in fifths by their true diversity.",
+    )
+    _bands(report, found, "diversity", "true diversity")
+    rows = [
+        {
+            "geography": spaced(name),
+            "true": number(found.scores.value(name, "true_diversity", found.groups)),
+            "published": number(found.scores.value(name, "published_diversity", found.groups)),
+        }
         for name in found.geographies
     ]
-    means = TextTable("Mean diversity, weighted by population.", ["geography", "true", "published"], rows)
-    items: list[TextTable | Plots] = [
-        _bias(found, "diversity", "true diversity"),
-        means,
-        _band_table(found, "diversity"),
+    report.table("Mean diversity, weighted by population.", rows)
+
+
+def _bands(report: Report, found: Findings, breakdown: str, label: str) -> None:
+    """The bias in each band of areas as charts, and its errors as a table."""
+    scores, total, detailed = found.scores, found.queries.total, found.queries.detailed
+    bias = {name: scores.groups(name, BIAS, total, breakdown) for name in found.geographies}
+    banded = [name for name in found.plotted if len(bias[name]) > 1]
+    charts = [Bars(spaced(name), bias[name], "published less true", label) for name in banded]
+    report.charts("The total's mean error, with its sign.", charts)
+    rows = [
+        {
+            "geography": spaced(name),
+            label: band,
+            "areas": number(scores.areas[name, total, breakdown, band, BIAS]),
+            "bias": number(signed, signed=True),
+            "mean error of the total": number(scores.value(name, ERROR, total, breakdown, band)),
+            f"mean error of “{found.title(detailed)}”": number(
+                scores.value(name, ERROR, detailed, breakdown, band)
+            ),
+        }
+        for name, bands in bias.items()
+        for band, signed in bands.items()
     ]
-    return Chapter("By diversity", text, items if found.queries.axes[found.groups] else [])
+    report.table(f"The figures by {breakdown}", rows, labels=2, folded=True)
 
 
-def _reliability(found: Findings) -> Chapter:
-    text = (
+def _reliability(report: Report, found: Findings) -> None:
+    report.chapter(
+        "Reliability",
         "The US Census Bureau's test: an area passes if the share of its largest published group is within "
         "five percentage points of that group's true share. "
-        f"The Bureau's aim is that 95% of areas of {RELIABLE_SIZE} or more pass."
+        f"The Bureau's aim is that 95% of areas of {RELIABLE_SIZE} or more pass.",
     )
-    charts, ticks = [], {0.0: "0", 250: "250", 500: "500", 750: "750", 1000: "1,000+"}
-    for name in _plotted(found):
-        shares = found.banded(name, found.groups, "fifties", "reliable_share")
-        starts = [int(label.split()[0].replace(",", "")) for label in shares]
+    ticks = {0.0: "0", 250: "250", 500: "500", 750: "750", 1000: "1,000+"}
+    labels = "true total, in steps of 50", "% of areas that pass"
+    charts = []
+    for name in found.plotted:
+        shares = found.scores.groups(name, "reliable_share", found.groups, "fifties")
         if len(shares) > 2:
-            series = [Series("", starts, [100 * share for share in shares.values()])]
-            labels = "true total, in steps of 50", "% of areas that pass"
-            charts.append(Lines(name, series, *labels, ticks, {"95%": 95}, y_range=(-4, 104)))
-    caption = f"Areas of {RELIABLE_SIZE} or more that pass, with each query's entries as the groups."
-    grid = _by_query(found, caption, "reliable_share", percent, first=1)
-    return Chapter("Reliability", text, [Plots(f"Groups of the query {found.groups}.", charts), grid])
+            starts = [int(band.split()[0].replace(",", "")) for band in shares]
+            series = Series("", starts, [100 * share for share in shares.values()])
+            charts.append(Lines(spaced(name), [series], *labels, ticks, {"95%": 95}, percent=True))
+    report.charts(f"The groups are those of “{found.title(found.groups)}”.", charts)
+    caption = f"Areas of {RELIABLE_SIZE} or more that pass, with each table's entries as the groups."
+    report.add(_by_table(found, caption, "reliable_share", percent))
 
 
-def _impossible(found: Findings) -> Chapter:
-    level, grids = found.pipeline.levels[-1], []
+def _impossible(report: Report, found: Findings) -> None:
+    report.chapter("Impossible areas", f"Counts among the {found.geographies[found.level]:,} smallest areas.")
     captions = {
-        "impossible": "Areas that break a constraint of the pipeline.",
-        "implausible": "Patterns whose frequency changes most, such as areas of children alone.",
+        IMPOSSIBLE: "Areas that break a constraint of the pipeline.",
+        IMPLAUSIBLE: "Patterns whose frequency changes most, such as areas of children alone.",
     }
     for breakdown, caption in captions.items():
-        true, ours = (found.banded(level, "", breakdown, f"{side}_areas") for side in ("true", "published"))
+        true = found.scores.groups(found.level, "true_areas", breakdown=breakdown)
+        published = found.scores.groups(found.level, "published_areas", breakdown=breakdown)
         checks = list(true)
-        if breakdown == "implausible":
-            checks = [check for check in checks if true[check] or ours[check]] or checks
-            checks = sorted(checks, key=lambda check: -abs(ours[check] - true[check]))[:_MOST_CHECKS]
-        rows = [[check, number(true[check]), number(ours[check])] for check in checks]
-        grids.append(TextTable(caption, [level, "in the truth", "as published"], rows))
-    return Chapter(
-        "Impossible areas", f"Counts among the {found.geographies[level]:,} smallest areas.", grids
+        if breakdown == IMPLAUSIBLE:
+            checks = [check for check in checks if true[check] or published[check]] or checks
+            checks = sorted(checks, key=lambda check: -abs(published[check] - true[check]))[:_MOST_GROUPS]
+        rows = [[found.checks[check], number(true[check]), number(published[check])] for check in checks]
+        report.add(TextTable(caption, [spaced(found.level), "in the truth", "as published"], rows))
+
+
+def _zeros(report: Report, found: Findings) -> None:
+    report.chapter(
+        "False zeros", "A false zero hides a group that is there. A false non-zero shows one that is not."
     )
+    caption = "False zeros: the share of truly non-zero entries that are published as zero."
+    report.add(_by_table(found, caption, "false_zero_share", percent))
+    caption = "False non-zeros: the share of published non-zeros that are truly zero."
+    report.add(_by_table(found, caption, "false_nonzero_share", percent))
 
 
-def _zeros(found: Findings) -> Chapter:
-    text = "A false zero hides a group that is there. A false non-zero shows one that is not."
-    captions = {
-        "false_zero_share": "False zeros: the share of truly non-zero entries that are published as zero.",
-        "false_nonzero_share": "False non-zeros: the share of published non-zeros that are truly zero.",
-    }
-    return Chapter(
-        "False zeros", text, [_by_query(found, each, key, percent) for key, each in captions.items()]
-    )
-
-
-def _by_query(
-    found: Findings, caption: str, metric: str, show: Callable[[float], str], first: int = 0
-) -> TextTable:
-    rows = [
-        [query, *(show(found.value(name, query, metric)) for name in found.geographies)]
-        for query in list(found.queries.axes)[first:]
-    ]
-    return TextTable(caption, ["query", *found.geographies], rows)
-
-
-def _plotted(found: Findings) -> list[str]:
-    fewest = min(_FEWEST_AREAS, max(found.geographies.values()))
-    return [name for name, areas in found.geographies.items() if areas >= fewest]
-
-
-def _bias(found: Findings, breakdown: str, label: str) -> Plots:
-    bands = {name: found.banded(name, found.queries.total, breakdown, _SIGNED) for name in _plotted(found)}
-    charts = [
-        Bars(name, values, "published less true", label)
-        for name, values in bands.items()
-        if len(values) > 1 and any(values.values())
-    ]
-    return Plots("The total's mean error, with its sign.", charts)
-
-
-def _band_table(found: Findings, breakdown: str) -> TextTable:
-    queries = list(dict.fromkeys([found.queries.total, found.queries.detailed]))
-    bands, rows = found.totals(breakdown, _SIGNED), []
-    for name, band, areas, signed in bands[["geography", "group", "areas", "value"]].to_numpy():
-        errors = (found.banded(name, query, breakdown, ERROR)[band] for query in queries)
-        rows.append([name, band, number(areas), number(signed, signed=True), *map(number, errors)])
-    headings = ["geography", breakdown, "areas", "bias", *(f"{query}: mean error" for query in queries)]
-    return TextTable(f"The figures by {breakdown}", headings, rows, labels=2, folded=True)
+def _by_table(found: Findings, caption: str, metric: str, show: Callable[[float], str]) -> TextTable:
+    """One metric in each geography, of each query that has it anywhere."""
+    rows = []
+    for query in found.queries.axes:
+        values = [found.scores.value(name, metric, query) for name in found.geographies]
+        if not np.isnan(values).all():
+            rows.append([found.title(query), *map(show, values)])
+    return TextTable(caption, ["table", *map(spaced, found.geographies)], rows)

@@ -12,7 +12,8 @@ from topdown.common.arrays import Counts, Ints
 from topdown.geography.tree import Geography
 from topdown.lab.evaluation.attack import Attack
 from topdown.lab.evaluation.comparison import ProtectedTables, Table, membership, ones_of, sparse
-from topdown.lab.evaluation.metrics import ALL, Key, Queries, Score
+from topdown.lab.evaluation.metrics import ALL, Key, Queries, Score, Scores, key_of
+from topdown.lab.reports.words import counted, listed, percent, spaced
 
 _WIDEST = 15
 """Values further from zero than this are pooled, since each alone is too rare to learn from."""
@@ -47,6 +48,7 @@ def _histogram(values: Table, size: int) -> Ints:
     return counts
 
 
+ATTACK = "attack"
 CERTAINTY, GUESSED = "unique_certainty", "baseline_unique_certainty"
 UNIQUE = "unique_records"
 FOUND, PRECISION = "unique_found_share", "unique_claims_right_share"
@@ -55,29 +57,45 @@ _MANY = 3
 
 
 def attack_key(level: str, metric: str, group: str = ALL) -> Key:
-    return level, "", "attack", group, metric
+    return key_of(level, metric, breakdown=ATTACK, group=group)
 
 
 def attack_rows(attack: Attack, truth: Counts, guesses: Sequence[Table], baseline: Table) -> Iterator[Score]:
     """The certainty about unique records that the best of the guesses gives together with the baseline,
     that of the baseline alone, and how that guess does when it is taken as it stands."""
-    true, known = attack.as_published(truth), baseline.minimum(_MANY)
+    true = attack.as_published(truth)
+    known = baseline.minimum(_MANY)
 
     def sure(seen: Table) -> float:
         return certainty([Clues(seen, true, math.prod(true.shape))])
 
+    # A guess and the baseline are the two digits of one clue.
     together = [sure(guess.minimum(_MANY) * (_MANY + 1) + known) for guess in guesses]
     rates = attack.rates(truth, guesses[together.index(max(together))])
-    values = (
-        max(together),
-        sure(known),
-        rates["unique_match_rate"],
-        rates["unique_precision"],
-        ones_of(true).nnz,
-    )
-    for metric, value in zip((CERTAINTY, GUESSED, FOUND, PRECISION, UNIQUE), values, strict=True):
+    values = {
+        CERTAINTY: max(together),
+        GUESSED: sure(known),
+        FOUND: rates["unique_match_rate"],
+        PRECISION: rates["unique_precision"],
+        UNIQUE: ones_of(true).nnz,
+    }
+    for metric, value in values.items():
         if not math.isnan(value):
             yield Score(*attack_key(attack.geography.levels[-1].name, metric), len(attack.areas), value)
+
+
+def attack_sentence(scores: Scores, level: str, attributes: Sequence[str]) -> str:
+    """What `attack_rows` found, for the opening of a report. Records were matched on `attributes`."""
+    unique, sure, guessed = (scores.at(attack_key(level, metric)) for metric in (UNIQUE, CERTAINTY, GUESSED))
+    if math.isnan(sure):
+        return f"No record in the attack's sample is the only one of its kind in its {spaced(level)}."
+    kind = listed([spaced(name) for name in attributes]) or "area alone"
+    return (
+        f"Take a record that is the only one of its kind in its {spaced(level)}, going by {kind}. Somebody who "
+        f"saw the true records would be 100% sure of that. Over {counted(round(unique), 'such record')}, our "
+        f"attack on these tables was {percent(sure)} sure on average, and a guess from the surrounding area "
+        f"alone was {percent(guessed)} sure. Another attack may do better."
+    )
 
 
 class Slivers(NamedTuple):
@@ -108,8 +126,9 @@ def between_overlays(geography: Geography, overlays: Sequence[str]) -> Iterator[
 
 def between_siblings(geography: Geography, areas: Ints) -> Iterator[Slivers]:
     """Each of these smallest areas, as its parent less its siblings."""
-    for above in geography.levels[-2:-1]:
-        children, level = membership(geography, above.name), geography.levels[-1]
+    if len(geography.levels) > 1:
+        above, level = geography.levels[-2:]
+        children = membership(geography, above.name)
         parents = _chosen(geography.areas_of(above.name)[1][areas], children.shape[0])
         yield Slivers(above.name, level.name, parents, parents @ children - _chosen(areas, len(level)))
 

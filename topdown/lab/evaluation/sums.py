@@ -1,4 +1,4 @@
-"""The errors of sums and means, and the bias that comes from clipping the amounts."""
+"""The errors of sums and means, and what is lost by clipping amounts and by the cap on a household."""
 
 from collections.abc import Iterator
 
@@ -9,24 +9,14 @@ import pyarrow.compute as pc
 from topdown.common.arrays import Counts, Ints
 from topdown.common.errors import UserError
 from topdown.geography.tree import Geography
-from topdown.inputs.records import read_true_sums
-from topdown.lab.evaluation.findings import Findings
+from topdown.inputs.records import read_left_out, read_true_sums
 from topdown.lab.evaluation.metrics import ALL, Score
-from topdown.lab.reports.page import Chapter, TextTable
-from topdown.lab.reports.words import number, percent
 from topdown.pipeline.model import Pipeline
 from topdown.release.reader import Release
 from topdown.release.sum_parts import level_sums
 
-SUM = "sum"
-_HEADINGS = {
-    "sum_error": "sum: mean error",
-    "mean_error": "mean: mean error",
-    "max_mean_error": "mean: worst error",
-    "mean_error_share": "mean: relative error",
-    "clipping_bias": "clipping moves a mean by",
-    "clipping_bias_share": "clipping moves all sums by",
-}
+SUM, CAP = "sum", "cap"
+LEFT_OUT, LEFT_OUT_SHARE = "left_out", "left_out_share"
 
 
 def sum_rows(
@@ -34,10 +24,12 @@ def sum_rows(
 ) -> Iterator[Score]:
     """Each sum's errors from the clipped truth, in every level and overlay in which it is published."""
     _check_sums(pipeline, release)
-    clipped, whole = (read_true_sums(pipeline, geography, clipped) for clipped in (True, False))
+    clipped = read_true_sums(pipeline, geography, clipped=True)
+    whole = read_true_sums(pipeline, geography, clipped=False)
     for name, each in (pipeline.sums or {}).items():
         depth = (release.pipeline.sums or {})[name].depth(release.pipeline.levels)
-        sums, smallest = level_sums(release, name, depth), _first_members(release, depth, geography)
+        sums = level_sums(release, name, depth)
+        smallest = _first_members(release, depth, geography)
         tables = {
             "clipped": clipped[name],
             "whole": whole[name],
@@ -55,20 +47,22 @@ def sum_rows(
                 yield from (Score(level, name, SUM, ALL, str(key), len(ids), value) for key, value in errors)
 
 
-def sums_section(found: Findings) -> Chapter:
-    listed = found.metrics.loc[found.metrics["breakdown"] == SUM, ["query", "geography"]].drop_duplicates()
-    rows = []
-    for name, level in listed.to_numpy():
-        values = {key: found.banded(level, name, SUM, key).get(ALL, np.nan) for key in _HEADINGS}
-        rows.append([name, level, *((percent if "share" in key else number)(values[key]) for key in values)])
-    text = (
-        "Amounts are clipped to their declared ends before any noise. Errors are measured from the clipped "
-        "amounts. What clipping itself does comes on top of them, and no budget makes it smaller."
-    )
-    grid = TextTable(
-        "Per figure, in the amounts' own unit.", ["sum", "geography", *_HEADINGS.values()], rows, 2
-    )
-    return Chapter("Sums and means", text, [grid])
+def cap_rows(pipeline: Pipeline, geography: Geography, kept: Counts) -> Iterator[Score]:
+    """How many persons are left out, and what share they are: in all, and of each group that loses any."""
+    if not (pipeline.joined and pipeline.joined.max_persons):
+        return
+    lost, schema = read_left_out(pipeline, geography), pipeline.cells
+    groups = [(ALL, lost.counts.sum(), kept.counts.sum())]
+    for axis in schema.attributes + schema.recodes:
+        labels = pipeline.labels_of(axis.name)
+        out, counted = (
+            np.bincount(schema.positions(axis, each.cells), each.counts, len(labels)) for each in (lost, kept)
+        )
+        groups += [(f"{axis.name} is {labels[k]}", out[k], counted[k]) for k in np.flatnonzero(out)]
+    level = geography.levels[-1]
+    for group, gone, left in groups:
+        yield Score(level.name, "", CAP, group, LEFT_OUT, len(level), int(gone))
+        yield Score(level.name, "", CAP, group, LEFT_OUT_SHARE, len(level), gone / max(gone + left, 1))
 
 
 def _errors(table: pd.DataFrame) -> "pd.Series[float]":
@@ -76,15 +70,15 @@ def _errors(table: pd.DataFrame) -> "pd.Series[float]":
     true, ours = table["count"].replace(0, np.nan), table["published_count"].replace(0, np.nan)
     errors = (table["published"] / ours - table["clipped"] / true).abs()
     lost = table["clipped"] - table["whole"]
-    values = (
-        (table["published"] - table["clipped"]).abs().mean(),
-        errors.mean(),
-        errors.max(),
-        (errors / (table["clipped"] / true).abs().replace(0, np.nan)).mean(),
-        (lost / true).mean(),
-        lost.sum() / (abs(table["whole"].sum()) or np.nan),
-    )
-    return pd.Series(values, list(_HEADINGS), float)
+    values = {
+        "sum_error": (table["published"] - table["clipped"]).abs().mean(),
+        "mean_error": errors.mean(),
+        "max_mean_error": errors.max(),
+        "mean_error_share": (errors / (table["clipped"] / true).abs().replace(0, np.nan)).mean(),
+        "clipping_bias": (lost / true).mean(),
+        "clipping_bias_share": lost.sum() / (abs(table["whole"].sum()) or np.nan),
+    }
+    return pd.Series(values, dtype=float)
 
 
 def _summed(table: Counts, positions: Ints) -> "pd.Series[float]":

@@ -11,10 +11,13 @@ from topdown.common.arrays import Counts, Floats, Ints
 from topdown.common.errors import UserError, unknown
 from topdown.geography.tree import Geography
 from topdown.lab.evaluation.comparison import ProtectedTables, Records
-from topdown.lab.evaluation.metrics import ERROR, Key, Score
+from topdown.lab.evaluation.metrics import ERROR, Key, Score, Scores
 from topdown.lab.reports.words import number, percent
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.tables import Target
+
+REACHED = "The share of areas that are within the tolerance, or the mean error."
+"""What the value of a target's score is."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,10 +94,20 @@ def target_rows(pipeline: Pipeline, publication: ProtectedTables) -> Iterator[Sc
             yield Score(*target_key(position, target), len(score.errors), score.value)
 
 
+def target_values(pipeline: Pipeline, scores: Scores) -> list[tuple[Target, float]]:
+    """Each target, and the value that `target_rows` gave it."""
+    return [
+        (target, scores.at(target_key(position, target))) for position, target in enumerate(pipeline.targets)
+    ]
+
+
 def target_key(position: int, target: Target) -> Key:
     """Where a pipeline's target in this position stands among the metrics."""
-    metric = ERROR if target.within is None else "share_within"
-    return target.geography, target.name, "target", f"{position + 1}: {target}", metric
+    return target.geography, target.name, "target", f"{position + 1}: {target}", target_metric(target)
+
+
+def target_metric(target: Target) -> str:
+    return ERROR if target.within is None else "share_within"
 
 
 def named_areas(target: Target, geography: Geography) -> Ints:

@@ -60,7 +60,9 @@ class Arm:
 
 def prepare(variants: Sequence[Variant], reconstruction: Reconstruction | None) -> list[Arm]:
     """Raises a `UserError` that names the first variant that `topdown run` would refuse."""
-    reader, arms, compared = _Reader(), [], any(variant.method for variant in variants)
+    compared = any(variant.method for variant in variants)
+    reader = _DataReader()
+    arms = []
     for variant in variants:
         try:
             recipe = _recipe(variant, variants[0].pipeline, reconstruction, compared)
@@ -74,13 +76,12 @@ def _recipe(variant: Variant, first: Pipeline, attack: Reconstruction | None, co
     """All variants of one schema are scored on the first one's queries, whichever they measure."""
     pipeline = variant.pipeline
     require_truth(pipeline)
-    Resolution.of(pipeline, attack.margins if attack else ())
+    Resolution.of(pipeline, attack.margins if attack else ())  # Refuses margins that cannot be attacked.
     queries = Queries.of(first if first.cells == pipeline.cells else pipeline)
     areas = pipeline.geography.model_copy(update={"path": None, "lookups": ()})
     public = pipeline.model_copy(update={"input": None, "geography": areas})
-    return Recipe(
-        public, queries, attack, compared, variant.method.prepared(pipeline) if variant.method else None
-    )
+    method = variant.method.prepared(pipeline) if variant.method else None
+    return Recipe(public, queries, attack, compared, method)
 
 
 def _arm(variant: Variant, recipe: Recipe, data: Data, fingerprint: str) -> Arm:
@@ -93,30 +94,30 @@ def _arm(variant: Variant, recipe: Recipe, data: Data, fingerprint: str) -> Arm:
         raise UserError(f"swapping is limited to {MOST_RECORDS:,} records; try a part of the country")
     if recipe.method:
         return Arm(variant, recipe, data, _hash(facts, Counts.join([])), attacking)
-    design, privacy = Design.of(recipe.pipeline), pipeline.privacy
-    simulator, budget = Simulator.of(design, data.geography, data.truth), design.budget
+    design = Design.of(recipe.pipeline)
+    simulator = Simulator.of(design, data.geography, data.truth)
+    budget = design.budget
     shares = [float(sum(query.share for query in queries)) for queries in budget.levels]
-    invariants = sorted((level, sorted(queries)) for level, queries in pipeline.invariants.items() if queries)
     return Arm(
         variant,
         recipe,
         data,
-        _hash(facts, simulator.borrowed),
-        estimate_costs(design, simulator.batched).core_seconds + attacking,
-        statement_for(design, [Release.open(each.release) for each in design.rules.borrowed]),
-        float(budget.epsilon),
-        float(budget.delta),
-        float(budget.rho),
-        dict(zip(pipeline.levels, shares, strict=True)),
-        repr(
-            [
-                _input_key(pipeline),
-                privacy.neighbours,
-                privacy.protect,
-                privacy.records_per_person,
-                invariants,
-            ]
-        ),
+        digest=_hash(facts, simulator.borrowed),
+        seconds=estimate_costs(design, simulator.batched).core_seconds + attacking,
+        statement=statement_for(design, [Release.open(each.release) for each in design.rules.borrowed]),
+        epsilon=float(budget.epsilon),
+        delta=float(budget.delta),
+        rho=float(budget.rho),
+        shares=dict(zip(pipeline.levels, shares, strict=True)),
+        kind=_kind(pipeline),
+    )
+
+
+def _kind(pipeline: Pipeline) -> str:
+    privacy = pipeline.privacy
+    invariants = sorted((level, sorted(queries)) for level, queries in pipeline.invariants.items() if queries)
+    return _key(
+        _input_key(pipeline), privacy.neighbours, privacy.protect, privacy.records_per_person, invariants
     )
 
 
@@ -130,7 +131,7 @@ def _settings(recipe: Recipe) -> list[Any]:
 
 
 @dataclass
-class _Reader:
+class _DataReader:
     """Reads each input once. Aligning a geography reorders its areas, and the truth then follows."""
 
     inputs: dict[str, Data] = field(default_factory=dict)

@@ -10,21 +10,18 @@ import pandas as pd
 
 from topdown.common.errors import UserError, unknown
 from topdown.common.schedule import progress, worker_count
-from topdown.common.terminal import Displayed
 from topdown.engine.cluster import SMALL_JOB_SECONDS, open_scheduler
-from topdown.lab.experiments import report, side_by_side
 from topdown.lab.experiments.arms import Arm, prepare
 from topdown.lab.experiments.file import Criterion, ExperimentFile, expand
-from topdown.lab.experiments.opening import opening
-from topdown.lab.experiments.results import ScoreStore, Trials, open_store, results_table, variants_table
-from topdown.lab.experiments.study import Study
+from topdown.lab.experiments.report import report_on
+from topdown.lab.experiments.results import ScoreStore, Study, Trials, open_store
 from topdown.lab.experiments.trials import TrialOutcome, attempt
-from topdown.lab.reports import page as output
-from topdown.lab.reports.page import CONFIDENTIAL, Page, TextTable, as_text
+from topdown.lab.reports.builder import CONFIDENTIAL, Report, Reported, check_folder
 from topdown.pipeline.document import Document
 from topdown.pipeline.model import PathName
 
 _SCORING_SECONDS = 0.2
+"""About what scoring one small run takes."""
 _KILLED = "it ended every worker that tried it, which usually means too little memory"
 
 
@@ -40,7 +37,7 @@ def run_missing(
     distinct = {arm.digest: arm for arm in arms}.values()
     runs = [(arm, seed) for arm in distinct for seed in seeds if store.load(arm.digest, seed) is None]
     if done := len(distinct) * len(seeds) - len(runs):
-        logging.getLogger("topdown").info("Runs already done: %d. Left: %d", done, len(runs))
+        _log.info("Runs already done: %d. Left: %d", done, len(runs))
     if not runs:
         return {}
     small = workers is None and sum(arm.seconds + _SCORING_SECONDS for arm, _ in runs) < SMALL_JOB_SECONDS
@@ -71,28 +68,20 @@ _log = logging.getLogger("topdown")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Experiment(Displayed):
+class Experiment(Reported):
     """`results` and `variants` are the contents of results.csv and variants.csv in `folder`."""
 
     results: pd.DataFrame
     variants: pd.DataFrame
     folder: Path
     confidential: bool
-    _text: str
-    _standings: TextTable
+    _report: Report
 
     @property
     def failures(self) -> dict[str, str]:
         """Why each failed variant did."""
         pairs = zip(self.variants["variant"], self.variants["failure"], strict=True)
         return {name: failure for name, failure in pairs if failure}
-
-    def __str__(self) -> str:
-        marking = f"{CONFIDENTIAL}\n" * self.confidential
-        return f"{marking}{self._text}\n\nWrote {RESULTS}, {VARIANTS} and {output.REPORT} in {self.folder}"
-
-    def _brief(self) -> tuple[str, pd.DataFrame]:
-        return f"{CONFIDENTIAL}. " * self.confidential + self._standings.caption, self._standings.frame
 
 
 def experiment(
@@ -113,14 +102,15 @@ def experiment(
     results and listed in `failures`. No release is written and no ledger is charged.
     """
     document = Document(dict(file), "experiment") if isinstance(file, Mapping) else Document.read(Path(file))
-    settings = document.changed({} if replicates is None else {"replicates": replicates}).validate(
-        ExperimentFile
-    )
+    if replicates is not None:
+        document = document.changed({"replicates": replicates})
+    settings = document.validate(ExperimentFile)
     frames = {"input.path": input, "geography.path": geography}
     changes = {**(overrides or {}), **{key: frame for key, frame in frames.items() if frame is not None}}
-    variants, folder = expand(settings, document, changes), Path(out)
-    worker_count(workers)
-    output.check_folder(folder, "experiment", {RESULTS: "variant", VARIANTS: "variant"})
+    variants = expand(settings, document, changes)
+    folder = Path(out)
+    worker_count(workers)  # Refuses a bad number before any work is done.
+    check_folder(folder, "experiment", {RESULTS: "variant", VARIANTS: "variant"})
     with progress("Reading the input and checking the variants"):
         arms = prepare(variants, settings.attack)
     criteria = _criteria(settings, document, arms)
@@ -131,8 +121,7 @@ def experiment(
     with open_store(folder) as store:
         failures = run_missing(arms, settings.seeds, store, workers, scheduler, public=not confidential)
         finished = [Trials.load(arm, settings.seeds, store) for arm in arms if arm.digest not in failures]
-        variants_frame = variants_table(arms, finished, failures, criteria)
-        return _write(Study(arms, finished, variants_frame, criteria, settings.seeds), folder, confidential)
+        return _write(Study(arms, finished, failures, criteria, settings.seeds), folder, confidential)
 
 
 def _criteria(settings: ExperimentFile, document: Document, arms: Sequence[Arm]) -> list[Criterion]:
@@ -157,19 +146,14 @@ def _criteria(settings: ExperimentFile, document: Document, arms: Sequence[Arm])
 
 
 def _write(study: Study, folder: Path, confidential: bool) -> Experiment:
-    marking, summary = CONFIDENTIAL if confidential else "public input", opening(study)
-    results = results_table(study.arms, study.finished).assign(marking=marking)
-    standings = side_by_side.overview(study) or report.standings(study)
-    text = as_text(summary, standings)
-    result = Experiment(
-        results, study.variants.assign(marking=marking), folder, confidential, text, standings
-    )
-    failed = [f"The variant {name!r} failed: {why}" for name, why in result.failures.items()]
-    for message in failed:
-        _log.warning("%s", message)
-    title, warnings = f"Experiment {folder.resolve().name}", [DISCLOSURE] * confidential + failed
+    marking = CONFIDENTIAL if confidential else "public input"
+    results, variants = study.results().assign(marking=marking), study.variants().assign(marking=marking)
+    warnings = [DISCLOSURE] if confidential else []
+    for arm in study.arms:
+        if arm.digest in study.failures:
+            warnings.append(f"The variant {arm.variant.name!r} failed: {study.failures[arm.digest]}")
+            _log.warning("%s", warnings[-1])
     with progress("Drawing the report"):
-        sections = [*side_by_side.sections(study), *report.sections(study)]
-        page = Page("experiment", title, confidential, warnings, summary, sections)
-        output.write(folder, {RESULTS: result.results, VARIANTS: result.variants}, page)
-    return result
+        report = report_on(study, folder.resolve().name, confidential, warnings)
+        report.write(folder, {RESULTS: results, VARIANTS: variants})
+    return Experiment(results, variants, folder, confidential, report)

@@ -56,9 +56,6 @@ class Criterion(Section):
     geography: str
     query: str
 
-    def __str__(self) -> str:
-        return f"{self.geography}: {self.query}"
-
 
 class Reconstruction(Section):
     margins: tuple[tuple[str, ...], ...] = ()
@@ -145,15 +142,18 @@ def expand(file: ExperimentFile, document: Document, overrides: Mapping[str, Any
     else:
         base = open_document(document.folder / file.pipeline)
     base = replace(base, folder=base.folder.absolute())  # Workers open tied releases from elsewhere.
-    for key in overrides.keys() & file.grid.keys():
-        raise UserError(f"setting {key} has no effect, because the grid of {document.name} then sets it")
+    if clashes := sorted(overrides.keys() & file.grid.keys()):
+        raise UserError(
+            f"setting {clashes[0]} has no effect, because the grid of {document.name} then sets it"
+        )
     base = _changed(_changed(base, file.set), overrides)
     variants = [
         _variant(base, document.name, choices) for choices in itertools.product(*_axes(file, document))
     ]
     for name, method in file.methods.items():
         line = document.lines.get(("methods", name))
-        place = f"{document.name}{f', line {line}' * bool(line)}: method {name!r}"
+        source = f"{document.name}, line {line}" if line else document.name
+        place = f"{source}: method {name!r}"
         if any(name == variant.series for variant in variants):
             raise UserError(f"{place}: a variant has that name too")
         variants.append(Variant(name, name, "", {}, variants[0].pipeline, place, method))
@@ -168,9 +168,11 @@ def _axes(file: ExperimentFile, document: Document) -> list[list[_GridChoice]]:
         _GridChoice("", name, name, settings or {}, document.lines.get(("variants", name)))
         for name, settings in file.variants.items()
     ]
-    axes, endings = [named] * bool(named), [key.rpartition(".")[2] for key in file.grid]
+    axes = [named] if named else []
+    endings = [key.rpartition(".")[2] for key in file.grid]
     for (key, values), ending in zip(file.grid.items(), endings, strict=True):
-        short, line = ending if endings.count(ending) == 1 else key, document.lines.get(("grid", key))
+        short = ending if endings.count(ending) == 1 else key
+        line = document.lines.get(("grid", key))
         axes.append(
             [_GridChoice(key, label, f"{short}={label}", {key: v}, line) for label, v in values.items()]
         )
@@ -195,5 +197,6 @@ def _variant(base: Document, source: str, choices: Sequence[_GridChoice]) -> Var
 
 def _changed(document: Document, settings: Mapping[str, Any]) -> Document:
     """A budget that is given as ε takes the place of one given as ρ, and the reverse."""
-    replaces = any(settings.get(key) is not None for key in _BUDGET_KEYS)
-    return document.changed(dict.fromkeys(_BUDGET_KEYS * replaces)).changed(settings)
+    if any(settings.get(key) is not None for key in _BUDGET_KEYS):
+        document = document.changed(dict.fromkeys(_BUDGET_KEYS))
+    return document.changed(settings)

@@ -93,8 +93,8 @@ class CellKeySettings(Section):
 
     @model_validator(mode="after")
     def _one_table(self) -> Self:
-        for key in sorted(self.model_fields_set & {"max_change", "variance"}) if self.ptable else ():
-            raise KeyProblem("has no effect, because ptable gives the changes", key)
+        if self.ptable and (unused := sorted(self.model_fields_set & {"max_change", "variance"})):
+            raise KeyProblem("has no effect, because ptable gives the changes", unused[0])
         return self
 
     def prepared(self, pipeline: Pipeline) -> CellKey:
@@ -129,9 +129,10 @@ class SwappingSettings(Section):
     within: str | None = None
 
     def prepared(self, pipeline: Pipeline) -> Swapping:
-        rare, above = tuple(pipeline.attributes) if self.rare is None else self.rare, pipeline.levels[:-1]
+        rare = tuple(pipeline.attributes) if self.rare is None else self.rare
+        above = pipeline.levels[:-1]
         for axes in rare, self.similar:
-            pipeline.cells.margin(axes)
+            pipeline.cells.margin(axes)  # Refuses an unknown name.
         if self.within is not None and self.within not in above:
             raise UserError(f"within: {unknown('level above the smallest areas', self.within, above)}")
         within = self.within or next(iter(above[-2:]), None)

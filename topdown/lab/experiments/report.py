@@ -1,177 +1,405 @@
-"""The detail in the report of an experiment."""
+"""The report of an experiment."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from topdown.lab.evaluation.metrics import ALL, ERROR, Key
-from topdown.lab.evaluation.risk import CERTAINTY, GUESSED, attack_key
-from topdown.lab.evaluation.targets import shown, target_key
-from topdown.lab.experiments.results import Trials, mean_and_error, reference_for
-from topdown.lab.experiments.study import MOST_SERIES, Study, epsilon_text, targets_text
-from topdown.lab.experiments.trials import RECONSTRUCTION
-from topdown.lab.reports.page import Chapter, Plots, TextTable
-from topdown.lab.reports.plots import Bars, Lines
-from topdown.lab.reports.words import number, percent
+from topdown.lab.evaluation.metrics import BIAS, ERROR, QUERY_ERROR, WORST_ENTRY, Key, key_of
+from topdown.lab.evaluation.risk import (
+    ATTACK,
+    CERTAINTY,
+    FOUND,
+    GUESSED,
+    PRECISION,
+    attack_key,
+    attack_sentence,
+)
+from topdown.lab.evaluation.targets import REACHED, is_met, shown, target_key
+from topdown.lab.experiments.arms import Arm
+from topdown.lab.experiments.results import Study, Trials, mean_and_error
+from topdown.lab.experiments.trials import DIFFERENCING, MOVED, NOT_ADDING_UP, RECONSTRUCTION, WITHHELD
+from topdown.lab.reports import words
+from topdown.lab.reports.builder import Report, TextTable
+from topdown.lab.reports.plots import Bars, Lines, Series
+from topdown.lab.reports.words import counted, listed, number, percent, spaced
 from topdown.privacy.accounting import figure
 
+_MOST_SERIES = 12
+"""More lines than this cannot be told apart in one plot."""
 _MOST_BUDGETS = 3
+"""The bias of a series is charted at its least budget, at its largest, and at one between."""
 _MOST_TICKS = 7
+"""So many values of ε fit along an axis."""
 
 
-def sections(study: Study) -> list[Chapter]:
-    text = (
-        "An area's error in a query is the sum of its figures' errors. A variant is beaten by another with "
-        "the same neighbours and invariants that spends no more and has no larger error in any column, and "
-        "that either spends less or is clearly better in one."
-    )
-    variants = Chapter("Every variant", text, [standings(study, errors=True)])
+def report_on(study: Study, name: str, confidential: bool, warnings: Sequence[str]) -> Report:
+    overview = _methods(study) if study.others else _standings(study, standard_errors=False)
+    report = Report("experiment", f"Experiment {name}", confidential, _summary(study), overview, warnings)
+    if study.others:
+        _side_by_side(report, study)
+        _attacks(report, study)
+    if study.ours:
+        for chapter in _targets, _variants, _against_epsilon, _splits, _bias, _risk:
+            chapter(report, study)
+    else:
+        _variants(report, study)
+    return report
+
+
+def _summary(study: Study) -> dict[str, str]:
+    summary = {"What was tried": _subject(study)}
     if not study.ours:
-        return [variants]
-    return [_targets(study), variants, _against_epsilon(study), _splits(study), _bias(study), _risk(study)]
+        return summary
+    featured, recipe = study.featured, study.featured.arm.recipe
+    assert featured.arm.statement is not None
+    errors = {
+        name: featured.means.value(name, ERROR, recipe.queries.total) for name in recipe.pipeline.geographies
+    }
+    summary |= {
+        "Targets": _verdict(study),
+        "How accurate it is": f"What follows is about “{featured.name}”. {words.accuracy(errors)}",
+        "What is promised": words.odds(featured.arm.statement),
+        "What an attack found": attack_sentence(featured.means, study.level, recipe.resolution.attributes),
+    }
+    if study.others:
+        summary["The other methods"] = _others(study)
+    return summary
 
 
-def standings(study: Study, errors: bool = False) -> TextTable:
-    """Every variant's verdict and mean errors, with their standard `errors` or without."""
-    finished = {runs.arm: runs for runs in study.finished}
-    targets, rows = any(runs.targets for runs in study.finished), []
-    for arm, beaten in zip(study.arms, study.variants["dominated_by"], strict=True):
-        if runs := finished.get(arm):
-            figures = [
-                number(mean) + (f" ± {number(error, figures=2)}" if errors and error > 0 else "")
-                for mean, error in zip(*mean_and_error(runs.errors(study.criteria)), strict=True)
-            ]
-            labels = [arm.variant.name, *[targets_text(runs)[0]] * targets, beaten]
-        else:
-            figures, labels = [""] * len(study.criteria), [arm.variant.name, *[""] * targets, "(failed)"]
-        rows.append([*labels, epsilon_text(arm), *figures])
-    headings = ["variant", *["targets"] * targets, "beaten by", "ε", *map(str, study.criteria)]
-    caption = f"Mean error per area{', ± one standard error of the trials' * errors}."
-    return TextTable(caption, headings, rows, labels=2 + targets, verdicts=1 if targets else None)
-
-
-def _targets(study: Study) -> Chapter:
-    names, rows = list(dict.fromkeys(str(each) for runs in study.finished for each, _ in runs.targets)), []
-    for runs in study.finished if names else ():
-        values = {str(target): shown(target, value) for target, value in runs.targets}
-        rows.append([runs.arm.variant.name, *targets_text(runs), *(values.get(name, "") for name in names)])
-    caption = "The share of areas that are within the tolerance, or the mean error."
-    grid = TextTable(caption, ["variant", "all targets", "met", *names], rows, labels=3, verdicts=1)
-    charts = []
-    for position, target in enumerate(study.arms[0].recipe.pipeline.targets):
-        key, title = target_key(position, target), str(target)
-        if target.within is None:
-            charts += _errors(study, title, key, {"target": float(target.limit)})
-        else:
-            charts += _shares(
-                study, title, key, "% of areas within", {"target": 100 * float(target.share or 1)}
-            )
-    text = "A target is met if the mean over the trials meets it. A single release may still miss it."
-    return Chapter("Targets", text, [grid, Plots("Each target against ε.", charts)])
-
-
-def _against_epsilon(study: Study) -> Chapter:
-    queries, plots = study.arms[0].recipe.queries, []
-    for query in dict.fromkeys([queries.total, queries.detailed]):
-        keys = {name: (name, query, ALL, ALL, ERROR) for name in study.geographies}
-        charts = [
-            chart for name, key in keys.items() for chart in _errors(study, f"{name}: {query}", key, {})
-        ]
-        plots.append(Plots(f"The query {query}.", charts))
-    text = "Bars span two standard errors each way. Errors of exactly zero are not drawn."
-    if len({runs.arm.variant.series for runs in study.ours}) > MOST_SERIES:
-        text += f" Plots show the first {MOST_SERIES} series, and results.csv has them all."
-    return Chapter("Error against ε", text, plots)
-
-
-def _errors(study: Study, title: str, key: Key, rules: dict[str, float]) -> list[Lines]:
-    lines = []
-    for name, series in study.series.items():
-        values = np.concatenate([runs.at([key]) for runs in series])
-        values[values.sum(axis=1) == 0] = np.nan
-        lines.append(study.line(name, [runs.arm.epsilon for runs in series], values))
-    drawn = [line for line in lines if line.y]
-    return [Lines(title, drawn, "ε", "mean error per area", _ticks(study), rules, "xy")] * bool(drawn)
-
-
-def _shares(study: Study, title: str, key: Key, label: str, rules: dict[str, float]) -> list[Lines]:
-    lines = [
-        study.line(
-            name, [runs.arm.epsilon for runs in series], 100 * np.concatenate([r.at([key]) for r in series])
-        )
-        for name, series in study.series.items()
-    ]
-    drawn = [line for line in lines if line.y]
-    return [Lines(title, drawn, "ε", label, _ticks(study), rules, "x", (-4, 104))] * bool(drawn)
-
-
-def _ticks(study: Study) -> dict[float, str]:
-    """Values of ε that stand far enough apart on a logarithmic axis."""
-    first, *others = (runs.arm for runs in study.ours)
-    apart, kept = np.log(study.ours[-1].arm.epsilon / first.epsilon) / _MOST_TICKS, [first]
-    for arm in others:
-        kept += [arm] * bool(np.log(arm.epsilon / kept[-1].epsilon) > apart)
-    return {arm.epsilon: figure(arm.epsilon, digits=4) for arm in kept}
-
-
-def _splits(study: Study) -> Chapter:
-    arms = {name: series[0].arm for name, series in study.series.items()}
-    levels = list(dict.fromkeys(level for arm in arms.values() for level in arm.shares))
-    rows = [[name, *(percent(arm.shares.get(level, 0)) for level in levels)] for name, arm in arms.items()]
-    first = study.arms[0].variant.series
-    changes = [_changes(study, runs, first) for runs in study.ours]
-    caption = f"Change in error from “{first}” at the same budget. A minus is better."
-    grids = [
-        TextTable("Each level's share of the budget.", ["series", *levels], rows * (len(rows) > 1)),
-        TextTable(caption, ["variant", *map(str, study.criteria)], list(filter(None, changes))),
-    ]
-    return Chapter("Splits", "All variants use the same seeds, so they are compared seed by seed.", grids)
-
-
-def _changes(study: Study, runs: Trials, first: str) -> list[str]:
-    reference = reference_for(runs, study.finished, first)
-    if reference is None or reference is runs:
-        return []
-    ours, theirs = runs.errors(study.criteria), reference.errors(study.criteria)
-    scale = np.where(theirs.any(axis=1), theirs.mean(axis=1), np.nan)[:, None]
-    means = mean_and_error(100 * (ours - theirs) / scale)[0]
-    return [
-        runs.arm.variant.name,
-        *("n/a" if np.isnan(each) else f"{number(each, True, 2)}%" for each in means),
-    ]
-
-
-def _bias(study: Study) -> Chapter:
-    charts = []
-    for runs in (runs for series in study.series.values() for runs in _spread(series)):
-        level, total = runs.arm.recipe.pipeline.levels[-1], runs.arm.recipe.queries.total
-        keys = [
-            key for key in runs.rows if key[:3] == (level, total, "size") and key[4] == "mean_signed_error"
-        ]
-        values = {key[3]: runs.mean(key) for key in keys}
-        if any(values.values()):
-            charts.append(
-                Bars(runs.arm.variant.name, values, "published less true", f"true total of the {level}")
-            )
-    text = "Counts cannot be negative, so noise tends to move people from large areas into small ones."
-    caption = f"The mean error of {study.level} totals, with its sign. Each chart has its own scale."
-    return Chapter("Bias by area size", text, [Plots(caption, charts[:MOST_SERIES])])
-
-
-def _risk(study: Study) -> Chapter:
-    sure, rebuilt = "% sure of a unique record", (study.level, "", RECONSTRUCTION, ALL, "match_rate")
-    charts = [
-        *_shares(study, "The best attack", attack_key(study.level, CERTAINTY), sure, {}),
-        *_shares(study, "A guess alone", attack_key(study.level, GUESSED), sure, {}),
-        *_shares(study, "Records rebuilt from margins", rebuilt, "% of all records", {}),
-    ]
-    text = (
-        "A record is unique if no other in its smallest area has the same values. The guess uses only the "
-        "area's total and the shares of the area around it."
+def _subject(study: Study) -> str:
+    data = study.arms[0].data
+    methods = sum(arm.statement is None for arm in study.arms)
+    tried = f"{counted(len(study.arms) - methods, 'variant')} of topdown"
+    if methods:
+        tried += f" and {counted(methods, 'other method')}"
+    records = counted(int(data.truth.counts.sum()), "record")
+    areas = counted(len(data.geography.levels[-1]), f"{spaced(study.level)} area")
+    return (
+        f"{tried} protected {records} in {areas}. "
+        f"Figures are means over {counted(len(study.seeds), 'trial')}. Nothing was released."
     )
-    return Chapter("Risk against ε", text, [Plots("The true records would give 100%.", charts)])
 
 
-def _spread(series: Sequence[Trials]) -> list[Trials]:
-    """A few budgets, evenly spaced, with the first and the last."""
-    return [series[k] for k in np.unique(np.linspace(0, len(series) - 1, _MOST_BUDGETS).round().astype(int))]
+def _verdict(study: Study) -> str:
+    if all(each.meets_targets is None for each in study.ours):
+        return "No target covers any area." if study.featured.targets else "The pipeline sets no targets."
+    text = "No variant of topdown meets all its targets."
+    if meeting := [each for each in study.ours if each.meets_targets]:
+        text = (
+            f"All targets are met by {len(meeting)} of topdown's {counted(len(study.ours), 'variant')}. "
+            f"The one with the least ε, and so the strongest promise, is “{meeting[0].name}”."
+        )
+    if study.others:
+        others = [f"“{each.name}”" for each in study.others if each.meets_targets]
+        text += f" Of the other methods, they are met by {listed(others) or 'none'}."
+    return text
+
+
+def _others(study: Study) -> str:
+    ours, level = study.featured, study.level
+    error = ours.means.value(level, QUERY_ERROR)
+    closer = [f"“{each.name}”" for each in study.others if each.means.value(level, QUERY_ERROR) < error]
+    text = (
+        "The other methods have no ε: nothing limits what an attacker can learn from them. "
+        f"More accurate than “{ours.name}” in the {spaced(level)} tables: {listed(closer) or 'none of them'}."
+    )
+    risks = {each.name: each.means.value(level, CERTAINTY, breakdown=ATTACK) for each in study.others}
+    if shares := [f"{percent(risk)} under “{name}”" for name, risk in risks.items() if not math.isnan(risk)]:
+        text += f" The attack's certainty was {listed(shares)}."
+    return text
+
+
+def _methods(study: Study) -> TextTable:
+    rows = []
+    for each in study.finished:
+        value = each.means.value
+        larger = [value(name, NOT_ADDING_UP) for name in study.geographies if name != study.level]
+        rows.append(
+            {
+                "variant": each.name,
+                "ε": _epsilon(each.arm),
+                "risk": percent(value(study.level, CERTAINTY, breakdown=ATTACK)),
+                "mean error": number(value(study.level, QUERY_ERROR)),
+                "worst figure": number(value(study.level, WORST_ENTRY)),
+                "withheld": percent(value(study.level, WITHHELD)),
+                "not adding up": percent(value(study.level, NOT_ADDING_UP)),
+                "in larger areas": percent(np.fmax.reduce(larger, initial=math.nan)),
+            }
+        )
+    caption = (
+        f"The {spaced(study.level)} tables under each method. The last column is the largest share of tables "
+        "that do not add up in any larger geography."
+    )
+    return TextTable.of(caption, rows)
+
+
+def _side_by_side(report: Report, study: Study) -> None:
+    text = (
+        "Every method publishes the same tables, and is attacked with what it publishes. The other methods "
+        f"have no ε. {words.TABLE_ERROR} A withheld figure is read as the least that it could be."
+    )
+    for each in study.others:
+        if not math.isnan(moved := each.means.value(study.level, MOVED)):
+            text += f" Under “{each.name}”, {percent(moved)} of the records moved."
+    report.chapter("Side by side", text)
+    caption = (
+        "Lower is safer, and further left is more accurate. The values of ε are listed from left to right."
+    )
+    report.charts(caption, [_risk_against_error(study)])
+    report.add(report.overview)
+
+    def errors(trials: Trials, name: str) -> str:
+        mean, worst = trials.means.value(name, QUERY_ERROR), trials.means.value(name, WORST_ENTRY)
+        return f"{number(mean)} ({number(worst, figures=1)})"
+
+    rows = [[each.name, *(errors(each, name) for name in study.geographies)] for each in study.finished]
+    caption = "Mean error of a table, and in brackets the largest error of any one figure."
+    report.add(TextTable(caption, ["variant", *map(spaced, study.geographies)], rows))
+    if study.ours:
+        caption = f"Where each method beats “{study.featured.name}” on mean error, and where it does not."
+        report.table(caption, [_wins(study, each) for each in study.others], labels=3)
+
+
+def _wins(study: Study, method: Trials) -> dict[str, str]:
+    theirs, ours = method.means.value, study.featured.means.value
+    gaps = {spaced(name): theirs(name, QUERY_ERROR) - ours(name, QUERY_ERROR) for name in study.geographies}
+    return {
+        "method": method.name,
+        "more accurate in": listed([name for name, gap in gaps.items() if gap < 0]) or "none",
+        "less accurate in": listed([name for name, gap in gaps.items() if gap > 0]) or "none",
+    }
+
+
+def _risk_against_error(study: Study) -> Lines:
+    def error(trials: Trials) -> float:
+        return trials.means.value(study.level, QUERY_ERROR)
+
+    series = {}
+    for name, members in _plotted(study).items():
+        budgets = ", ".join(_epsilon(each.arm) for each in sorted(members, key=error))
+        series[f"{name}: ε = {budgets}"] = members
+    series |= {each.name: [each] for each in study.others}
+    guesses = [each.means.value(study.level, GUESSED, breakdown=ATTACK) for each in study.finished]
+    return Lines(
+        "Risk against error",
+        _lines(series, error, attack_key(study.level, CERTAINTY), in_percent=True),
+        f"mean error of a {spaced(study.level)} table",
+        "risk: % sure of a unique record",
+        rules={"a guess from the surrounding area": 100 * np.fmax.reduce(guesses)},
+        percent=True,
+        height=3.0,
+    )
+
+
+def _attacks(report: Report, study: Study) -> None:
+    report.chapter(
+        "Attacks",
+        "The first four columns say how sure an attacker can be, on average, that a count of 1 is 1. "
+        "Reconstruction rebuilds the records of each smallest area. Differencing subtracts the tables of "
+        "overlapping areas. The true records would make an attacker 100% sure.",
+    )
+    columns = {
+        "reconstruction": attack_key(study.level, CERTAINTY),
+        "a guess alone": attack_key(study.level, GUESSED),
+        "differencing overlapping areas": attack_key(study.level, DIFFERENCING, "overlays"),
+        "differencing an area and its parts": attack_key(study.level, DIFFERENCING, "siblings"),
+        "unique records rebuilt": attack_key(study.level, FOUND),
+        "rebuilt as unique, and truly so": attack_key(study.level, PRECISION),
+    }
+    rows = [
+        [each.name, *(percent(each.means.at(key)) for key in columns.values())] for each in study.finished
+    ]
+    report.add(TextTable("The best attack that was tried against each.", ["variant", *columns], rows))
+
+
+def _targets(report: Report, study: Study) -> None:
+    report.chapter(
+        "Targets", "A target is met if the mean over the trials meets it. A single release may still miss it."
+    )
+    reached = {
+        each: {
+            words.target(each.arm.recipe.pipeline, target): shown(target, value)
+            for target, value in each.targets
+        }
+        for each in study.finished
+    }
+    names = list(dict.fromkeys(name for own in reached.values() for name in own))
+    if not names:
+        return
+    rows = []
+    for each, own in reached.items():
+        met = sum(is_met(target, value) is True for target, value in each.targets)
+        count = f"{met} of {len(each.targets)}" if each.targets else ""
+        rows.append([each.name, _all_met(each), count, *(own.get(name, "") for name in names)])
+    report.add(TextTable(REACHED, ["variant", "all targets", "met", *names], rows, labels=3, verdicts=True))
+    charts = []
+    for position, target in enumerate(study.pipeline.targets):
+        title, key = words.target(study.pipeline, target), target_key(position, target)
+        if target.within is None:
+            chart, aim = _by_epsilon(study, title, key), float(target.limit)
+        else:
+            chart, aim = _by_epsilon(study, title, key, "% of areas within"), 100 * float(target.share or 1)
+        charts.append(replace(chart, rules={"target": aim}))
+    report.charts("Each target against ε.", charts)
+
+
+def _variants(report: Report, study: Study) -> None:
+    report.chapter(
+        "Every variant",
+        f"{words.TABLE_ERROR} A variant is beaten by another with the same neighbours and invariants that "
+        "spends no more and has no larger error in any column, and that either spends less or is clearly "
+        "better in one.",
+    )
+    report.add(_standings(study, standard_errors=True))
+
+
+def _standings(study: Study, standard_errors: bool) -> TextTable:
+    def cell(mean: float, error: float) -> str:
+        return (
+            f"{number(mean)} ± {number(error, figures=2)}" if standard_errors and error > 0 else number(mean)
+        )
+
+    finished = {each.arm: each for each in study.finished}
+    targets = any(each.targets for each in study.finished)
+    rows = []
+    for arm in study.arms:
+        verdict, beaten, errors = "", "(failed)", [""] * len(study.criteria)
+        if trials := finished.get(arm):
+            verdict, beaten = _all_met(trials), study.dominated.get(arm, "")
+            errors = list(map(cell, *mean_and_error(trials.errors(study.criteria))))
+        labels = [arm.variant.name, verdict, beaten] if targets else [arm.variant.name, beaten]
+        rows.append([*labels, _epsilon(arm), *errors])
+    headings = ["variant", "targets", "beaten by"] if targets else ["variant", "beaten by"]
+    caption = (
+        "Mean error per area, ± one standard error of the trials."
+        if standard_errors
+        else "Mean error per area."
+    )
+    return TextTable(caption, [*headings, "ε", *_criteria(study)], rows, len(headings), verdicts=targets)
+
+
+def _against_epsilon(report: Report, study: Study) -> None:
+    text = "Bars span two standard errors each way. Errors of exactly zero are not drawn."
+    if len(study.series) > _MOST_SERIES:
+        text += f" Plots show the first {_MOST_SERIES} series, and results.csv has them all."
+    report.chapter("Error against ε", text)
+    queries = study.arms[0].recipe.queries
+    for query in dict.fromkeys([queries.total, queries.detailed]):
+        title = _title(study, query)
+        charts = [
+            _by_epsilon(study, f"{spaced(name)}: {title}", key_of(name, ERROR, query))
+            for name in study.geographies
+        ]
+        report.charts(f"The errors of “{title}”.", charts)
+
+
+def _splits(report: Report, study: Study) -> None:
+    report.chapter("Splits", "All variants use the same seeds, so they are compared seed by seed.")
+    shares = {name: members[0].arm.shares for name, members in _plotted(study).items()}
+    if len(shares) > 1:
+        levels = list(dict.fromkeys(level for own in shares.values() for level in own))
+        rows = [[name, *(percent(own.get(level, 0)) for level in levels)] for name, own in shares.items()]
+        report.add(TextTable("Each level's share of the budget.", ["series", *map(spaced, levels)], rows))
+    caption = f"Change in error from “{study.arms[0].variant.series}” at the same budget. A minus is better."
+    report.add(TextTable(caption, ["variant", *_criteria(study)], list(_changes(study))))
+
+
+def _changes(study: Study) -> Iterator[list[str]]:
+    for each in study.ours:
+        reference = study.reference(each)
+        if reference and reference is not each:
+            own, theirs = each.errors(study.criteria), reference.errors(study.criteria)
+            scale = np.where(theirs.any(axis=1), theirs.mean(axis=1), np.nan)
+            changes = 100 * mean_and_error(own - theirs)[0] / scale
+            cells = ["n/a" if np.isnan(change) else f"{number(change, True, 2)}%" for change in changes]
+            yield [each.name, *cells]
+
+
+def _bias(report: Report, study: Study) -> None:
+    report.chapter("Bias by area size", words.SIZE_BIAS)
+    charts = []
+    for members in _plotted(study).values():
+        for position in np.unique(np.linspace(0, len(members) - 1, _MOST_BUDGETS).round().astype(int)):
+            trials = members[position]
+            level, total = trials.arm.recipe.pipeline.levels[-1], trials.arm.recipe.queries.total
+            bias = trials.means.groups(level, BIAS, total, "size")
+            charts.append(
+                Bars(trials.name, bias, "published less true", f"true total of the {spaced(level)}")
+            )
+    caption = f"The mean error of {spaced(study.level)} totals, with its sign. Each chart has its own scale."
+    report.charts(caption, [chart for chart in charts if not chart.empty][:_MOST_SERIES])
+
+
+def _risk(report: Report, study: Study) -> None:
+    report.chapter(
+        "Risk against ε",
+        "A record is unique if no other in its smallest area has the same values. The guess uses only the "
+        "area's total and the shares of the area around it.",
+    )
+    sure = "% sure of a unique record"
+    rebuilt = key_of(study.level, "match_rate", breakdown=RECONSTRUCTION)
+    charts = [
+        _by_epsilon(study, "The best attack", attack_key(study.level, CERTAINTY), sure),
+        _by_epsilon(study, "A guess alone", attack_key(study.level, GUESSED), sure),
+        _by_epsilon(study, "Records rebuilt from margins", rebuilt, "% of all records"),
+    ]
+    report.charts("The true records would give 100%.", charts)
+
+
+def _by_epsilon(study: Study, title: str, key: Key, share_label: str = "") -> Lines:
+    """A chart of one score against ε. It is a share if it has a label, and otherwise an error."""
+    budgets = [each.arm.epsilon for each in study.ours]
+    step = (budgets[-1] / budgets[0]) ** (1 / _MOST_TICKS)
+    apart = budgets[:1]
+    for epsilon in budgets:
+        if epsilon > apart[-1] * step:
+            apart.append(epsilon)
+    ticks = {epsilon: figure(epsilon, digits=4) for epsilon in apart}
+    lines = _lines(_plotted(study), lambda each: each.arm.epsilon, key, in_percent=bool(share_label))
+    if share_label:
+        return Lines(title, lines, "ε", share_label, ticks, log="x", percent=True)
+    return Lines(title, lines, "ε", "mean error per area", ticks, log="xy")
+
+
+def _lines(
+    series: Mapping[str, Sequence[Trials]], place: Callable[[Trials], float], key: Key, in_percent: bool
+) -> list[Series]:
+    """Each series' means of one score. An error of zero is left out, as a logarithmic axis cannot show it."""
+    lines = []
+    for colour, (label, members) in enumerate(series.items()):
+        values = np.concatenate([each.at([key]) for each in members])
+        y, errors = mean_and_error(100 * values if in_percent else values)
+        x = np.array([place(each) for each in members])
+        kept = ~np.isnan(x + y) & (in_percent | (y > 0))
+        if kept.any():
+            bars = 2 * np.nan_to_num(errors[kept])
+            lines.append(Series(label, x[kept].tolist(), y[kept].tolist(), bars.tolist(), colour))
+    return lines
+
+
+def _plotted(study: Study) -> dict[str, list[Trials]]:
+    return dict(list(study.series.items())[:_MOST_SERIES])
+
+
+def _criteria(study: Study) -> list[str]:
+    return [f"{spaced(each.geography)}: {_title(study, each.query)}" for each in study.criteria]
+
+
+def _title(study: Study, query: str) -> str:
+    recipe = next(arm.recipe for arm in study.arms if query in arm.recipe.queries.axes)
+    return words.table_title(recipe.pipeline, recipe.queries.axes[query])
+
+
+def _all_met(trials: Trials) -> str:
+    return words.verdict(trials.meets_targets) if trials.targets else ""
+
+
+def _epsilon(arm: Arm) -> str:
+    """A tied variant's true loss includes that of the releases that it rests on."""
+    if not arm.statement:
+        return "none"
+    own = figure(arm.epsilon, digits=4)
+    combined = arm.statement.get("combined")
+    return f"{own} ({figure(combined['epsilon'], digits=4)} with ties)" if combined else own

@@ -1,7 +1,7 @@
 """From stored runs to means, Monte Carlo standard errors, paired differences and dominance."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,10 +13,11 @@ import pandas as pd
 from topdown.common.arrays import Floats
 from topdown.common.files import owner_only, replacing
 from topdown.common.scratch import lock
-from topdown.lab.evaluation.metrics import ALL, ERROR, Key, Score
-from topdown.lab.evaluation.targets import is_met, target_key
+from topdown.lab.evaluation.metrics import ERROR, Key, Score, Scores, key_of
+from topdown.lab.evaluation.targets import is_met, target_values
 from topdown.lab.experiments.arms import Arm
 from topdown.lab.experiments.file import Criterion
+from topdown.pipeline.model import Pipeline
 from topdown.pipeline.tables import Target
 
 FOLDER = ".runs"
@@ -56,6 +57,7 @@ def open_store(out: Path) -> Iterator[ScoreStore]:
 
 
 KEYS = ["geography", "query", "breakdown", "group", "metric"]
+_FIGURES = ["areas", "replicates", "mean", "std_error", "difference", "difference_std_error"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,19 +79,24 @@ class Trials:
             values[[rows[each.key] for each in run], column] = [each.value for each in run]
         return Trials(arm, rows, list(areas.values()), values)
 
+    @property
+    def name(self) -> str:
+        return self.arm.variant.name
+
     def at(self, keys: Sequence[Key]) -> Floats:
         """`(keys, seeds)`, with NaN for a key that this arm does not have."""
         rows = np.array([self.rows.get(key, -1) for key in keys], int)
         return np.where(rows[:, None] >= 0, self.values[rows], np.nan)
 
-    def mean(self, key: Key) -> float:
-        return float(mean_and_error(self.at([key]))[0][0])
+    @cached_property
+    def means(self) -> Scores:
+        means = mean_and_error(self.values)[0].tolist()
+        return Scores(Score(*key, self.areas[row], means[row]) for key, row in self.rows.items())
 
     @cached_property
     def targets(self) -> list[tuple[Target, float]]:
         """Each of its pipeline's targets, and the mean of its scores."""
-        targets = enumerate(self.arm.recipe.pipeline.targets)
-        return [(target, self.mean(target_key(position, target))) for position, target in targets]
+        return target_values(self.arm.recipe.pipeline, self.means)
 
     @property
     def meets_targets(self) -> bool | None:
@@ -98,7 +105,7 @@ class Trials:
         return all(verdicts) if verdicts else None
 
     def errors(self, criteria: Sequence[Criterion]) -> Floats:
-        return self.at([(each.geography, each.query, ALL, ALL, ERROR) for each in criteria])
+        return self.at([key_of(each.geography, ERROR, each.query) for each in criteria])
 
 
 def mean_and_error(values: Floats) -> tuple[Floats, Floats]:
@@ -110,67 +117,100 @@ def mean_and_error(values: Floats) -> tuple[Floats, Floats]:
         return means, np.sqrt(squares / (counts - 1) / counts)
 
 
-def reference_for(runs: Trials, finished: Sequence[Trials], series: str) -> Trials | None:
-    """The variant of the given series at the same budget of the grid, unless it failed."""
-    wanted = series, runs.arm.variant.budget
-    return next(
-        (each for each in finished if (each.arm.variant.series, each.arm.variant.budget) == wanted), None
-    )
+@dataclass(frozen=True, eq=False)
+class Study:
+    """All the arms, the trials of those that finished, and why the others failed, by their digests."""
 
+    arms: Sequence[Arm]
+    finished: Sequence[Trials]
+    failures: Mapping[str, str]
+    criteria: Sequence[Criterion]
+    seeds: Sequence[int]
 
-def describe(arm: Arm, first: Arm) -> dict[str, str | float]:
-    """The columns that name a variant. They are the same as for the first."""
-    variant = arm.variant
-    grid = {f"grid.{key}": variant.grid.get(key, "") for key in first.variant.grid}
-    budget = {"epsilon": arm.epsilon, "delta": arm.delta, "rho": arm.rho}
-    return {"variant": variant.name, "series": variant.series, **grid, **budget}
+    @property
+    def pipeline(self) -> Pipeline:
+        return self.arms[0].recipe.pipeline
 
+    @property
+    def level(self) -> str:
+        """That of the smallest areas."""
+        return self.pipeline.levels[-1]
 
-def results_table(arms: Sequence[Arm], finished: Sequence[Trials]) -> pd.DataFrame:
-    """A row for each finished variant and figure. Differences are from the first series, seed by seed."""
-    figures = ["areas", "replicates", "mean", "std_error", "difference", "difference_std_error"]
-    columns, parts = [*describe(arms[0], arms[0]), *KEYS, *figures], []
-    for runs in finished:
-        reference = reference_for(runs, finished, arms[0].variant.series)
-        paired = runs.values - (reference.at(list(runs.rows)) if reference else np.nan)
-        replicates = np.count_nonzero(~np.isnan(runs.values), axis=1)
-        values = [
-            *describe(runs.arm, arms[0]).values(),
-            *zip(*runs.rows, strict=True),
-            runs.areas,
-            replicates,
-        ]
-        values += [*mean_and_error(runs.values), *mean_and_error(paired)]
-        parts.append(pd.DataFrame(dict(zip(columns, values, strict=True))))
-    return pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(columns=columns)
+    @cached_property
+    def geographies(self) -> list[str]:
+        return list(dict.fromkeys(name for arm in self.arms for name in arm.recipe.pipeline.geographies))
 
+    @cached_property
+    def ours(self) -> list[Trials]:
+        """The variants of topdown, in order of ε."""
+        return sorted(
+            (each for each in self.finished if each.arm.statement), key=lambda each: each.arm.epsilon
+        )
 
-def variants_table(
-    arms: Sequence[Arm], finished: Sequence[Trials], failures: dict[str, str], criteria: Sequence[Criterion]
-) -> pd.DataFrame:
-    """A row for each variant: whether it failed, meets its pipeline's targets, or is dominated."""
-    meets = {runs.arm: runs.meets_targets for runs in finished}
-    beaten = dict(_dominated(finished, criteria))
-    rows = [
-        {
-            **describe(arm, arms[0]),
-            "meets_targets": meets.get(arm),
-            "dominated_by": beaten.get(arm, ""),
-            "failure": failures.get(arm.digest, ""),
-        }
-        for arm in arms
-    ]
-    return pd.DataFrame(rows).astype({"meets_targets": "boolean"})
+    @cached_property
+    def others(self) -> list[Trials]:
+        return [each for each in self.finished if not each.arm.statement]
 
+    @cached_property
+    def series(self) -> dict[str, list[Trials]]:
+        """The variants of topdown that differ only in their budget. The series are in the file's order."""
+        names = dict.fromkeys(each.arm.variant.series for each in self.finished if each.arm.statement)
+        return {name: [each for each in self.ours if each.arm.variant.series == name] for name in names}
 
-def _dominated(finished: Sequence[Trials], criteria: Sequence[Criterion]) -> Iterator[tuple[Arm, str]]:
-    """Each dominated arm, and the name of the cheapest that dominates it. Other methods are not ranked."""
-    errors = {runs.arm: runs.errors(criteria) for runs in finished if runs.arm.statement}
-    cheapest = sorted(errors, key=lambda arm: (arm.epsilon, np.nansum(errors[arm])))
-    for arm, own in errors.items():
-        better = next((other for other in cheapest if dominates(other, errors[other], arm, own)), None)
-        if better:
-            yield arm, better.variant.name
+    @cached_property
+    def featured(self) -> Trials:
+        """The cheapest variant that meets the targets, or else the first series at its largest budget."""
+        meeting = [each for each in self.ours if each.meets_targets]
+        return meeting[0] if meeting else next(iter(self.series.values()))[-1]
+
+    @cached_property
+    def dominated(self) -> dict[Arm, str]:
+        """Each dominated arm, and the name of the cheapest that dominates it. Other methods are not ranked."""
+        errors = {each.arm: each.errors(self.criteria) for each in self.ours}
+        cheapest = sorted(errors, key=lambda arm: (arm.epsilon, np.nansum(errors[arm])))
+        names = {}
+        for arm, own in errors.items():
+            if better := next(
+                (other for other in cheapest if dominates(other, errors[other], arm, own)), None
+            ):
+                names[arm] = better.variant.name
+        return names
+
+    def reference(self, trials: Trials) -> Trials | None:
+        """The variant of the first series at the same budget of the grid, unless it failed."""
+        first = self.series.get(self.arms[0].variant.series, [])
+        return next((each for each in first if each.arm.variant.budget == trials.arm.variant.budget), None)
+
+    def results(self) -> pd.DataFrame:
+        """A row for each finished variant and score. Differences are from the first series, seed by seed."""
+        parts = []
+        for each in self.finished:
+            reference = self.reference(each)
+            paired = each.values - (reference.at(list(each.rows)) if reference else np.nan)
+            keys = zip(*each.rows, strict=True)
+            replicates = np.count_nonzero(~np.isnan(each.values), axis=1)
+            figures = each.areas, replicates, *mean_and_error(each.values), *mean_and_error(paired)
+            columns = dict(zip([*KEYS, *_FIGURES], [*keys, *figures], strict=True))
+            parts.append(pd.DataFrame({**self._describe(each.arm), **columns}))
+        if not parts:
+            return pd.DataFrame(columns=[*self._describe(self.arms[0]), *KEYS, *_FIGURES])
+        return pd.concat(parts, ignore_index=True)
+
+    def variants(self) -> pd.DataFrame:
+        """A row for each variant: whether it failed, meets its pipeline's targets, or is dominated."""
+        meets = {each.arm: each.meets_targets for each in self.finished}
+        return pd.DataFrame(map(self._describe, self.arms)).assign(
+            meets_targets=pd.array([meets.get(arm) for arm in self.arms], "boolean"),
+            dominated_by=[self.dominated.get(arm, "") for arm in self.arms],
+            failure=[self.failures.get(arm.digest, "") for arm in self.arms],
+        )
+
+    def _describe(self, arm: Arm) -> dict[str, str | float]:
+        """The columns that name a variant. Another method has no place in the grid, and leaves those empty."""
+        variant = arm.variant
+        grid = {f"grid.{key}": variant.grid.get(key, "") for key in self.arms[0].variant.grid}
+        budget = {"epsilon": arm.epsilon, "delta": arm.delta, "rho": arm.rho}
+        return {"variant": variant.name, "series": variant.series, **grid, **budget}
 
 
 def dominates(first: Arm, first_errors: Floats, second: Arm, second_errors: Floats) -> bool:
@@ -183,4 +223,6 @@ def dominates(first: Arm, first_errors: Floats, second: Arm, second_errors: Floa
     either = ~(np.isnan(first_errors) & np.isnan(second_errors)).all(axis=1)
     gains, errors = mean_and_error((second_errors - first_errors)[either])
     cheaper = first.epsilon < second.epsilon or first.delta < second.delta
-    return bool(len(gains) and (gains >= 0).all() and (cheaper or (gains > 2 * np.nan_to_num(errors)).any()))
+    no_worse = len(gains) > 0 and (gains >= 0).all()
+    clearly_better = (gains > 2 * np.nan_to_num(errors)).any()
+    return bool(no_worse and (cheaper or clearly_better))

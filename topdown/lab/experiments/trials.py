@@ -14,19 +14,23 @@ from topdown.common.arrays import Bools, Counts, Ints
 from topdown.common.errors import CheckError, UserError
 from topdown.engine.simulation import Simulator
 from topdown.geography.tree import Geography
-from topdown.lab.audits.reconstruction import match_rates
-from topdown.lab.evaluation import risk
-from topdown.lab.evaluation.attack import Attack, Resolution
+from topdown.lab.evaluation.attack import Attack, Resolution, match_rates
 from topdown.lab.evaluation.comparison import (
     Comparison,
     ProtectedTables,
     Records,
-    Table,
     membership,
     row_sums,
 )
 from topdown.lab.evaluation.metrics import ALL, Axes, Queries, Score, score
-from topdown.lab.evaluation.risk import attack_key, attack_rows, certainty
+from topdown.lab.evaluation.risk import (
+    attack_key,
+    attack_rows,
+    between_overlays,
+    between_siblings,
+    certainty,
+    differences,
+)
 from topdown.lab.evaluation.targets import target_rows
 from topdown.lab.experiments.file import Reconstruction
 from topdown.lab.experiments.methods import Swapping
@@ -42,7 +46,8 @@ def flaw_rows(pipeline: Pipeline, publication: ProtectedTables, queries: Queries
     inhabited areas' tables that do not add up."""
     below = dict(zip(pipeline.levels, [*pipeline.levels[1:], None], strict=True))
     for name in pipeline.geographies:
-        parts, published = below.get(name, pipeline.levels[-1]), queries.published(name).values()
+        parts = below.get(name, pipeline.levels[-1])
+        published = queries.published(name).values()
         tables = [publication.table(name, axes) for axes in published]
         if inhabited := int(np.count_nonzero(tables[0].sizes)):
             withheld = sum(int(_withheld(publication, table).sum()) for table in tables)
@@ -75,12 +80,13 @@ def _withheld(publication: ProtectedTables, table: Comparison) -> Ints:
     """How many of each area's non-zero counts are withheld."""
     if not publication.withheld:
         return np.zeros_like(table.sizes)
-    shown = row_sums(table.published, np.isin(table.published.data, publication.withheld, invert=True) * 1)
+    shown = row_sums(
+        table.published, np.isin(table.published.data, publication.withheld, invert=True).astype(np.int64)
+    )
     return np.diff(table.true.indptr) - shown
 
 
 RECONSTRUCTION, DIFFERENCING, MOVED = "reconstruction", "differencing_certainty", "moved_share"
-SLIVERS = ("overlays", "siblings")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -148,12 +154,15 @@ def _scores(data: Data, recipe: Recipe, seed: int) -> Iterator[Score]:
 
 def _topdown(data: Data, recipe: Recipe, attack: Attack, seed: int) -> tuple[ProtectedTables, list[Score]]:
     """A release holds its noisy measurements too, so a thorough attacker also fits them with a prior."""
-    pipeline, rows = recipe.pipeline, []
+    pipeline = recipe.pipeline
+    rows = []
     published = _simulate(data, recipe, pipeline.postprocess.estimator, seed)
     guesses = [attack.as_published(published)]
     if recipe.reconstruction:
         rows = list(_audited(data, recipe, recipe.reconstruction, published, seed))
-        guesses += [attack.rebuilt(published), *_refitted(data, recipe, attack, seed)]
+        guesses.append(attack.rebuilt(published))
+        if pipeline.postprocess.estimator != "bayes":
+            guesses.append(attack.as_published(_simulate(data, recipe, "bayes", seed)))
     rows += attack_rows(attack, data.truth, guesses, attack.baseline(published))
     return Records.of(pipeline.cells, data.geography, data.truth, published), rows
 
@@ -165,11 +174,6 @@ def _audited(
     attack = Attack.of(Resolution.of(recipe.pipeline, asked.margins), data.geography, seed, asked.areas)
     for name, rate in match_rates(attack, data.truth, published).items():
         yield Score(recipe.pipeline.levels[-1], "", RECONSTRUCTION, ALL, name, len(attack.areas), rate)
-
-
-def _refitted(data: Data, recipe: Recipe, attack: Attack, seed: int) -> Iterator[Table]:
-    if recipe.pipeline.postprocess.estimator != "bayes":
-        yield attack.as_published(_simulate(data, recipe, "bayes", seed))
 
 
 def _simulate(data: Data, recipe: Recipe, estimator: str, seed: int) -> Counts:
@@ -186,7 +190,8 @@ def _other_method(
     data: Data, recipe: Recipe, attack: Attack, seed: int
 ) -> tuple[ProtectedTables, list[Score]]:
     """The attacker has the tables that topdown measures in the smallest areas, as that method shows them."""
-    schema, level, rows = recipe.pipeline.cells, recipe.pipeline.levels[-1], []
+    schema, level = recipe.pipeline.cells, recipe.pipeline.levels[-1]
+    rows = []
     publication: ProtectedTables
     if isinstance(recipe.method, Swapping):
         swapped, moved = recipe.method.swap(schema, data.geography, data.truth, seed)
@@ -203,11 +208,11 @@ def _other_method(
 
 def _differencing(recipe: Recipe, publication: ProtectedTables, attack: Attack) -> Iterator[Score]:
     geography, level = publication.geography, recipe.pipeline.levels[-1]
-    kinds = (
-        list(risk.between_overlays(geography, recipe.pipeline.geography.overlays)),
-        list(risk.between_siblings(geography, attack.areas)),
-    )
-    for group, slivers in zip(SLIVERS, kinds, strict=True):
+    kinds = {
+        "overlays": list(between_overlays(geography, recipe.pipeline.geography.overlays)),
+        "siblings": list(between_siblings(geography, attack.areas)),
+    }
+    for group, slivers in kinds.items():
         count = sum(each.wholes.shape[0] for each in slivers)
-        clues = risk.differences(publication, recipe.queries, slivers)
+        clues = differences(publication, recipe.queries, slivers)
         yield Score(*attack_key(level, DIFFERENCING, group), count, certainty(clues))

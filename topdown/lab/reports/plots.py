@@ -13,7 +13,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
-from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator, NullLocator
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from topdown.common.arrays import Floats
 from topdown.lab.reports.words import number
@@ -63,8 +63,13 @@ class Lines:
     ticks: Mapping[float, str] = field(default_factory=dict)
     rules: Mapping[str, float] = field(default_factory=dict)
     log: str = ""
-    y_range: tuple[float, float] | None = None
+    percent: bool = False
+    """Whether the y axis runs from 0 to 100, with room for a marker at either end."""
     height: float = 2.5
+
+    @property
+    def empty(self) -> bool:
+        return not self.series
 
     def plot(self, axes: Axes) -> None:
         for each in self.series:
@@ -78,7 +83,7 @@ class Lines:
                 axes.vlines(each.x, low, high, colour, linewidth=0.9)
         for label, height in self.rules.items():
             axes.axhline(height, color="#444", linewidth=0.9, linestyle="--", label=_key(label))
-        axes.set(xscale=self._scale("x"), yscale=self._scale("y"), ylim=self.y_range)
+        axes.set(xscale=self._scale("x"), yscale=self._scale("y"), ylim=(-4, 104) if self.percent else None)
         _number(axes.xaxis, self.x_label)
         _number(axes.yaxis, self.y_label)
         if self.ticks:
@@ -99,6 +104,10 @@ class Bars:
     y_label: str = ""
 
     @property
+    def empty(self) -> bool:
+        return not any(self.values.values())
+
+    @property
     def height(self) -> float:
         return 0.9 + 0.24 * max(len(self.values), 3)
 
@@ -108,7 +117,9 @@ class Bars:
         axes.bar_label(bars, [number(each, signed=min(lengths) < 0) for each in lengths], padding=2)
         low, high = min(0, *lengths), max(0, *lengths)
         room = 0.4 * (high - low or 1)  # For the figures at the ends.
-        axes.set(xlim=(low - room * (low < 0), high + room), xticks=[], xlabel=_wrapped(self.x_label, 30))
+        axes.set(
+            xlim=(low - room if low < 0 else 0, high + room), xticks=[], xlabel=_wrapped(self.x_label, 30)
+        )
         axes.set_yticks(places, [_wrapped(label, 20, 1) for label in self.values])
         axes.set_ylabel(self.y_label)
         axes.invert_yaxis()
@@ -131,17 +142,21 @@ class Map:
     land: Floats
     height: float = 3.7
 
+    @property
+    def empty(self) -> bool:
+        return len(self.values) < 2 or not self.values.any()
+
     def plot(self, axes: Axes) -> None:
         sizes = np.abs(self.values)
         order = np.argsort(sizes)  # The largest errors are drawn last, and so stay in sight.
         # A few extreme areas would wash out all the others.
         most = max(float(np.quantile(sizes, 0.99, method="higher")), 1.0)
-        many = len(order) > 1000
+        many = len(order) > 1000  # As shapes, so many dots would make the page large and slow.
         axes.scatter(self.land[:, 0], self.land[:, 1], 14, "#dde2e8", linewidths=0, rasterized=True)
         dots = axes.scatter(
             self.x[order],
             self.y[order],
-            float(np.clip(7000 / len(order), 1, 60)),
+            float(np.clip(7000 / len(order), 1, 60)),  # The dots share a fixed area of ink.
             self.values[order],
             cmap="PuOr_r",
             vmin=-most,
@@ -195,10 +210,8 @@ def _number(axis: Axis, label: str) -> None:
     axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     if axis.get_scale() == "log":
         label += " (log scale)"
-        if high > 5 * low:
-            steps = (1, 2, 5) if high < 150 * low else (1,)
-            powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)))
-            axis.set_major_locator(FixedLocator([step * 10.0**power for power in powers for step in steps]))
+        if high > 5 * low:  # A narrower range has too few powers of ten to read it by.
+            axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 150 * low else (1,), numticks=20))
     axis.set_minor_locator(NullLocator())
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{round(value, 9) + 0:,.7g}"))
     axis.set_label_text(_wrapped(label, 46 if axis is axis.axes.xaxis else 34))

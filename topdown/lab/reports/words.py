@@ -1,13 +1,21 @@
-"""Figures and budgets in words that a reader who is no methodologist can follow."""
+"""Figures, names and budgets in words that a reader who is no methodologist can follow."""
 
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 
+from topdown.pipeline.fields import Where
+from topdown.pipeline.model import Pipeline
+from topdown.pipeline.targets import Target
 from topdown.privacy.accounting import figure
 from topdown.privacy.statement import Statement
 from topdown.release.wording import invariants
 
 MET, MISSED = "met", "missed"
+TABLE_ERROR = "An area's error in a table is the sum of its figures' errors, whatever their signs."
+SIZE_BIAS = "Counts cannot be negative, so noise tends to move people from large areas into small ones."
+_MOST_NAMED = 3
+"""A full table of more attributes than this is not named by them."""
 _LONGEST_EPSILON = 27
 """Past this, e to that power has more than twelve digits, and is given as a power of ten."""
 
@@ -18,10 +26,9 @@ def number(value: float, signed: bool = False, figures: int = 3) -> str:
         return "n/a"
     if abs(value) < 0.0005:
         return "0"
-    decimals = (
-        0 if value == round(value) else min(3, max(0, figures - 1 - math.floor(math.log10(abs(value)))))
-    )
-    return f"{value:{'+' * signed},.{decimals}f}".replace("-", "−")
+    whole_digits = math.floor(math.log10(abs(value))) + 1
+    decimals = 0 if value == round(value) else min(3, max(0, figures - whole_digits))
+    return f"{value:{'+' if signed else ''},.{decimals}f}".replace("-", "−")
 
 
 def percent(share: float) -> str:
@@ -38,11 +45,63 @@ def listed(names: Sequence[str]) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def verdict(met: bool | None) -> str:
     return "covers no area" if met is None else MET if met else MISSED
+
+
+def spaced(name: str) -> str:
+    """A name from the pipeline as it would be spoken: "block group" for block_group."""
+    return re.sub(r"(?<=\w)_(?=\w)", " ", name)
+
+
+def table_title(pipeline: Pipeline, axes: Sequence[str]) -> str:
+    """The title of the declared table that has these axes, or else what they cross, as in "age by sex".
+
+    A query's own name is not used, because it may be one that we made up.
+    """
+    if not axes:
+        return "total"
+    for table in pipeline.tables.values():
+        if table.title and not table.where and set(table.by) == set(axes):
+            return table.title
+    if len(axes) > _MOST_NAMED and set(axes) == set(pipeline.attributes):
+        return "all attributes crossed"
+    return " by ".join(map(spaced, axes))
+
+
+def labelled(pipeline: Pipeline, where: Where | None) -> Where:
+    """Conditions with labels in the place of their values, to be shown."""
+    conditions: Where = {}
+    for name, values in (where or {}).items():
+        labels = pipeline.labels_of(name)
+        conditions[spaced(name)] = tuple(labels[k] for k in pipeline.cells.axis(name).positions(values))
+    return conditions
+
+
+def target(pipeline: Pipeline, target: Target) -> str:
+    """A target's own words, with titles and labels in them."""
+    table = pipeline.tables.get(target.name)
+    if table and (target.table or target.name not in pipeline.queries):
+        title = table.title or spaced(target.name)
+    else:
+        title = table_title(pipeline, pipeline.queries.get(target.name, ()))
+    names = {"geography": spaced(target.geography), "query": title, "where": labelled(pipeline, target.where)}
+    return str(target.model_copy(update=names))
+
+
+def accuracy(errors: Mapping[str, float]) -> str:
+    """From the mean error of the total in each level and overlay."""
+    sentences = []
+    if exact := [spaced(name) for name, error in errors.items() if error == 0]:
+        sentences.append(f"The totals are exact in every {listed(exact)}.")
+    if off := [
+        f"{number(error, figures=2)} per {spaced(name)}" for name, error in errors.items() if error > 0
+    ]:
+        sentences.append(f"On average, the total is off by {listed(off)}.")
+    return " ".join(sentences)
 
 
 def odds(terms: Statement) -> str:
@@ -58,25 +117,14 @@ def odds(terms: Statement) -> str:
         else "so large a bound does not by itself rule out near certainty"
     )
     allowance = f", with an allowance of δ = {figure(delta)} on any probability" if delta else ""
-    exact = invariants(terms) + ["each respondent's area"] * (terms["neighbours"] == "local")
-    together = " with the releases that it rests on" * ("combined" in terms)
+    exact = [spaced(each) for each in invariants(terms)]
+    if terms["neighbours"] == "local":
+        exact.append("each respondent's area")
+    together = " with the releases that it rests on" if "combined" in terms else ""
     outside = f" Published exactly, and so outside that promise: {listed(exact)}." if exact else ""
     return (
         f"At ε = {figure(epsilon, digits=4)}{together}, what one {unit} answered can move an attacker's odds "
         f"about that {unit} by a factor of at most {_exponential(epsilon)}{allowance}: {effect}.{outside}"
-    )
-
-
-def attack(level: str, attributes: Sequence[str], unique: float, sure: float, guessed: float) -> str:
-    """The certainty about so many `unique` records that the attack gave, and that a guess alone does."""
-    if math.isnan(sure):
-        return f"No record in the attack's sample is the only one of its kind in its {level}."
-    kind = listed(attributes) or "area alone"
-    return (
-        f"Take a record that is the only one of its kind in its {level}, going by {kind}. Somebody who saw "
-        f"the true records would be 100% sure of that. Over {counted(round(unique), 'such record')}, our "
-        f"attack on these tables was {percent(sure)} sure on average, and a guess from the surrounding area "
-        f"alone was {percent(guessed)} sure. Another attack may do better."
     )
 
 
