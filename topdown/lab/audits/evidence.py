@@ -66,7 +66,7 @@ def _least_chance(successes: Ints, trials: int, risk: float) -> Floats:
 
 
 def scores(claimed: Claimed, first: Ints, second: Ints) -> dict[str, NDArray[Any]]:
-    """Each attack's scores `(2, trials)`, from two runs' answers to a query `(inputs, trials, areas, entries)`.
+    """Each attack's scores `(2, trials)`, from two runs' answers `(inputs, trials, areas, entries)`.
 
     Comparing the runs gives half as many independent trials.
     """

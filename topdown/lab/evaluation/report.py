@@ -161,7 +161,8 @@ def _promise(release: Release | None) -> str:
         return str(terms["void"])
     if release.private:
         return words.odds(terms)
-    return f"This release was seeded, so it protects nobody. Without the seed, this would hold. {words.odds(terms)}"
+    seeded = "This release was seeded, so it protects nobody. Without the seed, this would hold."
+    return f"{seeded} {words.odds(terms)}"
 
 
 def _overview(found: Findings) -> TextTable:

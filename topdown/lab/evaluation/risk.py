@@ -91,9 +91,10 @@ def attack_sentence(scores: Scores, level: str, attributes: Sequence[str]) -> st
         return f"No record in the attack's sample is the only one of its kind in its {spaced(level)}."
     kind = listed([spaced(name) for name in attributes]) or "area alone"
     return (
-        f"Take a record that is the only one of its kind in its {spaced(level)}, going by {kind}. Somebody who "
-        f"saw the true records would be 100% sure of that. Over {counted(round(unique), 'such record')}, our "
-        f"attack on these tables was {percent(sure)} sure on average, and a guess from the surrounding area "
+        f"Take a record that is the only one of its kind in its {spaced(level)}, going by {kind}. "
+        "Somebody who saw the true records would be 100% sure of that. "
+        f"Over {counted(round(unique), 'such record')}, our attack on these tables was {percent(sure)} sure "
+        "on average, and a guess from the surrounding area "
         f"alone was {percent(guessed)} sure. Another attack may do better."
     )
 

@@ -165,7 +165,7 @@ class Study:
 
     @cached_property
     def dominated(self) -> dict[Arm, str]:
-        """Each dominated arm, and the name of the cheapest that dominates it. Other methods are not ranked."""
+        """Each dominated arm, and the cheapest that dominates it. Other methods are not ranked."""
         errors = {each.arm: each.errors(self.criteria) for each in self.ours}
         cheapest = sorted(errors, key=lambda arm: (arm.epsilon, np.nansum(errors[arm])))
         names = {}
@@ -206,7 +206,7 @@ class Study:
         )
 
     def _describe(self, arm: Arm) -> dict[str, str | float]:
-        """The columns that name a variant. Another method has no place in the grid, and leaves those empty."""
+        """The columns that name a variant. Another method leaves those of the grid empty."""
         variant = arm.variant
         grid = {f"grid.{key}": variant.grid.get(key, "") for key in self.arms[0].variant.grid}
         budget = {"epsilon": arm.epsilon, "delta": arm.delta, "rho": arm.rho}

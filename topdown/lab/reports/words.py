@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from topdown.pipeline.fields import Where
 from topdown.pipeline.model import Pipeline
-from topdown.pipeline.targets import Target
+from topdown.pipeline.tables import Target
 from topdown.privacy.accounting import figure
 from topdown.privacy.statement import Statement
 from topdown.release.wording import invariants
