@@ -12,8 +12,8 @@ import pyarrow as pa
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from topdown.common import terminal
-from topdown.common.display import Displayed
 from topdown.common.errors import UserError
+from topdown.common.terminal import Displayed
 from topdown.lab.reports import plots
 from topdown.lab.reports.words import MET, MISSED, listed
 from topdown.publish.exports.files import write_rows
