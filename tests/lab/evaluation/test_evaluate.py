@@ -93,6 +93,8 @@ def test_labels_stay_text(release, tmp_path, no_plots):
     queries = {label: ["age"] for label in HOSTILE}
     areas = FRAMES["geography"].assign(**dict.fromkeys(HOSTILE[:3], FRAMES["geography"]["town"]))
     changes = {"queries": {"total": [], **queries}, "geography.overlays": HOSTILE[:3]}
+    changes["tables"] = {f"T{k}": {"by": ["age"], "title": label} for k, label in enumerate(HOSTILE)}
+    changes["targets"] = [{"geography": "block", "table": name, "error": 1} for name in changes["tables"]]
     evaluate(SETTINGS, release, tmp_path, overrides=changes, input=FRAMES["input"], geography=areas)
     report = Report(tmp_path / "report.html")
     assert report.self_contained and all(label in report.text for label in HOSTILE)

@@ -214,4 +214,4 @@ def test_every_method_and_the_evaluation_cope_with_a_bare_pipeline(tmp_path, mon
     result = experiment(file, tmp_path / "tried", workers=1, **frames)
     assert not result.failures and "nan" not in Report(tmp_path / "tried" / "report.html").text.split()
     same = evaluate(settings, out=tmp_path / "same", protected=frames["input"], overrides=changes, **frames)
-    assert not same.areas["error"].any() and "exact in every" in str(same)
+    assert not same.areas["error"].any() and "in every block" in str(same) and "off by" not in str(same)

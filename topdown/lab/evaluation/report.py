@@ -20,6 +20,7 @@ from topdown.lab.evaluation.metrics import (
     WORST_ENTRY,
     Queries,
     Scores,
+    key_of,
 )
 from topdown.lab.evaluation.risk import attack_sentence
 from topdown.lab.evaluation.sums import CAP, LEFT_OUT, LEFT_OUT_SHARE, SUM
@@ -124,17 +125,31 @@ def _left_out(found: Findings) -> str:
     )
 
 
+def accuracy_sentences(scores: Scores, pipeline: Pipeline, total: str) -> str:
+    """The mean error of the query `total` in each geography. A level of one area is the whole population."""
+    exact, off = [], []
+    for name in pipeline.geographies:
+        key = key_of(name, ERROR, total)
+        whole = name in pipeline.levels and scores.areas.get(key) == 1
+        if scores.at(key) == 0:
+            exact.append("overall" if whole else f"in every {spaced(name)}")
+        elif key in scores.areas:
+            off.append(f"{number(scores.at(key), figures=2)} {'overall' if whole else f'per {spaced(name)}'}")
+    sentences = []
+    for start, places in ("The total is exact", exact), ("On average, the total is off by", off):
+        if places:
+            sentences.append(f"{start} {listed(list(dict.fromkeys(places)))}.")
+    return " ".join(sentences)
+
+
 def _accuracy(found: Findings) -> str:
-    errors = {name: found.scores.value(name, ERROR, found.queries.total) for name in found.geographies}
-    if not any(errors.values()):
-        return words.accuracy(errors)
+    text = accuracy_sentences(found.scores, found.pipeline, found.queries.total)
+    if not found.areas["error"].any():
+        return text
     worst = _worst_areas(found.areas, 1).sort_values("error", key=abs).iloc[-1]
     alone = worst["geography"] == worst["label"]  # A lone top area is named for its level.
-    area = spaced(worst["geography"]) if alone else f"{spaced(worst['geography'])} {worst['label']}"
-    return (
-        f"{words.accuracy(errors)} "
-        f"Furthest off is {area}, published as {worst['published']:,} for a true {worst['true']:,}."
-    )
+    area = "the overall total" if alone else f"{spaced(worst['geography'])} {worst['label']}"
+    return f"{text} Furthest off is {area}, published as {worst['published']:,} for a true {worst['true']:,}."
 
 
 def _verdict(found: Findings) -> str:

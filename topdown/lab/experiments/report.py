@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from topdown.lab.evaluation.metrics import BIAS, ERROR, QUERY_ERROR, WORST_ENTRY, Key, key_of
+from topdown.lab.evaluation.report import accuracy_sentences
 from topdown.lab.evaluation.risk import (
     ATTACK,
     CERTAINTY,
@@ -54,12 +55,10 @@ def _summary(study: Study) -> dict[str, str]:
         return summary
     featured, recipe = study.featured, study.featured.arm.recipe
     assert featured.arm.statement is not None
-    errors = {
-        name: featured.means.value(name, ERROR, recipe.queries.total) for name in recipe.pipeline.geographies
-    }
+    accuracy = accuracy_sentences(featured.means, recipe.pipeline, recipe.queries.total)
     summary |= {
         "Targets": _verdict(study),
-        "How accurate it is": f"What follows is about “{featured.name}”. {words.accuracy(errors)}",
+        "How accurate it is": f"What follows is about “{featured.name}”. {accuracy}",
         "What is promised": words.odds(featured.arm.statement),
         "What an attack found": attack_sentence(featured.means, study.level, recipe.resolution.attributes),
     }

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from topdown.pipeline.fields import Where
 from topdown.pipeline.model import Pipeline
@@ -90,18 +90,6 @@ def target(pipeline: Pipeline, target: Target) -> str:
         title = table_title(pipeline, pipeline.queries.get(target.name, ()))
     names = {"geography": spaced(target.geography), "query": title, "where": labelled(pipeline, target.where)}
     return str(target.model_copy(update=names))
-
-
-def accuracy(errors: Mapping[str, float]) -> str:
-    """From the mean error of the total in each level and overlay."""
-    sentences = []
-    if exact := [spaced(name) for name, error in errors.items() if error == 0]:
-        sentences.append(f"The totals are exact in every {listed(exact)}.")
-    if off := [
-        f"{number(error, figures=2)} per {spaced(name)}" for name, error in errors.items() if error > 0
-    ]:
-        sentences.append(f"On average, the total is off by {listed(off)}.")
-    return " ".join(sentences)
 
 
 def odds(terms: Statement) -> str:
