@@ -6,6 +6,7 @@ import scipy.linalg
 from worlds import make_world, random_split, random_where
 
 from topdown.common.errors import UserError
+from topdown.pipeline.moments import variance_of
 
 
 class Dense:
@@ -19,7 +20,7 @@ class Dense:
             members = self.geography.ancestors(depth)
             for query in self.design.budget.levels[depth]:
                 rows.append(self.sums(members, query.margin))
-                variance = query.noise.variance if noise is None else noise(depth, query.name)
+                variance = variance_of(query.noise) if noise is None else noise(depth, query.name)
                 weights.append(np.full(len(rows[-1]), variance**-0.5))
             for name in world.settings["invariants"].get(level, ()):
                 exact.append(self.sums(members, self.margin(name)))

@@ -13,6 +13,7 @@ import topdown
 from topdown.common.files import hash_file
 from topdown.engine.observing import observe
 from topdown.inputs.reports import randomise
+from topdown.pipeline.moments import variance_of
 
 mechanisms = pytest.mark.parametrize("mechanism", ["randomised-response", "rappor"])
 
@@ -66,7 +67,7 @@ def test_debiased_counts_are_unbiased_with_the_stated_variance(mechanism):
         answers = simulator.measured(seed).answers(batch)
         values = observe(simulator.design, simulator.batched.areas(batch), answers).values
         errors.append(values - world.truth.reshape(values.shape))
-    variances = totals[totals > 0, None] * simulator.design.budget.response.variance
+    variances = totals[totals > 0, None] * variance_of(simulator.design.budget.response)
     scores = np.array(errors)[:, totals > 0] / np.sqrt(variances)
     assert np.abs(scores.mean(axis=0)).max() < 5 / np.sqrt(400)
     assert (scores**2).mean() == pytest.approx(1, rel=0.04)

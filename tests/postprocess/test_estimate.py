@@ -6,6 +6,7 @@ from scipy.linalg import null_space
 from worlds import make_world, random_split
 
 from topdown.engine import steps
+from topdown.pipeline.moments import variance_of
 
 
 def dense_solution(world, simulator, measured):
@@ -20,8 +21,8 @@ def dense_solution(world, simulator, measured):
         for area, answers in enumerate(measured.answers(batch), batch.start):
             for query in design.budget.levels[batch.depth]:
                 own, answers = np.split(answers, [query.margin.size])
-                weighted.append(matrix(batch.depth, area, query.margin) / query.noise.variance**0.5)
-                targets.append(own / query.noise.variance**0.5)
+                weighted.append(matrix(batch.depth, area, query.margin) / variance_of(query.noise) ** 0.5)
+                targets.append(own / variance_of(query.noise) ** 0.5)
             exact += [
                 matrix(batch.depth, area, margin) for margin in design.rules.invariants[batch.depth].values()
             ]

@@ -5,6 +5,7 @@ import pytest
 from scipy.optimize import minimize
 from worlds import make_world, random_split
 
+from topdown.pipeline.moments import variance_of
 from topdown.postprocess.fit import native, reference
 
 
@@ -47,7 +48,7 @@ def test_cvxpy_minimises_the_weighted_error_of_the_measurements(monkeypatch):
     present = np.flatnonzero(world.dense(simulator.run(1))[-children:].sum(axis=0))
     queries = simulator.design.budget.levels[-1]
     matrix = np.vstack([np.eye(query.margin.size)[query.margin.index[present]].T for query in queries])
-    weights = np.concatenate([np.full(query.margin.size, 1 / query.noise.variance) for query in queries])
+    weights = np.concatenate([np.full(query.margin.size, 1 / variance_of(query.noise)) for query in queries])
     best = minimize(
         lambda x: weights @ ((matrix @ x.reshape(cells, children) - answers.T) ** 2).sum(axis=1),
         np.repeat(region.parent / children, children),

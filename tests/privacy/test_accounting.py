@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sampling import real
 
-from topdown.privacy import accounting
 from topdown.privacy.accounting import epsilon_for, rho_for, round_up
+from topdown.release import spending
 
 DELTA = Fraction(1, 10**10)
 BUDGETS = st.builds(lambda x, power: x * Fraction(10) ** power, st.fractions(1, 10), st.integers(-9, 12))
@@ -93,9 +93,9 @@ def test_compositions_of_mixed_releases_agree_with_opendp():
     each = [1, 1 / 3, *(opendp_epsilon([], [rho], DELTA / 4) for rho in rhos)]
     advanced = sum(e * math.tanh(e / 2) for e in each) + math.hypot(*each) * math.sqrt(2 * math.log(2e10))
     for compose, expected in [
-        (accounting.basic_composition, basic),
-        (accounting.advanced_composition, advanced),
-        (accounting.renyi_composition, opendp_epsilon(epsilons, rhos, DELTA)),
+        (spending.basic_composition, basic),
+        (spending.advanced_composition, advanced),
+        (spending.renyi_composition, opendp_epsilon(epsilons, rhos, DELTA)),
     ]:
         assert float(compose(epsilons, rhos, DELTA)) == pytest.approx(expected, rel=1e-9)
         assert compose([], [], DELTA) == 0
@@ -112,7 +112,7 @@ def test_many_small_releases_compose_no_better_than_randomised_response_does():
         ]
         return sum(p * max(0, -math.expm1(epsilon - (2 * k - times) * each)) for k, p in enumerate(chances))
 
-    renyi = accounting.renyi_composition([each] * times, [], DELTA)
-    advanced = accounting.advanced_composition([each] * times, [], DELTA)
-    assert renyi < advanced < accounting.basic_composition([each] * times, [], DELTA) == 8
+    renyi = spending.renyi_composition([each] * times, [], DELTA)
+    advanced = spending.advanced_composition([each] * times, [], DELTA)
+    assert renyi < advanced < spending.basic_composition([each] * times, [], DELTA) == 8
     assert true_delta(renyi) <= DELTA < true_delta(0.9 * renyi)

@@ -28,6 +28,7 @@ AGE = Axis("age", (0, 1, 2), 0, (0, 1, 2))
 BY_AGE, TOTAL = Margin((AGE,), (3,)), Margin((), (3,))
 HALF = Fraction(1, 2)
 RECORDS = Counts(np.array([0, 3, 1, 0]), np.array([2, 0, 1, 2]), np.array([1, 4, 2, 5]))
+ROWS = InputRows(RECORDS, {})
 LEVELS = [
     Partition(np.array([0, 0]), [range(2)]),
     Partition(np.array([0, 0, 1, 1]), [range(2), range(2, 4)]),
@@ -49,8 +50,8 @@ def proposal(epsilon=2, **changes):
     )
 
 
-def curate(folder, budget, levels=LEVELS, records=RECORDS):
-    store_input(folder / "confidential", budget, [records], "salt")
+def curate(folder, budget, levels=LEVELS, records=ROWS):
+    store_input(folder / "confidential", budget, [records])
     return Curator.open(folder / "confidential", budget, levels)
 
 
@@ -117,7 +118,7 @@ def test_the_manual_lists_exactly_the_kernels_files(kernel_files):
 )
 def test_a_wrong_budget_is_refused(tmp_path, budget, message):
     with pytest.raises(Refused, match=message):
-        store_input(tmp_path / "confidential", proposal(), [RECORDS], "salt")
+        store_input(tmp_path / "confidential", proposal(), [ROWS])
         Curator.open(tmp_path / "confidential", budget, LEVELS)
 
 
@@ -221,7 +222,7 @@ def test_a_table_in_many_runs_adds_up_to_the_same_answers(tmp_path, monkeypatch,
     monkeypatch.setattr(runs, "_RUN_ENTRIES", 2)
     rng, budget = np.random.default_rng(seed), proposal(10**6)
     chunks = [Counts(*rng.integers([[0], [0], [1]], [[4], [3], [9]], (3, 5))) for _ in range(6)]
-    store_input(tmp_path / "confidential", budget, chunks, "salt")
+    store_input(tmp_path / "confidential", budget, [InputRows(chunk, {}) for chunk in chunks])
     curator = Curator.open(tmp_path / "confidential", budget, LEVELS)
     expected = Counts.join(chunks).into(LEVELS[1].parents).dense(2, 3)
     assert drawn(tmp_path, curator, "measurements", 0, 0) == [expected.tolist()]

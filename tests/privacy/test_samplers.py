@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from sampling import PRECISION, Scripted, fit, real
 from scipy import stats
 
+from topdown.pipeline.moments import variance_of
 from topdown.privacy import samplers
 from topdown.privacy.mechanisms import Gaussian, Geometric
 from topdown.privacy.randomness import Stream
@@ -75,7 +76,7 @@ def test_the_method_for_wide_noise_is_exact_where_single_values_can_be_told_apar
 @pytest.mark.parametrize("family", [gaussian, geometric])
 def test_the_widest_noise_has_its_variance_and_uniform_last_digits(family):
     values = sample(family(MAX_STD), 100_000, Stream.open(3))
-    assert values.astype(float).var() == pytest.approx(family(MAX_STD).variance, rel=0.03)
+    assert values.astype(float).var() == pytest.approx(variance_of(family(MAX_STD)), rel=0.03)
     assert fit(values % 256, np.full(256, 1 / 256)) > 1e-3
 
 

@@ -14,6 +14,7 @@ from topdown.geography.batches import BatchedGeography
 from topdown.geography.tree import Geography
 from topdown.pipeline import zeros
 from topdown.pipeline.design import Design
+from topdown.pipeline.moments import variance_of
 from topdown.pipeline.statistics import sums_at
 
 _START_SECONDS, _CLUSTER_SECONDS = 2.5, 3.0
@@ -181,13 +182,15 @@ class _Level:
     def _rounds(self) -> float:
         """Of dealing. They grow as the noise falls, and at the top for few records."""
         least = 6 if self.depth else max(min(1.5e6 * self.areas / self.records, 60), 6)
-        variance = min((query.noise.variance for query in self.design.budget.levels[self.depth]), default=9)
+        variance = min(
+            (variance_of(query.noise) for query in self.design.budget.levels[self.depth]), default=9
+        )
         return max(min(16 / math.sqrt(variance + 1e-9), 20), least)
 
     @property
     def noise_bytes(self) -> float:
         queries = zip(self.design.budget.levels[self.depth], self.drawn, strict=True)
-        bits = sum(16 + drawn * (4 + math.log2(1 + query.noise.variance) / 2) for query, drawn in queries)
+        bits = sum(16 + drawn * (4 + math.log2(1 + variance_of(query.noise)) / 2) for query, drawn in queries)
         return self.areas * bits / 8
 
     @property

@@ -1,14 +1,16 @@
 """The stages that touch true counts. Their tasks return flags and hashes, and their errors carry no data."""
 
+import hashlib
 import os
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 
+from topdown.common.arrays import Counts
 from topdown.common.errors import CheckError
 from topdown.common.files import replacing
 from topdown.common.schedule import flat_graph
@@ -16,12 +18,31 @@ from topdown.engine.counting import check_input_bounds, meets_input_bounds
 from topdown.engine.stages import Stages
 from topdown.engine.storage import Job
 from topdown.geography.batches import Batch, BatchedGeography
-from topdown.privacy.curator import Curator, Measurer
-from topdown.privacy.proposal import Draw, Partition
+from topdown.privacy.curator import Curator, Measurer, store_input
+from topdown.privacy.measure import InputRows
+from topdown.privacy.proposal import Budget, Draw, Partition
 from topdown.release.parts import encode_answers
 from topdown.release.statistics import drawn_statistics
 
 _Result = TypeVar("_Result")
+
+
+def store_with_fingerprint(
+    folder: Path, budget: Budget, chunks: Iterable[Counts | InputRows], salt: str, randomised: bool
+) -> str:
+    """Hand the input to the kernel, and return the fingerprint of its counts and of each clipped amount."""
+    of_counts = _Fingerprint(salt)
+    of_amounts = {amount: _Fingerprint(salt) for amount in budget.amounts}
+
+    def watched(chunk: Counts | InputRows) -> InputRows:
+        rows = chunk if isinstance(chunk, InputRows) else InputRows(chunk, {})
+        of_counts.add(rows.counts)
+        for amount, fingerprint in of_amounts.items():
+            fingerprint.add(rows.weighted(amount))
+        return rows
+
+    store_input(folder, budget, map(watched, chunks), randomised)
+    return "".join(map(str, [of_counts, *of_amounts.values()]))
 
 
 def partitions(batched: BatchedGeography) -> list[Partition]:
@@ -74,6 +95,31 @@ def measure(shared: tuple[Job, Measurer], batch: Batch) -> dict[Draw, str]:
         commit = partial(measurer.commit, draw, batch.depth, batch.number, job.published.path(draw, batch))
         hashes[draw] = _censored(partial(commit, how.encode, how.masks, how.groups))
     return hashes
+
+
+class _Fingerprint:
+    """A sum of salted hashes of the records, so the same however they are ordered or grouped into rows.
+
+    A resumed run compares it, to refuse input that has changed. It is confidential.
+    """
+
+    def __init__(self, salt: str) -> None:
+        self._salts = np.frombuffer(hashlib.sha256(salt.encode()).digest(), np.uint64)[:2]
+        self._sums = np.zeros(2, np.uint64)
+
+    def add(self, chunk: Counts) -> None:
+        areas, cells, counts = (column.astype(np.uint64) for column in chunk)
+        # The upper half of a cell's number is scrambled, so that it cannot cancel the area's.
+        keys = ((areas << 32) | (cells & 0xFFFFFFFF)) + (cells >> 32) * np.uint64(0x9E3779B97F4A7C15)
+        mixed = keys + self._salts[:, None]
+        for multiplier in np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB):  # SplitMix64's
+            mixed ^= mixed >> 30
+            mixed *= multiplier
+        mixed ^= mixed >> 31
+        self._sums += mixed @ counts
+
+    def __str__(self) -> str:
+        return self._sums.tobytes().hex()
 
 
 def _censored(work: Callable[[], _Result]) -> _Result:

@@ -5,6 +5,7 @@ import numpy as np
 from topdown.common.arrays import Bools, Ints
 from topdown.geography.batches import Areas
 from topdown.pipeline.design import Design
+from topdown.pipeline.moments import spread_of, unbiased_counts, variance_of
 from topdown.pipeline.rules import Facts
 from topdown.postprocess.estimate.observed import LEAST_VARIANCE, Observed
 from topdown.postprocess.estimate.upward import Smallest
@@ -20,17 +21,17 @@ def observe(design: Design, areas: Areas, answers: Ints) -> Observed:
         respondents, reports = answers[:, 0], answers[:, 1:]
         return Observed.of(
             [queries[-1].margin],
-            response.unbiased(reports, respondents),
-            [respondents.astype(float) * response.spread],
+            unbiased_counts(response, reports, respondents),
+            [respondents.astype(float) * spread_of(response)],
         )
-    variances = [query.noise.variance for query in queries]
+    variances = [variance_of(query.noise) for query in queries]
     return design.core.project(Observed.of([query.margin for query in queries], answers, variances))
 
 
 def observe_queries(design: Design, areas: Areas, answers: Ints) -> Pooled:
     """The measurements as dealing takes them: each query whole, where `observe` sums it to the core."""
     queries = design.budget.levels[areas.batch.depth]
-    variances = [max(query.noise.variance, LEAST_VARIANCE) for query in queries]
+    variances = [max(variance_of(query.noise), LEAST_VARIANCE) for query in queries]
     # The answers stay 32-bit integers, which halves their room.
     return Pooled(answers, np.tile(variances, (len(areas), 1)))  # type: ignore[arg-type]
 

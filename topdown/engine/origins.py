@@ -18,7 +18,7 @@ from topdown.common.errors import UserError
 from topdown.common.schedule import progress
 from topdown.common.terminal import printable
 from topdown.engine.counting import InputCounter
-from topdown.engine.measuring import add_up, draw_all, partitions
+from topdown.engine.measuring import add_up, draw_all, partitions, store_with_fingerprint
 from topdown.engine.stages import Stages
 from topdown.engine.storage import Job
 from topdown.engine.sum_fitting import refuse_unfit_sums
@@ -31,7 +31,7 @@ from topdown.pipeline.design import Design
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.table_warnings import table_warnings
 from topdown.privacy import ledger
-from topdown.privacy.curator import Curator, store_input
+from topdown.privacy.curator import Curator
 from topdown.privacy.measure import InputRows
 from topdown.privacy.statement import Statement
 from topdown.release.ancestry import arrears, check_ledger, run_of, statement_for, statement_of
@@ -110,7 +110,7 @@ class FromInput:
         """Sort the input into scratch files, and return the fingerprints of all that a resume must keep."""
         pipeline, folder = self.design.pipeline, self._confidential(job)
         with closing(read_counting(pipeline, batched.geography, folder, counter)) as chunks:
-            fingerprint = store_input(folder, self.design.budget, chunks, run_id, self.reports)
+            fingerprint = store_with_fingerprint(folder, self.design.budget, chunks, run_id, self.reports)
         terms = pipeline.privacy.ledger_terms
         return {
             "geography": hash_table(batched.geography.table),

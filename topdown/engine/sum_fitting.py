@@ -13,6 +13,7 @@ from topdown.geography.batches import Areas, Batch
 from topdown.geography.tree import Geography
 from topdown.pipeline.design import Design
 from topdown.pipeline.determined import Determined
+from topdown.pipeline.moments import variance_of
 from topdown.pipeline.rules import split_columns
 from topdown.pipeline.statistics import Sum, sums_at
 from topdown.postprocess.sums import SumEstimate, fit_sums
@@ -68,7 +69,7 @@ def estimate_sums(store: BatchStore, batch: Batch) -> None:
             assert query.amount
             # Each record was measured less the centre, which the published count puts back.
             uncentred = noisy[name] + float(query.amount.centre) * records
-            estimates.append(SumEstimate.measured(uncentred, query.noise.variance))
+            estimates.append(SumEstimate.measured(uncentred, variance_of(query.noise)))
         estimate = reduce(SumEstimate.merged, estimates)
         work.save(f"sum{number}-estimates-{batch.key}", [records, *estimate])
         work.save(f"sum{number}-families-{batch.key}", estimate.by_family(areas.families))

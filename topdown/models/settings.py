@@ -13,6 +13,7 @@ from topdown.common.margins import Margin
 from topdown.pipeline.attributes import Attribute
 from topdown.pipeline.budget import guarantee_of, noisy_query
 from topdown.pipeline.fields import Exact, KeyProblem, Positive, Section, Values
+from topdown.pipeline.moments import variance_of
 from topdown.pipeline.privacy import Privacy
 from topdown.pipeline.sources import TableFile
 from topdown.privacy.proposal import Budget
@@ -141,7 +142,7 @@ class Regression(Section):
 
     def noise(self, epoch: int) -> float:
         """The standard deviation of the noise on a batch's sum, where the longest gradient is 1."""
-        return math.sqrt(self.budget().every_query[epoch].noise.variance) / _GRADIENT.reach
+        return math.sqrt(variance_of(self.budget().every_query[epoch].noise)) / _GRADIENT.reach
 
     def budget(self) -> Budget:
         """The proposal for the kernel: each epoch is one sum, of histograms or of gradients."""

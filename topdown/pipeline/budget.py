@@ -13,9 +13,18 @@ from topdown.common.errors import UserError
 from topdown.common.margins import Margin
 from topdown.pipeline.households import contribution_of
 from topdown.pipeline.model import Pipeline
+from topdown.pipeline.moments import spread_of, variance_of
 from topdown.pipeline.privacy import LevelSplit, Privacy
 from topdown.privacy.accounting import REPORTING_DELTA, epsilon_for, rho_for
-from topdown.privacy.mechanisms import Exact, Gaussian, Geometric, Median, RandomisedResponse, Rappor
+from topdown.privacy.mechanisms import (
+    Exact,
+    Gaussian,
+    Geometric,
+    Median,
+    RandomisedResponse,
+    Rappor,
+    Response,
+)
 from topdown.privacy.proposal import Budget, Query
 from topdown.privacy.samplers import MAX_STD
 from topdown.privacy.sensitivity import Amount
@@ -121,7 +130,10 @@ def variances(queries: Sequence[Query], answers: Ints) -> Floats:
     Where it depends on the area's total, that is the first answer.
     """
     totals = answers[:, :1].sum(axis=1)
-    return np.array([query.noise.variances(totals) for query in queries]).reshape(-1, len(answers)).T
+    found = np.empty((len(answers), len(queries)))
+    for column, query in enumerate(queries):
+        found[:, column] = variance_of(query.noise) * (totals if isinstance(query.noise, Response) else 1)
+    return found
 
 
 def guarantee_of(privacy: Privacy) -> tuple[Fraction, Fraction, Fraction]:
@@ -157,7 +169,7 @@ def _spent_on_reports(pipeline: Pipeline, unspent: Budget) -> Budget:
     privacy, schema = pipeline.privacy, pipeline.cells
     mechanism = Rappor if privacy.mechanism == Rappor.name else RandomisedResponse
     response = mechanism(unspent.epsilon / privacy.records_per_person, schema.size)
-    if response.parameter * MAX_STD < 1 or response.spread > MAX_STD**2:
+    if response.parameter * MAX_STD < 1 or spread_of(response) > MAX_STD**2:
         raise UserError(
             f"privacy.epsilon: {unspent.epsilon} is so small that one report's noise would pass the limit of "
             f"{MAX_STD:,}"

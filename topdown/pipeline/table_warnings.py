@@ -11,6 +11,7 @@ from typing import NamedTuple
 from topdown.common.errors import UserError
 from topdown.pipeline.crosstabs import Crosstab
 from topdown.pipeline.determined import Determined, Support
+from topdown.pipeline.moments import variance_of
 
 _CLIPPED_MEAN = 1 / math.sqrt(2 * math.pi)
 """The mean of a standard normal variable whose negative values are set to zero."""
@@ -114,7 +115,7 @@ def _variance(determined: Determined, name: str, depth: int) -> float:
     """Of a query's entry in an average area, from its own measurement and those of its descendants."""
     levels = zip(determined.geography.levels, determined.design.budget.levels, strict=True)
     precision = sum(
-        len(determined.geography.levels[depth]) / len(level) / max(query.noise.variance, 1e-12)
+        len(determined.geography.levels[depth]) / len(level) / max(variance_of(query.noise), 1e-12)
         for level, queries in list(levels)[depth:]
         for query in queries
         if query.name == name

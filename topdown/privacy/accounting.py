@@ -6,11 +6,11 @@ for the best order affects only how tight a result is, never whether it holds.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from fractions import Fraction
 
-from topdown.privacy.inversion import decay, log
+from topdown.privacy.inversion import log
 
 REPORTING_DELTA = Fraction(1, 10**10)
 """The δ at which a ρ is reported when nobody names one."""
@@ -19,22 +19,22 @@ _DIGITS = 30
 
 def epsilon_for(rho: Fraction, delta: Fraction) -> Fraction:
     """An ε, of 12 significant digits and rounded up, for which ρ-zCDP gives (ε, δ)-DP."""
-    return _shortened(_epsilon(rho, delta), 12, ROUND_CEILING) if rho else Fraction(0)
+    return shortened(_epsilon(rho, delta), 12, ROUND_CEILING) if rho else Fraction(0)
 
 
 def rho_for(epsilon: Fraction, delta: Fraction) -> Fraction:
     """A ρ, of 10 significant digits and rounded down, with `epsilon_for(ρ, δ) ≤ ε`."""
     if epsilon <= 0:
         raise ValueError(f"epsilon must be positive, not {epsilon}")
-    target, surprise = _shortened(epsilon, 12, ROUND_FLOOR), _surprise(delta)
+    target, surprise = shortened(epsilon, 12, ROUND_FLOOR), surprise_of(delta)
 
     def reaches_target(order: Fraction) -> bool:
         return order * _suited_rho(order, surprise) + _overhead(order, surprise) <= target
 
     order = _first_order(reaches_target)
-    rho = _shortened((target - _overhead(order, surprise)) / order, 10, ROUND_FLOOR)
+    rho = shortened((target - _overhead(order, surprise)) / order, 10, ROUND_FLOOR)
     while epsilon_for(rho, delta) > epsilon:  # Its own search may end on a slightly worse order.
-        rho = _shortened(rho * (1 - Fraction(1, 10**10)), 10, ROUND_FLOOR)
+        rho = shortened(rho * (1 - Fraction(1, 10**10)), 10, ROUND_FLOOR)
     return rho
 
 
@@ -50,46 +50,18 @@ def figure(x: Fraction | float, rounding: str = ROUND_CEILING, digits: int = 6) 
     A float is first cut to 15 digits, or a stored ε of 0.1 would print as 0.100001.
     """
     exact = x if isinstance(x, Fraction) else Fraction(f"{x:.15g}")
-    return f"{float(_shortened(exact, digits, rounding)):.{max(digits, 6)}g}"
-
-
-def basic_composition(epsilons: Sequence[Fraction], rhos: Sequence[Fraction], delta: Fraction) -> Fraction:
-    """The ε at δ of some pure and some zCDP releases, by adding up. The latter share δ equally."""
-    return sum(_each_epsilon(epsilons, rhos, delta), Fraction(0))
-
-
-def advanced_composition(epsilons: Sequence[Fraction], rhos: Sequence[Fraction], delta: Fraction) -> Fraction:
-    """The same by advanced composition: Σ ε tanh(ε/2) + √(2 ln(1/δ') Σ ε²).
-
-    δ' is all of δ if every release is pure. Otherwise it is half, and the zCDP releases share the rest.
-    """
-    slack, one = delta / 2 if rhos else delta, 1 << 128
-    each = _each_epsilon(epsilons, rhos, delta - slack)
-    drift = sum(e * (Fraction(2 * one, one + decay(e, 128)[0]) - 1) for e in each)
-    square = math.ceil(2 * _surprise(slack) * sum(e * e for e in each) * one * one)
-    root = Fraction(math.isqrt(square - 1) + 1 if square else 0, one)
-    return _shortened(drift + root, 12, ROUND_CEILING)
-
-
-def renyi_composition(epsilons: Sequence[Fraction], rhos: Sequence[Fraction], delta: Fraction) -> Fraction:
-    """The same by adding Rényi divergences, of which αρ is a bound, with ρ = ε²/2 for a pure release."""
-    return epsilon_for(sum((*rhos, *(e * e / 2 for e in epsilons)), Fraction(0)), delta)
-
-
-def _each_epsilon(epsilons: Sequence[Fraction], rhos: Sequence[Fraction], delta: Fraction) -> list[Fraction]:
-    converted = {rho: epsilon_for(rho, delta / len(rhos)) for rho in set(rhos)}
-    return [*epsilons, *(converted[rho] for rho in rhos)]
+    return f"{float(shortened(exact, digits, rounding)):.{max(digits, 6)}g}"
 
 
 def _epsilon(rho: Fraction, delta: Fraction) -> Fraction:
     if rho < 0:
         raise ValueError(f"rho must not be negative, not {rho}")
-    surprise = _surprise(delta)
+    surprise = surprise_of(delta)
     order = _first_order(lambda order: _suited_rho(order, surprise) <= rho)
     return max(order * rho + _overhead(order, surprise), Fraction(0))
 
 
-def _surprise(delta: Fraction) -> Fraction:
+def surprise_of(delta: Fraction) -> Fraction:
     """An upper bound on ln(1/δ)."""
     if not 0 < delta < 1:
         raise ValueError(f"delta must be between 0 and 1, not {delta}")
@@ -125,5 +97,5 @@ def _log(x: Fraction) -> tuple[Fraction, Fraction]:
     return log(x, _DIGITS + max(lost, 0) // 3)
 
 
-def _shortened(x: Fraction, digits: int, rounding: str) -> Fraction:
+def shortened(x: Fraction, digits: int, rounding: str) -> Fraction:
     return Fraction(Context(digits, rounding, traps=[]).divide(x.numerator, x.denominator))

@@ -7,7 +7,6 @@ charge        the ledger is charged. Only this makes a `Measurer`
 commit        a batch's noise is drawn, once
 """
 
-import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice, pairwise
@@ -29,56 +28,26 @@ _COUNTS, _REPORTS = "counts", "reports"
 _LARGEST_SUM = 2**61  # Noise as large again would still fit in 64 bits.
 
 
-class _Fingerprint:
-    """A sum of salted hashes of the records, so the same however they are ordered or grouped into rows.
-
-    A resumed run compares it, to refuse input that has changed. It is confidential.
-    """
-
-    def __init__(self, salt: str) -> None:
-        self._salts = np.frombuffer(hashlib.sha256(salt.encode()).digest(), np.uint64)[:2]
-        self._sums = np.zeros(2, np.uint64)
-
-    def add(self, chunk: Counts) -> None:
-        areas, cells, counts = (column.astype(np.uint64) for column in chunk)
-        # The upper half of a cell's number is scrambled, so that it cannot cancel the area's.
-        keys = ((areas << 32) | (cells & 0xFFFFFFFF)) + (cells >> 32) * np.uint64(0x9E3779B97F4A7C15)
-        mixed = keys + self._salts[:, None]
-        for multiplier in np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB):  # SplitMix64's
-            mixed ^= mixed >> 30
-            mixed *= multiplier
-        mixed ^= mixed >> 31
-        self._sums += mixed @ counts
-
-    def __str__(self) -> str:
-        return self._sums.tobytes().hex()
-
-
-def store_input(
-    folder: Path, budget: Budget, chunks: Iterable[Counts | InputRows], salt: str, randomised: bool = False
-) -> str:
-    """Sort the input into a new confidential folder, and return its fingerprint.
+def store_input(folder: Path, budget: Budget, chunks: Iterable[InputRows], randomised: bool = False) -> None:
+    """Sort the input into a new confidential folder.
 
     In input that respondents have `randomised` already, cell 0 counts them and the rest count reports.
     """
     amounts = _amounts(budget)
     folder.mkdir(mode=0o700)
-    prints = {table: _Fingerprint(salt) for table in (_COUNTS, *amounts.values())}
+    tables = [_COUNTS, _REPORTS] if randomised else [_COUNTS]
     writers = {}
-    for table in [*prints, _REPORTS] if randomised else prints:
+    for table in (*tables, *amounts.values()):
         (folder / table).mkdir(mode=0o700)
         writers[table] = RunWriter(folder / table, own_key())
     records = 0
-    for chunk in chunks:
-        rows = chunk if isinstance(chunk, InputRows) else InputRows(chunk, {})
+    for rows in chunks:
         records += int(rows.counts.counts.sum())
         pieces = {_COUNTS: rows.counts}
         for amount, table in amounts.items():
             if records * amount.reach > _LARGEST_SUM:
                 raise UserError(f"sums.{amount.name}: the sum could overflow; give it a larger unit")
             pieces[table] = rows.weighted(amount)
-        for table, piece in pieces.items():
-            prints[table].add(piece)
         if randomised:
             areas, cells, counts = rows.counts
             pieces[_COUNTS] = Counts(areas, cells, np.where(cells == 0, counts, 0))
@@ -87,7 +56,6 @@ def store_input(
             writers[table].add(piece)
     for writer in writers.values():
         writer.flush()
-    return "".join(map(str, prints.values()))
 
 
 @dataclass(frozen=True)
@@ -215,5 +183,4 @@ class _Grouped:
 
 def _amounts(budget: Budget) -> dict[Amount, str]:
     """The name of the table of each amount."""
-    amounts = dict.fromkeys(query.amount for query in budget.every_query if query.amount)
-    return {amount: f"amount{k}" for k, amount in enumerate(amounts)}
+    return {amount: f"amount{k}" for k, amount in enumerate(budget.amounts)}

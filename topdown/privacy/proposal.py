@@ -69,6 +69,10 @@ class Budget:
         return [query for depth in range(len(self.levels)) for query in self.at(depth)]
 
     @property
+    def amounts(self) -> list[Amount]:
+        return list(dict.fromkeys(query.amount for query in self.every_query if query.amount))
+
+    @property
     def shares(self) -> list[list[str]]:
         """The share that each kind of draw takes at each level, as exact text."""
         depths = range(len(self.levels))

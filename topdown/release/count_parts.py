@@ -14,6 +14,7 @@ from topdown.pipeline.budget import variances
 from topdown.pipeline.design import Design
 from topdown.pipeline.fields import Where
 from topdown.pipeline.model import Pipeline
+from topdown.pipeline.moments import could_report
 from topdown.pipeline.rules import first_broken, split_columns
 from topdown.release.measurements import MeasurementLayout
 from topdown.release.parts import Encoding, Tables, difference, read_counts, write_counts
@@ -64,7 +65,7 @@ def _check_measurements(release: Release, areas: Areas) -> None:
     if budget.response and queries:
         answers = split_columns(release.measurements(batch), [query.margin.size for query in queries])
         if not all(
-            q.noise.is_possible(each, respondents[:, 0]) for q, each in zip(queries, answers, strict=True)
+            could_report(q.noise, each, respondents[:, 0]) for q, each in zip(queries, answers, strict=True)
         ):
             raise CheckError(f"{path}: the reports do not fit the numbers of respondents")
 

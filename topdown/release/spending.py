@@ -1,8 +1,10 @@
 """`topdown ledger`: what a ledger holds, and how that reads in a terminal."""
 
+import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
-from decimal import ROUND_FLOOR
+from decimal import ROUND_CEILING, ROUND_FLOOR
 from fractions import Fraction
 from pathlib import Path
 
@@ -12,9 +14,11 @@ from pydantic import TypeAdapter, ValidationError
 from topdown.common.errors import UserError
 from topdown.common.terminal import Displayed, printable, table
 from topdown.pipeline.fields import Positive
-from topdown.privacy import accounting
-from topdown.privacy.accounting import REPORTING_DELTA, figure
+from topdown.privacy.accounting import REPORTING_DELTA, epsilon_for, figure, shortened, surprise_of
+from topdown.privacy.inversion import decay
 from topdown.privacy.ledger import Account, Charge, read
+
+_PRECISION = 128  # Bits of the bounds on exp and on a root, far more than the 12 digits that are kept.
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,9 +32,9 @@ class Spending(Displayed, Account):
         epsilons = [charge.epsilon for charge in charges if charge.epsilon is not None]
         rhos = [charge.rho for charge in charges if charge.epsilon is None]
         return {
-            "basic": accounting.basic_composition(epsilons, rhos, self.delta),
-            "advanced": accounting.advanced_composition(epsilons, rhos, self.delta),
-            "Rényi": accounting.renyi_composition(epsilons, rhos, self.delta),
+            "basic": basic_composition(epsilons, rhos, self.delta),
+            "advanced": advanced_composition(epsilons, rhos, self.delta),
+            "Rényi": renyi_composition(epsilons, rhos, self.delta),
         }
 
     @property
@@ -107,3 +111,32 @@ def _disclosures(statement: Spending) -> list[str]:
 
 def _exact(charge: Charge) -> list[str]:
     return [*charge.invariants, *(["each respondent's area"] if charge.neighbours == "local" else [])]
+
+
+def basic_composition(epsilons: Sequence[Fraction], rhos: Sequence[Fraction], delta: Fraction) -> Fraction:
+    """The ε at δ of some pure and some zCDP releases, by adding up. The latter share δ equally."""
+    return sum(_each_epsilon(epsilons, rhos, delta), Fraction(0))
+
+
+def advanced_composition(epsilons: Sequence[Fraction], rhos: Sequence[Fraction], delta: Fraction) -> Fraction:
+    """The same by advanced composition: Σ ε tanh(ε/2) + √(2 ln(1/δ') Σ ε²).
+
+    δ' is all of δ if every release is pure. Otherwise it is half, and the zCDP releases share the rest.
+    """
+    slack = delta / 2 if rhos else delta
+    one = 1 << _PRECISION
+    each = _each_epsilon(epsilons, rhos, delta - slack)
+    drift = sum(e * (Fraction(2 * one, one + decay(e, _PRECISION)[0]) - 1) for e in each)
+    square = math.ceil(2 * surprise_of(slack) * sum(e * e for e in each) * one * one)
+    root = Fraction(math.isqrt(square - 1) + 1 if square else 0, one)
+    return shortened(drift + root, 12, ROUND_CEILING)
+
+
+def renyi_composition(epsilons: Sequence[Fraction], rhos: Sequence[Fraction], delta: Fraction) -> Fraction:
+    """The same by adding Rényi divergences, of which αρ is a bound, with ρ = ε²/2 for a pure release."""
+    return epsilon_for(sum((*rhos, *(e * e / 2 for e in epsilons)), Fraction(0)), delta)
+
+
+def _each_epsilon(epsilons: Sequence[Fraction], rhos: Sequence[Fraction], delta: Fraction) -> list[Fraction]:
+    converted = {rho: epsilon_for(rho, delta / len(rhos)) for rho in set(rhos)}
+    return [*epsilons, *(converted[rho] for rho in rhos)]

@@ -11,6 +11,7 @@ import pyarrow as pa
 from topdown.geography.batches import Areas, Batch
 from topdown.pipeline.design import Design
 from topdown.pipeline.model import Pipeline
+from topdown.pipeline.moments import variance_of
 from topdown.pipeline.statistics import sums_at
 from topdown.privacy.proposal import Budget, Draw, Query
 from topdown.release.count_parts import check_counts, count_encoding, read_count_tables, write_count_tables
@@ -96,7 +97,7 @@ def figures_of(manifest: Manifest) -> str:
 def _noise(query: Query, draw: Draw) -> dict[str, Any]:
     entry: dict[str, Any] = {"mechanism": query.noise.name, "parameter": str(query.noise.parameter)}
     if draw == "measurements":
-        entry["variance"] = query.noise.variance
+        entry["variance"] = variance_of(query.noise)
     if query.amount:
         entry["centre"] = query.amount.centre
     return entry

@@ -17,6 +17,7 @@ from topdown.common.errors import CheckError
 from topdown.geography.batches import Areas
 from topdown.pipeline.design import Design
 from topdown.pipeline.model import Pipeline
+from topdown.pipeline.moments import variance_of
 from topdown.pipeline.statistics import Sum, sums_at
 from topdown.release.measurements import MeasurementLayout
 from topdown.release.parts import Encoding, Tables, difference, positions_in
@@ -87,7 +88,7 @@ def check_sums(release: Release, areas: Areas, children: Sequence[Tables]) -> Ta
         return {}
     layout = MeasurementLayout(release.design, areas, release.format_version, "sums")
     if layout.queries:
-        variances = [query.noise.variance for query in layout.queries]
+        variances = [variance_of(query.noise) for query in layout.queries]
         layout.check(release.part("sums", batch), np.tile(variances, (len(areas), 1)))
     level = pipeline.levels[batch.depth]
     ids, official = areas.official

@@ -8,6 +8,7 @@ from worlds import make_world
 from topdown.engine.simulation import Simulator
 from topdown.geography import batches
 from topdown.pipeline.design import Design
+from topdown.pipeline.moments import variance_of
 from topdown.pipeline.rules import split_columns
 from topdown.publish.groups import Groups
 from topdown.publish.inference.unbiased import Unbiased
@@ -33,7 +34,7 @@ def least_squares(simulator, measured):
             if query.name in ("a", "ab"):
                 rows.append(np.arange(len(own))[:, None] == geography.ancestors(depth))
                 answers.append(own.reshape(len(own), 3, -1).sum(axis=2))
-                weights.append(np.full(len(own), 3 / query.margin.size / query.noise.variance))
+                weights.append(np.full(len(own), 3 / query.margin.size / variance_of(query.noise)))
     rows, answers, weights = np.vstack(rows), np.vstack(answers), np.concatenate(weights)
     covariance = np.linalg.inv(rows.T * weights @ rows)
     return covariance @ (rows.T * weights) @ answers, covariance

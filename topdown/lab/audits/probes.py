@@ -194,7 +194,7 @@ class Probe:
             run.receipts.mkdir(parents=True)
             job, folder = Job(run.out, run.folder, pipeline), run.folder / "confidential"
             stages, budget = Stages(job, self._batched, Scheduler()), self.design.budget
-            store_input(folder, budget, self._rows, salt="")
+            store_input(folder, budget, self._rows)
             curator = Curator.open(folder, budget, partitions(self._batched))
             stage_geography(job, self._batched)
             stages.prepare()

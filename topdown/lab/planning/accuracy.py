@@ -16,6 +16,7 @@ from topdown.geography.tree import Geography
 from topdown.pipeline.crosstabs import Crosstab
 from topdown.pipeline.design import Design
 from topdown.pipeline.determined import Determined
+from topdown.pipeline.moments import variance_of
 from topdown.privacy.proposal import Query
 from topdown.publish.inference.variances import Variances
 
@@ -139,7 +140,7 @@ def _level_query(level: str, name: str, error: float | None, query: Query | None
         return LevelQuery(level, name, None, error, 0.0, None, None)
     noise = query.noise
     return LevelQuery(
-        level, name, noise.variance, error, float(query.share), noise.name, str(noise.parameter)
+        level, name, variance_of(noise), error, float(query.share), noise.name, str(noise.parameter)
     )
 
 

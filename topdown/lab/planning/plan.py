@@ -27,6 +27,7 @@ from topdown.lab.planning.needs import find_needs
 from topdown.lab.planning.result import Plan, PlannedLevel, PlannedMedian, PlannedSum
 from topdown.pipeline.design import Design
 from topdown.pipeline.model import PipelineSource, load_pipeline
+from topdown.pipeline.moments import variance_of
 from topdown.pipeline.rules import Facts
 from topdown.pipeline.table_warnings import table_warnings
 from topdown.privacy.proposal import Query
@@ -190,7 +191,11 @@ def _sums(design: Design) -> list[PlannedSum]:
     units = {name: float(each.unit) for name, each in (design.pipeline.sums or {}).items()}
     return [
         PlannedSum(
-            level, query.name, *_terms(query), _axes(query), units[query.name] * query.noise.variance**0.5
+            level,
+            query.name,
+            *_terms(query),
+            _axes(query),
+            units[query.name] * variance_of(query.noise) ** 0.5,
         )
         for level, queries in zip(design.pipeline.levels, design.budget.sums, strict=True)
         for query in queries

@@ -21,6 +21,7 @@ from topdown.common.margins import Margin
 from topdown.common.schema import Schema
 from topdown.geography.tree import Geography, members_of
 from topdown.pipeline.crosstabs import Crosstab, coarsest_axis
+from topdown.pipeline.moments import variance_of
 from topdown.postprocess.estimate.observed import LEAST_VARIANCE
 from topdown.privacy.mechanisms import Gaussian, Geometric
 
@@ -170,7 +171,7 @@ def _refines(fine: tuple[int, ...], coarse: tuple[int, ...]) -> bool:
 
 def _log_precision(pure: bool) -> PchipInterpolator:
     noises = ((Geometric if pure else Gaussian)(1 / Fraction(part)) for part in np.exp(_LOG_PARTS))
-    variances = np.array([noise.variance for noise in noises])
+    variances = np.array([variance_of(noise) for noise in noises])
     return PchipInterpolator(_LOG_PARTS, -np.log(np.hypot(variances, LEAST_VARIANCE)))
 
 

@@ -22,6 +22,7 @@ from topdown.engine.driver import Measured, thread_pools
 from topdown.engine.observing import allowed_classes, observe, observe_invariants, smallest
 from topdown.geography.batches import Areas, Batch, BatchedGeography
 from topdown.pipeline.design import Design
+from topdown.pipeline.moments import unbiased_counts
 from topdown.postprocess.estimate.observed import LEAST_VARIANCE, Observed
 from topdown.postprocess.estimate.symmetry import Symmetry, inverse_on, span
 from topdown.postprocess.estimate.upward import Estimate, Smallest, merge
@@ -258,7 +259,7 @@ def _excess(design: Design, pooled: _GroupTerms, tables: Floats, sums: csr_array
     allowed = allowed_classes(design, pooled.areas)[pooled.examples][:, design.symmetry.classes]
     shares = allowed @ sums / np.maximum(allowed.sum(axis=1, keepdims=True), 1)
     surplus = tables - tables.sum(axis=1, keepdims=True) * shares
-    inverse_lift = response.unbiased(np.ones((1, 1), np.int64), np.zeros(1, np.int64))
+    inverse_lift = unbiased_counts(response, np.ones((1, 1), np.int64), np.zeros(1, np.int64))
     return np.asarray((inverse_lift - 1) * (1 - 2 * shares) * surplus)
 
 

@@ -15,6 +15,7 @@ from topdown.common.arrays import Floats, Ints
 from topdown.common.margins import Margin
 from topdown.geography.tree import Geography
 from topdown.pipeline.design import Design
+from topdown.pipeline.moments import spread_of, variance_of
 from topdown.postprocess.estimate.observed import LEAST_VARIANCE
 from topdown.postprocess.estimate.symmetry import Symmetry
 from topdown.publish.groups import Groups
@@ -211,8 +212,8 @@ def noise_variances(design: Design) -> Floats:
     """The design's own `noise`: `(levels, queries)`, with infinity where a query is not measured."""
     levels = design.budget.levels
     if response := design.budget.response:
-        return np.array([*[[np.inf]] * (len(levels) - 1), [response.spread]])
-    known = [{query.name: query.noise.variance for query in queries} for queries in levels]
+        return np.array([*[[np.inf]] * (len(levels) - 1), [spread_of(response)]])
+    known = [{query.name: variance_of(query.noise) for query in queries} for queries in levels]
     return np.array([[level.get(name, np.inf) for name in design.pipeline.queries] for level in known])
 
 
