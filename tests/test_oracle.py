@@ -13,7 +13,6 @@ HUGE = [{"rho": 10**8}, {"epsilon": 10**6}]
 USUAL = [{"rho": 2}, {"epsilon": 4}, {"epsilon": 10, "delta": 1e-8}]
 MORE_SEEDS = range(*map(int, os.environ.get("ORACLE_SEEDS", f"{len(FORMS)}-{2 * len(FORMS)}").split("-")))
 FIRST_SEEDS = range(len(FORMS))
-GUESSED_CROSSING = "a parent's guess at how two tables cross may be one that its children cannot share"
 
 
 def seeds(quick):
@@ -36,9 +35,7 @@ def test_at_a_huge_budget_every_figure_shown_is_the_truth(seed, tmp_path):
 
 
 @pytest.mark.parametrize("seed", seeds(quick=FIRST_SEEDS[::2]))
-def test_at_a_usual_budget_no_figure_is_many_margins_away(seed, tmp_path, request):
-    if seed == 4:
-        request.applymarker(pytest.mark.xfail(reason=GUESSED_CROSSING))
+def test_at_a_usual_budget_no_figure_is_many_margins_away(seed, tmp_path):
     check(seed, USUAL, tmp_path, exact=False)
 
 
@@ -47,15 +44,6 @@ def test_at_a_usual_budget_no_figure_is_many_margins_away(seed, tmp_path, reques
 def test_each_form_gives_the_truth_with_no_option_set(seed, tmp_path):
     scenario = draw_scenario(seed, without=[option.__name__ for option in OPTIONS])
     assert not find_faults(scenario, HUGE[0], tmp_path, seed, exact=True)
-
-
-@pytest.mark.slow
-@pytest.mark.xfail(reason=GUESSED_CROSSING)
-def test_queries_that_cross_give_the_truth_though_none_refines_them_all(tmp_path):
-    scenario = draw_scenario(19)
-    for product in scenario.products:
-        del product.pipeline["queries"]["detail"]
-    assert not find_faults(scenario, HUGE[0], tmp_path, 19, exact=True)
 
 
 def test_the_quick_scenarios_use_every_feature_and_few_may_be_refused():

@@ -56,6 +56,16 @@ class Observed:
     def __getitem__(self, areas: slice) -> "Observed":
         return Observed(self.margins, self.values[areas], self.weights[areas])
 
+    def apart(self, query: int) -> tuple["Observed", "Observed"]:
+        """The answers to all the other queries, and those to this one."""
+        queries = np.arange(len(self.margins))
+        columns = np.repeat(queries, [margin.size for margin in self.margins])
+        others = self.margins[:query] + self.margins[query + 1 :]
+        return (
+            Observed(others, self.values[:, columns != query], self.weights[:, queries != query]),
+            Observed((self.margins[query],), self.values[:, columns == query], self.weights[:, [query]]),
+        )
+
     def pooled(self, members: csr_array, examples: Ints) -> "Observed":
         """The answers summed over pools `(pools, areas)` of equally weighted areas, at their weights."""
         return Observed(self.margins, combine(members, self.values), self.weights[examples])

@@ -9,7 +9,7 @@ import numpy as np
 
 from topdown.common.arrays import Bools, Floats, Ints
 from topdown.common.margins import Margin
-from topdown.postprocess.estimate.crossing import answers_of, raked
+from topdown.postprocess.estimate.crossing import Crossing, answers_of, raked
 from topdown.postprocess.estimate.observed import Observed
 from topdown.postprocess.estimate.symmetry import Symmetry, inverse_on, span
 from topdown.postprocess.groups import combine, distinct_rows, tally
@@ -100,18 +100,15 @@ def merge_upper(
     own: Observed,
     exact: Observed,
     families: Ints,
-    crossing: tuple[Margin, ...] = (),
+    crossing: Crossing | None,
 ) -> tuple[Estimate, Merged]:
-    """`merge` for many areas, in little memory. Gives the estimates summed by family, and each area's own.
-
-    `crossing` are the margins that are known, if nothing measures how they cross.
-    """
+    """`merge` for many areas, in little memory. Gives the estimates summed by family, and each area's own."""
     sums = _zeros(symmetry, int(families[-1]) + 1)
     merged = Merged(np.empty(below.mean.shape), np.empty(below.covariance.shape), np.empty(len(families)))
     for some in _slices(symmetry, len(families)):
         estimate, merged.precision[some] = merge(symmetry, below.of(some), own[some], exact[some])
         if crossing:
-            guess = raked(below.mean[some], answers_of(estimate.mean, crossing))
+            guess = raked(crossing.start[some], answers_of(estimate.mean, crossing.margins))
             estimate = estimate.guessing(symmetry, guess)
         merged.mean[some] = estimate.mean
         merged.total_variance[some] = total_variance(symmetry, estimate.covariance)

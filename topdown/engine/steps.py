@@ -23,7 +23,7 @@ from topdown.pipeline.rules import Facts, split_columns
 from topdown.postprocess.deal.dealer import Dealer, Dealing
 from topdown.postprocess.deal.records import Bounded
 from topdown.postprocess.downward import Fitting, Splitter
-from topdown.postprocess.estimate.crossing import raked
+from topdown.postprocess.estimate.crossing import Crossing, answers_of, crossed_as, raked
 from topdown.postprocess.estimate.observed import Observed
 from topdown.postprocess.estimate.upward import Estimate, Merged, Smallest, merge_upper
 from topdown.postprocess.estimators import ESTIMATORS, Estimator
@@ -141,28 +141,30 @@ def estimate(
 ) -> tuple[Summed, Known | None]:
     """What a batch tells its parents, and what `split` needs of it. The smallest areas have `measured`."""
     areas = facts.areas
-    own = observe(design, areas, answers)
+    own, joint = observe(design, areas, answers), None
+    if (position := design.joint(areas.batch.depth)) is not None:
+        own, joint = own.apart(position)
     queries = observe_queries(design, areas, answers) if design.dealt else None
     if not children:
-        return _summed(design, areas, _estimate_smallest(design, facts, own), queries), None
+        return _summed(design, areas, _estimate_smallest(design, facts, own, joint), queries), None
     below = Summed.join(children)
-    sums, merged = _estimate_upper(design, facts, own, below.core)
+    sums, merged = _estimate_upper(design, facts, own, joint, below.core)
     if queries and below.queries:
         queries = _pool_queries(design, areas.batch.depth, queries, below.queries)
     return _summed(design, areas, sums, queries), Known(merged, queries)
 
 
-def _estimate_smallest(design: Design, facts: Facts, own: Observed) -> Estimate:
+def _estimate_smallest(design: Design, facts: Facts, own: Observed, joint: Observed | None) -> Estimate:
     """The estimates of a batch of smallest areas, summed by parent."""
     areas, known = facts.areas, smallest(design, facts, own)
     sums = known.into(areas.families, areas.family_count)
     if design.crossing(areas.batch.depth):
-        guess = _plausible_tables(design, facts, known)
+        guess = _plausible_tables(design, facts, known, joint)
         sums = sums.guessing(design.symmetry, sum_rows(guess, areas.families, areas.family_count))
     return sums
 
 
-def _plausible_tables(design: Design, facts: Facts, known: Smallest) -> Floats:
+def _plausible_tables(design: Design, facts: Facts, known: Smallest, joint: Observed | None) -> Floats:
     """For each smallest area, a table with about its measured margins, its ties and its invariants."""
     rules, margins = design.rules, known.own.margins
     measured = split_columns(known.own.values, [margin.size for margin in margins])
@@ -170,13 +172,20 @@ def _plausible_tables(design: Design, facts: Facts, known: Smallest) -> Floats:
     for rule, bounds in zip(rules.levels[-1], rules.values(facts), strict=True):
         if rule.exact or rule in rules.ties:
             answers.append((rule.sets, bounds.low))
-    return raked(known.allowed.take(design.symmetry.classes, axis=1).astype(float), answers)
+    start = known.allowed.take(design.symmetry.classes, axis=1).astype(float)
+    return raked(crossed_as(joint, start) if joint else start, answers)
 
 
-def _estimate_upper(design: Design, facts: Facts, own: Observed, below: Estimate) -> tuple[Estimate, Merged]:
+def _estimate_upper(
+    design: Design, facts: Facts, own: Observed, joint: Observed | None, below: Estimate
+) -> tuple[Estimate, Merged]:
     """The estimates of a batch summed by parent, and each area's own, from the sums of its children's."""
+    depth, start = facts.areas.batch.depth, below.mean
+    if joint:  # The children must still find their own margins in it.
+        start = raked(crossed_as(joint, start), answers_of(start, list(design.informed(depth + 1).values())))
+    margins = design.crossing(depth)
+    crossing = Crossing(margins, start) if margins else None
     exact = observe_invariants(design, facts)
-    crossing = design.crossing(facts.areas.batch.depth)
     return merge_upper(design.symmetry, below, own, exact, facts.areas.families, crossing)
 
 
