@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from topdown.common.arrays import Bools, Floats, Ints
-from topdown.common.margins import Margin
 from topdown.postprocess.estimate.crossing import Crossing, answers_of, raked
 from topdown.postprocess.estimate.observed import Observed
 from topdown.postprocess.estimate.symmetry import Symmetry, inverse_on, span
