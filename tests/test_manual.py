@@ -12,13 +12,14 @@ import yaml
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+OTHER_PAGES = [ROOT / "CHANGELOG.md", ROOT / "data" / "README.md", ROOT / "benchmarks" / "README.md"]
 BLOCK = re.compile(r"^```(\w*)(?: title=(\S+))?\n(.*?)^```$", re.M | re.S)
 INSTALLING = re.compile(r"^(make|pip|python3 -m venv|\. ) ?.*\n", re.M)  # .ci/run tries these.
 
 
 def each_page(keep=lambda blocks: True):
-    pages = [page for page in PAGES if keep(BLOCK.findall(page.read_text(encoding="utf-8")))]
-    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+    pages = [page for page in PAGES + OTHER_PAGES if keep(BLOCK.findall(page.read_text(encoding="utf-8")))]
+    return pytest.mark.parametrize("page", pages, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 def anchors(page):
@@ -48,6 +49,10 @@ def test_each_block_is_run_or_parsed_or_plain_text(page):
 def test_the_readme_leads_to_every_page():
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name}" not in readme] == []
+
+
+def test_the_manual_is_short_enough_to_finish():
+    assert sum(len(page.read_text(encoding="utf-8").split()) for page in PAGES) <= 25_000
 
 
 @pytest.mark.slow
