@@ -118,7 +118,9 @@ class Plan(Displayed):
         lines, facts = [], _facts(self)
         if self.warnings:
             lines.append(f"Needs attention (1 of {len(self.warnings)}): {self.warnings[0]}.")
-        lines += [f"{key}: {facts[key]}" for key in ("Budget", "With ties", "Exact", "Time") if key in facts]
+        lines += [
+            f"{key}: {facts[key]}" for key in ("Budget", "With ties", "Invariants", "Time") if key in facts
+        ]
         lines.append("Standard errors follow. print() shows more.")
         errors = self.frames["tables" if self.tables else "std_errors"]
         return "\n".join(lines), errors.reset_index(allow_duplicates=True)
@@ -205,7 +207,7 @@ def _facts(plan: Plan) -> dict[str, str]:
     likely = _duration(costs.seconds)
     least, most = map(_duration, costs.seconds_range)
     return facts | {
-        "Exact": f"{', '.join(invariants)} (no noise, so outside the guarantee)" if invariants else "nothing",
+        "Invariants": f"{', '.join(invariants)} (exact, outside the guarantee)" if invariants else "none",
         "Time": f"about {likely} with {workers}; from {least} to {most}, depending on the input",
         "Memory": f"about {_size(costs.memory_bytes)}",
         "Disk": f"about {_size(costs.disk_bytes)}, of which the release keeps {_size(costs.release_bytes)}",
