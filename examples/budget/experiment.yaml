@@ -1,4 +1,4 @@
-# Which epsilon, and which split? docs/tutorial-budget.md walks through the results.
+# Which epsilon, and which split? docs/settings.md walks through the results.
 #
 #   topdown experiment examples/budget/experiment.yaml --out out/budget
 pipeline: pipeline.yaml

@@ -1,4 +1,4 @@
-# topdown beside the methods that offices use today. docs/tutorial-comparison.md walks through the results.
+# topdown beside the methods that offices use today. docs/settings.md walks through the results.
 #
 #   topdown experiment examples/comparison/experiment.yaml --out out/comparison
 pipeline: ../budget/pipeline.yaml

@@ -1,5 +1,5 @@
 # From a spreadsheet and a lookup table to a workbook. The country is made up.
-# docs/tutorial-office.md explains each section.
+# docs/tutorial.md explains each section.
 version: 1
 
 input:

@@ -1,4 +1,4 @@
-"""The sizes past which a job is refused. docs/pipeline.md lists them."""
+"""The sizes past which a job is refused. docs/limits.md lists them."""
 
 ATTRIBUTES = 30
 """Attributes in the schema. A table with an axis for each must stay within NumPy's 32 for broadcasting."""

@@ -1,7 +1,7 @@
 """The ledger: an SQLite file that keeps the releases about the same people within one limit.
 
 The limit bounds one fixed sum, of ρ or of pure ε, so it holds also when each budget is chosen after
-seeing the earlier releases. docs/ledger.md describes the format.
+seeing the earlier releases. docs/formats.md describes the format.
 """
 
 import json
