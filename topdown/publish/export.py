@@ -1,7 +1,8 @@
-"""`topdown export`."""
+"""`topdown export`: the list of formats, and the tables that they are given."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -10,31 +11,83 @@ import pandas as pd
 from topdown.common.errors import UserError, unknown
 from topdown.common.schedule import progress
 from topdown.pipeline.model import PathName, PipelineSource
-from topdown.pipeline.statistics import Sum
-from topdown.pipeline.tables import Table
+from topdown.pipeline.tables import MOST_COLUMNS, Table
 from topdown.publish.breakdown import Breakdown
-from topdown.publish.caveats import UNRELIABLE_MEANS, Showing
-from topdown.publish.exports.files import AREAS, DICTIONARY, METHODS, Destination, open_destination
-from topdown.publish.exports.layout import Layout, default_tables
-from topdown.publish.exports.medians import median_grids
+from topdown.publish.exports.files import AREAS, DICTIONARY, METHODS, Destination, distinct, open_destination
 from topdown.publish.exports.microdata import export_microdata
-from topdown.publish.exports.tables import export_csv
-from topdown.publish.exports.workbook import export_workbook
-from topdown.publish.figures import Source
+from topdown.publish.exports.notes import about_sum, spoken, title_of
+from topdown.publish.exports.wide import export_csv
+from topdown.publish.exports.workbook import export_xlsx
+from topdown.publish.figures import Figures, GroupTables, Source
 from topdown.publish.questions import Publication
+from topdown.publish.statistics import CountFigures, MedianFigures, SumFigures
+from topdown.publish.table import PublishedTable, Showing, TablePart
 from topdown.release.reader import Release
 from topdown.release.summary import SEEDED
 from topdown.us.pl94_export import export_pl94
 from topdown.us.ppmf_export import export_ppmf
 
-_RECORD_FILES = (".csv", ".txt", ".gz", ".parquet")
-FORMATS = {"microdata": _RECORD_FILES, "ppmf": _RECORD_FILES, "pl94": (), "csv": (), "xlsx": (".xlsx",)}
-"""Each format, and the endings of a path that names its one main file."""
-_TABLES = ("csv", "xlsx")
-_OTHER_FORMATS = {"housing": ("pl94",), "modelled": (*_TABLES, "microdata", "ppmf")}
-"""For the options that do not go with tables alone."""
-_ABOUT = "Each table has a row for every area and a column for every figure, zeros included."
+_DEFAULT_CELLS = 64
+"""A larger query makes too wide a table to publish unasked, if it is there only to inform the others."""
+_FILES_NAMED = 8
+_ABOUT_MEDIANS = "Medians are drawn at random near the true ones, and may disagree with the counts."
 _log = logging.getLogger("topdown")
+
+
+@dataclass(frozen=True, eq=False)
+class ExportJob:
+    """What a format may write, and where. Scratch files go in `scratch`."""
+
+    publication: Publication
+    housing: Release | None
+    showing: Showing
+    destination: Destination
+    scratch: Path
+
+    @property
+    def release(self) -> Release:
+        return self.publication.release
+
+    def tables(self) -> list[PublishedTable]:
+        """The tables of counts, then of each sum, then of each median. Their warnings are logged."""
+        maker = _TableMaker.of(self.publication, self.showing, self.scratch)
+        tables = [*maker.of_counts(), *maker.of_sums(), *maker.of_medians()]
+        for table in tables:
+            for warning in table.warnings:
+                _log.warning("%s: %s", table.name, warning)
+        return tables
+
+
+@dataclass(frozen=True)
+class ExportFormat:
+    write: Callable[[ExportJob], None]
+    options: tuple[str, ...]
+    """Those of `export` that go with it."""
+    endings: tuple[str, ...] = ()
+    """Of a path that names its one main file. With none, it always goes in a folder."""
+    companions: tuple[str, ...] = (AREAS, DICTIONARY, METHODS)
+    """The files that may stand beside such a main file."""
+
+
+_OF_TABLES = ("tables", "areas", "interval", "replicates", "modelled")
+_RECORD_FILES = (".csv", ".txt", ".gz", ".parquet")
+FORMATS = {
+    "microdata": ExportFormat(
+        lambda job: export_microdata(job.release, job.destination, job.showing.modelled),
+        ("modelled",),
+        _RECORD_FILES,
+    ),
+    "ppmf": ExportFormat(
+        lambda job: export_ppmf(job.release, job.destination, job.showing.modelled),
+        ("modelled",),
+        _RECORD_FILES,
+    ),
+    "pl94": ExportFormat(lambda job: export_pl94(job.release, job.housing, job.destination), ("housing",)),
+    "csv": ExportFormat(lambda job: export_csv(job.release, job.tables(), job.destination), _OF_TABLES),
+    "xlsx": ExportFormat(
+        lambda job: export_xlsx(job.release, job.tables(), job.destination), _OF_TABLES, (".xlsx",), ()
+    ),
+}
 
 
 def export(
@@ -59,60 +112,131 @@ def export(
     crossings were not all measured are refused unless `modelled`, and are then marked.
     For `pl94`, `housing` is a release of housing units that gives table H1.
     """
-    options = {"tables": tables, "areas": areas, "interval": interval, "replicates": replicates}
-    _check_options(format, options | {"modelled": modelled or None, "housing": housing})
-    source, homes = Release.open(release), None if housing is None else Release.open(housing)
+    chosen = _format(
+        format,
+        tables=tables,
+        areas=areas,
+        interval=interval,
+        replicates=replicates,
+        modelled=modelled or None,
+        housing=housing,
+    )
+    source = Release.open(release)
+    homes = None if housing is None else Release.open(housing)
     showing = Showing.of(source, replicates, interval, modelled)
     private = source.private and (homes is None or homes.private)
-    companions = () if format == "xlsx" else (AREAS, DICTIONARY, METHODS)
-    with (
-        open_destination(Path(out), FORMATS[format], companions, private) as destination,
-        progress("Exporting"),
-    ):
-        if format == "microdata":
-            export_microdata(source, destination, modelled)
-        elif format == "ppmf":
-            export_ppmf(source, destination, modelled)
-        elif format == "pl94":
-            export_pl94(source, homes, destination)
-        else:
-            _export_tables(Publication.of(source, tables, areas), showing, format, destination)
-        files = sorted(destination.folder.iterdir())
-    names = ", ".join(file.name for file in files[:8]) + f" and {len(files) - 8} more" * (len(files) > 8)
+    with open_destination(Path(out), chosen.endings, chosen.companions, private) as destination:
+        with progress("Exporting"), TemporaryDirectory(dir=destination.folder) as scratch:
+            publication = Publication.of(source, tables, areas)
+            chosen.write(ExportJob(publication, homes, showing, destination, Path(scratch)))
+        files = sorted(file.name for file in destination.folder.iterdir())
+    names = ", ".join(files[:_FILES_NAMED])
+    if len(files) > _FILES_NAMED:
+        names += f" and {len(files) - _FILES_NAMED} more"
     _log.info("Wrote %s in %s", names, Path(out).absolute().parent if destination.name else out)
     if not private:
         _log.warning(SEEDED)
     return Path(out)
 
 
-def _check_options(format: str, options: Mapping[str, object]) -> None:
-    if format not in FORMATS:
-        raise UserError(unknown("format", format, FORMATS))
+def _format(name: str, **options: object) -> ExportFormat:
+    """The format of this name, if the options that are not None go with it."""
+    if name not in FORMATS:
+        raise UserError(unknown("format", name, FORMATS))
     for option, given in options.items():
-        formats = _OTHER_FORMATS.get(option, _TABLES)
-        if given is not None and format not in formats:
-            raise UserError(f"--{option} goes with --format {' or '.join(formats)}, not {format}")
+        takers = [each for each in FORMATS if option in FORMATS[each].options]
+        if given is not None and name not in takers:
+            raise UserError(f"--{option} goes with --format {' or '.join(takers)}, not {name}")
     if options["interval"] is not None and options["replicates"] is None:
         raise UserError("--interval needs --replicates, the folder that `topdown replicate` makes")
+    return FORMATS[name]
 
 
-def _export_tables(publication: Publication, showing: Showing, format: str, destination: Destination) -> None:
-    release, pipeline = publication.release, publication.pipeline
-    tables = publication.tables or default_tables(pipeline, release.design.dealt)
-    asked: list[Table | Sum] = [*tables.values(), *(pipeline.sums or {}).values()]
-    used = [Breakdown(pipeline.cells, each.by, each.where) for each in asked]
-    used += [Breakdown(pipeline.cells, each.by or ()) for each in pipeline.medians or ()]
-    with TemporaryDirectory(dir=destination.folder) as scratch:
-        layout = Layout(publication, Source.of(release, showing.replicates, used, Path(scratch)), showing)
-        make = layout.grid if publication.tables else layout.default_grid
-        grids = [make(name, table) for name, table in tables.items()]
-        grids += map(layout.sum_grid, pipeline.sums or ())
-        grids += median_grids(layout)
-        for grid in grids:
-            for warning in grid.warnings:
-                _log.warning("%s: %s", grid.name, warning)
-        about = [_ABOUT, *showing.about_margins(), *[UNRELIABLE_MEANS] * bool(showing.replicates)]
-        if format == "csv":
-            export_csv(release, grids, about, destination)
+@dataclass(frozen=True, eq=False)
+class _TableMaker:
+    """Each geography is added up once, for all the tables. `counted` are the tables of counts."""
+
+    publication: Publication
+    counted: dict[str, Table]
+    source: Source
+    showing: Showing
+    _added_up: dict[str, GroupTables] = field(default_factory=dict)
+
+    @staticmethod
+    def of(publication: Publication, showing: Showing, scratch: Path) -> "_TableMaker":
+        release, pipeline = publication.release, publication.pipeline
+        counted = dict(publication.tables) or _default_tables(release)
+        used = [Breakdown(pipeline.cells, each.by, each.where) for each in counted.values()]
+        used += [Breakdown(pipeline.cells, each.by, each.where) for each in pipeline.sums.values()]
+        used += [Breakdown(pipeline.cells, each.by) for each in pipeline.medians]
+        return _TableMaker(
+            publication, counted, Source.of(release, showing.replicates, used, scratch), showing
+        )
+
+    def of_counts(self) -> Iterator[PublishedTable]:
+        """A table that nobody asked for has only the geographies that determine it, if any do."""
+        for name, table in self.counted.items():
+            parts = [
+                TablePart(geography, [CountFigures(self._counts(table, geography))], self.showing)
+                for geography in table.geographies or self.publication.geographies
+            ]
+            if not self.publication.tables and not self.showing.modelled:
+                parts = [part for part in parts if not part.reason] or parts
+            yield PublishedTable(name, table, self.publication.pipeline, parts)
+
+    def of_sums(self) -> Iterator[PublishedTable]:
+        """Each is in the geographies that are made of the areas that have it."""
+        pipeline = self.publication.pipeline
+        for name, declared in pipeline.sums.items():
+            title = title_of(f"Sum and mean of {spoken(name)}", declared.by)
+            table = Table(title=title, by=declared.by, where=declared.where, note=about_sum(pipeline, name))
+            parts = []
+            for geography in self.publication.geographies:
+                sums = SumFigures(self._counts(table, geography), name)
+                if sums.reaches_all:
+                    parts.append(TablePart(geography, [sums], self.showing))
+            yield PublishedTable(name, table, pipeline, parts, amount=name)
+
+    def of_medians(self) -> Iterator[PublishedTable]:
+        """Each is in the words of the first table that labels its values, if any does."""
+        pipeline, budget = self.publication.pipeline, self.publication.release.design.budget
+        labels: dict[str, dict[str, str]] = {}
+        for table in self.publication.tables.values():
+            labels = table.labels | labels
+        medians = {each.name: each for each in pipeline.medians}
+        for name, declared in medians.items():
+            title = title_of(f"Median {spoken(declared.attribute)}", declared.by)
+            table = Table(title=title, by=declared.by, labels=labels, totals=False, note=_ABOUT_MEDIANS)
+            parts = [
+                TablePart(level, [MedianFigures(self._counts(table, level), depth, number)], self.showing)
+                for depth, level in enumerate(pipeline.levels)
+                for number, query in enumerate(budget.medians[depth])
+                if query.name == name
+            ]
+            own_name = "medians" if len(medians) == 1 else f"median {name}"
+            yield PublishedTable(own_name, table, pipeline, parts, amount=declared.attribute)
+
+    def _counts(self, table: Table, geography: str) -> Figures:
+        if geography not in self._added_up:
+            self._added_up[geography] = GroupTables(self.source, self.publication.groups(geography))
+        whole = Breakdown(self.publication.pipeline.cells, table.by, table.where)
+        return Figures(self._added_up[geography], [whole.leading(depth) for depth in table.depths])
+
+
+def _default_tables(release: Release) -> dict[str, Table]:
+    """A table for each attribute, and for each other query that is narrow enough to read.
+
+    Where records are dealt, no query covers the others, and each is a table in its own right.
+    """
+    pipeline = release.pipeline
+    margins: dict[tuple[str, ...], str] = {(name,): name for name in pipeline.attributes}
+    for name, axes in pipeline.queries.items():
+        if axes and (release.design.dealt or pipeline.cells.margin(axes).size <= _DEFAULT_CELLS):
+            margins.setdefault(axes, name)
+    tables = {}
+    for by, name in zip(margins, distinct(margins.values()), strict=True):
+        if Table(by=by).width(pipeline.cells) <= MOST_COLUMNS:
+            tables[name] = Table(by=by)
         else:
-            export_workbook(release, grids, about, destination.main("tables.xlsx"))
+            _log.warning("%s has too many values for a table, and is left out.", name)
+    return tables or {"total": Table()}

@@ -65,11 +65,11 @@ class Source:
             return (into_groups(self._projected(part), holders) for part in parts)
         return self._published(groups)
 
-    def spilled(self, terms: Callable[[int], Iterable[Counts]]) -> Scratch:
+    def spilled(self, terms: Callable[[int], Iterable[Counts]], runs: range) -> Scratch:
         """The sum of each run's terms, sorted on disk under the run's number."""
         scratch = Scratch(Path(mkdtemp(dir=self.folder)))
-        with progress("Adding up", len(self.runs), "table") as advance:
-            for run in self.runs:
+        with progress("Adding up", len(runs), "table") as advance:
+            for run in runs:
                 scratch.spill(str(run), terms(run))
                 advance()
         return scratch
@@ -77,17 +77,18 @@ class Source:
     def _published(self, groups: Groups) -> Iterator[Counts]:
         release = self.release
         depth, holders = groups.coarsest(release.geography)
-        if (
-            release.geography.aligned and depth == len(release.batched.batches) - 2
-        ):  # Pieces are not published.
-            depth, holders = depth + 1, groups.members.T.tocsr()
+        holds_pieces = release.geography.aligned and depth == len(release.batched.batches) - 2
+        if holds_pieces:  # They are not published, so the smallest areas are read.
+            depth += 1
+            holders = groups.members.T.tocsr()
         for batch in release.batched.batches[depth]:
             if (own := holders[batch.start : batch.stop]).nnz:
                 yield into_groups(self._projected(release.counts(release.batched.areas(batch))), own)
 
     def _projected(self, counts: Counts) -> Counts:
         """Each cell is moved to the first value of the attributes that no table uses."""
-        shape, cells = self.release.pipeline.cells.shape, np.zeros_like(counts.cells)
+        shape = self.release.pipeline.cells.shape
+        cells = np.zeros_like(counts.cells)
         for attribute in self.attributes:
             stride = math.prod(shape[attribute + 1 :])
             cells += counts.cells // stride % shape[attribute] * stride
@@ -101,9 +102,6 @@ class GroupTables:
     source: Source
     groups: Groups
 
-    def read(self, run: int, rows: slice) -> Counts:
-        return self._scratch.gather(str(run), rows.start, rows.stop)
-
     @cached_property
     def bias(self) -> Bias | None:
         return Bias.of(self.source.replicates, self.groups) if self.source.replicates else None
@@ -113,8 +111,8 @@ class GroupTables:
         return self.source.known.support(breakdown.by, breakdown.where, areas, breakdown.schema)
 
     @cached_property
-    def _scratch(self) -> Scratch:
-        return self.source.spilled(partial(self.source.counts, groups=self.groups))
+    def stored(self) -> Scratch:
+        return self.source.spilled(partial(self.source.counts, groups=self.groups), self.source.runs)
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,15 +141,16 @@ class Figures:
 
     def slices(self) -> Iterator[slice]:
         """Runs of groups whose figures fit in memory. There is at least one."""
-        step, count = (
-            max(1, _NUMBERS_AT_ONCE // (self.width * len(self.tables.source.runs))),
-            len(self.tables.groups),
-        )
+        step = max(1, _NUMBERS_AT_ONCE // (self.width * len(self.tables.source.runs)))
+        count = len(self.tables.groups)
         return (slice(start, min(start + step, count)) for start in range(0, max(count, 1), step))
 
     def read(self, rows: slice) -> "Block":
-        runs = (self.tables.read(run, rows) for run in self.tables.source.runs)
-        return Block(self, rows, *self.columns(runs, rows))
+        return Block(self, rows, *self.gather(self.tables.stored, self.tables.source.runs, rows))
+
+    def gather(self, stored: Scratch, runs: range, rows: slice) -> tuple[Ints, Ints]:
+        """The `columns` of what `Source.spilled` stored."""
+        return self.columns((stored.gather(str(run), rows.start, rows.stop) for run in runs), rows)
 
     def columns(self, runs: Iterable[Counts], rows: slice) -> tuple[Ints, Ints]:
         """Each run's table as `(runs, groups, columns)`, and its totals as `(runs, groups, 1)`."""
@@ -165,20 +164,22 @@ class Figures:
         return columns, dense.sum(axis=2, keepdims=True)
 
     def determined(self, rows: slice) -> Bools:
-        """`(groups, columns)`."""
-        return np.hstack([
-            np.ones((rows.stop - rows.start, part.size), bool)
-            if support.complete
-            else support.figures(rows)[:, part.in_margin(np.arange(part.size))]
-            for part, support in zip(self.parts, self.supports, strict=True)
-        ])  # fmt: skip
+        """Which figures the measurements determine: `(groups, columns)`."""
+        columns = []
+        for part, support in zip(self.parts, self.supports, strict=True):
+            if support.complete:
+                columns.append(np.ones((rows.stop - rows.start, part.size), bool))
+            else:
+                columns.append(support.figures(rows)[:, part.in_margin(np.arange(part.size))])
+        return np.hstack(columns)
 
     @cached_property
     def typical_errors(self) -> Floats:
         """For each column, the mean squared error that its small counts are taken to have."""
         if not self.tables.source.replicates:
             return np.zeros(self.width)
-        sums, listed = np.zeros((4, self.width)), self.tables.groups.listed_count
+        sums = np.zeros((4, self.width))
+        listed = self.tables.groups.listed_count
         for rows in self.slices():
             sums += column_errors(self.read(rows).tallies[:, : max(listed - rows.start, 0)])
         edges = np.cumsum([part.size for part in self.parts])[:-1]
@@ -188,7 +189,8 @@ class Figures:
     @property
     def _fixed(self) -> Bools:
         """The columns that invariants, ties and structural zeros give in all the groups."""
-        fixed, release = [], self.tables.source.release
+        fixed = []
+        release = self.tables.source.release
         by_rules = Determined.by_rules(release.design, release.geography)
         for part, support in zip(self.parts, self.supports, strict=True):
             entries = np.broadcast_to(by_rules.depths(support.wanted), support.wanted.size)
@@ -216,20 +218,26 @@ class Block:
     @property
     def shares(self) -> Replicated:
         """Of each area's total, whatever `where` leaves out."""
-        support, counts = self.figures.total_support, self.counts
-        one = 1 / np.where(self.totals > 0, self.totals, np.nan)
-        determined = counts.determined & (support.complete or support.figures(self.rows))
-        least = (self.tallies[0] == 0) * counts.least * one[0] ** 2
-        shares = self.tallies / np.where(self.totals > 0, self.totals, np.nan)
-        return Replicated(shares, determined, self.inflation, least, step=one[0], widest=1)
+        support = self.figures.total_support
+        totals = np.where(self.totals > 0, self.totals, np.nan)
+        one_record = 1 / totals[0]
+        determined = self.counts.determined & (support.complete or support.figures(self.rows))
+        least = np.where(self.tallies[0] == 0, self.counts.least, 0) * one_record**2
+        return Replicated(self.tallies / totals, determined, self.inflation, least, step=one_record, widest=1)
 
     @property
     def inflation(self) -> Floats:
-        """`(groups, columns)`."""
+        """`Replicated.inflation`, as `(groups, columns)`."""
         bias, parts = self.figures.tables.bias, self.figures.parts
         least = [LEAST_PART_INFLATION if part.by or part.where else 1.0 for part in parts]
         of_totals = bias.inflation[self.rows, None] if bias else np.ones((1, 1))
         return np.asarray(np.maximum(of_totals, np.repeat(least, [part.size for part in parts])))
+
+
+def population(release: Release) -> int:
+    """The number of records that the release counts."""
+    tops = map(release.batched.areas, release.batched.batches[0])
+    return sum(int(release.counts(areas).counts.sum()) for areas in tops)
 
 
 def into_groups(counts: Counts, holders: csr_array) -> Counts:

@@ -21,6 +21,8 @@ class Groups:
     ids: pa.Array
     members: csr_array
     names: pa.Array | None = None
+    parents: pa.Array | None = None
+    """Each one's parent's id, where that is published."""
     geography: str | None = None
     """The release's level or overlay that these are, if any."""
     has_rest: bool = False

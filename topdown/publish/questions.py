@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -44,7 +44,8 @@ def read_list(release: Release, settings: Mapping[str, Any], group_column: str |
     An empty value in that column means "in none".
     """
     given = {"area": release.pipeline.geography.area} | {k: v for k, v in settings.items() if v is not None}
-    source, columns = Document({"areas": given}).validate(_Options).areas, [*filter(None, [group_column])]
+    source = Document({"areas": given}).validate(_Options).areas
+    columns = [group_column] if group_column else []
     if settings.get("area") is None:
         source = source.model_copy(update={"area": _id_column(release, source, columns)})
     ids, read = read_whole(source, columns, "areas")
@@ -154,7 +155,7 @@ class Publication:
             geography: GeographySource | None = None
 
             def extended(self) -> Pipeline:
-                old = pipeline.labels or {}
+                old = pipeline.labels
                 labels = old | {name: old.get(name, {}) | new for name, new in self.labels.items()}
                 return pipeline.model_copy(update={"labels": labels}).with_recodes(self.recodes)
 
@@ -179,6 +180,17 @@ class Publication:
         )
 
     def groups(self, name: str) -> Groups:
+        """The rows of a geography. Areas have their parents, unless their ids show them already."""
+        groups = self._listed(name).with_rest()
+        levels = self.pipeline.geography.levels
+        names = list(levels)
+        if name not in names[1:] or not any(levels[each].column for each in names[:-1]):
+            return groups
+        above, positions = self.release.geography.areas_of(names[names.index(name) - 1])
+        first_members = groups.members.indices[groups.members.indptr[:-1]]
+        return replace(groups, parents=above.cast(pa.string()).take(positions[first_members]))
+
+    def _listed(self, name: str) -> Groups:
         if name in self.pipeline.geographies:
             return Groups.named(self.release.geography, name)
         if name not in self.geographies:

@@ -15,15 +15,21 @@ import pyarrow.compute as pc
 from topdown.common.errors import UserError, unknown
 from topdown.engine.driver import Measured
 from topdown.pipeline.model import PathName
-from topdown.publish.caveats import Showing
+from topdown.pipeline.tables import Table
 from topdown.publish.exports.files import MARK, open_destination, write_rows
-from topdown.publish.exports.long_sheet import write_long_sheet
+from topdown.publish.exports.long import LongTable, check_size
 from topdown.publish.figures import Figures, GroupTables, Source
 from topdown.publish.groups import Groups
 from topdown.publish.inference.unbiased import Unbiased
 from topdown.publish.questions import ask, read_list
-from topdown.publish.rows import LongTable, check_size
-from topdown.publish.sums import SumFigures, summed_records
+from topdown.publish.statistics import (
+    CountFigures,
+    ShareFigures,
+    StatisticFigures,
+    SumFigures,
+    summed_records,
+)
+from topdown.publish.table import PublishedTable, Showing, TablePart
 from topdown.release.reader import Release
 from topdown.release.summary import SEEDED
 
@@ -75,7 +81,8 @@ def tabulate(
             raise UserError("--modelled cannot go with --mean: no sum is made up where none was measured")
         breakdown = summed_records(pipeline, mean, breakdown)
     listed = {"path": areas, "area": area_column, "encoding": encoding, "sheet": sheet}
-    groups, estimated = _groups(opened, geography, listed), interval is not None and replicates is None
+    groups = _groups(opened, geography, listed)
+    estimated = interval is not None and replicates is None
     pair = _pair(groups, difference, estimated)
     if not opened.private:
         _log.warning(SEEDED)
@@ -83,20 +90,32 @@ def tabulate(
         path = None if out is None else _new_file(stack, Path(out), opened.private)
         folder = Path(stack.enter_context(TemporaryDirectory(dir=path and path.parent)))
         source = Source.of(opened, showing.replicates, [breakdown], folder)
-        figures = Figures(GroupTables(source, groups), [breakdown])
-        sums = None if mean is None else SumFigures(figures, mean)
-        table = LongTable(pipeline, figures, showing, zeros or estimated or bool(replicates), share, sums)
-        return _deliver(_with_estimates(table, folder) if estimated else table, pair, path)
+        counts = Figures(GroupTables(source, groups), [breakdown])
+        part = TablePart(groups.geography or "your own areas", _statistics(counts, share, mean), showing)
+        name = f"by {', '.join(breakdown.by) or 'area'}"
+        declared = Table(by=breakdown.by, where=breakdown.where, totals=False)
+        table = PublishedTable(name, declared, pipeline, [part], amount=mean or "")
+        long = LongTable(table, zeros or estimated or bool(replicates))
+        return _deliver(_with_estimates(long) if estimated else long, pair, path, opened.private)
 
 
-def _deliver(table: LongTable, pair: Sequence[int], path: Path | None) -> pd.DataFrame | None:
+def _statistics(counts: Figures, share: bool, mean: str | None) -> list[StatisticFigures]:
+    statistics: list[StatisticFigures] = [CountFigures(counts)]
+    if share:
+        statistics.append(ShareFigures(counts))
+    if mean is not None:
+        statistics.append(SumFigures(counts, mean))
+    return statistics
+
+
+def _deliver(table: LongTable, pair: Sequence[int], path: Path | None, private: bool) -> pd.DataFrame | None:
     """Write the table or return it, and then give its caveats."""
     rows = [table.difference(*pair)] if pair else table.rows()
-    private, frame = table.figures.tables.source.release.private, None
+    frame = None
     if path is None:
         frame = pa.concat_tables(rows).to_pandas()
     elif path.suffix == ".xlsx":
-        write_long_sheet(path, table, rows)
+        table.write_sheet(path, rows)
     else:
         write_rows(path, rows, private)
     for caveat in table.caveats():
@@ -137,15 +156,13 @@ def _pair(groups: Groups, ids: Sequence[str] | None, estimated: bool) -> list[in
     return list(positions)
 
 
-def _with_estimates(table: LongTable, folder: Path) -> LongTable:
+def _with_estimates(table: LongTable) -> LongTable:
     check_size(table.breakdown)
-    tables = table.figures.tables
-    release, (margin, places) = tables.source.release, table.breakdown.as_margin()
+    source = table.part.counts.tables.source
+    release = source.release
+    margin, places = table.breakdown.as_margin()
     measured = Measured(release.measurements, release.facts)
-    return replace(
-        table,
-        unbiased=(
-            Unbiased.of(release.design, release.batched, measured, tables.groups, margin, folder),
-            places,
-        ),
+    unbiased = Unbiased.of(
+        release.design, release.batched, measured, table.part.groups, margin, source.folder
     )
+    return replace(table, unbiased=(unbiased, places))

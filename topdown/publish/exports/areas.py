@@ -33,13 +33,6 @@ class AreaTables:
             yield slice(start, stop), self.scratch.gather(key, start, stop)
 
 
-def population(release: Release) -> int:
-    """The number of records that the release counts."""
-    return sum(
-        int(release.counts(release.batched.areas(top)).counts.sum()) for top in release.batched.batches[0]
-    )
-
-
 @contextmanager
 def open_tables(release: Release, within: Path) -> Iterator[AreaTables]:
     with TemporaryDirectory(dir=within) as folder:

@@ -11,10 +11,10 @@ import pyarrow as pa
 from topdown.common.arrays import Ints
 from topdown.common.errors import UserError
 from topdown.geography.tree import PIECE, name_column
-from topdown.publish.caveats import MODELLED
-from topdown.publish.exports.areas import population
 from topdown.publish.exports.files import AREAS, Destination, distinct, repeated, write_rows
 from topdown.publish.exports.notes import DictionaryEntry, write_notes
+from topdown.publish.figures import population
+from topdown.publish.table import MODELLED
 from topdown.release.determination import determined
 from topdown.release.reader import Release
 
@@ -86,14 +86,11 @@ def export_microdata(release: Release, destination: Destination, modelled: bool)
     ]
     for axis in schema.attributes:
         for value, label in zip(map(str, axis.values), release.pipeline.labels_of(axis.name), strict=True):
-            entries.append(
-                DictionaryEntry(
-                    path.name, axis.name, f"The record's {axis.name}" + f": {label}" * (label != value), value
-                )
-            )
-    write_notes(
-        destination, [release], file.about, entries + file.entries + write_areas(release, destination, "area")
-    )
+            meaning = f"The record's {axis.name}" if label == value else f"The record's {axis.name}: {label}"
+            entries.append(DictionaryEntry(path.name, axis.name, meaning, value))
+    entries += file.entries
+    entries += write_areas(release, destination, "area")
+    write_notes(destination, [release], file.about, entries)
 
 
 def records(release: Release) -> Iterator[tuple[pa.Array, Ints, Ints]]:

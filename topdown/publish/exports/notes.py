@@ -84,6 +84,15 @@ def listed(names: Iterable[object], word: str = "and") -> str:
     return f"{', '.join(most)} {word} {last}" if most else last
 
 
+def spoken(name: str) -> str:
+    """A name from the pipeline, such as `age_group`, as it stands in a sentence."""
+    return name.replace("_", " ")
+
+
+def title_of(subject: str, by: Sequence[str]) -> str:
+    return f"{subject} by {listed(map(spoken, by))}" if by else subject
+
+
 def condition(where: Where) -> str:
     """Such as "sex is female and age is 15 to 49"."""
     parts = []
@@ -98,13 +107,13 @@ def condition(where: Where) -> str:
 
 def about_sum(pipeline: Pipeline, name: str) -> str:
     """Clipping is part of what a sum means."""
-    declared = (pipeline.sums or {})[name]
+    declared = pipeline.sums[name]
     low, high = (f"{float(end):,.15g}" for end in (declared.low, declared.high))
     among = f", and only records where {condition(declared.where)} are counted" if declared.where else ""
     return (
-        f"Each amount of {name} was clipped to between {low} and {high} before it was summed{among}. Sums "
-        "and means have noise, and no margin of error covers what clipping took away. A mean is left empty "
-        "where the release counts nobody."
+        f"Each amount of {spoken(name)} was clipped to between {low} and {high} before it was summed{among}. "
+        "Sums and means have noise, and no margin of error covers what clipping took away. A mean is left "
+        "empty where the release counts nobody."
     )
 
 
@@ -115,9 +124,10 @@ def _making(release: Release) -> Iterator[str]:
         if pipeline.privacy.local
         else "random noise was added to the true counts"
     )
+    levels = spoken(", ".join(pipeline.levels))
     yield (
         f"To protect respondents, {noise}. The noisy counts were then adjusted to be whole numbers, never "
-        f"negative, that add up across every table and every level ({', '.join(pipeline.levels)})."
+        f"negative, that add up across every table and every level ({levels})."
     )
     yield (
         "So a count may differ from the truth, and a zero does not prove that nobody is there. Small counts "
@@ -130,12 +140,12 @@ def _making(release: Release) -> Iterator[str]:
             "fit the noisy tables, and were dealt among the areas. That leaves a small error even with "
             "little noise."
         )
-    yield from (about_sum(pipeline, name) for name in pipeline.sums or ())
+    yield from (about_sum(pipeline, name) for name in pipeline.sums)
     if medians := dict.fromkeys(query.name for level in release.design.budget.medians for query in level):
         yield (
-            f"The medians of {listed(medians)} were drawn at random, favouring values near the true median. "
-            "They do not come from the published counts and may disagree with them. Where the release counts "
-            "nobody, or too few for a median to be more than chance, it is left empty."
+            f"The medians of {spoken(listed(medians))} were drawn at random, favouring values near the true "
+            "median. They do not come from the published counts and may disagree with them. Where the "
+            "release counts nobody, or too few for a median to be more than chance, it is left empty."
         )
 
 
@@ -143,9 +153,10 @@ def _supported(release: Release) -> Iterator[str]:
     """Levels that determine the same tables are named together."""
     levels: dict[str, list[str]] = {}
     for level, tables in determined(release).supported():
-        levels.setdefault("; ".join(" by ".join(by) or "the total" for by in tables), []).append(level)
+        titles = [title_of("counts", by) if by else "the total" for by in tables]
+        levels.setdefault("; ".join(titles) or "none", []).append(level)
     for text, names in levels.items():
-        yield f"In each {listed(names)}: {text or 'none'}."
+        yield f"For {_areas(release.pipeline, names)}: {text}."
     yield (
         "The release supports those tables, and any that add up their figures. An area that is made of "
         "smaller ones has the tables of those. Any other cross-tabulation shows only what the fit assumed, "
@@ -158,16 +169,15 @@ def _guarantee(release: Release) -> Iterator[str]:
     if "void" not in stated:
         loss = stated.get("combined", stated)
         rho, epsilon, delta = (Fraction(loss["exact"][name]) for name in ("rho", "epsilon", "delta"))
+        together = ", for this release together with those that it rests on" if "combined" in stated else ""
         least = "" if loss.get("complete", True) else "at least "
         yield (
             "The release is differentially private: there is a proven limit on how much one "
             f"{stated['protect']}'s data can change the chance of any published figures. The numbers below "
-            "state that "
-            f"limit{', for this release together with those that it rests on' * ('combined' in stated)}. "
-            "Smaller numbers mean stronger protection."
+            f"state that limit{together}. Smaller numbers mean stronger protection."
         )
         yield f"Epsilon (ε): {least}{figure(epsilon)}"
-        yield f"Delta (δ): {figure(delta)}" + " (pure differential privacy)" * (not delta)
+        yield f"Delta (δ): {figure(delta)}" if delta else "Delta (δ): 0 (pure differential privacy)"
         yield f"Rho (ρ), in zero-concentrated differential privacy: {least}{figure(rho)}"
         yield f"Neighbours: {stated['neighbours']}."
     yield " ".join(wording.guarantee(stated))
@@ -179,25 +189,38 @@ def _guarantee(release: Release) -> Iterator[str]:
 def _exact(release: Release) -> Iterator[str]:
     pipeline, stated = release.pipeline, statement_of(release)
     own = [
-        f"the {_counted(pipeline.queries.get(query, ()))} in each {level}"
+        f"the {_counted(pipeline.queries.get(query, ()))} in {_areas(pipeline, [level])}"
         for level, queries in stated["invariants"].items()
         for query in queries
     ]
     if own:
         yield f"Invariants: {listed(own)}. They have no noise, nor do their sums for larger areas."
-    yield " ".join(wording.disclosures(stated))
+    disclosures = wording.disclosures(stated)
+    if own and len(wording.invariants(stated)) == len(own):
+        del disclosures[0]  # It lists the same invariants, by the names of their queries.
+    yield " ".join(disclosures)
     if columns := [*pipeline.geography.overlays, *release.design.columns]:
-        yield f"The geography's columns include {listed(columns)}."
+        yield f"The geography's columns include {listed(map(spoken, columns))}."
+
+
+def _areas(pipeline: Pipeline, levels: Sequence[str]) -> str:
+    """Such as "each district and ward". The top level is one area, whatever it is called."""
+    lower = [spoken(level) for level in levels if level != pipeline.levels[0]]
+    parts = ["the whole territory"] if len(lower) < len(levels) else []
+    if lower:
+        parts.append(f"each {listed(lower)}")
+    return ", and ".join(parts)
 
 
 def _counted(by: Sequence[str] = (), where: Where | None = None) -> str:
-    margin = f"count by {listed(by)}" if by else "count" if where else "total"
-    return f"{margin} where {condition(where)}" if where else margin
+    if not where:
+        return title_of("count", by) if by else "total"
+    return f"{title_of('count', by)} where {condition({spoken(name): own for name, own in where.items()})}"
 
 
 def _rules(release: Release) -> Iterator[str]:
     pipeline = release.pipeline
-    where = f"In each {pipeline.levels[-1]}"
+    where = f"In {_areas(pipeline, pipeline.levels[-1:])}"
     for constraint in pipeline.constraints:
         yield f"{where}, {_constraint(constraint)}."
     for tie in pipeline.ties:
@@ -224,7 +247,7 @@ def _bound(bound: Bound) -> str:
     if bound.release:
         source = f"the {_counted(where=bound.where)} in the release {bound.release}"
     elif bound.column:
-        source = f"its {bound.column}"
+        source = f"its {spoken(bound.column)}"
     else:
         return f"{bound.times:,}"
     return source if bound.times == 1 else f"{bound.times:,} times {source}"

@@ -9,8 +9,12 @@ from typing import Any
 from topdown.common.errors import UserError
 
 _LONGEST_TEXT = 32_767
-_PAGE_WIDTH = 220
+PAGE_WIDTH = 200
 """In characters. Shrunk to one page, a wider sheet would be too small to read."""
+_PRINT_SCALE = 58
+"""In percent. At this, `PAGE_WIDTH` fits on A4 and on Letter, with room for a wider font."""
+_PAGE_MARGIN = 0.4
+"""In inches."""
 _NOTE_WIDTH = 120
 _WARNING = "NOT PRIVATE: made with a seed, and as confidential as the input. Do not publish."
 _HEADING = {
@@ -60,6 +64,7 @@ class Sheet:
     def add(book: Any, styles: Mapping[str, Any], name: str, title: str, private: bool) -> "Sheet":
         new = Sheet(book.add_worksheet(name), styles)
         new.sheet.set_landscape()
+        new.sheet.set_margins(left=_PAGE_MARGIN, right=_PAGE_MARGIN)
         new.sheet.hide_gridlines(2)
         new.sheet.set_footer("&L&A&RPage &P of &N")
         if not private:
@@ -79,7 +84,12 @@ class Sheet:
 
     @property
     def fits_across(self) -> bool:
-        return sum(self.column_widths) < _PAGE_WIDTH
+        return sum(self.column_widths) <= PAGE_WIDTH
+
+    def break_pages(self, columns: Sequence[int]) -> None:
+        """Begin a printed page at each of these columns."""
+        self.sheet.set_print_scale(_PRINT_SCALE)
+        self.sheet.set_v_pagebreaks(list(columns))
 
     def skip(self) -> None:
         self.row += 1

@@ -1,126 +1,203 @@
-"""A grid of counts or of sums, with the margins, flags and notes that stand beside its figures."""
+"""A published table laid out wide, with a row for each area and a column for each figure, and so as CSV."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
-from itertools import product
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from topdown.pipeline.model import Pipeline
-from topdown.pipeline.tables import Table
-from topdown.publish import caveats
-from topdown.publish.caveats import MODELLED, UNRELIABLE, Showing
-from topdown.publish.exports.files import as_array
-from topdown.publish.exports.grids import NOTE, Column, Grid, Rows, stubs_of
-from topdown.publish.exports.headings import figure_columns, title_of
-from topdown.publish.exports.notes import listed
-from topdown.publish.figures import Figures
-from topdown.publish.replicates.margins import Replicated
-from topdown.publish.sums import SumFigures
+from topdown.publish.exports.files import DICTIONARY, MARK, Destination, distinct, plain_name, write_rows
+from topdown.publish.exports.notes import DictionaryEntry, condition, write_notes
+from topdown.publish.groups import IN_NONE
+from topdown.publish.statistics import MedianFigures, SumFigures
+from topdown.publish.table import MODELLED, UNRELIABLE, UNRELIABLE_MEANS, PublishedTable, Showing, TablePart
+from topdown.release.reader import Release
 
+_STUBS = {
+    "geography": "The level or overlay. Each covers everybody, so never add rows of two",
+    "area": f"The area's id, as text. In an overlay, {IN_NONE} is everywhere outside its areas",
+    "name": "The area's name",
+    "within": "The id of the area above it in the hierarchy",
+}
 _DECIMALS = 6
-_FLAGS = pa.array(["", UNRELIABLE, MODELLED])
+"""Enough for any mean, and few enough to hide the rounding of floats."""
+_SUM_WIDTH = len("1,000,000,000,000.00")
+
+
+@dataclass(frozen=True)
+class GridColumn:
+    headings: tuple[str, ...]
+    """From the widest to its own."""
+    meaning: str
+    style: str = "number"
+    part: str = ""
+    """What it says of the figure with those headings, such as its margin, if it is not the figure."""
+    width: int = 0
+    """The length of its longest text."""
+
+
+NOTE = GridColumn(("note",), "Why figures of this row are empty or modelled, if any are", "text", width=40)
 
 
 @dataclass(frozen=True, eq=False)
-class WideTable:
-    """`rows`, `counts` and any `sums` are by geography. With sums, the counts are not shown."""
+class Grid:
+    """Rows and columns to write. `blocks` yields the rows: the `stubs` that name each, then the `columns`."""
 
     name: str
-    pipeline: Pipeline
-    table: Table
-    showing: Showing
-    rows: Mapping[str, Rows]
-    counts: Mapping[str, Figures]
-    sums: Mapping[str, SumFigures] = field(default_factory=dict)
-
-    def grid(self) -> Grid:
-        figures = figure_columns(
-            self.pipeline, self.table, sorted(self._keys), self.name if self.sums else None
-        )
-        warnings = list(self._warnings())
-        return Grid(
-            name=self.name,
-            title=self.table.title or title_of(self.table),
-            notes=[*filter(None, [self.table.note]), *warnings, *self._legend()],
-            geographies=list(self.rows),
-            length=sum(len(rows.groups) for rows in self.rows.values()),
-            stubs=self._stubs,
-            columns=[each for figure in figures for each in self._columns(figure)]
-            + [NOTE] * self._incomplete,
-            blocks=self._blocks,
-            warnings=warnings,
-        )
-
-    @cached_property
-    def _stubs(self) -> list[Column]:
-        return stubs_of(list(self.rows.values()))
-
-    @cached_property
-    def _keys(self) -> list[tuple[int, ...]]:
-        """For each column of `Figures`, the positions that it fixes. Sorted, a total precedes its parts."""
-        parts = next(iter(self.counts.values())).parts
-        return [key for part in parts for key in product(*(shown.tolist() for shown in part.shown))]
-
-    @cached_property
-    def _incomplete(self) -> bool:
-        return any(figures.reason for figures in self.counts.values())
+    title: str
+    notes: list[str]
+    geographies: list[str]
+    length: int
+    stubs: list[GridColumn]
+    columns: list[GridColumn]
+    blocks: Callable[[], Iterator[list[pa.Array]]]
 
     @property
-    def _flagged(self) -> bool:
-        return bool(self.showing.replicates) or (self.showing.modelled and self._incomplete)
+    def headings(self) -> list[str]:
+        own = (" / ".join(filter(None, [*each.headings, each.part])) for each in self.stubs + self.columns)
+        return distinct(own, [MARK])
 
-    def _blocks(self) -> Iterator[list[pa.Array]]:
-        order = sorted(range(len(self._keys)), key=self._keys.__getitem__)
-        for place, figures in self.counts.items():
-            for rows in figures.slices():
-                block = figures.read(rows)
-                statistics = self.sums[place].statistics(block).values() if self.sums else [block.counts]
-                arrays = [each for statistic in statistics for each in self._arrays(statistic)]
-                notes = self.showing.notes(figures.reason, np.asarray(block.counts.determined.all(axis=1)))
-                body = [each[column] for column in order for each in arrays]
-                yield [*self.rows[place].stubs(self._stubs, rows), *body, *[notes] * self._incomplete]
+    def entries(self, file: str) -> list[DictionaryEntry]:
+        columns = zip(self.headings, self.stubs + self.columns, strict=True)
+        return [DictionaryEntry(file, heading, column.meaning) for heading, column in columns]
 
-    def _columns(self, figure: Column) -> Iterator[Column]:
-        """A figure's column, and those that stand beside it. `_arrays` fills them."""
-        yield figure
-        if self.showing.replicates:
-            meaning = f"The {self.showing.percent} margin of error of the figure to its left"
-            style = "decimal margin" if figure.style == "decimal" else "margin"
-            yield replace(figure, meaning=meaning, style=style, part="margin")
-        if self._flagged:
-            meaning = f"Whether that figure is {UNRELIABLE} or {MODELLED}"
-            yield replace(figure, meaning=meaning, style="flag", part="flag", width=0)
 
-    def _arrays(self, statistic: Replicated) -> Iterator[Sequence[pa.Array]]:
-        """For the figures, their margins and their flags, an array for each column."""
-        shown, unreliable = statistic.shown(self.showing.modelled), np.zeros(statistic.published.shape, bool)
-        yield list(map(as_array, statistic.published.T.round(_DECIMALS), shown.T))
-        if self.showing.replicates:
-            margins = statistic.margins(self.showing.interval).round(_DECIMALS)
-            unreliable, like_figures = (
-                statistic.unreliable(margins),
-                np.nan_to_num(margins).astype(statistic.values.dtype),
+def export_csv(release: Release, tables: Sequence[PublishedTable], destination: Destination) -> None:
+    entries = []
+    names = distinct([plain_name(table.name) for table in tables], [Path(DICTIONARY).stem], most=60)
+    for name, grid in zip(names, map(wide_grid, tables), strict=True):
+        path = destination.folder / f"{name}.csv"
+        headings = grid.headings
+        write_rows(path, (pa.table(block, headings) for block in grid.blocks()), release.private)
+        entries += [DictionaryEntry(path.name, "", text) for text in (grid.title, *grid.notes)]
+        entries += grid.entries(path.name)
+    write_notes(destination, [release], about_grids(tables[0].showing), entries)
+
+
+def about_grids(showing: Showing) -> list[str]:
+    """How the methods note begins."""
+    layout = "Each table has the figures of every area, zeros included."
+    return [layout, *showing.about_margins(), UNRELIABLE_MEANS] if showing.replicates else [layout]
+
+
+def wide_grid(table: PublishedTable) -> Grid:
+    order = sorted(range(len(table.keys)), key=table.keys.__getitem__)  # A total precedes its parts.
+    stubs = _stubs(table.parts)
+    columns = [
+        column
+        for figure in _figure_columns(table, sorted(table.keys))
+        for column in _with_margin_and_flag(table, figure)
+    ]
+    return Grid(
+        name=table.name,
+        title=table.title,
+        notes=table.notes,
+        geographies=[part.geography for part in table.parts],
+        length=sum(len(part.groups) for part in table.parts),
+        stubs=list(stubs.values()),
+        columns=[*columns, NOTE] if table.has_notes else columns,
+        blocks=lambda: (block for part in table.parts for block in _blocks(table, part, list(stubs), order)),
+    )
+
+
+def longest(texts: pa.Array) -> int:
+    return int(pc.max(pc.utf8_length(texts.cast(pa.string()))).as_py() or 0)
+
+
+def _area_texts(part: TablePart) -> dict[str, pa.Array]:
+    """What each of `_STUBS` says of the geography's areas, if it says anything."""
+    groups = part.groups
+    geography = pa.repeat(part.geography, len(groups))
+    texts = {"geography": geography, "area": groups.ids, "name": groups.names, "within": groups.parents}
+    return {name: own for name, own in texts.items() if own is not None}
+
+
+def _stubs(parts: Sequence[TablePart]) -> dict[str, GridColumn]:
+    """The columns that name an area in any of the geographies."""
+    texts = [_area_texts(part) for part in parts]
+    stubs = {}
+    for name, meaning in _STUBS.items():
+        if widths := [longest(each[name]) for each in texts if name in each]:
+            stubs[name] = GridColumn((name,), meaning, "text", width=max(widths))
+    return stubs
+
+
+def _figure_columns(table: PublishedTable, keys: Sequence[tuple[int, ...]]) -> Iterator[GridColumn]:
+    """For each key, a column for each kind of figure."""
+    axes, amount = table.pipeline.cells.margin(table.declared.by).axes, table.amount
+    labels = [table.labels(axis) for axis in axes]
+    median_width = longest(_median_values(table)) if isinstance(table.statistic, MedianFigures) else 0
+    for key in keys:
+        where = dict(table.declared.where)
+        fixed = []
+        for axis, position, own in zip(axes, key, labels, strict=False):
+            where[axis.name] = (axis.values[position],)
+            fixed.append(_heading(axis.name, axis.values[position], own[position]))
+        is_total = len(key) < len(axes) or not axes
+        headings = (*fixed, "Total") if is_total else tuple(fixed)
+        among = f" where {condition(where)}" if where else ""
+        if isinstance(table.statistic, MedianFigures):
+            meaning = f"The middle value of {amount}{among}, in the order in which its values are listed"
+            yield GridColumn((f"Median {amount}", *fixed), meaning, width=median_width)
+        elif isinstance(table.statistic, SumFigures):
+            yield GridColumn((*headings, "sum"), f"The sum of {amount}{among}", "decimal", width=_SUM_WIDTH)
+            yield GridColumn((*headings, "mean"), f"The mean of {amount}{among}, if there is any", "decimal")
+        else:
+            meaning = f"The count{among}" if where else "The total count"
+            yield GridColumn(headings, meaning, "total" if is_total else "number")
+
+
+def _heading(name: str, value: object, label: str) -> str:
+    """A bare number would not say what it is a value of."""
+    is_bare = isinstance(value, int) and label.removesuffix("+") == str(value)
+    return f"{name} {label}" if is_bare else label
+
+
+def _median_values(table: PublishedTable) -> pa.Array:
+    """What a median may be. Numbers stay numbers, unless they have labels."""
+    axis = table.pipeline.cells.axis(table.amount)
+    labels = table.labels(axis)
+    return pa.array(axis.values if labels == list(map(str, axis.values)) else labels)
+
+
+def _with_margin_and_flag(table: PublishedTable, figure: GridColumn) -> Iterator[GridColumn]:
+    yield figure
+    if table.has_margins:
+        meaning = f"The {table.showing.percent} margin of error of the figure to its left"
+        style = "decimal margin" if figure.style == "decimal" else "margin"
+        yield replace(figure, meaning=meaning, style=style, part="margin")
+    if table.has_flags:
+        meaning = f"Whether that figure is {UNRELIABLE} or {MODELLED}"
+        yield replace(figure, meaning=meaning, style="flag", part="flag", width=0)
+
+
+def _blocks(
+    table: PublishedTable, part: TablePart, stubs: Sequence[str], order: Sequence[int]
+) -> Iterator[list[pa.Array]]:
+    """The geography's rows, with the entries in this `order`."""
+    texts = _area_texts(part)
+    for run in part:
+        arrays = []
+        for kind, published in run.kinds.items():
+            figures = published.figures
+            arrays.append(
+                _median_values(table).take(figures.cast(pa.int64())) if kind == "median" else figures
             )
-            yield list(map(as_array, like_figures.T, np.isfinite(margins.T)))
-        if self._flagged:
-            yield list(map(_FLAGS.take, np.select([unreliable, shown & ~statistic.determined], [1, 2]).T))
+            if table.has_margins:
+                arrays.append(published.margins)
+            if table.has_flags:
+                arrays.append(published.flags)
+        areas, entries = run.determined.shape
+        by_entry = np.arange(areas * entries).reshape(areas, entries).T.ravel()
+        arrays = [_rounded(each).take(by_entry) for each in arrays]
+        block = [texts[name][run.rows] if name in texts else pa.nulls(areas, pa.string()) for name in stubs]
+        block += [each.slice(entry * areas, areas) for entry in order for each in arrays]
+        if table.has_notes:
+            block.append(part.notes(run.determined.all(axis=1), run.meaningless.any(axis=1)))
+        yield block
 
-    def _warnings(self) -> Iterator[str]:
-        reasons = {place: figures.reason for place, figures in self.counts.items() if figures.reason}
-        fate = f"marked {MODELLED}" if self.showing.modelled else "left empty, which does not mean zero"
-        for reason in dict.fromkeys(reasons.values()):
-            places = listed(place for place in reasons if reasons[place] == reason)
-            yield f"{reason}, so figures for {places} are {fate}."
-        yield from caveats.about_clipping(self.name, self.counts)
-        for place, figures in self.counts.items():
-            yield from caveats.about_bias(place, figures.tables)
 
-    def _legend(self) -> Iterator[str]:
-        if self.showing.modelled and self._incomplete:
-            yield caveats.MODELLED_MEANS
-        if self.showing.replicates:
-            margins = f"Each figure is followed by its {self.showing.percent} margin of error."
-            yield f"{margins} {caveats.UNRELIABLE_MEANS}"
+def _rounded(figures: pa.Array) -> pa.Array:
+    return pc.round(figures, _DECIMALS) if pa.types.is_floating(figures.type) else figures

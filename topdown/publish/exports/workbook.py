@@ -2,21 +2,23 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import groupby, islice
+from dataclasses import dataclass, replace
+from itertools import groupby, islice, pairwise, zip_longest
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import pyarrow as pa
 import xlsxwriter
 from xlsxwriter.exceptions import FileCreateError
 
 from topdown.common.errors import UserError
-from topdown.publish.exports.areas import population
-from topdown.publish.exports.files import distinct, plain_name
-from topdown.publish.exports.grids import Column, Grid
-from topdown.publish.exports.notes import methods
-from topdown.publish.exports.sheets import Sheet, make_styles
+from topdown.publish.exports.files import Destination, distinct, plain_name
+from topdown.publish.exports.notes import methods, spoken
+from topdown.publish.exports.sheets import PAGE_WIDTH, Sheet, make_styles
+from topdown.publish.exports.wide import NOTE, Grid, GridColumn, about_grids, longest, wide_grid
+from topdown.publish.figures import population
+from topdown.publish.table import PublishedTable
 from topdown.release.reader import Release
 
 MOST_CELLS = 50_000_000
@@ -25,6 +27,8 @@ ROWS_PER_SHEET = 1_000_000
 """Rows of areas. With its title and headings, a sheet stays within the 1,048,576 that it can have."""
 
 _COLUMNS_PER_SHEET = 16_384
+_MOST_PAGES_ACROSS = 4
+"""A table that would print on more is turned, if its areas then fit side by side on one page."""
 _OWN_SHEETS = ("Contents", "Methods", "Dictionary")
 _CAUTION = (
     "Counts include random noise that protects respondents, and small ones are unreliable. See Methods."
@@ -48,8 +52,14 @@ class _Page:
         return min(ROWS_PER_SHEET, self.grid.length - self.number * ROWS_PER_SHEET)
 
 
-def export_workbook(release: Release, grids: Sequence[Grid], about: list[str], path: Path) -> None:
-    pages, digits = _paginate(grids), len(f"{population(release):,}")
+def export_xlsx(release: Release, tables: Sequence[PublishedTable], destination: Destination) -> None:
+    grids = [wide_grid(table) for table in tables]
+    write_workbook(release, grids, about_grids(tables[0].showing), destination.main("tables.xlsx"))
+
+
+def write_workbook(release: Release, grids: Sequence[Grid], about: list[str], path: Path) -> None:
+    digits = len(f"{population(release):,}")
+    pages = _paginate([_printable(grid, digits) for grid in grids])
     with TemporaryDirectory(dir=path.parent) as scratch:
         book = xlsxwriter.Workbook(path, {"constant_memory": True, "tmpdir": scratch, "use_zip64": True})
         book.set_properties({"title": "Tables" if release.private else "NOT PRIVATE"})
@@ -93,7 +103,12 @@ def _paginate(grids: Sequence[Grid]) -> list[_Page]:
 
 def _rows(grid: Grid) -> Iterator[tuple[Any, ...]]:
     for block in grid.blocks():
-        yield from zip(*(column.to_pylist() for column in block), strict=True)
+        yield from zip(*map(_values, block), strict=True)
+
+
+def _values(column: pa.Array) -> list[Any]:
+    """Coded text is spelled out first, which is many times faster."""
+    return list((column.cast(pa.string()) if pa.types.is_dictionary(column.type) else column).to_pylist())
 
 
 def _contents(sheet: Sheet, pages: Sequence[_Page]) -> None:
@@ -102,7 +117,7 @@ def _contents(sheet: Sheet, pages: Sequence[_Page]) -> None:
     sheet.skip()
     sheet.line(["Sheet", "Title", "Geographies"], "left heading")
     sheet.repeat_headings(0)
-    lines = [(page.name, page.title, ", ".join(page.grid.geographies)) for page in pages]
+    lines = [(page.name, page.title, spoken(", ".join(page.grid.geographies))) for page in pages]
     lines += [
         ("Methods", "How the figures were made and protected", ""),
         ("Dictionary", "What each column holds", ""),
@@ -112,16 +127,76 @@ def _contents(sheet: Sheet, pages: Sequence[_Page]) -> None:
         sheet.line(line[1:], "paragraph", start=1)
 
 
-def _width(column: Column, digits: int) -> int:
+def _width(column: GridColumn, digits: int) -> int:
     """Room for the longest text or for so many digits, and for the longest word of the column's heading."""
     words = max(map(len, (column.part or " ".join(column.headings)).split(" ")))
     figures = {"number": digits, "total": digits, "decimal": digits + 8}.get(column.style, 0)
     return min(max(column.width, words, figures, 6), 40) + 5
 
 
+def _page_breaks(grid: Grid, digits: int) -> list[int]:
+    """The columns that begin a further printed page. A figure is never parted from its margin and flag."""
+    room = PAGE_WIDTH - sum(_width(stub, digits) for stub in grid.stubs)
+    starts = [number for number, column in enumerate(grid.columns) if not column.part]
+    breaks = []
+    used = 0
+    for start, stop in pairwise([*starts, len(grid.columns)]):
+        needed = sum(_width(column, digits) for column in grid.columns[start:stop])
+        if used and used + needed > room:
+            breaks.append(len(grid.stubs) + start)
+            used = 0
+        used += needed
+    return breaks
+
+
+def _printable(grid: Grid, digits: int) -> Grid:
+    """A table of many figures for a few areas would print as a strip along the top of many pages."""
+    if len(_page_breaks(grid, digits)) < _MOST_PAGES_ACROSS or grid.length > PAGE_WIDTH:
+        return grid
+    turned = _turned(grid)
+    return grid if _page_breaks(turned, digits) else turned
+
+
+def _turned(grid: Grid) -> Grid:
+    """The same table, with a row for each figure and a column for each area."""
+    columns = [column for column in grid.columns if column != NOTE]
+    figures = [column for column in columns if not column.part]
+    beside = len(columns) // len(figures)  # A figure's columns: its own, and any for its margin and flag.
+    labels = [pa.array(own) for own in zip_longest(*(figure.headings for figure in figures))]
+    stubs = [GridColumn(("",), "What the row's figures are of", "text", width=longest(own)) for own in labels]
+    notes = list(grid.notes)
+    area_columns = []
+    body = []
+    for row in _rows(grid):
+        names = dict(zip((stub.headings[0] for stub in grid.stubs), row, strict=False))
+        geography, area = (
+            spoken(names["geography"]),
+            " ".join(filter(None, [names["area"], names.get("name")])),
+        )
+        headings = (area,) if area == names["geography"] else (geography, area)
+        values = row[len(grid.stubs) :]
+        for offset, column in enumerate(columns[-beside:]):
+            meaning = column.meaning if column.part else "The figures of this area"
+            area_columns.append(replace(column, headings=headings, meaning=meaning))
+            body.append(pa.array(values[offset : len(columns) : beside]))
+        if grid.columns[-1] == NOTE and values[-1]:
+            notes.append(f"{' '.join(headings)}. {values[-1]}.")
+    return replace(
+        grid,
+        notes=notes,
+        length=len(figures),
+        stubs=stubs,
+        columns=area_columns,
+        blocks=lambda: iter([labels + body]),
+    )
+
+
 def _table(sheet: Sheet, page: _Page, rows: Iterator[tuple[Any, ...]], digits: int) -> None:
-    grid, columns = page.grid, page.grid.stubs + page.grid.columns
+    grid = page.grid
+    columns = grid.stubs + grid.columns
     sheet.widths(*(_width(column, digits) for column in columns))
+    if not sheet.fits_across:
+        sheet.break_pages(_page_breaks(grid, digits))
     for text in [*grid.notes, _CAUTION]:
         sheet.note(text)
     sheet.skip()

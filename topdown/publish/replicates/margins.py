@@ -14,6 +14,7 @@ SMALL = 10
 _LOST_GROUP = 1 / 9
 """A third of a standard error, squared. What noise can hide is then within a few margins of zero."""
 _FEW_AREAS = 20
+"""With more small counts than this, a column's own errors begin to be trusted."""
 UNRELIABLE = 1 / 2
 """A margin above this part of its figure is flagged. At 90%, that is a relative standard error of 30%."""
 
@@ -28,7 +29,7 @@ class Replicated:
 
     values: Floats | Ints
     determined: Bools
-    inflation: Floats
+    inflation: Floats | float = 1.0
     """What the replicates' mean squared error is multiplied by, for the bias that they do not show."""
     least: Floats | float = 0.0
     """The least mean squared error that is believed."""
@@ -102,16 +103,8 @@ def least_errors(counts: Ints, inhabitable: Bools, typical: Floats) -> Floats:
     return np.where((counts[0] < SMALL) & (moved | doubtful), typical, 0.0)
 
 
-# JOINED: The error that replicates do not show.
-# JOINED:
-# JOINED: Counts cannot go below zero, so sparse areas come out too large and crowded ones too small. A release is
-# JOINED: therefore smoother than the truth, and its replicates are less biased than it was. The gap between an
-# JOINED: area's total and its unbiased estimate shows by how much: bias adds to the squared gap what it adds to the
-# JOINED: squared error, and the gap is known in the release as well as in the replicates. One area's gap is mostly
-# JOINED: noise, so the excess is pooled over areas of similar size.
-
-
 _BANDS = np.array([SMALL, 50, 200, 1_000, 5_000, 20_000, 100_000])
+"""The totals that divide areas into those of similar size."""
 _PRIOR, _PRIOR_SPREAD = 0.5, 0.15
 """The excess, as a part of the replicates' squared gap, where there are too few areas to measure it. It is
 on the safe side of what a real census gave: 0.05 for blocks, 0.15 for districts and 0.45 for towns."""
@@ -130,6 +123,15 @@ _NO_GAP = 1e-9
 
 @dataclass(frozen=True, eq=False)
 class Bias:
+    """The error that replicates do not show.
+
+    Counts cannot go below zero, so sparse areas come out too large and crowded ones too small. A release is
+    therefore smoother than the truth, and its replicates are less biased than it was. The gap between an
+    area's total and its unbiased estimate shows by how much: bias adds to the squared gap what it adds to
+    the squared error, and the gap is known in the release as well as in the replicates. One area's gap is
+    mostly noise, so the excess is pooled over areas of similar size.
+    """
+
     inflation: Floats
     """`(groups,)`: each total's mean squared error, as a multiple of that in the replicates."""
     severe: Ints
@@ -143,8 +145,11 @@ class Bias:
             totals, estimates = replicates.totals(run)
             return groups.members @ totals, np.square(groups.members @ (totals - estimates))
 
-        (totals, gaps), pooled = read(0), slice(groups.listed_count)
-        errors, usual, by_band = np.zeros(len(groups)), np.zeros(len(groups)), np.zeros((2, len(_BANDS) + 1))
+        totals, gaps = read(0)
+        pooled = slice(groups.listed_count)
+        errors = np.zeros(len(groups))  # The replicates' mean squared error.
+        usual = np.zeros(len(groups))  # Their mean squared gap.
+        by_band = np.zeros((2, len(_BANDS) + 1))
         for run in range(1, replicates.runs + 1):
             their_totals, their_gaps = read(run)
             errors += np.square(their_totals - totals) / replicates.runs
@@ -165,9 +170,8 @@ def _excess(totals: Floats, gaps: Floats, usual: Floats, usual_by_band: Floats) 
     """For each band, by what part the release's squared gaps exceed the replicates', shrunk to the prior."""
     measured = _divided(_divided(*_band_sums(totals, gaps)), usual_by_band) - 1
     # A squared normal variable has a variance of twice its squared mean.
-    precision = _divided(_band_sums(totals, usual)[0] ** 2, 2 * _band_sums(totals, usual**2)[0]) * (
-        usual_by_band > 0
-    )
+    precision = _divided(_band_sums(totals, usual)[0] ** 2, 2 * _band_sums(totals, usual**2)[0])
+    precision[usual_by_band <= 0] = 0
     weights = precision / (1 + precision * _BAND_SPREAD**2)
     overall = (_PRIOR / _PRIOR_SPREAD**2 + weights @ measured) / (1 / _PRIOR_SPREAD**2 + weights.sum())
     return np.asarray(np.maximum(overall + weights * _BAND_SPREAD**2 * (measured - overall), 0))
