@@ -15,7 +15,7 @@ def test_the_note_gives_the_budget_rounded_up_and_what_is_exact(release, tmp_pat
     text, rho = note(release, tmp_path), read_manifest(release)["privacy"]["rho"]
     assert "(ε): 30 " in text and "(δ): 1e-09 " in text and "Neighbours: replace" in text
     assert rho <= float(re.search(r"\(ρ\).*?: (\S+)", text)[1]) < rho * 1.00001
-    assert "Invariants: the total in each nation." in text
+    assert "Invariants: the total in the whole territory." in text
     assert not any("NOT" in path.read_text("utf-8") for path in tmp_path.iterdir())
 
 
