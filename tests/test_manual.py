@@ -51,6 +51,14 @@ def test_the_readme_leads_to_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name}" not in readme] == []
 
 
+@pytest.mark.parametrize("name", ["architecture.md", "privacy.md"])
+def test_the_source_files_that_a_page_names_exist(name):
+    paths = re.findall(r"`(\w+/[\w/]*(?:\.py)?)`", (ROOT / "docs" / name).read_text(encoding="utf-8"))
+    assert paths
+    existing = [path for path in paths if (ROOT / "topdown" / path).exists() or (ROOT / path).exists()]
+    assert paths == existing
+
+
 def test_the_manual_is_short_enough_to_finish():
     assert sum(len(page.read_text(encoding="utf-8").split()) for page in PAGES) <= 25_000
 
