@@ -24,7 +24,7 @@ from topdown.postprocess.fit import native
 from topdown.postprocess.fit.evidence import Evidence
 from topdown.postprocess.implications import Implication, move_to_twins, obey, swap_for_needs
 from topdown.postprocess.round import repair
-from topdown.postprocess.round.rounding import Fitted, number_chain, round_table, round_tables
+from topdown.postprocess.round.rounding import FittedFamily, number_chain, round_table, round_tables
 
 _SLACK = 0.01
 """How far a fitted total may move while the cells are fitted, which absorbs the solver's tolerance."""
@@ -58,7 +58,7 @@ class Splitter:
             if parents and region.open.shape[1] == 1:
                 tables[children.start] = _as_counts(region.parent[:, None], children.start, cells)
             else:
-                fitted.append(Fitted(self._fit_family(evidence, children, constraints), region, cells))
+                fitted.append(FittedFamily(self._fit_family(evidence, children, constraints), region, cells))
                 pending.append((children.start, constraints))
         stacked = [None] * len(fitted) if self.rows.crossing else round_tables(fitted, self._numbered_chain)
         for (first, constraints), (table, _, cells), rounded in zip(pending, fitted, stacked, strict=True):

@@ -26,7 +26,7 @@ def round_in_turn(table: Floats, parent: Ints) -> Ints:
     if not len(parent):
         return np.diff(np.cumsum(table, axis=0).round(), axis=0, prepend=0).astype(np.int64)
     shares = np.where(table.any(axis=1, keepdims=True), table, 1.0)  # An empty cell is shared evenly.
-    running = np.cumsum(shares, axis=1)
+    running: Floats = np.cumsum(shares, axis=1)
     return np.diff((running / running[:, -1:] * parent[:, None]).round(), prepend=0).astype(np.int64)
 
 

@@ -135,7 +135,7 @@ _STACK = 16_000
 """The counts in a stack. Some twenty families of blocks leave HiGHS a few hundred choices."""
 
 
-class Fitted(NamedTuple):
+class FittedFamily(NamedTuple):
     """A family's fitted table `(cells, children)`, its region, and the schema's number of each cell."""
 
     table: Floats
@@ -143,7 +143,7 @@ class Fitted(NamedTuple):
     cells: Ints
 
 
-def round_tables(families: Sequence[Fitted], chain: Ints) -> list[Ints | None]:
+def round_tables(families: Sequence[FittedFamily], chain: Ints) -> list[Ints | None]:
     """`round_table` for each family, or None if its stack had no rounding. `chain` is of all cells.
 
     A small program costs more to set up than to solve. So small families are stacked one above the other, as
@@ -177,7 +177,7 @@ def _stacks(shapes: Sequence[tuple[int, ...]]) -> Iterator[list[int]]:
         yield stack
 
 
-def _stacked(stack: Sequence[Fitted]) -> tuple[Floats, Region]:
+def _stacked(stack: Sequence[FittedFamily]) -> tuple[Floats, Region]:
     """A family with too few children gets more, which are empty and have no bounds."""
     regions = [family.region for family in stack]
     cells, rows = sum(len(region.open) for region in regions), sum(len(region.low) for region in regions)

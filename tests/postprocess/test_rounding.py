@@ -7,7 +7,7 @@ import pytest
 
 from topdown.postprocess.family import Region
 from topdown.postprocess.round import rounding
-from topdown.postprocess.round.rounding import Fitted, number_chain, round_table, round_tables
+from topdown.postprocess.round.rounding import FittedFamily, number_chain, round_table, round_tables
 
 CHAIN = number_chain(np.array([[0, 0, 0, 0], [0, 0, 0, 1]]))
 FIRST_TWO = np.array([[0, 0, -1, -1]])
@@ -97,7 +97,7 @@ def test_a_table_of_equal_fractions_is_rounded():
 
 def test_stacked_families_are_rounded_nearly_as_each_would_be_alone(monkeypatch):
     rng = np.random.default_rng(0)
-    families = [Fitted(*family(rng, rng.integers(2, 12), 30), np.arange(4)) for _ in range(60)]
+    families = [FittedFamily(*family(rng, rng.integers(2, 12), 30), np.arange(4)) for _ in range(60)]
     families[::3] = [each._replace(region=each.region.without_rows()) for each in families[::3]]
     ours = best = 0
     for (table, region, _), rounded in zip(families, round_tables(families, CHAIN), strict=True):

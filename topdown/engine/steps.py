@@ -167,8 +167,8 @@ def _estimate_smallest(design: Design, facts: Facts, own: Observed, joint: Obser
 def _plausible_tables(design: Design, facts: Facts, known: Smallest, joint: Observed | None) -> Floats:
     """For each smallest area, a table with about its measured margins, its ties and its invariants."""
     rules, margins = design.rules, known.own.margins
-    measured = split_columns(known.own.values, [margin.size for margin in margins])
-    answers = [(margin.index, values.astype(float)) for margin, values in zip(margins, measured, strict=True)]
+    parts = split_columns(known.own.values, [margin.size for margin in margins])
+    answers = [(margin.index, values.astype(float)) for margin, values in zip(margins, parts, strict=True)]
     for rule, bounds in zip(rules.levels[-1], rules.values(facts), strict=True):
         if rule.exact or rule in rules.ties:
             answers.append((rule.sets, bounds.low))
