@@ -190,7 +190,6 @@ def counted_amounts(
 
     A record outside the sum's `where` gets the centre of the range, which adds nothing to what is measured.
     """
-    assert pipeline.sums
     if where := pipeline.sums[name].where:
         amounts = np.where(pipeline.cells.matches(where, cells), amounts, amounts_of(pipeline)[name].centre)
     if (missing := amounts == _MISSING).any():

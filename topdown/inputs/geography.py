@@ -76,7 +76,7 @@ def _id_table(source: GeographySource, columns: GeographyColumns) -> tuple[dict[
     table = {name: as_column(own, rows[order]) for name, (own, rows) in areas.items() if name != levels[-1]}
     table[levels[-1]] = ids.values.take(ids.codes[order])
     table = {name: table[name] for name in areas}
-    for name, heading in (source.names or {}).items():
+    for name, heading in source.names.items():
         names, rows = _names(columns.read[heading], name, *areas[name])
         table[name_column(name)] = as_column(names, rows[order])
     return table, order
@@ -110,7 +110,7 @@ def _overlay(
     column = columns.overlay(name)
     blank = int(column.values[0].as_py() == "")  # It sorts first.
     ids, rows = column.values[blank:], (column.codes - blank).astype(np.int32)
-    if name not in (source.columns or {}) and (level := _restarting_level(ids, rows, upper)):
+    if name not in source.columns and (level := _restarting_level(ids, rows, upper)):
         raise UserError(
             f"geography.overlays: {name} has the same code in several areas of {level}, and they would be "
             f"taken for one. {_in_parts(source, level, name)}; if they do not, to {{{name}: {name}}}"

@@ -94,7 +94,7 @@ class KeyedFile:
         return read_table(self.table.file, columns, self.table.section, optional=areas, numbers=numbers)
 
     def _amounts(self, chunk: Chunk, columns: Columns) -> dict[str, Ints]:
-        declared = self.pipeline.sums or {}
+        declared = self.pipeline.sums
         return {
             f"amount {name}": read_amounts(chunk.column(column), declared[name])
             for name, column in columns.sums.items()
@@ -246,7 +246,7 @@ def _check_own(pipeline: Pipeline, own: Columns, marks_head: set[str]) -> None:
     joined = pipeline.joined
     assert joined
     attributes = pipeline.attributes.keys() - joined.shared - own.attributes.keys()
-    sums = (pipeline.sums or {}).keys() - joined.shared_sums - own.sums.keys()
+    sums = pipeline.sums.keys() - joined.shared_sums - own.sums.keys()
     if misjudged := attributes | sums:
         name = min(misjudged)
         raise UserError(f"input: {name} is the household's, but its noise is that of a person's own column")

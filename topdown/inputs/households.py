@@ -164,7 +164,6 @@ class _Matches:
         Record `i` is of household `homes[i]` and, if records are persons, is person `members[i]`.
         """
         join = self.join
-        assert join.pipeline.sums
         file, rows, chosen = join.households, self.households, homes
         if name in join.persons.own.sums:
             file, rows, chosen = join.persons, self.persons, members

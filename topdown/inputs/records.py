@@ -98,7 +98,7 @@ def read_input(pipeline: Pipeline, geography: Geography, scratch: Path | None = 
     records = 0
     for rows in chunks:
         records += len(rows.counts.counts)
-        for name, each in (pipeline.sums or {}).items():
+        for name, each in pipeline.sums.items():
             if records > each.most_records:
                 raise UserError(
                     f"sums.{name}: with these ends and this unit, a sum is exact for {each.most_records:,} "
@@ -109,7 +109,7 @@ def read_input(pipeline: Pipeline, geography: Geography, scratch: Path | None = 
 
 def read_true_sums(pipeline: Pipeline, geography: Geography, clipped: bool = True) -> dict[str, Counts]:
     """Each sum's confidential table `(smallest areas, entries)`, in whole units."""
-    declared = pipeline.sums or {}
+    declared = pipeline.sums
     parts: dict[str, list[Counts]] = {name: [] for name in declared}
     for rows in read_input(pipeline, geography) if declared else ():
         for name, each in declared.items():

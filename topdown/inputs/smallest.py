@@ -44,9 +44,7 @@ class GeographyColumns:
         parts = [
             part for name in areas for part in id_columns(self._ids(name)) if not self._is_cut(part, name)
         ]
-        wanted = list(
-            dict.fromkeys([*parts, *(source.names or {}).values(), *numeric, *(source.coordinates or ())])
-        )
+        wanted = list(dict.fromkeys([*parts, *source.names.values(), *numeric, *(source.coordinates or ())]))
         looked_up = [name for lookup in source.lookups for name in lookup.columns]
         for name in looked_up:
             if name not in wanted:
@@ -81,7 +79,7 @@ class GeographyColumns:
         return checked_ids(joined([*parts, without_marks(self.read[last])], self._ids(name)))
 
     def _ids(self, name: str) -> Ids:
-        return (self._source.columns or {}).get(name, name)
+        return self._source.columns.get(name, name)
 
     def _is_cut(self, part: str, name: str) -> bool:
         """Whether a leading part of `name` is no column, but a level that is cut from the areas' ids."""

@@ -1,6 +1,5 @@
-"""The mechanisms. Each has a cost, a draw and a variance, and nothing else needs to tell them apart."""
+"""The mechanisms. Each has a cost and a draw."""
 
-import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from fractions import Fraction
@@ -8,7 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from topdown.common.arrays import Floats, Ints
+from topdown.common.arrays import Ints
 from topdown.privacy import samplers
 from topdown.privacy import samplers as responses
 from topdown.privacy.randomness import Stream
@@ -22,7 +21,7 @@ class Refused(RuntimeError):
 
 @dataclass(frozen=True)
 class Mechanism(ABC):
-    """A way to publish a query's answers. Arrays are `(areas, entries)`, and `totals` is `(areas,)`."""
+    """A way to publish a query's answers. Arrays are `(areas, entries)`."""
 
     parameter: Fraction
     name: ClassVar[str]
@@ -34,21 +33,6 @@ class Mechanism(ABC):
     @abstractmethod
     def draw(self, truth: Ints, stream: Stream) -> Ints:
         """What may be published of the true answers, which it may overwrite."""
-
-    @property
-    def variance(self) -> float:
-        """That of one unbiased answer. Where it grows with the area's total, that which one record adds."""
-        return 0.0
-
-    def variances(self, totals: Ints) -> Floats:
-        """The variance of each area's unbiased answers. Only the local model looks at the totals' values."""
-        return np.full(len(totals), self.variance)
-
-    def unbiased(self, answers: Ints, totals: Ints) -> Ints | Floats:
-        return answers
-
-    def is_possible(self, answers: Ints, totals: Ints) -> bool:
-        return True
 
     @abstractmethod
     def _epsilon(self, sensitivity: Sensitivity) -> Fraction: ...
@@ -66,15 +50,6 @@ class Gaussian(Mechanism):
         truth += samplers.gaussian(self.parameter, truth.size, stream).reshape(truth.shape)
         return truth
 
-    @property
-    def variance(self) -> float:
-        """For a small σ² it is below σ², and it underflows to 0 at huge budgets."""
-        parameter = float(self.parameter)
-        if parameter > 4:  # The difference from σ² is of order exp(-2π²σ²).
-            return parameter
-        masses = {k: math.exp(-k * k / (2 * parameter)) for k in range(-24, 25)}
-        return math.fsum(k * k * mass for k, mass in masses.items()) / math.fsum(masses.values())
-
     def _epsilon(self, sensitivity: Sensitivity) -> Fraction:
         raise Refused("Gaussian noise has no pure epsilon")
 
@@ -91,10 +66,6 @@ class Geometric(Mechanism):
         truth += samplers.geometric(self.parameter, truth.size, stream).reshape(truth.shape)
         return truth
 
-    @property
-    def variance(self) -> float:
-        return 2 * math.exp(-1 / float(self.parameter)) / math.expm1(-1 / float(self.parameter)) ** 2
-
     def _epsilon(self, sensitivity: Sensitivity) -> Fraction:
         return sensitivity.l1 / self.parameter
 
@@ -106,9 +77,6 @@ class Exact(Mechanism):
 
     def draw(self, truth: Ints, stream: Stream) -> Ints:
         return truth
-
-    def is_possible(self, answers: Ints, totals: Ints) -> bool:
-        return bool((answers.sum(axis=1) == totals).all())
 
     def _epsilon(self, sensitivity: Sensitivity) -> Fraction:
         if sensitivity.l1:
@@ -152,29 +120,9 @@ class Response(Mechanism):
 
     cells: int
 
-    @property
-    def spread(self) -> float:
-        """Per record, the variance of independent errors that, given the total, are as large as these."""
-        return self.variance
-
-    def variances(self, totals: Ints) -> Floats:
-        return totals * self.variance
-
-    def unbiased(self, answers: Ints, totals: Ints) -> Floats:
-        stray, lift = self._chances
-        return (answers - stray * totals[:, None]) / lift
-
-    def is_possible(self, answers: Ints, totals: Ints) -> bool:
-        return bool((answers >= 0).all() and (answers <= totals[:, None]).all())
-
     @abstractmethod
     def respond(self, cell: int, stream: Stream) -> Ints:
         """The cells that the report of one record names, in order."""
-
-    @property
-    @abstractmethod
-    def _chances(self) -> tuple[float, float]:
-        """The chance that a report names a given other cell, and how much likelier its own is."""
 
     def _epsilon(self, sensitivity: Sensitivity) -> Fraction:
         if not sensitivity.in_place:
@@ -193,22 +141,6 @@ class RandomisedResponse(Response):
     def respond(self, cell: int, stream: Stream) -> Ints:
         return responses.randomised_response(cell, self.cells, self.parameter, stream)
 
-    @property
-    def variance(self) -> float:
-        return self.spread * (1 - 1 / self.cells)
-
-    @property
-    def spread(self) -> float:
-        stray, lift = self._chances
-        return stray * (1 + lift) / lift**2
-
-    def is_possible(self, answers: Ints, totals: Ints) -> bool:
-        return super().is_possible(answers, totals) and bool((answers.sum(axis=1) == totals).all())
-
-    @property
-    def _chances(self) -> tuple[float, float]:
-        return _chances(self.cells - 1, self.parameter)
-
 
 class Rappor(Response):
     """A report names the record's own cell and no other, and then flips each with odds exp(-ε / 2)."""
@@ -220,17 +152,3 @@ class Rappor(Response):
 
     def respond(self, cell: int, stream: Stream) -> Ints:
         return responses.rappor_report(cell, self.cells, self.parameter, stream)
-
-    @property
-    def variance(self) -> float:
-        stray, lift = self._chances
-        return stray * (1 - stray) / lift**2
-
-    @property
-    def _chances(self) -> tuple[float, float]:
-        return _chances(1, self.parameter / 2)
-
-
-def _chances(others: int, x: Fraction) -> tuple[float, float]:
-    whole = 1 + others * math.exp(-x)
-    return math.exp(-x) / whole, -math.expm1(-x) / whole

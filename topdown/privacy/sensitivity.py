@@ -15,6 +15,7 @@ from topdown.common.arrays import Bools, Ints, run_starts
 from topdown.common.margins import Margin
 
 Neighbours = Literal["replace", "add-remove", "local"]
+_Protected = Literal["person", "household"]
 _ODD = np.uint64(0x9E3779B97F4A7C15)  # Multiplying by it spreads any change over the upper bits.
 
 
@@ -61,7 +62,7 @@ class ProtectedUnit(ABC):
 
     neighbours: Neighbours = "replace"
     records_per_person: int = 1
-    protect: ClassVar[Literal["person", "household"]]
+    protect: ClassVar[_Protected]
     record: ClassVar[Literal["person", "member", "household"]]
     """A `person` is read from a row alone. A `member` is joined to a household, and a `household` to them."""
 
@@ -123,7 +124,7 @@ class Member(ProtectedUnit):
     """The attributes of a member, by number, that another member can change."""
     promoted: frozenset[int | str] = frozenset()
     """The attributes by number, and the amounts by name, that change in a member who becomes the head."""
-    protect = "person"
+    protect: ClassVar[_Protected] = "person"
     record = "member"
 
     def moved(self, margin: Margin, amount: Amount | None) -> Moved:
