@@ -3,7 +3,9 @@
 Batches depend on the public geography and the size of the schema alone.
 """
 
-from collections.abc import Sequence
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -17,8 +19,10 @@ from topdown.common.arrays import Floats, Ints, run_starts
 from topdown.geography.tree import Geography
 
 _NUMBERS = 8_000_000
+"""In one array of a batch of smallest areas, which is then 64 MB. An upper batch gets half as many."""
 _SMALLEST_AREAS = 4096
 _UPPER_AREAS = 512
+"""The most areas in a batch however small the schema, so that a country has batches for many workers."""
 
 
 @dataclass(frozen=True)
@@ -99,51 +103,43 @@ def plan_starts(geography: Geography, numbers_per_area: int) -> list[list[int]]:
     """Where each level's batches start. A family is never cut, however large."""
     starts: list[list[int]] = []
     for depth, level in enumerate(geography.levels):
-        smallest = depth == len(geography.levels) - 1
-        size = min(
-            _SMALLEST_AREAS if smallest else _UPPER_AREAS, _NUMBERS // numbers_per_area // (2 - smallest)
-        )
+        if level is geography.levels[-1]:
+            size = min(_SMALLEST_AREAS, _NUMBERS // numbers_per_area)
+        else:
+            size = min(_UPPER_AREAS, _NUMBERS // numbers_per_area // 2)
         cuts = run_starts(level.parents if depth else geography.official(0)[1])
         forced = cuts[starts[-1]].tolist() if depth else [0]
         own = []
         for first, last in pairwise([*forced, len(level)]):
-            even = np.linspace(first, last, -((first - last) // max(size, 1)), endpoint=False)
+            even = np.linspace(first, last, math.ceil((last - first) / max(size, 1)), endpoint=False)
             own += np.unique(cuts[np.searchsorted(cuts, even, "right") - 1]).tolist()
         starts.append(own)
     return starts
 
 
-def make_batches(geography: Geography, starts: Sequence[Sequence[int]]) -> Batches:
-    levels = geography.levels
-    parents = [
-        np.searchsorted(starts[d - 1], levels[d].parents[starts[d]], "right") - 1
-        for d in range(1, len(levels))
-    ]
-    batches = []
-    for depth, (level, own) in enumerate(zip(levels, starts, strict=True)):
-        below = parents[depth] if depth < len(parents) else np.zeros(0)
-        edges = np.searchsorted(below, np.arange(len(own) + 1)).tolist()
-        batches.append(
-            tuple(
-                Batch(
-                    depth,
-                    k,
-                    start,
-                    stop,
-                    int(parents[depth - 1][k]) if depth else None,
-                    range(*edges[k : k + 2]),
-                )
-                for k, (start, stop) in enumerate(pairwise([*own, len(level)]))
-            )
-        )
-    return tuple(batches)
+def _make_batches(geography: Geography, starts: Sequence[Sequence[int]]) -> Batches:
+    parents: list[list[Any]] = [[None] * len(starts[0])]
+    for level, (above, own) in zip(geography.levels[1:], pairwise(starts), strict=True):
+        parents.append((np.searchsorted(above, level.parents[own], "right") - 1).tolist())
+    parents.append([])  # Of the batches below the lowest level.
+
+    def batches_at(depth: int) -> Iterator[Batch]:
+        edges = [*starts[depth], len(geography.levels[depth])]
+        below = parents[depth + 1]
+        for number, (start, stop) in enumerate(pairwise(edges)):
+            children = range(bisect_left(below, number), bisect_right(below, number))
+            yield Batch(depth, number, start, stop, parents[depth][number], children)
+
+    return tuple(tuple(batches_at(depth)) for depth in range(len(starts)))
 
 
 class BatchedGeography:
     """A geography in batches. `columns` are the numeric columns that the smallest areas carry."""
 
     def __init__(self, geography: Geography, starts: Sequence[Sequence[int]], columns: Sequence[str]) -> None:
-        self.geography, self.starts, self.batches = geography, starts, make_batches(geography, starts)
+        self.geography = geography
+        self.starts = starts
+        self.batches = _make_batches(geography, starts)
         self._columns = columns
         self._official = [geography.official(depth) for depth in range(len(starts))]
 

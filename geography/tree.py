@@ -1,4 +1,4 @@
-"""The public tree of areas."""
+"""The public tree of areas, and columns of ids as integer codes, so that the rest is arithmetic."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -163,7 +163,7 @@ def name_column(geography: str) -> str:
 
 def from_table(table: pa.Table, levels: Sequence[str], aligned: bool) -> Geography:
     """The tree that a table like `Geography.table` describes. Raises `TreeError` if it describes none."""
-    columns = [*levels[:-1], *[PIECE] * aligned, levels[-1]]
+    columns = [*levels[:-1], PIECE, levels[-1]] if aligned else levels
     _check_columns(table, columns)
     if aligned != (PIECE in table.column_names) or (aligned and len(levels) < 2):
         raise TreeError(f"the column {PIECE!r} belongs to aligned geographies of two or more levels alone")

@@ -1,7 +1,5 @@
 """Dask graphs over batches, the schedulers that run them, and signs of life from a long stage."""
 
-from __future__ import annotations
-
 import itertools
 import logging
 import secrets
@@ -12,8 +10,8 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
 
 import dask
 import dask.local
@@ -25,18 +23,167 @@ from tqdm import tqdm
 
 from topdown.common.errors import UserError
 
-if TYPE_CHECKING:
-    from topdown.geography.batches import Batch
-
-
+Graph = dict[str, Any]
 Key = TypeVar("Key")
 Result = TypeVar("Result")
 
 _CALLS_PER_THREAD = 2
 """One runs and one waits, so no worker is idle, and few have started when the caller wants to skip some."""
+_QUIET_SECONDS = 1
+"""A stage that is over sooner is not shown."""
+_BAR_SECONDS = 0.25
+_LINE_SECONDS = 5, 30
+"""Lines start at the first interval, and thin out to the second."""
+_log = logging.getLogger("topdown")
 
 
-def run_graph(client: Any, graph: dict[str, Any], keys: list[str], advance: Callable[[], object]) -> Any:
+class Node(Protocol):
+    """What a graph needs to know of a batch. The geography has the class itself."""
+
+    @property
+    def depth(self) -> int: ...
+    @property
+    def key(self) -> str: ...
+    @property
+    def parent_key(self) -> str: ...
+    @property
+    def child_keys(self) -> list[str]: ...
+
+
+AnyBatch = TypeVar("AnyBatch", bound=Node)
+
+
+def worker_count(asked: int | None) -> int:
+    if asked is not None and asked < 1:
+        raise UserError(f"workers must be at least 1, not {asked}")
+    return asked or int(CPU_COUNT)
+
+
+def flat_graph(stage: str, batches: Sequence[AnyBatch], task: Callable[..., Any], shared: object) -> Graph:
+    """`task(shared, batch)` for each batch, in any order. Its key is the stage, a dash and the batch's."""
+    return _graph(stage, {batch: [] for batch in batches}, task, shared)
+
+
+def upward_graph(
+    stage: str,
+    batches: Sequence[AnyBatch],
+    task: Callable[..., Any],
+    shared: object,
+    pass_results: bool = False,
+) -> Graph:
+    """As `flat_graph`, with children first. Their results are further arguments if `pass_results`."""
+    return _graph(stage, {batch: batch.child_keys for batch in batches}, task, shared, pass_results)
+
+
+def downward_graph(
+    stage: str, batches: Sequence[AnyBatch], task: Callable[..., Any], shared: object
+) -> Graph:
+    """As `flat_graph`, with parents first."""
+    parents = {batch: [batch.parent_key] if batch.depth else [] for batch in batches}
+    return _graph(stage, parents, task, shared)
+
+
+def _graph(
+    stage: str,
+    needs: Mapping[AnyBatch, list[str]],
+    task: Callable[..., Any],
+    shared: object,
+    pass_results: bool = False,
+) -> Graph:
+    graph: Graph = {"shared": DataNode("shared", shared)}
+    for batch, others in needs.items():
+        key = f"{stage}-{batch.key}"
+        before = [TaskRef(f"{stage}-{other}") for other in others]
+        graph[key] = Task(key, _call, task, pass_results, TaskRef("shared"), batch, *before)
+    return graph
+
+
+def _call(task: Callable[..., Any], pass_results: bool, shared: object, batch: AnyBatch, *before: Any) -> Any:
+    return task(shared, batch, *(before if pass_results else ()))
+
+
+def _in_turn(
+    task: Callable[..., Any], shared: object, batches: list[AnyBatch], *_: Any
+) -> list[tuple[AnyBatch, Any]]:
+    return [(batch, task(shared, batch)) for batch in batches]
+
+
+@dataclass(frozen=True)
+class Scheduler:
+    """A `distributed.Client`, or else threads of this process."""
+
+    client: Any = None
+    threads: int = 1
+
+    def run(self, title: str, graph: Graph, keys: Sequence[str] | None = None) -> dict[str, Any]:
+        """The results of `keys`, which by default are all the tasks."""
+        tasks = [key for key, node in graph.items() if isinstance(node, Task)]
+        keys = tasks if keys is None else list(keys)
+        with progress(title, len(keys if self.client else tasks)) as advance:
+            if self.client:
+                results = _run_graph(self.client, graph, keys, advance)
+            else:
+                results = self._here(graph, keys, advance)
+        return dict(zip(keys, results, strict=True))
+
+    def each(
+        self,
+        title: str,
+        task: Callable[..., Result],
+        calls: Mapping[Key, Sequence[object]],
+        skip: Callable[[Key], bool] = lambda key: False,
+        if_killed: Callable[[Key], Result] | None = None,
+    ) -> Iterator[tuple[Key, Result]]:
+        """The key and the result of `task(*arguments)` for each of the independent `calls`, as they end.
+
+        A call's first argument may be large: each such object goes to the cluster once. `skip` is asked
+        just before a call starts. A call that ends every worker that tries it is an error, unless
+        `if_killed` gives its result.
+        """
+        wanted = ((key, arguments) for key, arguments in calls.items() if not skip(key))
+        if self.client:
+            results = _run_calls(self.client, task, wanted, skip, if_killed)
+        else:
+            results = ((key, task(*arguments)) for key, arguments in wanted)
+        with progress(title, len(calls), "run") as advance:
+            for result in results:
+                yield result
+                advance()
+
+    def warm_up(self, task: Callable[..., None], *arguments: object) -> None:
+        """Have each worker of a cluster call this, while we go on. Nothing may depend on it."""
+        if self.client:
+            from distributed import fire_and_forget
+
+            for worker in self.client.nthreads():
+                placing = {"workers": [worker], "allow_other_workers": True}
+                fire_and_forget(self.client.submit(task, *arguments, pure=False, **placing))
+
+    def run_light(
+        self, title: str, stage: str, batches: Sequence[AnyBatch], task: Callable[..., Any], shared: object
+    ) -> dict[AnyBatch, Any]:
+        """Each batch's result, children first, for work that takes little longer than scheduling it.
+
+        So the lowest batches have no tasks of their own, and run in their parent's.
+        """
+        lowest = {batch.key: batch for batch in batches if batch.depth and not batch.child_keys}
+        graph: Graph = {"shared": DataNode("shared", shared)}
+        for batch in batches:
+            if batch.key not in lowest:
+                key = f"{stage}-{batch.key}"
+                own = [lowest[k] for k in batch.child_keys if k in lowest]
+                before = [TaskRef(f"{stage}-{k}") for k in batch.child_keys if k not in lowest]
+                graph[key] = Task(key, _in_turn, task, TaskRef("shared"), [*own, batch], *before)
+        return {batch: result for done in self.run(title, graph).values() for batch, result in done}
+
+    def _here(self, graph: Graph, keys: list[str], advance: Callable[[], object]) -> Any:
+        callbacks = [Callback(posttask=lambda *_: advance())._callback]
+        if self.threads == 1:
+            return dask.local.get_sync(graph, keys, callbacks=callbacks)
+        return dask.threaded.get(graph, keys, callbacks=callbacks, num_workers=self.threads)
+
+
+def _run_graph(client: Any, graph: dict[str, Any], keys: list[str], advance: Callable[[], object]) -> Any:
     """The results of `keys`. After a failure, closing the client drops the tasks that are left."""
     from distributed import as_completed
 
@@ -53,15 +200,7 @@ def run_graph(client: Any, graph: dict[str, Any], keys: list[str], advance: Call
         return client.gather(futures)
 
 
-def start_everywhere(client: Any, task: Callable[..., None], *arguments: object) -> None:
-    from distributed import fire_and_forget
-
-    for worker in client.nthreads():
-        future = client.submit(task, *arguments, workers=[worker], allow_other_workers=True, pure=False)
-        fire_and_forget(future)
-
-
-def run_calls(
+def _run_calls(
     client: Any,
     task: Callable[..., Result],
     calls: Iterator[tuple[Key, Sequence[object]]],
@@ -77,9 +216,9 @@ def run_calls(
     with _explained():
         at_once = max(_CALLS_PER_THREAD * sum(client.nthreads().values()), 1)
         while True:
-            for call in itertools.islice(calls, 0 if blamed else at_once - len(started)):
-                future = submitter.submit(*call[1])
-                started[future] = call
+            for key, arguments in itertools.islice(calls, 0 if blamed else at_once - len(started)):
+                future = submitter.submit(*arguments)
+                started[future] = key, arguments
                 waiting.add(future)
             if started:
                 future = next(waiting)
@@ -88,15 +227,18 @@ def run_calls(
                     yield key, future.result()
                 except KilledWorker:
                     blamed.append((key, arguments))
-            elif not blamed:
+            elif blamed:
+                key, arguments = blamed.pop(0)
+                if not skip(key):
+                    yield key, _alone(submitter, key, arguments, if_killed)
+            else:
                 return
-            elif not skip((call := blamed.pop(0))[0]):
-                yield call[0], _alone(submitter, *call, if_killed)
 
 
 class _Submitter:
     def __init__(self, client: Any, task: Callable[..., Any]) -> None:
-        self._client, self._task = client, task
+        self._client = client
+        self._task = task
         self._sent: dict[int, Any] = {}
 
     def submit(self, shared: object, *arguments: object) -> Any:
@@ -153,164 +295,55 @@ def _explained() -> Iterator[None]:
         ) from None
 
 
-Graph = dict[str, Any]
-
-_QUIET_SECONDS = 1
-"""A stage that is over sooner is not shown."""
-_BAR_SECONDS = 0.25
-_LINE_SECONDS = 5, 30
-"""Lines start at the first interval, and thin out to the second."""
-_log = logging.getLogger("topdown")
-
-
-def worker_count(asked: int | None) -> int:
-    if asked is not None and asked < 1:
-        raise UserError(f"workers must be at least 1, not {asked}")
-    return asked or int(CPU_COUNT)
-
-
-def flat_graph(stage: str, batches: Sequence[Batch], task: Callable[..., Any], shared: object) -> Graph:
-    """`task(shared, batch)` for each batch, in any order. Its key is the stage, a dash and the batch's."""
-    return _graph(stage, {batch: [] for batch in batches}, task, shared, False)
-
-
-def upward_graph(
-    stage: str, batches: Sequence[Batch], task: Callable[..., Any], shared: object, pass_results: bool = False
-) -> Graph:
-    """As `flat_graph`, with children first. Their results are further arguments if `pass_results`."""
-    return _graph(stage, {batch: batch.child_keys for batch in batches}, task, shared, pass_results)
-
-
-def downward_graph(stage: str, batches: Sequence[Batch], task: Callable[..., Any], shared: object) -> Graph:
-    """As `flat_graph`, with parents first."""
-    return _graph(
-        stage, {batch: [batch.parent_key] * (batch.depth > 0) for batch in batches}, task, shared, False
-    )
-
-
-@dataclass(frozen=True)
-class Scheduler:
-    """A `distributed.Client`, or else threads of this process."""
-
-    client: Any = None
-    threads: int = 1
-
-    def run(self, title: str, graph: Graph, keys: Sequence[str] | None = None) -> dict[str, Any]:
-        """The results of `keys`, which by default are all the tasks."""
-        tasks = [key for key, node in graph.items() if isinstance(node, Task)]
-        keys = tasks if keys is None else list(keys)
-        with progress(title, len(keys if self.client else tasks)) as advance:
-            if self.client:
-                results = run_graph(self.client, graph, keys, advance)
-            else:
-                results = self._here(graph, keys, advance)
-        return dict(zip(keys, results, strict=True))
-
-    def each(
-        self,
-        title: str,
-        task: Callable[..., Result],
-        calls: Mapping[Key, Sequence[object]],
-        skip: Callable[[Key], bool] = lambda key: False,
-        if_killed: Callable[[Key], Result] | None = None,
-    ) -> Iterator[tuple[Key, Result]]:
-        """The key and the result of `task(*arguments)` for each of the independent `calls`, as they end.
-
-        A call's first argument may be large: each such object goes to the cluster once. `skip` is asked
-        just before a call starts. A call that ends every worker that tries it is an error, unless
-        `if_killed` gives its result.
-        """
-        wanted = ((key, arguments) for key, arguments in calls.items() if not skip(key))
-        if self.client:
-            results = run_calls(self.client, task, wanted, skip, if_killed)
-        else:
-            results = ((key, task(*arguments)) for key, arguments in wanted)
-        with progress(title, len(calls), "run") as advance:
-            for result in results:
-                yield result
-                advance()
-
-    def warm_up(self, task: Callable[..., None], *arguments: object) -> None:
-        """Have each worker of a cluster call this, while we go on. Nothing may depend on it."""
-        if self.client:
-            start_everywhere(self.client, task, *arguments)
-
-    def run_light(
-        self, title: str, stage: str, batches: Sequence[Batch], task: Callable[..., Any], shared: object
-    ) -> dict[Batch, Any]:
-        """Each batch's result, children first, for work that takes little longer than scheduling it.
-
-        So the lowest batches have no tasks of their own, and run in their parent's.
-        """
-        lowest = {batch.key: batch for batch in batches if batch.depth and not batch.children}
-        graph: Graph = {"shared": DataNode("shared", shared)}
-        for batch in batches:
-            if batch.key not in lowest:
-                key, own = f"{stage}-{batch.key}", [lowest[k] for k in batch.child_keys if k in lowest]
-                before = [TaskRef(f"{stage}-{k}") for k in batch.child_keys if k not in lowest]
-                graph[key] = Task(key, _in_turn, task, TaskRef("shared"), [*own, batch], *before)
-        return {batch: result for done in self.run(title, graph).values() for batch, result in done}
-
-    def _here(self, graph: Graph, keys: list[str], advance: Callable[[], object]) -> Any:
-        callbacks = [Callback(posttask=lambda *_: advance())._callback]
-        if self.threads == 1:
-            return dask.local.get_sync(graph, keys, callbacks=callbacks)
-        return dask.threaded.get(graph, keys, callbacks=callbacks, num_workers=self.threads)
-
-
 @contextmanager
 def progress(title: str, total: int | None = None, unit: str = "batch") -> Iterator[Callable[[], object]]:
     """Show a stage of `total` steps. Call what it gives after each step.
 
     A thread does the showing, so the clock runs on however long one step takes.
     """
-    steps: list[None] = []
-    start, over = time.monotonic(), threading.Event()
-    show = _show_bar if sys.stderr.isatty() else _show_lines
-    thread = threading.Thread(target=show, args=(title, total, unit, steps, over), daemon=True)
+    stage = _Progress(title, total, unit)
+    thread = threading.Thread(target=stage.show_bar if sys.stderr.isatty() else stage.show_lines, daemon=True)
     if shown := _log.isEnabledFor(logging.INFO):
         thread.start()
     try:
-        yield lambda: steps.append(None)
+        yield stage.advance
     finally:
-        over.set()
+        stage.over.set()
         if shown:
             thread.join()
-    seconds = time.monotonic() - start
-    _log.log(logging.INFO if seconds >= _QUIET_SECONDS else logging.DEBUG, "%s took %.1f s", title, seconds)
+    level = logging.INFO if stage.seconds >= _QUIET_SECONDS else logging.DEBUG
+    _log.log(level, "%s took %.1f s", title, stage.seconds)
 
 
-def _show_bar(title: str, total: int | None, unit: str, steps: list[None], over: threading.Event) -> None:
-    layout = None if total else "{desc} [{elapsed}]"
-    columns, lines = shutil.get_terminal_size()  # On a terminal that states no size, tqdm would show nothing.
-    shape: dict[str, Any] = {"bar_format": layout, "ncols": columns - 1, "nrows": lines, "leave": False}
-    with tqdm(desc=title, total=total, unit=unit, delay=_QUIET_SECONDS, miniters=0, **shape) as bar:
-        while not over.wait(_BAR_SECONDS):
-            bar.update(len(steps) - bar.n)
+@dataclass
+class _Progress:
+    title: str
+    total: int | None
+    unit: str
+    done: int = 0
+    start: float = field(default_factory=time.monotonic)
+    over: threading.Event = field(default_factory=threading.Event)
 
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.start
 
-def _show_lines(title: str, total: int | None, unit: str, steps: list[None], over: threading.Event) -> None:
-    start, (shortest, longest) = time.monotonic(), _LINE_SECONDS
-    while not over.wait(min(max(time.monotonic() - start, shortest), longest)):
-        place = f"{unit} {min(len(steps) + 1, total):,} of {total:,}" if total else "still at work"
-        _log.info("%s: %s after %.0f s", title, place, time.monotonic() - start)
+    def advance(self) -> None:
+        self.done += 1
 
+    def show_bar(self) -> None:
+        layout = None if self.total else "{desc} [{elapsed}]"
+        columns, lines = shutil.get_terminal_size()  # If a terminal states no size, tqdm would show nothing.
+        look: dict[str, Any] = {"bar_format": layout, "ncols": columns - 1, "nrows": lines, "leave": False}
+        timing: dict[str, Any] = {"delay": _QUIET_SECONDS, "miniters": 0}
+        with tqdm(desc=self.title, total=self.total, unit=self.unit, **timing, **look) as bar:
+            while not self.over.wait(_BAR_SECONDS):
+                bar.update(self.done - bar.n)
 
-def _graph(
-    stage: str, needs: Mapping[Batch, list[str]], task: Callable[..., Any], shared: object, pass_results: bool
-) -> Graph:
-    graph: Graph = {"shared": DataNode("shared", shared)}
-    for batch, others in needs.items():
-        key, before = f"{stage}-{batch.key}", [TaskRef(f"{stage}-{other}") for other in others]
-        graph[key] = Task(key, _call, task, pass_results, TaskRef("shared"), batch, *before)
-    return graph
-
-
-def _call(task: Callable[..., Any], pass_results: bool, shared: object, batch: Batch, *before: Any) -> Any:
-    return task(shared, batch, *(before if pass_results else ()))
-
-
-def _in_turn(
-    task: Callable[..., Any], shared: object, batches: list[Batch], *_: Any
-) -> list[tuple[Batch, Any]]:
-    return [(batch, task(shared, batch)) for batch in batches]
+    def show_lines(self) -> None:
+        shortest, longest = _LINE_SECONDS
+        while not self.over.wait(min(max(self.seconds, shortest), longest)):
+            place = "still at work"
+            if self.total:
+                place = f"{self.unit} {min(self.done + 1, self.total):,} of {self.total:,}"
+            _log.info("%s: %s after %.0f s", self.title, place, self.seconds)

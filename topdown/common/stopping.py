@@ -58,8 +58,11 @@ def stopping_promptly(farewell: str, whole_program: bool) -> Iterator[None]:
 
 class _Watch:
     def __init__(self, farewell: str, signals: list[signal.Signals]) -> None:
-        self.signalled, self.raising = False, True
-        self._farewells, self._signals, self._over = [farewell], signals, threading.Event()
+        self.signalled = False
+        self.raising = True
+        self._farewells = [farewell]  # Only one thread can pop it.
+        self._signals = signals
+        self._over = threading.Event()
 
     def start(self, undo: ExitStack) -> None:
         reader, writer = os.pipe()

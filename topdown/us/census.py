@@ -178,7 +178,10 @@ LABELS = {
     ),
     "voting_age": ("Under 18", "18 and over"),
     "hispanic": ("Not Hispanic or Latino", "Hispanic or Latino"),
-    "race": tuple("; ".join(RACE_NAMES[k] for k in races) + " alone" * (len(races) == 1) for races in RACES),
+    "race": (
+        *(f"{name} alone" for name in RACE_NAMES),
+        *("; ".join(RACE_NAMES[k] for k in races) for races in RACES if len(races) > 1),
+    ),
 }
 _STATES = """
     01AL 02AK 04AZ 05AR 06CA 08CO 09CT 10DE 11DC 12FL 13GA 15HI 16ID 17IL 18IN 19IA 20KS 21KY 22LA 23ME 24MD
@@ -193,7 +196,8 @@ def bureau_margin(schema: Schema, names: Sequence[str]) -> Margin | None:
 
     It is None unless each name is an attribute or a recode with exactly the Bureau's values, in any order.
     """
-    own, axes = {axis.name: axis for axis in schema.attributes + schema.recodes}, []
+    own = {axis.name: axis for axis in schema.attributes + schema.recodes}
+    axes = []
     for name in names:
         if name not in own or set(own[name].values) != set(VALUES[name]):
             return None

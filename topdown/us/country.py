@@ -1,4 +1,9 @@
-"""A synthetic country: its map, and the people who live there."""
+"""A synthetic country: its map, and the people who live there.
+
+A block's shares by race and Hispanic origin follow a multinomial logit model. Each of the six races, and
+Hispanic origin, has a random effect of the state, county, tract, block group and block, so neighbours are
+alike. benchmarks/realism.py compares the result with real data.
+"""
 
 from dataclasses import dataclass
 
@@ -108,13 +113,6 @@ def _starts(sizes: Ints) -> Ints:
 def _ranks(sizes: Ints) -> Ints:
     """Each item's position within its run, given the runs' sizes."""
     return np.arange(sizes.sum()) - np.repeat(_starts(sizes)[:-1], sizes)
-
-
-# JOINED: The people of a synthetic country: how many live in each block, and in which cells.
-# JOINED:
-# JOINED: A block's shares by race and Hispanic origin follow a multinomial logit model. Each of the six races, and
-# JOINED: Hispanic origin, has a random effect of the state, county, tract, block group and block, so
-# JOINED: neighbours are alike. benchmarks/realism.py compares the result with real data.
 
 
 _HOUSEHOLD_PEOPLE_PER_BLOCK = 54.7  # With group quarters, some 330 million in 5.9 million blocks.
@@ -235,7 +233,7 @@ def _share(hispanic: int, races: tuple[int, ...]) -> float:
 def _loading(hispanic: int, races: tuple[int, ...]) -> list[float]:
     """How much each effect moves this group's share."""
     by_race = (0.3 if hispanic else 1) / len(races)
-    return [by_race * (race in races) for race in range(6)] + [hispanic]
+    return [by_race if race in races else 0 for race in range(6)] + [hispanic]
 
 
 _GROUPS = [(hispanic, races) for hispanic in range(2) for races in RACES]

@@ -4,6 +4,7 @@ Only names of ours go into the templates, never text from a user's files.
 """
 
 from collections import Counter
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -38,41 +39,35 @@ _WITHOUT_GQ_TYPE = {"institution": "total", "gq_type": "total", "age_hispanic_ra
 """The queries that become the same as another when `gq_type` is summed out."""
 
 
-def write_pipeline(
-    path: Path,
-    template: str,
-    *,
-    columns: list[str],
-    overlays: tuple[str, ...] = (),
-    gq_type: bool = True,
-    suffix: str = "parquet",
-    detailed: bool = False,
-    public: bool = False,
-) -> None:
-    """Fill in `template`. `columns` are those of the areas file, and decide which bounds are written.
+@dataclass(frozen=True)
+class InputFiles:
+    """What a template must know of the files that its pipeline will read."""
 
-    `detailed` says that detailed tables will be tied to the release.
-    """
-    environment = Environment(
-        loader=PackageLoader("topdown.us", ""),
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        keep_trailing_newline=True,
-    )
-    text = environment.get_template(f"{template}.yaml.jinja").render(
-        columns=columns,
-        overlays=overlays,
-        gq_type=gq_type,
-        suffix=suffix,
-        detailed=detailed,
-        public=public,
-        prefixes=PREFIXES,
-        races=RACE_NAMES,
-        relgq=list(enumerate(RELGQ)),
-        facilities=[name for name in FACILITY_COLUMNS if name in columns],
-        split=_split({} if gq_type else _WITHOUT_GQ_TYPE),
-    )
-    path.write_text(text, encoding="utf-8")
+    columns: list[str]
+    """Those of the areas file. They decide which bounds are written."""
+    overlays: tuple[str, ...] = ()
+    gq_type: bool = True
+    suffix: str = "parquet"
+    detailed: bool = False
+    """Whether detailed tables will be tied to the release."""
+    public: bool = False
+
+    def write_pipeline(self, path: Path, template: str) -> None:
+        environment = Environment(
+            loader=PackageLoader("topdown.us", ""),
+            undefined=StrictUndefined,
+            trim_blocks=True,
+            keep_trailing_newline=True,
+        )
+        text = environment.get_template(f"{template}.yaml.jinja").render(
+            **asdict(self),
+            prefixes=PREFIXES,
+            races=RACE_NAMES,
+            relgq=list(enumerate(RELGQ)),
+            facilities=[name for name in FACILITY_COLUMNS if name in self.columns],
+            split=_split({} if self.gq_type else _WITHOUT_GQ_TYPE),
+        )
+        path.write_text(text, encoding="utf-8")
 
 
 def _split(merged: dict[str, str]) -> list[tuple[str, int, list[str]]]:

@@ -20,7 +20,7 @@ from topdown.publish.exports.files import row_writer
 from topdown.release.outputs import new_folder
 from topdown.us import census
 from topdown.us.census import RACES, SHAPE, counts_table
-from topdown.us.pipelines import PIPELINE, write_pipeline
+from topdown.us.pipelines import PIPELINE, InputFiles
 
 _FILE_NAME = re.compile(r"([a-z]{2}|[0-9]{2})(geo|0000[123])(\d{4}.*)\.pl(\.txt|\.gz)?")
 _PARTS = ("geo", "00001", "00002", "00003")
@@ -196,12 +196,12 @@ def import_pl94(folder: PathName, out: PathName) -> Path:
             append_areas(state.areas)
             append_persons(state.persons)
             append_housing(state.housing)
-        for name, template in (PIPELINE, "pl94"), ("housing.yaml", "housing"):
-            overlays, columns = tuple(census.OVERLAY_FIELDS), state.areas.column_names
-            write_pipeline(scratch / name, template, columns=columns, overlays=overlays, gq_type=False)
+        files = InputFiles(state.areas.column_names, tuple(census.OVERLAY_FIELDS), gq_type=False)
+        files.write_pipeline(scratch / PIPELINE, "pl94")
         if "H1" in empty:
-            for path in list(scratch.glob("housing.*")):
-                path.unlink()
+            (scratch / "housing.parquet").unlink()
+        else:
+            files.write_pipeline(scratch / "housing.yaml", "housing")
     _log.info(
         "Summary files do not give group quarters by race, Hispanic origin or age, so the schema has no "
         "gq_type and a release of it has no table P5."

@@ -2,9 +2,9 @@
 
 import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import pyarrow as pa
@@ -15,26 +15,30 @@ from scipy import sparse
 from topdown.common.arrays import Counts, Ints
 from topdown.common.errors import UserError
 from topdown.common.margins import Margin
+from topdown.common.scratch import Scratch
 from topdown.geography.tree import members_of
 from topdown.pipeline.crosstabs import Crosstab
 from topdown.pipeline.determined import Determined
-from topdown.publish.exports.areas import AreaTables, open_tables
 from topdown.publish.exports.files import Destination
 from topdown.publish.exports.notes import DictionaryEntry, listed, write_notes
 from topdown.release.determination import determined
 from topdown.release.reader import Release
-from topdown.us import census
 from topdown.us.census import (
+    GEO_FIELDS,
     LABELS,
     OVERLAY_FIELDS,
     POSTAL_CODES,
     PREFIXES,
+    SEGMENT_KEYS,
+    SEGMENTS,
     SUMMARY_LEVELS,
     TABLES,
     SummaryTable,
     bureau_margin,
     geoids,
     needed,
+    padded,
+    segment_fields,
 )
 
 _NUMBERS = {1: "one race", 2: "two races", 3: "three races", 4: "four races", 5: "five races", 6: "six races"}
@@ -49,7 +53,7 @@ _TITLES = {
 _MEANINGS = {
     "FILEID": "PLST",
     "STUSAB": "The state's postal code, which also begins each file's name",
-    "SUMLEV": ", ".join(f"{code} {level}" for level, code in census.SUMMARY_LEVELS.items()),
+    "SUMLEV": ", ".join(f"{code} {level}" for level, code in SUMMARY_LEVELS.items()),
     "GEOVAR": "00",
     "GEOCOMP": "00",
     "CHARITER": "000",
@@ -59,10 +63,7 @@ _MEANINGS = {
     "GEOCODE": "The area's id",
     **{name: f"The {name.lower()}'s code" for name in ("STATE", "COUNTY", "TRACT", "BLOCK")},
     "BLKGRP": "The block group's code",
-    **{
-        field: f"A smallest area's {name}, if the release has it"
-        for name, field in census.OVERLAY_FIELDS.items()
-    },
+    **{field: f"A smallest area's {name}, if the release has it" for name, field in OVERLAY_FIELDS.items()},
     "NAME": "Empty, unless it warns that the release was seeded",
     "POP100": "The same as P0010001",
     "HU100": "The same as H0010001",
@@ -71,16 +72,14 @@ _MEANINGS = {
 
 def describe_files(present: Collection[str]) -> list[DictionaryEntry]:
     """Every field of the four files, in order. The tables that are not `present` are empty."""
-    entries = [
-        DictionaryEntry("xxgeo2020.pl", name, _MEANINGS.get(name, "Empty")) for name in census.GEO_FIELDS
-    ]
+    entries = [DictionaryEntry("xxgeo2020.pl", name, _MEANINGS.get(name, "Empty")) for name in GEO_FIELDS]
     cells = _cell_names()
-    for segment, tables in census.SEGMENTS.items():
+    for segment, tables in SEGMENTS.items():
         file = f"xx{segment:05}2020.pl"
-        entries += [DictionaryEntry(file, name, _MEANINGS[name]) for name in census.SEGMENT_KEYS]
+        entries += [DictionaryEntry(file, name, _MEANINGS[name]) for name in SEGMENT_KEYS]
         for table in tables:
-            title = _TITLES[table] + " (empty)" * (table not in present)
-            named = zip(census.TABLES[table].fields, cells[table], strict=True)
+            title = _TITLES[table] if table in present else f"{_TITLES[table]} (empty)"
+            named = zip(TABLES[table].fields, cells[table], strict=True)
             entries += [DictionaryEntry(file, field, f"{title}: {cell}") for field, cell in named]
     return entries
 
@@ -88,7 +87,9 @@ def describe_files(present: Collection[str]) -> list[DictionaryEntry]:
 def _cell_names() -> dict[str, list[str]]:
     races = ["Total"]
     for size, number in _NUMBERS.items():
-        races += ["Population of two or more races"] * (size == 2) + [f"Population of {number}"]
+        if size == 2:
+            races.append("Population of two or more races")
+        races.append(f"Population of {number}")
         races += [label for label in LABELS["race"] if label.count(";") == size - 1]
     other, hispanic = LABELS["hispanic"]
     origins = ["Total", hispanic, other, *(f"{other}: {name}" for name in races[1:])]
@@ -141,7 +142,7 @@ def header_fields(
     areas: SummaryAreas, level: str, part: slice, release: Release, private: bool
 ) -> dict[str, pa.Array]:
     """The fields that follow from the ids and overlays of a run of one level's areas."""
-    codes = pc.ascii_lpad(pa.array(areas.levels[level][part]).cast(pa.string()), PREFIXES[level], "0")
+    codes = padded(areas.levels[level][part], PREFIXES[level])
     constants = {"SUMLEV": SUMMARY_LEVELS[level], "GEOVAR": "00", "GEOCOMP": "00"}
     if not private:
         constants["NAME"] = SEEDED_NAME
@@ -246,52 +247,42 @@ class SummarySource:
                 )
 
 
-_FIELDS = sum(len(census.segment_fields(segment)) for segment in census.SEGMENTS)
+_RECORDS_AT_ONCE = 2_000_000 // sum(len(segment_fields(segment)) for segment in SEGMENTS)
+"""So that their fields take 16 MB."""
+_log = logging.getLogger("topdown")
 _PIPES = pyarrow.csv.WriteOptions(include_header=False, delimiter="|", quoting_style="none")
 
 
 def export_pl94(release: Release, housing: Release | None, destination: Destination) -> None:
     sources = _sources(release, housing)
-    releases = [source.release for source in sources]
-    areas, private = SummaryAreas.of(sources[0].ids), all(each.private for each in releases)
-    depths = [{level: source.area_depths(areas, level) for level in areas.levels} for source in sources]
-    with ExitStack() as stack:
-        stores = [stack.enter_context(open_tables(each, destination.folder)) for each in releases]
-        for source, own in zip(sources, stores, strict=True):
-            for level in areas.levels:
-                own.add_up(level, areas.rows_of(level, source.ids))
-        for state in areas.states:
-            name = POSTAL_CODES.get(state, state)
-            for number, fields in _files(areas, state, sources, stores, depths, private):
-                part = f"{number:05}" if number else "geo"
-                names = census.segment_fields(number) if number else census.GEO_FIELDS
-                _append(destination.folder / f"{name.lower()}{part}2020.pl", names, fields)
+    with TemporaryDirectory(dir=destination.folder) as scratch:
+        writer = _SummaryWriter(sources, Scratch(Path(scratch)))
+        for state in writer.areas.states:
+            writer.write(state, destination.folder)
     present = [name for source in sources for name in source.tables]
     about = f"These are PL 94-171 summary files in the 2020 layout, with the tables {listed(present)}."
-    if absent := [name for name in census.TABLES if name not in present]:
-        logging.getLogger("topdown").info(
-            "The release does not give %s, so those fields are empty.", listed(absent)
-        )
+    if absent := [name for name in TABLES if name not in present]:
+        _log.info("The release does not give %s, so those fields are empty.", listed(absent))
         about += f" The fields of {listed(absent)} are empty, which does not mean zero."
-    for source, needed in zip(sources, depths, strict=True):
-        for gap in source.gaps(needed):
-            logging.getLogger("topdown").warning("%s", gap)
+    for source in sources:
+        for gap in source.gaps(writer.depths[source]):
+            _log.warning("%s", gap)
             about += f" {gap}"
-    write_notes(destination, releases, about, describe_files(present))
+    write_notes(destination, [source.release for source in sources], about, describe_files(present))
 
 
 def _sources(release: Release, housing: Release | None) -> list[SummarySource]:
     if housing is None:
-        return [SummarySource.of(release, list(census.TABLES))]
+        return [SummarySource.of(release, list(TABLES))]
     sources = [
-        SummarySource.of(release, [name for name in census.TABLES if name != "H1"]),
+        SummarySource.of(release, [name for name in TABLES if name != "H1"]),
         SummarySource.of(housing, ["H1"]),
     ]
     if not sources[0].ids.sort().equals(sources[1].ids.sort()):
         raise UserError(f"{release.folder} and {housing.folder} must list the same smallest areas")
     used = {tie["manifest_sha256"] for tie in release.manifest["ties"]}
     if used and housing.identity not in used:
-        logging.getLogger("topdown").warning(
+        _log.warning(
             "%s is tied to other releases than %s. Check that the two belong together.",
             release.folder,
             housing.folder,
@@ -299,32 +290,48 @@ def _sources(release: Release, housing: Release | None) -> list[SummarySource]:
     return sources
 
 
-def _files(
-    areas: SummaryAreas,
-    state: str,
-    sources: Sequence[SummarySource],
-    stores: Sequence[AreaTables],
-    depths: Sequence[Mapping[str, Ints]],
-    private: bool,
-) -> Iterator[tuple[int, dict[str, pa.Array]]]:
-    """Runs of a state's records, as the fields of the header, which is file 0, and of each segment."""
-    written = 0
-    for level in areas.levels:
-        rows = areas.in_state(level, state)
-        for runs in zip(*(own.read(level, rows, _FIELDS) for own in stores), strict=True):
-            part = runs[0][0]
-            size = part.stop - part.start
-            constants = {"FILEID": "PLST", "STUSAB": POSTAL_CODES.get(state, state), "CHARITER": "000"}
-            fields = {name: pa.repeat(text, size) for name, text in constants.items()}
-            fields["LOGRECNO"] = pa.array(written + 1 + np.arange(size))
-            fields |= header_fields(areas, level, part, sources[0].release, private)
-            for source, own, (_, counts) in zip(sources, depths, runs, strict=True):
-                fields |= source.fields(counts, own[level][part])
-            totals = {"POP100": "P0010001", "HU100": "H0010001"}
-            fields |= {name: fields[total] for name, total in totals.items() if total in fields}
-            for number in 0, *census.SEGMENTS:
-                yield number, fields | {"CIFSN": pa.repeat(f"{number:02}", size)}
-            written += size
+class _SummaryWriter:
+    """Adds up each release by summary level, sorted on disk, so that any run of records can be written."""
+
+    def __init__(self, sources: Sequence[SummarySource], scratch: Scratch) -> None:
+        self._sources = sources
+        self._scratch = scratch
+        self.areas = SummaryAreas.of(sources[0].ids)
+        self.depths = {
+            source: {level: source.area_depths(self.areas, level) for level in self.areas.levels}
+            for source in sources
+        }
+        for number, source in enumerate(sources):
+            for level in self.areas.levels:
+                rows = self.areas.rows_of(level, source.ids)
+                parts = (each._replace(areas=rows[each.areas]) for each in source.release.smallest_counts())
+                scratch.spill(f"{level}-{number}", parts)
+
+    def write(self, state: str, folder: Path) -> None:
+        """Write a state's header, which is its file 0, and its three segments."""
+        postal, written = POSTAL_CODES.get(state, state), 0
+        for level in self.areas.levels:
+            rows = self.areas.in_state(level, state)
+            for start in rows[::_RECORDS_AT_ONCE]:
+                size = min(_RECORDS_AT_ONCE, rows.stop - start)
+                fields = self._fields(level, slice(start, start + size))
+                for name, text in {"FILEID": "PLST", "STUSAB": postal, "CHARITER": "000"}.items():
+                    fields[name] = pa.repeat(text, size)
+                fields["LOGRECNO"] = pa.array(written + 1 + np.arange(size))
+                for number in 0, *SEGMENTS:
+                    fields["CIFSN"] = pa.repeat(f"{number:02}", size)
+                    part, names = (f"{number:05}", segment_fields(number)) if number else ("geo", GEO_FIELDS)
+                    _append(folder / f"{postal.lower()}{part}2020.pl", names, fields)
+                written += size
+
+    def _fields(self, level: str, part: slice) -> dict[str, pa.Array]:
+        private = all(source.release.private for source in self._sources)
+        fields = header_fields(self.areas, level, part, self._sources[0].release, private)
+        for number, source in enumerate(self._sources):
+            counts = self._scratch.gather(f"{level}-{number}", part.start, part.stop)
+            fields |= source.fields(counts, self.depths[source][level][part])
+        totals = {"POP100": "P0010001", "HU100": "H0010001"}
+        return fields | {name: fields[total] for name, total in totals.items() if total in fields}
 
 
 def _append(path: Path, names: Sequence[str], fields: Mapping[str, pa.Array]) -> None:

@@ -1,7 +1,6 @@
 """From a microdata file (PPMF) to input files and a pipeline."""
 
 import logging
-import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -13,9 +12,10 @@ import pyarrow.compute as pc
 from tqdm import tqdm
 
 from topdown.common import limits
-from topdown.common.arrays import Ints, run_starts
+from topdown.common.arrays import Counts, Ints, run_starts
 from topdown.common.errors import UserError
 from topdown.common.files import owner_only
+from topdown.common.scratch import Scratch
 from topdown.inputs.cells import Decoder
 from topdown.inputs.chunks import Chunk, read_table
 from topdown.inputs.columns import Column, whole_numbers
@@ -39,7 +39,7 @@ from topdown.us.census import (
     counts_table,
     padded,
 )
-from topdown.us.pipelines import PIPELINE, write_pipeline
+from topdown.us.pipelines import PIPELINE, InputFiles
 
 OVERLAY_WIDTHS = {
     "place": 5,
@@ -53,8 +53,8 @@ _AMOUNTS = ("housing_units", *FACILITY_COLUMNS)
 _NURSING_FACILITY = 3
 
 
-def read_persons(path: Path, encoding: str | None, listed: Ints | None) -> Iterator[tuple[Ints, Ints]]:
-    """Batches of people: each one's block id as a number, and their cell. `listed` blocks are sorted."""
+def read_persons(path: Path, encoding: str | None, listed: Ints | None) -> Iterator[Counts]:
+    """Batches of people, whose areas are their blocks' ids as numbers. `listed` blocks are sorted."""
     decoders = {
         PPMF_ATTRIBUTES[name]: Decoder(PPMF_ATTRIBUTES[name], Attribute.model_validate(tuple(values)))
         for name, values in ATTRIBUTES.items()
@@ -69,7 +69,7 @@ def read_persons(path: Path, encoding: str | None, listed: Ints | None) -> Itera
         positions = [decoders[name].positions(column)[column.codes] for name, column in columns.items()]
         for row in np.flatnonzero((positions[0] == _NURSING_FACILITY) & (positions[1] == 0)):
             raise UserError(f"{chunk.place(int(row))}: the 2020 rules allow nobody under 18 in GQTYPE_PL 3")
-        yield blocks[ids.codes], np.ravel_multi_index(positions, SHAPE)
+        yield Counts(blocks[ids.codes], np.ravel_multi_index(positions, SHAPE), np.ones(len(chunk), np.int64))
 
 
 def read_blocks(path: Path, encoding: str | None) -> pa.Table:
@@ -129,8 +129,7 @@ def _chunks(
 
 
 _log = logging.getLogger("topdown")
-_CELLS = math.prod(SHAPE)
-_KEYS_PER_STATE = 10 ** (PREFIXES["block"] - PREFIXES["state"]) * _CELLS
+_IDS_PER_STATE = 10 ** (PREFIXES["block"] - PREFIXES["state"])
 
 
 def import_ppmf(
@@ -168,45 +167,36 @@ def import_ppmf(
         with row_writer(folder / "areas.parquet") as append:
             append(areas)
         overlays = tuple(name for name in OVERLAY_WIDTHS if name in areas.column_names)
-        write_pipeline(
-            folder / PIPELINE, "ppmf", columns=areas.column_names, overlays=overlays, public=public
-        )
+        InputFiles(areas.column_names, overlays, public=public).write_pipeline(folder / PIPELINE, "ppmf")
     if "housing_units" not in areas.column_names:
         _log.info("A PPMF gives no housing units, facilities, places or districts. --blocks can add them.")
     _log.info(f"Wrote {Path(out) / PIPELINE}, for {len(areas):,} blocks.")
     return Path(out) / PIPELINE
 
 
-def _write_counts(persons: Iterable[tuple[Ints, Ints]], folder: Path) -> Ints:
-    """Write one row for each block and cell with people. Returns those blocks' ids, in order."""
-    empty = np.zeros(0, np.int64)
-    inhabited = [empty]
-    with row_writer(owner_only(folder / "counts.parquet")) as append:
-        append(counts_table(padded(empty), empty, empty))
-        for keys, counts in _counts_by_state(persons, folder):
-            blocks, cells = np.divmod(keys, _CELLS)
-            append(counts_table(padded(blocks), cells, counts))
-            inhabited.append(blocks[run_starts(blocks)])
+def _write_counts(persons: Iterable[Counts], folder: Path) -> Ints:
+    """Write one row for each block and cell with people. Returns those blocks' ids, in order.
+
+    People may come in any order, so they are sorted on disk, and memory holds one state at a time.
+    """
+    inhabited = [np.zeros(0, np.int64)]
+    with (
+        TemporaryDirectory(dir=folder) as waiting,
+        row_writer(owner_only(folder / "counts.parquet")) as append,
+    ):
+        scratch = Scratch(Path(waiting))
+        scratch.spill("persons", _with_progress(persons))
+        for first in range(0, 10 ** PREFIXES["block"], _IDS_PER_STATE):
+            state = scratch.gather("persons", first, first + _IDS_PER_STATE)
+            if len(state.areas) or not first:  # A file of nobody still has its columns.
+                blocks = state.areas + first
+                append(counts_table(padded(blocks), state.cells, state.counts))
+                inhabited.append(blocks[run_starts(blocks)])
     return np.concatenate(inhabited)
 
 
-def _counts_by_state(persons: Iterable[tuple[Ints, Ints]], folder: Path) -> Iterator[tuple[Ints, Ints]]:
-    """Each state's distinct `block * cells + cell`, with their counts.
-
-    Rows may come in any order, so they wait on disk by state, and memory holds one state at a time.
-    """
-    with (
-        TemporaryDirectory(dir=folder) as scratch,
-        tqdm(desc="import", unit=" people", unit_scale=True, disable=None) as progress,
-    ):
-        for blocks, cells in persons:
-            keys, counts = np.unique(blocks * _CELLS + cells, return_counts=True)
-            for rows in np.split(np.column_stack([keys, counts]), run_starts(keys // _KEYS_PER_STATE)[1:]):
-                with Path(scratch, f"{rows[0, 0] // _KEYS_PER_STATE:02}").open("ab") as file:
-                    file.write(rows.tobytes())
-            progress.update(len(blocks))
-        for state in sorted(Path(scratch).iterdir()):
-            rows = np.fromfile(state, np.int64).reshape(-1, 2)
-            rows = rows[np.argsort(rows[:, 0])]
-            starts = run_starts(rows[:, 0])
-            yield rows[starts, 0], np.add.reduceat(rows[:, 1], starts)
+def _with_progress(persons: Iterable[Counts]) -> Iterator[Counts]:
+    with tqdm(desc="import", unit=" people", unit_scale=True, disable=None) as bar:
+        for batch in persons:
+            yield batch
+            bar.update(len(batch.areas))

@@ -17,7 +17,7 @@ from topdown.release.outputs import new_folder
 from topdown.us.census import counts_table
 from topdown.us.country import draw_blocks, draw_country, draw_effects, draw_residents
 from topdown.us.dhc import detailed_counts
-from topdown.us.pipelines import PIPELINE, write_pipeline
+from topdown.us.pipelines import PIPELINE, InputFiles
 
 FORMATS = ("parquet", "csv")
 SCHEMAS = ("pl94", "dhc")
@@ -45,10 +45,9 @@ def synth(
     templates = {PIPELINE: "synth"} | ({"detailed.yaml": "dhc"} if detailed else {})
     with new_folder(Path(out)) as folder:
         people, columns = _write_country(folder, blocks, seed, format, detailed)
+        files = InputFiles(columns, _OVERLAYS, suffix=format, detailed=detailed)
         for name, template in templates.items():
-            write_pipeline(
-                folder / name, template, columns=columns, overlays=_OVERLAYS, suffix=format, detailed=detailed
-            )
+            files.write_pipeline(folder / name, template)
     written = ", then ".join(str(Path(out) / name) for name in templates)
     logging.getLogger("topdown").info(f"Made up {people:,} people in {blocks:,} blocks: {written}")
     return Path(out) / PIPELINE
@@ -58,8 +57,8 @@ def _write_country(
     folder: Path, blocks: int, seed: int, suffix: str, detailed: bool
 ) -> tuple[int, list[str]]:
     """Returns the number of people, and the columns of the areas file."""
-    # The details have a generator of their own, so that a seed gives one country in both schemas.
-    people, rng = 0, np.random.default_rng([seed, 1])
+    people = 0
+    rng = np.random.default_rng([seed, 1])  # The details' own, so a seed gives one country in both schemas.
     with (
         row_writer(folder / f"areas.{suffix}") as append_areas,
         row_writer(folder / f"counts.{suffix}") as append_counts,
