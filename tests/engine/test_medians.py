@@ -27,7 +27,11 @@ def release(world, out, **options):
 
 
 def medians(out, level):
-    return pd.read_parquet(out / "medians" / f"{level}.parquet").set_index("area")["median"]
+    return (
+        pd.read_parquet(out / "median_measurements" / f"{level}.parquet")
+        .set_index("area")["median"]
+        .astype(int)
+    )
 
 
 def assert_true_medians(world, out, level):
@@ -44,6 +48,45 @@ def test_a_huge_budget_gives_true_medians_and_empty_areas_get_one_too(world, tmp
     assert "medians: level1.parquet, level2.parquet" in str(summary)
     for level in summary.medians:
         assert_true_medians(world, tmp_path / "out", level)
+
+
+def test_a_median_of_nobody_is_published_as_null_with_its_reason(world, tmp_path):
+    release(world, tmp_path / "out", overrides={"privacy.rho": 10**6})
+    table = pd.read_parquet(tmp_path / "out/medians/level2.parquet")
+    nobody = world.sums(world.truth, "level2").reshape(len(table), -1).sum(axis=1) == 0
+    assert nobody.any() and not nobody.all()
+    assert table["median"].isna().tolist() == nobody.tolist() == table["note"].notna().tolist()
+    assert table["note"][nobody].str.contains("counts nobody").all()
+    assert (
+        table["median"][~nobody].astype(int).tolist() == medians(tmp_path / "out", "level2")[~nobody].tolist()
+    )
+    assert "replay" in topdown.verify(tmp_path / "out", replay=True, workers=1).checks
+
+
+def test_a_median_of_a_group_whose_count_nothing_measured_is_null(world, tmp_path):
+    world.settings |= {"queries": {"by_a": ["a"]}, "privacy": {"rho": 10**6}}
+    world.settings["medians"] = {"attribute": "a", "by": ["b"], "levels": ["level1"], "share": "1/4"}
+    release(world, tmp_path / "out")
+    table = pd.read_parquet(tmp_path / "out/medians/level1.parquet")
+    assert table["median"].isna().all() and table["note"].str.contains("does not determine").all()
+
+
+@pytest.mark.parametrize(
+    ("change", "fault"),
+    [
+        (lambda rows: rows.assign(median="0", note=rows.note.where(rows.of == "")), "does not follow"),
+        (lambda rows: rows.assign(median=rows["median"].fillna("0")), "says that it is left empty"),
+    ],
+)
+def test_verify_rejects_a_published_median_of_nobody(world, tmp_path, change, fault):
+    out, name = tmp_path / "out", "medians/level2.parquet/part-000000.parquet"
+    release(world, out, overrides={"privacy.rho": 10**6})
+    change(pd.read_parquet(out / name)).to_parquet(out / name, index=False)
+    manifest = json.loads((out / "manifest.json").read_text())
+    manifest["files"][name] = hash_file(out / name)
+    (out / "manifest.json").write_text(json.dumps(manifest))
+    with pytest.raises(topdown.CheckError, match=fault):
+        topdown.verify(out, workers=1)
 
 
 def test_an_aligned_level_has_medians_of_its_official_areas(world, tmp_path):
@@ -72,7 +115,7 @@ def test_several_medians_and_those_within_groups_are_the_true_ones_at_a_huge_bud
     ]
     assert release(world, tmp_path / "out").medians == ("level0", "level1")
     table = pd.read_parquet(tmp_path / "out" / "medians" / "level1.parquet")
-    assert list(table.columns) == ["area", "of", "b", "median"]
+    assert list(table.columns) == ["area", "of", "b", "median", "note"]
     assert set(table.query("of == 'band'")["median"]) <= {"low", "high"}
     counts = world.sums(world.truth, "level1")
     counts = counts.reshape(*counts.shape[:3], -1).sum(axis=3).transpose(0, 2, 1).reshape(-1, counts.shape[1])
@@ -99,10 +142,10 @@ def test_a_list_of_medians_that_cannot_be_drawn_is_refused(world, tmp_path, seco
 def test_medians_are_not_drawn_again_by_a_resume_or_by_reprocessing(world, tmp_path, monkeypatch):
     world.settings["privacy"]["rho"] = "1/10000"
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Stages, "postprocess", lambda self: 1 / 0)
+        patch.setattr(Stages, "postprocess", lambda *_: 1 / 0)
         release(world, tmp_path / "out")
     first = medians(tmp_path / "out", "level2")
-    part = next((tmp_path / "out" / "medians" / "level2.parquet").iterdir())
+    part = next((tmp_path / "out" / "median_measurements" / "level2.parquet").iterdir())
     part.rename(tmp_path / "backup")
     with pytest.raises(topdown.CheckError, match="spend the budget twice"):
         release(world, tmp_path / "out")
@@ -116,7 +159,7 @@ def test_medians_are_not_drawn_again_by_a_resume_or_by_reprocessing(world, tmp_p
 def test_verify_rejects_medians_that_overspend_or_are_malformed(world, tmp_path):
     out = tmp_path / "out"
     release(world, out)
-    text, part = (out / "manifest.json").read_text(), next(out.glob("medians/level2.parquet/*"))
+    text, part = (out / "manifest.json").read_text(), next(out.glob("median_measurements/level2.parquet/*"))
     table = pd.read_parquet(part)
 
     def rejected(match, frame=None, **changes):

@@ -19,6 +19,7 @@ from topdown.common.errors import UserError
 from topdown.common.schedule import Scheduler, downward_graph, upward_graph
 from topdown.common.schema import Bounds
 from topdown.engine import steps, sum_fitting
+from topdown.engine.median_fitting import median_tables
 from topdown.engine.passes import downward, upward
 from topdown.engine.storage import BatchStore, MemoryStore
 from topdown.geography.batches import Areas, Batch, BatchedGeography
@@ -45,8 +46,8 @@ class Fitting:
     """How a statistic's noisy answers become its published tables."""
 
     passes: Sequence[Pass]
-    tables: Callable[[BatchStore, Areas], Tables]
-    """A batch's tables by official area. It is asked after the passes, and for children first."""
+    tables: Callable[[BatchStore, Areas, Counts], Tables]
+    """A batch's tables by official area, after the passes and given its published counts."""
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,15 @@ def fit_in_memory(store: MemoryStore) -> Counts:
     return Counts.join(parts)
 
 
+def published_counts(store: BatchStore, areas: Areas) -> Counts:
+    """A batch's table by official area. Each is a sum of the smallest areas', so ask for children first."""
+    batch = areas.batch
+    names = [f"totals-{key}" for key in batch.child_keys] or [f"tables-{batch.key}"]
+    counts = Counts.join([Counts(*store.work.load(name)) for name in names])
+    store.work.save(f"totals-{batch.key}", counts.into(areas.parents))
+    return counts.into(areas.official[1])
+
+
 def _on_one_thread(step: Callable[[BatchStore, Batch], Any], store: BatchStore, batch: Batch) -> Any:
     with thread_pools().limit(limits=1):
         return step(store, batch)
@@ -172,26 +182,18 @@ def _split(store: BatchStore, batch: Batch) -> Counter[str]:
     return Counter(json.loads(work.load(f"events-{batch.key}")[0].tobytes()))
 
 
-def _count_tables(store: BatchStore, areas: Areas) -> Tables:
-    """Every published table is a sum of the smallest areas' tables."""
-    batch = areas.batch
-    names = [f"totals-{key}" for key in batch.child_keys] or [f"tables-{batch.key}"]
-    counts = Counts.join([Counts(*store.work.load(name)) for name in names])
-    store.work.save(f"totals-{batch.key}", counts.into(areas.parents))
-    return {COUNTS: counts.into(areas.official[1])}
-
-
 FITTINGS: dict[Draw, Fitting] = {
     "measurements": Fitting(
         [Pass("Estimating", _estimate, "upward"), Pass("Fitting and rounding", _split, "downward")],
-        _count_tables,
+        lambda store, areas, counts: {COUNTS: counts},
     ),
+    "medians": Fitting([], median_tables),
     "sums": Fitting(
         [
             Pass("Estimating the sums", sum_fitting.estimate_sums, "light"),
             Pass("Fitting the sums", sum_fitting.split_sums, "downward"),
         ],
-        sum_fitting.sum_tables,
+        lambda store, areas, counts: sum_fitting.sum_tables(store, areas),
     ),
 }
-"""In the order in which they are fitted: a sum rests on its published count. Medians stand as drawn."""
+"""In the order in which they are fitted: a sum rests on its published count."""

@@ -125,7 +125,7 @@ class _Attempt:
         with self.prepare(workers, address) as ready:
             measured = self._measure(ready)
             with _doubting_work(self.workspace, ready.resumed):
-                events = ready.stages.postprocess()
+                events = ready.stages.postprocess(measured)
         for line in downward.explain(events):
             _log.warning("%s", line)
         made = {"fallbacks": dict(sorted(events.items())), "versions": manifest.versions()}

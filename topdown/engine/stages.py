@@ -15,13 +15,15 @@ import pyarrow.parquet as pq
 
 from topdown.common.files import create_exclusively, flush, hash_file, replacing
 from topdown.common.schedule import Scheduler, flat_graph, progress
-from topdown.engine.driver import FITTINGS, Driver, Pass
+from topdown.engine.driver import FITTINGS, Driver, Pass, published_counts
+from topdown.engine.median_fitting import mark_determined
 from topdown.engine.storage import Job
 from topdown.geography.batches import Batch, BatchedGeography
 from topdown.privacy.store import commit_once, receipt_of
 from topdown.release import manifest
 from topdown.release.borrowing import borrow
 from topdown.release.checks import check_release
+from topdown.release.determination import determined
 from topdown.release.manifest import list_files
 from topdown.release.parts import Kind, encode_answers
 from topdown.release.reader import GEOGRAPHY, Release, drawn_kinds, exact_kinds
@@ -39,7 +41,7 @@ class Stages:
         job = self.job
         job.receipts.mkdir(exist_ok=True)
         for depth, batches in enumerate(self.batched.batches):
-            fitted = [each.kind for each in fitted_at(job.design.pipeline, depth).values()]
+            fitted = [each.kind for each in fitted_at(job.design, depth, job.format_version).values()]
             for kind in *fitted, *exact_kinds(job.design.rules, batches[0]):
                 job.staged.path(kind, batches[0]).parent.mkdir(parents=True, exist_ok=True)
         job.share_areas(self.batched)
@@ -83,10 +85,14 @@ class Stages:
                 advance()
         return hashes
 
-    def postprocess(self) -> Counter[str]:
-        """Make and stage the tables. Returns the count of unusual events."""
-        driver = Driver(self.job, self.batched, self.scheduler)
-        events = driver.fit(list(fitted_at(self.job.design.pipeline, depth=0)))
+    def postprocess(self, measured: manifest.Manifest) -> Counter[str]:
+        """Make and stage the tables of what the manifest says was measured. Returns the unusual events."""
+        job, driver = self.job, Driver(self.job, self.batched, self.scheduler)
+        events = driver.fit(list(fitted_at(job.design, 0, job.format_version)))
+        if job.design.pipeline.medians:
+            mark_determined(
+                job, self.batched, determined(self._as_release({**measured, "fallbacks": events}))
+            )
         driver.run(Pass("Writing tables", _publish, "light"))
         return events
 
@@ -108,14 +114,20 @@ class Stages:
         content = {key: value for key, value in measured.items() if key != "files"}
         content["files"] = dict(sorted(hashes.items()))
         text = json.dumps(content, indent=1, ensure_ascii=False) + "\n"
-        release = Release(out, json.loads(text))
-        # Reading a nation's geography again would double its memory.
-        release.batched, release.design = self.batched, self.job.design
+        release = self._as_release(json.loads(text))
         release.checked(out / GEOGRAPHY)
         check_release(release, workers)
         for path in out.rglob("*"):  # Their times would show how long each batch took to measure.
             os.utime(path)
         create_exclusively(out / manifest.NAME, text.encode(), mode=out.stat().st_mode & 0o666)
+        return release
+
+    def _as_release(self, content: manifest.Manifest) -> Release:
+        """It is given what we hold already, as reading a nation's geography again would double its memory."""
+        release = Release(self.job.out, content)
+        release.design = self.job.design
+        release.geography = self.batched.geography
+        release.batched = self.batched
         return release
 
     def _copy_in(self, title: str, names: Sequence[str]) -> dict[str, str]:
@@ -156,10 +168,10 @@ def _stage_borrowed(job: Job, batch: Batch) -> None:
 
 def _publish(job: Job, batch: Batch) -> None:
     """Stage a batch's tables of every statistic."""
-    pipeline = job.design.pipeline
-    for draw, fitted in fitted_at(pipeline, batch.depth).items():
-        part = job.staged.path(fitted.kind, batch)
-        if not part.exists():
-            areas = job.areas(batch)
-            with replacing(part) as path:
-                fitted.write(path, areas.official[0], pipeline, FITTINGS[draw].tables(job, areas))
+    fitted = fitted_at(job.design, batch.depth, job.format_version)
+    if not all(job.staged.path(each.kind, batch).exists() for each in fitted.values()):
+        areas = job.areas(batch)
+        counts = published_counts(job, areas)
+        for draw, each in fitted.items():
+            with replacing(job.staged.path(each.kind, batch)) as path:
+                each.write(path, job.design, areas, FITTINGS[draw].tables(job, areas, counts))

@@ -18,9 +18,9 @@ from topdown.pipeline.design import Design
 from topdown.pipeline.rules import Facts
 from topdown.privacy.proposal import Draw
 from topdown.release.manifest import FORMAT_VERSION, restore_pipeline
-from topdown.release.measurements import read_measurements
 from topdown.release.parts import Parts
 from topdown.release.reader import load_facts
+from topdown.release.statistics import STATISTICS
 
 Arrays = Sequence[NDArray[Any]]
 
@@ -115,11 +115,11 @@ class Job:
     @property
     def staged(self) -> Parts:
         """The release's files other than its measurements, until all are ready."""
-        return Parts(self.workspace / "work" / "release", self.design.pipeline.levels)
+        return Parts(self.workspace / "work" / "release", self.design.pipeline.levels, self.format_version)
 
     @property
     def published(self) -> Parts:
-        return Parts(self.out, self.design.pipeline.levels)
+        return Parts(self.out, self.design.pipeline.levels, self.format_version)
 
     @property
     def receipts(self) -> Path:
@@ -145,7 +145,7 @@ class Job:
         return load_facts(self.areas(batch), self.design.rules, lambda kind: self.staged.path(kind, batch))
 
     def answers(self, draw: Draw, batch: Batch) -> Ints:
-        return read_measurements(self.published.path(draw, batch), len(batch), narrow=True)
+        return STATISTICS[draw].read(self.published.path(draw, batch), self.design, self.areas(batch))
 
 
 @lru_cache(maxsize=2)

@@ -130,7 +130,7 @@ def _replay_distances(release: Release, workers: int | None) -> dict[str, int]:
                 stages.bound()
             except UserError as error:
                 raise CheckError(f"{release.folder} cannot be replayed: {error}") from None
-            stages.postprocess()
+            stages.postprocess(release.manifest)
             distances = scheduler.run("Comparing", flat_graph("compare", batched.all, _distance, job))
     return {
         level: sum(distances[f"compare-{batch.key}"] for batch in batches)
@@ -139,11 +139,11 @@ def _replay_distances(release: Release, workers: int | None) -> dict[str, int]:
 
 
 def _distance(job: Job, batch: Batch) -> int:
-    """How far a batch's staged tables are from the release's. Sums count in their units."""
-    pipeline, ids, distance = job.design.pipeline, job.areas(batch).official[0], 0
-    for fitted in fitted_at(pipeline, batch.depth).values():
-        published = fitted.read(job.published.path(fitted.kind, batch), ids, pipeline, batch.depth)
-        replayed = fitted.read(job.staged.path(fitted.kind, batch), ids, pipeline, batch.depth)
+    """How far a batch's staged tables are from the release's. Sums count in units, medians in places."""
+    design, areas, distance = job.design, job.areas(batch), 0
+    for fitted in fitted_at(design, batch.depth, job.format_version).values():
+        published = fitted.read(job.published.path(fitted.kind, batch), design, areas)
+        replayed = fitted.read(job.staged.path(fitted.kind, batch), design, areas)
         for name, table in published.items():
             distance += int(np.abs(difference(table, replayed[name]).counts).sum())
     return distance

@@ -32,7 +32,7 @@ def _check_claims(release: Release) -> None:
             raise CheckError(
                 f"{NAME}: the noise of {wanted['level']} {wanted['query']} is not the pipeline's"
             )
-    for key in (statistic.key for statistic in STATISTICS if statistic.key != "queries"):
+    for key in (statistic.key for statistic in STATISTICS.values() if statistic.key != "queries"):
         if manifest.get(key) != expected.get(key):
             raise CheckError(f"{NAME}: the noise of the {key} is not the pipeline's")
     try:
@@ -91,7 +91,7 @@ def check_release(release: Release, workers: int) -> None:
 
 def _check_listing(release: Release) -> None:
     """The folder, the manifest and the batches name the same files. Each is hashed as it is read."""
-    parts, rules = Parts(Path(), release.pipeline.levels), release.design.rules
+    parts, rules = Parts(Path(), release.pipeline.levels, release.format_version), release.design.rules
     if any(starts[0] != 0 or sorted(set(starts)) != list(starts) for starts in release.batched.starts):
         raise CheckError(f"{NAME}: the batches do not cover the areas")
     expected = {GEOGRAPHY}
@@ -99,7 +99,7 @@ def _check_listing(release: Release) -> None:
         kinds = [
             *drawn_kinds(release.design.budget, batch),
             *exact_kinds(rules, batch),
-            *(each.kind for each in fitted_at(release.pipeline, batch.depth).values()),
+            *(each.kind for each in fitted_at(release.design, batch.depth, release.format_version).values()),
         ]
         expected |= {parts.path(kind, batch).as_posix() for kind in kinds}
     found = _pass_over_clutter(release.folder, list_files(release.folder)) - {NAME}
@@ -119,5 +119,5 @@ def _check_batch(release: Release, batch: Batch, *children: dict[str, Tables]) -
     areas = release.batched.areas(batch)
     return {
         statistic.draw: statistic.check(release, areas, [child[statistic.draw] for child in children])
-        for statistic in STATISTICS
+        for statistic in STATISTICS.values()
     }

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import SupportsInt
 
 import numpy as np
-import pyarrow as pa
 
 from topdown.common.arrays import Counts, Ints
 from topdown.common.errors import CheckError
@@ -13,7 +12,6 @@ from topdown.geography.batches import Areas
 from topdown.pipeline.budget import variances
 from topdown.pipeline.design import Design
 from topdown.pipeline.fields import Where
-from topdown.pipeline.model import Pipeline
 from topdown.pipeline.moments import could_report
 from topdown.pipeline.rules import first_broken, split_columns
 from topdown.release.measurements import MeasurementLayout
@@ -29,12 +27,12 @@ def count_encoding(design: Design, areas: Areas, version: int) -> Encoding:
     return Encoding(layout.encode, layout.masks)
 
 
-def write_count_tables(path: Path, ids: pa.Array, pipeline: Pipeline, tables: Tables) -> None:
-    write_counts(path, ids, pipeline.cells, tables[COUNTS])
+def write_count_tables(path: Path, design: Design, areas: Areas, tables: Tables) -> None:
+    write_counts(path, areas.official[0], design.pipeline.cells, tables[COUNTS])
 
 
-def read_count_tables(path: Path, ids: pa.Array, pipeline: Pipeline, depth: int) -> Tables:
-    return {COUNTS: read_counts(path, ids, pipeline.cells)}
+def read_count_tables(path: Path, design: Design, areas: Areas) -> Tables:
+    return {COUNTS: read_counts(path, areas.official[0], design.pipeline.cells)}
 
 
 def check_counts(release: Release, areas: Areas, children: Sequence[Tables]) -> Tables:

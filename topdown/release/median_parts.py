@@ -1,7 +1,10 @@
-"""A release's files of medians, which are published as they are drawn.
+"""A release's files of medians: the drawn ones in `median_measurements/`, and those to publish in `medians/`.
 
-A file has a row for each area, median and group: `area`, `of`, a column for each attribute that makes groups,
-and `median` as text. Before format version 3, a lone median had only `area` and `median`, in its own type.
+A file has a row for each official area, median and group: `area`, `of`, a column for each attribute that makes
+groups, and `median` as text. To publish, a median that says nothing is left null, and a `note` says why.
+Here a median is `(areas, groups)`, of positions among its attribute's values.
+
+Before format version 3 there was only the draw, and a lone median had only `area` and `median`, in its own type.
 """
 
 import math
@@ -14,75 +17,150 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from topdown.common.arrays import Ints
+from topdown.common.arrays import Bools, Counts, Floats, Ints
 from topdown.common.errors import CheckError
 from topdown.geography.batches import Areas
 from topdown.pipeline.design import Design
 from topdown.privacy.proposal import Query
 from topdown.release.manifest import FORMAT_VERSION
-from topdown.release.parts import Encoding
+from topdown.release.parts import FITTED_MEDIANS_SINCE, Encoding, Tables
+
+TOO_FEW, UNDETERMINED = -1, -2
+"""What stands for the position of a median that is left null."""
+NOTES = {
+    TOO_FEW: "Left empty: the release counts nobody there, or too few for a median to be more than chance",
+    UNDETERMINED: "Left empty: the release does not determine how many are there, so there may be nobody",
+}
+_LEAST_LOG_ODDS = 2
+"""With lower odds of the true median against the farthest value, a draw is nearly uniform."""
+
+
+def too_few(query: Query, records: Ints | Floats) -> Bools:
+    """Which medians say nothing, given the published numbers of their records.
+
+    Every group gets a median, or the draw would show who is there. So the published counts must tell which
+    are of nobody. Noise may put a few records in an empty group, but so few would not move the draw
+    either: the values' scores differ by about half the records.
+    """
+    return np.asarray(records / 2 * float(query.noise.parameter) < _LEAST_LOG_ODDS)
+
+
+def to_publish(query: Query, drawn: Ints, counts: Counts, determined: Bools) -> Ints:
+    """`counts` are the areas' published tables, and `determined` says for which groups they are no guess."""
+    groups = query.margin.entries(counts.cells) // query.margin.shape[-1]
+    records = counts._replace(cells=groups).summed().dense(*drawn.shape)
+    return np.where(determined, np.where(too_few(query, records), TOO_FEW, drawn), UNDETERMINED)
+
+
+def group_count(query: Query) -> int:
+    return math.prod(query.margin.shape[:-1])
+
+
+def as_table(positions: Ints) -> Counts:
+    areas, groups = np.indices(positions.shape).reshape(2, -1)
+    return Counts(areas, groups, positions.ravel())
 
 
 def median_encoding(design: Design, areas: Areas, version: int) -> Encoding:
     """Medians are of official areas, as those of pieces could not be put together."""
     ids, groups = areas.official
-    queries = design.budget.queries("medians", areas.batch.depth)
-    return Encoding(partial(_encode, ids, queries, version), groups=groups)
-
-
-def _encode(ids: pa.Array, queries: Sequence[Query], version: int, positions: Sequence[Ints]) -> bytes:
-    """`positions` has each query's medians, `(areas, groups)`, as positions on its margin's last axis."""
-    medians = [_values(query).take(each.ravel()) for query, each in zip(queries, positions, strict=True)]
-    table = _keys(ids, queries).append_column(
-        "median", pa.concat_arrays([m.cast(pa.string()) for m in medians])
-    )
-    if _is_old_lone_median(queries, version):  # A run that began so has other parts like this already.
-        table = pa.table({"area": table["area"], "median": medians[0]})
-    sink = pa.BufferOutputStream()
-    pq.write_table(table, sink, compression="zstd")
-    return bytes(sink.getvalue().to_pybytes())
+    return Encoding(partial(_encode, ids, _queries(design, areas), version), groups=groups)
 
 
 def read_medians(
     path: Path, ids: pa.Array, queries: Sequence[Query], version: int = FORMAT_VERSION
 ) -> list[Ints]:
-    """Each query's medians, `(areas, groups)`, as positions on its margin's last axis."""
-    with pq.ParquetFile(path) as file:
-        table = file.read(use_threads=False)
+    """Each query's drawn medians."""
     keys = _keys(ids, queries)
     if _is_old_lone_median(queries, version):
         keys = keys.drop_columns("of")
-    names = keys.column_names
-    if table.column_names != [*names, "median"] or not table.select(names).cast(keys.schema).equals(keys):
-        raise CheckError(f"{path} does not give each of its areas one median")
-    found, start = [], 0
-    for query in queries:
-        rows = len(ids) * _groups(query)
-        texts = table["median"][start : start + rows].cast(pa.string())
-        positions = pc.index_in(texts, _values(query).cast(pa.string()))
-        if positions.null_count:
-            raise CheckError(f"{path}: a median is not a value of {query.margin.axes[-1].name}")
-        found.append(np.array(positions, np.int64).reshape(len(ids), -1))
-        start += rows
-    return found
+    table = _read(path, keys, ["median"])
+    return _positions(path, table["median"], np.zeros(len(table), np.int64), ids, queries)
+
+
+def read_drawn_medians(path: Path, design: Design, areas: Areas) -> Ints:
+    return np.hstack(read_medians(path, areas.official[0], _queries(design, areas)))
+
+
+def write_median_tables(path: Path, design: Design, areas: Areas, tables: Tables) -> None:
+    queries = _queries(design, areas)
+    positions = [tables[query.name].counts for query in queries]
+    notes = pa.array(list(NOTES.values())).take(pc.index_in(np.concatenate(positions), pa.array(list(NOTES))))
+    table = _rows(areas.official[0], queries, positions).append_column("note", notes)
+    pq.write_table(table, path, compression="zstd")
+
+
+def read_median_tables(path: Path, design: Design, areas: Areas) -> Tables:
+    ids, queries = areas.official[0], _queries(design, areas)
+    table = _read(path, _keys(ids, queries), ["median", "note"])
+    reasons = pa.array(list(NOTES)).take(pc.index_in(table["note"], pa.array(list(NOTES.values()))))
+    positions = _positions(path, table["median"], np.array(reasons.fill_null(0), np.int64), ids, queries)
+    return {query.name: as_table(own) for query, own in zip(queries, positions, strict=True)}
+
+
+def _encode(ids: pa.Array, queries: Sequence[Query], version: int, positions: Sequence[Ints]) -> bytes:
+    if _is_old_lone_median(queries, version):  # A run that began so may have other parts like this already.
+        medians = _values(queries[0]).take(positions[0].ravel())
+        table = pa.table({"area": ids.cast(pa.string()), "median": medians})
+    else:
+        table = _rows(ids, queries, positions)
+    sink = pa.BufferOutputStream()
+    pq.write_table(table, sink, compression="zstd")
+    return bytes(sink.getvalue().to_pybytes())
+
+
+def _rows(ids: pa.Array, queries: Sequence[Query], positions: Sequence[Ints]) -> pa.Table:
+    texts = [
+        _values(query).cast(pa.string()).take(pa.array(own.ravel(), mask=own.ravel() < 0))
+        for query, own in zip(queries, positions, strict=True)
+    ]
+    return _keys(ids, queries).append_column("median", pa.concat_arrays(texts))
 
 
 def _keys(ids: pa.Array, queries: Sequence[Query]) -> pa.Table:
-    """Every column but the medians themselves."""
+    """The columns that say which median a row holds."""
     tables = []
     for query in queries:
         *by, of = query.margin.axes
         areas, *groups = np.indices((len(ids), *query.margin.shape[:-1])).reshape(1 + len(by), -1)
         columns = {"area": ids.cast(pa.string()).take(areas), "of": pa.repeat(of.name, len(areas))}
-        columns |= {
-            axis.name: pa.array(axis.values).take(each) for axis, each in zip(by, groups, strict=True)
-        }
+        for axis, positions in zip(by, groups, strict=True):
+            columns[axis.name] = pa.array(axis.values).take(positions)
         tables.append(pa.table(columns))
     return pa.concat_tables(tables, promote_options="default")
 
 
-def _groups(query: Query) -> int:
-    return math.prod(query.margin.shape[:-1])
+def _read(path: Path, keys: pa.Table, others: Sequence[str]) -> pa.Table:
+    """The file's `others` columns, once the ones before them are found to be `keys`."""
+    with pq.ParquetFile(path) as file:
+        table = file.read(use_threads=False)
+    own = range(keys.num_columns)  # By position, as an attribute may be called note.
+    expected = [*keys.column_names, *others]
+    if table.column_names != expected or not table.select(own).cast(keys.schema).equals(keys):
+        raise CheckError(f"{path} does not give each of its areas one median")
+    return table.select(range(keys.num_columns, table.num_columns))
+
+
+def _positions(
+    path: Path, medians: pa.ChunkedArray, reasons: Ints, ids: pa.Array, queries: Sequence[Query]
+) -> list[Ints]:
+    """`reasons` is 0 for each row that must have a median, and otherwise says why it must not."""
+    found, start = [], 0
+    for query in queries:
+        rows = slice(start, start + len(ids) * group_count(query))
+        texts, empty = medians[rows].cast(pa.string()), reasons[rows] < 0
+        positions = np.array(pc.index_in(texts, _values(query).cast(pa.string())).fill_null(-1), np.int64)
+        if (positions[~empty] < 0).any():
+            raise CheckError(f"{path}: a median is not a value of {query.margin.axes[-1].name}")
+        if texts.null_count != empty.sum():
+            raise CheckError(f"{path}: a median is given where its note says that it is left empty")
+        found.append(np.where(empty, reasons[rows], positions).reshape(len(ids), -1))
+        start = rows.stop
+    return found
+
+
+def _queries(design: Design, areas: Areas) -> Sequence[Query]:
+    return design.budget.queries("medians", areas.batch.depth)
 
 
 def _values(query: Query) -> pa.Array:
@@ -90,4 +168,4 @@ def _values(query: Query) -> pa.Array:
 
 
 def _is_old_lone_median(queries: Sequence[Query], version: int) -> bool:
-    return version < 3 and len(queries) == 1 and len(queries[0].margin.axes) == 1
+    return version < FITTED_MEDIANS_SINCE and len(queries) == 1 and len(queries[0].margin.axes) == 1

@@ -21,8 +21,15 @@ Kind = str
 """What a part holds: a statistic's draw or its fitted tables, or the exact "invariants" or "ties"."""
 Tables = Mapping[str, Counts]
 """A statistic's tables `(areas, entries)`, by name."""
-_FOLDERS = {"sums": "sum_measurements", "fitted_sums": "sums"}
-"""The kernel's draw of sums is noisy, and users look for the fitted ones under the plain name."""
+_FOLDERS = {
+    "sums": "sum_measurements",
+    "fitted_sums": "sums",
+    "medians": "median_measurements",
+    "fitted_medians": "medians",
+}
+"""The kernel's draws are raw, and users look for the published figures under the plain name."""
+FITTED_MEDIANS_SINCE = 3
+"""The format version. Before it, `medians/` held the draw itself."""
 _VALUES = pa.list_(pa.field("element", pa.int64(), nullable=False))
 
 
@@ -32,9 +39,10 @@ class Parts:
 
     folder: Path
     levels: Sequence[str]
+    format_version: int
 
     def path(self, kind: Kind, batch: Batch) -> Path:
-        level = self.folder / folder_name(kind) / f"{self.levels[batch.depth]}.parquet"
+        level = self.folder / folder_name(kind, self.format_version) / f"{self.levels[batch.depth]}.parquet"
         return level / f"part-{batch.number:06}.parquet"
 
 
@@ -47,7 +55,9 @@ class Encoding:
     groups: Ints | None = None
 
 
-def folder_name(kind: Kind) -> str:
+def folder_name(kind: Kind, format_version: int) -> str:
+    if kind == "medians" and format_version < FITTED_MEDIANS_SINCE:
+        return kind
     return _FOLDERS.get(kind, kind)
 
 

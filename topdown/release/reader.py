@@ -74,7 +74,7 @@ class Release:
         return BatchedGeography(self.geography, self.manifest["batches"], self.design.columns)
 
     def part(self, kind: Kind, batch: Batch) -> Path:
-        return self.checked(Parts(self.folder, self.pipeline.levels).path(kind, batch))
+        return self.checked(Parts(self.folder, self.pipeline.levels, self.format_version).path(kind, batch))
 
     def checked(self, path: Path) -> Path:
         if not path.is_file():
@@ -98,7 +98,7 @@ class Release:
         return read_measurements(self.part("measurements", batch), len(batch))
 
     def medians(self, areas: Areas) -> list[Ints]:
-        """For each of the level's medians, its position on its attribute: `(official areas, groups)`."""
+        """For each of the level's medians, the draw's position on its attribute: `(official areas, groups)`."""
         queries = self.design.budget.medians[areas.batch.depth]
         if not queries:
             return []

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-
+from topdown.common.arrays import Ints
+from topdown.common.errors import CheckError
 from topdown.geography.batches import Areas, Batch
 from topdown.pipeline.design import Design
 from topdown.pipeline.model import Pipeline
@@ -16,25 +16,40 @@ from topdown.pipeline.statistics import sums_at
 from topdown.privacy.proposal import Budget, Draw, Query
 from topdown.release.count_parts import check_counts, count_encoding, read_count_tables, write_count_tables
 from topdown.release.manifest import Manifest, public_pipeline
-from topdown.release.median_parts import median_encoding
-from topdown.release.parts import Encoding, Kind, Tables, folder_name
+from topdown.release.measurements import read_measurements
+from topdown.release.median_parts import (
+    UNDETERMINED,
+    median_encoding,
+    read_drawn_medians,
+    read_median_tables,
+    to_publish,
+    write_median_tables,
+)
+from topdown.release.parts import FITTED_MEDIANS_SINCE, Encoding, Kind, Tables, folder_name
 from topdown.release.reader import Release, drawn_kinds
-from topdown.release.sum_parts import check_sums, read_sums, sum_encoding, write_sums
+from topdown.release.sum_parts import (
+    check_sums,
+    read_sum_tables,
+    sum_encoding,
+    write_sum_tables,
+)
 
 
 @dataclass(frozen=True)
 class FittedParts:
-    """The files of a statistic that is post-processed. Their areas are a batch's official ones."""
+    """The files that are published of a statistic. Their areas are a batch's official ones."""
 
     kind: Kind
-    is_at: Callable[[Pipeline, int], bool]
+    is_at: Callable[[Design, int], bool]
     """Whether the level at a depth has them."""
-    write: Callable[[Path, pa.Array, Pipeline, Tables], None]
-    read: Callable[[Path, pa.Array, Pipeline, int], Tables]
+    write: Callable[[Path, Design, Areas, Tables], None]
+    read: Callable[[Path, Design, Areas], Tables]
+    since: int = 1
+    """The first format version that has them."""
 
 
 @dataclass(frozen=True)
-class Statistic:
+class StoredStatistic:
     draw: Draw
     """The kernel's name for it, and the kind of its noisy parts."""
     key: str
@@ -43,43 +58,77 @@ class Statistic:
     """What an entry of that list calls its query."""
     encoding: Callable[[Design, Areas, int], Encoding]
     """Of a batch's draw, in a format version."""
+    read: Callable[[Path, Design, Areas], Ints]
+    """A drawn part's answers, `(areas, entries)`, query after query."""
     check: Callable[[Release, Areas, Sequence[Tables]], Tables]
     """Raises a `CheckError` at a batch's first fault. It is given what it returned for the child batches."""
-    fitted: FittedParts | None = None
+    fitted: FittedParts
+
+
+def _read_answers(path: Path, design: Design, areas: Areas) -> Ints:
+    return read_measurements(path, len(areas), narrow=True)
 
 
 def _check_medians(release: Release, areas: Areas, children: Sequence[Tables]) -> Tables:
-    """Reading them checks their file. Medians do not add up, so there is no more to check."""
-    release.medians(areas)
+    """Each published median is the drawn one, unless it is of too few. Medians do not add up.
+
+    A later version may find more or less to be determined, so that reason is taken on trust.
+    """
+    drawn, design = release.medians(areas), release.design
+    if drawn and release.format_version >= FITTED_MEDIANS_SINCE:
+        path = release.part("fitted_medians", areas.batch)
+        tables, counts = read_median_tables(path, design, areas), release.counts(areas)
+        for query, own in zip(design.budget.queries("medians", areas.batch.depth), drawn, strict=True):
+            published = tables[query.name].counts.reshape(own.shape)
+            if (published != to_publish(query, own, counts, published != UNDETERMINED)).any():
+                raise CheckError(f"{path}: a median of {query.name} does not follow from its draw and count")
     return {}
 
 
-_COUNTS = FittedParts("counts", lambda pipeline, depth: True, write_count_tables, read_count_tables)
+_COUNTS = FittedParts("counts", lambda design, depth: True, write_count_tables, read_count_tables)
+_MEDIANS = FittedParts(
+    "fitted_medians",
+    lambda design, depth: bool(design.budget.queries("medians", depth)),
+    write_median_tables,
+    read_median_tables,
+    FITTED_MEDIANS_SINCE,
+)
 _SUMS = FittedParts(
-    "fitted_sums", lambda pipeline, depth: bool(sums_at(pipeline, depth)), write_sums, read_sums
+    "fitted_sums",
+    lambda design, depth: bool(sums_at(design.pipeline, depth)),
+    write_sum_tables,
+    read_sum_tables,
 )
-STATISTICS = (
-    Statistic("measurements", "queries", "query", count_encoding, check_counts, _COUNTS),
-    Statistic("medians", "medians", "attribute", median_encoding, _check_medians),
-    Statistic("sums", "sums", "sum", sum_encoding, check_sums, _SUMS),
-)
+STATISTICS = {
+    each.draw: each
+    for each in (
+        StoredStatistic(
+            "measurements", "queries", "query", count_encoding, _read_answers, check_counts, _COUNTS
+        ),
+        StoredStatistic(
+            "medians", "medians", "attribute", median_encoding, read_drawn_medians, _check_medians, _MEDIANS
+        ),
+        StoredStatistic("sums", "sums", "sum", sum_encoding, _read_answers, check_sums, _SUMS),
+    )
+}
 
 
-def drawn_statistics(budget: Budget, batch: Batch) -> list[Statistic]:
-    kinds = drawn_kinds(budget, batch)
-    return [statistic for statistic in STATISTICS if statistic.draw in kinds]
+def drawn_statistics(budget: Budget, batch: Batch) -> list[StoredStatistic]:
+    return [STATISTICS[draw] for draw in drawn_kinds(budget, batch)]
 
 
-def fitted_at(pipeline: Pipeline, depth: int) -> dict[Draw, FittedParts]:
+def fitted_at(design: Design, depth: int, version: int) -> dict[Draw, FittedParts]:
     return {
-        each.draw: each.fitted for each in STATISTICS if each.fitted and each.fitted.is_at(pipeline, depth)
+        draw: each.fitted
+        for draw, each in STATISTICS.items()
+        if version >= each.fitted.since and each.fitted.is_at(design, depth)
     }
 
 
 def declare(pipeline: Pipeline, budget: Budget) -> Manifest:
     """The manifest's entries that follow from the pipeline alone."""
     declared: Manifest = {"queries": []}
-    for statistic in STATISTICS:
+    for statistic in STATISTICS.values():
         for depth, level in enumerate(pipeline.levels):
             for query in budget.queries(statistic.draw, depth):
                 entry = {"level": level, statistic.subject: query.name, **_noise(query, statistic.draw)}
@@ -89,7 +138,9 @@ def declare(pipeline: Pipeline, budget: Budget) -> Manifest:
 
 def figures_of(manifest: Manifest) -> str:
     """A hash of all that a release took from its input, which re-processing leaves as it is."""
-    folders = ("invariants/", *(f"{folder_name(statistic.draw)}/" for statistic in STATISTICS))
+    folders = tuple(
+        f"{folder_name(kind, manifest['format_version'])}/" for kind in ("invariants", *STATISTICS)
+    )
     hashes = [digest for name, digest in sorted(manifest["files"].items()) if name.startswith(folders)]
     return hashlib.sha256("".join(hashes).encode()).hexdigest()
 

@@ -75,6 +75,14 @@ def read_sums(path: Path, ids: pa.Array, pipeline: Pipeline, depth: int) -> dict
     return sums
 
 
+def write_sum_tables(path: Path, design: Design, areas: Areas, tables: Tables) -> None:
+    write_sums(path, areas.official[0], design.pipeline, tables)
+
+
+def read_sum_tables(path: Path, design: Design, areas: Areas) -> Tables:
+    return read_sums(path, areas.official[0], design.pipeline, areas.batch.depth)
+
+
 def sum_encoding(design: Design, areas: Areas, version: int) -> Encoding:
     """The noisy sums are of amounts less their query's centre."""
     return Encoding(MeasurementLayout(design, areas, version, "sums").encode)
