@@ -6,7 +6,7 @@ import pytest
 from wide_worlds import make_wide_world
 
 import topdown
-from topdown.engine import dealing
+from topdown.postprocess.deal.dealer import Dealing
 from topdown.release.manifest import read_manifest
 
 
@@ -37,27 +37,28 @@ def test_a_seeded_run_is_the_same_on_a_cluster(world, release, tmp_path):
 def test_a_run_that_stopped_while_dealing_is_finished_with_the_same_tables(
     world, release, tmp_path, monkeypatch
 ):
-    deal = dealing.deal
+    deal = Dealing.deal
 
-    def stop_at_the_smallest(design, areas, *others):
-        if not areas.batch.children:
+    def stop_at_the_smallest(self, *others, **options):
+        if not self.areas.batch.children:
             raise MemoryError
-        return deal(design, areas, *others)
+        return deal(self, *others, **options)
 
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr(dealing, "deal", stop_at_the_smallest)
+        patch.setattr(Dealing, "deal", stop_at_the_smallest)
         world.run(tmp_path / "out")
     assert read_manifest(world.run(tmp_path / "out"))["files"] == read_manifest(release)["files"]
 
 
 def test_verify_finds_a_record_in_a_zero_outside_the_core(world, tmp_path, monkeypatch):
-    deal = dealing.deal
+    deal = Dealing.deal
+    schema = world.simulator().design.pipeline.cells
 
-    def make_everyone_a_baby(design, *others):
-        counts, schema = deal(design, *others), design.pipeline.cells
+    def make_everyone_a_baby(*others, **options):
+        counts = deal(*others, **options)
         return counts._replace(cells=counts.cells % (schema.size // schema.shape[0])).summed()
 
-    monkeypatch.setattr(dealing, "deal", make_everyone_a_baby)
+    monkeypatch.setattr(Dealing, "deal", make_everyone_a_baby)
     with pytest.raises(topdown.CheckError, match="breaks a structural zero, constraint 1"):
         world.run(tmp_path / "out")
 

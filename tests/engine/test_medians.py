@@ -190,3 +190,18 @@ def test_verify_rejects_medians_that_overspend_or_are_malformed(world, tmp_path)
 def test_bad_medians_are_refused(world, key, value, message):
     with pytest.raises(topdown.UserError, match=f"(?s)medians.*{message}"):
         world.simulator(**{f"medians.{key}": value})
+
+
+def test_an_attribute_may_be_called_note(tmp_path):
+    people = pd.DataFrame({"id": "a", "note": ["x"] * 3, "age": [0, 1, 1]})
+    settings = {
+        "input": {"path": people, "area": "id"},
+        "geography": {"path": people[["id"]][:1], "area": "id", "levels": {"town": {"prefix": 1}}},
+        "attributes": {"note": ["x", "y"], "age": [0, 1]},
+        "queries": {"detailed": ["note", "age"]},
+        "medians": {"attribute": "age", "by": ["note"], "levels": ["town"], "share": "1/2"},
+        "privacy": {"rho": 10**6},
+    }
+    topdown.run(settings, tmp_path / "out", workers=1)
+    table = pd.read_parquet(tmp_path / "out/medians/town.parquet").set_index("note")
+    assert table["median"].dropna().to_dict() == {"x": "1"} and "nobody" in table["note_"]["y"]

@@ -1,7 +1,7 @@
 """Runs that each format version left unfinished, at a `kill -9`. The fixtures are never made again.
 
-In `measuring`, the regions are in the release, the districts are committed but not yet in it, and the wards
-are not drawn. In `rounding`, all is measured, and the tables are made down to the districts.
+In `measuring` of version 1, the regions are in the release, the districts are committed but not yet in it,
+and the wards are not drawn. In `rounding`, all is measured, and the tables are made down to the districts.
 """
 
 import hashlib
@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from processes import Study
+from processes import Study, contents
 
 import topdown
 
@@ -66,3 +66,20 @@ def test_a_run_of_version_1_is_finished_on_its_own_draws_with_no_second_charge(t
     people = pd.read_csv(tmp_path / "people.csv")
     totals = people.groupby(people["id"].str[0])["n"].sum()
     assert topdown.tabulate(study.out, "region")["count"].tolist() == totals.tolist()
+
+
+@pytest.mark.parametrize(
+    ("version", "columns"), [(2, ["area", "median"]), (3, ["area", "of", "median", "note"])]
+)
+def test_a_run_with_sums_and_medians_half_drawn_ends_in_its_own_format(tmp_path, version, columns):
+    """All is drawn for the wards and the districts, and nothing for the regions."""
+    study = unpack(f"unfinished-{version}-measuring", tmp_path)
+    before = contents(study.out)
+
+    study.run()
+
+    assert before.items() <= contents(study.out).items()
+    assert study.charges() == 1
+    assert "replay" in topdown.verify(study.out, replay=True).checks
+    for level in "region", "ward":
+        assert list(pd.read_parquet(study.out / f"medians/{level}.parquet")) == columns

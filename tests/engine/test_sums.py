@@ -209,6 +209,7 @@ def test_the_example_agrees_and_can_be_fitted_again_without_its_files(tmp_path):
     heads, by = persons[persons.relationship == "head"], ["area", "tenure", "size"]
     assert heads.groupby(by)["count"].sum().equals(households.groupby(by)["count"].sum())
     assert persons["count"].sum() == households["count"] @ households["size"]
-    (folder / "households.csv").unlink()
+    for name in "households.csv", "persons.csv":
+        (folder / name).unlink()
     again = run(folder / "persons.yaml", tmp_path / "again", seed=None, measurements=members)
     assert sums(again, "district", "hours", "sex").equals(sums(members, "district", "hours", "sex"))

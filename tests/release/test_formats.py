@@ -1,5 +1,6 @@
 """A release of each format version opens whole. The fixtures are never made again."""
 
+import shutil
 from pathlib import Path
 
 import pandas as pd
@@ -8,6 +9,7 @@ from processes import contents
 
 import topdown
 from topdown.release.manifest import FORMAT_VERSION, read_manifest, restore_pipeline
+from topdown.release.reader import Release
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -54,3 +56,26 @@ def test_version_2_tabulates_from_measurements_with_entries_left_out():
     assert districts["estimate"].tolist() == pytest.approx(
         [89.959, 22.371, 99.203, 21.468, 94.636, 0.0, 78.047, 20.317], abs=1e-3
     )
+
+
+def test_version_2_opens_with_its_lone_median_its_replicates_and_its_ledger(tmp_path):
+    shutil.unpack_archive(FIXTURES / "replicated-2.zip", tmp_path)
+    out, replicates = tmp_path / "out", tmp_path / "replicates"
+    assert topdown.verify(out).medians == ("region", "ward")
+    assert topdown.ledger(tmp_path / "ledger.db").spent == 4
+    release = Release.open(out)
+    (medians,) = release.medians(release.batched.areas(release.batched.batches[-1][0]))
+    assert medians.ravel().tolist() == [2, 2, 1, 3, 1, 2, 2, 2]
+
+    before = contents(replicates / "run-002")
+    topdown.replicate(out, replicates, runs=3, workers=1)
+    assert contents(replicates / "run-002") == before
+    means = topdown.tabulate(out, "district", mean="pay", replicates=replicates)
+    assert means["sum"].tolist() == [3103, 3595, 3403, 1403]
+    assert (means["mean_margin"] > 0).all()
+
+
+def test_version_3_leaves_the_median_of_nobody_null():
+    medians = pd.read_parquet(FIXTURES / "release-3/medians/district.parquet").set_index("area")
+    assert medians["median"].dropna().to_dict() == {"A1": "2", "A2": "2", "B1": "2"}
+    assert "counts nobody" in medians.loc["B2", "note"]

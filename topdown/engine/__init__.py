@@ -1,1 +1,14 @@
-"""A run: its stages, the tasks that they are made of, and its journal."""
+"""Runs, and all else that post-processes a tree. Read in this order:
+
+run                          the sequence of a run: prepare and refuse, then charge, draw and finish
+origins, resuming            where its measurements come from, and what its folder holds already
+workspace, history           what it remembers, so that no budget is spent twice
+counting, measuring          the stages that touch true counts
+stages                       the stages that put the release's folder together
+driver, storage              the passes that make the tables, over files or in memory
+steps, observing             one batch's turn in those passes, for the counts
+sum_fitting, median_fitting  the same for the statistics that follow the counts
+simulation, verify           the driver's other users: trials and replays
+cluster, forking, preload    where the tasks execute
+costs                        what a run will take
+"""

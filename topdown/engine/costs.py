@@ -16,6 +16,7 @@ from topdown.pipeline import zeros
 from topdown.pipeline.design import Design
 from topdown.pipeline.moments import variance_of
 from topdown.pipeline.statistics import sums_at
+from topdown.postprocess.estimators import ESTIMATORS
 
 _START_SECONDS, _CLUSTER_SECONDS = 2.5, 3.0
 _BUSY = 0.85
@@ -40,6 +41,8 @@ _RECORDS_PER_AREA, _RECORDS_PER_SIZE, _LARGEST_COUNTRY = (10, 5000), (1, 4), 1e9
 """From city blocks to tracts, and from one to four persons in a dwelling."""
 _CACHED_CELLS = 100_000
 """Least squares on a larger table outgrows the processor's cache, and takes three times as long a step."""
+_FEWEST_ROUNDS, _MOST_TOP_ROUNDS, _TOP_RECORD_ROUNDS = 6, 60, 1.5e6
+"""Dealing a top area goes on while rounds are cheap: until about so many records have had a turn."""
 _SAMPLED_BATCHES = 16
 
 
@@ -63,8 +66,9 @@ class Costs:
         )
 
     def memory_bytes(self, workers: int) -> int:
-        """One worker is the main process itself."""
-        return self.main_bytes + workers * self.worker_bytes - _PROCESS_BYTES * (workers == 1)
+        if workers == 1:  # The one worker is the main process itself.
+            return self.main_bytes + self.worker_bytes - _PROCESS_BYTES
+        return self.main_bytes + workers * self.worker_bytes
 
     @property
     def disk_bytes(self) -> int:
@@ -93,7 +97,9 @@ def estimate_costs(
     # A run is refused for lack of disk, so that is reckoned for the fewest records.
     rows = sum(level.areas * _filled(fewest / level.areas, design.pipeline.cells.size, 1) for level in levels)
     sums = sum(level.sums for level in levels)
-    scratch = 48 * rows + 200 * smallest + 20 * sums + 40 * fewest * bool(design.pipeline.joined)
+    scratch = 48 * rows + 200 * smallest + 20 * sums
+    if design.pipeline.joined:
+        scratch += 40 * fewest
     return Costs(
         values=round(sum(level.areas * sum(level.drawn) for level in levels)),
         core_seconds=sum(_SECONDS[kind] * units for level in levels for kind, units in level.work.items()),
@@ -148,27 +154,25 @@ class _Level:
             _filled(self.records / parents, cells, self.variety) if self.depth else cells
         )
         fitting = (3 if cells > _CACHED_CELLS else 1) * (20 if pipeline.postprocess.solver == "cvxpy" else 1)
+        dealt = self.records if self.design.dealt else 0
         by_row = is_lowest and not (pipeline.input and pipeline.input.count)
         return {
             "drawn value": self.areas * sum(self.drawn),
             "answer": self.areas * self.answers,
             "area": self.areas,
             "row": self.areas * _filled(self.records / self.areas, pipeline.cells.size, self.variety),
-            "record": self.records * by_row * (4 if pipeline.joined else 1),
+            "record": self.records * (4 if pipeline.joined else 1) if by_row else 0,
             "family": parents * fitting,
             "parent's number": parents * self.numbers,
             "unknown": unknowns * fitting,
             "unknown's sweep": unknowns * fitting * self._sweeps,
-            "dealt attribute": self.records
-            * self._rounds
-            * (len(pipeline.attributes) + 2)
-            * self.design.dealt,
+            "dealt attribute": dealt * self._rounds * (len(pipeline.attributes) + 2),
             "sum": self.sums,
         }
 
     @property
     def _sweeps(self) -> float:
-        """Of least squares. They grow as the most detailed query gets less of the level's budget."""
+        """How many sweeps least squares takes: more, as the most detailed query gets less of the budget."""
         queries, core = self.design.budget.levels[self.depth], self.design.core
         detailed = sum(
             query.share for query in queries if core.restrict(query.margin).size == core.schema.size
@@ -176,12 +180,15 @@ class _Level:
         sweeps = (
             min(8 * math.sqrt(sum(query.share for query in queries) / detailed), 500) if detailed else 150
         )
-        return sweeps * (3 if self.design.pipeline.postprocess.estimator == "classic" else 1)
+        return sweeps * ESTIMATORS[self.design.pipeline.postprocess.estimator].relative_work
 
     @property
     def _rounds(self) -> float:
-        """Of dealing. They grow as the noise falls, and at the top for few records."""
-        least = 6 if self.depth else max(min(1.5e6 * self.areas / self.records, 60), 6)
+        """How many rounds dealing takes. They grow as the noise falls, and at the top for few records."""
+        least = _FEWEST_ROUNDS
+        if not self.depth:
+            affordable = _TOP_RECORD_ROUNDS / (self.records / self.areas)
+            least = max(min(affordable, _MOST_TOP_ROUNDS), least)
         variance = min(
             (variance_of(query.noise) for query in self.design.budget.levels[self.depth]), default=9
         )
@@ -198,10 +205,9 @@ class _Level:
         """Dealing holds a batch's records, which it bundles beyond a few million."""
         batches = self.batched.batches[self.depth]
         areas = max(map(len, batches))
-        dealt = min(self.records * areas / self.areas, 3e6) * self.design.dealt
-        return int(
-            8 * areas * (2 * self.answers + 6 * self.numbers * bool(batches[0].children)) + 200 * dealt
-        )
+        numbers = 2 * self.answers + (6 * self.numbers if batches[0].children else 0)
+        dealt = min(self.records * areas / self.areas, 3e6) if self.design.dealt else 0
+        return int(8 * areas * numbers + 200 * dealt)
 
 
 def _filled(records: float, cells: int, variety: float) -> float:

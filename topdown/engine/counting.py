@@ -1,4 +1,4 @@
-"""What an input holds: its fingerprint, and the counts by which its owner can tell that it was read right."""
+"""What an input holds: its fingerprint, the counts that show it was read right, and any rule it breaks."""
 
 from dataclasses import dataclass
 
@@ -96,7 +96,7 @@ class InputCounter:
     def add(self, chunk: Counts | InputRows) -> None:
         (areas, cells, counts), amounts = chunk if isinstance(chunk, InputRows) else InputRows(chunk, {})
         # Among reports, cell 0 counts the respondents.
-        np.add.at(self._by_area, areas, counts * (cells == 0) if self._reports else counts)
+        np.add.at(self._by_area, areas, np.where(cells == 0, counts, 0) if self._reports else counts)
         hashes = self._area_hashes[areas] + self._count_cells(cells, counts)
         for name in sorted(amounts):
             hashes = hash_array(hashes) + amounts[name].astype(np.uint64)

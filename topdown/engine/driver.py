@@ -20,7 +20,6 @@ from topdown.common.schedule import Scheduler, downward_graph, upward_graph
 from topdown.common.schema import Bounds
 from topdown.engine import steps, sum_fitting
 from topdown.engine.median_fitting import median_tables
-from topdown.engine.passes import downward, upward
 from topdown.engine.storage import BatchStore, MemoryStore
 from topdown.geography.batches import Areas, Batch, BatchedGeography
 from topdown.pipeline.design import Design
@@ -42,7 +41,7 @@ class Pass:
 
 
 @dataclass(frozen=True)
-class Fitting:
+class StatisticFit:
     """How a statistic's noisy answers become its published tables."""
 
     passes: Sequence[Pass]
@@ -68,7 +67,7 @@ class Driver:
     def fit(self, draws: Sequence[Draw]) -> Counter[str]:
         """Fit these statistics, after `bound`. Returns the count of unusual events."""
         events = Counter[str]()
-        for draw, fitting in FITTINGS.items():
+        for draw, fitting in FITS.items():
             if draw in draws:
                 for each in fitting.passes:
                     for own in self.run(each).values():
@@ -159,11 +158,13 @@ def _estimate(store: BatchStore, batch: Batch) -> None:
         done = work.has(f"estimates-{batch.key}") or work.has(f"merged-{batch.parent_key}")
     if done:
         return
-    children = [work.load(f"estimates-{key}") for key in batch.child_keys]
-    sums, kept = upward(store.design, store.facts(batch), store.answers("measurements", batch), children)
-    work.save(f"estimates-{batch.key}", sums)
-    if kept:
-        work.save(f"merged-{batch.key}", kept)
+    children = [steps.Summed.from_arrays(work.load(f"estimates-{key}")) for key in batch.child_keys]
+    sums, known = steps.estimate(
+        store.design, store.facts(batch), store.answers("measurements", batch), children
+    )
+    work.save(f"estimates-{batch.key}", sums.arrays())
+    if known:
+        work.save(f"merged-{batch.key}", known.arrays())
     for key in batch.child_keys:
         work.remove(f"estimates-{key}")
 
@@ -173,22 +174,24 @@ def _split(store: BatchStore, batch: Batch) -> Counter[str]:
     work = store.work
     if not work.has(f"events-{batch.key}"):
         areas, bounds = store.areas(batch), Bounds(*work.load(f"bounds-{batch.key}"))
-        kept = work.load(f"merged-{batch.key}") if batch.children else ()
+        if batch.children:
+            known = steps.Known.from_arrays(work.load(f"merged-{batch.key}"))
+        else:
+            known = steps.measured(store.design, areas, store.answers("measurements", batch))
         above = Counts(*work.load(f"tables-{batch.parent_key}")) if batch.depth else None
-        answers = partial(store.answers, "measurements", batch)
-        counts, events = downward(store.design, areas, answers, kept, bounds, above)
+        counts, events = steps.split(store.design, areas, known, bounds, above)
         work.save(f"tables-{batch.key}", counts)
         work.save(f"events-{batch.key}", [np.frombuffer(json.dumps(events).encode(), np.uint8)])
     return Counter(json.loads(work.load(f"events-{batch.key}")[0].tobytes()))
 
 
-FITTINGS: dict[Draw, Fitting] = {
-    "measurements": Fitting(
+FITS: dict[Draw, StatisticFit] = {
+    "measurements": StatisticFit(
         [Pass("Estimating", _estimate, "upward"), Pass("Fitting and rounding", _split, "downward")],
         lambda store, areas, counts: {COUNTS: counts},
     ),
-    "medians": Fitting([], median_tables),
-    "sums": Fitting(
+    "medians": StatisticFit([], median_tables),
+    "sums": StatisticFit(
         [
             Pass("Estimating the sums", sum_fitting.estimate_sums, "light"),
             Pass("Fitting the sums", sum_fitting.split_sums, "downward"),

@@ -22,6 +22,7 @@ import platformdirs
 from topdown.common.errors import UserError
 from topdown.common.files import create_exclusively
 from topdown.engine.workspace import make_private, refuse_open
+from topdown.privacy.store import Run
 
 FORMAT_VERSION = 1
 
@@ -34,8 +35,7 @@ class Claim:
     """Of the input."""
     questions: Sequence[object]
     """Ways to say what is asked, each fit for JSON. A draw repeats another if they share one."""
-    run_id: str
-    out: Path
+    run: Run
 
     @property
     def names(self) -> list[str]:
@@ -73,7 +73,7 @@ class History:
     def record(self, claim: Claim, may_repeat: bool) -> None:
         """Record a draw before it is made. Only one run can create a file, so of two at once one loses."""
         now = datetime.now(UTC).isoformat(timespec="seconds")
-        content, created = _encode(run_id=claim.run_id, out=str(claim.out), time=now), []
+        content, created = _encode(run_id=claim.run.id, out=str(claim.run.out), time=now), []
         try:
             for path in self._paths(claim.names):
                 if _create(path, content):
@@ -110,7 +110,7 @@ class History:
     def _refuse_other_run(self, path: Path, claim: Claim) -> None:
         try:
             first = json.loads(path.read_bytes())
-            if first["run_id"] == claim.run_id:
+            if first["run_id"] == claim.run.id:
                 return
             found = f"for {first['out']}, on {first['time'][:10]}"
             remedy = self.remedy.format(out=first["out"])

@@ -1,4 +1,4 @@
-"""The driver's steps for medians. They stand as drawn, unless the published counts show that they say nothing."""
+"""The driver's steps for medians. Each stands as drawn, unless its published count shows it to be chance."""
 
 import numpy as np
 

@@ -1,6 +1,10 @@
-"""Where a run's measurements come from: the confidential input, or another release."""
+"""Where a run's measurements come from: the confidential input, or another release.
+
+Both origins answer the same questions, in the order in which `run` asks them.
+"""
 
 import hashlib
+import json
 import logging
 import secrets
 from collections.abc import Callable, Generator, Iterable
@@ -18,6 +22,7 @@ from topdown.common.errors import UserError
 from topdown.common.schedule import progress
 from topdown.common.terminal import printable
 from topdown.engine.counting import InputCounter
+from topdown.engine.history import Claim
 from topdown.engine.measuring import add_up, draw_all, partitions, store_with_fingerprint
 from topdown.engine.stages import Stages
 from topdown.engine.storage import Job
@@ -28,13 +33,15 @@ from topdown.inputs.geography import read_geography
 from topdown.inputs.records import read_input
 from topdown.inputs.reports import read_reports
 from topdown.pipeline.design import Design
+from topdown.pipeline.determined import Determined
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.table_warnings import table_warnings
 from topdown.privacy import ledger
 from topdown.privacy.curator import Curator
 from topdown.privacy.measure import InputRows
 from topdown.privacy.statement import Statement
-from topdown.release.ancestry import arrears, check_ledger, run_of, statement_for, statement_of
+from topdown.privacy.store import Run
+from topdown.release.ancestry import arrears, check_ledger, statement_for, statement_of
 from topdown.release.determination import (
     manifest_entries,
     refuse_wrong_figures,
@@ -42,12 +49,14 @@ from topdown.release.determination import (
     tied_parts,
     with_ties,
 )
-from topdown.release.manifest import differences, public_pipeline
+from topdown.release.manifest import FORMAT_VERSION, Manifest, differences, public_pipeline
 from topdown.release.reader import Release
+from topdown.release.statistics import figures_of
 from topdown.release.wording import worded
 
 RECORDED = "input_recorded"
 """The manifest's key that says that its maker's history knows the input. Early releases lack it."""
+_log = logging.getLogger("topdown")
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +69,7 @@ class FromInput:
     """The release behind each of the design's borrowed counts."""
     statement: Statement
     attempt: str = field(default_factory=lambda: secrets.token_hex(4))
+    format_version: int = FORMAT_VERSION
 
     @staticmethod
     def of(design: Design, seed: int | None) -> "FromInput":
@@ -101,14 +111,17 @@ class FromInput:
             RECORDED: True,
         }
 
+    def check_ledger(self, run: Run) -> None:
+        check_ledger(self.design, run)
+
     def batched(self) -> BatchedGeography:
         geography = read_geography(self.design.pipeline)
         refuse_unfit_sums(self.design, geography)
         return self.design.batched(geography)
 
-    def read(self, job: Job, batched: BatchedGeography, run_id: str, counter: InputCounter) -> dict[str, str]:
+    def read(self, job: Job, batched: BatchedGeography, counter: InputCounter) -> dict[str, str]:
         """Sort the input into scratch files, and return the fingerprints of all that a resume must keep."""
-        pipeline, folder = self.design.pipeline, self._confidential(job)
+        pipeline, folder, run_id = self.design.pipeline, self._confidential(job), job.workspace.name
         with closing(read_counting(pipeline, batched.geography, folder, counter)) as chunks:
             fingerprint = store_with_fingerprint(folder, self.design.budget, chunks, run_id, self.reports)
         terms = pipeline.privacy.ledger_terms
@@ -120,17 +133,32 @@ class FromInput:
             "ledger": str(terms.path.resolve()) if terms else "",
         }
 
+    def claim(self, run: Run, fingerprint: str) -> Claim | None:
+        """What the history must allow. None for a trial, public input or reports, which spend nothing."""
+        if not self.private or self.reads_public or self.reports:
+            return None
+        return Claim(fingerprint, _questions(self), run)
+
     def stage_facts(self, stages: Stages) -> None:
         source = self.design.pipeline.input and self.design.pipeline.input.path
         add_up(stages, self._curator(stages), str(source) if isinstance(source, Path) else "input")
         stages.borrow(self.earlier)
 
-    def check_ledger(self, run_id: str, out: Path) -> None:
-        check_ledger(self.design, run_id, out, self.private)
+    def review(self, geography: Geography, resumed: bool) -> Manifest:
+        """Refuse or warn of figures that could not come out right, and return what the manifest must keep.
 
-    def charge(self, stages: Stages, run_id: str) -> Callable[[], dict[Path, str]]:
+        Only a new draw is refused. Budget that is spent already must still give its release.
+        """
+        parts = tied_parts(self.design, geography, self.earlier)
+        determined = with_ties(self.design, geography, parts)
+        if not resumed:
+            refuse_unfit_sums(self.design, geography, determined)
+            refuse_wrong_figures(determined, self.earlier)
+        _warn_of_tables(determined)
+        return manifest_entries(parts)
+
+    def charge(self, stages: Stages, run: Run) -> Callable[[], dict[Path, str]]:
         """Returns the stage that commits the draws, and gives their hashes."""
-        run = run_of(self.design, run_id, stages.job.out, self.private)
         terms = self.design.pipeline.privacy.ledger_terms
         if terms:
             for owed in arrears(self.design, run.id):
@@ -181,36 +209,35 @@ class FromRelease:
         kept = {key: value for key, value in self.measurements.manifest.items() if key in ("ties", RECORDED)}
         return kept | {"measurements_from": self.measurements.identity}
 
+    @property
+    def format_version(self) -> int:
+        return self.measurements.format_version
+
+    def check_ledger(self, run: Run) -> None:
+        """Post-processing is free."""
+
     def batched(self) -> BatchedGeography:
         return self.measurements.batched
 
-    def read(self, job: Job, batched: BatchedGeography, run_id: str, counter: InputCounter) -> dict[str, str]:
+    def read(self, job: Job, batched: BatchedGeography, counter: InputCounter) -> dict[str, str]:
         return {"source of measurements": self.measurements.identity}
+
+    def claim(self, run: Run, fingerprint: str) -> Claim | None:
+        return None
 
     def stage_facts(self, stages: Stages) -> None:
         stages.adopt_facts(self.measurements)
 
-    def check_ledger(self, run_id: str, out: Path) -> None:
-        """Post-processing is free."""
+    def review(self, geography: Geography, resumed: bool) -> Manifest:
+        parts = stored_parts(self.measurements)
+        _warn_of_tables(with_ties(self.design, geography, parts))
+        return manifest_entries(parts)
 
-    def charge(self, stages: Stages, run_id: str) -> Callable[[], dict[Path, str]]:
-        return partial(stages.adopt_draws, self.measurements)
+    def charge(self, stages: Stages, run: Run) -> Callable[[], dict[Path, str]]:
+        return partial(stages.adopt_draws, self.measurements, run)
 
 
 Origin = FromInput | FromRelease
-
-
-def _measured_part(pipeline: Any) -> dict[str, Any]:
-    public = public_pipeline(pipeline)
-    return {
-        **{
-            key: value
-            for key, value in public.items()
-            if key not in ("postprocess", "labels", "tables", "targets")
-        },
-        "constraints": [each for each in public["constraints"] if "if_any" not in each],
-        "privacy": {key: value for key, value in public["privacy"].items() if key != "ledger"},
-    }
 
 
 def hash_table(table: pa.Table) -> str:
@@ -240,23 +267,40 @@ def read_counting(
             advance()
 
 
-_log = logging.getLogger("topdown")
-
-
-def review_tables(origin: Origin, geography: Geography, new: bool = True) -> dict[str, Any]:
-    """Refuse or warn, and return what the manifest must keep. The ties must fit their sources.
-
-    Only a `new` draw is refused. Budget that is spent already must still give its release.
-    """
-    design = origin.design
-    if isinstance(origin, FromRelease):
-        parts = stored_parts(origin.measurements)
-    else:
-        parts = tied_parts(design, geography, origin.earlier)
-    determined = with_ties(design, geography, parts)
-    if new and not isinstance(origin, FromRelease):
-        refuse_unfit_sums(design, geography, determined)
-        refuse_wrong_figures(determined, origin.earlier)
+def _warn_of_tables(determined: Determined) -> None:
     for warning in table_warnings(determined):
         _log.warning("%s.", printable(warning))
-    return manifest_entries(parts)
+
+
+def _measured_part(pipeline: Pipeline) -> dict[str, Any]:
+    """The public pipeline less what may differ when its measurements are used again."""
+    public = public_pipeline(pipeline)
+    return {
+        **{
+            key: value
+            for key, value in public.items()
+            if key not in ("postprocess", "labels", "tables", "targets")
+        },
+        "constraints": [each for each in public["constraints"] if "if_any" not in each],
+        "privacy": {key: value for key, value in public["privacy"].items() if key != "ledger"},
+    }
+
+
+def _questions(origin: FromInput) -> list[object]:
+    """What makes two pipelines the same: their terms of privacy, and either their queries or their tables.
+
+    Either will do, as default queries may follow a setting of `postprocess`, and tables may be edited freely
+    beside declared queries. Titles, labels, the names of queries and the order of anything do not count.
+    """
+    pipeline = origin.design.pipeline
+    terms = {
+        "rho": str(origin.design.budget.rho),
+        "neighbours": pipeline.privacy.neighbours,
+        "levels with invariants": [bool(pipeline.invariants.get(level)) for level in pipeline.levels],
+        "medians": sorted(each.name for each in pipeline.medians or ()),
+        "sources": sorted({figures_of(release.manifest) for release in origin.earlier}),
+    }
+    queries = [json.dumps(sorted(axes)) for axes in pipeline.queries.values()]
+    tables = [json.dumps([sorted(each.by), each.where], sort_keys=True) for each in pipeline.tables.values()]
+    asked = {"queries": sorted(set(queries)), "tables": sorted(set(tables))}
+    return [terms | {kind: each} for kind, each in asked.items() if each]

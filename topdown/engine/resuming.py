@@ -1,4 +1,8 @@
-"""Taking up an unfinished run. Once all is measured, it can do without the input, and change its settings."""
+"""What a folder holds already, and whether a run may go on from it.
+
+An unfinished run is taken up only with the pipeline and the sources that it began with. Once all is measured,
+it can do without the input, and change its settings. A finished release is never overwritten.
+"""
 
 import logging
 import os
@@ -23,7 +27,6 @@ from topdown.pipeline.design import Design
 from topdown.pipeline.model import PathName, Pipeline
 from topdown.pipeline.sources import Joined, TableFile
 from topdown.privacy.proposal import DRAWS
-from topdown.privacy.store import receipt_of
 from topdown.release import manifest
 from topdown.release.ancestry import statement_of
 from topdown.release.checks import is_clutter
@@ -31,7 +34,35 @@ from topdown.release.manifest import read_manifest, restore_pipeline
 from topdown.release.reader import Release
 from topdown.release.statistics import figures_of
 
+_PROVENANCE = ("ties", "measurements_from", RECORDED)
 _log = logging.getLogger("topdown")
+
+
+def with_known_queries(pipeline: Pipeline, out: Path, measurements: PathName | None) -> Pipeline:
+    """The pipeline with the queries that were chosen for a run which it resumes or post-processes again."""
+    if measurements is None and not Workspace(out).begun:
+        return pipeline
+    stored = _stored_pipeline(Path(measurements or out).resolve())
+    return with_earlier_choice(pipeline, restore_pipeline(stored)) if stored else pipeline
+
+
+def with_known_join(pipeline: Pipeline, out: Path, measurements: PathName | None) -> Pipeline:
+    """The pipeline with what its files' headings say or, without them, with what was measured before.
+
+    No noise can be drawn on the second kind, as there is no input to read.
+    """
+    pipeline = with_headings(pipeline, warn=False)  # A run that needs the files fails when it reads them.
+    source, own = pipeline.input, pipeline.joined
+    stored = _stored_pipeline(Path(measurements or out).resolve()).get("joined")
+    if not stored:
+        return pipeline
+    joined = Joined.model_validate(stored)
+    if source and not (source.households and source.households.columns is None):
+        # A run that began with no noise for a promoted head ends as it began, and its statement says so.
+        fits = own is not None and joined == own.model_copy(update={"promoted": None, "promoted_sums": None})
+    else:
+        fits = own is None or (own.record, own.max_persons) == (joined.record, joined.max_persons)
+    return pipeline.model_copy(update={"joined": joined}) if fits else pipeline
 
 
 def refuse_nested(out: Path, pipeline: Pipeline) -> None:
@@ -42,34 +73,67 @@ def refuse_nested(out: Path, pipeline: Pipeline) -> None:
         raise UserError(f"{out} lies inside the release {folder}; choose another folder")
 
 
-def refuse_unjournalled(workspace: Workspace) -> None:
-    """A new run needs an empty folder, and no trace of an earlier one."""
-    out = workspace.out
-    if workspace.begun or (out / "measurements").is_dir():
+def finished_release(folder: PathName) -> Release:
+    source = Workspace(Path(folder).resolve())
+    if source.begun and not source.finished:
         raise UserError(
-            f"{out} holds an unfinished run, but its journal in {workspace.folder} is missing. Without it "
-            "there is no telling what was drawn, so nothing is resumed or overwritten. Restore the journal, "
-            "or choose another folder, at the price of a new budget"
+            f"{folder} is not a finished release. If all is measured, finish it with the settings that you "
+            f"want, at no cost in budget: give --out {folder}, and no --measurements"
         )
-    if out.exists() and not os.access(out, os.R_OK | os.W_OK | os.X_OK):
-        raise UserError(f"no permission to write in {out}")
-    if out.exists() and not all(map(is_clutter, out.iterdir())):
-        raise UserError(f"{out} is not empty, and is never overwritten; choose another folder")
+    return Release.open(folder)
 
 
-def refuse_lost_draws(workspace: Workspace, journal: Journal) -> None:
-    """The folder is not made anew, so that a backup can be moved into its place."""
-    if not workspace.out.exists() and workspace.has_drawn(journal):
-        raise CheckError(
-            f"{workspace.out} held measurements, but is now missing. Drawing them again would spend the "
-            "budget twice. Restore the folder from a backup, or start a new release in another folder, at "
-            "the price of a new budget"
-        )
+@dataclass(frozen=True, eq=False)
+class FromUnfinished(FromRelease):
+    """A run goes on from what it has measured. Each draw has its receipt, so none is copied."""
+
+    journal: Journal
+
+    @staticmethod
+    def find(design: Design, workspace: Workspace) -> "FromUnfinished | None":
+        """Only where the input is gone. While it is there, it is read, so that a change to it is noticed."""
+        if workspace.finished or is_there(design.pipeline.input) or not (journal := workspace.journal()):
+            return None
+        head = workspace.head(journal)
+        if head is None or not _all_drawn(workspace, journal, design):
+            return None
+        measured = Release(workspace.out, head)
+        return FromUnfinished(design, measured, statement_of(measured), journal)
+
+    @property
+    def provenance(self) -> dict[str, Any]:
+        return {key: value for key, value in self.measurements.manifest.items() if key in _PROVENANCE}
+
+    def read(self, job: Job, batched: BatchedGeography, counter: InputCounter) -> dict[str, str]:
+        _log.warning("There is no input, and none is needed: the run is finished from its own measurements.")
+        return self.journal.fingerprints
 
 
-def refuse_other_pipeline(workspace: Workspace, before: dict[str, Any], now: dict[str, Any]) -> None:
-    if changed := manifest.differences(before, now):
+def resumed(workspace: Workspace, design: Design) -> Journal | None:
+    """The journal of this pipeline's unfinished run, if there is one. Any other work is left alone."""
+    journal = workspace.journal()
+    if not journal:
+        _refuse_unjournalled(workspace)
+        return None
+    _refuse_lost_draws(workspace, journal)
+    pipeline = manifest.public_pipeline(design.pipeline)
+    if changed := manifest.differences(_without_settings(journal.pipeline), _without_settings(pipeline)):
         raise _changed(workspace, "pipeline", f" (in {', '.join(changed)})")
+    settings = ", ".join(manifest.differences(journal.pipeline, pipeline))
+    if settings and not _all_drawn(workspace, journal, design):
+        raise UserError(
+            f"the pipeline has changed (in {settings}), and the run in {workspace.out} has not measured "
+            "everything yet. Run it as it began. Once it is measuring no more, you may stop it and change "
+            "postprocess and the if_any rules, at no cost in budget"
+        )
+    _log.info("Resuming the run in %s%s", workspace.out, f", with other {settings}" if settings else "")
+    if journal.out != str(workspace.out):
+        _log.warning(
+            "This run began in %s. If it is also finished there, the two spend the budget twice, so a "
+            "ledger charges each that reads the input.",
+            journal.out,
+        )
+    return journal
 
 
 def refuse_other_sources(workspace: Workspace, journal: Journal, fingerprints: dict[str, str]) -> None:
@@ -78,6 +142,14 @@ def refuse_other_sources(workspace: Workspace, journal: Journal, fingerprints: d
     for name, fingerprint in fingerprints.items():
         if fingerprint != journal.fingerprints[name]:
             raise _changed(workspace, name)
+
+
+def goes_on(workspace: Workspace, journal: Journal, design: Design) -> bool:
+    """Whether a resumed run only completes a draw that has begun. A copy would make a second one."""
+    if _all_drawn(workspace, journal, design):
+        return True
+    copied = journal.out != str(workspace.out) and Path(journal.out).exists()
+    return workspace.has_drawn(journal) and not copied
 
 
 def refuse_other_release(release: Release, origin: Origin) -> None:
@@ -140,16 +212,63 @@ def is_there(source: TableFile | None) -> bool:
     return path.exists() or bool(glob(str(path), recursive=True))  # noqa: PTH207
 
 
+def _stored_pipeline(folder: Path) -> dict[str, Any]:
+    """That of the release or the unfinished run in a folder. A fault there is reported when it is opened."""
+    with suppress(CheckError, UserError, OSError):
+        journal = Workspace(folder).journal()
+        return journal.pipeline if journal else dict(read_manifest(folder).get("pipeline") or {})
+    return {}
+
+
+def _refuse_unjournalled(workspace: Workspace) -> None:
+    """A new run needs an empty folder, and no trace of an earlier one."""
+    out = workspace.out
+    if workspace.begun or (out / "measurements").is_dir():
+        raise UserError(
+            f"{out} holds an unfinished run, but its journal in {workspace.folder} is missing. Without it "
+            "there is no telling what was drawn, so nothing is resumed or overwritten. Restore the journal, "
+            "or choose another folder, at the price of a new budget"
+        )
+    if out.exists() and not os.access(out, os.R_OK | os.W_OK | os.X_OK):
+        raise UserError(f"no permission to write in {out}")
+    if out.exists() and not all(map(is_clutter, out.iterdir())):
+        raise UserError(f"{out} is not empty, and is never overwritten; choose another folder")
+
+
+def _refuse_lost_draws(workspace: Workspace, journal: Journal) -> None:
+    """The folder is not made anew, so that a backup can be moved into its place."""
+    if not workspace.out.exists() and workspace.has_drawn(journal):
+        raise CheckError(
+            f"{workspace.out} held measurements, but is now missing. Drawing them again would spend the "
+            "budget twice. Restore the folder from a backup, or start a new release in another folder, at "
+            "the price of a new budget"
+        )
+
+
+def _without_settings(pipeline: dict[str, Any]) -> dict[str, Any]:
+    """A public pipeline less what only post-processing uses."""
+    constraints = [each for each in pipeline["constraints"] if "if_any" not in each]
+    return pipeline | {"postprocess": None, "constraints": constraints}
+
+
+def _all_drawn(workspace: Workspace, journal: Journal, design: Design) -> bool:
+    return all(
+        workspace.run(journal).receipt(draw, depth, number).exists()
+        for depth, starts in enumerate(journal.batches)
+        for draw in DRAWS
+        if draw == "measurements" or design.budget.queries(draw, depth)
+        for number in range(len(starts))
+    )
+
+
 def _what_changed(release: Release, pipeline: Pipeline, history: History, workspace: Workspace) -> str | None:
     geography = release.geography
     if is_there(pipeline.geography) and hash_table(read_geography(pipeline).table) != hash_table(
         geography.table
     ):
         return "geography"
-    counter, scratch = (
-        InputCounter(pipeline, geography),
-        workspace.folder / secrets.token_hex(4) / "confidential",
-    )
+    counter = InputCounter(pipeline, geography)
+    scratch = workspace.folder / secrets.token_hex(4) / "confidential"
     scratch.mkdir(mode=0o700, parents=True)
     for _ in read_counting(pipeline, geography, scratch, counter):
         pass
@@ -163,117 +282,3 @@ def _changed(workspace: Workspace, name: str, where: str = "") -> UserError:
         f"Restore the {name}.{other_way} Or start anew at the price of a new budget: choose another folder, "
         f"or delete both that one and {workspace.folder}"
     )
-
-
-_PROVENANCE = ("ties", "measurements_from", RECORDED)
-
-
-@dataclass(frozen=True, eq=False)
-class FromUnfinished(FromRelease):
-    """A run goes on from what it has measured. Each draw has its receipt, so none is copied."""
-
-    journal: Journal
-
-    @staticmethod
-    def find(design: Design, workspace: Workspace) -> "FromUnfinished | None":
-        """Only where the input is gone. While it is there, it is read, so that a change to it is noticed."""
-        if workspace.finished or is_there(design.pipeline.input) or not (journal := workspace.journal()):
-            return None
-        head = workspace.head(journal)
-        if head is None or not _all_drawn(workspace.receipts(journal), journal, design):
-            return None
-        measured = Release(workspace.out, head)
-        return FromUnfinished(design, measured, statement_of(measured), journal)
-
-    @property
-    def provenance(self) -> dict[str, Any]:
-        return {key: value for key, value in self.measurements.manifest.items() if key in _PROVENANCE}
-
-    def read(self, job: Job, batched: BatchedGeography, run_id: str, counter: InputCounter) -> dict[str, str]:
-        _log.warning("There is no input, and none is needed: the run is finished from its own measurements.")
-        return self.journal.fingerprints
-
-
-def resumed(workspace: Workspace, design: Design) -> Journal | None:
-    """The journal of this pipeline's unfinished run, if there is one. Any other work is left alone."""
-    journal = workspace.journal()
-    if not journal:
-        refuse_unjournalled(workspace)
-        return None
-    refuse_lost_draws(workspace, journal)
-    pipeline = manifest.public_pipeline(design.pipeline)
-    refuse_other_pipeline(workspace, *map(_without_settings, (journal.pipeline, pipeline)))
-    changed = ", ".join(manifest.differences(journal.pipeline, pipeline))
-    if changed and not _all_drawn(workspace.receipts(journal), journal, design):
-        raise UserError(
-            f"the pipeline has changed (in {changed}), and the run in {workspace.out} has not measured "
-            "everything yet. Run it as it began. Once it is measuring no more, you may stop it and change "
-            "postprocess and the if_any rules, at no cost in budget"
-        )
-    _log.info("Resuming the run in %s%s", workspace.out, f", with other {changed}" if changed else "")
-    if journal.out != str(workspace.out):
-        _log.warning(
-            "This run began in %s. If it is also finished there, the two spend the budget twice, so a "
-            "ledger charges each that reads the input.",
-            journal.out,
-        )
-    return journal
-
-
-def goes_on(workspace: Workspace, journal: Journal, design: Design) -> bool:
-    """Whether a resumed run only completes a draw that has begun. A copy would make a second one."""
-    if _all_drawn(workspace.receipts(journal), journal, design):
-        return True
-    copied = journal.out != str(workspace.out) and Path(journal.out).exists()
-    return workspace.has_drawn(journal) and not copied
-
-
-def _without_settings(pipeline: dict[str, Any]) -> dict[str, Any]:
-    """A public pipeline less what only post-processing uses."""
-    constraints = [each for each in pipeline["constraints"] if "if_any" not in each]
-    return pipeline | {"postprocess": None, "constraints": constraints}
-
-
-def _all_drawn(receipts: Path, journal: Journal, design: Design) -> bool:
-    return all(
-        receipt_of(receipts, draw, depth, number).exists()
-        for depth, starts in enumerate(journal.batches)
-        for draw in DRAWS
-        if draw == "measurements" or design.budget.queries(draw, depth)
-        for number in range(len(starts))
-    )
-
-
-def with_known_join(pipeline: Pipeline, out: Path, measurements: PathName | None) -> Pipeline:
-    """The pipeline with what its files' headings say or, without them, with what was measured before.
-
-    No noise can be drawn on the second kind, as there is no input to read.
-    """
-    pipeline = with_headings(pipeline, warn=False)  # A run that needs the files fails when it reads them.
-    source, own = pipeline.input, pipeline.joined
-    stored = _stored_pipeline(Path(measurements or out).resolve()).get("joined")
-    if not stored:
-        return pipeline
-    joined = Joined.model_validate(stored)
-    if source and not (source.households and source.households.columns is None):
-        # A run that began with no noise for a promoted head ends as it began, and its statement says so.
-        fits = own is not None and joined == own.model_copy(update={"promoted": None, "promoted_sums": None})
-    else:
-        fits = own is None or (own.record, own.max_persons) == (joined.record, joined.max_persons)
-    return pipeline.model_copy(update={"joined": joined}) if fits else pipeline
-
-
-def with_known_queries(pipeline: Pipeline, out: Path, measurements: PathName | None) -> Pipeline:
-    """The pipeline with the queries that were chosen for a run which it resumes or post-processes again."""
-    if measurements is None and not Workspace(out).begun:
-        return pipeline
-    stored = _stored_pipeline(Path(measurements or out).resolve())
-    return with_earlier_choice(pipeline, restore_pipeline(stored)) if stored else pipeline
-
-
-def _stored_pipeline(folder: Path) -> dict[str, Any]:
-    """That of the release or the unfinished run in a folder. A fault there is reported when it is opened."""
-    with suppress(CheckError, UserError, OSError):
-        journal = Workspace(folder).journal()
-        return journal.pipeline if journal else dict(read_manifest(folder).get("pipeline") or {})
-    return {}

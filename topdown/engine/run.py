@@ -1,6 +1,9 @@
-"""`topdown run`: read, check, measure | estimate upward, fit and round downward, verify, publish.
+"""`topdown run` and `topdown check`. A run has two halves, and `check` is the first alone.
 
-`topdown check` is its first part.
+`Attempt.prepare`   reads the input and refuses all that can be refused. It spends nothing and leaves nothing
+`PreparedRun`       charges, draws, makes the tables, verifies them and writes the manifest
+
+A resumed run takes both halves again, and each stage passes over what it finds done.
 """
 
 import json
@@ -20,9 +23,8 @@ from topdown.engine import resuming
 from topdown.engine.cluster import open_scheduler, processes_for
 from topdown.engine.costs import check_disk, estimate_costs
 from topdown.engine.counting import Counted, InputCounter
-from topdown.engine.history import Claim, History
-from topdown.engine.origins import FromInput, FromRelease, Origin, review_tables
-from topdown.engine.resuming import FromUnfinished, goes_on, resumed, with_known_join, with_known_queries
+from topdown.engine.history import History
+from topdown.engine.origins import FromInput, FromRelease, Origin
 from topdown.engine.stages import Stages, stage_geography
 from topdown.engine.storage import Job
 from topdown.engine.workspace import Journal, Workspace, open_workspace, refuse_open
@@ -32,6 +34,7 @@ from topdown.pipeline.model import PathName, Pipeline, PipelineSource, load_pipe
 from topdown.postprocess import downward
 from topdown.privacy.store import Run
 from topdown.release import manifest
+from topdown.release.ancestry import run_of
 from topdown.release.checks import CHECKS, check_release
 from topdown.release.reader import Release
 from topdown.release.statistics import declare, figures_of
@@ -69,8 +72,13 @@ def run(
     """
     loaded, folder = load_pipeline(pipeline, overrides, input, geography), Path(out).resolve()
     threads = worker_count(workers)
-    with _open_run(loaded, folder, seed, measurements, draw_again) as attempt:
-        release = attempt.confirm(threads) if attempt.workspace.finished else attempt.make(workers, scheduler)
+    with open_attempt(loaded, folder, seed, measurements, draw_again) as attempt:
+        if attempt.workspace.finished:
+            release = attempt.confirm(threads)
+        else:
+            with attempt.prepare(workers, scheduler) as prepared:
+                made = prepared.make_tables(prepared.measure())
+            release = prepared.finish(made, threads)  # The workers have gone, and freed their memory.
     if not release.private:
         _log.warning(SEEDED)
     release.folder = Path(out)
@@ -94,45 +102,41 @@ def check(
     loaded = load_pipeline(pipeline, overrides, input, geography)
     with (
         TemporaryDirectory(prefix="topdown-check-") as temporary,
-        _open_run(loaded, Path(temporary).resolve() / "release", seed, None, draw_again) as attempt,
-        attempt.prepare(workers, None) as ready,
+        open_attempt(loaded, Path(temporary).resolve() / "release", seed, None, draw_again) as attempt,
+        attempt.prepare(workers, None) as prepared,
     ):
-        return ready.counter.counted()
+        return prepared.counter.counted()
+
+
+@contextmanager
+def open_attempt(
+    pipeline: Pipeline, out: Path, seed: int | None, measurements: PathName | None, draw_again: bool
+) -> Iterator["Attempt"]:
+    """Lock the folder `out`, and settle where the measurements will come from."""
+    pipeline = resuming.with_known_queries(pipeline, out, measurements)
+    design = Design.of(resuming.with_known_join(pipeline, out, measurements))
+    if measurements is not None and seed is not None:
+        raise UserError("a seed cannot go with another release's measurements, which are drawn already")
+    resuming.refuse_nested(out, design.pipeline)
+    history = History.find(out, _REMEDY)
+    with open_workspace(out) as workspace:
+        origin: Origin
+        if measurements is None:
+            origin = resuming.FromUnfinished.find(design, workspace) or FromInput.of(design, seed)
+        else:
+            origin = FromRelease.of(design, resuming.finished_release(measurements))
+            resuming.refuse_other_input(origin.measurements, design.pipeline, history, workspace)
+        yield Attempt(workspace, origin, history, draw_again)
 
 
 @dataclass(frozen=True)
-class _Ready:
-    """A run that nothing has refused, and that has yet to be charged."""
-
-    stages: Stages
-    journal: Journal
-    resumed: bool
-    counter: InputCounter
-    reviewed: dict[str, Any]
-    """What the review of the tables adds to the manifest."""
-
-
-@dataclass(frozen=True)
-class _Attempt:
-    """One command's work on a locked folder."""
+class Attempt:
+    """One command's work on a locked folder, up to the charge."""
 
     workspace: Workspace
     origin: Origin
     history: History
     draw_again: bool
-
-    def make(self, workers: int | None, address: str | None) -> Release:
-        with self.prepare(workers, address) as ready:
-            measured = self._measure(ready)
-            with _doubting_work(self.workspace, ready.resumed):
-                events = ready.stages.postprocess(measured)
-        for line in downward.explain(events):
-            _log.warning("%s", line)
-        made = {"fallbacks": dict(sorted(events.items())), "versions": manifest.versions()}
-        with _doubting_work(self.workspace, ready.resumed):
-            release = ready.stages.finish(measured | made, worker_count(workers))
-        self.workspace.close()
-        return release
 
     def confirm(self, workers: int) -> Release:
         """The release that the folder holds already, if this command would have made it."""
@@ -150,28 +154,30 @@ class _Attempt:
         return release
 
     @contextmanager
-    def prepare(self, workers: int | None, address: str | None) -> Iterator[_Ready]:
-        """Refuse all that can be refused. The scheduler stays open in the block."""
+    def prepare(self, workers: int | None, address: str | None) -> Iterator["PreparedRun"]:
+        """Refuse all that can be refused, the cheapest first. The scheduler stays open in the block."""
         workspace, origin, design = self.workspace, self.origin, self.origin.design
-        earlier = resumed(workspace, design)
+        earlier = resuming.resumed(workspace, design)
         if not (earlier or origin.reads_public):
             refuse_open(workspace.folder, "Choose an --out on another one")
-        run_id = earlier.run_id if earlier else workspace.new_run()
-        origin.check_ledger(run_id, workspace.out)
+        run = run_of(
+            design, earlier.run_id if earlier else workspace.new_run(), workspace.out, origin.private
+        )
+        origin.check_ledger(run)
         with progress("Reading the geography"):
             batched = origin.batched()
         costs = estimate_costs(design, batched)
         if not earlier:
             check_disk(workspace.folder, costs.disk_bytes)
-        version = earlier.format_version if earlier else _format_version(origin)
         public = json.dumps(manifest.public_pipeline(design.pipeline))
-        job = Job(workspace.out, workspace.folder / run_id, public, version)
+        job = Job(run.out, run.folder, public, (earlier or origin).format_version)
         processes = processes_for(costs, workers)
         with open_scheduler(processes, address, job.workspace, public=origin.reads_public) as scheduler:
             scheduler.warm_up(Job.load, job)
             counter = InputCounter(design.pipeline, batched.geography)
             journal = self._read(job, batched, earlier, counter)
-            if (claim := self._claim(journal, counter)) and not self._may_repeat(journal):
+            claim = origin.claim(run, counter.fingerprint)
+            if claim and not self.may_repeat(journal):
                 self.history.refuse_repeat(claim)
             if journal.batches != list(map(list, batched.starts)):
                 batched = BatchedGeography(batched.geography, journal.batches, design.columns)
@@ -181,148 +187,115 @@ class _Attempt:
                 stages.prepare()
             origin.stage_facts(stages)
             with progress("Reviewing the tables"):
-                reviewed = review_tables(origin, batched.geography, new=not earlier)
+                reviewed = origin.review(batched.geography, resumed=bool(earlier))
             stages.bound()
-            yield _Ready(stages, journal, bool(earlier), counter, reviewed)
+            head = {
+                "format_version": journal.format_version,
+                "private": origin.private,
+                "privacy": origin.statement,
+                **declare(design.pipeline, design.budget),
+                **reviewed,
+                **origin.provenance,
+                "batches": journal.batches,
+            }
+            yield PreparedRun(self, run, journal, stages, counter, head, resumed=bool(earlier))
+
+    def may_repeat(self, journal: Journal) -> bool:
+        """Whether the run may draw although the history holds a draw like it."""
+        design = self.origin.design
+        if self.draw_again or design.pipeline.privacy.ledger:
+            return True
+        return resuming.goes_on(self.workspace, journal, design)
 
     def _read(
         self, job: Job, batched: BatchedGeography, earlier: Journal | None, counter: InputCounter
     ) -> Journal:
         """Read the input, which a resumed run must find unchanged. A new journal is not written yet."""
-        run_id, pipeline, versions = job.workspace.name, json.loads(job.pipeline), manifest.versions()
-        fingerprints = self.origin.read(job, batched, run_id, counter)
+        pipeline, versions = json.loads(job.pipeline), manifest.versions()
+        fingerprints = self.origin.read(job, batched, counter)
         starts = list(map(list, batched.starts))
         journal = earlier or Journal(
-            job.format_version, run_id, str(job.out), pipeline, starts, fingerprints, versions
+            job.format_version, job.workspace.name, str(job.out), pipeline, starts, fingerprints, versions
         )
         resuming.refuse_other_sources(self.workspace, journal, fingerprints)
         # The manifest names one pipeline and one set of versions for all tables.
         self.workspace.keep_work_of(journal, [pipeline, versions])
         return journal
 
-    def _measure(self, ready: _Ready) -> manifest.Manifest:
-        """Charge and draw. Returns the manifest of all but the tables."""
-        workspace, origin, journal = self.workspace, self.origin, ready.journal
-        draw = self._commit(ready)
-        head = {
-            "format_version": journal.format_version,
-            "private": origin.private,
-            "privacy": origin.statement,
-            **declare(origin.design.pipeline, origin.design.budget),
-            **ready.reviewed,
-            **origin.provenance,
-            "batches": journal.batches,
-        }
-        facts = ready.stages.commit_facts()
-        workspace.record_head(journal, head | {"files": facts})  # So the last draw leaves no need of input.
+
+@dataclass(frozen=True)
+class PreparedRun:
+    """A run that nothing has refused. Its methods come in order, and each adds to the manifest."""
+
+    attempt: Attempt
+    run: Run
+    journal: Journal
+    stages: Stages
+    counter: InputCounter
+    head: manifest.Manifest
+    """The manifest, but for its files and what post-processing adds."""
+    resumed: bool
+
+    def measure(self) -> manifest.Manifest:
+        """Charge, draw, and delete the true counts."""
+        workspace, origin = self.attempt.workspace, self.attempt.origin
+        draw = self._charge()
+        facts = self.stages.commit_facts()
+        # So the last draw leaves no need of the input.
+        workspace.record_head(self.journal, self.head | {"files": facts})
         drawn = {part.relative_to(workspace.out).as_posix(): digest for part, digest in draw().items()}
         workspace.remove_truth()
-        measured = head | {"files": facts | drawn}
+        measured = self.head | {"files": facts | drawn}
         if isinstance(origin, FromInput):
-            self.history.record_input(figures_of(measured), ready.counter.fingerprint)
+            self.attempt.history.record_input(figures_of(measured), self.counter.fingerprint)
         return measured
 
-    def _commit(self, ready: _Ready) -> Callable[[], dict[Path, str]]:
+    def make_tables(self, measured: manifest.Manifest) -> manifest.Manifest:
+        with self._doubting_work():
+            events = self.stages.postprocess(measured)
+        for line in downward.explain(events):
+            _log.warning("%s", line)
+        return measured | {"fallbacks": dict(sorted(events.items())), "versions": manifest.versions()}
+
+    def finish(self, made: manifest.Manifest, workers: int) -> Release:
+        """Verify the release, write its manifest and forget the run. This needs no scheduler."""
+        with self._doubting_work():
+            release = self.stages.finish(made, workers)
+        self.attempt.workspace.close()
+        return release
+
+    def _charge(self) -> Callable[[], dict[Path, str]]:
         """Begin the journal, charge the ledger and record the draw. Returns the stage that draws.
 
         The journal comes first, so that a crash after it cannot be charged twice. The history comes last, so
         that it holds no run that the ledger refused; it refuses none that a ledger has charged.
         """
-        workspace, origin, journal, out = self.workspace, self.origin, ready.journal, self.workspace.out
-        if out.exists() and not origin.private:
+        attempt, out = self.attempt, self.run.out
+        if out.exists() and not attempt.origin.private:
             out.chmod(0o700)
-        if not ready.resumed:
-            workspace.begin(journal)
+        if not self.resumed:
+            attempt.workspace.begin(self.journal)
         try:
-            measure = origin.charge(ready.stages, journal.run_id)
-            if claim := self._claim(journal, ready.counter):
-                self.history.record(claim, self._may_repeat(journal))
+            draw = attempt.origin.charge(self.stages, self.run)
+            if claim := attempt.origin.claim(self.run, self.counter.fingerprint):
+                attempt.history.record(claim, attempt.may_repeat(self.journal))
         except UserError:
-            if not ready.resumed:
-                workspace.abandon()
+            if not self.resumed:
+                attempt.workspace.abandon()
             raise
-        out.mkdir(mode=0o777 if origin.private else 0o700, exist_ok=True)
-        return measure
+        out.mkdir(mode=0o777 if attempt.origin.private else 0o700, exist_ok=True)
+        return draw
 
-    def _claim(self, journal: Journal, counter: InputCounter) -> Claim | None:
-        """None for a run that spends nothing: a trial, or one on public input, reports or measurements."""
-        origin = self.origin
-        if not isinstance(origin, FromInput) or not origin.private or origin.reads_public or origin.reports:
-            return None
-        run = Run(journal.run_id.encode(), self.workspace.out)
-        return Claim(counter.fingerprint, _questions(origin), run.id, run.out)
-
-    def _may_repeat(self, journal: Journal) -> bool:
-        design = self.origin.design
-        return bool(
-            self.draw_again or design.pipeline.privacy.ledger or goes_on(self.workspace, journal, design)
-        )
-
-
-@contextmanager
-def _open_run(
-    pipeline: Pipeline, out: Path, seed: int | None, measurements: PathName | None, draw_again: bool
-) -> Iterator[_Attempt]:
-    pipeline = with_known_queries(pipeline, out, measurements)
-    design = Design.of(with_known_join(pipeline, out, measurements))
-    if measurements is not None and seed is not None:
-        raise UserError("a seed cannot go with another release's measurements, which are drawn already")
-    resuming.refuse_nested(out, design.pipeline)
-    history = History.find(out, _REMEDY)
-    with open_workspace(out) as workspace:
-        origin: Origin
-        if measurements is None:
-            origin = FromUnfinished.find(design, workspace) or FromInput.of(design, seed)
-        else:
-            origin = FromRelease.of(design, _finished_release(measurements))
-            resuming.refuse_other_input(origin.measurements, design.pipeline, history, workspace)
-        yield _Attempt(workspace, origin, history, draw_again)
-
-
-def _finished_release(folder: PathName) -> Release:
-    source = Workspace(Path(folder).resolve())
-    if source.begun and not source.finished:
-        raise UserError(
-            f"{folder} is not a finished release. If all is measured, finish it with the settings that you "
-            f"want, at no cost in budget: give --out {folder}, and no --measurements"
-        )
-    return Release.open(folder)
-
-
-def _format_version(origin: Origin) -> int:
-    return origin.measurements.format_version if isinstance(origin, FromRelease) else manifest.FORMAT_VERSION
-
-
-def _questions(origin: FromInput) -> list[object]:
-    """What makes two pipelines the same: their terms of privacy, and either their queries or their tables.
-
-    Either will do, as default queries may follow a setting of `postprocess`, and tables may be edited freely
-    beside declared queries. Titles, labels, the names of queries and the order of anything do not count.
-    """
-    pipeline = origin.design.pipeline
-    terms = {
-        "rho": str(origin.design.budget.rho),
-        "neighbours": pipeline.privacy.neighbours,
-        "levels with invariants": [bool(pipeline.invariants.get(level)) for level in pipeline.levels],
-        "medians": sorted(each.name for each in pipeline.medians or ()),
-        "sources": sorted({figures_of(release.manifest) for release in origin.earlier}),
-    }
-    queries = [json.dumps(sorted(axes)) for axes in pipeline.queries.values()]
-    tables = [json.dumps([sorted(each.by), each.where], sort_keys=True) for each in pipeline.tables.values()]
-    asked = {"queries": sorted(set(queries)), "tables": sorted(set(tables))}
-    return [terms | {kind: each} for kind, each in asked.items() if each]
-
-
-@contextmanager
-def _doubting_work(workspace: Workspace, kept: bool) -> Iterator[None]:
-    """Results of post-processing are not flushed to disk, so a power cut may have damaged those kept."""
-    try:
-        yield
-    except (CheckError, ValueError) as error:
-        if not kept:
-            raise
-        workspace.forget_work()
-        raise CheckError(
-            f"{error}\nThe tables kept from before may be damaged, and are now discarded. The measurements "
-            "are kept: run the same command again"
-        ) from error
+    @contextmanager
+    def _doubting_work(self) -> Iterator[None]:
+        """Results of post-processing are not flushed to disk, so a power cut may have damaged those kept."""
+        try:
+            yield
+        except (CheckError, ValueError) as error:
+            if not self.resumed:
+                raise
+            self.attempt.workspace.forget_work()
+            raise CheckError(
+                f"{error}\nThe tables kept from before may be damaged, and are now discarded. The "
+                "measurements are kept: run the same command again"
+            ) from error

@@ -126,11 +126,6 @@ def _side_by_side(batch: Batch, answers: Iterable[Ints]) -> Ints:
     return np.hstack([np.zeros((len(batch), 0), np.int64), *answers])
 
 
-# JOINED: Seeded trial runs of the sums in memory. Their results are never private.
-# JOINED:
-# JOINED: A sum is a table `(areas, entries of its margin)` of whole units.
-
-
 def spread_sums(
     design: Design, geography: Geography, sums: Mapping[str, Counts], counts: Counts
 ) -> dict[str, Counts]:

@@ -9,17 +9,18 @@ import shutil
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import pyarrow.parquet as pq
 
 from topdown.common.files import create_exclusively, flush, hash_file, replacing
 from topdown.common.schedule import Scheduler, flat_graph, progress
-from topdown.engine.driver import FITTINGS, Driver, Pass, published_counts
+from topdown.engine.driver import FITS, Driver, Pass, published_counts
 from topdown.engine.median_fitting import mark_determined
 from topdown.engine.storage import Job
 from topdown.geography.batches import Batch, BatchedGeography
-from topdown.privacy.store import commit_once, receipt_of
+from topdown.privacy.store import Run, commit_once
 from topdown.release import manifest
 from topdown.release.borrowing import borrow
 from topdown.release.checks import check_release
@@ -39,7 +40,6 @@ class Stages:
     def prepare(self) -> None:
         """Lay out the scratch folders, and share the geography."""
         job = self.job
-        job.receipts.mkdir(exist_ok=True)
         for depth, batches in enumerate(self.batched.batches):
             fitted = [each.kind for each in fitted_at(job.design, depth, job.format_version).values()]
             for kind in *fitted, *exact_kinds(job.design.rules, batches[0]):
@@ -76,12 +76,13 @@ class Stages:
             folder.mkdir(parents=True, exist_ok=True)
         return parts
 
-    def adopt_draws(self, other: Release) -> dict[Path, str]:
+    def adopt_draws(self, other: Release, run: Run) -> dict[Path, str]:
         """Commit copies of another release's measurements and medians, and return their hashes."""
         parts, hashes = self.drawn_parts(), {}
         with progress("Taking the measurements", len(parts), "file") as advance:
             for (kind, batch), part in parts.items():
-                hashes[part] = self._copy(other, kind, batch)
+                receipt = run.receipt(kind, batch.depth, batch.number)
+                hashes[part] = commit_once(part, receipt, partial(_read_part, other, kind, batch))
                 advance()
         return hashes
 
@@ -144,11 +145,6 @@ class Stages:
                 flush(out / folder)
             return {name: hash_file(out / name) for name in names}
 
-    def _copy(self, other: Release, kind: Kind, batch: Batch) -> str:
-        part = self.job.published.path(kind, batch)
-        receipt = receipt_of(self.job.receipts, kind, batch.depth, batch.number)
-        return commit_once(part, receipt, lambda: other.part(kind, batch).read_bytes())
-
 
 def stage_geography(job: Job, batched: BatchedGeography) -> None:
     table, path = batched.geography.table, job.staged.folder / GEOGRAPHY
@@ -174,4 +170,8 @@ def _publish(job: Job, batch: Batch) -> None:
         counts = published_counts(job, areas)
         for draw, each in fitted.items():
             with replacing(job.staged.path(each.kind, batch)) as path:
-                each.write(path, job.design, areas, FITTINGS[draw].tables(job, areas, counts))
+                each.write(path, job.design, areas, FITS[draw].tables(job, areas, counts))
+
+
+def _read_part(release: Release, kind: Kind, batch: Batch) -> bytes:
+    return release.part(kind, batch).read_bytes()

@@ -121,10 +121,6 @@ class Job:
     def published(self) -> Parts:
         return Parts(self.out, self.design.pipeline.levels, self.format_version)
 
-    @property
-    def receipts(self) -> Path:
-        return self.workspace / "receipts"
-
     def share_areas(self, batched: BatchedGeography) -> None:
         """Store the geography so that a task can read its own batch and no more."""
         for depth, batches in enumerate(batched.batches):

@@ -5,6 +5,7 @@
     journal.json
     RUN_ID/             a task left over from another run knows another name, and so can write nothing
         receipts/       which parts are drawn
+        charged.json    the batches and shares that the receipts stand for
         head.json       the manifest, but for the draws and the tables
         work/           results of post-processing, which can be made again
         confidential*/  true counts
@@ -25,6 +26,7 @@ from topdown.common.errors import CheckError, UserError
 from topdown.common.files import create_exclusively, flush, replacing, write_durably
 from topdown.common.scratch import lock
 from topdown.common.stopping import if_forced_out
+from topdown.privacy.store import Run, private_folder
 from topdown.release import manifest
 
 _JOURNAL = "journal.json"
@@ -52,7 +54,7 @@ class Workspace:
 
     @property
     def folder(self) -> Path:
-        return manifest.private_folder(self.out)
+        return private_folder(self.out)
 
     @property
     def finished(self) -> bool:
@@ -74,7 +76,7 @@ class Workspace:
             raise CheckError(f"{path} is damaged, so the run cannot be resumed") from None
         if journal is None:
             raise UserError(f"{path} is of another version of topdown; finish the run with that one")
-        if not (receipts := self.receipts(journal)).is_dir():
+        if not (receipts := self.run(journal).receipts).is_dir():
             raise CheckError(f"{receipts} is missing, so what was drawn is unknown and nothing is resumed")
         return journal
 
@@ -88,19 +90,19 @@ class Workspace:
     def begin(self, journal: Journal) -> None:
         create_exclusively(self.folder / _JOURNAL, json.dumps(asdict(journal)).encode())
 
-    def receipts(self, journal: Journal) -> Path:
-        return self.folder / journal.run_id / "receipts"
+    def run(self, journal: Journal) -> Run:
+        return Run(journal.run_id.encode(), self.out)
 
     def has_drawn(self, journal: Journal) -> bool:
-        return any(self.receipts(journal).iterdir())
+        return any(self.run(journal).receipts.iterdir())
 
     def record_head(self, journal: Journal, head: manifest.Manifest) -> None:
-        with replacing(self.folder / journal.run_id / _HEAD) as path:
+        with replacing(self.run(journal).folder / _HEAD) as path:
             write_durably(path, json.dumps(head).encode())
         flush(path.parent)
 
     def head(self, journal: Journal) -> manifest.Manifest | None:
-        path = self.folder / journal.run_id / _HEAD
+        path = self.run(journal).folder / _HEAD
         try:
             return dict(json.loads(path.read_bytes())) if path.exists() else None
         except (ValueError, TypeError):
@@ -112,7 +114,7 @@ class Workspace:
 
     def keep_work_of(self, journal: Journal, maker: object) -> None:
         """Forget the results of post-processing, unless they were made by the same settings and versions."""
-        stamp, text = self.folder / journal.run_id / "work" / "maker.json", json.dumps(maker).encode()
+        stamp, text = self.run(journal).folder / "work" / "maker.json", json.dumps(maker).encode()
         if not stamp.exists() or stamp.read_bytes() != text:
             self.forget_work()
             stamp.parent.mkdir(exist_ok=True)

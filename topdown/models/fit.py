@@ -82,7 +82,7 @@ def _train(settings: Regression, run: Run, seed: int | None, history: History, d
         ledger.check(terms, ledger.Charge.of(budget, run))
     records = _read_variables(settings)
     question = [str(budget.rho), settings.outcome.column, settings.outcome.event, sorted(settings.columns)]
-    claim = Claim(_fingerprint(settings, records), [question], run.id, run.out)
+    claim = Claim(_fingerprint(settings, records), [question], run)
     may_repeat = draw_again or terms is not None
     if seed is None and not may_repeat:
         history.refuse_repeat(claim)

@@ -1,4 +1,4 @@
-"""The earlier releases that a release rests on, however long the chain of ties."""
+"""The earlier releases that a release rests on, however long the chain, and what its ledger is owed."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -41,6 +41,18 @@ def statement_for(design: Design, sources: Sequence[Release]) -> Statement:
         for each in _line_of(source, borrowed.release in households)
     )
     return worded(design.budget, _distinct(ancestors), charged=bool(design.pipeline.privacy.ledger))
+
+
+def run_of(design: Design, run_id: str, out: Path, private: bool) -> Run:
+    source = design.pipeline.input
+    return Run(run_id.encode(), out, unprotected=not private and not (source and source.public))
+
+
+def check_ledger(design: Design, run: Run) -> None:
+    """Refuse what the ledger would refuse now. Nothing is written or reserved."""
+    if terms := design.pipeline.privacy.ledger_terms:
+        ledger.check(terms, ledger.Charge.of(design.budget, run))
+        arrears(design, run.id)
 
 
 def arrears(design: Design, run_id: str) -> list[ledger.Charge]:
@@ -141,16 +153,3 @@ def _distinct(ancestors: Iterable[Statement]) -> list[Statement]:
     for each in ancestors:
         merged.setdefault((each["name"], each["manifest_sha256"]), {}).update(each)
     return list(merged.values())
-
-
-def run_of(design: Design, run_id: str, out: Path, private: bool) -> Run:
-    source = design.pipeline.input
-    return Run(run_id.encode(), out, unprotected=not private and not (source and source.public))
-
-
-def check_ledger(design: Design, run_id: str, out: Path, private: bool) -> None:
-    """Refuse what the ledger would refuse now. Nothing is written or reserved."""
-    if terms := design.pipeline.privacy.ledger_terms:
-        run = run_of(design, run_id, out, private)
-        ledger.check(terms, ledger.Charge.of(design.budget, run))
-        arrears(design, run.id)

@@ -10,6 +10,7 @@ from typing import Any
 from topdown.common.errors import CheckError, UserError
 from topdown.common.version import VERSION
 from topdown.pipeline.model import Pipeline
+from topdown.privacy.store import private_folder
 
 FORMAT_VERSION = 3
 NAME = "manifest.json"
@@ -112,8 +113,3 @@ def release_around(path: Path) -> Path | None:
         if finished or private_folder(folder).is_dir():
             return folder
     return None
-
-
-def private_folder(release: Path) -> Path:
-    """Where an unfinished release's run keeps its journal and its scratch files."""
-    return release.parent / f".{release.name}.topdown"

@@ -1,10 +1,10 @@
-"""A release's files of medians: the drawn ones in `median_measurements/`, and those to publish in `medians/`.
+"""A release's files of medians: those drawn in `median_measurements/`, and those to publish in `medians/`.
 
-A file has a row for each official area, median and group: `area`, `of`, a column for each attribute that makes
-groups, and `median` as text. To publish, a median that says nothing is left null, and a `note` says why.
+A file has a row for each official area, median and group: `area`, `of`, a column for each attribute that
+makes groups, and `median` as text. To publish, a median that says nothing is null, and a `note` says why.
 Here a median is `(areas, groups)`, of positions among its attribute's values.
 
-Before format version 3 there was only the draw, and a lone median had only `area` and `median`, in its own type.
+Before format version 3 there was only the draw, and a lone median had only `area` and `median`, not as text.
 """
 
 import math
@@ -86,14 +86,16 @@ def write_median_tables(path: Path, design: Design, areas: Areas, tables: Tables
     queries = _queries(design, areas)
     positions = [tables[query.name].counts for query in queries]
     notes = pa.array(list(NOTES.values())).take(pc.index_in(np.concatenate(positions), pa.array(list(NOTES))))
-    table = _rows(areas.official[0], queries, positions).append_column("note", notes)
-    pq.write_table(table, path, compression="zstd")
+    table = _rows(areas.official[0], queries, positions)
+    pq.write_table(table.append_column(_note_heading(table), notes), path, compression="zstd")
 
 
 def read_median_tables(path: Path, design: Design, areas: Areas) -> Tables:
     ids, queries = areas.official[0], _queries(design, areas)
-    table = _read(path, _keys(ids, queries), ["median", "note"])
-    reasons = pa.array(list(NOTES)).take(pc.index_in(table["note"], pa.array(list(NOTES.values()))))
+    keys = _keys(ids, queries)
+    note = _note_heading(keys)
+    table = _read(path, keys, ["median", note])
+    reasons = pa.array(list(NOTES)).take(pc.index_in(table[note], pa.array(list(NOTES.values()))))
     positions = _positions(path, table["median"], np.array(reasons.fill_null(0), np.int64), ids, queries)
     return {query.name: as_table(own) for query, own in zip(queries, positions, strict=True)}
 
@@ -131,14 +133,21 @@ def _keys(ids: pa.Array, queries: Sequence[Query]) -> pa.Table:
 
 
 def _read(path: Path, keys: pa.Table, others: Sequence[str]) -> pa.Table:
-    """The file's `others` columns, once the ones before them are found to be `keys`."""
+    """The file, which must hold `keys` and then the `others` columns."""
     with pq.ParquetFile(path) as file:
         table = file.read(use_threads=False)
-    own = range(keys.num_columns)  # By position, as an attribute may be called note.
-    expected = [*keys.column_names, *others]
-    if table.column_names != expected or not table.select(own).cast(keys.schema).equals(keys):
+    names = keys.column_names
+    if table.column_names != [*names, *others] or not table.select(names).cast(keys.schema).equals(keys):
         raise CheckError(f"{path} does not give each of its areas one median")
-    return table.select(range(keys.num_columns, table.num_columns))
+    return table
+
+
+def _note_heading(keys: pa.Table) -> str:
+    """An attribute may be called note."""
+    heading = "note"
+    while heading in keys.column_names:
+        heading += "_"
+    return heading
 
 
 def _positions(

@@ -98,7 +98,7 @@ class Release:
         return read_measurements(self.part("measurements", batch), len(batch))
 
     def medians(self, areas: Areas) -> list[Ints]:
-        """For each of the level's medians, the draw's position on its attribute: `(official areas, groups)`."""
+        """Each of the level's medians as drawn, by position on its attribute: `(official areas, groups)`."""
         queries = self.design.budget.medians[areas.batch.depth]
         if not queries:
             return []

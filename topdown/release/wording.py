@@ -64,10 +64,7 @@ def guarantee(statement: Statement) -> list[str]:
             else "Their history is incomplete: they spend at least"
         )
         sentences.append(f"{known} {budget_text(combined)}, and that is the loss from these tables.")
-    return [
-        *sentences,
-        "The guarantee holds only where no seed was used, which is recorded as private: true.",
-    ]
+    return [*sentences, "The guarantee holds only where no seed was used."]
 
 
 def household_neighbours(statement: Statement) -> str | None:

@@ -132,7 +132,9 @@ def _check_options(
 
 def _check_ledger(design: Design, earlier: list[Release]) -> None:
     private = all(release.private for release in earlier)
-    ancestry.check_ledger(design, secrets.token_hex(16), Path("this release").absolute(), private)
+    ancestry.check_ledger(
+        design, ancestry.run_of(design, secrets.token_hex(16), Path("this release").absolute(), private)
+    )
 
 
 def _check_rules(design: Design, batched: BatchedGeography, earlier: list[Release]) -> None:
