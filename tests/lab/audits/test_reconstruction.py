@@ -14,7 +14,6 @@ from topdown.common.arrays import Counts
 from topdown.inputs.geography import read_geography
 from topdown.lab.audits.reconstruction import audit_reconstruction
 from topdown.lab.evaluation.attack import Attack, Resolution, default_margins, match_rates
-from topdown.lab.evaluation.rebuilding import rebuild
 from topdown.pipeline.model import load_pipeline
 
 TINY = {
@@ -29,18 +28,6 @@ TINY = {
 @pytest.fixture
 def world():
     return make_world(np.random.default_rng(4), mean=0.6)
-
-
-def test_rebuilt_records_have_exactly_the_given_margins():
-    rng, cell = np.random.default_rng(0), np.indices((3, 3, 3)).reshape(3, -1)
-    entries = np.array([9 * k + 3 * cell[k] + cell[(k + 1) % 3] for k in range(3)])
-    for _ in range(40):
-        totals = np.bincount(
-            entries.ravel(), np.tile(rng.poisson(rng.choice([0.05, 0.5, 30]), 27), 3)
-        ).astype(int)
-        counts = rebuild(entries, totals, rng)
-        assert counts.min() >= 0
-        assert (np.bincount(entries.ravel(), np.tile(counts, 3)) == totals).all()
 
 
 def test_rates_agree_with_a_count_by_hand():

@@ -112,9 +112,8 @@ def test_the_same_records_get_the_same_change_in_any_table():
 
 def test_swapping_moves_rare_records_first_and_keeps_what_it_promises(country):
     pipeline, geography, truth = country
-    swapped, moved = Swapping(0.1, 2, ("a", "b", "c"), ("b",), "level1").swap(
-        pipeline.cells, geography, truth, 0
-    )
+    method = Swapping(method="swapping", rate="10%", threshold=2, similar=["b"], within="level1")
+    swapped, moved = method.prepared(pipeline).swap(pipeline.cells, geography, truth, 0)
     records = Records.of(pipeline.cells, geography, truth, swapped)
     assert 0.03 < moved <= 0.101 and swapped.counts.min() > 0
     assert not records.table("level2", ("b",)).absolute.any()

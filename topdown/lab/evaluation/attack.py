@@ -13,7 +13,7 @@ from topdown.common.errors import UserError
 from topdown.common.margins import Axis, Margin
 from topdown.common.schema import Schema
 from topdown.geography.tree import Geography
-from topdown.lab.evaluation.comparison import ProtectedTables, Table, ones_of, row_sums, sparse
+from topdown.lab.evaluation.comparison import ProtectedTables, Table, ones_of, sparse
 from topdown.lab.evaluation.metrics import FULL_TABLE_CELLS, Axes, Queries
 from topdown.lab.evaluation.rebuilding import AreaFigures, proportional_fit, rebuild, rebuild_near
 from topdown.pipeline.model import Pipeline
@@ -166,7 +166,7 @@ class Attack:
         """Each area's total, shared out in its parent's proportions. It uses none of the area's detail."""
         kept = np.isin(self._parents[records.areas], self._parents[self.areas])
         parents = self.resolution.coarsened(Counts(*(each[kept] for each in records)).into(self._parents))
-        totals = row_sums(self.as_published(records))
+        totals = self.as_published(records).sum(axis=1)
         tables = (parents.between(parent, parent + 1) for parent in self._parents[self.areas])
         return self._joined(
             (table.cells, _share_out(int(total), table.counts))

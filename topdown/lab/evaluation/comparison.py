@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
 from topdown.common.arrays import Bools, Counts, Floats, Ints
@@ -62,11 +63,11 @@ class Comparison:
 
     @cached_property
     def sizes(self) -> Ints:
-        return row_sums(self.true)
+        return self.true.sum(axis=1)
 
     @cached_property
     def published_sizes(self) -> Ints:
-        return row_sums(self.published)
+        return self.published.sum(axis=1)
 
     @property
     def signed(self) -> Ints:
@@ -76,15 +77,12 @@ class Comparison:
     @cached_property
     def absolute(self) -> Ints:
         """The L1 error: the sum of the entries' absolute errors."""
-        return row_sums(self._difference, np.abs(self._difference.data))
+        return by_row(np.add, self._difference, np.abs(self._difference.data))
 
     @cached_property
     def worst(self) -> Ints:
         """The largest of the entries' absolute errors."""
-        difference = self._difference
-        worst, filled = np.zeros(len(self.sizes), np.int64), np.flatnonzero(np.diff(difference.indptr))
-        worst[filled] = np.maximum.reduceat(np.abs(difference.data), difference.indptr[filled])
-        return worst
+        return by_row(np.maximum, self._difference, np.abs(self._difference.data))
 
     @cached_property
     def squared(self) -> Floats:
@@ -110,14 +108,12 @@ class Comparison:
 
         Of equal groups the first is taken. An area that is empty on either side fails.
         """
-        published, inhabited = self.published, np.flatnonzero(self.published_sizes)
-        largest, entries = np.zeros((2, len(self.sizes)), np.int64)
-        largest[inhabited] = np.maximum.reduceat(published.data, published.indptr[inhabited])
+        published = self.published
+        largest = by_row(np.maximum, published, published.data)
         at_largest = published.data == np.repeat(largest, np.diff(published.indptr))
-        candidates = np.where(at_largest, published.indices, published.shape[1])
-        entries[inhabited] = np.minimum.reduceat(candidates, published.indptr[inhabited])
+        entries = by_row(np.minimum, published, np.where(at_largest, published.indices, published.shape[1]))
         chosen = self.true.indices == np.repeat(entries, np.diff(self.true.indptr))
-        true = row_sums(self.true, self.true.data * chosen)
+        true = by_row(np.add, self.true, np.where(chosen, self.true.data, 0))
         # Cross-multiplied, so that an error of exactly five points passes.
         ours, theirs = self.published_sizes.astype(float), self.sizes.astype(float)
         close = 100 * np.abs(largest * theirs - true * ours) <= RELIABLE_POINTS * ours * theirs
@@ -135,10 +131,15 @@ def reordered(counts: Counts, source: Geography, target: Geography) -> Counts:
     return counts if ours.equals(theirs) else counts.into(np.array(pc.index_in(theirs, ours), np.int64))
 
 
-def row_sums(table: Table, values: Ints | None = None) -> Ints:
-    """Each area's sum of the stored counts, or of `values` in their place."""
-    running = np.concatenate([[0], np.cumsum(table.data if values is None else values)])
-    return np.diff(running[table.indptr])
+def by_row(operation: np.ufunc, table: Table, values: NDArray[Any]) -> NDArray[Any]:
+    """Reduce each area's `values`, of which there is one for each stored count. An empty area gives zero.
+
+    With scipy, the values would first have to be made a table, and its entries sorted.
+    """
+    result = np.zeros(table.shape[0], values.dtype)
+    filled = np.flatnonzero(np.diff(table.indptr))
+    result[filled] = operation.reduceat(values, table.indptr[filled])
+    return result
 
 
 def ones_of(table: Table) -> Table:
@@ -173,9 +174,7 @@ def _columns(size: int, *used: Ints) -> tuple[Ints, list[Ints]]:
 
 
 def _sums_of_squares(table: Table) -> Floats:
-    sums, filled = np.zeros(table.shape[0]), np.flatnonzero(np.diff(table.indptr))
-    sums[filled] = np.add.reduceat(np.square(table.data, dtype=float), table.indptr[filled])
-    return sums
+    return by_row(np.add, table, np.square(table.data, dtype=float))
 
 
 def _diversity(table: Table, sizes: Ints) -> Floats:

@@ -10,7 +10,7 @@ import pandas as pd
 
 from topdown.lab.evaluation.areas import IMPLAUSIBLE, IMPOSSIBLE
 from topdown.lab.evaluation.attack import Resolution
-from topdown.lab.evaluation.comparison import Records, membership, row_sums
+from topdown.lab.evaluation.comparison import Records, membership
 from topdown.lab.evaluation.metrics import (
     ALL,
     BIAS,
@@ -250,7 +250,7 @@ def _maps(pipeline: Pipeline, records: Records) -> Iterator[Map]:
     land = points[known][:: 1 + len(points) // _LAND_POINTS]
     for name in pipeline.geographies:
         members = membership(records.geography, name)[:, np.flatnonzero(known)]
-        counts = row_sums(members)
+        counts = members.sum(axis=1)
         placed = counts > 0
         x, y = (members @ points[known])[placed].T / counts[placed]
         errors = records.table(name, ()).signed[placed].astype(float)
@@ -381,7 +381,7 @@ def _impossible(report: Report, found: Findings) -> None:
             checks = [check for check in checks if true[check] or published[check]] or checks
             checks = sorted(checks, key=lambda check: -abs(published[check] - true[check]))[:_MOST_GROUPS]
         rows = [[found.checks[check], number(true[check]), number(published[check])] for check in checks]
-        report.add(TextTable(caption, [spaced(found.level), "in the truth", "as published"], rows))
+        report.add(TextTable(caption, ["what the area is like", "in the truth", "as published"], rows))
 
 
 def _zeros(report: Report, found: Findings) -> None:

@@ -1,6 +1,5 @@
 """The `methods` section of an experiment: what offices use today, with the usual parameters."""
 
-from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -26,19 +25,29 @@ MOST_RECORDS = 100_000_000
 """Each record is held on its own, in about 50 bytes."""
 
 
-@dataclass(frozen=True)
-class Swapping:
-    """A share `rate` of the records is picked, and they exchange their smallest areas in pairs.
+class Swapping(Section):
+    """Targeted record swapping. A share `rate` of the records is picked, and pairs of them trade areas.
 
     Records are picked first if fewer than `threshold` in their area share their values of `rare`, and then
     at random, the rarer the likelier. Partners agree on `similar`, and lie in one area of `within`.
     """
 
-    rate: float
-    threshold: int
-    rare: Axes
-    similar: Axes
-    within: str | None
+    method: Literal["swapping"]
+    rate: Share = Fraction(1, 20)
+    threshold: int = Field(default=3, ge=0)
+    rare: Axes | None = None
+    similar: Axes = ()
+    within: str | None = None
+
+    def prepared(self, pipeline: Pipeline) -> Self:
+        """By default, `rare` is all attributes, and `within` is two levels up if there are so many."""
+        rare = tuple(pipeline.attributes) if self.rare is None else self.rare
+        above = pipeline.levels[:-1]
+        for axes in rare, self.similar:
+            pipeline.cells.margin(axes)  # Refuses an unknown name.
+        if self.within is not None and self.within not in above:
+            raise UserError(f"within: {unknown('level above the smallest areas', self.within, above)}")
+        return self.model_copy(update={"rare": rare, "within": self.within or next(iter(above[-2:]), None)})
 
     def swap(self, schema: Schema, geography: Geography, truth: Counts, seed: int) -> tuple[Counts, float]:
         """The swapped table, and the share of records that moved. Some find no partner elsewhere."""
@@ -54,13 +63,13 @@ class Swapping:
 
     def _picked(self, schema: Schema, truth: Counts, random: np.random.Generator) -> Ints:
         """For each record that is picked, its row of `truth`."""
-        groups = [truth.areas, schema.margin(self.rare).entries(truth.cells)]
+        groups = [truth.areas, schema.margin(self.rare or ()).entries(truth.cells)]
         rows = np.repeat(np.arange(len(truth.counts)), truth.counts)
         alike = pd.Series(truth.counts).groupby(groups).transform("sum").to_numpy()[rows]
         # The first to arrive in a race of exponential times are a weighted sample without replacement.
         times = random.exponential(alike)
         times = np.where(alike < self.threshold, -1 / times, times)
-        return rows[np.argsort(times)[: round(self.rate * len(rows))]]
+        return rows[np.argsort(times)[: round(float(self.rate) * len(rows))]]
 
 
 def _partners(groups: list[Ints], areas: Ints) -> Ints:
@@ -120,27 +129,8 @@ class SuppressionSettings(Section):
         return Suppression(self.threshold, self.zeros)
 
 
-class SwappingSettings(Section):
-    method: Literal["swapping"]
-    rate: Share = Fraction(1, 20)
-    threshold: int = Field(default=3, ge=0)
-    rare: tuple[str, ...] | None = None
-    similar: tuple[str, ...] = ()
-    within: str | None = None
-
-    def prepared(self, pipeline: Pipeline) -> Swapping:
-        rare = tuple(pipeline.attributes) if self.rare is None else self.rare
-        above = pipeline.levels[:-1]
-        for axes in rare, self.similar:
-            pipeline.cells.margin(axes)  # Refuses an unknown name.
-        if self.within is not None and self.within not in above:
-            raise UserError(f"within: {unknown('level above the smallest areas', self.within, above)}")
-        within = self.within or next(iter(above[-2:]), None)
-        return Swapping(float(self.rate), self.threshold, rare, self.similar, within)
-
-
 MethodSettings = Annotated[
-    CellKeySettings | RoundingSettings | SuppressionSettings | SwappingSettings, Field(discriminator="method")
+    CellKeySettings | RoundingSettings | SuppressionSettings | Swapping, Field(discriminator="method")
 ]
 
 

@@ -19,8 +19,8 @@ from topdown.lab.evaluation.comparison import (
     Comparison,
     ProtectedTables,
     Records,
+    by_row,
     membership,
-    row_sums,
 )
 from topdown.lab.evaluation.metrics import ALL, Axes, Queries, Score, score
 from topdown.lab.evaluation.risk import (
@@ -80,10 +80,8 @@ def _withheld(publication: ProtectedTables, table: Comparison) -> Ints:
     """How many of each area's non-zero counts are withheld."""
     if not publication.withheld:
         return np.zeros_like(table.sizes)
-    shown = row_sums(
-        table.published, np.isin(table.published.data, publication.withheld, invert=True).astype(np.int64)
-    )
-    return np.diff(table.true.indptr) - shown
+    shown = np.isin(table.published.data, publication.withheld, invert=True).astype(np.int64)
+    return np.diff(table.true.indptr) - by_row(np.add, table.published, shown)
 
 
 RECONSTRUCTION, DIFFERENCING, MOVED = "reconstruction", "differencing_certainty", "moved_share"
