@@ -104,7 +104,7 @@ def _report(bounds: pd.DataFrame, delta: float, trials: int) -> Report:
     verdict = "a claim was DISPROVED" if disproved.any() else "no claim was disproved"
     caption = f"In {trials:,} trials of each input, {verdict} (delta {delta:g}; confidence {CONFIDENCE:.0%})."
     summary = {
-        "Shares": "Besides the whole release, each level's queries were tested against their own shares: "
+        "Shares": "Each level's queries were tested against their own shares: "
         f"{disproved[~whole].sum()} of {len(bounds) - 2} disproved."
     }
     return Report("audit", "Noise", False, summary, TextTable.of(caption, rows, labels=3))

@@ -73,9 +73,7 @@ def invent(pipeline: Pipeline, geography: Geography, areas: Ints) -> list[InputR
         areas, last * (pipeline.cells.size - 1), np.full(len(last), pipeline.privacy.records_per_person)
     )
     return [
-        InputRows(
-            counts, {name: np.take(_beyond(*each.ends), last) for name, each in (pipeline.sums or {}).items()}
-        )
+        InputRows(counts, {name: np.take(_beyond(*each.ends), last) for name, each in pipeline.sums.items()})
     ]
 
 
@@ -89,7 +87,7 @@ def _joined(pipeline: Pipeline, joined: Joined, geography: Geography, areas: Int
     headings = dict(zip(pipeline.attributes, values, strict=True))
     shared = [headings[name] for name in joined.shared]
     sums = {}
-    for k, (name, each) in enumerate((pipeline.sums or {}).items()):
+    for k, (name, each) in enumerate(pipeline.sums.items()):
         sums[name] = each.model_copy(update={"column": f"amount {k}"})
         values[f"amount {k}"] = tuple(each.values(np.array(_beyond(*each.ends))))
         if name in joined.shared_sums:

@@ -60,7 +60,7 @@ def check_areas(pipeline: Pipeline, records: Records) -> Iterator[tuple[Score, s
 def _impossible(pipeline: Pipeline, records: Records) -> Iterator[AreaCheck]:
     """Areas that break a constraint."""
 
-    def check(words: str, marked: Bools, *conditions: Where | None) -> AreaCheck:
+    def check(words: str, marked: Bools, *conditions: Where) -> AreaCheck:
         name = words.format(*map(show, conditions))
         label = words.format(*(show(labelled(pipeline, where)) for where in conditions))
         return AreaCheck(IMPOSSIBLE, name, label, marked)
@@ -70,7 +70,7 @@ def _impossible(pipeline: Pipeline, records: Records) -> Iterator[AreaCheck]:
         low, high = _limit(rule.min, records.geography, 0), _limit(rule.max, records.geography, np.inf)
         yield check(f"breaks constraint {number} (where {{}})", (counts < low) | (counts > high), rule.where)
     for rule in pipeline.constraints:
-        if rule.if_any is not None:
+        if rule.if_any is not None and rule.then_some is not None:
             broken = (_counts(records, rule.if_any) > 0) & (_counts(records, rule.then_some) == 0)
             yield check("has somebody whose {}, but nobody whose {}", broken, rule.if_any, rule.then_some)
 

@@ -166,7 +166,7 @@ class Attack:
         """Each area's total, shared out in its parent's proportions. It uses none of the area's detail."""
         kept = np.isin(self._parents[records.areas], self._parents[self.areas])
         parents = self.resolution.coarsened(Counts(*(each[kept] for each in records)).into(self._parents))
-        totals = self.as_published(records).sum(axis=1)
+        totals: Ints = self.as_published(records).sum(axis=1)
         tables = (parents.between(parent, parent + 1) for parent in self._parents[self.areas])
         return self._joined(
             (table.cells, _share_out(int(total), table.counts))

@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
+from topdown.common.arrays import Ints
 from topdown.lab.evaluation.areas import IMPLAUSIBLE, IMPOSSIBLE
 from topdown.lab.evaluation.attack import Resolution
 from topdown.lab.evaluation.comparison import Records, membership
@@ -250,7 +251,7 @@ def _maps(pipeline: Pipeline, records: Records) -> Iterator[Map]:
     land = points[known][:: 1 + len(points) // _LAND_POINTS]
     for name in pipeline.geographies:
         members = membership(records.geography, name)[:, np.flatnonzero(known)]
-        counts = members.sum(axis=1)
+        counts: Ints = members.sum(axis=1)
         placed = counts > 0
         x, y = (members @ points[known])[placed].T / counts[placed]
         errors = records.table(name, ()).signed[placed].astype(float)
@@ -290,7 +291,7 @@ def _sums(report: Report, found: Findings) -> None:
             "clipping moves a mean by": number(value(level, "clipping_bias", name, SUM)),
             "clipping moves all sums by": percent(value(level, "clipping_bias_share", name, SUM)),
         }
-        for name in found.pipeline.sums or {}
+        for name in found.pipeline.sums
         for level in found.geographies
         if found.scores.groups(level, "sum_error", name, SUM)
     ]

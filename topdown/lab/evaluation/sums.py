@@ -26,8 +26,8 @@ def sum_rows(
     _check_sums(pipeline, release)
     clipped = read_true_sums(pipeline, geography, clipped=True)
     whole = read_true_sums(pipeline, geography, clipped=False)
-    for name, each in (pipeline.sums or {}).items():
-        depth = (release.pipeline.sums or {})[name].depth(release.pipeline.levels)
+    for name, each in pipeline.sums.items():
+        depth = release.pipeline.sums[name].depth(release.pipeline.levels)
         sums = level_sums(release, name, depth)
         smallest = _first_members(release, depth, geography)
         tables = {
@@ -97,8 +97,8 @@ def _first_members(release: Release, depth: int, geography: Geography) -> Ints:
 
 
 def _check_sums(pipeline: Pipeline, release: Release) -> None:
-    for name, ours in (pipeline.sums or {}).items():
-        theirs = (release.pipeline.sums or {}).get(name)
+    for name, ours in pipeline.sums.items():
+        theirs = release.pipeline.sums.get(name)
         terms = ("by", "where", "unit", "low", "high")
         if theirs is None or any(getattr(ours, term) != getattr(theirs, term) for term in terms):
             raise UserError(f"sums.{name}: {release.folder} has no sum with this name, margin, ends and unit")

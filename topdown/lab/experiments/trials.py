@@ -81,7 +81,7 @@ def _withheld(publication: ProtectedTables, table: Comparison) -> Ints:
     if not publication.withheld:
         return np.zeros_like(table.sizes)
     shown = np.isin(table.published.data, publication.withheld, invert=True).astype(np.int64)
-    return np.diff(table.true.indptr) - by_row(np.add, table.published, shown)
+    return np.asarray(np.diff(table.true.indptr) - by_row(np.add, table.published, shown))
 
 
 RECONSTRUCTION, DIFFERENCING, MOVED = "reconstruction", "differencing_certainty", "moved_share"

@@ -72,10 +72,10 @@ def table_title(pipeline: Pipeline, axes: Sequence[str]) -> str:
     return " by ".join(map(spaced, axes))
 
 
-def labelled(pipeline: Pipeline, where: Where | None) -> Where:
+def labelled(pipeline: Pipeline, where: Where) -> Where:
     """Conditions with labels in the place of their values, to be shown."""
     conditions: Where = {}
-    for name, values in (where or {}).items():
+    for name, values in where.items():
         labels = pipeline.labels_of(name)
         conditions[spaced(name)] = tuple(labels[k] for k in pipeline.cells.axis(name).positions(values))
     return conditions
