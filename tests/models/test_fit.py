@@ -1,5 +1,6 @@
 """Regressions agree with ordinary ones at a huge budget, and spend what they say, once."""
 
+import hashlib
 import json
 import shutil
 from fractions import Fraction
@@ -14,6 +15,7 @@ import topdown
 from topdown.cli import main
 from topdown.models.learner import RegressionLearner
 from topdown.models.settings import SCALING_EPOCHS
+from topdown.privacy import ledger
 from topdown.privacy.gradients import clipped_sum
 from topdown.privacy.mechanisms import Gaussian
 
@@ -122,6 +124,18 @@ def test_an_interrupted_fit_is_charged_once_and_a_finished_one_is_never_drawn_ag
     assert sorted(path.name for path in tmp_path.iterdir()) == ["ledger", "out"]
 
 
+def test_a_fit_that_an_earlier_version_began_keeps_its_charge(tmp_path):
+    token, private = b"/\0" * 8, tmp_path / ".out.topdown-fit"
+    private.mkdir()
+    (private / "fit-1").write_bytes(token)
+    run_id = hashlib.sha256(token + bytes(tmp_path / "out")).hexdigest()[:32]
+    terms = ledger.Terms(tmp_path / "ledger", "rho", Fraction(1))
+    ledger.charge(terms, ledger.Charge(run_id, "out", Fraction(1), None, "replace"))
+    fit(tmp_path / "out", privacy={"rho": 1, "ledger": {"path": terms.path, "limit": {"rho": 1}}}, **QUICK)
+    assert len(ledger.read(terms.path).entries) == 1
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["ledger", "out"]
+
+
 def test_the_command_writes_a_statement_and_nothing_of_the_input(tmp_path, capsys):
     model = ROOT / "examples/models/pension.yaml"
     assert main(["fit", str(model), "--out", str(tmp_path / "out"), "--set", "training.epochs=1"]) == 0
@@ -149,9 +163,9 @@ def test_a_seeded_fit_repeats_and_is_marked_and_for_its_owner_alone(tmp_path):
     ],
 )
 def test_a_bad_model_or_record_is_refused_and_leaves_nothing(tmp_path, change, message):
-    ledger = {"privacy.ledger": {"path": tmp_path / "ledger", "limit": {"rho": 9}}}
+    limited = {"privacy.ledger": {"path": tmp_path / "ledger", "limit": {"rho": 9}}}
     with pytest.raises(topdown.UserError, match=message):
-        fit(tmp_path / "out", **ledger, **change)
+        fit(tmp_path / "out", **limited, **change)
     assert not any(tmp_path.iterdir())
 
 

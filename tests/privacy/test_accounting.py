@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sampling import real
 
-from topdown.privacy.accounting import epsilon_for, rho_for, round_up
+from topdown.pipeline.budget import rho_for
+from topdown.privacy.accounting import epsilon_for, round_up
 from topdown.release import spending
 
 DELTA = Fraction(1, 10**10)

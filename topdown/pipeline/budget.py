@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from decimal import ROUND_FLOOR
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -15,7 +16,8 @@ from topdown.pipeline.households import contribution_of
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.moments import spread_of, variance_of
 from topdown.pipeline.privacy import LevelSplit, Privacy
-from topdown.privacy.accounting import REPORTING_DELTA, epsilon_for, rho_for
+from topdown.privacy import accounting
+from topdown.privacy.accounting import REPORTING_DELTA, epsilon_for
 from topdown.privacy.mechanisms import (
     Exact,
     Gaussian,
@@ -145,6 +147,23 @@ def guarantee_of(privacy: Privacy) -> tuple[Fraction, Fraction, Fraction]:
     if privacy.delta is not None:
         return rho_for(privacy.epsilon, privacy.delta), privacy.epsilon, privacy.delta
     return privacy.epsilon**2 / 2, privacy.epsilon, Fraction(0)
+
+
+def rho_for(epsilon: Fraction, delta: Fraction) -> Fraction:
+    """A ρ, of 10 significant digits and rounded down, with `epsilon_for(ρ, δ) ≤ ε`."""
+    if epsilon <= 0:
+        raise ValueError(f"epsilon must be positive, not {epsilon}")
+    target = accounting.shortened(epsilon, 12, ROUND_FLOOR)
+    surprise = accounting.surprise_of(delta)
+
+    def reaches_target(order: Fraction) -> bool:
+        return order * accounting.suited_rho(order, surprise) + accounting.overhead(order, surprise) <= target
+
+    order = accounting.first_order(reaches_target)
+    rho = accounting.shortened((target - accounting.overhead(order, surprise)) / order, 10, ROUND_FLOOR)
+    while epsilon_for(rho, delta) > epsilon:  # Its own search may end on a slightly worse order.
+        rho = accounting.shortened(rho * (1 - Fraction(1, 10**10)), 10, ROUND_FLOOR)
+    return rho
 
 
 def _shares(pipeline: Pipeline) -> dict[str, dict[str, Fraction]]:

@@ -7,7 +7,7 @@ for the best order affects only how tight a result is, never whether it holds.
 
 import math
 from collections.abc import Callable
-from decimal import ROUND_CEILING, ROUND_FLOOR, Context
+from decimal import ROUND_CEILING, Context
 from fractions import Fraction
 
 from topdown.privacy.inversion import log
@@ -20,22 +20,6 @@ _DIGITS = 30
 def epsilon_for(rho: Fraction, delta: Fraction) -> Fraction:
     """An ε, of 12 significant digits and rounded up, for which ρ-zCDP gives (ε, δ)-DP."""
     return shortened(_epsilon(rho, delta), 12, ROUND_CEILING) if rho else Fraction(0)
-
-
-def rho_for(epsilon: Fraction, delta: Fraction) -> Fraction:
-    """A ρ, of 10 significant digits and rounded down, with `epsilon_for(ρ, δ) ≤ ε`."""
-    if epsilon <= 0:
-        raise ValueError(f"epsilon must be positive, not {epsilon}")
-    target, surprise = shortened(epsilon, 12, ROUND_FLOOR), surprise_of(delta)
-
-    def reaches_target(order: Fraction) -> bool:
-        return order * _suited_rho(order, surprise) + _overhead(order, surprise) <= target
-
-    order = _first_order(reaches_target)
-    rho = shortened((target - _overhead(order, surprise)) / order, 10, ROUND_FLOOR)
-    while epsilon_for(rho, delta) > epsilon:  # Its own search may end on a slightly worse order.
-        rho = shortened(rho * (1 - Fraction(1, 10**10)), 10, ROUND_FLOOR)
-    return rho
 
 
 def round_up(x: Fraction) -> float:
@@ -57,8 +41,8 @@ def _epsilon(rho: Fraction, delta: Fraction) -> Fraction:
     if rho < 0:
         raise ValueError(f"rho must not be negative, not {rho}")
     surprise = surprise_of(delta)
-    order = _first_order(lambda order: _suited_rho(order, surprise) <= rho)
-    return max(order * rho + _overhead(order, surprise), Fraction(0))
+    order = first_order(lambda order: suited_rho(order, surprise) <= rho)
+    return max(order * rho + overhead(order, surprise), Fraction(0))
 
 
 def surprise_of(delta: Fraction) -> Fraction:
@@ -68,17 +52,17 @@ def surprise_of(delta: Fraction) -> Fraction:
     return _log(1 / delta)[1]
 
 
-def _overhead(order: Fraction, surprise: Fraction) -> Fraction:
+def overhead(order: Fraction, surprise: Fraction) -> Fraction:
     """An upper bound on ε - αρ."""
     return _log(1 - 1 / order)[1] + (surprise - _log(order)[0]) / (order - 1)
 
 
-def _suited_rho(order: Fraction, surprise: Fraction) -> Fraction:
+def suited_rho(order: Fraction, surprise: Fraction) -> Fraction:
     """The ρ at which ε has its minimum at this order."""
     return (surprise - _log(order)[0]) / (order - 1) ** 2
 
 
-def _first_order(holds: Callable[[Fraction], bool]) -> Fraction:
+def first_order(holds: Callable[[Fraction], bool]) -> Fraction:
     """The order from which on a condition holds, with α - 1 right to 24 bits."""
     low = high = Fraction(1)
     while holds(1 + low):

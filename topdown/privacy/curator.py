@@ -21,7 +21,6 @@ from topdown.privacy import ledger
 from topdown.privacy.measure import InputRows, Mask, answer, measure, streams
 from topdown.privacy.mechanisms import Refused, Response
 from topdown.privacy.proposal import Budget, Draw, Partition, Query, check_areas, check_budget, parent_batches
-from topdown.privacy.sensitivity import Amount
 from topdown.privacy.store import Run, commit_once
 
 _COUNTS, _REPORTS = "counts", "reports"
@@ -33,7 +32,7 @@ def store_input(folder: Path, budget: Budget, chunks: Iterable[InputRows], rando
 
     In input that respondents have `randomised` already, cell 0 counts them and the rest count reports.
     """
-    amounts = _amounts(budget)
+    amounts = budget.amounts
     folder.mkdir(mode=0o700)
     tables = [_COUNTS, _REPORTS] if randomised else [_COUNTS]
     writers = {}
@@ -90,7 +89,7 @@ class Curator:
         areas = self.batches[depth][number]
         if depth:
             parents = np.load(self.folder / f"parents-{depth}.npy", "r")[areas.start : areas.stop]
-            for table in _COUNTS, *_amounts(self.budget).values():
+            for table in _COUNTS, *self.budget.amounts.values():
                 writer = RunWriter(self._place(table, depth - 1, self.above[depth][number]), self.key, number)
                 writer.folder.mkdir(mode=0o700, exist_ok=True)
                 for piece in self._table(table, depth, number):
@@ -168,7 +167,7 @@ class Measurer:
 
     def _source(self, query: Query) -> str:
         if query.amount:
-            return _amounts(self.curator.budget)[query.amount]
+            return self.curator.budget.amounts[query.amount]
         return _REPORTS if isinstance(query.noise, Response) and self.curator.randomised else _COUNTS
 
 
@@ -179,8 +178,3 @@ class _Grouped:
 
     def __iter__(self) -> Iterator[Counts]:
         return (piece._replace(areas=self.groups[piece.areas]) for piece in self.table)
-
-
-def _amounts(budget: Budget) -> dict[Amount, str]:
-    """The name of the table of each amount."""
-    return {amount: f"amount{k}" for k, amount in enumerate(budget.amounts)}

@@ -135,7 +135,7 @@ class Account:
 
 def check(terms: Terms, charge: Charge) -> None:
     """Refuse what `charge` would refuse now. This writes and reserves nothing."""
-    account = read(terms.path) or _opening(terms, charge)
+    account = read(terms.path) or Account(terms.unit, terms.limit, charge.neighbours)
     if _is_due(account, terms, charge):
         _check_writable(terms.path)
 
@@ -145,7 +145,7 @@ def charge(terms: Terms, charge: Charge) -> None:
     check(terms, charge)  # Connecting creates the file, which a refused first run must not do.
     with _transaction(terms.path, write=True) as database:
         stored = _read(database, terms.path)
-        account = stored or _opening(terms, charge)
+        account = stored or Account(terms.unit, terms.limit, charge.neighbours)
         if not _is_due(account, terms, charge):
             return
         if stored is None:
@@ -161,14 +161,9 @@ def charge(terms: Terms, charge: Charge) -> None:
         )
 
 
-def _opening(terms: Terms, charge: Charge) -> Account:
-    """The empty ledger that this run would create."""
-    return Account(terms.unit, terms.limit, charge.neighbours)
-
-
 def _is_due(account: Account, terms: Terms, charge: Charge) -> bool:
     """Whether the charge has yet to be recorded. Raises if the ledger does not allow it."""
-    _check_terms(account, _opening(terms, charge), terms.path)
+    _check_terms(account, terms, charge.neighbours)
     for entry in account.entries:
         if entry.charge.run_id == charge.run_id:
             if replace(entry.charge, release=charge.release) != charge:  # A folder may be renamed.
@@ -181,15 +176,15 @@ def _is_due(account: Account, terms: Terms, charge: Charge) -> bool:
     return True
 
 
-def _check_terms(stored: Account, asked: Account, path: Path) -> None:
+def _check_terms(stored: Account, asked: Terms, neighbours: str) -> None:
     if (stored.unit, stored.limit) != (asked.unit, asked.limit):
         raise UserError(
-            f"privacy.ledger.limit: is {asked.unit} {asked.limit}, but the ledger {path} was created "
+            f"privacy.ledger.limit: is {asked.unit} {asked.limit}, but the ledger {asked.path} was created "
             f"with {stored.unit} {stored.limit}, and a limit cannot change"
         )
-    if stored.neighbours != asked.neighbours:
+    if stored.neighbours != neighbours:
         raise UserError(
-            f"privacy.neighbours: is {asked.neighbours}, but the ledger {path} was created with "
+            f"privacy.neighbours: is {neighbours}, but the ledger {asked.path} was created with "
             f"{stored.neighbours}, and budgets under different relations do not add up"
         )
 

@@ -69,8 +69,10 @@ class Budget:
         return [query for depth in range(len(self.levels)) for query in self.at(depth)]
 
     @property
-    def amounts(self) -> list[Amount]:
-        return list(dict.fromkeys(query.amount for query in self.every_query if query.amount))
+    def amounts(self) -> dict[Amount, str]:
+        """Each amount that is summed, and a name for its table of true sums."""
+        amounts = dict.fromkeys(query.amount for query in self.every_query if query.amount)
+        return {amount: f"amount{k}" for k, amount in enumerate(amounts)}
 
     @property
     def shares(self) -> list[list[str]]:
