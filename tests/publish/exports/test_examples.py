@@ -1,5 +1,4 @@
 import runpy
-import shlex
 import shutil
 from pathlib import Path
 
@@ -21,15 +20,14 @@ def checkout(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def follow(page):
-    """Run each `topdown` command of a page of the docs."""
-    for line in (ROOT / "docs" / page).read_text("utf-8").splitlines():
-        if line.startswith("topdown "):
-            assert main(shlex.split(line)[1:]) == 0, line
+def command(line):
+    assert main(line.split()) == 0, line
 
 
 def test_the_three_linked_products_agree_and_verify_together(checkout, capsys):
-    follow("linked-products.md")
+    for name in "housing", "persons", "detail":
+        command(f"run examples/linked/{name}.yaml --out out/{name}")
+    command("verify out/housing out/persons out/detail")
     assert capsys.readouterr().out.count("ties to earlier releases") == 2
     homes, persons, detail = (counts(Path("out", name), "block") for name in ("housing", "persons", "detail"))
     occupied = tally(homes[homes.occupancy == "occupied"], "area")
@@ -40,7 +38,8 @@ def test_the_three_linked_products_agree_and_verify_together(checkout, capsys):
 
 
 def test_the_tutorial_ends_in_a_workbook_with_the_exact_population(checkout):
-    follow("tutorial-office.md")
+    command("run examples/office/pipeline.yaml --out out/office")
+    command("export out/office --format xlsx --out out/census.xlsx")
     book, census = (
         openpyxl.load_workbook("out/census.xlsx"),
         pd.read_excel("examples/office/census.xlsx", header=2, engine="openpyxl"),

@@ -1,10 +1,11 @@
 import openpyxl
 import pytest
-from exported import read_csv
+from exported import make_release, read_csv
 
+from topdown import replicate
 from topdown.common.errors import UserError
 from topdown.publish.export import export
-from topdown.publish.exports import workbook
+from topdown.publish.exports import sheets, workbook
 
 
 def book(release, folder, **tables):
@@ -84,3 +85,49 @@ def test_every_printed_page_has_its_headings_and_its_areas(release, tmp_path):
     *_, sexes, ages, _ = sheet.iter_rows(max_row=int(sheet.freeze_panes[1:]) - 1, min_col=5, values_only=True)
     assert set(sexes) == {"f", "m"} and ages.count("age 3") == 8  # It is several pages across.
     assert found["Contents"].print_title_rows and found["Dictionary"].print_title_rows
+
+
+@pytest.fixture(scope="module")
+def replicates(release, tmp_path_factory):
+    return replicate(release, tmp_path_factory.mktemp("workbook") / "replicates", runs=2, workers=1)
+
+
+def with_margins(release, replicates, folder, settings):
+    """The table as a sheet, and as a CSV file."""
+    options = {"tables": {"tables": {"t": settings}}, "replicates": replicates}
+    sheet = openpyxl.load_workbook(export(release, folder / "t.xlsx", format="xlsx", **options))["t"]
+    return sheet, read_csv(export(release, folder / "csv", format="csv", **options) / "t.csv")
+
+
+def test_a_printed_page_never_parts_a_figure_from_its_margin_and_flag(release, replicates, tmp_path):
+    sheet, csv = with_margins(release, replicates, tmp_path, {"by": ["sex", "age", "job"]})
+    starts = [each.id for each in sheet.col_breaks.brk]
+    assert len(starts) > 3 and all(csv.columns[start - 1].endswith("/ flag") for start in starts)
+    widths = [each.width for each in sheet.column_dimensions.values() for _ in range(each.min, each.max + 1)]
+    for start, stop in zip([3, *starts], [*starts, len(widths)], strict=True):
+        assert sum(map(int, widths[:3] + widths[start:stop])) <= sheets.PAGE_WIDTH
+
+
+@pytest.mark.parametrize("geographies", [["nation"], ["nation", "region"]])
+def test_many_figures_for_a_few_areas_run_down_the_page(release, replicates, tmp_path, geographies):
+    settings = {"by": ["sex", "age", "job"], "geographies": geographies}
+    sheet, csv = with_margins(release, replicates, tmp_path, settings)
+    rows = body(sheet)
+    assert not sheet.col_breaks.brk and len(rows) == 1 + 2 * (1 + 4 * (1 + 3))
+    for row in rows:
+        heading = " / ".join(filter(None, row[:3]))
+        if "Total" not in row[2:3]:  # That job's CSV heading is numbered, to tell it from the subtotal.
+            expected = csv[[heading, f"{heading} / margin", f"{heading} / flag"]].replace({"": None})
+            assert row[3:] == expected.to_numpy().ravel().tolist()
+
+
+def test_a_title_and_the_methods_are_in_the_readers_words(tmp_path):
+    recodes = {"age_band": {"of": "age", "groups": {"young": [0, 1], "old": [2, 3]}}}
+    queries = {"q_all": [], "q_detail": ["sex", "age"]}
+    settings = {"recodes": recodes, "queries": queries, "invariants": {"nation": ["q_all"]}}
+    release = make_release(tmp_path / "release", labels={"sex": {"f": "Women"}}, **settings)
+    found = book(release, tmp_path, t={"by": ["age_band"], "where": {"sex": ["f"]}})
+    assert found["t"]["A1"].value == "Count by age band, where sex is Women"
+    methods = " ".join(filter(None, (row[0] for row in found["Methods"].values)))
+    assert "the total in the whole territory" in methods
+    assert not [name for name in ("q_all", "q_detail", "private: true") if name in methods]

@@ -36,9 +36,9 @@ _SHEET_COLUMNS = {
     "upper": GridColumn(("Upper end",), "The upper end of the interval"),
     "share": GridColumn(("Share",), "The count as a part of the area's total", "share"),
     "share_margin": GridColumn(("Margin of the share",), "The share's margin of error", "share margin"),
-    "sum": GridColumn(("Sum",), "The sum of the amount, after clipping to its declared ends", "decimal"),
-    "mean": GridColumn(("Mean",), "The sum divided by the count", "decimal"),
-    "mean_margin": GridColumn(("Margin of the mean",), "The mean's margin of error", "decimal margin"),
+    "sum": GridColumn(("Sum",), "The sum of the amount, after clipping to its declared ends", "sum"),
+    "mean": GridColumn(("Mean",), "The sum divided by the count", "mean"),
+    "mean_margin": GridColumn(("Margin of the mean",), "The mean's margin of error", "mean margin"),
     "note": replace(NOTE, headings=("Note",)),
 }
 NamedColumns = dict[str, pa.Array]

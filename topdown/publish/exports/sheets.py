@@ -9,10 +9,12 @@ from typing import Any
 from topdown.common.errors import UserError
 
 _LONGEST_TEXT = 32_767
-PAGE_WIDTH = 200
+PAGE_WIDTH = 220
 """In characters. Shrunk to one page, a wider sheet would be too small to read."""
 _PRINT_SCALE = 58
-"""In percent. At this, `PAGE_WIDTH` fits on A4 and on Letter, with room for a wider font."""
+"""In percent. At this, `PAGE_WIDTH` fits on A4 and on Letter."""
+_UPRIGHT_WIDTH = 120
+"""A sheet no wider than this prints upright, which takes fewer pages."""
 _PAGE_MARGIN = 0.4
 """In inches."""
 _NOTE_WIDTH = 120
@@ -25,6 +27,8 @@ _HEADING = {
     "valign": "vcenter",
 }
 _MARGIN = {"align": "right", "indent": 2, "font_color": "#595959"}
+_DECIMAL = {"num_format": "#,##0.00", "align": "right", "indent": 2}
+_DECIMAL_MARGIN = {**_MARGIN, "num_format": '"± "#,##0.00'}
 _STYLES: dict[str, dict[str, Any]] = {
     "title": {"bold": True, "font_size": 14, "font_color": "#1F3864"},
     "subtitle": {"bold": True, "font_size": 12, "font_color": "#1F3864"},
@@ -37,10 +41,13 @@ _STYLES: dict[str, dict[str, Any]] = {
     "shared heading": {**_HEADING, "align": "center", "left": 1, "left_color": "white"},
     "text": {"num_format": "@"},
     "number": {"num_format": "#,##0", "align": "right", "indent": 2},
-    "decimal": {"num_format": "#,##0.00", "align": "right", "indent": 2},
+    "decimal": _DECIMAL,
+    "sum": _DECIMAL,
+    "mean": _DECIMAL,
     "share": {"num_format": "0.00%", "align": "right", "indent": 2},
     "margin": {**_MARGIN, "num_format": '"± "#,##0'},
-    "decimal margin": {**_MARGIN, "num_format": '"± "#,##0.00'},
+    "sum margin": _DECIMAL_MARGIN,
+    "mean margin": _DECIMAL_MARGIN,
     "share margin": {**_MARGIN, "num_format": '"± "0.00%'},
     "flag": {"num_format": "@", "italic": True, "font_size": 9, "font_color": "#9C5700"},
     "total": {"num_format": "#,##0", "align": "right", "indent": 2, "bold": True},
@@ -63,7 +70,6 @@ class Sheet:
     @staticmethod
     def add(book: Any, styles: Mapping[str, Any], name: str, title: str, private: bool) -> "Sheet":
         new = Sheet(book.add_worksheet(name), styles)
-        new.sheet.set_landscape()
         new.sheet.set_margins(left=_PAGE_MARGIN, right=_PAGE_MARGIN)
         new.sheet.hide_gridlines(2)
         new.sheet.set_footer("&L&A&RPage &P of &N")
@@ -79,6 +85,8 @@ class Sheet:
         self.column_widths = widths
         for column, width in enumerate(widths):
             self.sheet.set_column(column, column, width)
+        if sum(widths) > _UPRIGHT_WIDTH:
+            self.sheet.set_landscape()
         if self.fits_across:
             self.sheet.fit_to_pages(1, 0)
 

@@ -23,7 +23,6 @@ _STUBS = {
 }
 _DECIMALS = 6
 """Enough for any mean, and few enough to hide the rounding of floats."""
-_SUM_WIDTH = len("1,000,000,000,000.00")
 
 
 @dataclass(frozen=True)
@@ -142,8 +141,8 @@ def _figure_columns(table: PublishedTable, keys: Sequence[tuple[int, ...]]) -> I
             meaning = f"The middle value of {amount}{among}, in the order in which its values are listed"
             yield GridColumn((f"Median {amount}", *fixed), meaning, width=median_width)
         elif isinstance(table.statistic, SumFigures):
-            yield GridColumn((*headings, "sum"), f"The sum of {amount}{among}", "decimal", width=_SUM_WIDTH)
-            yield GridColumn((*headings, "mean"), f"The mean of {amount}{among}, if there is any", "decimal")
+            yield GridColumn((*headings, "sum"), f"The sum of {amount}{among}", "sum")
+            yield GridColumn((*headings, "mean"), f"The mean of {amount}{among}, if there is any", "mean")
         else:
             meaning = f"The count{among}" if where else "The total count"
             yield GridColumn(headings, meaning, "total" if is_total else "number")
@@ -166,7 +165,7 @@ def _with_margin_and_flag(table: PublishedTable, figure: GridColumn) -> Iterator
     yield figure
     if table.has_margins:
         meaning = f"The {table.showing.percent} margin of error of the figure to its left"
-        style = "decimal margin" if figure.style == "decimal" else "margin"
+        style = f"{figure.style} margin" if figure.style in ("sum", "mean") else "margin"
         yield replace(figure, meaning=meaning, style=style, part="margin")
     if table.has_flags:
         meaning = f"Whether that figure is {UNRELIABLE} or {MODELLED}"

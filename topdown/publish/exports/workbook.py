@@ -1,7 +1,7 @@
 """The published tables as one workbook, with its contents, methods and dictionary."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby, islice, pairwise, zip_longest
 from pathlib import Path
@@ -27,6 +27,8 @@ ROWS_PER_SHEET = 1_000_000
 """Rows of areas. With its title and headings, a sheet stays within the 1,048,576 that it can have."""
 
 _COLUMNS_PER_SHEET = 16_384
+_NARROWEST, _WIDEST, _PADDING = 6, 40, 5
+"""Of a column, in characters. The padding holds the filter's button."""
 _MOST_PAGES_ACROSS = 4
 """A table that would print on more is turned, if its areas then fit side by side on one page."""
 _OWN_SHEETS = ("Contents", "Methods", "Dictionary")
@@ -58,8 +60,8 @@ def export_xlsx(release: Release, tables: Sequence[PublishedTable], destination:
 
 
 def write_workbook(release: Release, grids: Sequence[Grid], about: list[str], path: Path) -> None:
-    digits = len(f"{population(release):,}")
-    pages = _paginate([_printable(grid, digits) for grid in grids])
+    numbers = _number_widths(release)
+    pages = _paginate([_printable(grid, numbers) for grid in grids])
     with TemporaryDirectory(dir=path.parent) as scratch:
         book = xlsxwriter.Workbook(path, {"constant_memory": True, "tmpdir": scratch, "use_zip64": True})
         book.set_properties({"title": "Tables" if release.private else "NOT PRIVATE"})
@@ -72,7 +74,7 @@ def write_workbook(release: Release, grids: Sequence[Grid], about: list[str], pa
         for page in pages:
             if page.number == 0:
                 rows = _rows(page.grid)
-            _table(sheet(page.name, page.title), page, islice(rows, len(page)), digits)
+            _table(sheet(page.name, page.title), page, islice(rows, len(page)), numbers)
         _methods(sheet("Methods", "Methods"), release, about)
         _dictionary(sheet("Dictionary", "Data dictionary"), pages)
         try:
@@ -127,21 +129,38 @@ def _contents(sheet: Sheet, pages: Sequence[_Page]) -> None:
         sheet.line(line[1:], "paragraph", start=1)
 
 
-def _width(column: GridColumn, digits: int) -> int:
-    """Room for the longest text or for so many digits, and for the longest word of the column's heading."""
+def _number_widths(release: Release) -> dict[str, int]:
+    """For each style of number, how long one may be. A column that is too narrow for it would show ###."""
+    records = population(release)
+    amount = max((float(max(-each.low, each.high)) for each in release.pipeline.sums.values()), default=0)
+    longest_numbers = {
+        "number": f"{records:,}",
+        "total": f"{records:,}",
+        "margin": f"± {records:,}",
+        "decimal": f"{-records:,.2f}",
+        "share margin": "± 100.00%",
+        "sum": f"{-records * amount:,.2f}",
+        "sum margin": f"± {records * amount:,.2f}",
+        "mean": f"{-amount:,.2f}",
+        "mean margin": f"± {2 * amount:,.2f}",
+    }
+    return {style: len(text) for style, text in longest_numbers.items()}
+
+
+def _width(column: GridColumn, numbers: Mapping[str, int]) -> int:
+    """Room for the longest text or number, and for the longest word of the column's heading."""
     words = max(map(len, (column.part or " ".join(column.headings)).split(" ")))
-    figures = {"number": digits, "total": digits, "decimal": digits + 8}.get(column.style, 0)
-    return min(max(column.width, words, figures, 6), 40) + 5
+    return min(max(column.width, words, numbers.get(column.style, 0), _NARROWEST), _WIDEST) + _PADDING
 
 
-def _page_breaks(grid: Grid, digits: int) -> list[int]:
+def _page_breaks(grid: Grid, numbers: Mapping[str, int]) -> list[int]:
     """The columns that begin a further printed page. A figure is never parted from its margin and flag."""
-    room = PAGE_WIDTH - sum(_width(stub, digits) for stub in grid.stubs)
+    room = PAGE_WIDTH - sum(_width(stub, numbers) for stub in grid.stubs)
     starts = [number for number, column in enumerate(grid.columns) if not column.part]
     breaks = []
     used = 0
     for start, stop in pairwise([*starts, len(grid.columns)]):
-        needed = sum(_width(column, digits) for column in grid.columns[start:stop])
+        needed = sum(_width(column, numbers) for column in grid.columns[start:stop])
         if used and used + needed > room:
             breaks.append(len(grid.stubs) + start)
             used = 0
@@ -149,12 +168,12 @@ def _page_breaks(grid: Grid, digits: int) -> list[int]:
     return breaks
 
 
-def _printable(grid: Grid, digits: int) -> Grid:
+def _printable(grid: Grid, numbers: Mapping[str, int]) -> Grid:
     """A table of many figures for a few areas would print as a strip along the top of many pages."""
-    if len(_page_breaks(grid, digits)) < _MOST_PAGES_ACROSS or grid.length > PAGE_WIDTH:
+    if len(_page_breaks(grid, numbers)) < _MOST_PAGES_ACROSS or grid.length > PAGE_WIDTH:
         return grid
     turned = _turned(grid)
-    return grid if _page_breaks(turned, digits) else turned
+    return grid if _page_breaks(turned, numbers) else turned
 
 
 def _turned(grid: Grid) -> Grid:
@@ -169,10 +188,8 @@ def _turned(grid: Grid) -> Grid:
     body = []
     for row in _rows(grid):
         names = dict(zip((stub.headings[0] for stub in grid.stubs), row, strict=False))
-        geography, area = (
-            spoken(names["geography"]),
-            " ".join(filter(None, [names["area"], names.get("name")])),
-        )
+        geography = spoken(names["geography"])
+        area = " ".join(filter(None, [names["area"], names.get("name")]))
         headings = (area,) if area == names["geography"] else (geography, area)
         values = row[len(grid.stubs) :]
         for offset, column in enumerate(columns[-beside:]):
@@ -191,12 +208,12 @@ def _turned(grid: Grid) -> Grid:
     )
 
 
-def _table(sheet: Sheet, page: _Page, rows: Iterator[tuple[Any, ...]], digits: int) -> None:
+def _table(sheet: Sheet, page: _Page, rows: Iterator[tuple[Any, ...]], numbers: Mapping[str, int]) -> None:
     grid = page.grid
     columns = grid.stubs + grid.columns
-    sheet.widths(*(_width(column, digits) for column in columns))
+    sheet.widths(*(_width(column, numbers) for column in columns))
     if not sheet.fits_across:
-        sheet.break_pages(_page_breaks(grid, digits))
+        sheet.break_pages(_page_breaks(grid, numbers))
     for text in [*grid.notes, _CAUTION]:
         sheet.note(text)
     sheet.skip()
