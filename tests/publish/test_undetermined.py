@@ -66,7 +66,8 @@ def test_microdata_with_unmeasured_crossings_is_refused_or_marked(release, tmp_p
     assert "MODELLED" in set(read_csv(tmp_path / "dictionary.csv").column)
     text = " ".join((tmp_path / "methods.txt").read_text("utf-8").split())
     assert "Modelled records. Nothing measures age by job" in text
-    assert "For the whole territory, and each ward: counts by age; counts by job." in text and "Any other cross-tabulation" in text
+    assert "For the whole territory, and each ward: counts by age; counts by job." in text
+    assert "Any other cross-tabulation" in text
 
 
 @pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(k, marks=pytest.mark.slow) for k in range(3, 12))])

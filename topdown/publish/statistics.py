@@ -23,10 +23,8 @@ from topdown.publish.breakdown import Breakdown, example_cells
 from topdown.publish.figures import Block, Figures, Source, into_groups
 from topdown.publish.groups import holders_of
 from topdown.publish.replicates.margins import LEAST_PART_INFLATION, Replicated
+from topdown.release.median_parts import NOTES, TOO_FEW, too_few
 from topdown.release.sum_parts import level_sums
-
-_LEAST_LOG_ODDS = 2
-"""With lower odds of the true median against the farthest value, a draw is nearly uniform."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,17 +149,12 @@ def summed_records(pipeline: Pipeline, name: str, table: Breakdown) -> Breakdown
 
 @dataclass(frozen=True, eq=False)
 class MedianFigures(StatisticFigures):
-    """Median `number` of the level at `depth`, as a position among its attribute's values.
-
-    Every group gets a median, or the draw would show who is there. So the published counts must tell which
-    are of nobody. Noise may put a few records in an empty group, but so few would not move the draw
-    either: the values' scores differ by about half the records.
-    """
+    """Median `number` of the level at `depth`, as a position among its attribute's values."""
 
     depth: int
     number: int
     fitted = False
-    why_empty = "Left empty: the release counts nobody there, or too few for a median to be more than chance"
+    why_empty = NOTES[TOO_FEW]
 
     @property
     def reason(self) -> str:
@@ -170,14 +163,13 @@ class MedianFigures(StatisticFigures):
     def figures(self, block: Block) -> dict[str, Replicated]:
         query = self.source.release.design.budget.medians[self.depth][self.number]
         determined = self.counts.determined(block.rows)
-        too_few = block.tallies[0] / 2 * float(query.noise.parameter) < _LEAST_LOG_ODDS
         ranks, _ = self.counts.gather(self._stored, range(1), block.rows)
-        positions = np.where((ranks == 0) | (determined & too_few), np.nan, ranks - 1)
+        positions = np.where(determined & too_few(query, block.tallies[0]), np.nan, ranks - 1)
         return {"median": Replicated(positions, determined)}
 
     @cached_property
     def _stored(self) -> Scratch:
-        """Each median is stored as a count of its group: its rank, from 1, or 0 if the release has none."""
+        """Each median is stored as a count of its group: its position, from 1."""
         release = self.source.release
         cells = example_cells(release.pipeline.cells.margin(self.counts.parts[-1].by))
 
@@ -185,8 +177,8 @@ class MedianFigures(StatisticFigures):
             start = 0
             for batch in release.batched.batches[self.depth]:
                 positions = release.medians(release.batched.areas(batch))[self.number]
-                areas, groups = np.nonzero(positions >= 0)
-                yield Counts(start + areas, cells[groups], positions[areas, groups] + 1)
+                areas, groups = np.indices(positions.shape).reshape(2, -1)
+                yield Counts(start + areas, cells[groups], positions.ravel() + 1)
                 start += len(positions)
 
         return self.source.spilled(terms, range(1))

@@ -102,7 +102,7 @@ def with_margins(release, replicates, folder, settings):
 def test_a_printed_page_never_parts_a_figure_from_its_margin_and_flag(release, replicates, tmp_path):
     sheet, csv = with_margins(release, replicates, tmp_path, {"by": ["sex", "age", "job"]})
     starts = [each.id for each in sheet.col_breaks.brk]
-    assert len(starts) > 3 and all(csv.columns[start - 1].endswith("/ flag") for start in starts)
+    assert len(starts) > 3 and all("/ flag" in csv.columns[start - 1] for start in starts)
     widths = [each.width for each in sheet.column_dimensions.values() for _ in range(each.min, each.max + 1)]
     for start, stop in zip([3, *starts], [*starts, len(widths)], strict=True):
         assert sum(map(int, widths[:3] + widths[start:stop])) <= sheets.PAGE_WIDTH

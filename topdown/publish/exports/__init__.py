@@ -1,1 +1,6 @@
-"""A release as the files that an office publishes. Nothing here reads the confidential input."""
+"""A release as the files that an office publishes.
+
+`wide` and `long` lay out a published table, and `workbook` puts either on `sheets`.
+`microdata` writes records. `files` names the files and writes their rows. `notes` writes the
+dictionary and the methods.
+"""

@@ -27,7 +27,7 @@ def write_rows(path: Path, tables: Iterable[pa.Table], private: bool, *, quoted:
     """Write one or more tables with the same columns, with `MARK` unless they are private."""
     with row_writer(path, quoted=quoted) as append:
         for table in tables:
-            append(table if private else _marked(table))
+            append(table if private else table.append_column(MARK, repeated("seeded", len(table))))
 
 
 @contextmanager
@@ -42,11 +42,10 @@ def row_writer(path: Path, *, quoted: bool = True) -> Iterator[Callable[[pa.Tabl
 
         def append(table: pa.Table) -> None:
             nonlocal write
-            write = write or stack.enter_context(
-                _parquet(path, table.schema)
-                if path.suffix == ".parquet"
-                else _csv(path, table.schema, quoted)
-            )
+            if write is None and path.suffix == ".parquet":
+                write = stack.enter_context(_parquet(path, table.schema))
+            elif write is None:
+                write = stack.enter_context(_csv(path, table.schema, quoted))
             write(table)
 
         yield append
@@ -69,10 +68,6 @@ def _csv(path: Path, schema: pa.Schema, quoted: bool) -> Iterator[Callable[[pa.T
 
         write(pa.table([pa.array([name]) for name in schema.names], schema.names))  # Headings are text too.
         yield write
-
-
-def _marked(table: pa.Table) -> pa.Table:
-    return table.append_column(MARK, repeated("seeded", len(table)))
 
 
 def as_array(values: NDArray[Any], shown: Bools | None = None) -> pa.Array:
@@ -135,13 +130,16 @@ def distinct(
 ) -> list[str]:
     """The names, cut to `most` characters, and numbered where they repeat. `fold` ignores letter case."""
     key = str.casefold if fold else str
-    seen, found = set(map(key, taken)), []
+    seen = set(map(key, taken))
+    found = []
     for name in names:
-        candidate, number = name[:most], 1
+        candidate = name[:most]
+        number = 1
         while key(candidate) in seen:
             number += 1
             suffix = f" ({number})"
-            candidate = name[: most and most - len(suffix)] + suffix
+            room = None if most is None else most - len(suffix)
+            candidate = name[:room] + suffix
         seen.add(key(candidate))
         found.append(candidate)
     return found

@@ -69,7 +69,8 @@ class RecordFile:
 
 
 def export_microdata(release: Release, destination: Destination, modelled: bool) -> None:
-    schema, path = release.pipeline.cells, destination.main("microdata.csv")
+    schema = release.pipeline.cells
+    path = destination.main("microdata.csv")
     file = RecordFile.of(release, path, list(release.pipeline.attributes), modelled)
 
     def tables() -> Iterator[pa.Table]:
@@ -115,7 +116,8 @@ def spelled(values: pa.Array, positions: Ints) -> pa.Array:
 
 def write_areas(release: Release, destination: Destination, heading: str) -> list[DictionaryEntry]:
     """The list of smallest areas, with `heading` for their ids. Records alone leave out the empty ones."""
-    pipeline, table, path = release.pipeline, release.geography.table, destination.companion(AREAS)
+    pipeline, table = release.pipeline, release.geography.table
+    path = destination.companion(AREAS)
     others = [name for name in table.column_names if name not in (pipeline.levels[-1], PIECE)]
     renamed = distinct(others, [heading])
     table = table.select([pipeline.levels[-1], *others]).rename_columns([heading, *renamed])

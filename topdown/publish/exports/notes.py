@@ -51,8 +51,9 @@ def write_notes(
         name: [getattr(each, name) for each in entries] for name in ("file", "column", "value", "meaning")
     }
     write_rows(destination.companion(DICTIONARY), [pa.table(columns)], private=True)
+    opening = [about] if isinstance(about, str) else about
     parts = []
-    for heading, paragraphs in methods(releases, [*([about] if isinstance(about, str) else about), _CSV]):
+    for heading, paragraphs in methods(releases, [*opening, _CSV]):
         parts += [f"{heading}\n{'-' * len(heading)}", *(textwrap.fill(text, 100) for text in paragraphs)]
     destination.companion(METHODS).write_text("\n\n".join(parts) + "\n", encoding="utf-8")
 
@@ -187,7 +188,8 @@ def _guarantee(release: Release) -> Iterator[str]:
 
 
 def _exact(release: Release) -> Iterator[str]:
-    pipeline, stated = release.pipeline, statement_of(release)
+    pipeline = release.pipeline
+    stated = statement_of(release)
     own = [
         f"the {_counted(pipeline.queries.get(query, ()))} in {_areas(pipeline, [level])}"
         for level, queries in stated["invariants"].items()

@@ -3,7 +3,6 @@
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, pairwise
 from typing import Any
 
 from topdown.common.errors import UserError
@@ -18,6 +17,8 @@ _UPRIGHT_WIDTH = 120
 _PAGE_MARGIN = 0.4
 """In inches."""
 _NOTE_WIDTH = 120
+_LINE_HEIGHT, _TALLEST_ROW = 15, 409
+"""In points. Excel allows no taller row."""
 _WARNING = "NOT PRIVATE: made with a seed, and as confidential as the input. Do not publish."
 _HEADING = {
     "bold": True,
@@ -119,16 +120,16 @@ class Sheet:
 
     def spans(self, spans: Sequence[tuple[str, int]]) -> None:
         """A row of headings, each over some number of columns."""
-        column, style = 0, self.styles["shared heading"]
-        edges = pairwise(accumulate((width for _, width in spans), initial=0))
-        self._make_room(
-            (text, sum(self.column_widths[a:b])) for (text, _), (a, b) in zip(spans, edges, strict=True)
-        )
+        style = self.styles["shared heading"]
+        column = 0
+        rooms = []
         for text, width in spans:
+            rooms.append((text, sum(self.column_widths[column : column + width])))
             if width > 1:
                 self.sheet.merge_range(self.row, column, self.row, column + width - 1, "", style)
             self._text(column, text, style)
             column += width
+        self._make_room(rooms)
         self.skip()
 
     def note(self, text: str) -> None:
@@ -150,11 +151,11 @@ class Sheet:
         self.sheet.ignore_errors({"number_stored_as_text": "A1:XFD1048576"})
 
     def body(self, rows: Iterable[Sequence[str | float | None]], styles: Sequence[str]) -> None:
-        formats, number = [self.styles[name] for name in styles], self.sheet.write_number
+        formats = [self.styles[name] for name in styles]
         for values in rows:
             for column, value in enumerate(values):
                 if isinstance(value, int | float):
-                    number(self.row, column, value, formats[column])
+                    self.sheet.write_number(self.row, column, value, formats[column])
                 elif value is not None:
                     self._text(column, value, formats[column])
             self.skip()
@@ -162,7 +163,7 @@ class Sheet:
     def _make_room(self, texts: Iterable[tuple[str, int]]) -> None:
         """Not every spreadsheet makes a row tall enough for wrapped text. Each comes with its width."""
         lines = max(len(textwrap.wrap(text, width - 3)) for text, width in texts)
-        self.sheet.set_row(self.row, min(15 * max(lines, 1) + 4, 409))
+        self.sheet.set_row(self.row, min(_LINE_HEIGHT * max(lines, 1) + 4, _TALLEST_ROW))
 
     def _text(self, column: int, text: str, style: Any) -> None:
         if len(text) > _LONGEST_TEXT:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby, islice, pairwise, zip_longest
+from itertools import islice, pairwise, zip_longest
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -227,12 +227,21 @@ def _headings(sheet: Sheet, grid: Grid) -> None:
 
     A page break may fall anywhere in a sheet of several pages across. There each figure has all its headings.
     """
-    depth, stubs = max(len(column.headings) for column in grid.columns), len(grid.stubs)
-    padded = [(*each.headings[:-1], *[""] * (depth - len(each.headings))) for each in grid.columns]
-    figures = [() if sheet.fits_across else each.headings for each in grid.columns]
+    depth = max(len(column.headings) for column in grid.columns)
+    stubs = len(grid.stubs)
     for row in range(depth - 1):
-        runs = groupby((own[: row + 1], figure) for own, figure in zip(padded, figures, strict=True))
-        sheet.spans([("", stubs), *((shared[-1], len(list(run))) for (shared, _), run in runs)])
+        spans = [("", stubs)]
+        previous = None
+        for column in grid.columns:
+            shared = column.headings[:-1]
+            text = shared[row] if row < len(shared) else ""
+            span = shared[: row + 1] if sheet.fits_across else column.headings
+            if span == previous:
+                spans[-1] = (text, spans[-1][1] + 1)
+            else:
+                spans.append((text, 1))
+            previous = span
+        sheet.spans(spans)
     sheet.cells([each.headings[0].capitalize() for each in grid.stubs], "left heading")
     sheet.line([each.part or each.headings[-1] for each in grid.columns], "heading", start=stubs)
 

@@ -59,8 +59,8 @@ class Replicates:
 
     def sums(self, run: int, name: str) -> Counts:
         """As `level_sums`, at the sum's lowest level."""
-        path, ids, pipeline, depth = _sum_file(run_folder(self.folder, run), self.release, name)
-        return read_sums(self._checked(path), ids, pipeline, depth)[name]
+        file = _SumFile.of(run_folder(self.folder, run), self.release, name)
+        return read_sums(self._checked(file.path), file.ids, file.pipeline, file.depth)[name]
 
     def totals(self, run: int) -> tuple[Ints, Floats]:
         """Each smallest area's total and its unbiased estimate. Run 0 is the release."""
@@ -99,19 +99,16 @@ def read_index(folder: Path, release: Release) -> dict[str, Any]:
 
 def write_index(folder: Path, release: Release, runs: int, known: dict[str, str]) -> None:
     """With no runs, the folder is begun but not finished. Hashes that are `known` are not taken again."""
-    names = [
-        f"{run_folder(folder, run).name}/{name}"
-        for run in range(1, runs + 1)
-        for name in list_files(run_folder(folder, run))
-    ]
+    names = [TOTALS] if runs else []
+    for run in range(1, runs + 1):
+        own = run_folder(folder, run)
+        names += [f"{own.name}/{name}" for name in list_files(own)]
     index = {
         "format_version": FORMAT_VERSION,
         "private": release.private,
         "release_sha256": release.identity,
         "runs": runs,
-        "files": {
-            name: known.get(name) or hash_file(folder / name) for name in [TOTALS] * bool(runs) + names
-        },
+        "files": {name: known.get(name) or hash_file(folder / name) for name in names},
     }
     with replacing(folder / NAME) as path:
         path.write_text(json.dumps(index, indent=1) + "\n", encoding="utf-8")
@@ -125,8 +122,8 @@ def run_folder(folder: Path, run: int) -> Path:
 def write_tables(folder: Path, release: Release, counts: Counts, sums: Mapping[str, Counts]) -> None:
     """`counts` are sorted, with areas as rows of the geography."""
     for name, own in sums.items():
-        path, ids, pipeline, _ = _sum_file(folder, release, name)
-        write_sums(path, ids, pipeline, {name: own})
+        file = _SumFile.of(folder, release, name)
+        write_sums(file.path, file.ids, file.pipeline, {name: own})
     for batch in release.batched.batches[-1]:
         path, ids = _part(folder, batch), release.batched.areas(batch).ids
         path.parent.mkdir(exist_ok=True)
@@ -142,16 +139,19 @@ def _part(folder: Path, batch: Batch) -> Path:
     return folder / "counts.parquet" / f"part-{batch.number:06}.parquet"
 
 
-def _sum_file(folder: Path, release: Release, name: str) -> tuple[Path, pa.Array, Pipeline, int]:
-    """The path of a sum's file, its areas, the pipeline with no other sum, and the depth of its level."""
-    sums = release.pipeline.sums or {}
-    depth, alone = (
-        sums[name].depth(release.pipeline.levels),
-        release.pipeline.model_copy(update={"sums": {name: sums[name]}}),
-    )
-    return (
-        folder / f"sum-{list(sums).index(name) + 1}.parquet",
-        release.geography.official(depth)[0],
-        alone,
-        depth,
-    )
+@dataclass(frozen=True)
+class _SumFile:
+    """One sum of one run, in the areas `ids` of its lowest level. `pipeline` declares no other sum."""
+
+    path: Path
+    ids: pa.Array
+    pipeline: Pipeline
+    depth: int
+
+    @staticmethod
+    def of(folder: Path, release: Release, name: str) -> "_SumFile":
+        sums = release.pipeline.sums
+        depth = sums[name].depth(release.pipeline.levels)
+        ids, _ = release.geography.official(depth)
+        alone = release.pipeline.model_copy(update={"sums": {name: sums[name]}})
+        return _SumFile(folder / f"sum-{list(sums).index(name) + 1}.parquet", ids, alone, depth)
