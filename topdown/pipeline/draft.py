@@ -16,10 +16,11 @@ from topdown.pipeline.privacy import LevelSplit, Privacy
 from topdown.pipeline.sources import GeographySource, Input, Joined
 from topdown.pipeline.statistics import MediansSection, Statistic, Sum
 from topdown.pipeline.tables import Table, Target, Text
+from topdown.postprocess.estimators import ESTIMATORS
 
 
 class Postprocess(Section):
-    estimator: Literal["full", "classic", "bayes"] = "full"
+    estimator: Literal[*ESTIMATORS] = "full"  # type: ignore[valid-type]
     solver: Literal["native", "cvxpy"] = "native"
 
 
