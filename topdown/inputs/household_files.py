@@ -201,31 +201,15 @@ class Join:
         )
 
     def no_household(self, person: int) -> UserError:
-        return self.persons.error(person, f"is not a household of {self.households.name}{self._chosen}")
+        return self.persons.error(person, f"is not a household of {self.households.name}{self.chosen}")
 
     def no_member(self, household: int) -> UserError:
-        hint = self._chosen or f". Leave out empty homes with {self.households.table.section}.where"
+        hint = self.chosen or f". Leave out empty homes with {self.households.table.section}.where"
         return self.households.error(household, f"has no member in {self.persons.name}{hint}")
 
-    def repeated(self, household: int, first: int) -> UserError:
-        return self.households.error(household, f"is repeated from {self.households.place(first)}")
-
-    def no_head(self, household: int) -> UserError:
-        return self.households.error(household, f"has no head in {self.persons.name}{self._chosen}")
-
-    def two_heads(self, first: int, second: int) -> UserError:
-        return self.persons.error(
-            second, f"has a second head here; the first is at {self.persons.place(first)}"
-        )
-
-    def no_area(self) -> UserError:
-        assert self.pipeline.input
-        columns = ", ".join(map(repr, self.pipeline.input.area_columns))
-        return UserError(f"input.area: neither {self.persons.name} nor {self.households.name} has {columns}")
-
     @property
-    def _chosen(self) -> str:
-        """A row may be absent only because `where` leaves it out."""
+    def chosen(self) -> str:
+        """Words for a message about an absent row, which `where` may have left out."""
         keys = [
             f"{each.section}.where" for each in (self.households.table, self.persons.table) if each.file.where
         ]

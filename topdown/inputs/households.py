@@ -67,7 +67,7 @@ class _Matches:
         seen_before = own <= np.maximum.accumulate(np.append(-1, own[:-1]))
         if (repeat := _earliest(households, seen_before)) is not None:
             rows = households["row"][own == own[repeat]].tolist()
-            raise join.repeated(rows[1], rows[0])
+            raise join.households.error(rows[1], f"is repeated from {join.households.place(rows[0])}")
         if (stray := _earliest(persons, homes >= len(households))) is not None:
             raise join.no_household(int(persons["row"][stray]))
         matches = _Matches(join, households, persons, homes)
@@ -113,24 +113,31 @@ class _Matches:
         found = np.bincount(self.homes[heads], minlength=len(self.households))
         if (home := _earliest(self.households, found != 1)) is not None:
             rows = sorted(self.persons["row"][heads[self.homes[heads] == home]].tolist())
-            raise self.join.two_heads(*rows[:2]) if rows else self.join.no_head(self._row(home))
+            file = self.join.persons
+            if rows:
+                raise file.error(rows[1], f"has a second head here; the first is at {file.place(rows[0])}")
+            raise self.join.households.error(self._row(home), f"has no head in {file.name}{self.join.chosen}")
         ordered = np.empty_like(heads)
         ordered[self.homes[heads]] = heads
         return ordered
 
     def _areas(self) -> Ints:
         """Each household's area, from its own row or else from its members'. All of them must agree."""
+        join = self.join
         areas, own = self.households["area"], self.persons["area"]
         if (unknown := areas == NO_AREA).any():
             of_members = np.full(len(areas), NO_AREA, np.int32)
             of_members[self.homes[::-1]] = own[::-1]
             areas = np.where(unknown, of_members, areas)
         if (areas == NO_AREA).any():
-            raise self.join.no_area()
-        if (apart := _earliest(self.persons, (own != NO_AREA) & (own != areas[self.homes]))) is not None:
-            raise self.join.persons.error(
-                int(self.persons["row"][apart]), "is in another area than the rest of that household"
+            assert join.pipeline.input
+            columns = ", ".join(map(repr, join.pipeline.input.area_columns))
+            raise UserError(
+                f"input.area: neither {join.persons.name} nor {join.households.name} has {columns}"
             )
+        if (apart := _earliest(self.persons, (own != NO_AREA) & (own != areas[self.homes]))) is not None:
+            row = int(self.persons["row"][apart])
+            raise join.persons.error(row, "is in another area than the rest of that household")
         return areas
 
     def _derived_cells(self) -> Ints:
