@@ -532,7 +532,7 @@ class Bayes:
     relative_work = 1.0
 
     def fit(self, batch: Fitting) -> Counts:
-        evidence, rows = batch.evidence(), batch.splitter.rows
+        evidence, rows = batch.evidence(), batch.rows
         # Any invariant fixes the totals, which are all that the prior speaks of.
         if isinstance(batch.known, Observed) and batch.parents and not batch.has_invariants:
             is_open = rows.open_atoms(batch.bounds)

@@ -7,7 +7,6 @@ manifest counts how often one was taken, and `explain` says what that means for 
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 import numpy as np
 
@@ -24,7 +23,7 @@ from topdown.postprocess.fit import native
 from topdown.postprocess.fit.evidence import Evidence
 from topdown.postprocess.implications import Implication, move_to_twins, obey, swap_for_needs
 from topdown.postprocess.round import repair
-from topdown.postprocess.round.rounding import FittedFamily, number_chain, round_table, round_tables
+from topdown.postprocess.round.rounding import FittedFamily, round_table, round_tables
 
 _SLACK = 0.01
 """How far a fitted total may move while the cells are fitted, which absorbs the solver's tolerance."""
@@ -35,32 +34,57 @@ _CVXPY_COUNTS = 5_000
 
 
 @dataclass(frozen=True, eq=False)
-class Splitter:
-    """The settings of one level. `events` counts the families that needed more than the usual path."""
+class Fitting:
+    """One batch in the downward pass, as an estimator is given it. Its cells are those of the core."""
 
+    areas: Areas
+    known: Observed | Merged
+    """The smallest areas' own measurements, or the others' estimates from their subtrees."""
+    bounds: Bounds
+    parents: Counts | None
+    """The tables of the areas' parents, numbered as `areas.families`. The top level has none."""
+    size_hints: Floats
+    """`(areas,)`: the public column `geography.size`, or 0 where there is none."""
+    has_invariants: bool
+    """Whether the level has any of its own."""
+    lowest_ruled: int
+    """The depth of the lowest level that has a rule."""
     symmetry: Symmetry
     rows: Rows
     chain: Ints
+    """From `number_chain`."""
     implications: tuple[Implication, ...]
-    solver: str
     twins: Sequence[Ints]
+    solver: str
     events: Counter[str] = field(default_factory=Counter)
+    """The families that needed more than the usual path."""
 
-    def split(self, evidence: Evidence, bounds: Bounds, families: Ints, parents: Counts | None) -> Counts:
-        """The tables of a batch of areas. Area `i` is a child of area `families[i]` of `parents`.
+    def evidence(self) -> Evidence:
+        """All that was measured in each area's subtree."""
+        if isinstance(self.known, Observed):
+            return Evidence.measured(self.symmetry, self.known)
+        return Evidence.estimated(self.symmetry, self.known.mean, self.known.precision)
 
-        At the top level there are no parents, and each area is a family of its own.
-        """
+    def fit(self, evidence: Evidence) -> Counts:
+        """The whole-number tables nearest to the evidence that add up to the parents and meet the rules."""
+        counts = self._split(evidence, self._provided(evidence, self.parents) if self.parents else None)
+        if self.areas.batch.children:
+            return counts
+        return move_to_twins(counts, len(self.areas), self.implications, self.twins)
+
+    def _split(self, evidence: Evidence, parents: Counts | None) -> Counts:
         tables, fitted, pending = {}, [], []
-        everything = np.flatnonzero(self.rows.allowed)
-        for children, constraints in each_family(self.rows, bounds, families, parents, everything):
+        allowed = np.flatnonzero(self.rows.allowed)
+        for children, constraints in each_family(
+            self.rows, self.bounds, self.areas.families, parents, allowed
+        ):
             region, cells = constraints.region, constraints.cells
             if parents and region.open.shape[1] == 1:
                 tables[children.start] = _as_counts(region.parent[:, None], children.start, cells)
             else:
                 fitted.append(FittedFamily(self._fit_family(evidence, children, constraints), region, cells))
                 pending.append((children.start, constraints))
-        stacked = [None] * len(fitted) if self.rows.crossing else round_tables(fitted, self._numbered_chain)
+        stacked = [None] * len(fitted) if self.rows.crossing else round_tables(fitted, self.chain)
         for (first, constraints), (table, _, cells), rounded in zip(pending, fitted, stacked, strict=True):
             rounded = self._round(table, constraints, rounded)
             if self.implications:
@@ -68,28 +92,23 @@ class Splitter:
             tables[first] = _as_counts(rounded, first, cells)
         return Counts.join([tables[first] for first in sorted(tables)])
 
-    def provide(
-        self, evidence: Evidence, bounds: Bounds, families: Ints, parents: Counts, lineages: Ints
-    ) -> Counts:
+    def _provided(self, evidence: Evidence, parents: Counts) -> Counts:
         """The parents, each with a record of `then_some` for every child that would have to give up several.
 
-        That is for a rule with no twins, whose exact counts lie above the parents: `lineages` says where.
+        That is for a rule with no twins, whose exact counts lie above the parents.
         """
         for rule, twin in zip(self.implications, self.twins, strict=True):
             has_twins = (twin[rule.if_any & ~rule.then_some & self.rows.allowed] >= 0).all()
+            lineages = self.areas.lineages(self.lowest_ruled)
             if has_twins or len(set(lineages)) == len(lineages):
                 continue
             unruled = replace(self, implications=(), twins=(), events=Counter())
-            children = unruled.split(evidence, bounds, families, parents)
+            children = unruled._split(evidence, parents)
             ruled = rule.if_any[children.cells]
-            held = np.bincount(children.areas[ruled], children.counts[ruled], len(families))
-            needs = np.bincount(families[held > 1], minlength=len(lineages))
+            held = np.bincount(children.areas[ruled], children.counts[ruled], len(self.areas))
+            needs = np.bincount(self.areas.families[held > 1], minlength=len(lineages))
             parents = swap_for_needs(parents, needs, lineages, rule)
         return parents
-
-    @cached_property
-    def _numbered_chain(self) -> Ints:
-        return number_chain(self.chain)
 
     def _fit_family(self, evidence: Evidence, children: slice, constraints: Constraints) -> Floats:
         region = constraints.region
@@ -129,7 +148,7 @@ class Splitter:
         region = constraints.region
         for _ in range(_TIGHTENINGS):
             if rounded is None:
-                rounded = round_table(table, region, self._numbered_chain.take(constraints.cells, axis=1))
+                rounded = round_table(table, region, self.chain.take(constraints.cells, axis=1))
             if rounded is None:
                 break
             if (tighter := constraints.tighten(region, rounded)) is None:
@@ -144,7 +163,7 @@ class Splitter:
         That is the usual path for rules that cross, and the way out for all others.
         """
         region = constraints.region.without_rows()
-        rounded = round_table(table, region, self._numbered_chain.take(constraints.cells, axis=1))
+        rounded = round_table(table, region, self.chain.take(constraints.cells, axis=1))
         if rounded is None:
             rounded = repair.round_in_turn(table, region.parent)
         if len(region.parent):
@@ -156,42 +175,6 @@ class Splitter:
         if counts is None:
             raise CheckError("HiGHS found no table for an area of the top level; the measurements are kept")
         return repair.with_atoms(rounded, counts, constraints)
-
-
-@dataclass(frozen=True, eq=False)
-class Fitting:
-    """One batch in the downward pass, as an estimator is given it. Its cells are those of the core."""
-
-    splitter: Splitter
-    areas: Areas
-    known: Observed | Merged
-    """The smallest areas' own measurements, or the others' estimates from their subtrees."""
-    bounds: Bounds
-    parents: Counts | None
-    """The tables of the areas' parents, numbered as `areas.families`. The top level has none."""
-    size_hints: Floats
-    """`(areas,)`: the public column `geography.size`, or 0 where there is none."""
-    has_invariants: bool
-    """Whether the level has any of its own."""
-    lowest_ruled: int
-    """The depth of the lowest level that has a rule."""
-
-    def evidence(self) -> Evidence:
-        """All that was measured in each area's subtree."""
-        if isinstance(self.known, Observed):
-            return Evidence.measured(self.splitter.symmetry, self.known)
-        return Evidence.estimated(self.splitter.symmetry, self.known.mean, self.known.precision)
-
-    def fit(self, evidence: Evidence) -> Counts:
-        """The whole-number tables nearest to the evidence that add up to the parents and meet the rules."""
-        splitter, areas, parents = self.splitter, self.areas, self.parents
-        if parents and splitter.implications:
-            lineages = areas.lineages(self.lowest_ruled)
-            parents = splitter.provide(evidence, self.bounds, areas.families, parents, lineages)
-        counts = splitter.split(evidence, self.bounds, areas.families, parents)
-        if areas.batch.children:
-            return counts
-        return move_to_twins(counts, len(areas), splitter.implications, splitter.twins)
 
 
 def _as_counts(table: Ints, first: int, cells: Ints) -> Counts:

@@ -68,7 +68,7 @@ class Symmetry:
         return len(self.parts), len(self.examples), len(self.examples)
 
     @cached_property
-    def _differences(self) -> Floats:
+    def differences(self) -> Floats:
         """The Möbius function of the parts."""
         return np.linalg.inv(self.within).round()
 
@@ -89,7 +89,7 @@ class Symmetry:
 
     def coefficients(self, operators: Floats) -> Floats:
         flat = operators.reshape(*operators.shape[:-2], -1)
-        return np.asarray((self._differences @ flat).reshape(operators.shape) / self.scale)
+        return np.asarray((self.differences @ flat).reshape(operators.shape) / self.scale)
 
     def apply(self, operators: Floats, tables: Floats) -> Floats:
         """Each area's operator times its table, `(areas, cells)`. One operator may serve all areas."""

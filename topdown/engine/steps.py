@@ -22,7 +22,7 @@ from topdown.pipeline.design import Design, decides
 from topdown.pipeline.rules import Facts, split_columns
 from topdown.postprocess.deal.dealer import Dealer, Dealing
 from topdown.postprocess.deal.records import Bounded
-from topdown.postprocess.downward import Fitting, Splitter
+from topdown.postprocess.downward import Fitting
 from topdown.postprocess.estimate.crossing import Crossing, answers_of, crossed_as, raked
 from topdown.postprocess.estimate.observed import Observed
 from topdown.postprocess.estimate.upward import Estimate, Merged, Smallest, merge_upper
@@ -30,6 +30,7 @@ from topdown.postprocess.estimators import ESTIMATORS, Estimator
 from topdown.postprocess.groups import sum_rows
 from topdown.postprocess.pooling import Pooled, pool
 from topdown.postprocess.round.repair import without_table
+from topdown.postprocess.round.rounding import number_chain
 
 
 @dataclass(frozen=True, eq=False)
@@ -231,7 +232,6 @@ def split(
     depth, size = areas.batch.depth, design.pipeline.geography.size
     parents = above.between(areas.parents[0], areas.parents[-1] + 1) if above else None
     fitting = Fitting(
-        splitter=_splitter(design, depth),
         areas=areas,
         known=known.core,
         bounds=bounds,
@@ -239,27 +239,22 @@ def split(
         size_hints=areas.column(size) if size else np.zeros(len(areas)),
         has_invariants=bool(design.rules.invariants[depth]),
         lowest_ruled=max((level for level, rules in enumerate(design.rules.levels) if rules), default=0),
+        symmetry=design.symmetry,
+        rows=design.rows[depth],
+        chain=number_chain(design.chains[depth]),
+        implications=design.implications,
+        twins=design.twins,
+        solver=design.pipeline.postprocess.solver,
     )
     counts = _estimator(design).fit(fitting)
     if known.queries:
         dealing = Dealing(_dealer(design, depth), areas, known.queries, bounds, counts, parents)
         counts = _estimator(design).deal(dealing)
-    return counts, fitting.splitter.events
+    return counts, fitting.events
 
 
 def _estimator(design: Design) -> Estimator:
     return ESTIMATORS[design.pipeline.postprocess.estimator]
-
-
-def _splitter(design: Design, depth: int) -> Splitter:
-    return Splitter(
-        symmetry=design.symmetry,
-        rows=design.rows[depth],
-        chain=design.chains[depth],
-        implications=design.implications,
-        solver=design.pipeline.postprocess.solver,
-        twins=design.twins,
-    )
 
 
 @lru_cache(maxsize=16)

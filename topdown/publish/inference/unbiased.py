@@ -13,13 +13,13 @@ from tempfile import TemporaryDirectory
 import numpy as np
 from scipy.sparse import csr_array
 
-from topdown.common.arrays import Floats, Ints
+from topdown.common.arrays import Bools, Floats, Ints
 from topdown.common.margins import Margin
 from topdown.common.schedule import progress
 from topdown.common.scratch import Scratch
 from topdown.engine.costs import check_disk
 from topdown.engine.driver import Measured, thread_pools
-from topdown.engine.observing import allowed_classes, observe, observe_invariants, smallest
+from topdown.engine.observing import observe, observe_invariants, smallest
 from topdown.geography.batches import Areas, Batch, BatchedGeography
 from topdown.pipeline.design import Design
 from topdown.pipeline.moments import unbiased_counts
@@ -32,113 +32,6 @@ from topdown.publish.groups import Groups
 from topdown.publish.inference.direct import Direct
 from topdown.publish.inference.strata import Tree
 from topdown.publish.inference.variances import Entries, add_variances, noise_variances, settled
-
-
-@dataclass(frozen=True, eq=False)
-class _GroupTerms:
-    """Estimated `tables`, `(rows, cells)`. Row `i` adds to `groups[i]`, and is a sum of alike areas of
-    the batch `areas`, one of which is `examples[i]`."""
-
-    areas: Areas
-    examples: Ints
-    groups: Ints
-    tables: Floats
-
-
-@dataclass(frozen=True, eq=False)
-class _JointPasses:
-    """`holders` is `(areas at depth, groups)`. `scratch` keeps the upper levels between the passes."""
-
-    design: Design
-    batched: BatchedGeography
-    measured: Measured
-    depth: int
-    holders: csr_array
-    scratch: Scratch
-    advance: Callable[[], object] = lambda: None
-
-    def __iter__(self) -> Iterator[_GroupTerms]:
-        for batch in self.batched.batches[0]:
-            if batch.children:
-                self._upward(batch)
-            yield from self._downward(batch, None)
-
-    def _upward(self, batch: Batch) -> Estimate:
-        """The estimates of the batch's areas from their subtrees, summed by parent."""
-        areas = self.batched.areas(batch)
-        symmetry = self.design.symmetry
-        if batch.children:
-            sums = [self._upward(child) for child in self._children(batch)]
-            below = Estimate(*map(np.concatenate, zip(*sums, strict=True)))
-            own = merge(symmetry, below, *self._observed(areas))[0]
-            if batch.depth <= self.depth:
-                self.scratch.save(batch.key, own)
-            summed = own.into(areas.families, areas.family_count)
-        else:
-            summed = self._smallest(areas).into(areas.families, areas.family_count)
-        self.advance()
-        return summed
-
-    def _downward(self, batch: Batch, above: Floats | None) -> Iterator[_GroupTerms]:
-        """`above` is the final estimate of the parent batch."""
-        areas = self.batched.areas(batch)
-        symmetry = self.design.symmetry
-        parents = None if above is None else above[areas.parents[0] : areas.parents[-1] + 1]
-        if not batch.children:
-            yield from self._downward_smallest(areas, parents)
-            return
-        own = Estimate(*self.scratch.load(batch.key))
-        pulls = _pulls(symmetry, own.into(areas.families, areas.family_count), parents)
-        tables = _corrected(symmetry, own, pulls, areas.families)
-        if batch.depth == self.depth:
-            rows, groups = self.holders[batch.start : batch.stop].nonzero()
-            yield _GroupTerms(areas, rows, groups, tables[rows])
-        else:
-            for child in self._children(batch):
-                yield from self._downward(child, tables)
-
-    def _downward_smallest(self, areas: Areas, parents: Floats | None) -> Iterator[_GroupTerms]:
-        rows, groups = self.holders[areas.batch.start : areas.batch.stop].nonzero()
-        if len(rows):
-            symmetry = self.design.symmetry
-            known = self._smallest(areas)
-            pulls = _pulls(symmetry, known.into(areas.families, areas.family_count), parents)
-            # Only siblings share a correction, so only they are pooled.
-            for pairs, own in known.pools(rows, groups * np.int64(areas.family_count) + areas.families[rows]):
-                tables = _corrected(symmetry, own, pulls, areas.families[rows[pairs]])
-                yield _GroupTerms(areas, rows[pairs], groups[pairs], tables)
-        self.advance()
-
-    def _smallest(self, areas: Areas) -> Smallest:
-        own = observe(self.design, areas, self.measured.answers(areas.batch))
-        return smallest(self.design, self.measured.facts(areas), own)
-
-    def _children(self, batch: Batch) -> list[Batch]:
-        return [self.batched.batches[batch.depth + 1][number] for number in batch.children]
-
-    def _observed(self, areas: Areas) -> tuple[Observed, Observed]:
-        own = observe(self.design, areas, self.measured.answers(areas.batch))
-        return own, observe_invariants(self.design, self.measured.facts(areas))
-
-
-def _pulls(symmetry: Symmetry, sums: Estimate, parents: Floats | None) -> list[Floats]:
-    """What each child's covariance, and then its unknown directions, multiply to give its correction."""
-    if parents is None:
-        return []
-    gap = parents - sums.mean
-    unknown = span(sums.unknown)
-    pull = symmetry.apply(inverse_on(sums.covariance, span(sums.free) - unknown), gap)
-    if not unknown.any():
-        return [pull]
-    left = gap - symmetry.apply(sums.covariance, pull)
-    return [pull, symmetry.apply(inverse_on(sums.unknown, unknown), left)]
-
-
-def _corrected(symmetry: Symmetry, own: Estimate, pulls: list[Floats], families: Ints) -> Floats:
-    tables = own.mean
-    for operators, pull in zip((own.covariance, own.unknown), pulls, strict=False):
-        tables = tables + symmetry.apply(operators, pull[families])
-    return tables
 
 
 @dataclass(frozen=True, eq=False)
@@ -199,6 +92,8 @@ def smallest_totals(
 
 @dataclass(frozen=True, eq=False)
 class _Estimating:
+    """`scratch` keeps the upper levels between the passes."""
+
     design: Design
     batched: BatchedGeography
     measured: Measured
@@ -209,22 +104,94 @@ class _Estimating:
         """Add the groups' estimates, and their excess variance, to arrays `(groups, entries)`."""
         design, batched, geography = self.design, self.batched, self.batched.geography
         if design.dealt:
-            terms = Direct.of(design, geography, margin).estimates(
+            for rows, tables in Direct.of(design, geography, margin).estimates(
                 batched, self.measured, groups.members, noise_variances(design), self.scratch, self.advance
-            )
-            for rows, tables in terms:
+            ):
                 _add(estimates, rows, tables)
             return
         lowest = len(batched.batches) - 1, groups.members.T.tocsr()
         depth, holders = groups.coarsest(geography) if excess is None else lowest
         sums = tally(np.arange(len(margin.index)), margin.index, len(margin.index), margin.size)
-        for pooled in _JointPasses(
-            design, batched, self.measured, depth, holders, self.scratch, self.advance
-        ):
-            tables = pooled.tables @ sums
-            _add(estimates, pooled.groups, tables)
-            if excess is not None:
-                _add(excess, pooled.groups, _excess(design, pooled, tables, sums))
+        for top in batched.batches[0]:
+            if top.children:
+                self._upward(top, depth)
+            for rows, tables, allowed in self._downward(top, None, depth, holders):
+                entries = tables @ sums
+                _add(estimates, rows, entries)
+                if excess is not None and allowed is not None:
+                    _add(excess, rows, _excess(design, allowed, entries, sums))
+
+    def _upward(self, batch: Batch, depth: int) -> Estimate:
+        """The estimates of the batch's areas from their subtrees, summed by parent."""
+        areas = self.batched.areas(batch)
+        known: Estimate | Smallest
+        if batch.children:
+            sums = [self._upward(child, depth) for child in self._children(batch)]
+            below = Estimate(*map(np.concatenate, zip(*sums, strict=True)))
+            exact = observe_invariants(self.design, self.measured.facts(areas))
+            known = merge(self.design.symmetry, below, self._observed(areas), exact)[0]
+            if batch.depth <= depth:
+                self.scratch.save(batch.key, known)
+        else:
+            known = smallest(self.design, self.measured.facts(areas), self._observed(areas))
+        self.advance()
+        return known.into(areas.families, areas.family_count)
+
+    def _downward(
+        self, batch: Batch, above: Floats | None, depth: int, holders: csr_array
+    ) -> Iterator[tuple[Ints, Floats, Bools | None]]:
+        """Some groups, a table to add to each, and the classes that it may hold if it is of smallest areas.
+
+        `above` is the final estimate of the parent batch. `holders` is `(areas at depth, groups)`.
+        """
+        areas, symmetry = self.batched.areas(batch), self.design.symmetry
+        parents = None if above is None else above[areas.parents[0] : areas.parents[-1] + 1]
+        if batch.children:
+            own = Estimate(*self.scratch.load(batch.key))
+            pulls = _pulls(symmetry, own.into(areas.families, areas.family_count), parents)
+            tables = _corrected(symmetry, own, pulls, areas.families)
+            if batch.depth == depth:
+                rows, groups = holders[batch.start : batch.stop].nonzero()
+                yield groups, tables[rows], None
+            else:
+                for child in self._children(batch):
+                    yield from self._downward(child, tables, depth, holders)
+            return
+        rows, groups = holders[batch.start : batch.stop].nonzero()
+        if len(rows):
+            known = smallest(self.design, self.measured.facts(areas), self._observed(areas))
+            pulls = _pulls(symmetry, known.into(areas.families, areas.family_count), parents)
+            # Only siblings share a correction, so only they are pooled.
+            for pairs, own in known.pools(rows, groups * np.int64(areas.family_count) + areas.families[rows]):
+                tables = _corrected(symmetry, own, pulls, areas.families[rows[pairs]])
+                yield groups[pairs], tables, known.allowed[rows[pairs]]
+        self.advance()
+
+    def _children(self, batch: Batch) -> list[Batch]:
+        return [self.batched.batches[batch.depth + 1][number] for number in batch.children]
+
+    def _observed(self, areas: Areas) -> Observed:
+        return observe(self.design, areas, self.measured.answers(areas.batch))
+
+
+def _pulls(symmetry: Symmetry, sums: Estimate, parents: Floats | None) -> list[Floats]:
+    """What each child's covariance, and then its unknown directions, multiply to give its correction."""
+    if parents is None:
+        return []
+    gap = parents - sums.mean
+    unknown = span(sums.unknown)
+    pull = symmetry.apply(inverse_on(sums.covariance, span(sums.free) - unknown), gap)
+    if not unknown.any():
+        return [pull]
+    left = gap - symmetry.apply(sums.covariance, pull)
+    return [pull, symmetry.apply(inverse_on(sums.unknown, unknown), left)]
+
+
+def _corrected(symmetry: Symmetry, own: Estimate, pulls: list[Floats], families: Ints) -> Floats:
+    tables = own.mean
+    for operators, pull in zip((own.covariance, own.unknown), pulls, strict=False):
+        tables = tables + symmetry.apply(operators, pull[families])
+    return tables
 
 
 def _variances(
@@ -248,7 +215,7 @@ def _variances(
     return variances, entries.representatives[0]
 
 
-def _excess(design: Design, pooled: _GroupTerms, tables: Floats, sums: csr_array) -> Floats:
+def _excess(design: Design, allowed: Bools, tables: Floats, sums: csr_array) -> Floats:
     """An unbiased estimate of how far the variances are from those of evenly spread respondents.
 
     Among n respondents, randomised response gives an entry with a share f of the allowed cells and a
@@ -256,7 +223,7 @@ def _excess(design: Design, pooled: _GroupTerms, tables: Floats, sums: csr_array
     """
     response = design.budget.response
     assert response is not None
-    allowed = allowed_classes(design, pooled.areas)[pooled.examples][:, design.symmetry.classes]
+    allowed = allowed[:, design.symmetry.classes]
     shares = allowed @ sums / np.maximum(allowed.sum(axis=1, keepdims=True), 1)
     surplus = tables - tables.sum(axis=1, keepdims=True) * shares
     inverse_lift = unbiased_counts(response, np.ones((1, 1), np.int64), np.zeros(1, np.int64))

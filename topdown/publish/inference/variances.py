@@ -4,7 +4,7 @@ The estimate uses every measurement, the invariants and the known zeros. Where t
 quantity, its variance is infinite. Where records are dealt, it is the variance of the `direct` estimate.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
@@ -89,7 +89,7 @@ def _weights(symmetry: Symmetry, cells: Ints) -> csr_array:
         held = np.bincount(keys * len(used) + classes, minlength=(keys.max() + 1) * len(used))
         agreeing = held.reshape(-1, len(used)).astype(np.float64)
         pairs[t] = agreeing.T @ agreeing / symmetry.scale[t][np.ix_(used, used)]
-    weights = np.linalg.inv(symmetry.within).round().T @ pairs.reshape(parts, -1)
+    weights = symmetry.differences.T @ pairs.reshape(parts, -1)
     part, pair = np.nonzero(abs(weights) > 1e-13 * pairs.max())
     columns = (used[:, None] * size + used).ravel()
     return csr_array((weights[part, pair], (part, columns[pair])), shape=(parts, size * size))
@@ -114,36 +114,31 @@ class Variances:
     def __init__(
         self, design: Design, geography: Geography, names: Sequence[str], margins: Sequence[Margin]
     ) -> None:
-        self._design, self._geography = design, geography
-        self._method = (_Separately if design.dealt else _Jointly)(design, geography, names, margins)
+        self._design = design
+        self._mean: Callable[[Floats], dict[str, list[Floats]]]
+        if design.dealt:
+            directs = [Direct.of(design, geography, margin) for margin in margins]
+            self._mean = partial(
+                _direct_means, directs, {name: Groups.named(geography, name) for name in names}
+            )
+        else:
+            self._mean = _Jointly(design, geography, names, margins).mean
 
     def mean(self, noise: Floats | None = None) -> dict[str, list[Floats]]:
         """For each name and margin, the variance of each entry, on average over the areas: `(entries,)`."""
-        return self._method.mean(noise_variances(self._design) if noise is None else noise)
-
-    def count(self, name: str) -> int:
-        """The number of official areas in a level or an overlay."""
-        return self._method.counts[name]
+        return self._mean(noise_variances(self._design) if noise is None else noise)
 
 
-class _Separately:
-    """Each margin from the queries that contain it."""
-
-    def __init__(
-        self, design: Design, geography: Geography, names: Sequence[str], margins: Sequence[Margin]
-    ) -> None:
-        self._margins = [Direct.of(design, geography, margin) for margin in margins]
-        self._members = {name: Groups.named(geography, name).members for name in names}
-        self.counts = {name: members.shape[0] for name, members in self._members.items()}
-
-    def mean(self, noise: Floats) -> dict[str, list[Floats]]:
-        return {
-            name: [
-                each.variances(members, noise).sum(axis=0)[each.representatives] / max(self.counts[name], 1)
-                for each in self._margins
-            ]
-            for name, members in self._members.items()
-        }
+def _direct_means(
+    margins: Sequence[Direct], places: dict[str, Groups], noise: Floats
+) -> dict[str, list[Floats]]:
+    return {
+        name: [
+            each.variances(groups.members, noise).sum(axis=0)[each.representatives] / max(len(groups), 1)
+            for each in margins
+        ]
+        for name, groups in places.items()
+    }
 
 
 class _Jointly:
@@ -161,7 +156,7 @@ class _Jointly:
         self._intersections = {
             name: Intersections.of(self._model.tree, own.members) for name, own in groups.items()
         }
-        self.counts = {
+        self._counts = {
             name: len(groups[name] if name in groups else geography.levels[self._depths[name]])
             for name in names
         }
@@ -178,7 +173,7 @@ class _Jointly:
             for name, total in totals.items():
                 sums[name] += entries.read(total[None], parts)
             del covariances
-        means = {name: settled(each, max(self.counts[name], 1))[0] for name, each in sums.items()}
+        means = {name: settled(each, max(self._counts[name], 1))[0] for name, each in sums.items()}
         return {name: [each[own] for own in entries.representatives] for name, each in means.items()}
 
 
