@@ -185,7 +185,7 @@ class _Level:
     @property
     def _rounds(self) -> float:
         """How many rounds dealing takes. They grow as the noise falls, and at the top for few records."""
-        least = _FEWEST_ROUNDS
+        least: float = _FEWEST_ROUNDS
         if not self.depth:
             affordable = _TOP_RECORD_ROUNDS / (self.records / self.areas)
             least = max(min(affordable, _MOST_TOP_ROUNDS), least)

@@ -38,25 +38,19 @@ _PROVENANCE = ("ties", "measurements_from", RECORDED)
 _log = logging.getLogger("topdown")
 
 
-def with_known_queries(pipeline: Pipeline, out: Path, measurements: PathName | None) -> Pipeline:
-    """The pipeline with the queries that were chosen for a run which it resumes or post-processes again."""
-    if measurements is None and not Workspace(out).begun:
-        return pipeline
-    stored = _stored_pipeline(Path(measurements or out).resolve())
-    return with_earlier_choice(pipeline, restore_pipeline(stored)) if stored else pipeline
+def as_measured_before(pipeline: Pipeline, out: Path, measurements: PathName | None) -> Pipeline:
+    """The pipeline with the queries and the join of a run that it resumes or post-processes again.
 
-
-def with_known_join(pipeline: Pipeline, out: Path, measurements: PathName | None) -> Pipeline:
-    """The pipeline with what its files' headings say or, without them, with what was measured before.
-
-    No noise can be drawn on the second kind, as there is no input to read.
+    The join is what the files' headings say, while they are there. Without them no noise can be drawn.
     """
+    stored = _stored_pipeline(Path(measurements or out).resolve())
+    if stored and (measurements is not None or Workspace(out).begun):
+        pipeline = with_earlier_choice(pipeline, restore_pipeline(stored))
     pipeline = with_headings(pipeline, warn=False)  # A run that needs the files fails when it reads them.
-    source, own = pipeline.input, pipeline.joined
-    stored = _stored_pipeline(Path(measurements or out).resolve()).get("joined")
-    if not stored:
+    if not stored.get("joined"):
         return pipeline
-    joined = Joined.model_validate(stored)
+    source, own = pipeline.input, pipeline.joined
+    joined = Joined.model_validate(stored["joined"])
     if source and not (source.households and source.households.columns is None):
         # A run that began with no noise for a promoted head ends as it began, and its statement says so.
         fits = own is not None and joined == own.model_copy(update={"promoted": None, "promoted_sums": None})

@@ -113,8 +113,7 @@ def open_attempt(
     pipeline: Pipeline, out: Path, seed: int | None, measurements: PathName | None, draw_again: bool
 ) -> Iterator["Attempt"]:
     """Lock the folder `out`, and settle where the measurements will come from."""
-    pipeline = resuming.with_known_queries(pipeline, out, measurements)
-    design = Design.of(resuming.with_known_join(pipeline, out, measurements))
+    design = Design.of(resuming.as_measured_before(pipeline, out, measurements))
     if measurements is not None and seed is not None:
         raise UserError("a seed cannot go with another release's measurements, which are drawn already")
     resuming.refuse_nested(out, design.pipeline)

@@ -1,11 +1,10 @@
 """The earlier releases that a release rests on, however long the chain, and what its ledger is owed."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
 
-from topdown.common.errors import CheckError, UserError
+from topdown.common.errors import UserError
 from topdown.pipeline.design import Design
 from topdown.pipeline.households import household_sources
 from topdown.privacy import ledger
@@ -123,9 +122,10 @@ def _ancestors_of(release: Release) -> list[Statement]:
     if "record" in privacy:
         return stored
     found = []
-    for borrowed, tie in zip(release.design.rules.borrowed, release.manifest["ties"], strict=True):
+    for number, borrowed in enumerate(release.design.rules.borrowed):
+        tie = release.manifest["ties"][number]
         name, identity = borrowed.release.name, tie["manifest_sha256"]
-        if source := _beside(release, name, identity):
+        if source := release.source(number):
             found += _line_of(source, borrowed.release in households)
         elif not stored:  # Format 1 keeps only a source's name, hash and budget.
             found.append({"name": name, "manifest_sha256": identity, "exact": tie["privacy"]})
@@ -134,14 +134,6 @@ def _ancestors_of(release: Release) -> list[Statement]:
     known = {each["manifest_sha256"]: each for each in _distinct(found)}
     amended = [each | known.get(each["manifest_sha256"], {}) | {"name": each["name"]} for each in stored]
     return amended or _distinct(found)
-
-
-def _beside(release: Release, name: str, identity: str) -> Release | None:
-    with suppress(UserError, CheckError):
-        source = Release.open(release.folder.resolve().parent / name)
-        if source.identity == identity:
-            return source
-    return None
 
 
 def _distinct(ancestors: Iterable[Statement]) -> list[Statement]:

@@ -15,16 +15,11 @@ from topdown.pipeline.fields import Where
 from topdown.pipeline.moments import could_report
 from topdown.pipeline.rules import first_broken, split_columns
 from topdown.release.measurements import MeasurementLayout
-from topdown.release.parts import Encoding, Tables, difference, read_counts, write_counts
+from topdown.release.parts import Tables, difference, read_counts, write_counts
 from topdown.release.reader import Release
 
 COUNTS = "counts"
 """The name of the one table that counts have."""
-
-
-def count_encoding(design: Design, areas: Areas, version: int) -> Encoding:
-    layout = MeasurementLayout(design, areas, version)
-    return Encoding(layout.encode, layout.masks)
 
 
 def write_count_tables(path: Path, design: Design, areas: Areas, tables: Tables) -> None:

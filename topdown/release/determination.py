@@ -7,7 +7,6 @@ A manifest with no `determination` is of version 1. Its `classic` guessed whatev
 itself, and its `tied_parts` may claim too much, so they are worked out again if the sources lie beside it.
 """
 
-import os
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
@@ -18,7 +17,6 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from topdown.common.errors import UserError
-from topdown.common.files import hash_file
 from topdown.common.margins import Axis
 from topdown.geography.tree import Geography, members_of
 from topdown.pipeline.crosstabs import Crosstab
@@ -26,7 +24,6 @@ from topdown.pipeline.design import Design
 from topdown.pipeline.determined import NOWHERE, Determined, Guess, Tied
 from topdown.pipeline.table_warnings import refuse_wrong_tables
 from topdown.release.borrowing import Link
-from topdown.release.manifest import NAME
 from topdown.release.reader import Release
 
 _VERSION = 2
@@ -53,11 +50,8 @@ def manifest_entries(parts: TiedParts) -> dict[str, Any]:
 
 def stored_parts(release: Release) -> TiedParts:
     if "determination" not in release.manifest and release.design.rules.borrowed:
-        manifests = release.folder.resolve().parent.glob(f"*/{NAME}")
-        beside = {hash_file(path): path.parent for path in manifests if os.access(path, os.R_OK)}
-        wanted = [tie["manifest_sha256"] for tie in release.manifest["ties"]]
-        if beside.keys() >= set(wanted):
-            sources = [Release.open(beside[identity]) for identity in wanted]
+        sources = [each for k in range(len(release.manifest["ties"])) if (each := release.source(k))]
+        if len(sources) == len(release.manifest["ties"]):
             return tied_parts(release.design, release.geography, sources)
     return list(release.manifest.get("tied_parts", []))
 

@@ -23,7 +23,7 @@ from topdown.geography.batches import Areas
 from topdown.pipeline.design import Design
 from topdown.privacy.proposal import Query
 from topdown.release.manifest import FORMAT_VERSION
-from topdown.release.parts import FITTED_MEDIANS_SINCE, Encoding, Tables
+from topdown.release.parts import FITTED_MEDIANS_SINCE, Encoding, Tables, key_columns, read_part
 
 TOO_FEW, UNDETERMINED = -1, -2
 """What stands for the position of a median that is left null."""
@@ -124,19 +124,14 @@ def _keys(ids: pa.Array, queries: Sequence[Query]) -> pa.Table:
     tables = []
     for query in queries:
         *by, of = query.margin.axes
-        areas, *groups = np.indices((len(ids), *query.margin.shape[:-1])).reshape(1 + len(by), -1)
-        columns = {"area": ids.cast(pa.string()).take(areas), "of": pa.repeat(of.name, len(areas))}
-        for axis, positions in zip(by, groups, strict=True):
-            columns[axis.name] = pa.array(axis.values).take(positions)
-        tables.append(pa.table(columns))
+        table = pa.table(key_columns(ids, by, as_table(np.zeros((len(ids), group_count(query)), np.int64))))
+        tables.append(table.add_column(1, "of", pa.repeat(of.name, len(table))))
     return pa.concat_tables(tables, promote_options="default")
 
 
 def _read(path: Path, keys: pa.Table, others: Sequence[str]) -> pa.Table:
     """The file, which must hold `keys` and then the `others` columns."""
-    with pq.ParquetFile(path) as file:
-        table = file.read(use_threads=False)
-    names = keys.column_names
+    table, names = read_part(path), keys.column_names
     if table.column_names != [*names, *others] or not table.select(names).cast(keys.schema).equals(keys):
         raise CheckError(f"{path} does not give each of its areas one median")
     return table

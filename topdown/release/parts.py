@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from topdown.common.arrays import Counts, Ints
 from topdown.common.errors import CheckError
+from topdown.common.margins import Axis
 from topdown.common.schema import Schema
 from topdown.geography.batches import Batch
 from topdown.privacy.measure import Mask
@@ -104,34 +105,46 @@ def encode_rows(columns: Mapping[str, Any], noisy: bool) -> bytes:
 
 def read_answers(path: Path, areas: int) -> Ints:
     """The answers `(areas, entries)` of a file made by `encode_answers`."""
-    with pq.ParquetFile(path) as file:
-        chunks = file.read(["values"], use_threads=False)["values"].chunks
-    flat = [chunk.flatten().to_numpy() for chunk in chunks]
-    values = flat[0] if len(flat) == 1 else np.concatenate([np.zeros(0, np.int64), *flat])
-    return np.asarray(values.reshape(areas, -1))
+    values = pc.list_flatten(read_part(path, ["values"])["values"])
+    return np.asarray(values.to_numpy().reshape(areas, -1))
 
 
 def write_counts(path: Path, ids: pa.Array, schema: Schema, counts: Counts) -> None:
-    columns = {"area": ids.cast(pa.string()).take(counts.areas)}
-    positions = np.unravel_index(counts.cells, schema.shape) if schema.attributes else ()
-    for axis, position in zip(schema.attributes, positions, strict=True):
-        columns[axis.name] = pa.array(axis.values).take(position)
-    columns["count"] = counts.counts.astype(np.int64)
+    columns = key_columns(ids, schema.attributes, counts) | {"count": counts.counts.astype(np.int64)}
     pq.write_table(pa.table(columns), path, compression="zstd")
 
 
 def read_counts(path: Path, ids: pa.Array, schema: Schema) -> Counts:
     """The rows of a part as they stand, with areas as positions in `ids`."""
-    with pq.ParquetFile(path) as file:
-        table = file.read(use_threads=False)
-    axes = {"area": ids.cast(pa.string()), **{axis.name: pa.array(axis.values) for axis in schema.attributes}}
-    if table.column_names != [*axes, "count"] or not pa.types.is_integer(table["count"].type):
-        raise CheckError(f"{path}: the columns should be {', '.join(axes)} and an integer count")
-    areas, *values = (positions_in(path, table, name, own) for name, own in axes.items())
+    table, names = read_part(path), ["area", *(axis.name for axis in schema.attributes)]
+    if table.column_names != [*names, "count"] or not pa.types.is_integer(table["count"].type):
+        raise CheckError(f"{path}: the columns should be {', '.join(names)} and an integer count")
     if table["count"].null_count:
         raise CheckError(f"{path}: the column count holds a missing or unknown value")
-    cells = np.ravel_multi_index(values, schema.shape) if values else np.zeros(len(areas), np.int64)
-    return Counts(areas, cells, np.array(table["count"], np.int64))
+    return Counts(*read_keys(path, table, ids, schema.attributes), np.array(table["count"], np.int64))
+
+
+def read_part(path: Path, columns: list[str] | None = None) -> pa.Table:
+    with pq.ParquetFile(path) as file:
+        return file.read(columns, use_threads=False)
+
+
+def key_columns(ids: pa.Array, axes: Sequence[Axis], table: Counts) -> dict[str, pa.Array]:
+    """Each row's area, and its entry's value on each axis."""
+    columns = {"area": ids.cast(pa.string()).take(table.areas)}
+    positions = np.unravel_index(table.cells, [len(axis.values) for axis in axes]) if axes else ()
+    for axis, position in zip(axes, positions, strict=True):
+        columns[axis.name] = pa.array(axis.values).take(position)
+    return columns
+
+
+def read_keys(path: Path, rows: pa.Table, ids: pa.Array, axes: Sequence[Axis]) -> tuple[Ints, Ints]:
+    """The areas and entries that `key_columns` wrote."""
+    areas, entries = positions_in(path, rows, "area", ids.cast(pa.string())), np.zeros(len(rows), np.int64)
+    for axis in axes:
+        entries *= len(axis.values)
+        entries += positions_in(path, rows, axis.name, pa.array(axis.values))
+    return areas, entries
 
 
 def positions_in(path: Path, table: pa.Table, column: str, values: pa.Array) -> Ints:

@@ -1,6 +1,7 @@
 """A release, opened for reading. It needs nothing outside its folder."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -72,6 +73,15 @@ class Release:
     @cached_property
     def batched(self) -> BatchedGeography:
         return BatchedGeography(self.geography, self.manifest["batches"], self.design.columns)
+
+    def source(self, number: int, among: Iterable[Path] = ()) -> "Release | None":
+        """The release behind a tie or a borrowed bound. It is sought by its hash, `among` and beside this."""
+        beside, name = self.folder.resolve().parent, self.design.rules.borrowed[number].release.name
+        for folder in *among, beside / name, *sorted(path.parent for path in beside.glob(f"*/{NAME}")):
+            with suppress(OSError):
+                if hash_file(folder / NAME) == self.manifest["ties"][number]["manifest_sha256"]:
+                    return Release.open(folder)
+        return None
 
     def part(self, kind: Kind, batch: Batch) -> Path:
         return self.checked(Parts(self.folder, self.pipeline.levels, self.format_version).path(kind, batch))

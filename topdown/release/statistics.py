@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,9 @@ from topdown.pipeline.model import Pipeline
 from topdown.pipeline.moments import variance_of
 from topdown.pipeline.statistics import sums_at
 from topdown.privacy.proposal import Budget, Draw, Query
-from topdown.release.count_parts import check_counts, count_encoding, read_count_tables, write_count_tables
+from topdown.release.count_parts import check_counts, read_count_tables, write_count_tables
 from topdown.release.manifest import Manifest, public_pipeline
-from topdown.release.measurements import read_measurements
+from topdown.release.measurements import MeasurementLayout, read_measurements
 from topdown.release.median_parts import (
     UNDETERMINED,
     median_encoding,
@@ -30,7 +31,6 @@ from topdown.release.reader import Release, drawn_kinds
 from topdown.release.sum_parts import (
     check_sums,
     read_sum_tables,
-    sum_encoding,
     write_sum_tables,
 )
 
@@ -63,6 +63,11 @@ class StoredStatistic:
     check: Callable[[Release, Areas, Sequence[Tables]], Tables]
     """Raises a `CheckError` at a batch's first fault. It is given what it returned for the child batches."""
     fitted: FittedParts
+
+
+def _answer_encoding(design: Design, areas: Areas, version: int, draw: Draw = "measurements") -> Encoding:
+    layout = MeasurementLayout(design, areas, version, draw)
+    return Encoding(layout.encode, layout.masks)
 
 
 def _read_answers(path: Path, design: Design, areas: Areas) -> Ints:
@@ -103,12 +108,14 @@ STATISTICS = {
     each.draw: each
     for each in (
         StoredStatistic(
-            "measurements", "queries", "query", count_encoding, _read_answers, check_counts, _COUNTS
+            "measurements", "queries", "query", _answer_encoding, _read_answers, check_counts, _COUNTS
         ),
         StoredStatistic(
             "medians", "medians", "attribute", median_encoding, read_drawn_medians, _check_medians, _MEDIANS
         ),
-        StoredStatistic("sums", "sums", "sum", sum_encoding, _read_answers, check_sums, _SUMS),
+        StoredStatistic(
+            "sums", "sums", "sum", partial(_answer_encoding, draw="sums"), _read_answers, check_sums, _SUMS
+        ),
     )
 }
 

@@ -2,6 +2,7 @@
 
 A fitted file has a row for each area, sum and entry that has published records: `area`, `sum`, a column for
 each attribute that some sum is by, and `value`. Here a sum is a table `(areas, entries)` of whole units.
+The noisy sums are of amounts less their query's centre.
 """
 
 from collections.abc import Mapping, Sequence
@@ -20,23 +21,22 @@ from topdown.pipeline.model import Pipeline
 from topdown.pipeline.moments import variance_of
 from topdown.pipeline.statistics import Sum, sums_at
 from topdown.release.measurements import MeasurementLayout
-from topdown.release.parts import Encoding, Tables, difference, positions_in
+from topdown.release.parts import (
+    Tables,
+    difference,
+    key_columns,
+    positions_in,
+    read_keys,
+    read_part,
+)
 from topdown.release.reader import Release
-
-
-def batch_sums(release: Release, areas: Areas) -> dict[str, Counts]:
-    """The sums that a batch's level has, with areas as positions in `areas.official`."""
-    depth = areas.batch.depth
-    if not sums_at(release.pipeline, depth):
-        return {}
-    return read_sums(release.part("fitted_sums", areas.batch), areas.official[0], release.pipeline, depth)
 
 
 def level_sums(release: Release, name: str, depth: int) -> Counts:
     """One sum at one level, with areas as positions in `geography.official(depth)`."""
     official, parts = release.geography.official(depth)[1], []
     for batch in release.batched.batches[depth]:
-        sums = batch_sums(release, release.batched.areas(batch))[name]
+        sums = _batch_sums(release, release.batched.areas(batch))[name]
         parts.append(sums._replace(areas=sums.areas + official[batch.start]))
     return Counts.join(parts)
 
@@ -44,12 +44,9 @@ def level_sums(release: Release, name: str, depth: int) -> Counts:
 def write_sums(path: Path, ids: pa.Array, pipeline: Pipeline, sums: Mapping[str, Counts]) -> None:
     declared, tables = pipeline.sums or {}, []
     for name, table in sums.items():
-        margin = pipeline.cells.margin(declared[name].by)
-        columns = {"area": ids.cast(pa.string()).take(table.areas), "sum": pa.repeat(name, len(table.areas))}
-        positions = np.unravel_index(table.cells, margin.shape) if margin.axes else ()
-        for axis, position in zip(margin.axes, positions, strict=True):
-            columns[axis.name] = pa.array(axis.values).take(position)
-        tables.append(pa.table(columns | {"value": declared[name].values(table.counts)}))
+        columns = key_columns(ids, pipeline.cells.margin(declared[name].by).axes, table)
+        columns |= {"sum": pa.repeat(name, len(table.areas)), "value": declared[name].values(table.counts)}
+        tables.append(pa.table(columns))
     joined = pa.concat_tables(tables, promote_options="permissive")
     pq.write_table(
         joined.select(_headings({name: declared[name] for name in sums})), path, compression="zstd"
@@ -58,19 +55,14 @@ def write_sums(path: Path, ids: pa.Array, pipeline: Pipeline, sums: Mapping[str,
 
 def read_sums(path: Path, ids: pa.Array, pipeline: Pipeline, depth: int) -> dict[str, Counts]:
     """The inverse of `write_sums`. Rows stay as they stand, those with a sum of 0 too."""
-    with pq.ParquetFile(path) as file:
-        table = file.read(use_threads=False)
-    declared = sums_at(pipeline, depth)
+    table, declared = read_part(path), sums_at(pipeline, depth)
     if table.column_names != _headings(declared):
         raise CheckError(f"{path}: the columns should be {', '.join(_headings(declared))}")
     positions_in(path, table, "sum", pa.array(list(declared)))
     sums = {}
     for name, each in declared.items():
         rows = table.filter(pc.equal(table["sum"], name))
-        entries = np.zeros(len(rows), np.int64)
-        for axis in pipeline.cells.margin(each.by).axes:
-            entries = entries * len(axis.values) + positions_in(path, rows, axis.name, pa.array(axis.values))
-        areas = positions_in(path, rows, "area", ids.cast(pa.string()))
+        areas, entries = read_keys(path, rows, ids, pipeline.cells.margin(each.by).axes)
         sums[name] = Counts(areas, entries, _units(path, rows["value"], each))
     return sums
 
@@ -81,11 +73,6 @@ def write_sum_tables(path: Path, design: Design, areas: Areas, tables: Tables) -
 
 def read_sum_tables(path: Path, design: Design, areas: Areas) -> Tables:
     return read_sums(path, areas.official[0], design.pipeline, areas.batch.depth)
-
-
-def sum_encoding(design: Design, areas: Areas, version: int) -> Encoding:
-    """The noisy sums are of amounts less their query's centre."""
-    return Encoding(MeasurementLayout(design, areas, version, "sums").encode)
 
 
 def check_sums(release: Release, areas: Areas, children: Sequence[Tables]) -> Tables:
@@ -100,7 +87,7 @@ def check_sums(release: Release, areas: Areas, children: Sequence[Tables]) -> Ta
         layout.check(release.part("sums", batch), np.tile(variances, (len(areas), 1)))
     level = pipeline.levels[batch.depth]
     ids, official = areas.official
-    cells, sums = release.counts(areas), batch_sums(release, areas)
+    cells, sums = release.counts(areas), _batch_sums(release, areas)
     for name, each in declared.items():
         own, counts = sums[name], each.entries(pipeline.cells, cells).summed()
         if not (np.array_equal(own.areas, counts.areas) and np.array_equal(own.cells, counts.cells)):
@@ -116,6 +103,10 @@ def check_sums(release: Release, areas: Areas, children: Sequence[Tables]) -> Ta
             if len(faulty):
                 raise CheckError(f"the sum {name} of {level} {ids[int(faulty[0])]} {fault}")
     return {name: own.into(areas.parents[run_starts(official)]) for name, own in sums.items()}
+
+
+def _batch_sums(release: Release, areas: Areas) -> Tables:
+    return read_sum_tables(release.part("fitted_sums", areas.batch), release.design, areas)
 
 
 def _headings(declared: Mapping[str, Sum]) -> list[str]:

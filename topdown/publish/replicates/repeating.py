@@ -5,7 +5,7 @@ replicate is tied to its replicate. Otherwise they would look exact.
 """
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,13 +16,11 @@ import pyarrow.compute as pc
 
 from topdown.common.arrays import Counts, Floats, Ints
 from topdown.common.errors import UserError
-from topdown.common.files import hash_file
 from topdown.common.scratch import Scratch
 from topdown.engine.driver import Measured
 from topdown.engine.simulation import Simulator, spread_sums
 from topdown.geography.batches import Batch
 from topdown.publish.inference.unbiased import smallest_totals
-from topdown.release.manifest import NAME
 from topdown.release.parts import Tables
 from topdown.release.reader import Release
 from topdown.release.sum_parts import level_sums
@@ -53,11 +51,16 @@ class Original:
 
     @staticmethod
     def open(folder: Path, tied_to: Sequence[Path]) -> "Original":
-        """Sources are known by their hash. They are sought among `tied_to`, and beside the release."""
-        release = Release.open(folder)
-        borrowed = zip(release.design.rules.borrowed, release.manifest["ties"], strict=True)
-        found = [_find(release, each.release.name, tie["manifest_sha256"], tied_to) for each, tie in borrowed]
-        return Original(release, [Original.open(source, tied_to) for source in found])
+        """Its sources are sought among `tied_to`, and beside it."""
+        release, sources = Release.open(folder), []
+        for number, borrowed in enumerate(release.design.rules.borrowed):
+            if not (source := release.source(number, tied_to)):
+                raise UserError(
+                    f"{folder} takes counts from the release {borrowed.release.name}, whose noise is part of "
+                    "their error. It is not beside this one, so give its folder with --tied-to"
+                )
+            sources.append(Original.open(source.folder, tied_to))
+        return Original(release, sources)
 
     @property
     def private(self) -> bool:
@@ -148,14 +151,3 @@ def _kept(measured: Measured, scratch: Scratch) -> Measured:
         return scratch.load(batch.key)[0]
 
     return Measured(answers, measured.facts)
-
-
-def _find(release: Release, name: str, identity: str, tied_to: Iterable[Path]) -> Path:
-    beside = release.folder.resolve().parent
-    for folder in [*tied_to, beside / name, *sorted(path.parent for path in beside.glob(f"*/{NAME}"))]:
-        if (folder / NAME).is_file() and hash_file(folder / NAME) == identity:
-            return folder
-    raise UserError(
-        f"{release.folder} takes counts from the release {name}, whose noise is part of their error. "
-        "It is not beside this one, so give its folder with --tied-to"
-    )
