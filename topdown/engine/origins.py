@@ -297,7 +297,7 @@ def _questions(origin: FromInput) -> list[object]:
         "rho": str(origin.design.budget.rho),
         "neighbours": pipeline.privacy.neighbours,
         "levels with invariants": [bool(pipeline.invariants.get(level)) for level in pipeline.levels],
-        "medians": sorted(each.name for each in pipeline.medians or ()),
+        "medians": sorted(each.name for each in pipeline.medians),
         "sources": sorted({figures_of(release.manifest) for release in origin.earlier}),
     }
     queries = [json.dumps(sorted(axes)) for axes in pipeline.queries.values()]

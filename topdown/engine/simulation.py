@@ -72,7 +72,7 @@ class Simulator:
         store = MemoryStore(self.design, batched, draws, measured.facts)
         counts, sums = fit_in_memory(store), {}
         for name in true_sums:
-            depth = (pipeline.sums or {})[name].depth(pipeline.levels)
+            depth = pipeline.sums[name].depth(pipeline.levels)
             official, parts = batched.geography.official(depth)[1], []
             for batch in batched.batches[depth]:
                 own = sum_tables(store, store.areas(batch))[name]
@@ -88,7 +88,7 @@ class Simulator:
         pipeline, tables = self.design.pipeline, {}
         for depth in range(len(pipeline.levels)):
             for query in self.design.budget.queries("sums", depth):
-                assert pipeline.sums and query.amount
+                assert query.amount
                 counts = pipeline.sums[query.name].entries(pipeline.cells, self.levels[-1])
                 centres = counts._replace(counts=-query.amount.centre * counts.counts)
                 table = Counts.join([true_sums[query.name], centres])
@@ -134,7 +134,7 @@ def spread_sums(
     `sums` are at their lowest levels, by official area, and `counts` is the table of the smallest areas.
     """
     pipeline, spread = design.pipeline, {}
-    for name, each in (pipeline.sums or {}).items():
+    for name, each in pipeline.sums.items():
         own, size = each.entries(pipeline.cells, counts).summed(), pipeline.cells.margin(each.by).size
         official = geography.areas_of(pipeline.levels[each.depth(pipeline.levels)])[1].astype(np.int64)
         entries, firsts, rows = np.unique(

@@ -28,7 +28,7 @@ def refuse_unfit_sums(design: Design, geography: Geography, known: Determined | 
     `known` also says what the sources of ties left undetermined.
     """
     pipeline = design.pipeline
-    for name, each in (pipeline.sums or {}).items():
+    for name, each in pipeline.sums.items():
         depth = each.depth(pipeline.levels)
         known = known or Determined.of(design, geography)
         support = known.support(each.by, each.where, pipeline.levels[depth])
@@ -54,7 +54,7 @@ def estimate_sums(store: BatchStore, batch: Batch) -> None:
     if queries:
         sizes = [query.margin.size for query in queries.values()]
         noisy = dict(zip(queries, split_columns(store.answers("sums", batch), sizes), strict=True))
-    for number, (name, each) in enumerate((pipeline.sums or {}).items()):
+    for number, (name, each) in enumerate(pipeline.sums.items()):
         counts = _records(store, batch, number, each)
         work.save(f"sum{number}-counts-{batch.key}", counts.into(areas.parents))
         lowest = each.depth(pipeline.levels)
@@ -101,7 +101,7 @@ def _numbered(store: BatchStore, batch: Batch) -> Iterator[tuple[int, str, Sum]]
     """The sums of the batch's level. Scratch files go by number, as a user's name may not suit a file."""
     pipeline = store.design.pipeline
     for name, each in sums_at(pipeline, batch.depth).items():
-        yield list(pipeline.sums or ()).index(name), name, each
+        yield list(pipeline.sums).index(name), name, each
 
 
 def _records(store: BatchStore, batch: Batch, number: int, declared: Sum) -> Counts:

@@ -125,7 +125,8 @@ def _ancestors_of(release: Release) -> list[Statement]:
     for number, borrowed in enumerate(release.design.rules.borrowed):
         tie = release.manifest["ties"][number]
         name, identity = borrowed.release.name, tie["manifest_sha256"]
-        if source := release.source(number):
+        source = release.source(number)
+        if source and source.folder.name == name:  # Under another name it could be counted twice.
             found += _line_of(source, borrowed.release in households)
         elif not stored:  # Format 1 keeps only a source's name, hash and budget.
             found.append({"name": name, "manifest_sha256": identity, "exact": tie["privacy"]})

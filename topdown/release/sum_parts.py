@@ -42,7 +42,7 @@ def level_sums(release: Release, name: str, depth: int) -> Counts:
 
 
 def write_sums(path: Path, ids: pa.Array, pipeline: Pipeline, sums: Mapping[str, Counts]) -> None:
-    declared, tables = pipeline.sums or {}, []
+    declared, tables = pipeline.sums, []
     for name, table in sums.items():
         columns = key_columns(ids, pipeline.cells.margin(declared[name].by).axes, table)
         columns |= {"sum": pa.repeat(name, len(table.areas)), "value": declared[name].values(table.counts)}

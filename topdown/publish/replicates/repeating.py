@@ -88,7 +88,7 @@ class Original:
     @cached_property
     def _true_sums(self) -> dict[str, Counts]:
         release = self.release
-        levels, declared = release.pipeline.levels, release.pipeline.sums or {}
+        levels, declared = release.pipeline.levels, release.pipeline.sums
         sums = {name: level_sums(release, name, each.depth(levels)) for name, each in declared.items()}
         return spread_sums(release.design, release.geography, sums, self.truth)
 
