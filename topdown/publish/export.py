@@ -1,8 +1,9 @@
 """`topdown export`: the list of formats, and the tables that they are given."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -11,6 +12,7 @@ import pandas as pd
 from topdown.common.errors import UserError, unknown
 from topdown.common.schedule import progress
 from topdown.pipeline.model import PathName, PipelineSource
+from topdown.pipeline.statistics import Sum
 from topdown.pipeline.tables import MOST_COLUMNS, Table
 from topdown.publish.breakdown import Breakdown
 from topdown.publish.exports.files import AREAS, DICTIONARY, METHODS, Destination, distinct, open_destination
@@ -43,6 +45,8 @@ class ExportJob:
     showing: Showing
     destination: Destination
     scratch: Path
+    _added_up: dict[str, GroupTables] = field(default_factory=dict)
+    """Each geography is added up once, for all the tables."""
 
     @property
     def release(self) -> Release:
@@ -50,12 +54,72 @@ class ExportJob:
 
     def tables(self) -> list[PublishedTable]:
         """The tables of counts, then of each sum, then of each median. Their warnings are logged."""
-        maker = _TableMaker.of(self.publication, self.showing, self.scratch)
-        tables = [*maker.of_counts(), *maker.of_sums(), *maker.of_medians()]
+        tables = [*self._of_counts(), *self._of_sums(), *self._of_medians()]
         for table in tables:
             for warning in table.warnings:
                 _log.warning("%s: %s", table.name, warning)
         return tables
+
+    @cached_property
+    def _counted(self) -> Mapping[str, Table]:
+        return self.publication.tables or _default_tables(self.release)
+
+    @cached_property
+    def _source(self) -> Source:
+        pipeline = self.publication.pipeline
+        asked: list[Table | Sum] = [*self._counted.values(), *pipeline.sums.values()]
+        used = [Breakdown(pipeline.cells, each.by, each.where) for each in asked]
+        used += [Breakdown(pipeline.cells, each.by) for each in pipeline.medians]
+        return Source.of(self.release, self.showing.replicates, used, self.scratch)
+
+    def _of_counts(self) -> Iterator[PublishedTable]:
+        """A table that nobody asked for has only the geographies that determine it, if any do."""
+        for name, table in self._counted.items():
+            parts = [
+                TablePart(geography, [CountFigures(self._counts(table, geography))], self.showing)
+                for geography in table.geographies or self.publication.geographies
+            ]
+            if not self.publication.tables and not self.showing.modelled:
+                parts = [part for part in parts if not part.reason] or parts
+            yield PublishedTable(name, table, self.publication.pipeline, parts)
+
+    def _of_sums(self) -> Iterator[PublishedTable]:
+        """Each is in the geographies that are made of the areas that have it."""
+        pipeline = self.publication.pipeline
+        for name, declared in pipeline.sums.items():
+            title = title_of(f"Sum and mean of {spoken(name)}", declared.by)
+            table = Table(title=title, by=declared.by, where=declared.where, note=about_sum(pipeline, name))
+            parts = []
+            for geography in self.publication.geographies:
+                sums = SumFigures(self._counts(table, geography), name)
+                if sums.reaches_all:
+                    parts.append(TablePart(geography, [sums], self.showing))
+            yield PublishedTable(name, table, pipeline, parts, amount=name)
+
+    def _of_medians(self) -> Iterator[PublishedTable]:
+        """Each is in the words of the first table that labels its values, if any does."""
+        pipeline, budget = self.publication.pipeline, self.release.design.budget
+        labels: dict[str, dict[str, str]] = {}
+        for table in self.publication.tables.values():
+            labels = table.labels | labels
+        medians = {each.name: each for each in pipeline.medians}
+        for name, declared in medians.items():
+            title = title_of(f"Median {spoken(declared.attribute)}", declared.by)
+            table = Table(title=title, by=declared.by, labels=labels, totals=False, note=_ABOUT_MEDIANS)
+            parts = [
+                TablePart(level, [MedianFigures(self._counts(table, level), depth, number)], self.showing)
+                for depth, level in enumerate(pipeline.levels)
+                for number, query in enumerate(budget.medians[depth])
+                if query.name == name
+            ]
+            own_name = "medians" if len(medians) == 1 else f"median {name}"
+            yield PublishedTable(own_name, table, pipeline, parts, amount=declared.attribute)
+
+    def _counts(self, table: Table, geography: str) -> Figures:
+        if geography not in self._added_up:
+            self._added_up[geography] = GroupTables(self._source, self.publication.groups(geography))
+        whole = Breakdown(self.publication.pipeline.cells, table.by, table.where)
+        return Figures(self._added_up[geography], [whole.leading(depth) for depth in table.depths])
 
 
 @dataclass(frozen=True)
@@ -150,77 +214,6 @@ def _format(name: str, **options: object) -> ExportFormat:
     if options["interval"] is not None and options["replicates"] is None:
         raise UserError("--interval needs --replicates, the folder that `topdown replicate` makes")
     return FORMATS[name]
-
-
-@dataclass(frozen=True, eq=False)
-class _TableMaker:
-    """Each geography is added up once, for all the tables. `counted` are the tables of counts."""
-
-    publication: Publication
-    counted: dict[str, Table]
-    source: Source
-    showing: Showing
-    _added_up: dict[str, GroupTables] = field(default_factory=dict)
-
-    @staticmethod
-    def of(publication: Publication, showing: Showing, scratch: Path) -> "_TableMaker":
-        release, pipeline = publication.release, publication.pipeline
-        counted = dict(publication.tables) or _default_tables(release)
-        used = [Breakdown(pipeline.cells, each.by, each.where) for each in counted.values()]
-        used += [Breakdown(pipeline.cells, each.by, each.where) for each in pipeline.sums.values()]
-        used += [Breakdown(pipeline.cells, each.by) for each in pipeline.medians]
-        return _TableMaker(
-            publication, counted, Source.of(release, showing.replicates, used, scratch), showing
-        )
-
-    def of_counts(self) -> Iterator[PublishedTable]:
-        """A table that nobody asked for has only the geographies that determine it, if any do."""
-        for name, table in self.counted.items():
-            parts = [
-                TablePart(geography, [CountFigures(self._counts(table, geography))], self.showing)
-                for geography in table.geographies or self.publication.geographies
-            ]
-            if not self.publication.tables and not self.showing.modelled:
-                parts = [part for part in parts if not part.reason] or parts
-            yield PublishedTable(name, table, self.publication.pipeline, parts)
-
-    def of_sums(self) -> Iterator[PublishedTable]:
-        """Each is in the geographies that are made of the areas that have it."""
-        pipeline = self.publication.pipeline
-        for name, declared in pipeline.sums.items():
-            title = title_of(f"Sum and mean of {spoken(name)}", declared.by)
-            table = Table(title=title, by=declared.by, where=declared.where, note=about_sum(pipeline, name))
-            parts = []
-            for geography in self.publication.geographies:
-                sums = SumFigures(self._counts(table, geography), name)
-                if sums.reaches_all:
-                    parts.append(TablePart(geography, [sums], self.showing))
-            yield PublishedTable(name, table, pipeline, parts, amount=name)
-
-    def of_medians(self) -> Iterator[PublishedTable]:
-        """Each is in the words of the first table that labels its values, if any does."""
-        pipeline, budget = self.publication.pipeline, self.publication.release.design.budget
-        labels: dict[str, dict[str, str]] = {}
-        for table in self.publication.tables.values():
-            labels = table.labels | labels
-        medians = {each.name: each for each in pipeline.medians}
-        for name, declared in medians.items():
-            title = title_of(f"Median {spoken(declared.attribute)}", declared.by)
-            table = Table(title=title, by=declared.by, labels=labels, totals=False, note=_ABOUT_MEDIANS)
-            parts = [
-                TablePart(level, [MedianFigures(self._counts(table, level), depth, number)], self.showing)
-                for depth, level in enumerate(pipeline.levels)
-                for number, query in enumerate(budget.medians[depth])
-                if query.name == name
-            ]
-            own_name = "medians" if len(medians) == 1 else f"median {name}"
-            yield PublishedTable(own_name, table, pipeline, parts, amount=declared.attribute)
-
-    def _counts(self, table: Table, geography: str) -> Figures:
-        if geography not in self._added_up:
-            self._added_up[geography] = GroupTables(self.source, self.publication.groups(geography))
-        whole = Breakdown(self.publication.pipeline.cells, table.by, table.where)
-        return Figures(self._added_up[geography], [whole.leading(depth) for depth in table.depths])
 
 
 def _default_tables(release: Release) -> dict[str, Table]:

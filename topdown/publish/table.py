@@ -11,13 +11,12 @@ from itertools import product
 import numpy as np
 import pyarrow as pa
 
-from topdown.common.arrays import Bools, Floats, Ints
+from topdown.common.arrays import Bools, Floats
 from topdown.common.errors import UserError
 from topdown.common.margins import Axis
 from topdown.pipeline.model import PathName, Pipeline
 from topdown.pipeline.table_warnings import swamped
 from topdown.pipeline.tables import Table
-from topdown.publish.exports.files import as_array
 from topdown.publish.exports.notes import condition, listed, spoken, title_of
 from topdown.publish.figures import Figures
 from topdown.publish.groups import Groups
@@ -81,65 +80,50 @@ class Showing:
 
 
 @dataclass(frozen=True, eq=False)
-class Published:
-    """One kind of figure in a run of areas. Each column runs through an area's entries, area after area."""
-
-    replicated: Replicated
-    showing: Showing
-
-    @property
-    def figures(self) -> pa.Array:
-        """Empty where a figure has no meaning, or is not determined and `modelled` ones are not wanted."""
-        return as_array(self.replicated.published.ravel(), self._shown.ravel())
-
-    @property
-    def margins(self) -> pa.Array:
-        """In the figures' own type. They are empty without replicates, and for a modelled figure."""
-        margins = self._margins.ravel()
-        return as_array(np.nan_to_num(margins).astype(self.replicated.values.dtype), np.isfinite(margins))
-
-    @property
-    def flags(self) -> pa.Array:
-        codes = np.zeros(self._shown.shape, np.int8)
-        codes[self.replicated.unreliable(self._margins)] = _FLAGS.index(UNRELIABLE)
-        codes[self._shown & ~self.replicated.determined] = _FLAGS.index(MODELLED)
-        return pa.DictionaryArray.from_arrays(codes.ravel(), _FLAGS)
-
-    @cached_property
-    def _shown(self) -> Bools:
-        return self.replicated.shown(self.showing.modelled)
-
-    @cached_property
-    def _margins(self) -> Floats:
-        if len(self.replicated.values) == 1:
-            return np.full(self._shown.shape, np.nan)
-        return self.replicated.margins(self.showing.interval)
-
-
-@dataclass(frozen=True, eq=False)
 class TableRows:
-    """A table in the areas `rows` of a geography. Its arrays are `(areas, entries)`."""
+    """A table in the areas `rows` of a geography. `kinds` of figure are such as `count`, or `sum` and `mean`.
+
+    An Arrow column runs through an area's entries, area after area. Any other array is `(areas, entries)`.
+    """
 
     rows: slice
-    kinds: Mapping[str, Published]
-    """By name, such as `count`, or `sum` and `mean`."""
+    kinds: Mapping[str, Replicated]
+    showing: Showing
 
-    @cached_property
+    def figures(self, kind: str) -> pa.Array:
+        """Empty where a figure has no meaning, or is not determined and `modelled` ones are not wanted."""
+        own = self.kinds[kind]
+        return pa.array(own.published.ravel(), mask=~own.shown(self.showing.modelled).ravel())
+
+    def margins(self, kind: str) -> pa.Array:
+        """In the figures' own type. A modelled figure has none."""
+        margins = self._margins[kind].ravel()
+        known = np.isfinite(margins)
+        return pa.array(np.where(known, margins, 0).astype(self.kinds[kind].values.dtype), mask=~known)
+
+    def flags(self, kind: str) -> pa.Array:
+        own = self.kinds[kind]
+        codes = np.zeros(own.published.shape, np.int8)
+        if kind in self._margins:
+            codes[own.unreliable(self._margins[kind])] = _FLAGS.index(UNRELIABLE)
+        codes[own.shown(self.showing.modelled) & ~own.determined] = _FLAGS.index(MODELLED)
+        return pa.DictionaryArray.from_arrays(codes.ravel(), _FLAGS)
+
+    @property
     def determined(self) -> Bools:
         """The entries whose figures are all determined."""
-        return np.asarray(np.all([each.replicated.determined for each in self.kinds.values()], axis=0))
+        return np.asarray(np.all([each.determined for each in self.kinds.values()], axis=0))
 
     @property
     def meaningless(self) -> Bools:
         """The entries with a figure that has no value, as a median of nobody has none."""
-        return np.asarray(np.isnan([each.replicated.published for each in self.kinds.values()]).any(axis=0))
+        return np.asarray(np.any([np.isnan(each.published) for each in self.kinds.values()], axis=0))
 
-    def minus(self, other: "TableRows") -> "TableRows":
-        differences = {
-            name: Published(own.replicated.minus(other.kinds[name].replicated), own.showing)
-            for name, own in self.kinds.items()
-        }
-        return TableRows(self.rows, differences)
+    @cached_property
+    def _margins(self) -> dict[str, Floats]:
+        """Of the kinds that have replicates."""
+        level = self.showing.interval
+        return {kind: each.margins(level) for kind, each in self.kinds.items() if len(each.values) > 1}
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,12 +153,8 @@ class TablePart:
 
     def read(self, rows: slice) -> TableRows:
         block = self.counts.read(rows)
-        kinds = {
-            name: Published(replicated, self.showing)
-            for statistic in self.statistics
-            for name, replicated in statistic.figures(block).items()
-        }
-        return TableRows(rows, kinds)
+        kinds = {kind: own for each in self.statistics for kind, own in each.figures(block).items()}
+        return TableRows(rows, kinds, self.showing)
 
     def notes(self, determined: Bools, meaningless: Bools | bool = False) -> pa.Array:
         """For each of some figures, or rows of them, why it is empty or modelled, if it is."""
@@ -182,7 +162,7 @@ class TablePart:
         undetermined = f"{fate}: {self.reason[:1].lower()}{self.reason[1:]}"
         why_empty = self.statistics[0].why_empty
         texts = pa.array(["", undetermined, why_empty])
-        codes: Ints = np.where(determined, 0, 1)
+        codes = np.where(determined, 0, 1)
         return texts.take(np.where(meaningless, 2, codes) if why_empty else codes)
 
 

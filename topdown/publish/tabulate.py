@@ -87,7 +87,12 @@ def tabulate(
     if not opened.private:
         _log.warning(SEEDED)
     with ExitStack() as stack:
-        path = None if out is None else _new_file(stack, Path(out), opened.private)
+        path = None
+        if out is not None:
+            destination = stack.enter_context(
+                open_destination(Path(out), [Path(out).suffix], (), opened.private)
+            )
+            path = destination.folder / Path(out).name
         folder = Path(stack.enter_context(TemporaryDirectory(dir=path and path.parent)))
         source = Source.of(opened, showing.replicates, [breakdown], folder)
         counts = Figures(GroupTables(source, groups), [breakdown])
@@ -121,10 +126,6 @@ def _deliver(table: LongTable, pair: Sequence[int], path: Path | None, private: 
     for caveat in table.caveats():
         _log.warning("%s", caveat)
     return frame if frame is None or private else frame.assign(**{MARK: "seeded"})
-
-
-def _new_file(stack: ExitStack, out: Path, private: bool) -> Path:
-    return stack.enter_context(open_destination(out, [out.suffix], (), private)).folder / out.name
 
 
 def _groups(release: Release, name: str | None, listed: dict[str, Any]) -> Groups:

@@ -6,16 +6,12 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
-from numpy.typing import NDArray
 
-from topdown.common.arrays import Bools
 from topdown.common.errors import UserError
 from topdown.release.outputs import new_folder, refuse_existing, staged
 
@@ -43,18 +39,15 @@ def row_writer(path: Path, *, quoted: bool = True) -> Iterator[Callable[[pa.Tabl
         def append(table: pa.Table) -> None:
             nonlocal write
             if write is None and path.suffix == ".parquet":
-                write = stack.enter_context(_parquet(path, table.schema))
+                file = pyarrow.parquet.ParquetWriter(
+                    path, table.schema, compression="zstd", store_schema=False
+                )
+                write = stack.enter_context(file).write_table
             elif write is None:
                 write = stack.enter_context(_csv(path, table.schema, quoted))
             write(table)
 
         yield append
-
-
-@contextmanager
-def _parquet(path: Path, schema: pa.Schema) -> Iterator[Callable[[pa.Table], None]]:
-    with pyarrow.parquet.ParquetWriter(path, schema, compression="zstd", store_schema=False) as file:
-        yield file.write_table
 
 
 @contextmanager
@@ -68,11 +61,6 @@ def _csv(path: Path, schema: pa.Schema, quoted: bool) -> Iterator[Callable[[pa.T
 
         write(pa.table([pa.array([name]) for name in schema.names], schema.names))  # Headings are text too.
         yield write
-
-
-def as_array(values: NDArray[Any], shown: Bools | None = None) -> pa.Array:
-    """A column that is empty where a value is NaN, or is not `shown`."""
-    return pa.array(values, mask=np.isnan(values) if shown is None else np.isnan(values) | ~shown)
 
 
 def repeated(text: str, rows: int) -> pa.Array:

@@ -14,7 +14,7 @@ from topdown.common import limits
 from topdown.common.arrays import Bools, Ints
 from topdown.common.errors import UserError
 from topdown.publish.breakdown import Breakdown
-from topdown.publish.exports.files import MARK, as_array, distinct
+from topdown.publish.exports.files import MARK, distinct
 from topdown.publish.exports.notes import about_sum, spoken
 from topdown.publish.exports.wide import NOTE, Grid, GridColumn, longest
 from topdown.publish.exports.workbook import ROWS_PER_SHEET, write_workbook
@@ -70,7 +70,7 @@ class LongTable:
             return
         check_size(self.breakdown)
         for run in self.part:
-            counts = run.kinds["count"].replicated
+            counts = run.kinds["count"]
             kept = self.zeros | (counts.published > 0) | ~counts.shown(self.table.showing.modelled)
             areas, entries = np.nonzero(kept)
             figures = self._figures(run, kept)
@@ -82,7 +82,8 @@ class LongTable:
         """The figures of one area less those of another."""
         check_size(self.breakdown)
         size = self.breakdown.size
-        run = self.part.read(slice(first, first + 1)).minus(self.part.read(slice(second, second + 1)))
+        ours, theirs = (self.part.read(slice(each, each + 1)) for each in (first, second))
+        run = replace(ours, kinds={kind: own.minus(theirs.kinds[kind]) for kind, own in ours.kinds.items()})
         areas = {
             name: pa.repeat(" minus ".join(both.to_pylist()), size)
             for name, both in self._areas(np.array([first, second])).items()
@@ -137,24 +138,26 @@ class LongTable:
     def _figures(self, run: TableRows, kept: Bools) -> NamedColumns:
         """The columns of figures, in the rows that are `kept`."""
         columns: NamedColumns = {}
-        for kind, published in run.kinds.items():
-            figures = columns[kind] = published.figures
+        for kind in run.kinds:
+            figures = columns[kind] = run.figures(kind)
             if kind == "count" and self.unbiased:
                 columns |= self._estimates(run, *self.unbiased)
             elif kind == "count" and self.table.has_margins:
-                margins = columns["margin"] = published.margins
+                margins = columns["margin"] = run.margins(kind)
                 columns |= {"lower": pc.subtract(figures, margins), "upper": pc.add(figures, margins)}
             elif kind != "sum" and self.table.has_margins:
-                columns[f"{kind}_margin"] = published.margins
-            if kind == "share":
-                self._noticed["share of nobody"] += int(np.isnan(published.replicated.published).sum())
-        columns = {name: column.filter(kept.ravel()) for name, column in columns.items()}
+                columns[f"{kind}_margin"] = run.margins(kind)
+        if "share" in run.kinds:
+            self._noticed["share of nobody"] += int(np.isnan(run.kinds["share"].published).sum())
+        if not kept.all():
+            places = np.flatnonzero(kept)
+            columns = {name: column.take(places) for name, column in columns.items()}
         if self.part.reason:
             columns["note"] = self._notes(run.determined[kept])
         return columns
 
     def _estimates(self, run: TableRows, unbiased: Unbiased, places: Ints) -> NamedColumns:
-        counts = run.kinds["count"].replicated
+        counts = run.kinds["count"]
         estimates, errors = (each[:, places] for each in unbiased.read(run.rows))
         reach = -NormalDist().inv_cdf((1 - self.table.showing.interval) / 2) * errors
         self._noticed["no estimate"] += int((np.isnan(estimates) & counts.determined).sum())
@@ -165,7 +168,7 @@ class LongTable:
             "lower": estimates - reach,
             "upper": estimates + reach,
         }
-        return {name: as_array(values.ravel()) for name, values in columns.items()}
+        return {name: pa.array(values.ravel(), from_pandas=True) for name, values in columns.items()}
 
     def _notes(self, determined: Bools) -> pa.Array:
         self._noticed["undetermined"] += int((~determined).sum())

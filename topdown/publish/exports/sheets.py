@@ -8,10 +8,10 @@ from typing import Any
 from topdown.common.errors import UserError
 
 _LONGEST_TEXT = 32_767
-PAGE_WIDTH = 220
+PAGE_WIDTH = 200
 """In characters. Shrunk to one page, a wider sheet would be too small to read."""
-_PRINT_SCALE = 58
-"""In percent. At this, `PAGE_WIDTH` fits on A4 and on Letter."""
+_PRINT_SCALE = 56
+"""In percent. At this, `PAGE_WIDTH` fits on A4 and on Letter in LibreOffice, with a tenth to spare."""
 _UPRIGHT_WIDTH = 120
 """A sheet no wider than this prints upright, which takes fewer pages."""
 _PAGE_MARGIN = 0.4

@@ -179,22 +179,23 @@ def _blocks(
     texts = _area_texts(part)
     for run in part:
         arrays = []
-        for kind, published in run.kinds.items():
-            figures = published.figures
-            arrays.append(
-                _median_values(table).take(figures.cast(pa.int64())) if kind == "median" else figures
-            )
+        for kind in run.kinds:
+            figures = run.figures(kind)
+            if kind == "median":
+                figures = _median_values(table).take(figures.cast(pa.int64()))
+            arrays.append(figures)
             if table.has_margins:
-                arrays.append(published.margins)
+                arrays.append(run.margins(kind))
             if table.has_flags:
-                arrays.append(published.flags)
-        areas, entries = run.determined.shape
+                arrays.append(run.flags(kind))
+        areas, entries = run.rows.stop - run.rows.start, len(order)
         by_entry = np.arange(areas * entries).reshape(areas, entries).T.ravel()
         arrays = [_rounded(each).take(by_entry) for each in arrays]
         block = [texts[name][run.rows] if name in texts else pa.nulls(areas, pa.string()) for name in stubs]
         block += [each.slice(entry * areas, areas) for entry in order for each in arrays]
         if table.has_notes:
-            block.append(part.notes(run.determined.all(axis=1), run.meaningless.any(axis=1)))
+            determined = np.asarray(run.determined.all(axis=1))
+            block.append(part.notes(determined, np.asarray(run.meaningless.any(axis=1))))
         yield block
 
 

@@ -105,12 +105,8 @@ def _paginate(grids: Sequence[Grid]) -> list[_Page]:
 
 def _rows(grid: Grid) -> Iterator[tuple[Any, ...]]:
     for block in grid.blocks():
-        yield from zip(*map(_values, block), strict=True)
-
-
-def _values(column: pa.Array) -> list[Any]:
-    """Coded text is spelled out first, which is many times faster."""
-    return list((column.cast(pa.string()) if pa.types.is_dictionary(column.type) else column).to_pylist())
+        plain = (each.dictionary_decode() if pa.types.is_dictionary(each.type) else each for each in block)
+        yield from zip(*(each.to_pylist() for each in plain), strict=True)
 
 
 def _contents(sheet: Sheet, pages: Sequence[_Page]) -> None:

@@ -22,7 +22,7 @@ from topdown.common.arrays import Counts, Floats, Ints
 from topdown.common.errors import CheckError, UserError
 from topdown.common.files import flush, hash_file, replacing
 from topdown.geography.batches import Batch
-from topdown.pipeline.model import PathName, Pipeline
+from topdown.pipeline.model import PathName
 from topdown.release.manifest import list_files
 from topdown.release.parts import read_counts, write_counts
 from topdown.release.reader import Release
@@ -59,8 +59,11 @@ class Replicates:
 
     def sums(self, run: int, name: str) -> Counts:
         """As `level_sums`, at the sum's lowest level."""
-        file = _SumFile.of(run_folder(self.folder, run), self.release, name)
-        return read_sums(self._checked(file.path), file.ids, file.pipeline, file.depth)[name]
+        path = self._checked(_sum_path(run_folder(self.folder, run), self.release, name))
+        ids, depth = _sum_areas(self.release, name)
+        pipeline = self.release.pipeline
+        alone = pipeline.model_copy(update={"sums": {name: pipeline.sums[name]}})
+        return read_sums(path, ids, alone, depth)[name]
 
     def totals(self, run: int) -> tuple[Ints, Floats]:
         """Each smallest area's total and its unbiased estimate. Run 0 is the release."""
@@ -122,8 +125,8 @@ def run_folder(folder: Path, run: int) -> Path:
 def write_tables(folder: Path, release: Release, counts: Counts, sums: Mapping[str, Counts]) -> None:
     """`counts` are sorted, with areas as rows of the geography."""
     for name, own in sums.items():
-        file = _SumFile.of(folder, release, name)
-        write_sums(file.path, file.ids, file.pipeline, {name: own})
+        ids, _ = _sum_areas(release, name)
+        write_sums(_sum_path(folder, release, name), ids, release.pipeline, {name: own})
     for batch in release.batched.batches[-1]:
         path, ids = _part(folder, batch), release.batched.areas(batch).ids
         path.parent.mkdir(exist_ok=True)
@@ -139,19 +142,11 @@ def _part(folder: Path, batch: Batch) -> Path:
     return folder / "counts.parquet" / f"part-{batch.number:06}.parquet"
 
 
-@dataclass(frozen=True)
-class _SumFile:
-    """One sum of one run, in the areas `ids` of its lowest level. `pipeline` declares no other sum."""
+def _sum_path(folder: Path, release: Release, name: str) -> Path:
+    return folder / f"sum-{list(release.pipeline.sums).index(name) + 1}.parquet"
 
-    path: Path
-    ids: pa.Array
-    pipeline: Pipeline
-    depth: int
 
-    @staticmethod
-    def of(folder: Path, release: Release, name: str) -> "_SumFile":
-        sums = release.pipeline.sums
-        depth = sums[name].depth(release.pipeline.levels)
-        ids, _ = release.geography.official(depth)
-        alone = release.pipeline.model_copy(update={"sums": {name: sums[name]}})
-        return _SumFile(folder / f"sum-{list(sums).index(name) + 1}.parquet", ids, alone, depth)
+def _sum_areas(release: Release, name: str) -> tuple[pa.Array, int]:
+    """The ids of the sum's lowest level, and its depth."""
+    depth = release.pipeline.sums[name].depth(release.pipeline.levels)
+    return release.geography.official(depth)[0], depth
