@@ -166,7 +166,8 @@ def _page_breaks(grid: Grid, numbers: Mapping[str, int]) -> list[int]:
 
 def _printable(grid: Grid, numbers: Mapping[str, int]) -> Grid:
     """A table of many figures for a few areas would print as a strip along the top of many pages."""
-    if len(_page_breaks(grid, numbers)) < _MOST_PAGES_ACROSS or grid.length > PAGE_WIDTH:
+    may_fit = grid.length * (_NARROWEST + _PADDING) < PAGE_WIDTH
+    if not may_fit or len(_page_breaks(grid, numbers)) < _MOST_PAGES_ACROSS:
         return grid
     turned = _turned(grid)
     return grid if _page_breaks(turned, numbers) else turned
@@ -178,7 +179,9 @@ def _turned(grid: Grid) -> Grid:
     figures = [column for column in columns if not column.part]
     beside = len(columns) // len(figures)  # A figure's columns: its own, and any for its margin and flag.
     labels = [pa.array(own) for own in zip_longest(*(figure.headings for figure in figures))]
-    stubs = [GridColumn(("",), "What the row's figures are of", "text", width=longest(own)) for own in labels]
+    stubs = [
+        GridColumn(("entry",), "What the row's figures are of", "text", width=longest(own)) for own in labels
+    ]
     notes = list(grid.notes)
     area_columns = []
     body = []
@@ -188,9 +191,10 @@ def _turned(grid: Grid) -> Grid:
         area = " ".join(filter(None, [names["area"], names.get("name")]))
         headings = (area,) if area == names["geography"] else (geography, area)
         values = row[len(grid.stubs) :]
-        for offset, column in enumerate(columns[-beside:]):
+        for offset, column in enumerate(columns[:beside]):
             meaning = column.meaning if column.part else "The figures of this area"
-            area_columns.append(replace(column, headings=headings, meaning=meaning))
+            style = "number" if column.style == "total" else column.style
+            area_columns.append(replace(column, headings=headings, meaning=meaning, style=style))
             body.append(pa.array(values[offset : len(columns) : beside]))
         if grid.columns[-1] == NOTE and values[-1]:
             notes.append(f"{' '.join(headings)}. {values[-1]}.")
