@@ -200,5 +200,5 @@ def test_a_dealt_release_is_exported_and_what_nothing_measured_is_empty(tmp_path
     assert int(tract.P0010003) == people.query("race == 1")["count"].sum() and tract.P0030003 == ""
     assert "did not measure all of P1 in every block_group and block," in caplog.text
     assert "did not measure all of P1" in " ".join((tmp_path / "out" / "methods.txt").read_text().split())
-    rows = pd.read_csv(export(made, tmp_path / "ppmf.csv", format="ppmf"))
+    rows = pd.read_csv(export(made, tmp_path / "ppmf.csv", format="ppmf", modelled=True))
     assert (rows.VOTING_AGE == 2).sum() == people.query("age >= 18")["count"].sum()
