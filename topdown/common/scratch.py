@@ -50,9 +50,6 @@ class Scratch:
     def remove(self, name: str) -> None:
         (self.folder / name).unlink(missing_ok=True)
 
-    def load_counts(self, name: str) -> Counts:
-        return Counts(*self.load(name))
-
     def spill(self, name: str, chunks: Iterable[Counts]) -> None:
         """Store a table of any size, from which this process can `gather` any range of areas."""
         writer = RunWriter(self.folder / name, own_key())

@@ -15,7 +15,6 @@ from topdown.geography.tree import Geography
 from topdown.pipeline import zeros
 from topdown.pipeline.design import Design
 from topdown.pipeline.moments import variance_of
-from topdown.pipeline.statistics import sums_at
 from topdown.postprocess.estimators import ESTIMATORS
 
 _START_SECONDS, _CLUSTER_SECONDS = 2.5, 3.0
@@ -140,7 +139,7 @@ class _Level:
     def sums(self) -> int:
         pipeline = self.design.pipeline
         return self.areas * sum(
-            pipeline.cells.margin(each.by).size for each in sums_at(pipeline, self.depth).values()
+            pipeline.cells.margin(each.by).size for each in pipeline.sums_at(self.depth).values()
         )
 
     @property

@@ -53,7 +53,7 @@ def as_measured_before(pipeline: Pipeline, out: Path, measurements: PathName | N
     joined = Joined.model_validate(stored["joined"])
     if source and not (source.households and source.households.columns is None):
         # A run that began with no noise for a promoted head ends as it began, and its statement says so.
-        fits = own is not None and joined == own.model_copy(update={"promoted": None, "promoted_sums": None})
+        fits = own is not None and joined == own.model_copy(update={"promoted": (), "promoted_sums": ()})
     else:
         fits = own is None or (own.record, own.max_persons) == (joined.record, joined.max_persons)
     return pipeline.model_copy(update={"joined": joined}) if fits else pipeline

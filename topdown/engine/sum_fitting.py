@@ -15,7 +15,7 @@ from topdown.pipeline.design import Design
 from topdown.pipeline.determined import Determined
 from topdown.pipeline.moments import variance_of
 from topdown.pipeline.rules import split_columns
-from topdown.pipeline.statistics import Sum, sums_at
+from topdown.pipeline.statistics import Sum
 from topdown.postprocess.sums import SumEstimate, fit_sums
 from topdown.release.parts import Tables
 
@@ -100,7 +100,7 @@ def sum_tables(store: BatchStore, areas: Areas) -> Tables:
 def _numbered(store: BatchStore, batch: Batch) -> Iterator[tuple[int, str, Sum]]:
     """The sums of the batch's level. Scratch files go by number, as a user's name may not suit a file."""
     pipeline = store.design.pipeline
-    for name, each in sums_at(pipeline, batch.depth).items():
+    for name, each in pipeline.sums_at(batch.depth).items():
         yield list(pipeline.sums).index(name), name, each
 
 

@@ -10,7 +10,7 @@ The whole
     `households`, `default_queries`: what a draft leaves to be worked out.
     `model`: the `Pipeline`, which is a draft that has been checked and completed.
 What follows from it
-    `budget`: the noise that is proposed to the kernel.
+    `budget`: the noise that is proposed to the kernel. `moments`: its variance.
     `rules`: invariants, ties and constraints as sets of cells.
     `design`: both, with the method and the batches. `zeros`: the entries that need no noise.
     `determined`, `table_warnings`: the figures that a release supports, found with `crosstabs`.

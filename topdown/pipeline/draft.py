@@ -97,6 +97,10 @@ class Draft(Section):
         """The geography columns that constraints name."""
         return list(dict.fromkeys(bound.column for bound in self.bounds if bound.column))
 
+    def sums_at(self, depth: int) -> dict[str, Sum]:
+        """The sums that are published at a level."""
+        return {name: each for name, each in self.sums.items() if depth <= each.depth(self.levels)}
+
     def labels_of(self, name: str) -> list[str]:
         """The heading of each value of an attribute or a recode."""
         declared = self.attributes.get(name) or self.recodes.get(name)

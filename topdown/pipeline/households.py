@@ -33,8 +33,8 @@ def with_joined(pipeline: AnyDraft) -> AnyDraft:
         max_persons=source.households.max_persons if source.households else None,
         shared=shared,
         shared_sums=shared_sums,
-        promoted=promoted or None,
-        promoted_sums=promoted_sums or None,
+        promoted=promoted,
+        promoted_sums=promoted_sums,
     )
     return pipeline.model_copy(update={"joined": joined})
 
@@ -78,10 +78,10 @@ def contribution_of(pipeline: Draft) -> ProtectedUnit:
     if joined.record == "household":
         return Household(*terms) if hides_household else PersonInHousehold(*terms)
 
-    def numbers(names: tuple[str, ...] | None) -> frozenset[int]:
-        return frozenset(pipeline.cells.axis(name).attribute for name in names or ())
+    def numbers(names: tuple[str, ...]) -> frozenset[int]:
+        return frozenset(pipeline.cells.axis(name).attribute for name in names)
 
-    promoted = numbers(joined.promoted) | frozenset(joined.promoted_sums or ())
+    promoted = numbers(joined.promoted) | frozenset(joined.promoted_sums)
     unit = AllMembers if hides_household else Member
     return unit(*terms, cap=joined.max_persons or 1, shared=numbers(joined.shared), promoted=promoted)
 

@@ -200,8 +200,8 @@ class Joined(Section):
     """The attributes that another member of the household can change."""
     shared_sums: tuple[str, ...] = ()
     """The sums to which another member can change what a record adds."""
-    promoted: tuple[str, ...] | None = None
-    promoted_sums: tuple[str, ...] | None = None
+    promoted: tuple[str, ...] = optional(tuple)
+    promoted_sums: tuple[str, ...] = optional(tuple)
     """Of a person's own attributes and sums, those that may change when a new head is promoted."""
 
 

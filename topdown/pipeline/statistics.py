@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Annotated, Any, ClassVar, Protocol, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, ValidatorFunctionWrapHandler, WrapValidator, model_validator
 
@@ -158,15 +158,3 @@ class Sum(Statistic):
         if self.unit.denominator == 1:
             return units * self.unit.numerator
         return units * float(self.unit.numerator) / self.unit.denominator
-
-
-class _HasSums(Protocol):
-    @property
-    def sums(self) -> dict[str, Sum]: ...
-    @property
-    def levels(self) -> list[str]: ...
-
-
-def sums_at(pipeline: _HasSums, depth: int) -> dict[str, Sum]:
-    """The sums that are published at a level."""
-    return {name: each for name, each in pipeline.sums.items() if depth <= each.depth(pipeline.levels)}

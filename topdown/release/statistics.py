@@ -13,7 +13,6 @@ from topdown.geography.batches import Areas, Batch
 from topdown.pipeline.design import Design
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.moments import variance_of
-from topdown.pipeline.statistics import sums_at
 from topdown.privacy.proposal import Budget, Draw, Query
 from topdown.release.count_parts import check_counts, read_count_tables, write_count_tables
 from topdown.release.manifest import Manifest, public_pipeline
@@ -100,7 +99,7 @@ _MEDIANS = FittedParts(
 )
 _SUMS = FittedParts(
     "fitted_sums",
-    lambda design, depth: bool(sums_at(design.pipeline, depth)),
+    lambda design, depth: bool(design.pipeline.sums_at(depth)),
     write_sum_tables,
     read_sum_tables,
 )

@@ -19,7 +19,7 @@ from topdown.geography.batches import Areas
 from topdown.pipeline.design import Design
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.moments import variance_of
-from topdown.pipeline.statistics import Sum, sums_at
+from topdown.pipeline.statistics import Sum
 from topdown.release.measurements import MeasurementLayout
 from topdown.release.parts import (
     Tables,
@@ -55,7 +55,7 @@ def write_sums(path: Path, ids: pa.Array, pipeline: Pipeline, sums: Mapping[str,
 
 def read_sums(path: Path, ids: pa.Array, pipeline: Pipeline, depth: int) -> dict[str, Counts]:
     """The inverse of `write_sums`. Rows stay as they stand, those with a sum of 0 too."""
-    table, declared = read_part(path), sums_at(pipeline, depth)
+    table, declared = read_part(path), pipeline.sums_at(depth)
     if table.column_names != _headings(declared):
         raise CheckError(f"{path}: the columns should be {', '.join(_headings(declared))}")
     positions_in(path, table, "sum", pa.array(list(declared)))
@@ -78,7 +78,7 @@ def read_sum_tables(path: Path, design: Design, areas: Areas) -> Tables:
 def check_sums(release: Release, areas: Areas, children: Sequence[Tables]) -> Tables:
     """Every sum fits its count and is the sum of its children's. Returns the sums added up by parent."""
     pipeline, batch = release.pipeline, areas.batch
-    declared = sums_at(pipeline, batch.depth)
+    declared = pipeline.sums_at(batch.depth)
     if not declared:
         return {}
     layout = MeasurementLayout(release.design, areas, release.format_version, "sums")

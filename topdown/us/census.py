@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property, reduce
 from itertools import combinations
 
 import numpy as np
@@ -103,67 +104,6 @@ PPMF_ATTRIBUTES = {
 }
 
 
-@dataclass(frozen=True, eq=False)
-class SummaryTable:
-    """A table of the summary file. Its cells are `margin @ members.T`, for the margin `by` in C order."""
-
-    name: str
-    by: tuple[str, ...]
-    members: Bools
-    """Which entries of the margin each cell adds up: `(table cells, margin entries)`."""
-
-    @property
-    def fields(self) -> list[str]:
-        """The cells' names, such as P0010001."""
-        return [f"{self.name[0]}{int(self.name[1:]):03}{k + 1:04}" for k in range(len(self.members))]
-
-
-def _race_rows() -> Bools:
-    """Everybody, then each number of races with its combinations under it: `(71, 63)`."""
-    sizes = np.array([len(races) for races in RACES])
-    rows = [sizes > 0]
-    for size in range(1, 7):
-        if size == 2:
-            rows.append(sizes >= 2)
-        rows += [sizes == size, *np.eye(len(RACES), dtype=bool)[sizes == size]]
-    return np.array(rows)
-
-
-def _race_tables(first: str, second: str, ages: list[int]) -> list[SummaryTable]:
-    """Race, then Hispanic origin with the race of those who are not, among the chosen ages."""
-    by_race = np.kron([1, 1], RACE_ROWS)
-    by_origin = np.vstack([by_race[0], np.kron([0, 1], RACE_ROWS[0]), np.kron([1, 0], RACE_ROWS)])
-    return [
-        SummaryTable(name, ("voting_age", "hispanic", "race"), np.kron(ages, rows).astype(bool))
-        for name, rows in ((first, by_race), (second, by_origin))
-    ]
-
-
-def _listed(name: str, attribute: str, size: int, cells: list[range]) -> SummaryTable:
-    return SummaryTable(name, (attribute,), np.array([np.isin(range(size), cell) for cell in cells]))
-
-
-def _with_parts(values: range) -> list[range]:
-    return [values, *(range(value, value + 1) for value in values)]
-
-
-RACE_ROWS = _race_rows()
-TABLES = {
-    table.name: table
-    for table in (
-        *_race_tables("P1", "P2", ages=[1, 1]),
-        *_race_tables("P3", "P4", ages=[0, 1]),
-        _listed("P5", "gq_type", 8, [range(1, 8), *_with_parts(range(1, 5)), *_with_parts(range(5, 8))]),
-        _listed("H1", "occupancy", 2, [range(2), range(1, 2), range(1)]),
-    )
-}
-
-
-def segment_fields(segment: int) -> list[str]:
-    """The columns of a segment's file, which has no header."""
-    return [*SEGMENT_KEYS, *(field for table in SEGMENTS[segment] for field in TABLES[table].fields)]
-
-
 VALUES: dict[str, Sequence[Value]] = {**ATTRIBUTES, "occupancy": OCCUPANCY}
 LABELS = {
     "gq_type": (
@@ -189,6 +129,76 @@ _STATES = """
     47TN 48TX 49UT 50VT 51VA 53WA 54WV 55WI 56WY 60AS 66GU 69MP 72PR 78VI
 """
 POSTAL_CODES = {state[:2]: state[2:] for state in _STATES.split()}
+
+
+Cells = dict[str, dict[str, Sequence[Value]]]
+"""The label of each cell of a summary table, and the values to which it is confined."""
+
+
+@dataclass(frozen=True, eq=False)
+class SummaryTable:
+    """A table of the summary file, whose cells are sums of entries of the margin `by`."""
+
+    name: str
+    title: str
+    by: tuple[str, ...]
+    cells: Cells
+
+    @property
+    def fields(self) -> list[str]:
+        """The cells' names, such as P0010001."""
+        return [f"{self.name[0]}{int(self.name[1:]):03}{k + 1:04}" for k in range(len(self.cells))]
+
+    @property
+    def conditions(self) -> list[dict[str, Sequence[Value]]]:
+        """The values that each cell counts, of every attribute in `by`."""
+        return [{name: where.get(name, VALUES[name]) for name in self.by} for where in self.cells.values()]
+
+    @cached_property
+    def members(self) -> Bools:
+        """Which entries of the margin, in C order, each cell adds up: `(cells, entries)`."""
+        counted = ([np.isin(VALUES[name], where[name]) for name in self.by] for where in self.conditions)
+        return np.array([reduce(np.logical_and.outer, axes).ravel() for axes in counted])
+
+
+def _summary_tables() -> list[SummaryTable]:
+    races: Cells = {}
+    for size, number in enumerate(["one", "two", "three", "four", "five", "six"], 1):
+        codes = [code for code, each in enumerate(RACES, 1) if len(each) == size]
+        if size == 2:
+            races["Population of two or more races"] = {"race": VALUES["race"][codes[0] - 1 :]}
+        races[f"Population of {number} {'races' if size > 1 else 'race'}"] = {"race": codes}
+        races |= {LABELS["race"][code - 1]: {"race": [code]} for code in codes}
+    other, hispanic = LABELS["hispanic"]
+    origins: Cells = {hispanic: {"hispanic": [2]}, other: {"hispanic": [1]}}
+    origins |= {f"{other}: {label}": {"hispanic": [1], **where} for label, where in races.items()}
+    quarters: Cells = {"Total": {"gq_type": range(1, 8)}}
+    for label, kinds in ("Institutionalized", range(1, 5)), ("Noninstitutionalized", range(5, 8)):
+        quarters[label] = {"gq_type": kinds}
+        quarters |= {LABELS["gq_type"][kind]: {"gq_type": [kind]} for kind in kinds}
+    homes: Cells = {"Total": {}, "Occupied": {"occupancy": ["occupied"]}, "Vacant": {"occupancy": ["vacant"]}}
+
+    def of_persons(name: str, title: str, cells: Cells, ages: list[int]) -> SummaryTable:
+        cells = {label: {"voting_age": ages, **where} for label, where in {"Total": {}, **cells}.items()}
+        return SummaryTable(name, title, ("voting_age", "hispanic", "race"), cells)
+
+    by_origin = "Hispanic or Latino, and not Hispanic or Latino by race"
+    return [
+        of_persons("P1", "Race", races, ages=[1, 2]),
+        of_persons("P2", by_origin, origins, ages=[1, 2]),
+        of_persons("P3", "Race, 18 and over", races, ages=[2]),
+        of_persons("P4", f"{by_origin}, 18 and over", origins, ages=[2]),
+        SummaryTable("P5", "Group quarters population", ("gq_type",), quarters),
+        SummaryTable("H1", "Housing units", ("occupancy",), homes),
+    ]
+
+
+TABLES = {table.name: table for table in _summary_tables()}
+
+
+def segment_fields(segment: int) -> list[str]:
+    """The columns of a segment's file, which has no header."""
+    return [*SEGMENT_KEYS, *(field for table in SEGMENTS[segment] for field in TABLES[table].fields)]
 
 
 def bureau_margin(schema: Schema, names: Sequence[str]) -> Margin | None:

@@ -168,7 +168,9 @@ _log = logging.getLogger("topdown")
 # P1 to P4 count each race among all, non-Hispanics, adults and non-Hispanic adults. Differences of
 # those give the four groups of the schema: minors then adults, each not Hispanic then Hispanic.
 _SIGNS = {"P1": (0, 1, 0, 0), "P2": (1, -1, 0, 0), "P3": (0, -1, 0, 1), "P4": (-1, 1, 1, -1)}
-_SINGLE_RACES = len(census.RACE_ROWS) - 1 - census.RACE_ROWS[::-1].argmax(axis=0)
+_RACE_ROWS = census.TABLES["P1"].members[:, : len(RACES)]
+"""The races that each row of P1 counts. P2 to P4 end with the same rows."""
+_SINGLE_RACES = len(_RACE_ROWS) - 1 - _RACE_ROWS[::-1].argmax(axis=0)
 """Each race's own row in P1: the last one that counts it."""
 
 
@@ -269,11 +271,11 @@ def _split(segment: int, cells: Ints) -> tuple[dict[str, Ints], Ints]:
         members = census.TABLES[name].members
         table, cells = cells[:, : len(members)], cells[:, len(members) :]
         if name in _SIGNS:
-            detail[name] = table[:, -len(census.RACE_ROWS) :][:, _SINGLE_RACES]
+            detail[name] = table[:, -len(_RACE_ROWS) :][:, _SINGLE_RACES]
             if name in ("P2", "P4"):  # They open with the total of the table before, and its Hispanics.
                 total = implied[0][:, :1]
                 implied += [total, total - detail[name].sum(axis=1, keepdims=True)]
-            members = census.RACE_ROWS
+            members = _RACE_ROWS
         else:
             finest = members & (members.sum(axis=1, keepdims=True) == 1)
             detail[name] = table @ finest

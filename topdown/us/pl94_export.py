@@ -25,7 +25,6 @@ from topdown.release.determination import determined
 from topdown.release.reader import Release
 from topdown.us.census import (
     GEO_FIELDS,
-    LABELS,
     OVERLAY_FIELDS,
     POSTAL_CODES,
     PREFIXES,
@@ -41,15 +40,6 @@ from topdown.us.census import (
     segment_fields,
 )
 
-_NUMBERS = {1: "one race", 2: "two races", 3: "three races", 4: "four races", 5: "five races", 6: "six races"}
-_TITLES = {
-    "P1": "Race",
-    "P2": "Hispanic or Latino, and not Hispanic or Latino by race",
-    "P3": "Race, 18 and over",
-    "P4": "Hispanic or Latino, and not Hispanic or Latino by race, 18 and over",
-    "P5": "Group quarters population",
-    "H1": "Housing units",
-}
 _MEANINGS = {
     "FILEID": "PLST",
     "STUSAB": "The state's postal code, which also begins each file's name",
@@ -73,36 +63,14 @@ _MEANINGS = {
 def describe_files(present: Collection[str]) -> list[DictionaryEntry]:
     """Every field of the four files, in order. The tables that are not `present` are empty."""
     entries = [DictionaryEntry("xxgeo2020.pl", name, _MEANINGS.get(name, "Empty")) for name in GEO_FIELDS]
-    cells = _cell_names()
     for segment, tables in SEGMENTS.items():
         file = f"xx{segment:05}2020.pl"
         entries += [DictionaryEntry(file, name, _MEANINGS[name]) for name in SEGMENT_KEYS]
-        for table in tables:
-            title = _TITLES[table] if table in present else f"{_TITLES[table]} (empty)"
-            named = zip(TABLES[table].fields, cells[table], strict=True)
-            entries += [DictionaryEntry(file, field, f"{title}: {cell}") for field, cell in named]
+        for table in (TABLES[name] for name in tables):
+            title = table.title if table.name in present else f"{table.title} (empty)"
+            named = zip(table.fields, table.cells, strict=True)
+            entries += [DictionaryEntry(file, field, f"{title}: {label}") for field, label in named]
     return entries
-
-
-def _cell_names() -> dict[str, list[str]]:
-    races = ["Total"]
-    for size, number in _NUMBERS.items():
-        if size == 2:
-            races.append("Population of two or more races")
-        races.append(f"Population of {number}")
-        races += [label for label in LABELS["race"] if label.count(";") == size - 1]
-    other, hispanic = LABELS["hispanic"]
-    origins = ["Total", hispanic, other, *(f"{other}: {name}" for name in races[1:])]
-    kinds = LABELS["gq_type"]
-    quarters = ["Total", "Institutionalized", *kinds[1:5], "Noninstitutionalized", *kinds[5:]]
-    return {
-        "P1": races,
-        "P2": origins,
-        "P3": races,
-        "P4": origins,
-        "P5": quarters,
-        "H1": ["Total", "Occupied", "Vacant"],
-    }
 
 
 SEEDED_NAME = "NOT PRIVATE (seeded)"
@@ -184,12 +152,11 @@ class _MeasuredTable:
     @staticmethod
     def of(layout: SummaryTable, margin: Margin, known: Determined) -> "_MeasuredTable":
         schema, lowest = known.design.pipeline.cells, len(known.geography.levels) - 1
-        depths = np.full(len(layout.members), lowest)
+        depths = np.full(len(layout.cells), lowest)
         if known.depths(Crosstab.of_margin(margin)).min() < lowest:
-            for field, members in enumerate(layout.members):  # Each counts a choice of values on every axis.
-                chosen = zip(margin.axes, np.nonzero(members.reshape(margin.shape)), strict=True)
-                where = {axis.name: [axis.values[k] for k in np.unique(own)] for axis, own in chosen}
-                depths[field] = known.depths(Crosstab.of(schema, (), where))[0]
+            depths = np.array(
+                [known.depths(Crosstab.of(schema, (), where))[0] for where in layout.conditions]
+            )
         return _MeasuredTable(layout, margin, depths)
 
     def cells(self, counts: Counts, rows: int) -> Ints:

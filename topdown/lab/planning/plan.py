@@ -190,7 +190,7 @@ def _medians(design: Design) -> list[PlannedMedian]:
 
 
 def _sums(design: Design) -> list[PlannedSum]:
-    units = {name: float(each.unit) for name, each in (design.pipeline.sums or {}).items()}
+    units = {name: float(each.unit) for name, each in design.pipeline.sums.items()}
     return [
         PlannedSum(
             level,

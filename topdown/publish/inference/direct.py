@@ -211,7 +211,7 @@ def _structural_zeros(design: Design, query: Margin) -> Bools:
     schema = design.pipeline.cells
     for rule in design.pipeline.constraints:
         if rule.is_structural_zero:
-            chosen = schema.chosen(rule.where or {})
+            chosen = schema.chosen(rule.where)
             inside = [
                 np.bincount(axis.codes, ~chosen.pop(axis.attribute, np.ones(len(axis.codes), bool))) == 0
                 for axis in query.axes
