@@ -73,6 +73,7 @@ def test_aligned_geographies_are_dealt_too(world, tmp_path):
 def test_a_dense_release_ties_to_a_dealt_one_and_back(world, release, tmp_path):
     narrow = {"attributes": {name: world.settings["attributes"][name] for name in ("age", "home")}}
     narrow |= {"queries": {"all": ["age", "home"]}, "invariants": {}, "constraints": []}
+    narrow["input"] = world.settings["input"] | {"ignore": ["*"]}
     dense = world.run(tmp_path / "dense", **narrow, ties=[{"release": release, "by": ["band", "home"]}])
     again = world.run(tmp_path / "again", 2, ties=[{"release": dense, "by": ["age", "home"]}])
     first, second, third = (world.published(each) for each in (release, dense, again))
