@@ -63,7 +63,10 @@ def test_a_median_of_nobody_is_published_as_null_with_its_reason(world, tmp_path
     assert "replay" in topdown.verify(tmp_path / "out", replay=True, workers=1).checks
 
 
-def test_a_median_of_a_group_whose_count_nothing_measured_is_null(world, tmp_path):
+@pytest.mark.parametrize("align", [[], ["place"]])
+def test_a_median_of_a_group_whose_count_nothing_measured_is_null(world, tmp_path, align):
+    world.areas["place"] = np.arange(len(world.areas)) % 2
+    world.settings["geography"] |= {"overlays": ["place"], "align": align}
     world.settings |= {"queries": {"by_a": ["a"]}, "privacy": {"rho": 10**6}}
     world.settings["medians"] = {"attribute": "a", "by": ["b"], "levels": ["level1"], "share": "1/4"}
     release(world, tmp_path / "out")
