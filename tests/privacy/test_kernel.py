@@ -17,9 +17,9 @@ from topdown.common.errors import CheckError, UserError
 from topdown.common.margins import Axis, Margin
 from topdown.privacy import ledger
 from topdown.privacy.curator import Curator, store_input
-from topdown.privacy.measure import InputRows, Mask, respond
+from topdown.privacy.measure import InputRows, Mask, respond, streams
 from topdown.privacy.mechanisms import Exact, Gaussian, Geometric, RandomisedResponse, Refused
-from topdown.privacy.proposal import Budget, Partition, Query
+from topdown.privacy.proposal import DRAWS, Budget, Partition, Query
 from topdown.privacy.sensitivity import AllMembers, Amount, Person, PersonInHousehold
 from topdown.privacy.store import Run
 
@@ -201,6 +201,15 @@ def test_a_report_is_made_only_under_a_budget_that_covers_it():
     ]:
         with pytest.raises(Refused, match=message):
             next(respond(budget, [cell]))
+
+
+def test_each_seeded_query_has_noise_of_its_own_whatever_else_is_drawn():
+    def bits(draw, *names):
+        queries = [replace(proposal().levels[0][0], name=name) for name in names]
+        return [stream.words(2, np.uint64).tobytes() for stream in streams(1, draw, 0, 0, queries)]
+
+    assert len({each for draw in DRAWS for each in bits(draw, "age", "pay")}) == 2 * len(DRAWS)
+    assert all(bits(draw, "age", "pay")[1:] == bits(draw, "pay") for draw in DRAWS)
 
 
 def test_a_mask_withholds_entries_and_moves_no_count(tmp_path):

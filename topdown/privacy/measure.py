@@ -78,6 +78,5 @@ def respond(budget: Budget, cells: Iterable[int]) -> Iterator[Ints]:
 
 def streams(seed: int | None, draw: Draw, depth: int, start: int, queries: Sequence[Query]) -> list[Stream]:
     """The randomness for each query of the batch whose first area is `start`. Only a seed makes it repeat."""
-    if draw == "measurements":
-        return [Stream.open(seed, depth, start, query.name) for query in queries]
-    return [Stream.open(seed, draw, depth, start)] * len(queries)  # One stream, which each reads on from.
+    kind = [] if draw == "measurements" else [draw]  # A sum or a median may have the name of a count.
+    return [Stream.open(seed, depth, start, query.name, *kind) for query in queries]
