@@ -4,45 +4,28 @@ Each entry of a sum's margin is a problem of its own. Going up, an area's measur
 sum of its children's estimates. Going down, a parent's sum is shared among its children by least squares.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
 from topdown.common.arrays import Floats, Ints, run_starts
+from topdown.postprocess.pooling import Pooled
 
 _LEAST_VARIANCE = 1e-9  # At a huge budget a variance underflows to 0, which has no inverse.
 _HALVINGS = 60  # Enough to narrow a bracket to the last bit of a float.
 
 
-class SumEstimate(NamedTuple):
-    """Unbiased sums `(areas, entries)`, and the variance that an area's entries all have: `(areas,)`."""
-
-    mean: Floats
-    variance: Floats
-
-    @staticmethod
-    def measured(answers: Floats, variance: float) -> "SumEstimate":
-        return SumEstimate(answers, np.full(len(answers), max(variance, _LEAST_VARIANCE)))
-
-    def merged(self, other: "SumEstimate") -> "SumEstimate":
-        """The average by precision with an independent estimate of the same areas."""
-        weight = other.variance / (self.variance + other.variance)
-        return SumEstimate(other.mean + weight[:, None] * (self.mean - other.mean), weight * self.variance)
-
-    def by_family(self, families: Ints) -> "SumEstimate":
-        """What the areas say of their parents. Siblings stand together."""
-        starts = run_starts(families)
-        return SumEstimate(np.add.reduceat(self.mean, starts), np.add.reduceat(self.variance, starts))
+def measured_sums(answers: Floats, variance: float) -> Pooled:
+    """Noisy sums `(areas, entries)`, which all have one variance."""
+    return Pooled(answers, np.full((len(answers), 1), max(variance, _LEAST_VARIANCE)))
 
 
-def fit_sums(estimate: SumEstimate, low: Ints, high: Ints, families: Ints, parents: Ints | None) -> Ints:
+def fit_sums(estimate: Pooled, low: Ints, high: Ints, families: Ints, parents: Ints | None) -> Ints:
     """Whole sums `(areas, entries)` from `low` to `high`, as near to the estimate as their parents allow.
 
     Area `i` is a child of `parents[families[i]]`, which must lie between its children's summed bounds. The
     top level has no parents.
     """
     if parents is None:
-        return np.rint(np.clip(estimate.mean, low, high)).astype(np.int64).clip(low, high)
+        return np.rint(np.clip(estimate.means, low, high)).astype(np.int64).clip(low, high)
     fitted = _project(estimate, low, high, families, parents)
     # Rounding running totals moves each sum by less than 1, and keeps the family's total.
     floors = np.floor(fitted)
@@ -51,18 +34,18 @@ def fit_sums(estimate: SumEstimate, low: Ints, high: Ints, families: Ints, paren
     return _settle(rounded, low, high, families, parents)
 
 
-def _project(estimate: SumEstimate, low: Ints, high: Ints, families: Ints, parents: Ints) -> Floats:
+def _project(estimate: Pooled, low: Ints, high: Ints, families: Ints, parents: Ints) -> Floats:
     """The weighted least squares solution: each child moves by its variance times its family's multiplier.
 
     A family's total rises with the multiplier, so bisection finds it.
     """
     starts = run_starts(families)
-    variance = estimate.variance[:, None]
-    least = np.minimum.reduceat((low - estimate.mean) / variance, starts)
-    most = np.maximum.reduceat((high - estimate.mean) / variance, starts)
+    variance = estimate.variances
+    least = np.minimum.reduceat((low - estimate.means) / variance, starts)
+    most = np.maximum.reduceat((high - estimate.means) / variance, starts)
     for _ in range(_HALVINGS):
         middle = (least + most) / 2
-        fitted: Floats = np.clip(estimate.mean + variance * middle[families], low, high)
+        fitted: Floats = np.clip(estimate.means + variance * middle[families], low, high)
         short = np.add.reduceat(fitted, starts) < parents
         least, most = np.where(short, middle, least), np.where(short, most, middle)
     return fitted

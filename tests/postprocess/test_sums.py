@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from scipy.optimize import minimize
 
-from topdown.postprocess.sums import SumEstimate, fit_sums
+from topdown.postprocess.pooling import Pooled
+from topdown.postprocess.sums import fit_sums, measured_sums
 
 
 def family_problem(rng, scale):
@@ -10,7 +11,7 @@ def family_problem(rng, scale):
     counts = rng.poisson(2, (len(families), 3))
     low, high = counts * -scale // 4, counts * scale
     parents = np.add.reduceat(rng.integers(low, high + 1), np.flatnonzero(np.diff(families, prepend=-1)))
-    estimate = SumEstimate(rng.normal(0, 2 * scale, counts.shape), rng.lognormal(0, 1, len(families)))
+    estimate = Pooled(rng.normal(0, 2 * scale, counts.shape), rng.lognormal(0, 1, (len(families), 1)))
     return estimate, low, high, families, parents
 
 
@@ -30,7 +31,9 @@ def test_the_fit_is_within_one_unit_of_a_general_solvers():
     for family, parent in enumerate(parents[:, 0]):
         rows = families == family
         best = minimize(
-            lambda x, rows=rows: ((x - estimate.mean[rows, 0]) ** 2 / estimate.variance[rows]).sum() / 1e4,
+            lambda x, rows=rows: (
+                ((x - estimate.means[rows, 0]) ** 2 / estimate.variances[rows, 0]).sum() / 1e4
+            ),
             low[rows, 0],
             bounds=list(zip(low[rows, 0], high[rows, 0], strict=True)),
             constraints={"type": "eq", "fun": lambda x, parent=parent: x.sum() - parent},
@@ -41,13 +44,7 @@ def test_the_fit_is_within_one_unit_of_a_general_solvers():
 
 def test_consistent_sums_come_back_unchanged():
     sums, families = np.array([[5, 0], [-2, 9], [40, 1]]), np.array([0, 0, 1])
-    estimate = SumEstimate.measured(sums.astype(float), 0.0)
+    estimate = measured_sums(sums.astype(float), 0.0)
     assert np.array_equal(
         fit_sums(estimate, sums - 50, sums + 7, families, np.array([[3, 9], [40, 1]])), sums
     )
-
-
-def test_a_parent_is_averaged_with_its_children_by_precision():
-    children = SumEstimate.measured(np.array([[1.0], [2.0], [3.0]]), 1.0).by_family(np.zeros(3, int))
-    merged = SumEstimate.measured(np.array([[10.0]]), 1.0).merged(children)
-    assert merged.mean.tolist() == [[9.0]] and merged.variance.tolist() == [0.75]

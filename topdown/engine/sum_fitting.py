@@ -1,7 +1,6 @@
 """The driver's steps for sums, which follow those for the counts."""
 
 from collections.abc import Iterator
-from functools import reduce
 
 import numpy as np
 
@@ -16,7 +15,8 @@ from topdown.pipeline.determined import Determined
 from topdown.pipeline.moments import variance_of
 from topdown.pipeline.rules import split_columns
 from topdown.pipeline.statistics import Sum
-from topdown.postprocess.sums import SumEstimate, fit_sums
+from topdown.postprocess.pooling import Pooled, pool
+from topdown.postprocess.sums import fit_sums, measured_sums
 from topdown.release.parts import Tables
 
 _ARRAYS = 8  # About so many arrays of a family's size are held while it is fitted.
@@ -64,15 +64,15 @@ def estimate_sums(store: BatchStore, batch: Batch) -> None:
         estimates = []
         if batch.depth < lowest:
             parts = [work.load(f"sum{number}-families-{key}") for key in batch.child_keys]
-            estimates.append(SumEstimate(*map(np.concatenate, zip(*parts, strict=True))))
+            estimates.append(Pooled(*map(np.concatenate, zip(*parts, strict=True))))
         if query := queries.get(name):
             assert query.amount
             # Each record was measured less the centre, which the published count puts back.
             uncentred = noisy[name] + float(query.amount.centre) * records
-            estimates.append(SumEstimate.measured(uncentred, variance_of(query.noise)))
-        estimate = reduce(SumEstimate.merged, estimates)
+            estimates.append(measured_sums(uncentred, variance_of(query.noise)))
+        estimate = pool(estimates) if len(estimates) > 1 else estimates[0]
         work.save(f"sum{number}-estimates-{batch.key}", [records, *estimate])
-        work.save(f"sum{number}-families-{batch.key}", estimate.by_family(areas.families))
+        work.save(f"sum{number}-families-{batch.key}", estimate.into(areas.families, areas.family_count))
 
 
 def split_sums(store: BatchStore, batch: Batch) -> None:
@@ -85,7 +85,7 @@ def split_sums(store: BatchStore, batch: Batch) -> None:
             _, above = store.work.load(f"sum{number}-fitted-{batch.parent_key}")
             parents = above[areas.parents[0] : areas.parents[-1] + 1]
         low, high = (records * end for end in each.ends)
-        fitted = fit_sums(SumEstimate(*estimate), low, high, areas.families, parents)
+        fitted = fit_sums(Pooled(*estimate), low, high, areas.families, parents)
         store.work.save(f"sum{number}-fitted-{batch.key}", [records, fitted])
 
 
