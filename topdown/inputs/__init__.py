@@ -2,7 +2,7 @@
 
 formats/                                    bytes to rows of text, for each kind of file
 columns, chunks                             any table as chunks of columns, which can name a row's place
-ids, smallest, geography                    the public areas
+ids, grids, smallest, geography             the public areas
 cells, doubts, records                      the confidential records, from one table
 partitions, household_files, households     the same from persons joined to their households
 reports                                     the local model's input

@@ -12,7 +12,7 @@ from topdown.common.errors import UserError
 from topdown.inputs.cells import CellReader, household_columns, read_amounts
 from topdown.inputs.chunks import Chunk, Slips, matching, read_table, table_name
 from topdown.inputs.columns import Column
-from topdown.inputs.ids import AreaIndex, area_column
+from topdown.inputs.grids import Locator
 from topdown.inputs.partitions import Fields
 from topdown.pipeline.fields import Where
 from topdown.pipeline.households import attribute_columns, attributes_in, sum_columns, tied_head
@@ -54,13 +54,13 @@ class KeyedFile:
     def name(self) -> str:
         return table_name(self.table.file.path, self.table.section)
 
-    def read(self, index: AreaIndex) -> Iterator[tuple[list[Column], Fields]]:
+    def read(self, index: Locator) -> Iterator[tuple[list[Column], Fields]]:
         """Each chunk's key, and its rows' `area`, their part of the `cell`, and each `amount NAME`."""
         assert self.pipeline.input
         source, reader = self.pipeline.input, CellReader(self.pipeline, self.own.attributes)
         for chunk in self._chunks():
             has_area = set(source.area_columns) <= chunk.arrays.keys()
-            areas = index.positions(area_column(chunk, source.area)) if has_area else NO_AREA
+            areas = index.positions(chunk) if has_area else NO_AREA
             fields = {"area": np.full(len(chunk), areas, np.int32), "cell": reader.cells(chunk)}
             fields |= self._amounts(chunk, self.own)
             keys = [chunk.column(name, runs=True) for name in self.table.key]
@@ -124,7 +124,7 @@ class PersonsFile(KeyedFile):
     def has_heads(self) -> bool:
         return bool(self.head_rows or self.head_cells)
 
-    def read(self, index: AreaIndex) -> Iterator[tuple[list[Column], Fields]]:
+    def read(self, index: Locator) -> Iterator[tuple[list[Column], Fields]]:
         yield from super().read(index)
         for _, slips in self._slips:
             slips.check(self.name)

@@ -16,8 +16,9 @@ from topdown.common.arrays import Bools, Counts, Ints
 from topdown.common.errors import UserError
 from topdown.geography.tree import Geography
 from topdown.inputs.cells import counted_amounts, in_units, stride
+from topdown.inputs.grids import Locator
 from topdown.inputs.household_files import NO_AREA, Join
-from topdown.inputs.ids import AreaIndex, hashes
+from topdown.inputs.ids import hashes
 from topdown.inputs.partitions import Keyed, partitioned, rounds
 from topdown.pipeline.households import sum_columns
 from topdown.pipeline.model import Pipeline
@@ -33,7 +34,7 @@ def read_joined(
     Both files wait, encrypted, in the folder `scratch`, or without one in memory. Records that are not
     `capped` are for reporting whom the cap leaves out, and must never be measured.
     """
-    join, index = Join.of(pipeline), AreaIndex(geography.levels[-1].ids)
+    join, index = Join.of(pipeline), Locator(pipeline, geography)
     with (
         partitioned(join.households.read(index), scratch) as households,
         partitioned(join.persons.read(index), scratch) as persons,

@@ -16,8 +16,8 @@ from topdown.inputs.cells import CellReader, InputLayout, counted_amounts, read_
 from topdown.inputs.chunks import Chunk, read_table, table_name
 from topdown.inputs.columns import whole_numbers
 from topdown.inputs.doubts import MOST_AREAS, Doubts, Subtotals
+from topdown.inputs.grids import Locator
 from topdown.inputs.households import read_joined
-from topdown.inputs.ids import AreaIndex, area_column
 from topdown.pipeline.households import sum_columns
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.sources import Input
@@ -93,14 +93,14 @@ def _read_one_table(pipeline: Pipeline, source: Input, geography: Geography) -> 
     summed = sum_columns(pipeline)
     numbers = [*layout.counts, *summed.values()]
     columns = list(dict.fromkeys([*source.area_columns, *layout.headings.values(), *numbers]))
-    index = AreaIndex(geography.levels[-1].ids)
+    locator = Locator(pipeline, geography)
     reader = CellReader(pipeline, layout.headings)
     doubts = Doubts(source, columns)
     searched = layout.counts and not pipeline.geography.all_areas and len(geography.table) <= MOST_AREAS
     subtotals = Subtotals(geography) if searched else None
     room = limits.POPULATION
     for chunk in read_table(source, columns, "input", numbers=numbers):
-        areas = index.positions(area_column(chunk, source.area))
+        areas = locator.positions(chunk)
         cells = reader.cells(chunk)
         parts = [
             Counts(areas, cells + offset if offset else cells, whole_numbers(chunk.column(heading)))

@@ -23,7 +23,7 @@ from topdown.inputs.cells import CellReader
 from topdown.inputs.chunks import read_table
 from topdown.inputs.columns import Column
 from topdown.inputs.formats.text import matches
-from topdown.inputs.ids import AreaIndex, area_column
+from topdown.inputs.grids import Locator
 from topdown.pipeline.budget import allocate
 from topdown.pipeline.model import Pipeline, PipelineSource, load_pipeline
 from topdown.pipeline.sources import Input, TableFile
@@ -62,10 +62,10 @@ def randomise(
 def read_reports(pipeline: Pipeline, source: Input, geography: Geography) -> Iterator[Counts]:
     """The input's reports in chunks, as the entries that are stored: the respondents, then each cell."""
     form = _Form.of(pipeline)
-    index = AreaIndex(geography.levels[-1].ids)
+    locator = Locator(pipeline, geography)
     name = str(source.reports)
     for chunk in read_table(source, [*source.area_columns, name], "input"):
-        areas = index.positions(area_column(chunk, source.area))
+        areas = locator.positions(chunk)
         yield Counts(areas, np.zeros(len(areas), np.int64), np.ones(len(areas), np.int64))
         for rows, cells in form.read(chunk.column(name)):
             yield Counts(areas[rows], cells + 1, np.ones(len(rows), np.int64))

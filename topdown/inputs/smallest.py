@@ -9,11 +9,12 @@ import pyarrow.compute as pc
 
 from topdown.common.arrays import Bools, Ints
 from topdown.common.errors import UserError, unknown
-from topdown.geography.tree import coded
+from topdown.geography.tree import coded, ranked
 from topdown.inputs.chunks import table_name
 from topdown.inputs.columns import Column
 from topdown.inputs.doubts import ALL_AREAS, LEAVE_OUT
 from topdown.inputs.formats.text import NOTE, SPREADSHEET_ERROR, TOTAL, flags, matches
+from topdown.inputs.grids import Cells, read_pieces, take_rows
 from topdown.inputs.ids import (
     AreaIndex,
     checked_ids,
@@ -26,7 +27,7 @@ from topdown.inputs.ids import (
     refuse_twins,
     without_marks,
 )
-from topdown.pipeline.sources import GeographySource, Ids, Lookup, id_columns
+from topdown.pipeline.sources import GeographySource, Ids, LevelSource, Lookup, id_columns
 
 _log = logging.getLogger(__name__)
 _MOST_NOTES = 10  # More rows than this that lack a code are a second kind of id.
@@ -34,13 +35,17 @@ _LONGEST_LETTER_CODE = 3
 
 
 class GeographyColumns:
-    """`ids` are the smallest areas'. Every other column has the same rows."""
+    """`ids` are the smallest areas'. Every other column has the same rows.
+
+    With grids a row is a piece, and `areas` has the id that the file gives its area. Otherwise it is `ids`.
+    """
 
     def __init__(self, source: GeographySource, numeric: Sequence[str]) -> None:
         self._source = source
-        *upper, lowest = source.levels.values()
+        *upper, lowest = _listed_levels(source)
+        overlays = [name for name in source.overlays if name not in source.grids]
         own = None if lowest.column == source.area else lowest.column
-        areas = filter(None, [*(level.column for level in upper), own, *source.overlays])
+        areas = filter(None, [*(level.column for level in upper), own, *overlays])
         parts = [
             part for name in areas for part in id_columns(self._ids(name)) if not self._is_cut(part, name)
         ]
@@ -50,16 +55,38 @@ class GeographyColumns:
             if name not in wanted:
                 raise UserError(f"geography.lookups: {unknown('column of the geography', name, wanted)}")
         listed = [name for name in wanted if name not in looked_up]
-        ids, self.read = read_whole(source, listed, "geography", numeric)
-        self.ids = smallest_areas(ids, source)
+        if source.grids:
+            ids, self.read, cells = read_pieces(source, listed, numeric)
+        else:
+            ids, self.read = read_whole(source, listed, "geography", numeric)
+        self.ids = self.areas = smallest_areas(ids, source)
         for number, lookup in enumerate(source.lookups):
             self.read |= _look_up(lookup, f"geography.lookups.{number}", self.ids)
         if own:
             self._check_lowest(self._ids(own))
+        if source.grids:
+            self._cut(cells, [name for name in numeric if name in looked_up or not source.cell], numeric)
+
+    def _cut(self, cells: Cells, of_areas: Sequence[str], numeric: Sequence[str]) -> None:
+        """Keep one row for each piece, and give it an id, and a column for each grid."""
+        grids, place = self._source.grids, self.areas.place
+        texts = pc.binary_join_element_wise(self.areas.texts(), cells.ids(min(grids.values())), "/")
+        pieces = Column("piece", *ranked(texts), place)
+        rows = np.unique(pieces.codes, return_index=True)[1]
+        if of_areas or (numeric and len(rows) < len(texts)):
+            raise UserError(
+                f"geography: {(of_areas or numeric)[0]!r} would be read for each piece that the grids cut "
+                "from an area. It needs a list with one row for each area and cell, and geography.cell"
+            )
+        self.read |= {name: Column(name, *ranked(cells.ids(size)), place) for name, size in grids.items()}
+        self.read = {name: take_rows(column, rows) for name, column in self.read.items()}
+        self.ids, self.areas = take_rows(pieces, rows), take_rows(self.areas, rows)
 
     def level(self, name: str) -> Column:
         """The ids of a level above the lowest, with distinct, sorted `values`."""
-        level, ids = self._source.levels[name], self.ids
+        level, ids = self._source.levels[name], self.areas
+        if name == self._source.area_level:
+            return Column(name, ids.values, ids.codes, ids.place)
         if level.column:
             column = self._larger(level.column)
             column.require()
@@ -71,7 +98,7 @@ class GeographyColumns:
 
     def overlay(self, name: str) -> Column:
         """An overlay's ids, with distinct, sorted `values`. The empty one stands for "in none"."""
-        return self._larger(name)
+        return self.read[name] if name in self._source.grids else self._larger(name)
 
     def _larger(self, name: str) -> Column:
         *outer, last = id_columns(self._ids(name))
@@ -92,6 +119,11 @@ class GeographyColumns:
             row = int(wrong.argmax())
             cause = "the lowest level must be the areas themselves"
             raise column.error(row, f"is not the row's area, {self.ids.text(row)!r}: {cause}")
+
+
+def _listed_levels(source: GeographySource) -> list[LevelSource]:
+    """The levels down to that of the file's own areas."""
+    return list(source.levels.values())[: list(source.levels).index(source.area_level) + 1]
 
 
 def _look_up(lookup: Lookup, key: str, ids: Column) -> dict[str, Column]:
@@ -123,7 +155,7 @@ def _look_up(lookup: Lookup, key: str, ids: Column) -> dict[str, Column]:
 
 
 def smallest_areas(column: Column, source: GeographySource) -> Column:
-    """The column of ids, with distinct, sorted `values`, one for each row."""
+    """The column of ids, with distinct, sorted `values`, one for each row unless grids cut the areas."""
     if pc.all(pc.ascii_is_decimal(column.values)).as_py():
         column = column.distinct()
     else:
@@ -133,10 +165,10 @@ def smallest_areas(column: Column, source: GeographySource) -> Column:
             _check_for_other_rows(column)
         column = distinct_ids(column)
         refuse_twins(column, pc.utf8_lower(column.values), "letter case")
-    *upper, lowest = source.levels.values()
+    *upper, lowest = _listed_levels(source)
     width = lowest.prefix or (sum(source.area.values()) if isinstance(source.area, dict) else None)
     column = _fitted(column, [level.prefix for level in upper if level.prefix], width)
-    if len(column.values) < len(column.codes):
+    if len(column.values) < len(column.codes) and not source.grids:
         row, earlier = first_conflict(column.codes, np.arange(len(column.codes)))
         raise column.error(row, f"is repeated from {column.place(earlier)}")
     return column

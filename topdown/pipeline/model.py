@@ -29,6 +29,7 @@ class Pipeline(Draft):
     def _completed(self) -> Self:
         """Each check raises a `KeyProblem`. The first are of what the default queries are chosen from."""
         _check_schema(self)
+        _check_grids(self)
         _check_local(self)
         _check_statistics(self)
         _check_rules(self)
@@ -93,6 +94,16 @@ def _check_schema(pipeline: Draft) -> None:
         raise KeyProblem(f"{name!r} is already an attribute", "recodes", name)
     if pipeline.input:
         known("attribute", pipeline.input.columns, pipeline.attributes, "input", "columns")
+
+
+def _check_grids(pipeline: Draft) -> None:
+    if not (source := pipeline.input):
+        return
+    given = [key for key in ("coordinates", "cell") if getattr(source, key)]
+    if given and not pipeline.geography.grids:
+        raise KeyProblem("this places a record in a grid, so it needs geography.grids", "input", given[0])
+    if pipeline.geography.grids and len(given) != 1:
+        raise KeyProblem("grids need each record's place: give either coordinates: [x, y] or cell", "input")
 
 
 def _check_local(pipeline: Draft) -> None:

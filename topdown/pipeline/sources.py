@@ -1,5 +1,6 @@
 """The `input` and `geography` sections: where the files are, and what their columns mean."""
 
+import operator
 import re
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
@@ -221,7 +222,15 @@ class Input(TableSource):
     households: Households | None = None
     """The households' file, where a record is a person."""
     derive: dict[str, Derived] = Field(default_factory=dict)
+    coordinates: tuple[str, str] | None = None
+    """For grids, the columns of each record's easting and northing."""
+    cell: str | None = None
+    """In their place, the column of its cell's INSPIRE id."""
     public: bool = False
+
+    @property
+    def area_columns(self) -> list[str]:
+        return [*id_columns(self.area), *(self.coordinates or filter(None, [self.cell]))]
 
     @model_validator(mode="after")
     def _one_layout(self) -> Self:
@@ -266,6 +275,42 @@ class GeographySource(TableSource):
     """The columns of each smallest area's x and y, for maps."""
     all_areas: bool = Field(default=False, exclude=True)
     """Whether every row is an area, even one that looks like a total or a note."""
+    grids: dict[FileName, Annotated[int, Field(gt=0, le=10**7)]] = optional(dict)
+    """The side of each grid's cells, in metres. Validation makes each an overlay, and adds a lowest level."""
+    cell: str | None = None
+    """The column of INSPIRE ids, where the file lists each area's cells and has no boundaries."""
+    layer: str | None = None
+    crs: str | None = None
+    """The reference system of the grids, if it is not that of the boundaries."""
+    buffer: int = Field(default=0, ge=0, le=10**5, exclude_if=operator.not_)
+    """Metres by which each area may reach past its boundary."""
+
+    @property
+    def finest_grid(self) -> str:
+        return min(self.grids, key=self.grids.__getitem__)
+
+    @property
+    def area_level(self) -> str:
+        """The level whose ids `area` holds. Grids cut it into pieces, which are named as `town_km1` is."""
+        lowest = list(self.levels)[-1]
+        is_cut = self.grids and self.levels[lowest] == LevelSource()
+        return lowest.removesuffix(f"_{self.finest_grid}") if is_cut else lowest
+
+    @model_validator(mode="after")
+    def _with_grids(self) -> Self:
+        for key in ("cell", "layer", "crs", "buffer"):
+            if getattr(self, key) and not self.grids:
+                raise KeyProblem("this is for grids, and there are none", key)
+            if getattr(self, key) and self.cell and key != "cell":
+                raise KeyProblem("this is for boundaries, and cannot go with a list of cells", key)
+        for name, size in self.grids.items():
+            if size % self.grids[self.finest_grid]:
+                raise KeyProblem(f"must be a multiple of the finest grid, {self.finest_grid}", "grids", name)
+        if not self.grids:
+            return self
+        levels = self.levels | {f"{self.area_level}_{self.finest_grid}": LevelSource()}
+        overlays = (*(name for name in self.overlays if name not in self.grids), *self.grids)
+        return self.model_copy(update={"levels": levels, "overlays": overlays})
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -288,9 +333,9 @@ class GeographySource(TableSource):
                 problem = f"levels go from top to bottom, so prefix {level.prefix} cannot follow {longest}"
                 raise KeyProblem(problem, "levels", name)
             longest = level.prefix or longest
-        if not (level.prefix or level.column):
+        if self.levels.get(self.area_level, LevelSource()) == LevelSource():
             problem = "the lowest level is the areas themselves: give their column, or their length as prefix"
-            raise KeyProblem(problem, "levels", name)
+            raise KeyProblem(problem, "levels", self.area_level)
 
     def _check_names(self) -> None:
         """Names become columns and files, and some file systems ignore case."""
