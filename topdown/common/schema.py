@@ -46,6 +46,8 @@ class Schema:
 
     attributes: tuple[Axis, ...]
     recodes: tuple[Axis, ...] = ()
+    trees: tuple[tuple[str, ...], ...] = ()
+    """Each code tree's axes, from its top level down to its attribute."""
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
@@ -60,6 +62,11 @@ class Schema:
         if name not in axes:
             raise UserError(unknown("attribute or recode", name, axes))
         return axes[name]
+
+    def levels(self, name: str) -> tuple[Axis, ...]:
+        """The levels of a tree from its top down to this axis, which is alone if it is in no tree."""
+        tree = next((each for each in self.trees if name in each), (name,))
+        return tuple(map(self.axis, tree[: tree.index(name) + 1]))
 
     def margin(self, names: Sequence[str]) -> Margin:
         """The margin by these attributes and recodes; by none, it is the total."""
@@ -115,6 +122,18 @@ def common_classes(size: int, marks: Sequence[Ints]) -> Ints:
         )
         classes = np.argsort(np.argsort(firsts))[kinds]
     return classes
+
+
+def parents(axis: Axis, above: Axis) -> Ints:
+    """For each value of an axis, its position on a coarser one."""
+    positions = np.zeros(len(axis.values), np.int64)
+    positions[list(axis.codes)] = above.codes
+    return positions
+
+
+def stand_in(code: Value) -> str:
+    """What a code that stands for itself is called in a level where another code has its text."""
+    return f"{code} (itself)"
 
 
 def follows_from(coarse: Ints, fine: Ints) -> bool:

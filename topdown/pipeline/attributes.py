@@ -12,10 +12,10 @@ from pydantic import Field, model_serializer, model_validator
 
 from topdown.common import limits
 from topdown.common.arrays import Floats, Ints
-from topdown.common.errors import UserError
+from topdown.common.errors import UserError, unknown
 from topdown.common.margins import Axis, Value
-from topdown.common.schema import Schema
-from topdown.pipeline.fields import KeyProblem, Section, Values, at, typed_values
+from topdown.common.schema import Schema, follows_from
+from topdown.pipeline.fields import KeyProblem, Section, Source, Values, at, typed_values
 
 NOT_STATED = "not stated"
 """The value that `""` stands for in a list of values."""
@@ -25,7 +25,7 @@ Break = Annotated[Decimal, Field(max_digits=15)]
 
 
 class Attribute(Section):
-    """A list of values, a range of whole numbers, or bands of a number."""
+    """A list of values, a range of whole numbers, bands of a number, or the leaves of a code tree."""
 
     listed: Values | None = Field(default=None, alias="values")
     top_code: bool = False
@@ -34,6 +34,10 @@ class Attribute(Section):
     """The lower end of each band. The last band has no upper end."""
     not_stated: Annotated[str, Field(min_length=1)] | None = None
     """The value that an empty cell is read as. It follows the others, unless it is one of them."""
+    path: Source | None = None
+    """The file of its tree, which `inputs/trees.py` has read by now."""
+    levels: tuple[str, ...] = ()
+    """The recodes that are the levels of its tree, from the top."""
 
     @model_validator(mode="before")
     @classmethod
@@ -64,7 +68,7 @@ class Attribute(Section):
 
     def _check_kind(self) -> None:
         if not (self.listed or self.breaks):
-            raise ValueError("give a list of values, a range such as {from: 0, to: 17}, or breaks")
+            raise ValueError("give a list of values, a range such as {from: 0, to: 17}, breaks, or a path")
 
     @model_serializer
     def _serialised(self) -> dict[str, Any]:
@@ -77,6 +81,7 @@ class Attribute(Section):
             "top_code": self.top_code,
             "breaks": list(map(_plain, self.breaks or ())),
             "not_stated": self.not_stated,
+            "levels": list(self.levels),
         }
 
     @cached_property
@@ -116,13 +121,14 @@ class Attribute(Section):
 
 
 class Recode(Attribute):
-    """Groups of an attribute's values: listed, or found from its numbers as an attribute's values are."""
+    """Groups of the values of an attribute or a recode: listed, or found from their numbers."""
 
     of: str
     groups: dict[str, Values] = Field(default_factory=dict, min_length=1)
 
     def _check_kind(self) -> None:
-        if self.not_stated or bool(self.groups) == self.open_ended or (self.groups and self.listed):
+        of_an_attribute = self.not_stated or self.levels or self.path is not None
+        if of_an_attribute or bool(self.groups) == self.open_ended or (self.groups and self.listed):
             raise ValueError("give groups, or breaks, or from and to with top_code")
 
     def _settings(self) -> dict[str, Any]:
@@ -131,17 +137,17 @@ class Recode(Attribute):
 
     def axis(self, name: str, of: Axis, attribute: Attribute) -> Axis:
         values, codes = _grouped(self.groups, of) if self.groups else self._banded(of, attribute)
-        return Axis(name, typed_values(values), of.attribute, tuple(codes))
+        return Axis(name, typed_values(values), of.attribute, tuple(codes[each] for each in of.codes))
 
     def _banded(self, of: Axis, attribute: Attribute) -> tuple[list[Value], list[int]]:
         """A value that is no number, such as `not stated`, stays a group of its own."""
-        numbers = attribute.numbers
+        numbers = (attribute if attribute.values else Attribute(values=of.values)).numbers
         if attribute.breaks and not np.isin(self.numbers, numbers).all():
             raise UserError(f"each break must be one of those of {of.name}, whose bands cannot be divided")
         values, codes = list(self.values), self.positions(numbers).tolist()
         codes += [-1] * (len(of.values) - len(codes))
         for position, value in enumerate(of.values):
-            if str(value) == attribute.not_stated or np.isnan(numbers[position]):
+            if position >= len(numbers) or str(value) == attribute.not_stated or np.isnan(numbers[position]):
                 codes[position] = len(values)
                 values.append(value)
             elif codes[position] < 0:
@@ -157,11 +163,29 @@ def build_schema(attributes: Mapping[str, Attribute], recodes: Mapping[str, Reco
         Axis(name, attribute.values, number, tuple(range(len(attribute.values))))
         for number, (name, attribute) in enumerate(attributes.items())
     )
-    recoded = []
-    for name, recode in recodes.items():
-        with at("recodes", name):
-            recoded.append(recode.axis(name, Schema(axes).axis(recode.of), attributes[recode.of]))
-    return Schema(axes, tuple(recoded))
+    built, declared = {axis.name: axis for axis in axes}, {**recodes, **attributes}
+    recoded: dict[str, Axis] = {}
+    while waiting := [name for name in recodes if name not in recoded]:
+        ready = [name for name in waiting if recodes[name].of not in waiting or recodes[name].of in built]
+        if not ready:
+            raise KeyProblem(
+                "the recodes are of one another, and none of an attribute", "recodes", waiting[0]
+            )
+        for name in ready:
+            with at("recodes", name):
+                if (of := recodes[name].of) not in built:
+                    raise UserError(unknown("attribute or recode", of, declared))
+                recoded[name] = recodes[name].axis(name, built[of], declared[of])
+                built.setdefault(name, recoded[name])
+    trees = tuple((*each.levels, name) for name, each in attributes.items() if each.levels)
+    schema = Schema(axes, tuple(recoded[name] for name in recodes), trees)
+    for tree in trees:
+        with at("attributes", tree[-1], "levels"):
+            for upper, lower in pairwise(map(schema.axis, tree)):
+                is_recode = upper.name in recodes and upper.attribute == lower.attribute
+                if not (is_recode and follows_from(np.array(upper.codes), np.array(lower.codes))):
+                    raise UserError(f"{upper.name} is not a recode that joins whole values of {lower.name}")
+    return schema
 
 
 def _grouped(groups: Mapping[str, Sequence[Value]], of: Axis) -> tuple[list[Value], list[int]]:

@@ -5,10 +5,11 @@ from fractions import Fraction
 from functools import cached_property
 from typing import Any, Literal, Self, TypeVar
 
-from pydantic import Field, field_validator
+from pydantic import Field, ModelWrapValidatorHandler, ValidationInfo, field_validator, model_validator
 
 from topdown.common import limits
 from topdown.common.schema import Schema
+from topdown.inputs.trees import refuse_confidential, tree_files, with_tree
 from topdown.pipeline.attributes import Attribute, Recode, build_schema
 from topdown.pipeline.constraints import Bound, Constraint, Tie
 from topdown.pipeline.fields import Section, optional
@@ -47,6 +48,16 @@ class Draft(Section):
     """Validation works it out from `input`. Only a release's pipeline, which has no `input`, gives it."""
     _declared_split: dict[str, LevelSplit] | None = None
     """If validation chose the queries, the split that it was given, which may be empty."""
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _with_trees(cls, given: Any, validate: ModelWrapValidatorHandler[Self], info: ValidationInfo) -> Self:
+        files = tree_files(given.get("attributes"), info.context) if isinstance(given, dict) else {}
+        for name, file in files.items():
+            given = with_tree(given, name, file)
+        draft = validate(given)
+        refuse_confidential(files, draft.input)
+        return draft
 
     @field_validator("attributes", mode="before")
     @classmethod

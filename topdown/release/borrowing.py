@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from topdown.common.arrays import Counts, Ints
 from topdown.common.errors import UserError
 from topdown.common.margins import Axis, Margin
-from topdown.common.schema import Schema
+from topdown.common.schema import Schema, parents
 from topdown.geography.batches import Batch
 from topdown.geography.tree import Geography
 from topdown.pipeline.model import Pipeline
@@ -70,15 +70,17 @@ def _reordered(their: Axis, our: Axis) -> Axis:
 def _carried(name: str, ours: Pipeline, theirs: Pipeline) -> Axis:
     """Our recode, made from their attribute or recode of the name that ours is made from."""
     recode, our = ours.recodes[name], ours.cells.axis(name)
-    base, attribute = theirs.cells.axis(recode.of), theirs.attributes.get(recode.of)
+    is_ours_alone = recode.of in ours.recodes.keys() - theirs.recodes.keys() - theirs.attributes.keys()
+    base = _carried(recode.of, ours, theirs) if is_ours_alone else theirs.cells.axis(recode.of)
+    attribute = theirs.attributes.get(recode.of)
     if attribute and not recode.groups:
         return recode.axis(name, base, attribute)
-    positions = ours.cells.axis(recode.of).positions(base.values)
-    groups = np.array(our.codes)[positions]
+    of = ours.cells.axis(recode.of)
+    groups = parents(of, our)[of.positions(base.values)]
     if attribute and attribute.top_code:
         top = len(attribute.numbers) - 1
-        above = np.flatnonzero(ours.attributes[recode.of].numbers > attribute.numbers[top])
-        if (np.array(our.codes)[above] != groups[top]).any():
+        above = np.flatnonzero((ours.attributes | ours.recodes)[recode.of].numbers > attribute.numbers[top])
+        if (parents(of, our)[above] != groups[top]).any():
             raise UserError(f"its {recode.of} is top-coded at {base.values[top]}, and {name} divides that")
     for group in sorted(set(our.codes) - set(groups.tolist())):
         raise UserError(f"no value of its {recode.of} falls in the group {our.values[group]!r} of {name}")
@@ -90,9 +92,10 @@ def _check_same_groups(their: Axis, ours: Pipeline, theirs: Pipeline) -> None:
     our_recode, their_recode = ours.recodes.get(their.name), theirs.recodes.get(their.name)
     if not (our_recode and their_recode and our_recode.of == their_recode.of):
         return
-    our, values = ours.cells.axis(their.name), ours.cells.axis(our_recode.of).values
-    groups = dict(zip(map(str, values), our.codes, strict=True))
-    for value, group in zip(theirs.cells.axis(our_recode.of).values, their.codes, strict=True):
+    our = ours.cells.axis(their.name)
+    our_base, their_base = ours.cells.axis(our_recode.of), theirs.cells.axis(our_recode.of)
+    groups = dict(zip(map(str, our_base.values), parents(our_base, our), strict=True))
+    for value, group in zip(their_base.values, parents(their_base, their), strict=True):
         if groups.get(str(value), group) != group:
             raise UserError(
                 f"it has the {our_recode.of} {value} in the group {our.values[group]!r} of {our.name}, and "
