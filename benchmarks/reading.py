@@ -84,7 +84,7 @@ def measure(areas: Path, counts: Path) -> None:
     with stage("read_records"):
         print(f"{sum(len(chunk.counts) for chunk in read_records(pipeline, geography)):,} rows")
     with stage("from_table"):
-        from_table(geography.table, pipeline.levels, aligned=True)
+        from_table(geography.table, pipeline.levels)
     with stage("off_spine_distances"):
         off_spine_distances(geography, "place")
 

@@ -1,1 +1,1 @@
-"""The public tree of areas, its overlays, and alignment of one with the other."""
+"""The public tree of areas, its overlays, and the cuts that fit one to the other."""

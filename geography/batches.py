@@ -99,16 +99,34 @@ class Areas:
         return np.array(self.table[f"column {name}"], np.float64)
 
 
+def possible_starts(geography: Geography) -> list[Ints]:
+    """Where each level's batches may start: never within a family, nor between two pieces of one area.
+
+    A batch lies under one batch, so that holds for the pieces of every level below too.
+    """
+    possible: list[Ints] = []
+    apart = np.ones(len(geography.levels[-1]), bool)
+    for depth, level in reversed(list(enumerate(geography.levels))):
+        if geography.is_cut(depth):
+            official = geography.official(depth)[1]
+            last_piece = np.zeros(len(level), np.int64)
+            np.maximum.at(last_piece, official, np.arange(len(level)))
+            apart[1:] &= np.maximum.accumulate(last_piece[official])[:-1] < np.arange(1, len(level))
+        families = run_starts(level.parents) if depth else np.arange(len(level))
+        apart = apart[families]
+        possible.insert(0, families[apart])
+    return possible
+
+
 def plan_starts(geography: Geography, numbers_per_area: int) -> list[list[int]]:
     """Where each level's batches start. A family is never cut, however large."""
     starts: list[list[int]] = []
-    for depth, level in enumerate(geography.levels):
+    for depth, (level, cuts) in enumerate(zip(geography.levels, possible_starts(geography), strict=True)):
         if level is geography.levels[-1]:
             size = min(_SMALLEST_AREAS, _NUMBERS // numbers_per_area)
         else:
             size = min(_UPPER_AREAS, _NUMBERS // numbers_per_area // 2)
-        cuts = run_starts(level.parents if depth else geography.official(0)[1])
-        forced = cuts[starts[-1]].tolist() if depth else [0]
+        forced = run_starts(level.parents)[starts[-1]].tolist() if depth else [0]
         own = []
         for first, last in pairwise([*forced, len(level)]):
             even = np.linspace(first, last, math.ceil((last - first) / max(size, 1)), endpoint=False)

@@ -1,6 +1,13 @@
-"""Overlays against the tree: how far their areas are from it, and cutting a level along them."""
+"""Overlays against the tree: how far their areas are from it, and cutting its levels along them.
 
-from collections.abc import Iterable
+The measured hierarchy is the declared one with some levels cut. A level's pieces either take its place, or
+lie under it as a further level. Each measured level nests in the one above, so a cut goes on down through
+every level that it divides.
+"""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,7 +15,46 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from topdown.geography.tree import Geography, Positions
+from topdown.geography.tree import FURTHER, Geography, Positions, as_column, from_table, piece_column
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A declared level in pieces that none of the overlays `along` divides."""
+
+    level: str
+    along: tuple[str, ...]
+    further: bool = False
+
+    @property
+    def name(self) -> str:
+        """Of the measured level. It names files, and an overlay's name may be unfit for that."""
+        if not self.further:
+            return self.level
+        fit = re.fullmatch(r"\w{1,64}", self.along[-1])
+        return f"{self.level}{FURTHER}{self.along[-1] if fit else len(self.along)}"
+
+
+def measured_levels(declared: Iterable[str], cuts: Sequence[Cut]) -> list[str]:
+    """The declared levels, each followed by its further ones."""
+    further = [each for each in cuts if each.further]
+    return [name for level in declared for name in (level, *(c.name for c in further if c.level == level))]
+
+
+def cut_up(geography: Geography, cuts: Sequence[Cut]) -> Geography:
+    """The measured hierarchy, with the rows in its order. Raises `TreeError` if the pieces do not nest."""
+    if not cuts:
+        return geography
+    levels = measured_levels(geography.declared, cuts)
+    areas = {level.name: geography.ancestors(depth) for depth, level in enumerate(geography.levels[:-1])}
+    table = geography.table
+    place = table.column_names.index(levels[-1]) + 1
+    for each in cuts:
+        overlays = (geography.areas_of(name)[1] for name in each.along)
+        ids, areas[each.name] = cut(*geography.areas_of(each.level), overlays)
+        column = each.name if each.further else piece_column(levels, levels.index(each.name))
+        table = table.add_column(place, column, as_column(ids, areas[each.name]))
+    return from_table(table.take(np.lexsort([areas[name] for name in levels[-2::-1]])), levels)
 
 
 def cut(ids: pa.Array, areas: Positions, overlays: Iterable[Positions]) -> tuple[pa.Array, Positions]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
-from topdown.common.arrays import Ints
+from topdown.common.arrays import Ints, run_starts
 
 Positions = NDArray[np.int32]
 
@@ -72,7 +73,9 @@ def as_column(ids: pa.Array, positions: Positions) -> pa.Array:
 
 
 PIECE = "piece"
-"""The column that holds the ids of the pieces."""
+"""The column that holds the ids of the pieces of the level above the lowest."""
+FURTHER = "+"
+"""It joins the two parts of a further level's name, such as `tract+place`. No declared level can have it."""
 
 
 class TreeError(ValueError):
@@ -98,18 +101,22 @@ class Level:
 class Geography:
     """The measured tree, and a table with a row per smallest area, in the tree's order.
 
-    The table has a column of ids named after each level, and the other public columns. Where the
-    level above the lowest is cut along overlays, that level's `Level` holds the pieces, the table's
-    column `piece` holds their ids, and the column named after the level holds the official areas.
+    The table has a column of ids named after each level, and the other public columns. Where a level is
+    cut in place, its `Level` holds the pieces, their ids are in the column that `piece_column` names,
+    and the column named after the level holds the official areas. A further level's are its pieces.
     """
 
     levels: tuple[Level, ...]
     table: pa.Table
 
     @property
-    def aligned(self) -> bool:
-        """Whether the level above the lowest is cut into pieces."""
-        return PIECE in self.table.column_names
+    def declared(self) -> list[str]:
+        """The names of the levels that are published, which leaves out the further ones."""
+        return [level.name for level in self.levels if FURTHER not in level.name]
+
+    def is_cut(self, depth: int) -> bool:
+        """Whether the level at a depth is measured in pieces, in place of its official areas."""
+        return piece_column([level.name for level in self.levels], depth) in self.table.column_names
 
     def ancestors(self, depth: int) -> Positions:
         """The position in `levels[depth]` of each smallest area's ancestor: `(smallest areas,)`."""
@@ -121,12 +128,25 @@ class Geography:
     def official(self, depth: int) -> tuple[pa.Array, Positions]:
         """The official ids at a depth, and the position among them of each area of `levels[depth]`."""
         level = self.levels[depth]
-        if not (self.aligned and level is self.levels[-2]):
+        if not self.is_cut(depth):
             return level.ids, np.arange(len(level), dtype=np.int32)
-        first_children = np.searchsorted(self.levels[-1].parents, np.arange(len(level), dtype=np.int32))
-        ids = flat(self.table[level.name].take(first_children)).cast(pa.string())
-        first = changes(ids)
-        return ids.filter(first), run_numbers(first)
+        if depth not in self._official:
+            self._official[depth] = self._wholes(depth)
+        return self._official[depth]
+
+    @cached_property
+    def _official(self) -> dict[int, tuple[pa.Array, Positions]]:
+        return {}
+
+    def _wholes(self, depth: int) -> tuple[pa.Array, Positions]:
+        """`official` for pieces. Official areas are in order of their official parent, and then of id."""
+        name, rows = self.levels[depth].name, run_starts(self.ancestors(depth))
+        ids, positions = coded(self.table[name].take(rows))
+        parents = np.zeros(len(ids), np.int32)
+        if number := self.declared.index(name):
+            parents[positions] = self.areas_of(self.declared[number - 1])[1][rows]
+        order = np.argsort(parents, kind="stable")
+        return ids.take(order), np.argsort(order).astype(np.int32)[positions]
 
     def areas_of(self, name: str) -> tuple[pa.Array, Positions]:
         """The official ids of a level or an overlay, and the position among them of each smallest area.
@@ -161,23 +181,28 @@ def name_column(geography: str) -> str:
     return f"{geography}.name"
 
 
-def from_table(table: pa.Table, levels: Sequence[str], aligned: bool) -> Geography:
+def piece_column(levels: Sequence[str], depth: int) -> str:
+    """The column that holds the pieces of one of the measured levels, if it is cut in place."""
+    return PIECE if depth == len(levels) - 2 else f"{levels[depth]}.{PIECE}"
+
+
+def from_table(table: pa.Table, levels: Sequence[str]) -> Geography:
     """The tree that a table like `Geography.table` describes. Raises `TreeError` if it describes none."""
-    columns = [*levels[:-1], PIECE, levels[-1]] if aligned else levels
-    _check_columns(table, columns)
-    if aligned != (PIECE in table.column_names) or (aligned and len(levels) < 2):
-        raise TreeError(f"the column {PIECE!r} belongs to aligned geographies of two or more levels alone")
+    _check_columns(table, levels)
     built: list[Level] = []
-    starts_measured = starts_above = np.arange(len(table)) == 0
-    for column in columns:
-        ids, starts = _runs(table, column, lowest=column == levels[-1])
-        if (starts_above & ~starts).any():
-            row = int(np.argmax(starts_above & ~starts))
+    starts_above = np.arange(len(table)) == 0
+    for depth, name in enumerate(levels):
+        column, needed = name, starts_above
+        if piece_column(levels, depth) in table.column_names:
+            column = piece_column(levels, depth)
+            _check_columns(table, [column])
+            needed = starts_above | changes(pa.array(coded(table[name])[1]))
+        ids, starts = _runs(table, column, lowest=name == levels[-1])
+        if (needed & ~starts).any():
+            row = int(np.argmax(needed & ~starts))
             raise TreeError(f"{column} {table[column][row].as_py()!r} has two parents")
+        built.append(Level(name, ids, run_numbers(starts_above)[starts]))
         starts_above = starts
-        if not (aligned and column == levels[-2]):
-            built.append(Level(levels[len(built)], ids, run_numbers(starts_measured)[starts]))
-            starts_measured = starts
     return Geography(tuple(built), table)
 
 

@@ -256,6 +256,20 @@ def align(rng, products):
             product.pipeline["geography"]["align"] = ["seat"]
 
 
+def cuts(rng, products):
+    """Each product has a layout of its own. The regions' cuts scatter a district's pieces."""
+    region, district = ({"level": level, "along": ["seat"]} for level in LEVELS[:2])
+    further = {"further": True}
+    for product in products:
+        pipeline, layouts = product.pipeline, [[district]]
+        if "split" not in pipeline["privacy"]:
+            layouts.append([district | further])
+            if "sums" not in pipeline:
+                layouts += [[region | further, district]] * 2
+        if "align" not in pipeline["geography"] and not products[-1].refusable:
+            pipeline["geography"]["cuts"] = layouts[rng.integers(len(layouts))]
+
+
 def if_any(rng, products):
     """A tie by `head` alone fixes the heads, so no record could become one."""
     for product in products:
@@ -309,6 +323,7 @@ OPTIONS = {
     structural_zero: 0.3,
     invariant: 0.25,
     sums: 0.3,
+    cuts: 0.5,
 }
 """Each with its chance, in the order in which they are applied."""
 

@@ -20,7 +20,7 @@ def test_the_tree_says_what_the_rows_say_in_any_order_and_after_storage(tmp_path
     assert shuffled.table.equals(geography.table)
 
     pq.write_table(geography.table, tmp_path / "geography.parquet", row_group_size=7)
-    stored = from_table(pq.read_table(tmp_path / "geography.parquet"), LEVELS, bool(align))
+    stored = from_table(pq.read_table(tmp_path / "geography.parquet"), LEVELS)
     rows = areas.set_index("id", drop=False).loc[geography.levels[-1].ids.to_pylist()]
     for tree in geography, stored:
         for depth, level in enumerate(tree.levels):
@@ -45,19 +45,18 @@ def test_pieces_are_exactly_the_intersections_with_the_overlays(tmp_path, seed):
 
 
 @pytest.mark.parametrize(
-    ("columns", "aligned", "problem"),
+    ("columns", "problem"),
     [
-        ({"a": "xyx", "b": "pqr", "c": "123"}, False, "do not stand together"),
-        ({"a": "xxy", "b": "pqq", "c": "123"}, False, "b 'q' has two parents"),
-        ({"a": "xxx", "b": "ppp", "c": "121"}, False, "listed twice"),
-        ({"a": "xxx", "b": "ppq", "piece": "sss", "c": "123"}, True, "piece 's' has two parents"),
-        ({"a": "xxx", "b": "ppq", "piece": "sst", "c": "123"}, False, "aligned"),
-        ({"a": "x", "c": "1"}, False, "column named 'b'"),
-        ({"a": "xx", "b": ["p", None], "c": "12"}, False, "text id"),
-        ({"a": "x", "b": [1], "c": "1"}, False, "text id"),
-        ({"a": "", "b": "", "c": ""}, False, "no areas"),
+        ({"a": "xyx", "b": "pqr", "c": "123"}, "do not stand together"),
+        ({"a": "xxy", "b": "pqq", "c": "123"}, "b 'q' has two parents"),
+        ({"a": "xxx", "b": "ppp", "c": "121"}, "listed twice"),
+        ({"a": "xxx", "b": "ppq", "piece": "sss", "c": "123"}, "piece 's' has two parents"),
+        ({"a": "x", "c": "1"}, "column named 'b'"),
+        ({"a": "xx", "b": ["p", None], "c": "12"}, "text id"),
+        ({"a": "x", "b": [1], "c": "1"}, "text id"),
+        ({"a": "", "b": "", "c": ""}, "no areas"),
     ],
 )
-def test_a_table_that_is_no_tree_is_refused(columns, aligned, problem):
+def test_a_table_that_is_no_tree_is_refused(columns, problem):
     with pytest.raises(TreeError, match=problem):
-        from_table(pa.table({name: list(ids) for name, ids in columns.items()}), ["a", "b", "c"], aligned)
+        from_table(pa.table({name: list(ids) for name, ids in columns.items()}), ["a", "b", "c"])

@@ -296,7 +296,7 @@ def _questions(origin: FromInput) -> list[object]:
     terms = {
         "rho": str(origin.design.budget.rho),
         "neighbours": pipeline.privacy.neighbours,
-        "levels with invariants": [bool(pipeline.invariants.get(level)) for level in pipeline.levels],
+        "levels with invariants": [bool(pipeline.invariants.get(name)) for name in pipeline.geography.levels],
         "medians": sorted(each.name for each in pipeline.medians),
         "sources": sorted({figures_of(release.manifest) for release in origin.earlier}),
     }

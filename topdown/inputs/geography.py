@@ -8,8 +8,8 @@ import pyarrow.compute as pc
 
 from topdown.common.arrays import Floats, Ints
 from topdown.common.errors import UserError
-from topdown.geography.overlays import cut
-from topdown.geography.tree import PIECE, Geography, Positions, as_column, from_table, name_column
+from topdown.geography.overlays import cut_up
+from topdown.geography.tree import PIECE, Geography, Positions, TreeError, as_column, from_table, name_column
 from topdown.inputs.chunks import share_rows
 from topdown.inputs.columns import Column, coordinates, sizes, whole_numbers
 from topdown.inputs.doubts import check_own_ancestors
@@ -41,7 +41,11 @@ def read_geography(pipeline: Pipeline) -> Geography:
     del columns  # A nation's columns are large: hold each for no longer than it is needed.
     for name in parsers:
         table[name] = parsers[name](read.pop(name))[order]
-    geography = from_table(pa.table(table), pipeline.levels, bool(source.align))
+    geography = from_table(pa.table(table), list(source.levels))
+    try:
+        geography = cut_up(geography, source.layout)
+    except TreeError as error:
+        raise UserError(f"geography.cuts: {error}. Cut each level that a cut above it divides") from None
     pa.default_memory_pool().release_unused()
     return geography
 
@@ -69,9 +73,7 @@ def _id_table(source: GeographySource, columns: GeographyColumns) -> tuple[dict[
     upper = _upper_levels(source, columns)
     overlays = {name: _overlay(source, name, columns, upper) for name in source.overlays}
     areas = {**upper, levels[-1]: (ids.values, ids.codes.astype(np.int32, copy=False))}
-    if source.align:
-        areas[PIECE] = cut(*upper[levels[-2]], (overlays[name][1] for name in source.align))
-    order = _tree_order(ids.codes, areas.get(PIECE, upper[levels[-2]])[1] if upper else None)
+    order = _tree_order(ids.codes, upper[levels[-2]][1] if upper else None)
     areas |= overlays
     table = {name: as_column(own, rows[order]) for name, (own, rows) in areas.items() if name != levels[-1]}
     table[levels[-1]] = ids.values.take(ids.codes[order])

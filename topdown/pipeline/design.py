@@ -11,7 +11,7 @@ from topdown.common.arrays import Bools, Ints
 from topdown.common.errors import UserError
 from topdown.common.margins import Margin
 from topdown.common.schema import Rule
-from topdown.geography.batches import BatchedGeography, plan_starts
+from topdown.geography.batches import BatchedGeography, plan_starts, possible_starts
 from topdown.geography.tree import Geography
 from topdown.pipeline.budget import allocate
 from topdown.pipeline.crosstabs import Crosstab, finest
@@ -149,7 +149,7 @@ class Design:
     def batched(self, geography: Geography) -> BatchedGeography:
         """The geography in batches. Raises a `UserError` if this design cannot be run on it."""
         schema = self.pipeline.cells
-        self._check_aligned()
+        self._check_cuts()
         self._check_determined(geography)
         answers = sum(schema.margin(axes).size for axes in self.pipeline.queries.values())
         # In the local model an area's weights depend on its total, so it has operators of its own.
@@ -159,13 +159,22 @@ class Design:
         numbers = max(answers, fitted, _DEALT_NUMBERS if self.dealt else 0)
         return BatchedGeography(geography, plan_starts(geography, numbers), self.columns)
 
-    def _check_aligned(self) -> None:
-        if self.pipeline.geography.align and self.rules.invariants[-2]:
-            level = self.pipeline.levels[-2]
-            raise UserError(
-                f"geography.align cuts {level} into pieces, so invariants.{level} cannot be guaranteed; "
-                "declare them at another level, or do not align"
-            )
+    def _check_cuts(self) -> None:
+        """Under another cut, an area's pieces have different parents, so no statistic can gather them."""
+        pipeline, levels = self.pipeline, self.pipeline.levels
+        cuts = sorted(pipeline.geography.layout, key=lambda each: levels.index(each.name))
+        key = "geography.align" if pipeline.geography.align else "geography.cuts"
+        lowest_statistic = max((each.depth(levels) for each in pipeline.statistics), default=-1)
+        for each in (each for each in cuts if not each.further):
+            if self.rules.invariants[levels.index(each.level)]:
+                raise UserError(
+                    f"{key} cuts {each.level} into pieces, so invariants.{each.level} cannot be guaranteed; "
+                    "declare them at another level, or do not align"
+                )
+            if each is not cuts[0] and levels.index(each.level) <= lowest_statistic:
+                raise UserError(
+                    f"{key}: {each.level} has sums or medians, so it cannot be cut under another cut"
+                )
 
     def _check_determined(self, geography: Geography) -> None:
         """Sums of children determine an unmeasured level. The lowest measured level must have none."""
@@ -183,7 +192,7 @@ class Design:
                 )
 
     def _check_families(self, geography: Geography, fitted: int, answers: int) -> None:
-        blocks = int(np.prod(self.symmetry.shape))
+        blocks, possible = int(np.prod(self.symmetry.shape)), possible_starts(geography)
         for depth, level in enumerate(geography.levels[1:], 1):
             informed = sum(margin.size for margin in self.informed(depth).values())
             numbers = max(fitted, informed if self.dealt else answers)
@@ -195,6 +204,10 @@ class Design:
                 raise UserError(
                     f"{parent.name} {parent.ids[int(sizes.argmax())]} has {sizes.max():,} children; with "
                     f"this schema and these queries the limit is {most:,}. Add a level in between"
+                )
+            if np.diff(possible[depth], append=len(level)).max() > most:
+                raise UserError(
+                    f"the cuts tie more than {most:,} areas of {level.name} together; cut lower levels"
                 )
 
 

@@ -149,7 +149,7 @@ class Determined:
         axes = {Crosstab.of(pipeline.cells, by): by for by in named}
         depths = {table: self.depths(table).min() for table in axes}
         supported = []
-        for level in pipeline.levels:
+        for level in pipeline.geography.levels:
             needed = self.area_depths(level).max()
             tables = finest([table for table in axes if depths[table] >= needed])
             supported.append((level, [axes[table] for table in tables]))

@@ -9,6 +9,7 @@ from pydantic import Field, ModelWrapValidatorHandler, ValidationInfo, field_val
 
 from topdown.common import limits
 from topdown.common.schema import Schema
+from topdown.geography.overlays import measured_levels
 from topdown.inputs.trees import refuse_confidential, tree_files, with_tree
 from topdown.pipeline.attributes import Attribute, Recode, build_schema
 from topdown.pipeline.constraints import Bound, Constraint, Tie
@@ -80,12 +81,12 @@ class Draft(Section):
 
     @property
     def levels(self) -> list[str]:
-        """The names of the levels, top to bottom."""
-        return list(self.geography.levels)
+        """The names of the measured levels, top to bottom: the declared ones, and any further ones."""
+        return measured_levels(self.geography.levels, self.geography.cuts)
 
     @property
     def geographies(self) -> list[str]:
-        """The names of the levels and the overlays."""
+        """The names of the declared levels and the overlays."""
         return [*self.geography.levels, *self.geography.overlays]
 
     @property

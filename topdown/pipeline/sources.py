@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from topdown.common.errors import unknown
+from topdown.geography.overlays import Cut
 from topdown.geography.tree import PIECE, name_column
 from topdown.pipeline.fields import (
     FileName,
@@ -265,6 +266,8 @@ class GeographySource(TableSource):
     levels: dict[FileName, LevelSource] = Field(min_length=1)
     overlays: tuple[str, ...] = ()
     align: tuple[str, ...] = ()
+    cuts: tuple[Cut, ...] = optional(tuple)
+    """If neither this nor `align` is given, the cuts are chosen once the geography is read."""
     size: str | None = None
     lookups: tuple[Lookup, ...] = ()
     columns: dict[str, Ids] = optional(dict)
@@ -319,12 +322,28 @@ class GeographySource(TableSource):
         known("level or overlay", self.names, [*self.levels, *self.overlays], "names")
         columns = [*filter(None, (level.column for level in self.levels.values())), *self.overlays]
         known("level column or overlay", self.columns, columns, "columns")
-        for name in self.align:
-            if name not in self.overlays:
-                raise KeyProblem(unknown("overlay", name, self.overlays), "align")
-        if self.align and len(self.levels) < 2:
-            raise KeyProblem("there is no level above the lowest to cut", "align")
+        self._check_layout()
         return self
+
+    @property
+    def layout(self) -> tuple[Cut, ...]:
+        """`align` is short for one cut, in place of the level above the lowest."""
+        return (Cut(list(self.levels)[-2], self.align),) if self.align else self.cuts
+
+    def _check_layout(self) -> None:
+        key = "align" if self.align else "cuts"
+        if self.align and self.cuts:
+            raise KeyProblem("give align or cuts, not both", "cuts")
+        if self.align and len(self.levels) < 2:
+            raise KeyProblem("there is no level above the lowest to cut", key)
+        for each in self.layout:
+            if each.level not in (upper := list(self.levels)[:-1]):
+                raise KeyProblem(unknown("level above the lowest", each.level, upper), key)
+            for name in each.along or [""]:
+                if name not in self.overlays:
+                    raise KeyProblem(unknown("overlay", name, self.overlays), key)
+        if (twice := repeated(each.name for each in self.layout)) is not None:
+            raise KeyProblem(f"two cuts make the level {twice!r}", key)
 
     def _check_levels(self) -> None:
         longest = 0

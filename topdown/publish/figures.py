@@ -77,9 +77,8 @@ class Source:
     def _published(self, groups: Groups) -> Iterator[Counts]:
         release = self.release
         depth, holders = groups.coarsest(release.geography)
-        holds_pieces = release.geography.aligned and depth == len(release.batched.batches) - 2
-        if holds_pieces:  # They are not published, so the smallest areas are read.
-            depth += 1
+        if release.geography.is_cut(depth):  # Its pieces are not published, so the smallest areas are read.
+            depth = -1
             holders = groups.members.T.tocsr()
         for batch in release.batched.batches[depth]:
             if (own := holders[batch.start : batch.stop]).nnz:

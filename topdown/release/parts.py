@@ -16,7 +16,9 @@ from topdown.common.errors import CheckError
 from topdown.common.margins import Axis
 from topdown.common.schema import Schema
 from topdown.geography.batches import Batch
+from topdown.geography.tree import FURTHER
 from topdown.privacy.measure import Mask
+from topdown.privacy.proposal import DRAWS
 
 Kind = str
 """What a part holds: a statistic's draw or its fitted tables, or the exact "invariants" or "ties"."""
@@ -43,8 +45,11 @@ class Parts:
     format_version: int
 
     def path(self, kind: Kind, batch: Batch) -> Path:
-        level = self.folder / folder_name(kind, self.format_version) / f"{self.levels[batch.depth]}.parquet"
-        return level / f"part-{batch.number:06}.parquet"
+        """A further level's fitted tables lie apart, as they are not of areas that anybody declared."""
+        level = self.levels[batch.depth]
+        apart = FURTHER in level and kind not in (*DRAWS, "invariants")
+        folder = (self.folder / "pieces" if apart else self.folder) / folder_name(kind, self.format_version)
+        return folder / f"{level}.parquet" / f"part-{batch.number:06}.parquet"
 
 
 @dataclass(frozen=True)

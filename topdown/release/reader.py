@@ -64,11 +64,11 @@ class Release:
 
     @cached_property
     def geography(self) -> Geography:
-        settings, levels = self.pipeline.geography, self.pipeline.levels
+        levels = self.pipeline.levels
         table = pq.read_table(
             self.checked(self.folder / GEOGRAPHY), read_dictionary=levels[:-1], partitioning=None
         )
-        return from_table(table, levels, bool(settings.align))
+        return from_table(table, levels)
 
     @cached_property
     def batched(self) -> BatchedGeography:

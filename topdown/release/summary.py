@@ -76,7 +76,7 @@ def summarise(release: Release, checks: tuple[str, ...]) -> Summary:
         statement["delta"],
         statement["neighbours"],
         tuple(invariants(statement)),
-        tuple(release.pipeline.levels),
+        tuple(release.pipeline.geography.levels),
         checks,
         medians,
         sums,

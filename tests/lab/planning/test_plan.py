@@ -244,13 +244,14 @@ def test_declared_tables_are_warned_of_in_place_of_queries(world):
     assert warning.endswith("Give the query b a weight in privacy.split.level2")
 
 
-def test_a_table_on_an_overlay_that_is_not_aligned_gets_advice(world):
-    tables = {"queries": None, "tables": {"T": {"by": ["b"], "geographies": ["place"]}}}
-    (advice,) = planned(world, tables).warnings
-    assert "place, which has the table T, is not aligned" in advice and "align to [place]" in advice
-    assert not planned(world, tables | {"geography.align": ["place"]}).warnings
-    world.areas["place"] = world.areas["level1"]
-    assert "made of whole areas of the level level1" in planned(world, tables).warnings[0]
+def test_a_plan_says_how_the_levels_are_cut_and_what_a_move_between_pieces_costs(world):
+    assert "No level is cut" in str(planned(world, {"geography.align": []}))
+    cuts = [{"level": "level0", "along": ["place"], "further": True}, {"level": "level1", "along": ["place"]}]
+    result = planned(world, {"geography.cuts": cuts})
+    assert "further level level0+place" in str(result) and "level1 is cut along place" in str(result)
+    assert [each.level for each in result.levels] == ["level0", "level0+place", "level1", "level2"]
+    # A move within an area of level1 may cross a place's edge, and so shows in the further level above.
+    assert result.losses.within["level1"] == result.losses.within["level0"]
 
 
 def test_the_loss_with_a_tie_includes_the_earlier_release(world, tmp_path):

@@ -159,8 +159,10 @@ def probed(pipeline: Pipeline) -> Design:
     kept: dict[str, Any] = {key: public[key] for key in sections if key in public}
     if "sums" in public:
         kept["sums"] = {name: each | {"where": {}} for name, each in public["sums"].items()}
-    levels = [{"name": level, "column": level} for level in pipeline.levels]
-    return Design.of(restore_pipeline({**kept, "geography": {"area": pipeline.levels[-1], "levels": levels}}))
+    levels = [{"name": level, "column": level} for level in pipeline.geography.levels]
+    areas = {"area": pipeline.levels[-1], "levels": levels, "overlays": pipeline.geography.overlays}
+    areas["cuts"] = [each for each in pipeline.geography.cuts if each.further]
+    return Design.of(restore_pipeline({**kept, "geography": areas}))
 
 
 def values_per_trial(design: Design) -> int:
@@ -236,7 +238,7 @@ class Probe:
             for depth, level in enumerate(levels)
         }
         starts = [[n * self.trials * _areas(depth) for n in range(INPUTS)] for depth in range(len(levels))]
-        return BatchedGeography(from_table(pa.table(ids), levels, aligned=False), starts, [])
+        return BatchedGeography(from_table(pa.table(ids), levels), starts, [])
 
     @cached_property
     def _rows(self) -> list[InputRows]:

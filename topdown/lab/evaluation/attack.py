@@ -193,10 +193,10 @@ class Attack:
         The margins must include the total. The parent's tables give the prior.
         """
         margins = sorted(margins, key=lambda axes: publication.schema.margin(axes).size)
-        levels, possible = self.geography.levels, self.resolution.possible
+        levels, possible = self.geography.declared, self.resolution.possible
         entries = self.resolution.entries(margins)[0]
-        own = _side_by_side(publication, levels[-1].name, margins)
-        above = _side_by_side(publication, levels[-2].name, margins) if len(levels) > 1 else own
+        own = _side_by_side(publication, levels[-1], margins)
+        above = _side_by_side(publication, levels[-2], margins) if len(levels) > 1 else own
         everywhere = above.sum(axis=0) + _FLOOR
 
         @lru_cache(maxsize=1)  # Siblings stand together.
@@ -237,9 +237,8 @@ class Attack:
     @cached_property
     def _parents(self) -> Ints:
         """Each smallest area's published parent. A geography of one level counts as one family."""
-        levels = self.geography.levels
-        parents = levels[-1].parents
-        return self.geography.official(len(levels) - 2)[1][parents] if len(levels) > 1 else parents
+        levels = self.geography.declared
+        return self.geography.areas_of(levels[-2])[1] if len(levels) > 1 else self.geography.levels[0].parents
 
     def _joined(self, rows: Iterable[tuple[Ints, Ints]]) -> Table:
         """A guess, from each sampled area's kinds and their counts."""

@@ -113,7 +113,7 @@ class Slivers(NamedTuple):
 
 def between_overlays(geography: Geography, overlays: Sequence[str]) -> Iterator[Slivers]:
     """Such as a town less the tracts inside it, and a tract less the towns inside it."""
-    larger = [*(level.name for level in geography.levels[:-1]), *overlays]
+    larger = [*geography.declared[:-1], *overlays]
     members = {name: membership(geography, name) for name in larger}
     for outer, inner in permutations(larger, 2):
         if outer in overlays or inner in overlays:
@@ -128,10 +128,10 @@ def between_overlays(geography: Geography, overlays: Sequence[str]) -> Iterator[
 def between_siblings(geography: Geography, areas: Ints) -> Iterator[Slivers]:
     """Each of these smallest areas, as its parent less its siblings."""
     if len(geography.levels) > 1:
-        above, level = geography.levels[-2:]
-        children = membership(geography, above.name)
-        parents = _chosen(geography.areas_of(above.name)[1][areas], children.shape[0])
-        yield Slivers(above.name, level.name, parents, parents @ children - _chosen(areas, len(level)))
+        above, level = geography.declared[-2], geography.levels[-1]
+        children = membership(geography, above)
+        parents = _chosen(geography.areas_of(above)[1][areas], children.shape[0])
+        yield Slivers(above, level.name, parents, parents @ children - _chosen(areas, len(level)))
 
 
 def differences(

@@ -42,7 +42,7 @@ class Swapping(Section):
     def prepared(self, pipeline: Pipeline) -> Self:
         """By default, `rare` is all attributes, and `within` is two levels up if there are so many."""
         rare = tuple(pipeline.attributes) if self.rare is None else self.rare
-        above = pipeline.levels[:-1]
+        above = list(pipeline.geography.levels)[:-1]
         for axes in rare, self.similar:
             pipeline.cells.margin(axes)  # Refuses an unknown name.
         if self.within is not None and self.within not in above:

@@ -44,7 +44,8 @@ WITHHELD, NOT_ADDING_UP = "withheld_share", "not_adding_up_share"
 def flaw_rows(pipeline: Pipeline, publication: ProtectedTables, queries: Queries) -> Iterator[Score]:
     """For each level and overlay: the share of its non-zero counts that are withheld, and the share of its
     inhabited areas' tables that do not add up."""
-    below = dict(zip(pipeline.levels, [*pipeline.levels[1:], None], strict=True))
+    levels = list(pipeline.geography.levels)
+    below = dict(zip(levels, [*levels[1:], None], strict=True))
     for name in pipeline.geographies:
         parts = below.get(name, pipeline.levels[-1])
         published = queries.published(name).values()

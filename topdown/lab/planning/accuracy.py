@@ -1,4 +1,4 @@
-"""The standard errors that a pipeline will give, and advice on lowering them for the same budget."""
+"""The standard errors that a pipeline will give, and warnings of budget that it wastes."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,6 @@ from topdown.geography.overlays import off_spine_distances
 from topdown.geography.tree import Geography
 from topdown.pipeline.crosstabs import Crosstab
 from topdown.pipeline.design import Design
-from topdown.pipeline.determined import Determined
 from topdown.pipeline.moments import variance_of
 from topdown.privacy.proposal import Query
 from topdown.publish.inference.variances import Variances
@@ -80,7 +79,8 @@ def find_errors(design: Design, geography: Geography, scale: float) -> Accuracy:
     }
     every = [*margins.values(), *(margin for margin, _ in declared.values())]
     distinct = {_grouping(margin): margin for margin in every}
-    means = Variances(design, geography, pipeline.geographies, list(distinct.values())).mean()
+    everywhere = [*pipeline.levels, *pipeline.geography.overlays]
+    means = Variances(design, geography, everywhere, list(distinct.values())).mean()
     variances = {place: dict(zip(distinct, own, strict=True)) for place, own in means.items()}
 
     def std_error(place: str, margin: Margin, entries: Bools | slice = slice(None)) -> float | None:
@@ -97,7 +97,8 @@ def find_errors(design: Design, geography: Geography, scale: float) -> Accuracy:
         distances = off_spine_distances(geography, name)[1]
         distance = _summary(distances) if len(distances) else {}
         errors = {query: std_error(name, margins[query]) for query in pipeline.queries if len(distances)}
-        overlays.append(Overlay(name, len(distances), name in pipeline.geography.align, distance, errors))
+        aligned = any(name in each.along for each in pipeline.geography.layout)
+        overlays.append(Overlay(name, len(distances), aligned, distance, errors))
     empty = {each.overlay for each in overlays if not each.areas}
     tables = []
     for name, table in pipeline.tables.items():
@@ -144,40 +145,6 @@ def _level_query(level: str, name: str, error: float | None, query: Query | None
     )
 
 
-def overlay_advice(determined: Determined, overlays: Sequence[Overlay]) -> Iterator[str]:
-    """For each overlay that has declared tables and is not aligned."""
-    pipeline, levels = determined.design.pipeline, determined.design.pipeline.levels
-    for each in overlays:
-        tables = [
-            name
-            for name, own in pipeline.tables.items()
-            if each.overlay in (own.geographies or [each.overlay])
-        ]
-        if each.aligned or not (tables and each.areas and len(levels) > 1):
-            continue
-        align = f"Set geography.align to [{', '.join([*pipeline.geography.align, each.overlay])}]"
-        if pipeline.invariants.get(levels[-2]):
-            align = f"Drop invariants.{levels[-2]}, which cannot go with align. {align}"
-        problem = f"The overlay {each.overlay}, which has {_tables(tables)}, is not aligned"
-        needed = int(determined.area_depths(each.overlay).max())
-        if needed == len(levels) - 1:
-            yield (
-                f"{problem}. It needs measurements at the level {levels[-1]}, and a figure adds the errors "
-                f"of {each.distance['mean']:,.3g} measured areas on average. {align}: the level {levels[-2]} "
-                "is then measured in pieces that make up the overlay's areas"
-            )
-        else:
-            yield (
-                f"{problem}, but it is made of whole areas of the level {levels[needed]}, so it needs no "
-                f"measurements below that. {align}, which cuts nothing, and tables that have no queries are "
-                f"not measured at the level {levels[-1]} for its sake"
-            )
-
-
-def _tables(names: Sequence[str]) -> str:
-    return f"the table {names[0]}" if len(names) == 1 else f"the tables {', '.join(names)}"
-
-
 def find_waste(design: Design, geography: Geography, queries: Sequence[LevelQuery]) -> list[str]:
     """Warnings of budget that buys nothing or next to nothing, and of queries that nothing determines."""
     warnings = [] if design.budget.response else [*_exact(design, queries), *_outweighed(queries)]
@@ -195,7 +162,7 @@ def _exact(design: Design, queries: Sequence[LevelQuery]) -> Iterator[str]:
     levels = design.pipeline.levels
     exact = {(each.level, each.query) for each in queries if each.std_error == 0}
     # An exact official area says nothing of its measured pieces.
-    measured_as = {levels[-2]: levels[-1]} if design.pipeline.geography.align else {}
+    measured_as = {each.level: levels[-1] for each in design.pipeline.geography.layout if not each.further}
     for each in queries:
         if each.share and (measured_as.get(each.level, each.level), each.query) in exact:
             yield f"{_gets(each)}, which is wasted: the invariants give it exactly. {_remedy(each)}"

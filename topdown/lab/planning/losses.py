@@ -45,12 +45,14 @@ def find_losses(design: Design, groups: Sequence[int]) -> Losses:
     every = [query for level in drawn for query in level]
     # A change to one member of a household may change the attributes of the household, and of the others.
     unit = budget.contribution
-    movable = pipeline.levels[:-1] if unit.record == "person" or unit.protect == "household" else []
+    movable = (
+        list(pipeline.geography.levels)[:-1] if unit.record == "person" or unit.protect == "household" else []
+    )
     changeable = pipeline.attributes if unit.record == "person" else {}
     return Losses(
         curve=_curve(design, every),
         levels={name: _loss(design, level) for name, level in zip(pipeline.levels, drawn, strict=True)},
-        within={name: _within(design, drawn, depth) for depth, name in enumerate(movable)},
+        within={name: _within(design, drawn, name) for name in movable},
         attributes={name: _attribute(design, every, number) for number, name in enumerate(changeable)},
         groups={size: _group(design, size) for size in groups},
         neighbours=_neighbours(design, every),
@@ -62,12 +64,15 @@ def _group(design: Design, size: int) -> Loss:
     return _of(design, size * budget.epsilon if budget.pure else size**2 * budget.rho)
 
 
-def _within(design: Design, drawn: Sequence[Sequence[Query]], depth: int) -> Loss | None:
+def _within(design: Design, drawn: Sequence[Sequence[Query]], level: str) -> Loss | None:
     # Staying within an official area may still mean moving from one of its pieces to another.
-    first = depth if design.pipeline.geography.align and depth == len(drawn) - 2 else depth + 1
+    # Those may lie in different pieces of every cut above.
+    levels, cuts = design.pipeline.levels, design.pipeline.geography.layout
+    depths = {each.name: levels.index(each.name) for each in cuts}
+    first = min(depths.values()) if level in depths else levels.index(level) + 1
     if any(design.rules.invariants[first:]):
         return None
-    return _loss(design, (query for level in drawn[first:] for query in level), "replace")
+    return _loss(design, (query for own in drawn[first:] for query in own), "replace")
 
 
 def _attribute(design: Design, queries: Sequence[Query], attribute: int) -> Loss | None:

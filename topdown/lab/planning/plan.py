@@ -21,7 +21,7 @@ from topdown.engine.sum_fitting import refuse_unfit_sums
 from topdown.geography.batches import Areas, BatchedGeography
 from topdown.inputs.cells import with_headings
 from topdown.inputs.geography import read_geography
-from topdown.lab.planning.accuracy import find_errors, find_waste, overlay_advice
+from topdown.lab.planning.accuracy import find_errors, find_waste
 from topdown.lab.planning.losses import find_losses
 from topdown.lab.planning.needs import find_needs
 from topdown.lab.planning.result import Plan, PlannedLevel, PlannedMedian, PlannedSum
@@ -81,6 +81,7 @@ def plan(
         tables=tables,
         queries=queries,
         overlays=overlays,
+        cuts=list(design.pipeline.geography.layout),
         medians=_medians(design),
         losses=find_losses(design, groups),
         respondents=(respondents or smallest) if design.budget.response else None,
@@ -88,7 +89,6 @@ def plan(
         warnings=[
             *_caveats(design, earlier, respondents),
             *table_warnings(determined),
-            *overlay_advice(determined, overlays),
             *find_waste(design, batched.geography, queries),
         ],
         method="dealt" if design.dealt else "dense",

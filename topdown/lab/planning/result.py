@@ -9,6 +9,8 @@ from typing import Any
 import pandas as pd
 
 from topdown.common.terminal import Displayed, printable, table
+from topdown.geography.overlays import Cut
+from topdown.geography.tree import FURTHER
 from topdown.lab.planning.accuracy import DeclaredTable, LevelQuery, Overlay, percent
 from topdown.lab.planning.losses import Loss, Losses
 from topdown.lab.planning.needs import Needs
@@ -30,7 +32,7 @@ _METHODS = {"dense": "the whole table is fitted", "dealt": "the core is fitted a
 
 @dataclass(frozen=True)
 class PlannedLevel:
-    """`measured_areas` are more than the official `areas` where `align` cuts them. `share` is the tables'."""
+    """`measured_areas` are more than the official `areas` where they are cut. `share` is the tables'."""
 
     level: str
     areas: int
@@ -71,6 +73,7 @@ class Plan(Displayed):
     tables: list[DeclaredTable]
     queries: list[LevelQuery]
     overlays: list[Overlay]
+    cuts: list[Cut]
     medians: list[PlannedMedian]
     losses: Losses
     respondents: int | None
@@ -103,7 +106,7 @@ class Plan(Displayed):
 
     def text(self, details: bool = False) -> str:
         """What the command prints, with or without `--details`."""
-        sections = [_attention, _expected_errors, _medians_and_sums, _summary, _levels, _shares]
+        sections = [_attention, _expected_errors, _medians_and_sums, _summary, _cuts, _levels, _shares]
         if details:
             sections += [_method, _sensitivities, _noise, _query_errors, _overlays, _losses, _curve]
         parts = [section(self) for section in sections]
@@ -135,7 +138,8 @@ def _attention(plan: Plan) -> str:
 def _expected_errors(plan: Plan) -> str:
     """Of the declared tables. With none, the queries say what is wanted."""
     if plan.tables:
-        places = [*(each.level for each in plan.levels), *(each.overlay for each in plan.overlays)]
+        levels = [each.level for each in plan.levels if FURTHER not in each.level]
+        places = [*levels, *(each.overlay for each in plan.overlays)]
         cells = {
             (_title(each), place): _number(each.std_errors[place]) if place in each.std_errors else "-"
             for each in plan.tables
@@ -247,6 +251,17 @@ def _levels(plan: Plan) -> str:
         ]
         rows.append([each.level, areas, *map(_share, shares), *_loss(plan.losses.levels[each.level])])
     return _table("Budget by level", ["level", "areas", "tables", *others, "rho", "epsilon"], rows)
+
+
+def _cuts(plan: Plan) -> str:
+    if not plan.overlays:
+        return ""
+    lines = [
+        f"- {each.level} is cut along {' and '.join(each.along)}, and its pieces are measured "
+        + (f"too, as the further level {each.name}." if each.further else "in its place.")
+        for each in plan.cuts
+    ]
+    return "\n".join(["Layout", *(_wrapped(printable(line), 2) for line in lines or ["- No level is cut."])])
 
 
 def _shares(plan: Plan) -> str:

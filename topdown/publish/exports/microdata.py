@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from topdown.common.arrays import Ints
 from topdown.common.errors import UserError
-from topdown.geography.tree import PIECE, name_column
+from topdown.geography.tree import name_column, piece_column
 from topdown.publish.exports.files import AREAS, Destination, distinct, repeated, write_rows
 from topdown.publish.exports.notes import DictionaryEntry, write_notes
 from topdown.publish.figures import population
@@ -118,7 +118,10 @@ def write_areas(release: Release, destination: Destination, heading: str) -> lis
     """The list of smallest areas, with `heading` for their ids. Records alone leave out the empty ones."""
     pipeline, table = release.pipeline, release.geography.table
     path = destination.companion(AREAS)
-    others = [name for name in table.column_names if name not in (pipeline.levels[-1], PIECE)]
+    levels = pipeline.levels
+    pieces = [piece_column(levels, depth) for depth in range(len(levels))]
+    pieces += [each.name for each in pipeline.geography.cuts if each.further]
+    others = [name for name in table.column_names if name not in (levels[-1], *pieces)]
     renamed = distinct(others, [heading])
     table = table.select([pipeline.levels[-1], *others]).rename_columns([heading, *renamed])
     parts = (table.slice(start, _ROWS_AT_ONCE) for start in range(0, len(table), _ROWS_AT_ONCE))

@@ -125,7 +125,7 @@ def _making(release: Release) -> Iterator[str]:
         if pipeline.privacy.local
         else "random noise was added to the true counts"
     )
-    levels = spoken(", ".join(pipeline.levels))
+    levels = spoken(", ".join(pipeline.geography.levels))
     yield (
         f"To protect respondents, {noise}. The noisy counts were then adjusted to be whole numbers, never "
         f"negative, that add up across every table and every level ({levels})."

@@ -150,8 +150,8 @@ class _Jointly:
         self._model = _MeasuredTree(Tree.of(design, geography))
         self._entries = Entries.of(design, margins)
         self._names, levels = list(names), design.pipeline.levels
-        cut = levels[-2] if geography.aligned else None
-        self._depths = {name: levels.index(name) for name in names if name in levels and name != cut}
+        whole = {level: depth for depth, level in enumerate(levels) if not geography.is_cut(depth)}
+        self._depths = {name: whole[name] for name in names if name in whole}
         groups = {name: Groups.named(geography, name) for name in names if name not in self._depths}
         self._intersections = {
             name: Intersections.of(self._model.tree, own.members) for name, own in groups.items()
