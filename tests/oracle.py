@@ -55,6 +55,8 @@ def find_faults(scenario, budget, folder, seed, *, exact):
 
 def _run(product: Product, areas, budget, folder: Path, seed):
     folder.mkdir(parents=True)
+    if product.listed_cells is not None:
+        areas = areas.merge(product.listed_cells, how="cross")
     for name, rows in (product.files | {"areas.csv": areas}).items():
         rows.to_csv(folder / name, index=False)
     pipeline = product.pipeline | {"privacy": product.pipeline["privacy"] | budget}

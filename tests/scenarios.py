@@ -41,6 +41,8 @@ class Product:
     dealt: bool = False
     refusable: bool = False
     """Whether the pipeline asks for something that may rightly be refused."""
+    listed_cells: pd.DataFrame | None = None
+    """The cells of a grid, each of which is listed in every ward."""
 
 
 @dataclass
@@ -299,6 +301,29 @@ def sums(rng, products):
     pipeline["sums"] = {"pay": {"from": 0, "to": 30, "by": by, "levels": [level], "share": "1/4"}}
 
 
+def grid(rng, products):
+    """Homes lie in two of three listed cells, which all wards share. Which are populated may be exact."""
+    if any({"align", "cuts"} & set(product.pipeline["geography"]) for product in products):
+        return
+    cells = [f"CRS3035RES1000mN0E{east}" for east in (0, 1000, 2000)]
+
+    def placed(rows):
+        east = rows.home.map(lambda home: zlib.crc32(home.encode()) % 2000)
+        return rows.assign(x=east, y=999.5, km1=[cells[each // 1000] for each in east])
+
+    for product in products:
+        pipeline, product.records = product.pipeline, placed(product.records)
+        product.files = {name: placed(rows) for name, rows in product.files.items()}
+        product.listed_cells = pd.DataFrame({"cell": cells})
+        pipeline["input"]["coordinates"] = ["x", "y"]
+        pipeline["geography"] |= {"cell": "cell", "grids": {"km1": 1000}}
+        pipeline["tables"]["first"]["geographies"] = [*GEOGRAPHIES, "km1"]
+        if split := pipeline["privacy"].get("split"):
+            split["ward_km1"] = 2
+    if rng.random() < 0.6:
+        products[0].pipeline.setdefault("invariants", {})["km1"] = ["populated"]
+
+
 FORMS = [
     persons,
     joined_households,
@@ -324,6 +349,7 @@ OPTIONS = {
     invariant: 0.25,
     sums: 0.3,
     cuts: 0.5,
+    grid: 0.4,
 }
 """Each with its chance, in the order in which they are applied."""
 

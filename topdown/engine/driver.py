@@ -14,12 +14,13 @@ from typing import Any, Literal
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from topdown.common.arrays import Counts, Ints
+from topdown.common.arrays import Bools, Counts, Ints
 from topdown.common.errors import UserError
 from topdown.common.schedule import Scheduler, downward_graph, upward_graph
 from topdown.common.schema import Bounds
 from topdown.engine import steps, sum_fitting
 from topdown.engine.median_fitting import median_tables
+from topdown.engine.populated import must_have_somebody
 from topdown.engine.storage import BatchStore, MemoryStore
 from topdown.geography.batches import Areas, Batch, BatchedGeography
 from topdown.pipeline.design import Design
@@ -63,10 +64,17 @@ class Driver:
         for batch in reversed(self.batched.all):
             if fault := faults[batch]:
                 raise UserError(fault)
+        if self.store.design.pipeline.populated:
+            must_have_somebody(self.store, self.batched, measured=False)
 
     def fit(self, draws: Sequence[Draw]) -> Counter[str]:
         """Fit these statistics, after `bound`. Returns the count of unusual events."""
         events = Counter[str]()
+        if self.store.design.pipeline.populated:
+            least = must_have_somebody(self.store, self.batched, measured=True)
+            for batch in self.batched.batches[-1]:
+                self.store.work.save(f"least-{batch.key}", [least[batch.start : batch.stop]])
+            self.run(Pass("Bounding the populated areas", _bound_populated, "light"))
         for draw, fitting in FITS.items():
             if draw in draws:
                 for each in fitting.passes:
@@ -139,14 +147,18 @@ def _on_one_thread(step: Callable[[BatchStore, Batch], Any], store: BatchStore, 
         return step(store, batch)
 
 
-def _bound(store: BatchStore, batch: Batch) -> str | None:
+def _bound(store: BatchStore, batch: Batch, least: Bools | None = None) -> str | None:
     """Returns what is wrong if the batch's bounds cannot be met, in terms of public facts."""
     work, facts = store.work, store.facts(batch)
     children = [Bounds(*work.load(f"summed-bounds-{key}")) for key in batch.child_keys]
-    bounds, fault = steps.bound(store.design, facts, children)
+    bounds, fault = steps.bound(store.design, facts, children, least)
     work.save(f"bounds-{batch.key}", bounds)
     work.save(f"summed-bounds-{batch.key}", steps.sum_bounds(facts.areas, bounds))
     return fault
+
+
+def _bound_populated(store: BatchStore, batch: Batch) -> None:
+    _bound(store, batch, None if batch.children else store.work.load(f"least-{batch.key}")[0])
 
 
 def _estimate(store: BatchStore, batch: Batch) -> None:

@@ -24,6 +24,7 @@ from topdown.common.terminal import printable
 from topdown.engine.counting import InputCounter
 from topdown.engine.history import Claim
 from topdown.engine.measuring import add_up, draw_all, partitions, store_with_fingerprint
+from topdown.engine.populated import with_populated
 from topdown.engine.stages import Stages
 from topdown.engine.storage import Job
 from topdown.engine.sum_fitting import refuse_unfit_sums
@@ -139,9 +140,24 @@ class FromInput:
             return None
         return Claim(fingerprint, _questions(self), run)
 
+    def populated(self, job: Job, batched: BatchedGeography) -> BatchedGeography:
+        """The geography with the invariant `populated`, if that is declared."""
+        pipeline, geography = self.design.pipeline, batched.geography
+        if not pipeline.populated:
+            return batched
+        name = pipeline.populated[-1]
+        answer = self._curator(job, batched).populated(name, geography.areas_of(name)[1])
+        return BatchedGeography(
+            with_populated(pipeline, geography, answer), batched.starts, self.design.columns
+        )
+
     def stage_facts(self, stages: Stages) -> None:
         source = self.design.pipeline.input and self.design.pipeline.input.path
-        add_up(stages, self._curator(stages), str(source) if isinstance(source, Path) else "input")
+        add_up(
+            stages,
+            self._curator(stages.job, stages.batched),
+            str(source) if isinstance(source, Path) else "input",
+        )
         stages.borrow(self.earlier)
 
     def review(self, geography: Geography, resumed: bool) -> Manifest:
@@ -163,11 +179,11 @@ class FromInput:
         if terms:
             for owed in arrears(self.design, run.id):
                 ledger.charge(terms, owed)
-        measurer = self._curator(stages).charge(terms, run, self.seed)
+        measurer = self._curator(stages.job, stages.batched).charge(terms, run, self.seed)
         return partial(draw_all, stages, measurer)
 
-    def _curator(self, stages: Stages) -> Curator:
-        return Curator.open(self._confidential(stages.job), self.design.budget, partitions(stages.batched))
+    def _curator(self, job: Job, batched: BatchedGeography) -> Curator:
+        return Curator.open(self._confidential(job), self.design.budget, partitions(batched))
 
     def _confidential(self, job: Job) -> Path:
         """Each attempt has a folder of its own, as a task of a killed one may still be running."""
@@ -224,6 +240,9 @@ class FromRelease:
 
     def claim(self, run: Run, fingerprint: str) -> Claim | None:
         return None
+
+    def populated(self, job: Job, batched: BatchedGeography) -> BatchedGeography:
+        return batched
 
     def stage_facts(self, stages: Stages) -> None:
         stages.adopt_facts(self.measurements)

@@ -257,10 +257,11 @@ def _all_drawn(workspace: Workspace, journal: Journal, design: Design) -> bool:
 
 def _what_changed(release: Release, pipeline: Pipeline, history: History, workspace: Workspace) -> str | None:
     geography = release.geography
-    if is_there(pipeline.geography) and hash_table(read_geography(pipeline).table) != hash_table(
-        geography.table
-    ):
-        return "geography"
+    if is_there(pipeline.geography):
+        of_input = list(filter(None, [pipeline.populated_column]))
+        tables = (each.table.drop_columns(of_input) for each in (read_geography(pipeline), geography))
+        if len(set(map(hash_table, tables))) > 1:
+            return "geography"
     counter = InputCounter(pipeline, geography)
     scratch = workspace.folder / secrets.token_hex(4) / "confidential"
     scratch.mkdir(mode=0o700, parents=True)

@@ -180,6 +180,7 @@ class Attempt:
                 self.history.refuse_repeat(claim)
             if journal.batches != list(map(list, batched.starts)):
                 batched = BatchedGeography(batched.geography, journal.batches, design.columns)
+            batched = origin.populated(job, batched)
             stages = Stages(job, batched, scheduler)
             with progress("Preparing the batches"):
                 stage_geography(job, batched)

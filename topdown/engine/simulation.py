@@ -9,13 +9,14 @@ import numpy as np
 from topdown.common.arrays import Counts, Ints
 from topdown.engine.counting import check_input_bounds
 from topdown.engine.driver import Measured, fit_in_memory, postprocess
+from topdown.engine.populated import with_populated
 from topdown.engine.storage import MemoryStore
 from topdown.engine.sum_fitting import sum_tables
 from topdown.geography.batches import Areas, Batch, BatchedGeography
 from topdown.geography.tree import Geography
 from topdown.pipeline.design import Design
 from topdown.pipeline.rules import Facts
-from topdown.privacy.measure import answer, measure, streams
+from topdown.privacy.measure import answer, measure, populated, streams
 from topdown.privacy.proposal import Draw
 from topdown.release.borrowing import borrow
 from topdown.release.measurements import MeasurementLayout
@@ -38,6 +39,9 @@ class Simulator:
 
         `sources` stand in for the earlier releases behind the borrowed counts.
         """
+        if names := design.pipeline.populated:
+            flags = populated([truth], geography.areas_of(names[-1])[1])
+            geography = with_populated(design.pipeline, geography, flags)
         batched, rules = design.batched(geography), design.rules
         for batch in batched.batches[-1]:
             check_input_bounds(truth.between(batch.start, batch.stop), batched.areas(batch), rules, "input")

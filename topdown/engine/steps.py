@@ -73,8 +73,13 @@ class Known:
         return cls(Merged(*core), Pooled(*queries) if queries else None)
 
 
-def bound(design: Design, facts: Facts, children: Sequence[Bounds]) -> tuple[Bounds, str | None]:
-    """A batch's bounds, from its child batches' sums, and what is wrong if some area cannot meet them."""
+def bound(
+    design: Design, facts: Facts, children: Sequence[Bounds], least: Bools | None = None
+) -> tuple[Bounds, str | None]:
+    """A batch's bounds, from its child batches' sums, and what is wrong if some area cannot meet them.
+
+    `least` marks the smallest areas that must have a record, for the last constraint, that of `populated`.
+    """
     areas, depth = facts.areas, facts.areas.batch.depth
     nothing = np.zeros((len(areas), 0))
     inherited = (
@@ -82,6 +87,9 @@ def bound(design: Design, facts: Facts, children: Sequence[Bounds]) -> tuple[Bou
     )
     rules = design.rules.levels[depth]
     values = design.rules.values(facts)
+    if least is not None:
+        position = rules.index(design.rules.bounded[-1][0])
+        values[position] = values[position]._replace(low=least[:, None].astype(float))
     bounds, failed = design.rows[depth].bound(inherited, values)
     faults = {rule.name: failed == number for number, rule in enumerate(rules)}
     for name, broken in (faults | _contradictions(design, rules, values)).items():

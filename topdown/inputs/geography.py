@@ -26,7 +26,8 @@ _Areas = tuple[pa.Array, Positions]
 
 def read_geography(pipeline: Pipeline) -> Geography:
     """The public geography, checked. Siblings are in order of id, whatever the order of the files' rows."""
-    source, bounds = pipeline.geography, pipeline.bound_columns
+    source, populated = pipeline.geography, pipeline.populated_column
+    bounds = [name for name in pipeline.bound_columns if name != populated]
     for name in bounds:
         if name in (*pipeline.geographies, PIECE):
             raise UserError(f"constraints: the column {name!r} holds ids of areas, so it cannot be a bound")
@@ -41,6 +42,8 @@ def read_geography(pipeline: Pipeline) -> Geography:
     del columns  # A nation's columns are large: hold each for no longer than it is needed.
     for name in parsers:
         table[name] = parsers[name](read.pop(name))[order]
+    if populated:  # Only the kernel knows better.
+        table[populated] = np.ones(len(order), np.int64)
     geography = from_table(pa.table(table), list(source.levels))
     try:
         geography = cut_up(geography, source.layout)

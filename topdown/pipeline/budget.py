@@ -50,6 +50,7 @@ def allocate(pipeline: Pipeline) -> Budget:
     }
     contribution = contribution_of(pipeline)
     unspent = Budget(*guarantee_of(pipeline.privacy), contribution, invariants, nothing, nothing, nothing)
+    unspent = replace(unspent, populated=pipeline.populated)
     if pipeline.privacy.local:
         return _spent_on_reports(pipeline, unspent)
 

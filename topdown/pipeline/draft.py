@@ -19,6 +19,7 @@ from topdown.pipeline.sources import GeographySource, Input, Joined
 from topdown.pipeline.statistics import MediansSection, Statistic, Sum
 from topdown.pipeline.tables import Table, Target, Text
 from topdown.postprocess.estimators import ESTIMATORS
+from topdown.privacy.proposal import POPULATED
 
 
 class Postprocess(Section):
@@ -40,6 +41,8 @@ class Draft(Section):
     medians: MediansSection = optional(tuple)
     sums: dict[str, Sum] = optional(dict)
     invariants: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+    populated: tuple[str, ...] = optional(tuple)
+    """Validation moves here the geographies whose invariants list `populated`, and puts the finest last."""
     constraints: tuple[Constraint, ...] = ()
     ties: tuple[Tie, ...] = ()
     postprocess: Postprocess = Postprocess()
@@ -66,6 +69,21 @@ class Draft(Section):
         if isinstance(given, dict) and len(given) > limits.ATTRIBUTES:
             raise ValueError(f"there are {len(given):,} attributes; the limit is {limits.ATTRIBUTES}")
         return given
+
+    @model_validator(mode="before")
+    @classmethod
+    def _populated_apart(cls, given: Any) -> Any:
+        """It is no margin, and may be of an overlay. A query or a table may have taken its name."""
+        try:
+            if any(POPULATED in (given.get(key) or ()) for key in ("queries", "tables")):
+                return given
+            invariants = given["invariants"]
+            populated = [name for name, own in invariants.items() if POPULATED in list(own)]
+        except (AttributeError, KeyError, TypeError):  # The fields say what is wrong.
+            return given
+        rest = {name: [each for each in invariants[name] if each != POPULATED] for name in populated}
+        rest = {name: own for name, own in (invariants | rest).items() if own or name not in populated}
+        return given | {"invariants": rest, "populated": populated} if populated else given
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
         """Pydantic copies the cached schema too, which is dropped here if it is out of date."""
@@ -108,6 +126,11 @@ class Draft(Section):
     def bound_columns(self) -> list[str]:
         """The geography columns that constraints name."""
         return list(dict.fromkeys(bound.column for bound in self.bounds if bound.column))
+
+    @property
+    def populated_column(self) -> str | None:
+        """The geography's column that is 0 in the smallest areas which `populated` shows to be empty."""
+        return f"{self.populated[-1]}.{POPULATED}" if self.populated else None
 
     def sums_at(self, depth: int) -> dict[str, Sum]:
         """The sums that are published at a level."""

@@ -11,9 +11,10 @@ from pydantic import model_validator
 
 from topdown.common import limits
 from topdown.pipeline.attributes import Recode
+from topdown.pipeline.constraints import Bound, Constraint
 from topdown.pipeline.default_queries import with_default_queries
 from topdown.pipeline.document import Document
-from topdown.pipeline.draft import Draft
+from topdown.pipeline.draft import AnyDraft, Draft
 from topdown.pipeline.fields import KeyProblem, at, known, repeated
 from topdown.pipeline.households import check_households, with_joined
 
@@ -41,6 +42,7 @@ class Pipeline(Draft):
         _check_queries(pipeline)
         _check_split(pipeline)
         _check_invariants(pipeline)
+        pipeline = _with_populated(pipeline)
         check_households(pipeline)
         for number, target in enumerate(pipeline.targets):
             with at("targets", number):
@@ -188,6 +190,35 @@ def _check_split(pipeline: Draft) -> None:
         known("query", split[level].queries or (), pipeline.queries, "privacy", "split", level, "queries")
 
 
+def _with_populated(pipeline: AnyDraft) -> AnyDraft:
+    """The pipeline with a last constraint, which keeps empty the areas that are known to be."""
+    names, grids = pipeline.populated, pipeline.geography.grids
+    if not names:
+        return pipeline
+    known("level or overlay", names, pipeline.geographies, "invariants")
+    names = tuple(sorted(names, key=lambda name: (-grids.get(name, 0), pipeline.geographies.index(name))))
+    nested = all(name in grids and grids[name] % grids.get(names[-1], 1) == 0 for name in names)
+    capped = any(each.max and each.where and not each.is_structural_zero for each in pipeline.constraints)
+    capped |= any(tie.head and not tie.persons for tie in pipeline.ties)
+    by_values = any(pipeline.queries[name] for own in pipeline.invariants.values() for name in own)
+    faults = {
+        "follows from the totals, which neighbours: local discloses": pipeline.privacy.local,
+        "needs a level above the lowest": len(pipeline.levels) < 2,
+        "can be of several geographies only if they are levels, or grids that nest": not (
+            len(names) == 1 or nested or set(names) <= set(pipeline.geography.levels)
+        ),
+        "cannot be guaranteed beside both an invariant table and a max on some cells. Drop one of them": (
+            capped and by_values
+        ),
+    }
+    for fault in filter(faults.get, faults):
+        raise KeyProblem(f"populated {fault}", "invariants", names[-1])
+    pipeline = pipeline.model_copy(update={"populated": names})
+    empty = Constraint(max=Bound(column=pipeline.populated_column, times=limits.POPULATION))
+    others = (each for each in pipeline.constraints if each != empty)
+    return pipeline.model_copy(update={"constraints": (*others, empty)})
+
+
 def _check_invariants(pipeline: Draft) -> None:
     known("level", pipeline.invariants, pipeline.levels, "invariants")
     for level, names in pipeline.invariants.items():
@@ -196,7 +227,9 @@ def _check_invariants(pipeline: Draft) -> None:
             if pipeline.privacy.local and pipeline.queries[name]:
                 problem = f"with neighbours: local, only totals are known exactly, and {name!r} is not one"
                 raise KeyProblem(problem, "invariants", level)
-    if pipeline.privacy.neighbours == "add-remove" and any(pipeline.invariants.values()):
+    if pipeline.privacy.neighbours == "add-remove" and any(
+        [*pipeline.invariants.values(), pipeline.populated]
+    ):
         raise KeyProblem(
             "add-remove cannot go with invariants: an exact count shows that a person was added. "
             "Use replace, or drop the invariants",

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from topdown.common import limits
 from topdown.common.arrays import Bools, Counts, Floats, Ints
 from topdown.common.margins import Axis, Margin
 from topdown.common.schema import Bounds, Rule, Schema, common_classes, follows_from
@@ -352,4 +353,5 @@ def _bounds(rule: Rule, constraint: Constraint, areas: Areas, borrowed: dict[str
             return borrowed[f"{name} of {rule.name}"].astype(np.float64) * bound.times
         return (areas.column(bound.column) if bound.column else np.ones(len(areas)))[:, None] * bound.times
 
-    return Bounds(side("min", constraint.min, 0.0), side("max", constraint.max, np.inf))
+    most = side("max", constraint.max, np.inf)
+    return Bounds(side("min", constraint.min, 0.0), np.where(most < limits.POPULATION, most, np.inf))

@@ -3,6 +3,7 @@
 store_input   the input is sorted into the confidential folder, encrypted with this process's key
 Curator.open  the proposal is checked
 tally         each batch is added into its parents, and gives up its invariants
+populated     an invariant of another kind: which areas have a record
 charge        the ledger is charged. Only this makes a `Measurer`
 commit        a batch's noise is drawn, once
 """
@@ -14,11 +15,11 @@ from pathlib import Path
 
 import numpy as np
 
-from topdown.common.arrays import Counts, Ints
+from topdown.common.arrays import Bools, Counts, Ints
 from topdown.common.errors import UserError
 from topdown.common.runs import Key, Runs, RunWriter, own_key
 from topdown.privacy import ledger
-from topdown.privacy.measure import InputRows, Mask, answer, measure, streams
+from topdown.privacy.measure import InputRows, Mask, answer, measure, populated, streams
 from topdown.privacy.mechanisms import Refused, Response
 from topdown.privacy.proposal import Budget, Draw, Partition, Query, check_areas, check_budget, parent_batches
 from topdown.privacy.store import Run, commit_once
@@ -97,6 +98,12 @@ class Curator:
                 writer.flush()
         margins = list(self.budget.invariants.values())[depth].values()
         return [answer(self._table(_COUNTS, depth, number), len(areas), margin) for margin in margins]
+
+    def populated(self, name: str, areas: Ints) -> Bools:
+        """The invariant `populated`. Smallest area `i` lies in `areas[i]` of the geography `name`."""
+        if name not in self.budget.populated:
+            raise Refused(f"the budget does not declare which areas of {name} are populated")
+        return populated(Runs(self.folder / _COUNTS, self.key, range(len(areas))), areas)
 
     def smallest_counts(self, number: int) -> Counts:
         """True counts, unsorted, to check the input against its constraints before anything is spent."""

@@ -86,7 +86,7 @@ class Charge:
         unit = budget.contribution
         relation = unit.neighbours if unit.protect == "person" else f"{unit.neighbours} {unit.protect}"
         epsilon = budget.epsilon if budget.pure else None
-        exact = [f"{level}: {query}" for level, queries in budget.invariants.items() for query in queries]
+        exact = [f"{level}: {query}" for level, queries in budget.exact.items() for query in queries]
         return Charge(
             run.id,
             run.out.name,

@@ -55,6 +55,14 @@ def answer(truth: Iterable[Counts], areas: int, margin: Margin, mask: Mask | Non
     return answers
 
 
+def populated(table: Iterable[Counts], areas: Ints) -> Bools:
+    """For each smallest area, whether its one of `areas` has a record. Of one in none, -1, it says yes."""
+    found = np.zeros(areas.max() + 2, bool)
+    for piece in table:
+        found[areas[piece.areas[piece.counts > 0]]] = True
+    return found[areas] | (areas < 0)
+
+
 def measure(
     truth: Iterable[Counts], areas: int, query: Query, stream: Stream, mask: Mask | None = None
 ) -> Ints:

@@ -16,6 +16,7 @@ from topdown.privacy.sensitivity import Amount, Member, ProtectedUnit
 
 Draw = Literal["measurements", "medians", "sums"]
 DRAWS: tuple[Draw, ...] = get_args(Draw)
+POPULATED = "populated"
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +43,14 @@ class Budget:
     levels: tuple[tuple[Query, ...], ...]
     medians: tuple[tuple[Query, ...], ...]
     sums: tuple[tuple[Query, ...], ...]
+    populated: tuple[str, ...] = ()
+    """The geographies for which it is published exactly which areas have a record."""
+
+    @property
+    def exact(self) -> dict[str, list[str]]:
+        """All that is disclosed with no noise, by level or overlay."""
+        exact = {level: list(margins) for level, margins in self.invariants.items() if margins}
+        return exact | {name: [*exact.get(name, ()), POPULATED] for name in self.populated}
 
     @property
     def pure(self) -> bool:
@@ -136,7 +145,7 @@ def _check_contribution(budget: Budget) -> None:
         raise Refused(f"nothing bounds what one {unit.protect} adds to the input")
     if unit.neighbours == "local" and unit.record != "person":
         raise Refused("in the local model, a record is one respondent's own")
-    if unit.neighbours == "add-remove" and any(budget.invariants.values()):
+    if unit.neighbours == "add-remove" and budget.exact:
         raise Refused("an invariant shows whether a person was added")
 
 

@@ -20,7 +20,7 @@ Statement = dict[str, Any]
 def own_terms(budget: Budget) -> Statement:
     """What one release's own draws spend and disclose. `costs` has its ρ, or pure ε, under each relation."""
     unit = budget.contribution
-    invariants = {level: list(margins) for level, margins in budget.invariants.items() if margins}
+    invariants = budget.exact
     costs = {"replace": budget.whole, unit.neighbours: budget.whole}
     if unit.neighbours != "local":
         other = replace(unit, neighbours="replace" if unit.neighbours == "add-remove" else "add-remove")

@@ -11,6 +11,7 @@ from topdown.common.errors import CheckError, UserError
 from topdown.common.schedule import Scheduler, upward_graph
 from topdown.common.terminal import printable
 from topdown.geography.batches import Batch
+from topdown.privacy.measure import populated
 from topdown.privacy.mechanisms import Refused
 from topdown.privacy.proposal import check_budget
 from topdown.privacy.statement import state
@@ -85,8 +86,17 @@ def check_release(release: Release, workers: int) -> None:
         Scheduler(threads=workers).run(
             "Verifying", graph, [f"verify-{batch.key}" for batch in release.batched.batches[0]]
         )
+        _check_populated(release)
     except (KeyError, IndexError, TypeError, ValueError, ArithmeticError, pa.ArrowException) as error:
         raise CheckError(f"{release.folder} is malformed: {type(error).__name__}: {error}") from error
+
+
+def _check_populated(release: Release) -> None:
+    for name in release.pipeline.populated[-1:]:
+        ids, areas = release.geography.areas_of(name)
+        stated = release.geography.table[release.pipeline.populated_column].to_numpy()
+        if (wrong := populated(release.smallest_counts(), areas) != stated).any():
+            raise CheckError(f"{name} {ids[areas[wrong.argmax()]]} breaks the invariant populated")
 
 
 def _check_listing(release: Release) -> None:

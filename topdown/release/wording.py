@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 from topdown.privacy.accounting import figure
-from topdown.privacy.proposal import Budget
+from topdown.privacy.proposal import POPULATED, Budget
 from topdown.privacy.statement import Statement, state
 
 _CHANGES = {
@@ -109,6 +109,10 @@ def disclosures(statement: Statement) -> list[str]:
     exact, releases = invariants(statement), [statement, *statement["ancestors"]]
     unknown = [each["name"] for each in statement["ancestors"] if "costs" not in each]
     sentences = [f"The invariants are published exactly: {', '.join(exact)}."] if exact else []
+    if any(POPULATED in own for each in releases for own in each.get("invariants", {}).values()):
+        sentences.append(
+            "So it is disclosed exactly which of those areas are populated, even by one person or household."
+        )
     if unknown:
         sentences.append(f"Any invariants of {', '.join(unknown)} may show here too, and are not recorded.")
     if any(each.get("neighbours") == "local" for each in releases):

@@ -28,6 +28,7 @@ from topdown.pipeline.design import Design
 from topdown.pipeline.fields import Section
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.sources import TableSource
+from topdown.privacy.proposal import POPULATED
 from topdown.privacy.statement import Statement
 from topdown.release.ancestry import statement_for
 from topdown.release.manifest import public_pipeline, versions
@@ -116,6 +117,7 @@ def _arm(variant: Variant, recipe: Recipe, data: Data, fingerprint: str) -> Arm:
 def _kind(pipeline: Pipeline) -> str:
     privacy = pipeline.privacy
     invariants = sorted((level, sorted(queries)) for level, queries in pipeline.invariants.items() if queries)
+    invariants += [(name, [POPULATED]) for name in pipeline.populated]
     return _key(
         _input_key(pipeline), privacy.neighbours, privacy.protect, privacy.records_per_person, invariants
     )

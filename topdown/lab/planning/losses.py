@@ -70,7 +70,7 @@ def _within(design: Design, drawn: Sequence[Sequence[Query]], level: str) -> Los
     levels, cuts = design.pipeline.levels, design.pipeline.geography.layout
     depths = {each.name: levels.index(each.name) for each in cuts}
     first = min(depths.values()) if level in depths else levels.index(level) + 1
-    if any(design.rules.invariants[first:]):
+    if any(design.rules.invariants[first:]) or design.budget.populated:  # A move may leave an area empty.
         return None
     return _loss(design, (query for own in drawn[first:] for query in own), "replace")
 
@@ -89,7 +89,7 @@ def _neighbours(design: Design, queries: Sequence[Query]) -> dict[str, Loss | No
     if design.budget.response:
         return {"local": _loss(design, queries), "replace": None, "add-remove": None}
     replaced, added = _loss(design, queries, "replace"), _loss(design, queries, "add-remove")
-    if any(design.rules.invariants):
+    if design.budget.exact:
         return {"replace": replaced, "add-remove": None, "add-remove-without-invariants": added}
     return {"replace": replaced, "add-remove": added}
 

@@ -11,6 +11,7 @@ from topdown.pipeline.constraints import Bound, Constraint, Tie
 from topdown.pipeline.fields import Where
 from topdown.pipeline.model import Pipeline
 from topdown.privacy.accounting import figure
+from topdown.privacy.proposal import POPULATED
 from topdown.publish.exports.files import DICTIONARY, MARK, METHODS, Destination, write_rows
 from topdown.release import wording
 from topdown.release.ancestry import statement_of
@@ -194,6 +195,7 @@ def _exact(release: Release) -> Iterator[str]:
         f"the {_counted(pipeline.queries.get(query, ()))} in {_areas(pipeline, [level])}"
         for level, queries in stated["invariants"].items()
         for query in queries
+        if query != POPULATED or level not in pipeline.populated
     ]
     if own:
         yield f"Invariants: {listed(own)}. They have no noise, nor do their sums for larger areas."
@@ -223,7 +225,9 @@ def _counted(by: Sequence[str] = (), where: Where | None = None) -> str:
 def _rules(release: Release) -> Iterator[str]:
     pipeline = release.pipeline
     where = f"In {_areas(pipeline, pipeline.levels[-1:])}"
-    for constraint in pipeline.constraints:
+    for name in pipeline.populated:
+        yield f"Each {spoken(name)} is published as empty exactly when it is."
+    for constraint in pipeline.constraints[: -1 if pipeline.populated else None]:  # The last says just that.
         yield f"{where}, {_constraint(constraint)}."
     for tie in pipeline.ties:
         yield f"{where}, {_tie(tie)}."
