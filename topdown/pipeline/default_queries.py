@@ -1,24 +1,24 @@
 """The queries and the split of a pipeline that declares `tables` and no `queries`.
 
-Each table is measured as a query of its own, from the top down to its lowest geography, and the total at
-every level. All measurements get the same share, and so every measured figure gets the same noise. The
-choice becomes part of the pipeline, so a release stores it like one that was written out.
+Each table has a query of its own, from the top down to its lowest geography, and the total has one at every
+level. They start with the *even* split, which `split` improves once the geography is known. The choice
+becomes part of the pipeline, so a release stores it like one that was written out.
 
 Where the whole table is fitted and a level's tables cross, their joint table gets a small share as well.
 Otherwise a parent's crossing would be a guess, and its children could not share it and keep their own tables.
 """
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from topdown.common import limits
 from topdown.common.schema import Schema
+from topdown.pipeline.approximation import partition_of
 from topdown.pipeline.attributes import Recode
-from topdown.pipeline.crosstabs import Crosstab, coarsest_axis, finest
+from topdown.pipeline.crosstabs import Crosstab, coarsest_axis
 from topdown.pipeline.draft import AnyDraft, Draft
 from topdown.pipeline.fields import KeyProblem
 from topdown.pipeline.privacy import LevelSplit
@@ -29,25 +29,60 @@ _JOINT_SHARE = Fraction(1, 50)
 """Of a level's weight. It adds 1% to the noise of the tables."""
 
 
-@dataclass(frozen=True)
-class _Choice:
-    queries: dict[str, tuple[str, ...]]
-    depths: dict[str, int]
-    """The lowest level at which each query is needed."""
-    recodes: dict[str, dict[str, Any]]
-    """New ones, as a file would give them. They set the cells that a table counts apart from the rest."""
+class Needed(NamedTuple):
+    """A table that must be measured. One that is not `declared` serves a statistic, or is the total."""
+
+    name: str
+    query: str
+    table: Table
+    declared: bool
 
 
 def with_default_queries(pipeline: AnyDraft) -> AnyDraft:
-    """The pipeline as if the chosen queries, their recodes and their split were written in it."""
+    """The pipeline as if the queries, their recodes and the even split were written in it. It is open."""
     _check(pipeline)
-    choice = _choose_queries(pipeline)
-    recodes = pipeline.recodes | {name: Recode.model_validate(each) for name, each in choice.recodes.items()}
-    chosen = pipeline.model_copy(update={"recodes": recodes})
-    joints = _joints(chosen, choice)
-    privacy = pipeline.privacy.model_copy(update={"split": _choose_split(chosen, choice, joints)})
-    chosen = chosen.model_copy(update={"queries": choice.queries | joints, "privacy": privacy})
+    new: dict[str, dict[str, Any]] = {}
+    queries = {
+        each.query: _axes(pipeline.cells, each.name, each.table, new) for each in needed_tables(pipeline)
+    }
+    recodes = pipeline.recodes | {name: Recode.model_validate(each) for name, each in new.items()}
+    chosen = pipeline.model_copy(update={"recodes": recodes, "queries": queries})
     chosen._declared_split = pipeline.privacy.split or {}
+    return reopened(chosen)
+
+
+def reopened(pipeline: AnyDraft) -> AnyDraft:
+    """An open pipeline with the even split for the levels that it has now. Any other is unchanged."""
+    given = pipeline._declared_split
+    if given is None or pipeline.privacy.local or (given and given.keys() != set(pipeline.levels)):
+        return pipeline  # The local model has no split, and a faulty one is refused later.
+    even = with_weights(pipeline, _even_weights(pipeline))
+    even._declared_split = given
+    return even
+
+
+def with_weights(pipeline: AnyDraft, weights: Sequence[Mapping[str, Fraction]]) -> AnyDraft:
+    """An open pipeline, closed with these weights for each level's queries. What its own split says is kept."""
+    given, split = pipeline._declared_split or {}, {}
+    queries = {needed.query: pipeline.queries[needed.query] for needed in needed_tables(pipeline)}
+    largest = max(pipeline.cells.margin(by).size for by in queries.values())
+    for depth, (level, joint) in enumerate(zip(pipeline.levels, joint_names(pipeline), strict=True)):
+        own = {name: weight for name, weight in weights[depth].items() if weight}
+        kept = given.get(level, LevelSplit(weight=sum(own.values(), Fraction())))
+        informed = [name for below in weights[depth:] for name in below if below[name]]
+        informed += [name for below in pipeline.levels[depth:] for name in pipeline.invariants.get(below, ())]
+        if limits.is_fitted_whole(pipeline.cells.size, largest) and (axes := _joint(pipeline, set(informed))):
+            queries[joint] = axes
+            own[joint] = _JOINT_SHARE * sum(own.values())
+        own = kept.queries or (own if any(own.values()) else {TOTAL: Fraction(1)})
+        split[level] = LevelSplit(weight=kept.weight, queries=own if kept.weight else None)
+    privacy = pipeline.privacy.model_copy(update={"split": split})
+    return _closed(pipeline, {"queries": queries, "privacy": privacy})
+
+
+def _closed(pipeline: AnyDraft, choice: dict[str, Any]) -> AnyDraft:
+    chosen = pipeline.model_copy(update=choice)
+    chosen._declared_split = None
     return chosen
 
 
@@ -65,8 +100,7 @@ def with_earlier_choice(pipeline: AnyDraft, earlier: Draft) -> AnyDraft:
         if not stored or own.weight != stored.weight or own.queries not in (None, stored.queries):
             return pipeline
     privacy = pipeline.privacy.model_copy(update={"split": earlier.privacy.split})
-    chosen = {"queries": earlier.queries, "recodes": earlier.recodes, "privacy": privacy}
-    return pipeline.model_copy(update=chosen)
+    return _closed(pipeline, {"queries": earlier.queries, "recodes": earlier.recodes, "privacy": privacy})
 
 
 def _grounds(pipeline: Draft, recodes: set[str]) -> tuple[list[str], dict[str, Any]]:
@@ -90,59 +124,60 @@ def records_of_sums(pipeline: Draft) -> dict[str, Table]:
     }
 
 
-def _choose_queries(pipeline: Draft) -> _Choice:
+def needed_tables(pipeline: Draft) -> list[Needed]:
     """A query has its table's name. One for a table with a `where` counts more, and is named NAME_all."""
-    choice = _Choice({TOTAL: ()}, {TOTAL: len(pipeline.levels) - 1}, {})
-    needed = [(name, "_all" * bool(table.where), table) for name, table in pipeline.tables.items()]
-    needed += [(name, "_count", table) for name, table in records_of_sums(pipeline).items()]
+    total = Table.model_construct(geographies=tuple(pipeline.geography.levels))
+    named = [(name, "_all" * bool(table.where), table) for name, table in pipeline.tables.items()]
+    named += [(name, "_count", table) for name, table in records_of_sums(pipeline).items()]
     # A median is shown only where somebody is known to be in its group.
-    needed += [
+    named += [
         (f"median_{each.attribute}", "_count", Table.model_construct(by=each.by, geographies=each.levels))
         for each in pipeline.medians
         if each.by
     ]
-    for name, suffix, table in needed:
-        query = _unused(name + suffix, [*pipeline.tables, *choice.queries]) if suffix else name
-        choice.queries[query] = _axes(pipeline.cells, name, table, choice.recodes)
-        lowest = max(_depth(pipeline, place) for place in table.geographies or pipeline.geographies)
-        choice.depths[query] = max(lowest, choice.depths.get(query, 0))
-    return choice
+    needed, taken = [Needed(TOTAL, TOTAL, total, declared=False)], {TOTAL, *pipeline.tables}
+    for name, suffix, table in named:
+        query = _unused(name + suffix, taken) if suffix else name
+        taken.add(query)
+        needed.append(Needed(name, query, table, declared=suffix != "_count"))
+    return needed
 
 
-def _choose_split(pipeline: Draft, choice: _Choice, joints: Collection[str]) -> dict[str, LevelSplit] | None:
-    """For a pipeline that has the chosen recodes. Whatever its own split says is kept."""
-    given = pipeline.privacy.split
-    if pipeline.privacy.local or (given is not None and given.keys() != set(pipeline.levels)):
-        return given  # The local model has no split, and a faulty one is refused later.
-    split = {}
-    for depth, level in enumerate(pipeline.levels):
-        names = _measured(pipeline, choice, depth)
-        own = given[level] if given else LevelSplit(weight=Fraction(len(names)))
-        weights = own.queries or dict.fromkeys(names or [TOTAL], Fraction(1))
-        if (joint := joint_names(pipeline)[depth]) in joints and not own.queries:
-            weights[joint] = _JOINT_SHARE * len(weights)
-        split[level] = LevelSplit(weight=own.weight, queries=weights if own.weight else None)
-    return split
+def lowest_depth(pipeline: Draft, table: Table) -> int:
+    """The level down to which a table is determined."""
+    return max(_depth(pipeline, place) for place in table.geographies or pipeline.geographies)
 
 
-def _joints(pipeline: Draft, choice: _Choice) -> dict[str, tuple[str, ...]]:
-    """The axes of a query that crosses all that a level's tables, ties and bounds tell apart."""
+def _even_weights(pipeline: Draft) -> list[dict[str, Fraction]]:
+    """The queries that each level needs, without repeats and without what invariants or ties give."""
     schema = pipeline.cells
-    largest = max(schema.margin(by).size for by in choice.queries.values())
-    if pipeline.privacy.local or not limits.is_fitted_whole(schema.size, largest):
-        return {}
+    tables = {name: Crosstab.of(schema, by) for name, by in pipeline.queries.items()}
+    known = [table for tie in pipeline.ties for table in tie.fixes(schema)]
+    # Of equal queries, the one that goes lowest stands for all, so that it has one name at every level.
+    lowest_first = sorted(needed_tables(pipeline), key=lambda each: -lowest_depth(pipeline, each.table))
+    names = {partition_of(tables[each.query]): each.query for each in reversed(lowest_first)}
+    needed = [(names[partition_of(tables[each.query])], each.table) for each in lowest_first]
+    weights: list[dict[str, Fraction]] = [{} for _ in pipeline.levels]
+    for depth, level in reversed(list(enumerate(pipeline.levels))):
+        known += [tables[name] for name in pipeline.invariants.get(level, ()) if name in tables]
+        for name, table in needed:
+            if lowest_depth(pipeline, table) >= depth and not any(k.covers(tables[name]) for k in known):
+                weights[depth][name] = max(weights[depth].get(name, Fraction()), table.weight or Fraction(1))
+    weights[-1] = weights[-1] or {TOTAL: Fraction(1)}  # The smallest areas must have some measurement.
+    return weights
+
+
+def _joint(pipeline: Draft, queries: Collection[str]) -> tuple[str, ...]:
+    """Axes that cross all that these queries, the ties and the bounds tell apart, unless one of them does."""
+    schema = pipeline.cells
     bounds = (rule for rule in pipeline.constraints if rule.where and not rule.is_structural_zero)
-    ruled = [Crosstab.of(schema, (), rule.where) for rule in bounds]
-    ruled += [table for tie in pipeline.ties for table in tie.fixes(schema)]
-    joints = {}
-    for depth, name in enumerate(joint_names(pipeline)):
-        own = [
-            Crosstab.of(schema, by) for query, by in choice.queries.items() if choice.depths[query] >= depth
-        ]
-        if len(tables := finest([*own, *ruled])) > 1:
-            attributes = sorted({attribute for table in tables for attribute in table.groups})
-            joints[name] = tuple(coarsest_axis(schema, tables, attribute).name for attribute in attributes)
-    return joints
+    tables = [Crosstab.of(schema, by) for name, by in pipeline.queries.items() if name in queries]
+    tables += [Crosstab.of(schema, (), rule.where) for rule in bounds]
+    tables += [table for tie in pipeline.ties for table in tie.fixes(schema)]
+    if any(all(map(table.covers, tables)) for table in tables):
+        return ()
+    attributes = sorted({attribute for table in tables for attribute in table.groups})
+    return tuple(coarsest_axis(schema, tables, attribute).name for attribute in attributes)
 
 
 def _check(pipeline: Draft) -> None:
@@ -203,22 +238,6 @@ def _depth(pipeline: Draft, place: str) -> int:
     if place in pipeline.levels:
         return pipeline.levels.index(place)
     return len(pipeline.levels) - (2 if place in pipeline.geography.align else 1)
-
-
-def _measured(pipeline: Draft, choice: _Choice, depth: int) -> list[str]:
-    """The queries that a level needs, without repeats and without what invariants or ties give."""
-    exact = [name for level in pipeline.levels[depth:] for name in pipeline.invariants.get(level, ())]
-    known = [Crosstab.of(pipeline.cells, choice.queries[name]) for name in exact if name in choice.queries]
-    known += [table for tie in pipeline.ties for table in tie.fixes(pipeline.cells)]
-    measured: dict[str, Crosstab] = {}
-    # Of equal queries, the one that goes lowest stands for all, so that it has one name at every level.
-    for name in sorted(choice.queries, key=lambda name: -choice.depths[name]):
-        query = Crosstab.of(pipeline.cells, choice.queries[name])
-        repeated = any(query.covers(other) and other.covers(query) for other in measured.values())
-        if choice.depths[name] >= depth and not repeated and not any(each.covers(query) for each in known):
-            measured[name] = query
-    # The smallest areas must have some measurement.
-    return list(measured) or [TOTAL] * (depth == len(pipeline.levels) - 1)
 
 
 def _unused(name: str, taken: Collection[str]) -> str:

@@ -8,6 +8,10 @@ import math
 from topdown.common.arrays import Floats, Ints
 from topdown.privacy.mechanisms import Gaussian, Geometric, Mechanism, RandomisedResponse, Rappor, Response
 
+CLIPPED_MEAN = 1 / math.sqrt(2 * math.pi)
+"""The mean of a standard normal variable whose negative values are set to zero."""
+MANY_TERMS = 25
+"""From so many terms on, the bias of a sum of clipped zeros is twice its standard error."""
 _WIDE = 4  # Above this σ², the variance differs from it only by a term of order exp(-2π²σ²).
 _TAIL = 24  # Up to that σ², the mass beyond 12σ is too small for a float to add.
 

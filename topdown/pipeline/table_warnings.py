@@ -11,12 +11,8 @@ from typing import NamedTuple
 from topdown.common.errors import UserError
 from topdown.pipeline.crosstabs import Crosstab
 from topdown.pipeline.determined import Determined, Support
-from topdown.pipeline.moments import variance_of
+from topdown.pipeline.moments import CLIPPED_MEAN, MANY_TERMS, variance_of
 
-_CLIPPED_MEAN = 1 / math.sqrt(2 * math.pi)
-"""The mean of a standard normal variable whose negative values are set to zero."""
-_MANY_TERMS = 25
-"""From so many terms on, the bias of a sum of clipped zeros is twice its standard error."""
 _NOTABLE_BIAS = 20
 """In records. A smaller bias is like the noise that a reader expects."""
 
@@ -81,9 +77,7 @@ def swamped(name: str, supports: dict[str, Support], advise: bool = True) -> Ite
     """A warning for a table that is determined in these places. Its readers have no use for advice."""
     sums = {place: found for place, support in supports.items() if (found := _least_biased(support))}
     bad = {
-        place: each
-        for place, each in sums.items()
-        if each.terms >= _MANY_TERMS and each.bias >= _NOTABLE_BIAS
+        place: each for place, each in sums.items() if each.terms >= MANY_TERMS and each.bias >= _NOTABLE_BIAS
     }
     if bad:
         place = next(iter(bad))  # The highest. In small areas, their parents' counts limit the bias.
@@ -107,7 +101,7 @@ def _least_biased(support: Support) -> _ClippedSum | None:
         query, variance = Crosstab.of(pipeline.cells, by), _variance(support.determined, name, support.needed)
         if variance < math.inf and query.covers(wanted):
             terms = query.terms(wanted)
-            sums.append(_ClippedSum(_CLIPPED_MEAN * math.sqrt(variance) * terms, terms, name))
+            sums.append(_ClippedSum(CLIPPED_MEAN * math.sqrt(variance) * terms, terms, name))
     return min(sums, default=None)
 
 

@@ -31,6 +31,8 @@ class Table(Section):
     """For an attribute or a recode, the headings that stand for its values."""
     totals: bool = True
     note: Text | None = None
+    weight: Positive | None = None
+    """How much its errors count when the split is chosen. By default, 1."""
 
     def check(self, schema: Schema, geographies: list[str]) -> None:
         """Raise a `UserError` for a name that the pipeline does not define, or a table that is too wide."""

@@ -1,8 +1,7 @@
 """Choosing the budget and its split for a pipeline's targets.
 
 Read in this order:
-- `approximation`: a closed form for the errors under any split, which knows nothing of targets or designs.
-- `solving`: the best split under that closed form, as corrected by trials.
+- `solving`: the best split under the closed form of `pipeline/approximation.py`, as corrected by trials.
 - `goals`: a pipeline's targets and floors in the terms of those two.
 - `evaluators`: a trial of one split, from exact variances or by simulated runs.
 - `search`: solving and trying in turn.

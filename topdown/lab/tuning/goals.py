@@ -17,7 +17,8 @@ from topdown.common.margins import Margin
 from topdown.geography.tree import Geography
 from topdown.lab.evaluation.targets import named_areas
 from topdown.lab.planning.accuracy import margin_of
-from topdown.lab.tuning.approximation import Approximation, Measurable, WantedTable
+from topdown.lab.tuning.solving import ClosedForm
+from topdown.pipeline.approximation import Approximation, WantedTable
 from topdown.pipeline.crosstabs import Crosstab, finest
 from topdown.pipeline.default_queries import records_of_sums
 from topdown.pipeline.design import Design
@@ -109,22 +110,18 @@ class Goals:
     def limits(self) -> Floats:
         return np.array([goal.limit for goal in self.each])
 
-    def approximation(self, design: Design) -> Approximation:
-        """The closed form for these goals' errors."""
+    def closed_form(self, design: Design) -> ClosedForm:
         pipeline, budget = design.pipeline, design.budget
-        queries = list(pipeline.queries.values())
-        moves = [budget.contribution.sensitivity(pipeline.cells.margin(by)) for by in queries]
-        measurable = Measurable(
-            pipeline.cells,
-            queries,
-            sensitivities=np.array([each.l1 if budget.pure else each.l2_squared / 2 for each in moves]),
-            exact=np.array(
-                [[name in level for name in pipeline.queries] for level in design.rules.invariants]
-            ),
-            pure=budget.pure,
-        )
+        moves = [
+            budget.contribution.sensitivity(pipeline.cells.margin(by)) for by in pipeline.queries.values()
+        ]
+        exact = [list(map(Crosstab.of_margin, level.values())) for level in design.rules.invariants]
         wanted = [WantedTable(goal.table, goal.place, goal.scale) for goal in self.each]
-        return Approximation.of(measurable, self.geography, wanted)
+        return ClosedForm(
+            Approximation.of(_query_tables(design), exact, self.geography, wanted),
+            np.array([each.l1 if budget.pure else each.l2_squared / 2 for each in moves]),
+            budget.pure,
+        )
 
     def direct_queries(self, design: Design) -> Bools:
         """`(goals, queries)`: each goal's most direct query, or all of them if it is no one's margin."""

@@ -28,6 +28,7 @@ from topdown.pipeline.design import Design
 from topdown.pipeline.determined import Determined
 from topdown.pipeline.document import Document
 from topdown.pipeline.model import PathName, Pipeline, PipelineSource, open_document
+from topdown.pipeline.split import GROWTH
 from topdown.pipeline.table_warnings import table_warnings
 from topdown.pipeline.tables import Target
 from topdown.privacy.accounting import figure
@@ -35,8 +36,6 @@ from topdown.release.outputs import check_folder, staged
 
 TRIALS = 20
 MOST_TRIALS = 200
-_GROWTH = 1.25
-"""With no targets, a small table's error may grow by this factor so that a large one's can fall by more."""
 HEADER = "# Written by `topdown optimize`, which replaces this file if it is given as --out again.\n"
 _BARE = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?|true|false")
 """Text that is written with no quotes."""
@@ -119,7 +118,7 @@ def _table_limits(design: Design, geography: Geography, evaluator: Evaluator, tr
     tables = published_tables(design, geography)
     errors = evaluator(design, Goals.of(design.pipeline, geography, tables), rounds_for(trials)).errors
     targets = [
-        table.model_copy(update={"error": Fraction(_GROWTH * error)})
+        table.model_copy(update={"error": Fraction(GROWTH * error)})
         for table, error in zip(tables, errors.tolist(), strict=True)
         if 0 < error < np.inf
     ]
@@ -130,9 +129,9 @@ def _table_limits(design: Design, geography: Geography, evaluator: Evaluator, tr
 
 def _check_goals(search: Search) -> None:
     """Refuse targets that no split can serve, or that any would."""
-    pipeline, name, approximation = search.design.pipeline, search.document.name, search.approximation
+    pipeline, name = search.design.pipeline, search.document.name
     everything = np.ones((len(pipeline.levels), len(pipeline.queries)))
-    measured = approximation.measures(everything)
+    measured = search.form.approximation.measures(everything)
     for number, goal in enumerate(search.goals.each):
         if not measured[number]:
             by, where = goal.target.subject(pipeline.queries, pipeline.tables)
@@ -145,7 +144,7 @@ def _check_goals(search: Search) -> None:
                 f"{name}: targets.{number}: a percentage needs the sizes of the areas, which are not public. "
                 "Give a min_total, or use stand-in data with input.public: true"
             )
-    if not approximation.errors(approximation.variances(everything)).any():
+    if not search.form.errors(everything).any():
         raise UserError(f"{name}: targets: the invariants make every one exact, so any budget meets them")
 
 

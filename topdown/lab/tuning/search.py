@@ -66,7 +66,7 @@ class Search:
         self.goals = goals
         self.evaluator = evaluator
         self.aim = aim
-        self.approximation = goals.approximation(design)
+        self.form = goals.closed_form(design)
         self._floors = find_floors(design, goals.geography)
         self._budget = float(allocation_of(design).sum())
         self._smallest = aim is Aim.BUDGET
@@ -92,7 +92,7 @@ class Search:
         scatter = np.linspace(*_SCATTER, trials) if self.evaluator.noisy else np.zeros(trials)
         random = np.random.default_rng(0)
         # The approximation gives a fair split, but for sparse tables a budget up to ten times too large.
-        first = Surrogate.of(self.approximation, self.goals.limits, self._trials if self._smallest else [])
+        first = Surrogate.of(self.form, self.goals.limits, self._trials if self._smallest else [])
         direct = self.goals.direct_queries(self.design)
         best = first_allocation(Problem(first, self._floors, self.aim, self._budget), direct)
         for number, spread in enumerate(scatter, 1):
@@ -125,7 +125,7 @@ class Search:
     def _evaluated(self, changes: Changes, rounds: int) -> Candidate:
         design = Design.of(with_headings(self.document.changed(changes).validate(Pipeline)))
         trial = self.evaluator(design, self.goals, rounds)
-        if self.approximation.measures(trial.allocation).all() and np.isfinite(trial.errors).all():
+        if self.form.approximation.measures(trial.allocation).all() and np.isfinite(trial.errors).all():
             self._trials.append(trial)
         return Candidate(changes, design, trial, trial.errors / self.goals.limits)
 
@@ -134,7 +134,7 @@ class Search:
         return _split_for(self.design.pipeline, allocation) | budget
 
     def _problem(self) -> Problem:
-        surrogate = Surrogate.of(self.approximation, self.goals.limits, self._trials)
+        surrogate = Surrogate.of(self.form, self.goals.limits, self._trials)
         caution = _CAUTION if self.evaluator.noisy else 0.0
         return Problem(surrogate, self._floors, self.aim, self._budget, caution)
 

@@ -1,5 +1,6 @@
 """The best allocation under the closed form, as corrected by the trials so far.
 
+An *allocation* is an array `(..., levels, queries)` of each measurement's ρ, or its ε if the budget is pure.
 A goal's *score* is the log of its error over its limit, so a score of zero just meets it.
 
 In the logs of the amounts the problem is smooth and nearly convex, so SLSQP solves it for a given set of
@@ -10,17 +11,24 @@ rewards a few large amounts over many small ones. So that set is changed one mea
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
-from functools import lru_cache
+from fractions import Fraction
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
+from scipy.interpolate import PchipInterpolator
 from scipy.optimize import Bounds, minimize
 from scipy.spatial.distance import cdist
 from scipy.special import logsumexp, softmax
 
 from topdown.common.arrays import Bools, Floats
-from topdown.lab.tuning.approximation import Approximation
+from topdown.pipeline.approximation import Approximation
+from topdown.pipeline.moments import variance_of
+from topdown.postprocess.estimate.observed import LEAST_VARIANCE
+from topdown.privacy.mechanisms import Gaussian, Geometric
 
+_LOG_PARTS = np.linspace(-40, 20, 601)
+"""The logs of the allocations per unit of sensitivity at which the noise's variance is tabulated."""
 _FLOOR = 0.01
 """Added to ratios and to variances, so that an error of zero has a logarithm."""
 _CEILING = 1e9
@@ -54,6 +62,31 @@ _BINDING = 20
 """A goal whose score is 0.1 below the worst counts e² times less in ranking the additions."""
 
 
+class ClosedForm(NamedTuple):
+    """The approximation for allocations, with the variances of the discrete noise that they buy."""
+
+    approximation: Approximation
+    sensitivities: Floats
+    """`(queries,)`: the noise's parameter is this over the allocation. So it is L1, or half of L2 squared."""
+    pure: bool
+
+    def variances(self, allocation: Floats) -> Floats:
+        measured, precisions = allocation > 0, np.zeros(allocation.shape)
+        parts = np.log((allocation / self.sensitivities)[measured]).clip(*_LOG_PARTS[[0, -1]])
+        precisions[measured] = np.exp(_log_precision(self.pure)(parts))
+        return self.approximation.variances(precisions)
+
+    def errors(self, allocation: Floats) -> Floats:
+        return self.approximation.errors(self.variances(allocation))
+
+
+@cache
+def _log_precision(pure: bool) -> PchipInterpolator:
+    noises = ((Geometric if pure else Gaussian)(1 / Fraction(part)) for part in np.exp(_LOG_PARTS))
+    variances = np.array([variance_of(noise) for noise in noises])
+    return PchipInterpolator(_LOG_PARTS, -np.log(np.hypot(variances, LEAST_VARIANCE)))
+
+
 class Trial(NamedTuple):
     """An allocation, and each goal's measured error with its Monte Carlo standard error: `(goals,)`."""
 
@@ -72,7 +105,7 @@ class Surrogate:
     and far from all of them it leaves the closed form's shape.
     """
 
-    approximation: Approximation
+    form: ClosedForm
     limits: Floats
     """`(goals,)`"""
     features: Floats
@@ -83,29 +116,28 @@ class Surrogate:
     """`(goals, trials, trials)`: of the covariance of the residuals."""
 
     @staticmethod
-    def of(approximation: Approximation, limits: Floats, trials: Sequence[Trial]) -> "Surrogate":
+    def of(form: ClosedForm, limits: Floats, trials: Sequence[Trial]) -> "Surrogate":
+        approximation = form.approximation
         if not trials:
-            no_features = np.zeros((0, len(approximation.free) * len(approximation.loads)))
+            no_features = np.zeros((0, len(approximation.free) * approximation.loads.shape[0]))
             goals = len(limits)
-            return Surrogate(
-                approximation, limits, no_features, np.zeros((goals, 0)), np.zeros((goals, 0, 0))
-            )
+            return Surrogate(form, limits, no_features, np.zeros((goals, 0)), np.zeros((goals, 0, 0)))
         allocations = np.array([trial.allocation for trial in trials])
         errors = np.array([trial.errors for trial in trials])
         std_errors = np.array([trial.std_errors for trial in trials])
-        variances = approximation.variances(allocations)
+        variances = form.variances(allocations)
         features = _features(variances)
         residuals = _scores(errors, limits) - _scores(approximation.errors(variances), limits)
         noise = score_noise(errors, std_errors, limits) ** 2 + _JITTER**2
         inverses = np.linalg.inv(_covariance(features, features) + noise.T[:, None] * np.eye(len(trials)))
-        return Surrogate(approximation, limits, features, residuals.T, inverses)
+        return Surrogate(form, limits, features, residuals.T, inverses)
 
     def scores(self, allocations: Floats) -> tuple[Floats, Floats]:
         """The means and variances `(allocations, goals)`, from `(allocations, levels, queries)`."""
-        variances = self.approximation.variances(allocations)
+        variances = self.form.variances(allocations)
         near = _covariance(_features(variances), self.features)
         weights = near @ self.inverses
-        means = _scores(self.approximation.errors(variances), self.limits)
+        means = _scores(self.form.approximation.errors(variances), self.limits)
         prior = _OFFSET**2 + sum(height**2 for height, _ in _KERNELS)
         posterior = prior - np.einsum("tsn,sn->st", weights, near)
         return means + np.einsum("tsn,tn->st", weights, self.residuals), np.maximum(posterior, 0)
@@ -188,7 +220,7 @@ def first_allocation(problem: Problem, direct: Bools) -> Floats:
 
     `direct` is `(goals, queries)`, and marks those queries.
     """
-    exposures = problem.surrogate.approximation.exposures
+    exposures = problem.surrogate.form.approximation.exposures
     bearing = np.logical_or.accumulate(exposures[:, ::-1] > 0, axis=1)[:, ::-1]
     lowest = bearing & ~np.c_[bearing[:, 1:], np.zeros(len(bearing), bool)]
     heaviest = (exposures == exposures.max(axis=1, keepdims=True)) & bearing
@@ -209,7 +241,7 @@ def rearrange(problem: Problem, start: Floats, add: bool = True) -> Floats:
         before = best = min(best, without_negligible(problem, best), key=price)
         for switch in _drops(problem, best) + (_additions(problem, best) if add else []):
             other = _switched(best, switch)
-            if problem.surrogate.approximation.measures(other).all():
+            if problem.surrogate.form.approximation.measures(other).all():
                 other = rebalance(problem, other)
                 if price(other) < price(best) - _WORTH / 10:
                     best = other
@@ -220,12 +252,11 @@ def rearrange(problem: Problem, start: Floats, add: bool = True) -> Floats:
 
 def without_negligible(problem: Problem, allocation: Floats) -> Floats:
     """Drop the tiny amounts that change no approximate error. Caution keeps them, since trials had them."""
-    approximation = problem.surrogate.approximation
-    errors = approximation.errors(approximation.variances(allocation))
+    errors = problem.surrogate.form.errors(allocation)
     tiny = (allocation > 0) & (allocation < _NEGLIGIBLE_SHARE * allocation.sum()) & (problem.floors == 0)
     for small in np.argwhere(tiny):
         other = _switched(allocation, tuple(small))
-        if (approximation.errors(approximation.variances(other)) <= errors * (1 + _WORTH)).all():
+        if (problem.surrogate.form.errors(other) <= errors * (1 + _WORTH)).all():
             allocation = other
     return allocation
 

@@ -1,0 +1,297 @@
+"""The measurements and their shares that serve the declared tables best, from public facts alone.
+
+The search starts from the even split of `default_queries`, and lowers the *cost*: the errors of all of a
+geography's figures in an average area, added up, and then multiplied over the geographies. So a tenth less
+error is worth as much in a county as in a block. Limits keep any figure from losing much against that start.
+
+Noise is taken as continuous, so the size of the budget only scales the errors, and never changes the choice.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from scipy.sparse import block_diag, csr_array, dok_array, eye_array, vstack
+
+from topdown.common.arrays import Bools, Floats, Ints
+from topdown.geography.tree import Geography
+from topdown.pipeline.approximation import Approximation, WantedTable
+from topdown.pipeline.budget import allocate
+from topdown.pipeline.crosstabs import Crosstab
+from topdown.pipeline.default_queries import joint_names, lowest_depth, needed_tables, with_weights
+from topdown.pipeline.model import Pipeline
+from topdown.pipeline.moments import CLIPPED_MEAN, MANY_TERMS
+from topdown.privacy.proposal import Budget
+
+GROWTH = 1.25
+"""A small table's error may grow by this factor so that a large one's can fall by more. A total's may not."""
+_UNPUBLISHED_GROWTH = 4
+"""That of a table below the level that its overlays need. Later releases may tie to it there."""
+_PENALTY = 50
+"""The price of the squared log of an error over its limit. Limits then hold to about 1%."""
+_NEGLIGIBLE = 0.2, 0.05, 0.005
+"""Of its even share. Measurements under the first of these that costs next to nothing are dropped."""
+_WORTH = 2e-3
+"""The least change in the log of the cost that counts."""
+_STARTS = 12
+"""Under pure ε, which rewards a few large shares and so has many local optima."""
+_SEARCHED = 50_000
+"""The most contrasts, over all levels and starts. Past it there are fewer starts, down to one."""
+_STEPS = 150
+_STRIDES = 0.4, 0.01
+"""About how far the log of a share moves in the first step, and in the last."""
+_MEMORY = 0.7, 0.9
+"""How much each step keeps of the running means of the slopes, and of their squares."""
+
+
+class ChosenSplit(NamedTuple):
+    pipeline: Pipeline
+    error: float
+    """The geometric mean, over the geographies, of the weighted L1 error of all figures of an average area."""
+    errors: dict[tuple[str, str], float]
+    """For each declared table and each of its geographies, its L1 error in an average area."""
+
+
+def choose_split(pipeline: Pipeline, geography: Geography, quick: bool = False) -> ChosenSplit:
+    """A pipeline with queries of its own, or whose choice is made, keeps its split.
+
+    `quick` searches less, which is enough to compare hierarchies.
+    """
+    if pipeline.privacy.local:
+        return ChosenSplit(pipeline, 0.0, {})
+    problem = _Problem.of(pipeline, geography)
+    shares = problem.even
+    if pipeline._declared_split is not None:
+        if problem.weights.any() and problem.open.any():
+            shares = problem.unswamped(problem.pruned(problem.best(quick)))
+        weights = [
+            {name: Fraction(f"{100 * share:.3g}") for name, share in zip(problem.names, own, strict=True)}
+            for own in shares
+        ]
+        pipeline = with_weights(pipeline, weights)
+    errors = problem.errors(shares)
+    declared = {
+        figures.label: float(error) if measured else math.inf
+        for figures, error, measured in zip(problem.figures, errors, problem.measured, strict=True)
+        if figures.label
+    }
+    overall = (
+        math.exp(problem.importance @ np.log(problem.weights @ errors)) if problem.weights.any() else 0.0
+    )
+    return ChosenSplit(pipeline, math.inf if math.inf in declared.values() else overall, declared)
+
+
+class _Figures(NamedTuple):
+    """A table's entries, or one rank of its subtotals, in one geography."""
+
+    wanted: WantedTable
+    weight: float
+    """0 for counts that are needed but not declared."""
+    growth: float
+    may_be_sparse: bool
+    label: tuple[str, str] | None = None
+
+
+def _figures(pipeline: Pipeline) -> Iterator[_Figures]:
+    for name, _, table, declared in needed_tables(pipeline):
+        weight, places = float(table.weight or 1) * declared, table.geographies or pipeline.geographies
+        for depth in table.depths if declared else [len(table.by)]:
+            part, is_whole = (
+                Crosstab.of(pipeline.cells, table.by[:depth], table.where),
+                depth == len(table.by),
+            )
+            entries = math.prod(np.count_nonzero(np.bincount(g + 1)[1:]) for g in part.groups.values())
+            scale, growth = math.sqrt(2 / math.pi) * entries, GROWTH if declared and part.groups else 1
+            for place in places:
+                label = (name, place) if is_whole and declared else None
+                yield _Figures(
+                    WantedTable(part, place, scale), weight, growth, is_whole and bool(part.groups), label
+                )
+        if (lowest := pipeline.levels[lowest_depth(pipeline, table)]) not in places:
+            yield _Figures(WantedTable(part, lowest, scale), 0, _UNPUBLISHED_GROWTH, may_be_sparse=False)
+
+
+@dataclass(frozen=True, eq=False)
+class _Problem:
+    """*Shares* are arrays `(levels, queries)` of parts of the budget."""
+
+    names: list[str]
+    figures: list[_Figures]
+    approximation: Approximation
+    terms: csr_array
+    """`(margins, queries)`: of how many of a query's entries a needed table's entry is the sum, if it is."""
+    areas: Ints
+    """`(levels,)`"""
+    whole: Floats
+    """`(queries,)`: the precision of each if it had the whole budget."""
+    power: int
+    """A precision grows as this power of the share."""
+    even: Floats
+    open: Bools
+    """The shares that may change."""
+    by_level: bool
+    """Whether each level keeps its weight."""
+
+    @staticmethod
+    def of(pipeline: Pipeline, geography: Geography) -> "_Problem":
+        budget, schema, given = allocate(pipeline), pipeline.cells, pipeline._declared_split or {}
+        joints = joint_names(pipeline)
+        names = [name for name in pipeline.queries if name not in joints]
+        queries = [Crosstab.of(schema, pipeline.queries[name]) for name in names]
+        tied = [table for tie in pipeline.ties for table in tie.fixes(schema)]
+        exact = [[*map(Crosstab.of_margin, own.values()), *tied] for own in budget.invariants.values()]
+        figures = [each for each in _figures(pipeline) if not any(t.covers(each.wanted.table) for t in tied)]
+        approximation = Approximation.of(queries, exact, geography, [each.wanted for each in figures])
+        shares = [{query.name: query.share for query in level} for level in budget.levels]
+        even = np.array([[level.get(name, 0) for name in names] for level in shares], float)
+        fixed = np.array([level in given and bool(given[level].queries) for level in pipeline.levels])
+        return _Problem(
+            names,
+            figures,
+            approximation,
+            _terms(approximation, figures, queries),
+            areas=np.array([len(level) for level in geography.levels]),
+            whole=np.array([_precision(pipeline, budget, name) for name in names]),
+            power=2 if budget.pure else 1,
+            even=even,
+            open=(even > 0) & ~fixed[:, None],
+            by_level=bool(given),
+        )
+
+    def precisions(self, shares: Floats) -> Floats:
+        return shares**self.power * self.whole
+
+    def errors(self, shares: Floats) -> Floats:
+        """`(figures,)`. Those that the even split does not measure are left out, as 0."""
+        errors = self.approximation.errors(self.approximation.variances(self.precisions(shares)))
+        return np.where(self.measured, errors, 0)
+
+    @cached_property
+    def measured(self) -> Bools:
+        """`(figures,)`"""
+        return self.approximation.measures(self.even)
+
+    @cached_property
+    def weights(self) -> Floats:
+        """`(geographies, figures)`, for the geographies in which some declared figure has an error."""
+        weights = np.array([each.weight for each in self.figures]) * (self.errors(self.even) > 0)
+        places = np.array([each.wanted.place for each in self.figures], str)
+        return np.asarray((np.unique(places[weights > 0])[:, None] == places) * weights)
+
+    @cached_property
+    def importance(self) -> Floats:
+        """`(geographies,)`: each counts as its tables do on average."""
+        means = self.weights.sum(axis=1) / np.count_nonzero(self.weights, axis=1)
+        return np.asarray(means / means.sum())
+
+    @cached_property
+    def both_ways(self) -> Approximation:
+        """The figures' errors, and then the same if their cells are mostly empty.
+
+        No count is published below zero, so a sum of empty ones has a bias in proportion to their number,
+        which least squares does not know. A table then learns only from queries of which it is a short sum.
+        """
+        own, gains = self.approximation, self.terms.copy()
+        terms, margins = gains.data, gains.shape[0]
+        gains.data = np.where(terms < MANY_TERMS, 1 / np.maximum(terms, (CLIPPED_MEAN * terms) ** 2), 0)
+        return replace(
+            own,
+            gains=csr_array(vstack([own.gains, gains])),
+            loads=csr_array(block_diag([own.loads, eye_array(margins)])),
+            free=np.hstack([own.free, own.variances(self.precisions(self.even)) > 0]),
+            margins=np.concatenate([own.margins, own.margins + margins]),
+            exposures=np.vstack([own.exposures] * 2),
+        )
+
+    @cached_property
+    def limits(self) -> Floats:
+        """`(2 * figures,)`: the most that each of those errors may be."""
+        errors = self.both_ways.errors(self.both_ways.variances(self.precisions(self.even)))
+        growth = np.tile([each.growth for each in self.figures], 2)
+        return np.where(self.both_ways.measures(self.even) & (errors > 0), growth * errors, np.inf)
+
+    def cost(self, shares: Floats) -> tuple[Floats, Floats]:
+        """The log of the cost with its penalties, and its slopes in the logs of the shares, for each start."""
+        precisions, figures = self.precisions(shares), len(self.figures)
+        errors, chain_rule = self.both_ways.linearised(precisions)
+        excess = np.log(np.maximum(errors / self.limits, 1))
+        sums = errors[..., :figures] @ self.weights.T
+        slopes = 2 * _PENALTY * excess
+        slopes[..., :figures] += errors[..., :figures] * ((self.importance / sums) @ self.weights)
+        cost = np.log(sums) @ self.importance + _PENALTY * (excess**2).sum(axis=-1)
+        return cost, self.power * precisions * chain_rule(slopes)
+
+    def best(self, quick: bool) -> Floats:
+        """Adam's descent in the logs of the shares, from all starts at once. The even split competes too."""
+        starts = 1 if self.power == 1 else np.clip(_SEARCHED // self.both_ways.free.size, 1, _STARTS)
+        # A query that sees more contrasts can stand in for more of the others.
+        seen = (self.approximation.gains > 0).sum(axis=0)
+        tilts = seen * np.random.default_rng(0).lognormal(size=(starts, *self.even.shape))
+        tilts[0] = 1
+        shares = self._spent(self.even * tilts)
+        mean, square = np.zeros((2, *shares.shape))
+        for stride in np.geomspace(*_STRIDES, _STEPS // 3 if quick else _STEPS):
+            slopes = self.cost(shares)[1]
+            slopes -= shares * self._per_share(slopes, shares)  # What one gains, the others pay for.
+            mean += (1 - _MEMORY[0]) * (slopes - mean)
+            square += (1 - _MEMORY[1]) * (slopes**2 - square)
+            shares = self._spent(shares * np.exp(-stride * mean / np.sqrt(square + 1e-30)))
+        found = np.concatenate([[self.even], shares])
+        return np.asarray(found[self.cost(found)[0].argmin()])
+
+    def _spent(self, weights: Floats) -> Floats:
+        """Shares that spend what the even split does, and keep what the user gave."""
+        return np.where(self.open, weights * self._per_share(self.even, weights), self.even)
+
+    def _per_share(self, amounts: Floats, shares: Floats) -> Floats:
+        """The ratio of their sums, over each set of measurements that draws on one part of the budget."""
+        axes = -1 if self.by_level else (-2, -1)
+        above, below = ((each * self.open).sum(axis=axes, keepdims=True) for each in (amounts, shares))
+        return np.asarray(above / np.where(below > 0, below, 1))
+
+    def pruned(self, shares: Floats) -> Floats:
+        """Without the measurements that hardly count."""
+        options = np.array(
+            [self._spent(shares * (shares >= least * self.even)) for least in (*_NEGLIGIBLE, 0)]
+        )
+        costs = self.cost(options)[0]
+        return np.asarray(options[np.argmax(costs < costs[-1] + _WORTH)])
+
+    def unswamped(self, shares: Floats) -> Floats:
+        """Add what a table's own query needs, so that no long sum ever measures the table with less bias."""
+        shares, own = shares.copy(), self.approximation
+        pooling = np.triu(self.areas[:, None] / self.areas)
+        needs = {
+            (int(margin), int(np.flatnonzero(exposure).max(initial=0))): figures.wanted.scale
+            for figures, margin, exposure in zip(self.figures, own.margins, own.exposures, strict=True)
+        }
+        for margin, depth in sorted(needs, key=lambda need: -needs[need]):  # A query may swamp smaller ones.
+            row = self.terms[[margin]]
+            merits = pooling[depth] @ self.precisions(shares)[:, row.indices] / row.data**2
+            wanted = 2 * merits[row.data >= MANY_TERMS].max(initial=0)
+            if wanted > merits[row.data < MANY_TERMS].max(initial=0):
+                for query in row.indices[(row.data == 1) & self.open[depth, row.indices]]:
+                    shares[depth, query] = (wanted / self.whole[query]) ** (1 / self.power)
+        return shares
+
+
+def _precision(pipeline: Pipeline, budget: Budget, name: str) -> float:
+    moved = budget.contribution.sensitivity(pipeline.cells.margin(pipeline.queries[name]))
+    return float((budget.whole / moved.l1) ** 2 / 2 if budget.pure else 2 * budget.whole / moved.l2_squared)
+
+
+def _terms(approximation: Approximation, figures: list[_Figures], queries: list[Crosstab]) -> csr_array:
+    """Only a query that sees all of a table's contrasts can cover it, which spares trying every pair."""
+    needs = (approximation.loads > 0).astype(int)
+    shared = (needs @ (approximation.gains > 0).astype(int)).tocsr()
+    terms = dok_array(shared.shape)
+    pairs = zip(approximation.margins.tolist(), figures, strict=True)
+    for margin, table in {margin: each.wanted.table for margin, each in pairs if each.may_be_sparse}.items():
+        row = shared[[margin]]
+        for query in row.indices[row.data == needs[[margin]].nnz]:
+            terms[margin, query] = queries[query].terms(table)
+    return csr_array(terms)
