@@ -11,6 +11,7 @@ The whole
     `model`: the `Pipeline`, which is a draft that has been checked and completed.
 What follows from it
     `budget`: the noise that is proposed to the kernel. `moments`: its variance.
+    `split`: the best shares once the geography is known, by the closed form of `approximation`.
     `rules`: invariants, ties and constraints as sets of cells.
     `design`: both, with the method and the batches. `zeros`: the entries that need no noise.
     `determined`, `table_warnings`: the figures that a release supports, found with `crosstabs`.

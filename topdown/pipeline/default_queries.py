@@ -62,10 +62,10 @@ def reopened(pipeline: AnyDraft) -> AnyDraft:
 
 
 def with_weights(pipeline: AnyDraft, weights: Sequence[Mapping[str, Fraction]]) -> AnyDraft:
-    """An open pipeline, closed with these weights for each level's queries. What its own split says is kept."""
+    """An open pipeline, closed with these weights for each level's queries. Its own split is kept."""
     given, split = pipeline._declared_split or {}, {}
-    queries = {needed.query: pipeline.queries[needed.query] for needed in needed_tables(pipeline)}
-    largest = max(pipeline.cells.margin(by).size for by in queries.values())
+    queries = dict(pipeline.queries)
+    largest = max(pipeline.cells.margin(queries[needed.query]).size for needed in needed_tables(pipeline))
     for depth, (level, joint) in enumerate(zip(pipeline.levels, joint_names(pipeline), strict=True)):
         own = {name: weight for name, weight in weights[depth].items() if weight}
         kept = given.get(level, LevelSplit(weight=sum(own.values(), Fraction())))

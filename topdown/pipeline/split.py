@@ -18,6 +18,7 @@ import numpy as np
 from scipy.sparse import block_diag, csr_array, dok_array, eye_array, vstack
 
 from topdown.common.arrays import Bools, Floats, Ints
+from topdown.common.schema import Schema
 from topdown.geography.tree import Geography
 from topdown.pipeline.approximation import Approximation, WantedTable
 from topdown.pipeline.budget import allocate
@@ -31,8 +32,9 @@ GROWTH = 1.25
 """A small table's error may grow by this factor so that a large one's can fall by more. A total's may not."""
 _UNPUBLISHED_GROWTH = 4
 """That of a table below the level that its overlays need. Later releases may tie to it there."""
-_PENALTY = 50
-"""The price of the squared log of an error over its limit. Limits then hold to about 1%."""
+_PENALTIES = 0.05, 20
+"""The price of the squared log of an error over its limit, in the first step and the last. A low one lets the
+search cross ground that is out of bounds, and the high one makes limits hold to about 1%."""
 _NEGLIGIBLE = 0.2, 0.05, 0.005
 """Of its even share. Measurements under the first of these that costs next to nothing are dropped."""
 _WORTH = 2e-3
@@ -41,17 +43,17 @@ _STARTS = 12
 """Under pure ε, which rewards a few large shares and so has many local optima."""
 _SEARCHED = 50_000
 """The most contrasts, over all levels and starts. Past it there are fewer starts, down to one."""
-_STEPS = 150
-_STRIDES = 0.4, 0.01
+_STEPS = 300
+_STRIDES = 0.6, 0.01
 """About how far the log of a share moves in the first step, and in the last."""
-_MEMORY = 0.7, 0.9
+_MEMORY = 0.8
 """How much each step keeps of the running means of the slopes, and of their squares."""
 
 
 class ChosenSplit(NamedTuple):
     pipeline: Pipeline
     error: float
-    """The geometric mean, over the geographies, of the weighted L1 error of all figures of an average area."""
+    """The geometric mean over the geographies of the weighted L1 error of an average area's figures."""
     errors: dict[tuple[str, str], float]
     """For each declared table and each of its geographies, its L1 error in an average area."""
 
@@ -97,22 +99,27 @@ class _Figures(NamedTuple):
 
 
 def _figures(pipeline: Pipeline) -> Iterator[_Figures]:
+    schema = pipeline.cells
     for name, _, table, declared in needed_tables(pipeline):
-        weight, places = float(table.weight or 1) * declared, table.geographies or pipeline.geographies
-        for depth in table.depths if declared else [len(table.by)]:
-            part, is_whole = (
-                Crosstab.of(pipeline.cells, table.by[:depth], table.where),
-                depth == len(table.by),
-            )
-            entries = math.prod(np.count_nonzero(np.bincount(g + 1)[1:]) for g in part.groups.values())
-            scale, growth = math.sqrt(2 / math.pi) * entries, GROWTH if declared and part.groups else 1
+        weight = float(table.weight or 1) if declared else 0.0
+        places = table.geographies or pipeline.geographies
+        for by in [*(_subtotals(schema, table.by) if declared and table.totals else ()), table.by]:
+            part = Crosstab.of(schema, by, table.where)
+            entries = math.prod(np.count_nonzero(np.bincount(own + 1)[1:]) for own in part.groups.values())
+            scale = math.sqrt(2 / math.pi) * entries
+            growth = GROWTH if declared and part.groups else 1
             for place in places:
-                label = (name, place) if is_whole and declared else None
-                yield _Figures(
-                    WantedTable(part, place, scale), weight, growth, is_whole and bool(part.groups), label
-                )
+                label = (name, place) if declared and by == table.by else None
+                may_be_sparse = by == table.by and bool(part.groups)
+                yield _Figures(WantedTable(part, place, scale), weight, growth, may_be_sparse, label)
         if (lowest := pipeline.levels[lowest_depth(pipeline, table)]) not in places:
             yield _Figures(WantedTable(part, lowest, scale), 0, _UNPUBLISHED_GROWTH, may_be_sparse=False)
+
+
+def _subtotals(schema: Schema, by: tuple[str, ...]) -> list[tuple[str, ...]]:
+    """The axes of each rank: the total, and then each leading part of `by`, level by level of a code tree."""
+    ranks = [(*by[:position], axis.name) for position, name in enumerate(by) for axis in schema.levels(name)]
+    return [(), *ranks][:-1]
 
 
 @dataclass(frozen=True, eq=False)
@@ -214,15 +221,15 @@ class _Problem:
         growth = np.tile([each.growth for each in self.figures], 2)
         return np.where(self.both_ways.measures(self.even) & (errors > 0), growth * errors, np.inf)
 
-    def cost(self, shares: Floats) -> tuple[Floats, Floats]:
-        """The log of the cost with its penalties, and its slopes in the logs of the shares, for each start."""
+    def cost(self, shares: Floats, penalty: float = _PENALTIES[-1]) -> tuple[Floats, Floats]:
+        """The log of the cost with its penalties, and its slopes in the logs of the shares, by start."""
         precisions, figures = self.precisions(shares), len(self.figures)
         errors, chain_rule = self.both_ways.linearised(precisions)
         excess = np.log(np.maximum(errors / self.limits, 1))
         sums = errors[..., :figures] @ self.weights.T
-        slopes = 2 * _PENALTY * excess
+        slopes = 2 * penalty * excess
         slopes[..., :figures] += errors[..., :figures] * ((self.importance / sums) @ self.weights)
-        cost = np.log(sums) @ self.importance + _PENALTY * (excess**2).sum(axis=-1)
+        cost = np.log(sums) @ self.importance + penalty * (excess**2).sum(axis=-1)
         return cost, self.power * precisions * chain_rule(slopes)
 
     def best(self, quick: bool) -> Floats:
@@ -234,11 +241,14 @@ class _Problem:
         tilts[0] = 1
         shares = self._spent(self.even * tilts)
         mean, square = np.zeros((2, *shares.shape))
-        for stride in np.geomspace(*_STRIDES, _STEPS // 3 if quick else _STEPS):
-            slopes = self.cost(shares)[1]
+        steps = _STEPS // 4 if quick else _STEPS
+        for stride, penalty in zip(
+            np.geomspace(*_STRIDES, steps), np.geomspace(*_PENALTIES, steps), strict=True
+        ):
+            slopes = self.cost(shares, penalty)[1]
             slopes -= shares * self._per_share(slopes, shares)  # What one gains, the others pay for.
-            mean += (1 - _MEMORY[0]) * (slopes - mean)
-            square += (1 - _MEMORY[1]) * (slopes**2 - square)
+            mean += (1 - _MEMORY) * (slopes - mean)
+            square += (1 - _MEMORY) * (slopes**2 - square)
             shares = self._spent(shares * np.exp(-stride * mean / np.sqrt(square + 1e-30)))
         found = np.concatenate([[self.even], shares])
         return np.asarray(found[self.cost(found)[0].argmin()])

@@ -225,7 +225,7 @@ def test_starts_from_a_split_that_does_not_measure_a_target(public):
 def test_a_tiny_amount_is_dropped_unless_a_target_depends_on_it():
     pipeline = load_pipeline(settings(("tract", "total", 9)), geography=AREAS)
     goals = Goals.of(pipeline, read_geography(pipeline), pipeline.targets)
-    surrogate = Surrogate.of(goals.approximation(Design.of(pipeline)), goals.limits, [])
+    surrogate = Surrogate.of(goals.closed_form(Design.of(pipeline)), goals.limits, [])
     kept = without_negligible(
         Problem(surrogate, np.zeros((2, 2)), Aim.BUDGET, 1), np.array([[1e-3, 1e-6], [1e-7, 1]])
     )

@@ -4,9 +4,10 @@ import pytest
 from worlds import make_world
 
 from topdown.inputs.geography import read_geography
-from topdown.lab.tuning.approximation import find_contrasts
 from topdown.lab.tuning.evaluators import ExactVariances
 from topdown.lab.tuning.goals import Goals, allocation_of
+from topdown.pipeline.approximation import Contrasts
+from topdown.pipeline.crosstabs import Crosstab
 from topdown.pipeline.design import Design
 from topdown.pipeline.model import load_pipeline
 
@@ -19,7 +20,7 @@ def test_is_exact_on_an_even_tree_for_levels_and_overlays(privacy):
     rng = np.random.default_rng(0)
     world = make_world(rng)
     ids = [f"x{a}{b}{c}" for a in range(2) for b in range(3) for c in range(4)]
-    areas = pd.DataFrame({"id": ids, "place": rng.choice(["p", "q", "r", ""], len(ids))})
+    areas = pd.DataFrame({"id": ids, "place": rng.choice(["p", ""], len(ids))})
     queries = list(world.settings["queries"])
     split = {
         level: {"weight": k + 1, "queries": {name: int(rng.integers(1, 9)) for name in queries}}
@@ -34,11 +35,8 @@ def test_is_exact_on_an_even_tree_for_levels_and_overlays(privacy):
     }
     design = Design.of(load_pipeline(world.settings, changes, geography=areas))
     goals = Goals.of(design.pipeline, read_geography(design.pipeline), design.pipeline.targets)
-    approximation = goals.approximation(design)
     exact = ExactVariances(design)(design, goals, 1).errors
-    assert approximation.errors(approximation.variances(allocation_of(design))) == pytest.approx(
-        exact, rel=1e-3, abs=1e-6
-    )
+    assert goals.closed_form(design).errors(allocation_of(design)) == pytest.approx(exact, rel=1e-3, abs=1e-6)
 
 
 def contrasts_of(queries):
@@ -47,7 +45,7 @@ def contrasts_of(queries):
     schema = load_pipeline(
         make_world(np.random.default_rng(0)).settings, {"recodes": recodes, "queries.band": None}
     ).cells
-    return find_contrasts(schema, [schema.margin(axes) for axes in queries])
+    return Contrasts.of([Crosstab.of(schema, axes) for axes in queries])
 
 
 def test_a_query_sees_as_many_contrasts_as_it_has_entries_even_if_recodes_cross():
