@@ -9,6 +9,15 @@ CELLS = 10**15
 ENTRIES = 1_000_000
 """Entries of one query, and so values of one attribute."""
 
+COLUMNS = 16_000
+"""Columns of counts in a table that is laid out wide. A worksheet has 16,384."""
+
+MARGINS = 4096
+"""Margins of one table that is exported with all of them."""
+
+CUBE = 10_000_000
+"""Figures of one area in such a table."""
+
 PIPELINE = 2**22
 """Characters in a pipeline file."""
 

@@ -49,6 +49,8 @@ class Attribute(Section):
             }
         if not isinstance(given, dict):
             return given if isinstance(given, cls) else {"values": given}
+        if re.search(r"\d{4}-\d\d-\d\d", str(given.get("breaks"))):
+            raise KeyProblem("breaks are numbers; input.age_on turns dates of birth into ages", "breaks")
         ends = {key: value for key, value in given.items() if key in ("from", "to")}
         if ends and "values" in given:
             raise KeyProblem("give values, or from and to, but not both", "values")

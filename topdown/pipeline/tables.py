@@ -8,12 +8,10 @@ from typing import Annotated, Any, NamedTuple, Self
 import numpy as np
 from pydantic import Field, NonNegativeInt, PlainSerializer, PlainValidator, TypeAdapter, model_validator
 
+from topdown.common import limits
 from topdown.common.errors import UserError, unknown
 from topdown.common.schema import Schema
 from topdown.pipeline.fields import Exact, KeyProblem, Positive, Section, Where, at, optional, repeated
-
-MOST_COLUMNS = 16_000
-"""Columns of counts in a table. A worksheet has 16,384."""
 
 Text = Annotated[str, Field(min_length=1, max_length=2000)]
 
@@ -36,8 +34,8 @@ class Table(Section):
 
     def check(self, schema: Schema, geographies: list[str]) -> None:
         """Raise a `UserError` for a name that the pipeline does not define, or a table that is too wide."""
-        if (width := self.width(schema)) > MOST_COLUMNS:
-            raise UserError(f"the table has {width:,} columns; the limit is {MOST_COLUMNS:,}. Divide it")
+        if (size := self.size(schema)) > limits.ENTRIES:
+            raise UserError(f"the table has {size:,} entries; the limit is {limits.ENTRIES:,}. Divide it")
         if not all(values.any() for values in schema.chosen(self.where).values()):
             raise UserError("no cell meets all the conditions in where")
         for name in self.geographies or ():
@@ -51,19 +49,14 @@ class Table(Section):
             if (label := repeated(labels.get(str(value), str(value)) for value in axis.values)) is not None:
                 raise UserError(f"two values of {name} would be labelled {label!r}")
 
-    def width(self, schema: Schema) -> int:
-        """The number of columns of counts."""
+    def size(self, schema: Schema) -> int:
+        """The number of entries, without subtotals."""
         chosen = schema.chosen(self.where)
         sizes = [
             len(np.unique(np.array(axis.codes)[chosen.get(axis.attribute, ...)]))
             for axis in schema.margin(self.by).axes
         ]
-        return sum(math.prod(sizes[:depth]) for depth in self.depths)
-
-    @property
-    def depths(self) -> range:
-        """How many leading axes of `by` a column may fix. The total fixes none."""
-        return range(0 if self.totals else len(self.by), len(self.by) + 1)
+        return math.prod(sizes)
 
 
 TOTAL = "total"

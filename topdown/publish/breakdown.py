@@ -1,16 +1,18 @@
-"""The entries of a table: the values of `by`, among the cells that `where` leaves."""
+"""The entries of a table: the values of `by`, among the cells that `where` leaves, and their subtotals."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 
 from topdown.common.arrays import Bools, Ints
 from topdown.common.errors import UserError
-from topdown.common.margins import Axis, Margin
-from topdown.common.schema import Schema
+from topdown.common.margins import Axis, Margin, Value
+from topdown.common.schema import Schema, parents, stand_in
 from topdown.pipeline.fields import Where
 
 
@@ -61,9 +63,31 @@ class Breakdown:
             places = places * len(axis.values) + positions
         return places
 
-    def leading(self, axes: int) -> "Breakdown":
-        """The subtotals that fix only the first so many axes."""
-        return Breakdown(self.schema, self.by[:axes], self.where)
+    def margins(self, leading: bool = False) -> list["Breakdown"]:
+        """The total, the subtotals and lastly itself. Each axis is summed over, or is at a level of its tree.
+
+        The `leading` ones sum over no axis without all that follow it, as the headings of a sheet do.
+        """
+        levels = [[level.name for level in self.schema.levels(name)] for name in self.by]
+        if leading:
+            chosen = [by for count in range(len(levels) + 1) for by in product(*levels[:count])]
+        else:
+            chosen = [tuple(filter(None, by)) for by in product(*(["", *own] for own in levels))]
+        return [Breakdown(self.schema, by, self.where) for by in chosen]
+
+    def within(self, margin: "Breakdown") -> Ints:
+        """For each entry, the one that it counts towards in one of its `margins`."""
+        entries = np.zeros((), np.int64)
+        coarser = {
+            axis.attribute: (axis, shown) for axis, shown in zip(margin.axes, margin.shown, strict=True)
+        }
+        for axis, shown in zip(self.axes, self.shown, strict=True):
+            if axis.attribute in coarser:
+                above, kept = coarser[axis.attribute]
+                entries = entries[..., None] * len(kept) + np.searchsorted(kept, parents(axis, above)[shown])
+            else:
+                entries = entries[..., None].repeat(len(shown), axis=-1)
+        return entries.ravel()
 
     def as_margin(self) -> tuple[Margin, Ints]:
         """A margin of all cells that holds the entries, and their places in it.
@@ -81,6 +105,48 @@ class Breakdown:
         margin = Margin(axes, self.schema.shape)
         kept = tuple(slice(len(positions)) for positions in shown)
         return margin, np.arange(margin.size).reshape(margin.shape)[kept].ravel()
+
+
+class Code(NamedTuple):
+    """A value of the `axis` at some `depth` of a tree, and its parent's number."""
+
+    axis: Axis
+    depth: int
+    position: int
+    parent: int
+
+    @property
+    def value(self) -> Value:
+        return self.axis.values[self.position]
+
+
+class Outline:
+    """The codes of an axis and of the `levels` above it, each before its parts.
+
+    They are numbered from 1, as 0 is the total. `numbers` has those of each level's values, with -1 for a
+    value that only repeats the one below it, as happens in a ragged tree.
+    """
+
+    def __init__(self, levels: tuple[Axis, ...]) -> None:
+        self.levels = levels
+        self.codes: list[Code] = []
+        self.numbers = [np.full(len(level.values), -1, np.int32) for level in levels]
+        self._children: list[list[list[int]]] = [[[] for _ in level.values] for level in levels]
+        for depth, lower in enumerate(levels[1:]):
+            for child, parent in enumerate(parents(lower, levels[depth]).tolist()):
+                self._children[depth][parent].append(child)
+        for position in range(len(levels[0].values)):
+            self._add(Code(levels[0], 0, position, 0))
+
+    def _add(self, code: Code) -> None:
+        depth, parent = code.depth + 1, code.parent
+        children = self._children[code.depth][code.position]
+        only_child = str(self.levels[depth].values[children[0]]) if len(children) == 1 else None
+        if only_child is None or str(code.value) not in (only_child, stand_in(only_child)):
+            self.codes.append(code)
+            parent = self.numbers[code.depth][code.position] = len(self.codes)
+        for child in children:
+            self._add(Code(self.levels[depth], depth, child, parent))
 
 
 def example_cells(margin: Margin, chosen: Mapping[int, Bools] | None = None) -> Ints:

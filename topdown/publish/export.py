@@ -9,15 +9,17 @@ from tempfile import TemporaryDirectory
 
 import pandas as pd
 
+from topdown.common import limits
 from topdown.common.errors import UserError, unknown
 from topdown.common.schedule import progress
 from topdown.pipeline.model import PathName, PipelineSource
 from topdown.pipeline.statistics import Sum
-from topdown.pipeline.tables import MOST_COLUMNS, Table
+from topdown.pipeline.tables import Table
 from topdown.publish.breakdown import Breakdown
 from topdown.publish.exports.files import AREAS, DICTIONARY, METHODS, Destination, distinct, open_destination
 from topdown.publish.exports.microdata import export_microdata
 from topdown.publish.exports.notes import about_sum, spoken, title_of
+from topdown.publish.exports.sdmx import export_sdmx
 from topdown.publish.exports.wide import export_csv
 from topdown.publish.exports.workbook import export_xlsx
 from topdown.publish.figures import Figures, GroupTables, Source
@@ -119,7 +121,7 @@ class ExportJob:
         if geography not in self._added_up:
             self._added_up[geography] = GroupTables(self._source, self.publication.groups(geography))
         whole = Breakdown(self.publication.pipeline.cells, table.by, table.where)
-        return Figures(self._added_up[geography], [whole.leading(depth) for depth in table.depths])
+        return Figures(self._added_up[geography], whole.margins(leading=True) if table.totals else [whole])
 
 
 @dataclass(frozen=True)
@@ -151,6 +153,7 @@ FORMATS = {
     "xlsx": ExportFormat(
         lambda job: export_xlsx(job.release, job.tables(), job.destination), _OF_TABLES, (".xlsx",), ()
     ),
+    "sdmx": ExportFormat(lambda job: export_sdmx(job.release, job.tables(), job.destination), _OF_TABLES),
 }
 
 
@@ -166,10 +169,10 @@ def export(
     modelled: bool = False,
     housing: PathName | None = None,
 ) -> Path:
-    """Write a release as `microdata`, `ppmf`, `pl94`, `csv` or `xlsx`, with a dictionary and a methods note.
+    """Write a release as `microdata`, `ppmf`, `pl94`, `csv`, `xlsx` or `sdmx`, with a methods note.
 
     `out` is a new or empty folder or, for `microdata`, `ppmf` and `xlsx`, a new file. It is returned.
-    For `csv` and `xlsx`, `tables` is a YAML file, or its content, whose `tables` replace the release's own,
+    For the last three, `tables` is a YAML file, or its content, whose `tables` replace the release's own,
     with any new recodes, labels and overlays. Its tables may also name columns of your own list of `areas`.
     `replicates`, a folder made by `replicate`, adds margins of error for the `interval`, by default 0.9.
     A figure that nothing measured is empty, or marked if `modelled` ones are asked for. Records whose
@@ -228,7 +231,7 @@ def _default_tables(release: Release) -> dict[str, Table]:
             margins.setdefault(axes, name)
     tables = {}
     for by, name in zip(margins, distinct(margins.values()), strict=True):
-        if Table(by=by).width(pipeline.cells) <= MOST_COLUMNS:
+        if sum(each.size for each in Breakdown(pipeline.cells, by).margins(leading=True)) <= limits.COLUMNS:
             tables[name] = Table(by=by)
         else:
             _log.warning("%s has too many values for a table, and is left out.", name)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from operator import attrgetter
 from pathlib import Path
 from tempfile import mkdtemp
 
@@ -158,9 +159,26 @@ class Figures:
         dense = np.stack(
             [each._replace(cells=whole.entries(each.cells) + 1).dense(areas, whole.size + 1) for each in runs]
         )
-        shapes = [(len(dense), areas, part.size, whole.size // part.size) for part in self.parts]
-        columns = np.concatenate([dense[:, :, 1:].reshape(shape).sum(axis=3) for shape in shapes], axis=2)
+        tables = {whole: dense[:, :, 1:].reshape(-1, whole.size)}
+        for part, finer, terms in self._subtotals:
+            tables[part] = tables[finer] @ terms
+        columns = np.hstack([tables[part] for part in self.parts]).reshape(len(dense), areas, self.width)
         return columns, dense.sum(axis=2, keepdims=True)
+
+    @cached_property
+    def _subtotals(self) -> list[tuple[Breakdown, Breakdown, csr_array]]:
+        """Each part, the smallest later one that adds up to it, and their `(finer entries, entries)`."""
+        subtotals = []
+        names: dict[Breakdown, set[str]] = {}
+        for part in reversed(self.parts):
+            if names:
+                finer = min(
+                    (each for each in names if names[each].issuperset(part.by)), key=attrgetter("size")
+                )
+                ones = np.ones(finer.size, np.int64), finer.within(part), np.arange(finer.size + 1)
+                subtotals.append((part, finer, csr_array(ones, shape=(finer.size, part.size))))
+            names[part] = {level.name for name in part.by for level in part.schema.levels(name)}
+        return subtotals
 
     def determined(self, rows: slice) -> Bools:
         """Which figures the measurements determine: `(groups, columns)`."""

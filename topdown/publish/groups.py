@@ -61,6 +61,14 @@ class Groups:
             has_rest=True,
         )
 
+    def within(self, larger: "Groups") -> Ints | None:
+        """For each of these groups, the larger one that it is part of. None unless they add up to those."""
+        shared = csr_array(self.members @ larger.members.T)
+        has_one_holder = (np.diff(shared.indptr) == 1).all()
+        if not (has_one_holder and (shared.sign().T @ self.members != larger.members).nnz == 0):
+            return None
+        return shared.indices.astype(np.int64)
+
     def coarsest(self, geography: Geography) -> tuple[int, csr_array]:
         """The depth of the highest level whose areas no group cuts, and its `(areas, groups)`."""
         holders = self.members.T.tocsr()

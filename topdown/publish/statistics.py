@@ -32,6 +32,8 @@ class StatisticFigures(ABC):
     """One statistic, for the areas and entries of `counts`."""
 
     counts: Figures
+    kinds: ClassVar[tuple[str, ...]]
+    """The names of its figures."""
     fitted: ClassVar[bool] = True
     """Whether it is post-processed with the counts. If so, replicates repeat it, and it has margins."""
     why_empty: ClassVar[str] = ""
@@ -52,12 +54,16 @@ class StatisticFigures(ABC):
 
 
 class CountFigures(StatisticFigures):
+    kinds = ("count",)
+
     def figures(self, block: Block) -> dict[str, Replicated]:
         return {"count": block.counts}
 
 
 class ShareFigures(StatisticFigures):
     """Each count's part of its area's total, whatever `where` leaves out."""
+
+    kinds = ("share",)
 
     @property
     def reason(self) -> str:
@@ -72,6 +78,7 @@ class SumFigures(StatisticFigures):
     """A declared sum and its mean. They are known for unions of the areas of the sum's lowest level."""
 
     name: str
+    kinds = ("sum", "mean")
 
     @property
     def reason(self) -> str:
@@ -153,6 +160,7 @@ class MedianFigures(StatisticFigures):
 
     depth: int
     number: int
+    kinds = ("median",)
     fitted = False
     why_empty = NOTES[TOO_FEW]
 

@@ -3,20 +3,22 @@
 It decides what is shown, and what the reader must be told. A format only lays it out.
 """
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import product
 
 import numpy as np
 import pyarrow as pa
 
-from topdown.common.arrays import Bools, Floats
+from topdown.common import limits
+from topdown.common.arrays import Bools, Floats, Ints
 from topdown.common.errors import UserError
 from topdown.common.margins import Axis
 from topdown.pipeline.model import PathName, Pipeline
 from topdown.pipeline.table_warnings import swamped
 from topdown.pipeline.tables import Table
+from topdown.publish.breakdown import Outline
 from topdown.publish.exports.notes import condition, listed, spoken, title_of
 from topdown.publish.figures import Figures
 from topdown.publish.groups import Groups
@@ -203,10 +205,47 @@ class PublishedTable:
         return f"{title}, where {condition(where)}" if where else title
 
     @cached_property
-    def keys(self) -> list[tuple[int, ...]]:
-        """For each entry, its positions on the axes. A subtotal has them only on the leading axes."""
-        breakdowns = self.parts[0].counts.parts
-        return [key for each in breakdowns for key in product(*(shown.tolist() for shown in each.shown))]
+    def outlines(self) -> list[Outline]:
+        return [Outline(self.pipeline.cells.levels(name)) for name in self.declared.by]
+
+    @cached_property
+    def keys(self) -> Ints:
+        """Each entry's number in each of the `outlines`: `(entries, axes)`."""
+        numbers = {
+            level.name: (column, own)
+            for column, outline in enumerate(self.outlines)
+            for level, own in zip(outline.levels, outline.numbers, strict=True)
+        }
+        keys = []
+        for each in self.parts[0].counts.parts:
+            keys.append(np.zeros((each.size, len(self.outlines)), np.int32))
+            for name, positions in zip(each.by, each.positions(np.arange(each.size)), strict=True):
+                column, own = numbers[name]
+                keys[-1][:, column] = own[positions]
+        return np.concatenate(keys)
+
+    @cached_property
+    def order(self) -> Ints:
+        """The entries to show. A total precedes its parts, and none repeats another."""
+        order = np.lexsort(self.keys.T[::-1]) if self.outlines else np.zeros(1, np.int64)
+        return order[(self.keys >= 0).all(axis=1)[order]]
+
+    def with_every_margin(self) -> "PublishedTable":
+        """The table summed over any of its axes, if its figures are such as add up."""
+        if not self.statistic.fitted:
+            return self
+        whole = self.parts[0].counts.parts[-1]
+        margins = math.prod(len(each.levels) + 1 for each in self.outlines)
+        if margins > limits.MARGINS or sum(each.size for each in whole.margins()) > limits.CUBE:
+            raise UserError(
+                f"tables.{self.name}: it passes the limit of {limits.MARGINS:,} margins, or of "
+                f"{limits.CUBE:,} figures in each area with them. Give smaller tables with --tables"
+            )
+        breakdowns, parts = whole.margins(), []
+        for part in self.parts:
+            counts = Figures(part.counts.tables, breakdowns)
+            parts.append(replace(part, statistics=[replace(each, counts=counts) for each in part.statistics]))
+        return replace(self, parts=parts)
 
     def labels(self, axis: Axis) -> list[str]:
         """Each value's label: the table's own, or else the pipeline's."""

@@ -131,9 +131,11 @@ def test_a_wrong_table_is_refused_with_its_line(release, tmp_path, settings, pro
     assert not (tmp_path / "out").exists()
 
 
-def test_a_table_too_wide_for_a_sheet_is_refused_before_any_run():
-    wide = {"attributes.sex": {"from": 1, "to": 4000}, "tables.t": {"by": ["sex", "age"]}}
-    with pytest.raises(UserError, match=r"tables\.t: the table has 20,001 columns; the limit is 16,000"):
+def test_a_table_too_large_for_any_format_is_refused_before_any_run():
+    wide = {"attributes.sex": {"from": 1, "to": 300_000}, "tables.t": {"by": ["sex", "age"]}}
+    with pytest.raises(
+        UserError, match=r"tables\.t: the table has 1,200,000 entries; the limit is 1,000,000"
+    ):
         load_pipeline(SETTINGS, wide)
 
 

@@ -53,8 +53,12 @@ def write_notes(
     }
     write_rows(destination.companion(DICTIONARY), [pa.table(columns)], private=True)
     opening = [about] if isinstance(about, str) else about
+    write_methods(destination, releases, [*opening, _CSV])
+
+
+def write_methods(destination: Destination, releases: Sequence[Release], about: list[str]) -> None:
     parts = []
-    for heading, paragraphs in methods(releases, [*opening, _CSV]):
+    for heading, paragraphs in methods(releases, about):
         parts += [f"{heading}\n{'-' * len(heading)}", *(textwrap.fill(text, 100) for text in paragraphs)]
     destination.companion(METHODS).write_text("\n\n".join(parts) + "\n", encoding="utf-8")
 

@@ -1,5 +1,6 @@
 """A published table laid out wide, with a row for each area and a column for each figure, and so as CSV."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,6 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from topdown.common import limits
+from topdown.common.errors import UserError
+from topdown.publish.breakdown import Outline
 from topdown.publish.exports.files import DICTIONARY, MARK, Destination, distinct, plain_name, write_rows
 from topdown.publish.exports.notes import DictionaryEntry, condition, write_notes
 from topdown.publish.groups import IN_NONE
@@ -82,13 +86,13 @@ def about_grids(showing: Showing) -> list[str]:
 
 
 def wide_grid(table: PublishedTable) -> Grid:
-    order = sorted(range(len(table.keys)), key=table.keys.__getitem__)  # A total precedes its parts.
+    if (width := table.parts[0].counts.width) > limits.COLUMNS:
+        raise UserError(
+            f"tables.{table.name}: the table has {width:,} columns; the limit is {limits.COLUMNS:,}. Use "
+            "--format sdmx, or give narrower tables with --tables"
+        )
     stubs = _stubs(table.parts)
-    columns = [
-        column
-        for figure in _figure_columns(table, sorted(table.keys))
-        for column in _with_margin_and_flag(table, figure)
-    ]
+    columns = [column for figure in _figure_columns(table) for column in _with_margin_and_flag(table, figure)]
     return Grid(
         name=table.name,
         title=table.title,
@@ -97,7 +101,7 @@ def wide_grid(table: PublishedTable) -> Grid:
         length=sum(len(part.groups) for part in table.parts),
         stubs=list(stubs.values()),
         columns=[*columns, NOTE] if table.has_notes else columns,
-        blocks=lambda: (block for part in table.parts for block in _blocks(table, part, list(stubs), order)),
+        blocks=lambda: (block for part in table.parts for block in _blocks(table, part, list(stubs))),
     )
 
 
@@ -123,18 +127,20 @@ def _stubs(parts: Sequence[TablePart]) -> dict[str, GridColumn]:
     return stubs
 
 
-def _figure_columns(table: PublishedTable, keys: Sequence[tuple[int, ...]]) -> Iterator[GridColumn]:
-    """For each key, a column for each kind of figure."""
-    axes, amount = table.pipeline.cells.margin(table.declared.by).axes, table.amount
-    labels = [table.labels(axis) for axis in axes]
+def _figure_columns(table: PublishedTable) -> Iterator[GridColumn]:
+    """For each entry, a column for each kind of figure."""
+    outlines, amount = table.outlines, table.amount
+    labels = [_headings(table, outline) for outline in outlines]
     median_width = longest(_median_values(table)) if isinstance(table.statistic, MedianFigures) else 0
-    for key in keys:
+    for key in table.keys[table.order].tolist():
         where = dict(table.declared.where)
         fixed = []
-        for axis, position, own in zip(axes, key, labels, strict=False):
-            where[axis.name] = (axis.values[position],)
-            fixed.append(_heading(axis.name, axis.values[position], own[position]))
-        is_total = len(key) < len(axes) or not axes
+        is_total = is_subtotal = not key or 0 in key
+        for outline, number, own in zip(outlines, filter(None, key), labels, strict=False):
+            code = outline.codes[number - 1]
+            where[code.axis.name] = (code.value,)
+            fixed.append(own[number - 1])
+            is_subtotal |= code.axis is not outline.levels[-1]
         headings = (*fixed, "Total") if is_total else tuple(fixed)
         among = f" where {condition(where)}" if where else ""
         if isinstance(table.statistic, MedianFigures):
@@ -145,13 +151,18 @@ def _figure_columns(table: PublishedTable, keys: Sequence[tuple[int, ...]]) -> I
             yield GridColumn((*headings, "mean"), f"The mean of {amount}{among}, if there is any", "mean")
         else:
             meaning = f"The count{among}" if where else "The total count"
-            yield GridColumn(headings, meaning, "total" if is_total else "number")
+            yield GridColumn(headings, meaning, "total" if is_subtotal else "number")
 
 
-def _heading(name: str, value: object, label: str) -> str:
-    """A bare number would not say what it is a value of."""
-    is_bare = isinstance(value, int) and label.removesuffix("+") == str(value)
-    return f"{name} {label}" if is_bare else label
+def _headings(table: PublishedTable, outline: Outline) -> list[str]:
+    """A bare number would not say what it is a value of, nor would a label that two levels have."""
+    of_levels = [table.labels(level) for level in outline.levels]
+    labels = [of_levels[code.depth][code.position] for code in outline.codes]
+    uses, headings = Counter(labels), []
+    for code, label in zip(outline.codes, labels, strict=True):
+        is_bare = isinstance(code.value, int) and label.removesuffix("+") == str(code.value)
+        headings.append(f"{code.axis.name} {label}" if is_bare or uses[label] > 1 else label)
+    return headings
 
 
 def _median_values(table: PublishedTable) -> pa.Array:
@@ -172,11 +183,9 @@ def _with_margin_and_flag(table: PublishedTable, figure: GridColumn) -> Iterator
         yield replace(figure, meaning=meaning, style="flag", part="flag", width=0)
 
 
-def _blocks(
-    table: PublishedTable, part: TablePart, stubs: Sequence[str], order: Sequence[int]
-) -> Iterator[list[pa.Array]]:
-    """The geography's rows, with the entries in this `order`."""
-    texts = _area_texts(part)
+def _blocks(table: PublishedTable, part: TablePart, stubs: Sequence[str]) -> Iterator[list[pa.Array]]:
+    """The geography's rows."""
+    texts, order = _area_texts(part), table.order.tolist()
     for run in part:
         arrays = []
         for kind in run.kinds:
@@ -188,9 +197,9 @@ def _blocks(
                 arrays.append(run.margins(kind))
             if table.has_flags:
                 arrays.append(run.flags(kind))
-        areas, entries = run.rows.stop - run.rows.start, len(order)
+        areas, entries = run.rows.stop - run.rows.start, len(table.keys)
         by_entry = np.arange(areas * entries).reshape(areas, entries).T.ravel()
-        arrays = [_rounded(each).take(by_entry) for each in arrays]
+        arrays = [rounded(each).take(by_entry) for each in arrays]
         block = [texts[name][run.rows] if name in texts else pa.nulls(areas, pa.string()) for name in stubs]
         block += [each.slice(entry * areas, areas) for entry in order for each in arrays]
         if table.has_notes:
@@ -199,5 +208,5 @@ def _blocks(
         yield block
 
 
-def _rounded(figures: pa.Array) -> pa.Array:
+def rounded(figures: pa.Array) -> pa.Array:
     return pc.round(figures, _DECIMALS) if pa.types.is_floating(figures.type) else figures
