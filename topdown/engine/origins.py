@@ -7,7 +7,8 @@ import hashlib
 import json
 import logging
 import secrets
-from collections.abc import Callable, Generator, Iterable
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
@@ -37,12 +38,12 @@ from topdown.pipeline.design import Design
 from topdown.pipeline.determined import Determined
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.table_warnings import table_warnings
-from topdown.privacy import ledger
 from topdown.privacy.curator import Curator
 from topdown.privacy.measure import InputRows
 from topdown.privacy.statement import Statement
 from topdown.privacy.store import Run
-from topdown.release.ancestry import arrears, check_ledger, statement_for, statement_of
+from topdown.release.ancestry import Bill, statement_for, statement_of
+from topdown.release.borrowing import borrow
 from topdown.release.determination import (
     manifest_entries,
     refuse_wrong_figures,
@@ -50,7 +51,14 @@ from topdown.release.determination import (
     tied_parts,
     with_ties,
 )
-from topdown.release.manifest import FORMAT_VERSION, Manifest, differences, public_pipeline
+from topdown.release.manifest import (
+    FORMAT_VERSION,
+    Manifest,
+    declared_pipeline,
+    differences,
+    public_pipeline,
+    restore_pipeline,
+)
 from topdown.release.reader import Release
 from topdown.release.statistics import figures_of
 from topdown.release.wording import worded
@@ -68,20 +76,23 @@ class FromInput:
     seed: int | None
     earlier: list[Release]
     """The release behind each of the design's borrowed counts."""
+    outside: list[Release]
+    """Those of them that are no products of the same file."""
     statement: Statement
     attempt: str = field(default_factory=lambda: secrets.token_hex(4))
     format_version: int = FORMAT_VERSION
 
     @staticmethod
-    def of(design: Design, seed: int | None) -> "FromInput":
+    def of(design: Design, seed: int | None, products: Mapping[Path, Release]) -> "FromInput":
         if design.pipeline.input is None or design.pipeline.input.path is None:
             raise UserError(
                 "input.path: this key is required, unless another release's measurements are used"
             )
         if design.pipeline.input.reports and seed is not None:
             raise UserError("a seed cannot go with input.reports, which are randomised already")
-        earlier = [Release.open(each.release) for each in design.rules.borrowed]
-        return FromInput(design, seed, earlier, statement_for(design, earlier))
+        earlier = sources_of(design, products)
+        outside = [each for each in earlier if each.folder not in products]
+        return FromInput(design, seed, earlier, outside, statement_for(design, earlier))
 
     @property
     def private(self) -> bool:
@@ -99,21 +110,7 @@ class FromInput:
 
     @property
     def provenance(self) -> dict[str, Any]:
-        ties = zip(self.design.rules.borrowed, self.earlier, strict=True)
-        return {
-            "ties": [
-                {
-                    "name": each.name,
-                    "manifest_sha256": release.identity,
-                    "privacy": release.manifest["privacy"]["exact"],
-                }
-                for each, release in ties
-            ],
-            RECORDED: True,
-        }
-
-    def check_ledger(self, run: Run) -> None:
-        check_ledger(self.design, run)
+        return {"ties": tie_entries(self.design, self.earlier, {}), RECORDED: True}
 
     def batched(self) -> BatchedGeography:
         geography = read_geography(self.design.pipeline)
@@ -130,7 +127,7 @@ class FromInput:
             "geography": hash_table(batched.geography.table),
             "input": fingerprint,
             "seed": hashlib.sha256(f"{run_id} {self.seed}".encode()).hexdigest(),
-            "earlier release": " ".join(release.identity for release in self.earlier),
+            "earlier release": " ".join(release.identity for release in self.outside),
             "ledger": str(terms.path.resolve()) if terms else "",
         }
 
@@ -153,12 +150,12 @@ class FromInput:
 
     def stage_facts(self, stages: Stages) -> None:
         source = self.design.pipeline.input and self.design.pipeline.input.path
-        add_up(
-            stages,
-            self._curator(stages.job, stages.batched),
-            str(source) if isinstance(source, Path) else "input",
-        )
-        stages.borrow(self.earlier)
+        curator = self._curator(stages.job, stages.batched)
+        add_up(stages, curator, str(source) if isinstance(source, Path) else "input")
+        if stages.waits:  # Only to refuse a source that does not fit.
+            deque(borrow(self.design.rules, stages.batched.geography, self.earlier), maxlen=0)
+        else:
+            stages.borrow(self.earlier)
 
     def review(self, geography: Geography, resumed: bool) -> Manifest:
         """Refuse or warn of figures that could not come out right, and return what the manifest must keep.
@@ -173,13 +170,10 @@ class FromInput:
         _warn_of_tables(determined)
         return manifest_entries(parts)
 
-    def charge(self, stages: Stages, run: Run) -> Callable[[], dict[Path, str]]:
+    def charge(self, stages: Stages, run: Run, bill: Bill) -> Callable[[], dict[Path, str]]:
         """Returns the stage that commits the draws, and gives their hashes."""
-        terms = self.design.pipeline.privacy.ledger_terms
-        if terms:
-            for owed in arrears(self.design, run.id):
-                ledger.charge(terms, owed)
-        measurer = self._curator(stages.job, stages.batched).charge(terms, run, self.seed)
+        bill.pay_arrears()
+        measurer = self._curator(stages.job, stages.batched).charge(bill.terms, run, self.seed, bill.charge)
         return partial(draw_all, stages, measurer)
 
     def _curator(self, job: Job, batched: BatchedGeography) -> Curator:
@@ -200,7 +194,8 @@ class FromRelease:
 
     @staticmethod
     def of(design: Design, other: Release) -> "FromRelease":
-        changed = differences(*(_measured_part(each) for each in (design.pipeline, other.pipeline)))
+        declared = restore_pipeline(declared_pipeline(other.manifest))
+        changed = differences(_measured_part(design.pipeline), _measured_part(declared))
         if changed:
             raise UserError(
                 f"{other.folder} was measured with other {', '.join(changed)}; to use its measurements, only "
@@ -229,9 +224,6 @@ class FromRelease:
     def format_version(self) -> int:
         return self.measurements.format_version
 
-    def check_ledger(self, run: Run) -> None:
-        """Post-processing is free."""
-
     def batched(self) -> BatchedGeography:
         return self.measurements.batched
 
@@ -252,11 +244,31 @@ class FromRelease:
         _warn_of_tables(with_ties(self.design, geography, parts))
         return manifest_entries(parts)
 
-    def charge(self, stages: Stages, run: Run) -> Callable[[], dict[Path, str]]:
+    def charge(self, stages: Stages, run: Run, bill: Bill) -> Callable[[], dict[Path, str]]:
         return partial(stages.adopt_draws, self.measurements, run)
 
 
 Origin = FromInput | FromRelease
+
+
+def sources_of(design: Design, products: Mapping[Path, Release]) -> list[Release]:
+    """The release behind each of the design's borrowed counts: an earlier product, or else its folder's."""
+    return [products.get(each.release) or Release.open(each.release) for each in design.rules.borrowed]
+
+
+def tie_entries(
+    design: Design, sources: Sequence[Release], products: Mapping[Path, Release]
+) -> list[Manifest]:
+    """The manifest's `ties`."""
+    return [
+        {
+            "name": each.name,
+            "manifest_sha256": source.identity,
+            "privacy": source.manifest["privacy"]["exact"],
+        }
+        | ({"product": each.release.name} if each.release in products else {})
+        for each, source in zip(design.rules.borrowed, sources, strict=True)
+    ]
 
 
 def hash_table(table: pa.Table) -> str:
@@ -317,7 +329,7 @@ def _questions(origin: FromInput) -> list[object]:
         "neighbours": pipeline.privacy.neighbours,
         "levels with invariants": [bool(pipeline.invariants.get(name)) for name in pipeline.geography.levels],
         "medians": sorted(each.name for each in pipeline.medians),
-        "sources": sorted({figures_of(release.manifest) for release in origin.earlier}),
+        "sources": sorted({figures_of(release.manifest) for release in origin.outside}),
     }
     queries = [json.dumps(sorted(axes)) for axes in pipeline.queries.values()]
     tables = [json.dumps([sorted(each.by), each.where], sort_keys=True) for each in pipeline.tables.values()]

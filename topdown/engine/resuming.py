@@ -7,6 +7,7 @@ it can do without the input, and change its settings. A finished release is neve
 import logging
 import os
 import secrets
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from glob import glob
@@ -24,13 +25,14 @@ from topdown.inputs.cells import with_headings
 from topdown.inputs.geography import read_geography
 from topdown.pipeline.default_queries import with_earlier_choice
 from topdown.pipeline.design import Design
-from topdown.pipeline.model import PathName, Pipeline
+from topdown.pipeline.model import Pipeline
 from topdown.pipeline.sources import Joined, TableFile
 from topdown.privacy.proposal import DRAWS
 from topdown.release import manifest
 from topdown.release.ancestry import statement_of
 from topdown.release.checks import is_clutter
 from topdown.release.manifest import read_manifest, restore_pipeline
+from topdown.release.products import read_shares
 from topdown.release.reader import Release
 from topdown.release.statistics import figures_of
 
@@ -38,13 +40,15 @@ _PROVENANCE = ("ties", "measurements_from", RECORDED)
 _log = logging.getLogger("topdown")
 
 
-def as_measured_before(pipeline: Pipeline, out: Path, measurements: PathName | None) -> Pipeline:
+def as_measured_before(pipeline: Pipeline, workspace: Workspace, measurements: Path | None) -> Pipeline:
     """The pipeline with the queries and the join of a run that it resumes or post-processes again.
 
     The join is what the files' headings say, while they are there. Without them no noise can be drawn.
     """
-    stored = _stored_pipeline(Path(measurements or out).resolve())
-    if stored and (measurements is not None or Workspace(out).begun):
+    stored = _stored_pipeline(
+        Workspace(measurements.resolve(), workspace.product) if measurements else workspace
+    )
+    if stored and (measurements is not None or workspace.begun):
         pipeline = with_earlier_choice(pipeline, restore_pipeline(stored))
     pipeline = with_headings(pipeline, warn=False)  # A run that needs the files fails when it reads them.
     if not stored.get("joined"):
@@ -67,12 +71,13 @@ def refuse_nested(out: Path, pipeline: Pipeline) -> None:
         raise UserError(f"{out} lies inside the release {folder}; choose another folder")
 
 
-def finished_release(folder: PathName) -> Release:
-    source = Workspace(Path(folder).resolve())
+def finished_release(folder: Path, product: bool) -> Release:
+    source = Workspace(folder.resolve(), product)
     if source.begun and not source.finished:
+        out = folder.parent if product else folder
         raise UserError(
             f"{folder} is not a finished release. If all is measured, finish it with the settings that you "
-            f"want, at no cost in budget: give --out {folder}, and no --measurements"
+            f"want, at no cost in budget: give --out {out}, and no --measurements"
         )
     return Release.open(folder)
 
@@ -89,7 +94,7 @@ class FromUnfinished(FromRelease):
         if workspace.finished or is_there(design.pipeline.input) or not (journal := workspace.journal()):
             return None
         head = workspace.head(journal)
-        if head is None or not _all_drawn(workspace, journal, design):
+        if head is None or not all_drawn(workspace, journal, design):
             return None
         measured = Release(workspace.out, head)
         return FromUnfinished(design, measured, statement_of(measured), journal)
@@ -114,7 +119,7 @@ def resumed(workspace: Workspace, design: Design) -> Journal | None:
     if changed := manifest.differences(_without_settings(journal.pipeline), _without_settings(pipeline)):
         raise _changed(workspace, "pipeline", f" (in {', '.join(changed)})")
     settings = ", ".join(manifest.differences(journal.pipeline, pipeline))
-    if settings and not _all_drawn(workspace, journal, design):
+    if settings and not all_drawn(workspace, journal, design):
         raise UserError(
             f"the pipeline has changed (in {settings}), and the run in {workspace.out} has not measured "
             "everything yet. Run it as it began. Once it is measuring no more, you may stop it and change "
@@ -140,24 +145,27 @@ def refuse_other_sources(workspace: Workspace, journal: Journal, fingerprints: d
 
 def goes_on(workspace: Workspace, journal: Journal, design: Design) -> bool:
     """Whether a resumed run only completes a draw that has begun. A copy would make a second one."""
-    if _all_drawn(workspace, journal, design):
+    if all_drawn(workspace, journal, design):
         return True
     copied = journal.out != str(workspace.out) and Path(journal.out).exists()
     return workspace.has_drawn(journal) and not copied
 
 
-def refuse_other_release(release: Release, origin: Origin) -> None:
-    """A finished release answers only the command that made it, as far as its manifest can tell."""
-    stored = release.manifest
+def refuse_other_release(release: Release, origin: Origin, waits: bool) -> None:
+    """A finished release answers only the command that made it, as far as its manifest can tell.
+
+    If it `waits` for other products, its ties are checked with them.
+    """
+    stored, sources = release.manifest, ["measurements_from", *([] if waits else ["ties"])]
     if not isinstance(stored.get("pipeline"), dict) or "private" not in stored:
         what = f"a {manifest.NAME} that is not a release's"
     elif changed := manifest.differences(
-        stored["pipeline"], manifest.public_pipeline(origin.design.pipeline)
+        manifest.declared_pipeline(stored), manifest.public_pipeline(origin.design.pipeline)
     ):
         what = f"the release of another pipeline, which differs in {', '.join(changed)}"
     elif release.private != origin.private:
         what = f"a release made {'without' if release.private else 'with'} a seed"
-    elif any(stored.get(key) != origin.provenance.get(key) for key in ("ties", "measurements_from")):
+    elif any(stored.get(key) != origin.provenance.get(key) for key in sources):
         what = "a release made from other measurements or other earlier releases"
     else:
         return
@@ -206,12 +214,31 @@ def is_there(source: TableFile | None) -> bool:
     return path.exists() or bool(glob(str(path), recursive=True))  # noqa: PTH207
 
 
-def _stored_pipeline(folder: Path) -> dict[str, Any]:
+def _stored_pipeline(workspace: Workspace) -> dict[str, Any]:
     """That of the release or the unfinished run in a folder. A fault there is reported when it is opened."""
     with suppress(CheckError, UserError, OSError):
-        journal = Workspace(folder).journal()
-        return journal.pipeline if journal else dict(read_manifest(folder).get("pipeline") or {})
+        journal = workspace.journal()
+        return (
+            journal.pipeline
+            if journal
+            else dict(manifest.declared_pipeline(read_manifest(workspace.out)) or {})
+        )
     return {}
+
+
+def refuse_other_products(out: Path, names: Sequence[str]) -> None:
+    """A folder of products is new or empty, unless it holds these."""
+    if out.exists() and not out.is_dir():
+        raise UserError(f"{out} is a file, not a folder")
+    held = list(read_shares(out))
+    for leftover in out.glob(f".{manifest.PRODUCTS}.*"):  # Of a run that was killed as it wrote the list.
+        leftover.unlink()
+    if held and held != list(names):
+        raise UserError(
+            f"{out} holds the products {', '.join(held)}, and is never overwritten; choose another folder"
+        )
+    if not held:
+        _refuse_unjournalled(Workspace(out))
 
 
 def _refuse_unjournalled(workspace: Workspace) -> None:
@@ -245,7 +272,7 @@ def _without_settings(pipeline: dict[str, Any]) -> dict[str, Any]:
     return pipeline | {"postprocess": None, "constraints": constraints}
 
 
-def _all_drawn(workspace: Workspace, journal: Journal, design: Design) -> bool:
+def all_drawn(workspace: Workspace, journal: Journal, design: Design) -> bool:
     return all(
         workspace.run(journal).receipt(draw, depth, number).exists()
         for depth, starts in enumerate(journal.batches)

@@ -1,44 +1,41 @@
-"""`topdown run` and `topdown check`. A run has two halves, and `check` is the first alone.
+"""`topdown run` and `topdown check`, which take a file's products through each stage together.
 
-`Attempt.prepare`   reads the input and refuses all that can be refused. It spends nothing and leaves nothing
-`PreparedRun`       charges, draws, makes the tables, verifies them and writes the manifest
-
-A resumed run takes both halves again, and each stage passes over what it finds done.
+All are read and may be refused. Then comes one charge, and all are drawn. Only then are their tables made,
+in order, each tied to those before it. A plain pipeline is the case of one product.
 """
 
-import json
+import hashlib
 import logging
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import pandas as pd
 
-from topdown.common.errors import CheckError, UserError
-from topdown.common.schedule import progress, worker_count
+from topdown.common.errors import UserError
+from topdown.common.schedule import worker_count
 from topdown.engine import resuming
+from topdown.engine.attempt import Attempt, PreparedRun
 from topdown.engine.cluster import open_scheduler, processes_for
 from topdown.engine.costs import check_disk, estimate_costs
-from topdown.engine.counting import Counted, InputCounter
+from topdown.engine.counting import Counted
 from topdown.engine.history import History
 from topdown.engine.origins import FromInput, FromRelease, Origin
-from topdown.engine.stages import Stages, stage_geography
-from topdown.engine.storage import Job
-from topdown.engine.workspace import Journal, Workspace, open_workspace, refuse_open
-from topdown.geography.batches import BatchedGeography
+from topdown.engine.workspace import Workspace, open_workspace
 from topdown.pipeline.design import Design
-from topdown.pipeline.model import PathName, Pipeline, PipelineSource, load_pipeline
-from topdown.postprocess import downward
+from topdown.pipeline.model import PathName, PipelineSource
+from topdown.pipeline.products import PLAIN, Products, about, load_products
 from topdown.privacy.store import Run
-from topdown.release import manifest
-from topdown.release.ancestry import run_of
-from topdown.release.checks import CHECKS, check_release
+from topdown.release.ancestry import Bill, whole_statement
+from topdown.release.checks import CHECKS
+from topdown.release.products import ByProduct, by_product, check_together, read_shares, write_shares
 from topdown.release.reader import Release
-from topdown.release.statistics import declare, figures_of
-from topdown.release.summary import SEEDED, Summary, summarise
+from topdown.release.summary import SEEDED, Summary, summarise, summarise_all
 
 _REMEDY = (
     "To make other tables from that draw, at no cost, give --measurements {out}, or finish that run if it "
@@ -68,21 +65,20 @@ def run(
     `measurements` names a release whose measurements are post-processed again, at no cost in budget.
     A second draw by a pipeline on the same confidential input needs a ledger, or `draw_again`.
     An interrupted run that has measured everything may be finished with other `postprocess` settings and
-    `if_any` rules, and without its input.
+    `if_any` rules, and without its input. Of several `products`, each has its release in `out`/NAME.
     """
-    loaded, folder = load_pipeline(pipeline, overrides, input, geography), Path(out).resolve()
-    threads = worker_count(workers)
-    with open_attempt(loaded, folder, seed, measurements, draw_again) as attempt:
-        if attempt.workspace.finished:
-            release = attempt.confirm(threads)
-        else:
-            with attempt.prepare(workers, scheduler) as prepared:
-                made = prepared.make_tables(prepared.measure())
-            release = prepared.finish(made, threads)  # The workers have gone, and freed their memory.
-    if not release.private:
+    products = load_products(pipeline, Path(out).resolve(), overrides, input, geography)
+    worker_count(workers)
+    with open_run(products, seed, measurements, draw_again) as whole:
+        releases = whole.complete(workers, scheduler)
+    for name, release in releases.items():
+        release.folder = Path(out, name)
+    summary = summarise_all(
+        Path(out), releases, {name: summarise(each, CHECKS) for name, each in releases.items()}
+    )
+    if not summary.private:
         _log.warning(SEEDED)
-    release.folder = Path(out)
-    return summarise(release, CHECKS)
+    return summary
 
 
 def check(
@@ -94,208 +90,177 @@ def check(
     workers: int | None = None,
     seed: int | None = None,
     draw_again: bool = False,
-) -> Counted:
+) -> Counted | ByProduct[Counted]:
     """Make every refusal that `run` would make with these arguments, and return what the input counts.
 
     It is a run in a temporary folder, which stops before the charge. So it draws, charges and leaves nothing.
     """
-    loaded = load_pipeline(pipeline, overrides, input, geography)
-    with (
-        TemporaryDirectory(prefix="topdown-check-") as temporary,
-        open_attempt(loaded, Path(temporary).resolve() / "release", seed, None, draw_again) as attempt,
-        attempt.prepare(workers, None) as prepared,
-    ):
-        return prepared.counter.counted()
+    with TemporaryDirectory(prefix="topdown-check-") as temporary:
+        products = load_products(pipeline, Path(temporary).resolve() / "release", overrides, input, geography)
+        with open_run(products, seed, None, draw_again) as whole, whole.prepare(workers, None) as prepared:
+            return by_product({each.attempt.name: each.counter.counted() for each in prepared})
 
 
 @contextmanager
-def open_attempt(
-    pipeline: Pipeline, out: Path, seed: int | None, measurements: PathName | None, draw_again: bool
-) -> Iterator["Attempt"]:
-    """Lock the folder `out`, and settle where the measurements will come from."""
-    design = Design.of(resuming.as_measured_before(pipeline, out, measurements))
+def open_run(
+    products: Products, seed: int | None, measurements: PathName | None, draw_again: bool
+) -> Iterator["WholeRun"]:
+    """Lock each product's folder, and settle where its measurements will come from."""
+    out, names = products.out, list(products.pipelines)
     if measurements is not None and seed is not None:
         raise UserError("a seed cannot go with another release's measurements, which are drawn already")
-    resuming.refuse_nested(out, design.pipeline)
-    history = History.find(out, _REMEDY)
-    with open_workspace(out) as workspace:
-        origin: Origin
-        if measurements is None:
-            origin = resuming.FromUnfinished.find(design, workspace) or FromInput.of(design, seed)
-        else:
-            origin = FromRelease.of(design, resuming.finished_release(measurements))
-            resuming.refuse_other_input(origin.measurements, design.pipeline, history, workspace)
-        yield Attempt(workspace, origin, history, draw_again)
+    resuming.refuse_nested(out, products.pipelines[names[0]])
+    if not products.plain:
+        resuming.refuse_other_products(out, names)
+    history, shares = History.find(out, _REMEDY), _shares(products, measurements)
+    attempts: list[Attempt] = []
+    with ExitStack() as locks:
+        for name, pipeline in products.with_shares(shares).items():
+            with about(name):
+                workspace = Workspace(out / name, product=not products.plain)
+                other = None if measurements is None else Path(measurements, name)
+                design = Design.of(resuming.as_measured_before(pipeline, workspace, other))
+                locks.enter_context(open_workspace(workspace))
+                before = {each.workspace.out: each.outcome for each in attempts}
+                origin: Origin
+                if other is None:
+                    unfinished = resuming.FromUnfinished.find(design, workspace)
+                    origin = unfinished or FromInput.of(design, _seed_of(name, seed), before)
+                else:
+                    origin = FromRelease.of(design, resuming.finished_release(other, workspace.product))
+                    resuming.refuse_other_input(origin.measurements, design.pipeline, history, workspace)
+                waits = any(each.release in before for each in design.rules.borrowed)
+                attempts.append(Attempt(workspace, origin, history, draw_again, waits))
+        yield WholeRun(out, attempts, shares)
 
 
-@dataclass(frozen=True)
-class Attempt:
-    """One command's work on a locked folder, up to the charge."""
+def _shares(products: Products, measurements: PathName | None) -> Mapping[str, Fraction]:
+    """Shares that are left to the engine stay as they were measured, perhaps by another version."""
+    stored = read_shares(products.out if measurements is None else Path(measurements))
+    if products.plain or (not stored and measurements is None):
+        return share_out(products)
+    if list(stored) != list(products.pipelines):
+        raise UserError(f"{measurements} does not hold the products {', '.join(products.pipelines)}")
+    return stored | dict(products.declared_shares)
 
-    workspace: Workspace
-    origin: Origin
-    history: History
-    draw_again: bool
 
-    def confirm(self, workers: int) -> Release:
-        """The release that the folder holds already, if this command would have made it."""
-        workspace = self.workspace
-        release = Release.open(workspace.out)
-        resuming.refuse_other_release(release, self.origin)
-        if workspace.begun:  # The run was stopped in its last moments.
-            for temporary in workspace.out.glob(f".{manifest.NAME}.*"):
-                temporary.unlink()
-        check_release(release, workers)
-        workspace.close()
-        if isinstance(self.origin, FromInput):
-            resuming.refuse_other_input(release, self.origin.design.pipeline, self.history, workspace)
-        _log.warning("%s already holds this pipeline's release, so nothing was drawn.", workspace.out)
-        return release
+def _seed_of(product: str, seed: int | None) -> int | None:
+    """With one seed, queries of one name would get the same noise in two products."""
+    if seed is None or product == PLAIN:
+        return seed
+    return int.from_bytes(hashlib.sha256(f"{seed} {product}".encode()).digest()[:7])
+
+
+@dataclass(frozen=True, eq=False)
+class WholeRun:
+    """One command's work on all the products."""
+
+    out: Path
+    attempts: Sequence[Attempt]
+    shares: Mapping[str, Fraction]
+
+    @cached_property
+    def pending(self) -> list[Attempt]:
+        """The products that were unfinished when the command began."""
+        return [each for each in self.attempts if not each.workspace.finished]
+
+    def complete(self, workers: int | None, address: str | None) -> dict[str, Release]:
+        threads, releases = worker_count(workers), {}
+        for attempt in self.attempts:
+            if attempt not in self.pending:
+                with about(attempt.name):
+                    releases[attempt.name] = attempt.confirm(threads)
+        if PLAIN not in releases:
+            check_together(releases)
+        if not self.pending:
+            return releases
+        with self.prepare(workers, address) as prepared:
+            self._measure(prepared)
+            for each in prepared:
+                if each.attempt.waits:
+                    each.tie({self.out / name: release for name, release in releases.items()})
+                each.make_tables()
+                if each is not prepared[-1]:
+                    releases[each.attempt.name] = each.finish(threads)
+        # The workers have gone, and freed their memory.
+        return releases | {prepared[-1].attempt.name: prepared[-1].finish(threads)}
 
     @contextmanager
-    def prepare(self, workers: int | None, address: str | None) -> Iterator["PreparedRun"]:
-        """Refuse all that can be refused, the cheapest first. The scheduler stays open in the block."""
-        workspace, origin, design = self.workspace, self.origin, self.origin.design
-        earlier = resuming.resumed(workspace, design)
-        if not (earlier or origin.reads_public):
-            refuse_open(workspace.folder, "Choose an --out on another one")
-        run = run_of(
-            design, earlier.run_id if earlier else workspace.new_run(), workspace.out, origin.private
+    def prepare(self, workers: int | None, address: str | None) -> Iterator[list[PreparedRun]]:
+        """Make every refusal of any product, the cheapest first. The scheduler stays open in the block."""
+        self._bill.check()
+        costs, prepared = {}, []
+        for each in self.pending:
+            with about(each.name):
+                costs[each] = estimate_costs(each.origin.design, each.batched)
+        last = self.pending[-1]  # Its scratch folder lasts the longest.
+        check_disk(
+            last.workspace.folder, sum(own.disk_bytes for each, own in costs.items() if not each.earlier)
         )
-        origin.check_ledger(run)
-        with progress("Reading the geography"):
-            batched = origin.batched()
-        costs = estimate_costs(design, batched)
-        if not earlier:
-            check_disk(workspace.folder, costs.disk_bytes)
-        public = json.dumps(manifest.public_pipeline(design.pipeline))
-        job = Job(run.out, run.folder, public, (earlier or origin).format_version)
-        processes = processes_for(costs, workers)
-        with open_scheduler(processes, address, job.workspace, public=origin.reads_public) as scheduler:
-            scheduler.warm_up(Job.load, job)
-            counter = InputCounter(design.pipeline, batched.geography)
-            journal = self._read(job, batched, earlier, counter)
-            claim = origin.claim(run, counter.fingerprint)
-            if claim and not self.may_repeat(journal):
-                self.history.refuse_repeat(claim)
-            if journal.batches != list(map(list, batched.starts)):
-                batched = BatchedGeography(batched.geography, journal.batches, design.columns)
-            batched = origin.populated(job, batched)
-            stages = Stages(job, batched, scheduler)
-            with progress("Preparing the batches"):
-                stage_geography(job, batched)
-                stages.prepare()
-            origin.stage_facts(stages)
-            with progress("Reviewing the tables"):
-                reviewed = origin.review(batched.geography, resumed=bool(earlier))
-            stages.bound()
-            head = {
-                "format_version": journal.format_version,
-                "private": origin.private,
-                "privacy": origin.statement,
-                **declare(design.pipeline, design.budget),
-                **reviewed,
-                **origin.provenance,
-                "batches": journal.batches,
-            }
-            yield PreparedRun(self, run, journal, stages, counter, head, resumed=bool(earlier))
+        processes = max(processes_for(own, workers) for own in costs.values())
+        public = all(each.origin.reads_public for each in self.pending)
+        with open_scheduler(processes, address, last.run.folder, public=public) as scheduler:
+            for each in self.pending:
+                with about(each.name):
+                    prepared.append(each.prepare(scheduler, self._run))
+            yield prepared
 
-    def may_repeat(self, journal: Journal) -> bool:
-        """Whether the run may draw although the history holds a draw like it."""
-        design = self.origin.design
-        if self.draw_again or design.pipeline.privacy.ledger:
-            return True
-        return resuming.goes_on(self.workspace, journal, design)
+    @cached_property
+    def _run(self) -> Run:
+        """The identity of the one charge. A product that began anew would make it another."""
+        runs = []
+        for each in self.pending:
+            with about(each.name):
+                runs.append(each.run)
+        if PLAIN in self.shares:
+            return runs[0]
+        return Run(b" ".join(run.token for run in runs), self.out, any(run.unprotected for run in runs))
 
-    def _read(
-        self, job: Job, batched: BatchedGeography, earlier: Journal | None, counter: InputCounter
-    ) -> Journal:
-        """Read the input, which a resumed run must find unchanged. A new journal is not written yet."""
-        pipeline, versions = json.loads(job.pipeline), manifest.versions()
-        fingerprints = self.origin.read(job, batched, counter)
-        starts = list(map(list, batched.starts))
-        journal = earlier or Journal(
-            job.format_version, job.workspace.name, str(job.out), pipeline, starts, fingerprints, versions
+    @cached_property
+    def _bill(self) -> Bill:
+        run, last = self._run, self.attempts[-1].origin
+        statement = (
+            last.statement
+            if PLAIN in self.shares
+            else whole_statement([each.outcome for each in self.attempts])
         )
-        resuming.refuse_other_sources(self.workspace, journal, fingerprints)
-        # The manifest names one pipeline and one set of versions for all tables.
-        self.workspace.keep_work_of(journal, [pipeline, versions])
-        return journal
+        bill = Bill.of(last.design, statement, run)
+        if len(self.pending) < len(
+            self.attempts
+        ):  # No product is finished before all are paid for and drawn.
+            for each in self.pending:
+                if not (
+                    each.earlier and resuming.all_drawn(each.workspace, each.earlier, each.origin.design)
+                ):
+                    raise UserError(
+                        f"{each.workspace.out} is missing. To draw it again would spend its budget twice. "
+                        "Restore it from a backup, or choose another folder, at the price of a new budget"
+                    )
+        elif any(isinstance(each.origin, FromInput) for each in self.pending):
+            return bill
+        return replace(bill, terms=None)
 
-
-@dataclass(frozen=True)
-class PreparedRun:
-    """A run that nothing has refused. Its methods come in order, and each adds to the manifest."""
-
-    attempt: Attempt
-    run: Run
-    journal: Journal
-    stages: Stages
-    counter: InputCounter
-    head: manifest.Manifest
-    """The manifest, but for its files and what post-processing adds."""
-    resumed: bool
-
-    def measure(self) -> manifest.Manifest:
-        """Charge, draw, and delete the true counts."""
-        workspace, origin = self.attempt.workspace, self.attempt.origin
-        draw = self._charge()
-        facts = self.stages.commit_facts()
-        # So the last draw leaves no need of the input.
-        workspace.record_head(self.journal, self.head | {"files": facts})
-        drawn = {part.relative_to(workspace.out).as_posix(): digest for part, digest in draw().items()}
-        workspace.remove_truth()
-        measured = self.head | {"files": facts | drawn}
-        if isinstance(origin, FromInput):
-            self.attempt.history.record_input(figures_of(measured), self.counter.fingerprint)
-        return measured
-
-    def make_tables(self, measured: manifest.Manifest) -> manifest.Manifest:
-        with self._doubting_work():
-            events = self.stages.postprocess(measured)
-        for line in downward.explain(events):
-            _log.warning("%s", line)
-        return measured | {"fallbacks": dict(sorted(events.items())), "versions": manifest.versions()}
-
-    def finish(self, made: manifest.Manifest, workers: int) -> Release:
-        """Verify the release, write its manifest and forget the run. This needs no scheduler."""
-        with self._doubting_work():
-            release = self.stages.finish(made, workers)
-        self.attempt.workspace.close()
-        return release
-
-    def _charge(self) -> Callable[[], dict[Path, str]]:
-        """Begin the journal, charge the ledger and record the draw. Returns the stage that draws.
-
-        The journal comes first, so that a crash after it cannot be charged twice. The history comes last, so
-        that it holds no run that the ledger refused; it refuses none that a ledger has charged.
-        """
-        attempt, out = self.attempt, self.run.out
-        if out.exists() and not attempt.origin.private:
-            out.chmod(0o700)
-        if not self.resumed:
-            attempt.workspace.begin(self.journal)
+    def _measure(self, prepared: Sequence[PreparedRun]) -> None:
+        """Begin every journal, make the one charge, and draw every product."""
+        for each in prepared:
+            each.begin()
         try:
-            draw = attempt.origin.charge(self.stages, self.run)
-            if claim := attempt.origin.claim(self.run, self.counter.fingerprint):
-                attempt.history.record(claim, attempt.may_repeat(self.journal))
+            draws = [each.charge(self._bill, self._run) for each in prepared]
         except UserError:
-            if not self.resumed:
-                attempt.workspace.abandon()
+            for attempt in self.pending:
+                if not attempt.earlier:
+                    attempt.workspace.abandon()
             raise
-        out.mkdir(mode=0o777 if attempt.origin.private else 0o700, exist_ok=True)
-        return draw
+        if PLAIN not in self.shares:
+            self.out.mkdir(exist_ok=True)
+            if not all(each.origin.private for each in self.attempts):
+                self.out.chmod(0o700)
+            write_shares(self.out, self.shares)
+        for each, own in zip(prepared, draws, strict=True):
+            each.measure(own)
 
-    @contextmanager
-    def _doubting_work(self) -> Iterator[None]:
-        """Results of post-processing are not flushed to disk, so a power cut may have damaged those kept."""
-        try:
-            yield
-        except (CheckError, ValueError) as error:
-            if not self.resumed:
-                raise
-            self.attempt.workspace.forget_work()
-            raise CheckError(
-                f"{error}\nThe tables kept from before may be damaged, and are now discarded. The "
-                "measurements are kept: run the same command again"
-            ) from error
+
+def share_out(products: Products) -> dict[str, Fraction]:
+    free = [name for name in products.pipelines if name not in products.declared_shares]
+    left = 1 - sum(products.declared_shares.values(), Fraction())
+    return {name: products.declared_shares.get(name) or left / len(free) for name in products.pipelines}

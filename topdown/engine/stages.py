@@ -36,6 +36,8 @@ class Stages:
     job: Job
     batched: BatchedGeography
     scheduler: Scheduler
+    waits: bool = False
+    """Whether the borrowed counts come only after the draw, from a product that is drawn with this one."""
 
     def prepare(self) -> None:
         """Lay out the scratch folders, and share the geography."""
@@ -58,8 +60,13 @@ class Stages:
     def adopt_facts(self, other: Release) -> None:
         """Take the invariants and borrowed counts from the release whose measurements are used again."""
         for batch in self.batched.all:
-            for kind in exact_kinds(self.job.design.rules, batch):
+            for kind in self._facts(batch):
                 shutil.copyfile(other.part(kind, batch), self.job.staged.path(kind, batch))
+
+    def _facts(self, batch: Batch) -> list[Kind]:
+        return [
+            kind for kind in exact_kinds(self.job.design.rules, batch) if kind != "ties" or not self.waits
+        ]
 
     def bound(self) -> None:
         """Refuse rules that cannot be met."""
@@ -99,8 +106,8 @@ class Stages:
 
     def commit_facts(self) -> dict[str, str]:
         """Put the geography and the exact answers in the release, and return their hashes."""
-        out, rules = self.job.out, self.job.design.rules
-        facts = [self.job.published.path(kind, b) for b in self.batched.all for kind in exact_kinds(rules, b)]
+        out = self.job.out
+        facts = [self.job.published.path(kind, b) for b in self.batched.all for kind in self._facts(b)]
         names = [GEOGRAPHY, *(path.relative_to(out).as_posix() for path in facts)]
         return self._copy_in("Storing the public facts", names)
 

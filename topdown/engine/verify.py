@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -17,13 +17,15 @@ from topdown.engine.stages import Stages
 from topdown.engine.storage import Job
 from topdown.geography.batches import Batch
 from topdown.pipeline.model import PathName
+from topdown.pipeline.products import PLAIN
 from topdown.release.borrowing import borrowed_answers
-from topdown.release.checks import CHECKS, check_release
-from topdown.release.manifest import NAME, read_manifest, versions
+from topdown.release.checks import CHECKS, check_release, is_clutter
+from topdown.release.manifest import NAME, PRODUCTS, read_manifest, versions
 from topdown.release.parts import difference
+from topdown.release.products import check_together, open_products, read_shares
 from topdown.release.reader import Release
 from topdown.release.statistics import fitted_at
-from topdown.release.summary import SEEDED, Summary, summarise
+from topdown.release.summary import SEEDED, Summary, summarise, summarise_all
 
 _log = logging.getLogger("topdown")
 
@@ -47,20 +49,58 @@ def verify(
     A tied release holds the counts that it borrowed. Give the earlier releases as `tied_to` to check that
     those counts are really theirs. With `replay`, the tables are made again from the measurements, and
     the result also has `distances`. A distance is a fault only on the release's own versions and platform.
+    A folder of products is checked whole, with the ties between them.
     """
-    release = Release(Path(folder), read_manifest(Path(folder)))
+    shares = read_shares(Path(folder))
+    releases = {
+        name: Release(Path(folder, name), read_manifest(Path(folder, name))) for name in shares or [PLAIN]
+    }
+    parts = {name: _verify(each, tied_to, replay, workers) for name, each in releases.items()}
+    summary = summarise_all(Path(folder), releases, parts)
+    if shares:
+        _check_whole(Path(folder), releases)
+        passed = [check for check in summary.checks if all(check in each.checks for each in parts.values())]
+        summary = replace(summary, checks=(*passed, "ties between products"))
+        if isinstance(summary, Replayed):
+            replays = [each.distances for each in parts.values() if isinstance(each, Replayed)]
+            summary = replace(
+                summary, distances={level: sum(own[level] for own in replays) for level in summary.distances}
+            )
+    if not summary.private:
+        _log.warning(SEEDED)
+    return summary
+
+
+def _check_whole(folder: Path, releases: Mapping[str, Release]) -> None:
+    for path in folder.iterdir():
+        if path.name not in (PRODUCTS, *releases) and not is_clutter(path):
+            raise CheckError(f"{path} is not listed in {PRODUCTS}")
+    check_together(releases)
+    for release in releases.values():
+        if release.manifest["ties"] and all("product" in tie for tie in release.manifest["ties"]):
+            _check_ties(release, list(releases.values()))
+
+
+def _verify(release: Release, tied_to: Sequence[PathName], replay: bool, workers: int | None) -> Summary:
     check_release(release, worker_count(workers))
     checks: tuple[str, ...] = CHECKS
     if tied_to and release.design.rules.borrowed:
-        _check_ties(release, [Release.open(each) for each in tied_to])
+        _check_ties(
+            release,
+            [*(each for other in tied_to for each in open_products(other).values()), *_fellows(release)],
+        )
         checks += ("ties to earlier releases",)
-    if not release.private:
-        _log.warning(SEEDED)
     if not replay:
         return summarise(release, checks)
     distances = _replay(release, workers)
     checks += () if any(distances.values()) else ("replay",)
     return Replayed(**vars(summarise(release, checks)), distances=distances)
+
+
+def _fellows(release: Release) -> list[Release]:
+    """The products of the folder that holds the release, if it is one of several."""
+    around = release.folder.resolve().parent
+    return [Release.open(around / name) for name in read_shares(around)]
 
 
 def _replay(release: Release, workers: int | None) -> dict[str, int]:

@@ -51,10 +51,12 @@ class Journal:
 @dataclass(frozen=True)
 class Workspace:
     out: Path
+    product: bool = False
+    """Whether `out` is one of several products. The workspace then lies beside the folder of them all."""
 
     @property
     def folder(self) -> Path:
-        return private_folder(self.out)
+        return private_folder(self.out, self.product)
 
     @property
     def finished(self) -> bool:
@@ -91,7 +93,7 @@ class Workspace:
         create_exclusively(self.folder / _JOURNAL, json.dumps(asdict(journal)).encode())
 
     def run(self, journal: Journal) -> Run:
-        return Run(journal.run_id.encode(), self.out)
+        return Run(journal.run_id.encode(), self.out, product=self.product)
 
     def has_drawn(self, journal: Journal) -> bool:
         return any(self.run(journal).receipts.iterdir())
@@ -155,9 +157,9 @@ class Workspace:
 
 
 @contextmanager
-def open_workspace(out: Path) -> Iterator[Workspace]:
+def open_workspace(workspace: Workspace) -> Iterator[Workspace]:
     """Lock the run, and tidy up before and after it."""
-    workspace = Workspace(out)
+    out = workspace.out
     if out.exists() and not out.is_dir():
         raise UserError(f"{out} is a file, not a folder")
     make_private(workspace.folder)

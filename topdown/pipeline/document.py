@@ -214,6 +214,11 @@ class Document:
         return Document(content, self.name, self.folder, lines, lost)
 
     def validate(self, model: type[Model]) -> Model:
+        if "products" in self.content and "products" not in model.model_fields:
+            raise UserError(
+                f"{self.name}: products stand at the top of a file for plan, check, run and evaluate. "
+                "Here, give one product as a pipeline of its own"
+            )
         if lost := sorted(key for key in self.lost if key.partition(".")[0] in self.content):
             raise UserError(
                 f"{self.name}: an override replaces a whole section, and so removes {' and '.join(lost)} "
@@ -240,6 +245,13 @@ class Document:
         line = next((self.lines[keys[:k]] for k in range(len(keys), 0, -1) if keys[:k] in self.lines), None)
         place = f"{self.name}, line {line}" if line else self.name
         return ": ".join(filter(None, [place, ".".join(map(str, keys)), message]))
+
+
+def with_frames(overrides: Mapping[str, Any] | None, input: object, geography: object) -> dict[str, Any]:
+    """A DataFrame takes the place of that section's `path`, as one more override."""
+    frames = {"input.path": input, "geography.path": geography}
+    given = {key: frame for key, frame in frames.items() if frame is not None}
+    return {key: value for key, value in (overrides or {}).items() if key not in given} | given
 
 
 def parse_overrides(settings: Iterable[str]) -> dict[str, Any]:

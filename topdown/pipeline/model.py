@@ -13,7 +13,7 @@ from topdown.common import limits
 from topdown.pipeline.attributes import Recode
 from topdown.pipeline.constraints import Bound, Constraint
 from topdown.pipeline.default_queries import with_default_queries
-from topdown.pipeline.document import Document
+from topdown.pipeline.document import Document, with_frames
 from topdown.pipeline.draft import AnyDraft, Draft
 from topdown.pipeline.fields import KeyProblem, at, known, repeated
 from topdown.pipeline.households import check_households, with_joined
@@ -76,12 +76,8 @@ def open_document(
     input: pd.DataFrame | None = None,
     geography: pd.DataFrame | None = None,
 ) -> Document:
-    """A DataFrame takes the place of that section's `path`, as one more override."""
     document = Document(dict(pipeline)) if isinstance(pipeline, Mapping) else Document.read(Path(pipeline))
-    frames = {"input.path": input, "geography.path": geography}
-    given = {key: frame for key, frame in frames.items() if frame is not None}
-    others = {key: value for key, value in (overrides or {}).items() if key not in given}
-    return document.changed(others | given)
+    return document.changed(with_frames(overrides, input, geography))
 
 
 def _check_schema(pipeline: Draft) -> None:

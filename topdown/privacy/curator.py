@@ -109,12 +109,20 @@ class Curator:
         """True counts, unsorted, to check the input against its constraints before anything is spent."""
         return Counts.join(list(self._table(_COUNTS, len(self.batches) - 1, number)))
 
-    def charge(self, terms: ledger.Terms | None, run: Run, seed: int | None) -> "Measurer":
-        """Charge the ledger, if there is one, once for this run. A `seed` voids the guarantee."""
+    def charge(
+        self, terms: ledger.Terms | None, run: Run, seed: int | None, whole: ledger.Charge | None = None
+    ) -> "Measurer":
+        """Charge the ledger, if there is one, once for this run. A `seed` voids the guarantee.
+
+        Products that are drawn together share one charge, the `whole`.
+        """
+        own = ledger.Charge.of(self.budget, run)
+        if whole and (whole.rho < own.rho or (whole.epsilon and not own.epsilon)):
+            raise Refused("the charge for all products is less than that for this one")
         starts = [[batch.start for batch in level] for level in self.batches]
         run.pin({"batches": starts, "shares": self.budget.shares})
         if terms:
-            ledger.charge(terms, ledger.Charge.of(self.budget, run))
+            ledger.charge(terms, whole or own)
         return Measurer(self, run, seed)
 
     def _table(self, table: str, depth: int, number: int) -> Iterable[Counts]:

@@ -29,6 +29,8 @@ class Run:
     """The folder that the run publishes."""
     unprotected: bool = False
     """Whether the run is seeded although its input is not public."""
+    product: bool = False
+    """Whether `out` lies in a folder of several products, which is published whole."""
 
     def __post_init__(self) -> None:
         if not self.out.is_absolute():
@@ -41,7 +43,7 @@ class Run:
 
     @property
     def folder(self) -> Path:
-        return private_folder(self.out) / quote(self.token, safe="")
+        return private_folder(self.out, self.product) / quote(self.token, safe="")
 
     @property
     def receipts(self) -> Path:
@@ -61,8 +63,10 @@ class Run:
             raise CheckError(f"the run in {self.out} was charged for other draws, so it cannot be resumed")
 
 
-def private_folder(out: Path) -> Path:
+def private_folder(out: Path, product: bool = False) -> Path:
     """Where an unfinished run keeps its journal, its receipts and its scratch files."""
+    if product:
+        return out.parent.with_name(f".{out.parent.name}.{out.name}.topdown")
     return out.parent / f".{out.name}.topdown"
 
 

@@ -1,6 +1,7 @@
 """The earlier releases that a release rests on, however long the chain, and what its ledger is owed."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
 
@@ -9,10 +10,10 @@ from topdown.pipeline.design import Design
 from topdown.pipeline.households import household_sources
 from topdown.privacy import ledger
 from topdown.privacy.accounting import figure
-from topdown.privacy.statement import Statement, cost_to, own_terms
+from topdown.privacy.statement import Statement, cost_to, own_terms, state
 from topdown.privacy.store import Run
 from topdown.release.reader import Release
-from topdown.release.wording import worded
+from topdown.release.wording import invariants, with_sentences, worded
 
 
 def statement_of(release: Release) -> Statement:
@@ -42,48 +43,81 @@ def statement_for(design: Design, sources: Sequence[Release]) -> Statement:
     return worded(design.budget, _distinct(ancestors), charged=bool(design.pipeline.privacy.ledger))
 
 
-def run_of(design: Design, run_id: str, out: Path, private: bool) -> Run:
+def whole_statement(products: Sequence[Release]) -> Statement:
+    """One statement for products that are drawn together. Its `products` has the terms of each."""
+    names = {(each.folder.resolve().name, each.identity) for each in products}
+    lines = _distinct(line for each in products for line in _line_of(each, False))
+    own = [line for line in lines if (line["name"], line["manifest_sha256"]) in names]
+    outside = [line for line in lines if line not in own]
+    budget, charged = products[-1].design.budget, statement_of(products[-1])["ledger_charged"]
+    drawn, statement = state(budget, own[:-1], charged), state(budget, own[:-1] + outside, charged)
+    statement |= {key: drawn.get("combined", drawn)[key] for key in ("rho", "epsilon", "delta", "exact")}
+    for key in "costs", "record", "max_persons", "covers_promotion", *([] if outside else ["combined"]):
+        statement.pop(key, None)
+    return with_sentences(statement | {"invariants": {}, "ancestors": outside, "products": own})
+
+
+def run_of(design: Design, run_id: str, out: Path, private: bool, product: bool = False) -> Run:
     source = design.pipeline.input
-    return Run(run_id.encode(), out, unprotected=not private and not (source and source.public))
+    return Run(run_id.encode(), out, not private and not (source and source.public), product)
 
 
-def check_ledger(design: Design, run: Run) -> None:
-    """Refuse what the ledger would refuse now. Nothing is written or reserved."""
-    if terms := design.pipeline.privacy.ledger_terms:
-        ledger.check(terms, ledger.Charge.of(design.budget, run))
-        arrears(design, run.id)
+@dataclass(frozen=True)
+class Bill:
+    """What a run, of one product or of several, owes its ledger if it has one."""
 
+    terms: ledger.Terms | None
+    statement: Statement
+    charge: ledger.Charge
 
-def arrears(design: Design, run_id: str) -> list[ledger.Charge]:
-    """What the ledger is still owed for ancestors that it charged as if their rows were persons.
+    @staticmethod
+    def of(design: Design, statement: Statement, run: Run) -> "Bill":
+        """Of several products, `design` is that of any, and the charge is what the statement says."""
+        charge = ledger.Charge.of(design.budget, run)
+        if "products" in statement:
+            rho, epsilon = (Fraction(statement["exact"][name]) for name in ("rho", "epsilon"))
+            exact = invariants(statement | {"ancestors": []})
+            charge = replace(charge, rho=rho, epsilon=charge.epsilon and epsilon, invariants=exact)
+        return Bill(design.pipeline.privacy.ledger_terms, statement, charge)
 
-    Each is owed once, whichever run finds it. Raises a `UserError` if the run cannot pay them and itself.
-    """
-    terms = design.pipeline.privacy.ledger_terms
-    account = ledger.read(terms.path) if terms and design.rules.borrowed else None
-    if not (terms and account):
-        return []
-    charges = {entry.charge.run_id: entry.charge for entry in account.entries}
-    if run_id in charges:  # It may have drawn already, so it must be able to finish.
-        return []
-    statement = statement_for(design, [Release.open(each.release) for each in design.rules.borrowed])
-    # Folders are renamed, so an ancestor is known by its budget. A chance match can only overcharge.
-    budgets = {(charge.rho, charge.epsilon is None) for charge in charges.values()}
-    owed = [
-        _arrear(each, statement, account.unit)
-        for each in statement["ancestors"]
-        if "household_rows" in each and (Fraction(each["exact"]["rho"]), each["delta"] > 0) in budgets
-    ]
-    unpaid = [each for each in owed if each and each.run_id not in charges]
-    own = design.budget.epsilon if account.unit == "epsilon" else design.budget.rho
-    total = account.spent + own + sum(each.cost(account.unit) for each in unpaid)
-    if unpaid and total > account.limit:
-        raise UserError(
-            f"privacy.ledger.limit: this run would bring {terms.path} to {account.unit} {figure(total)}, "
-            f"past its limit of {figure(account.limit)}. That includes more for {unpaid[0].release}: one "
-            "person who moves changes two households, but it was charged for one row. Nothing was spent"
-        )
-    return unpaid
+    def check(self) -> None:
+        """Refuse what the ledger would refuse now. Nothing is written or reserved."""
+        if self.terms:
+            ledger.check(self.terms, self.charge)
+            self._arrears(self.terms)
+
+    def pay_arrears(self) -> None:
+        if self.terms:
+            for owed in self._arrears(self.terms):
+                ledger.charge(self.terms, owed)
+
+    def _arrears(self, terms: ledger.Terms) -> list[ledger.Charge]:
+        """What the ledger is still owed for ancestors that it charged as if their rows were persons.
+
+        Each is owed once, whichever run finds it. Raises a `UserError` if the run cannot pay them and itself.
+        """
+        account = ledger.read(terms.path) if self.statement["ancestors"] else None
+        if not account:
+            return []
+        charges = {entry.charge.run_id: entry.charge for entry in account.entries}
+        if self.charge.run_id in charges:  # It may have drawn already, so it must be able to finish.
+            return []
+        # Folders are renamed, so an ancestor is known by its budget. A chance match can only overcharge.
+        budgets = {(charge.rho, charge.epsilon is None) for charge in charges.values()}
+        owed = [
+            _arrear(each, self.statement, account.unit)
+            for each in self.statement["ancestors"]
+            if "household_rows" in each and (Fraction(each["exact"]["rho"]), each["delta"] > 0) in budgets
+        ]
+        unpaid = [each for each in owed if each and each.run_id not in charges]
+        total = account.spent + sum(each.cost(account.unit) for each in (self.charge, *unpaid))
+        if unpaid and total > account.limit:
+            raise UserError(
+                f"privacy.ledger.limit: this run would bring {terms.path} to {account.unit} {figure(total)}, "
+                f"past its limit of {figure(account.limit)}. That includes more for {unpaid[0].release}: one "
+                "person who moves changes two households, but it was charged for one row. Nothing was spent"
+            )
+        return unpaid
 
 
 def _arrear(ancestor: Statement, ours: Statement, unit: ledger.Unit) -> ledger.Charge | None:

@@ -14,6 +14,8 @@ from topdown.privacy.store import private_folder
 
 FORMAT_VERSION = 3
 NAME = "manifest.json"
+PRODUCTS = "products.json"
+"""In place of a manifest, it marks a folder that holds the releases of several products."""
 Manifest = dict[str, Any]
 
 _PACKAGES = ("numpy", "scipy", "pyarrow", "numba", "highspy", "cvxpy", "clarabel", "dask")
@@ -44,6 +46,11 @@ def restore_pipeline(public: dict[str, Any]) -> Pipeline:
             "privacy": {**public["privacy"], "ledger": None},
         }
     )
+
+
+def declared_pipeline(manifest: Manifest) -> Any:
+    """The public pipeline as it was given. That of the manifest lacks any rule that had to give way."""
+    return manifest.get("declared_pipeline") or manifest.get("pipeline")
 
 
 def _by_name(entries: list[dict[str, Any]]) -> dict[str, dict[str, Any]]:
@@ -86,6 +93,9 @@ def versions() -> dict[str, str]:
 def read_manifest(folder: Path) -> Manifest:
     if not folder.is_dir():
         raise UserError(f"{folder}: no such folder")
+    if (folder / PRODUCTS).exists():
+        names = ", ".join(sorted(str(each) for each in folder.iterdir() if each.is_dir()))
+        raise UserError(f"{folder} holds several products. Give the release of one: {names}")
     try:
         manifest = json.loads((folder / NAME).read_text(encoding="utf-8"))
         found = int(manifest["format_version"])
@@ -110,6 +120,6 @@ def release_around(path: Path) -> Path | None:
     """The release, finished or being made, that is `path` or holds it."""
     for folder in path.resolve(), *path.resolve().parents:
         finished = (folder / NAME).is_file() and (folder / "measurements").is_dir()
-        if finished or private_folder(folder).is_dir():
+        if finished or (folder / PRODUCTS).is_file() or private_folder(folder).is_dir():
             return folder
     return None

@@ -1,14 +1,15 @@
 """What `run` and `verify` report."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pandas as pd
 
 from topdown.common.terminal import Displayed, printable
+from topdown.pipeline.products import PLAIN
 from topdown.privacy.statement import Statement
-from topdown.release.ancestry import statement_of
+from topdown.release.ancestry import statement_of, whole_statement
 from topdown.release.reader import Release
 from topdown.release.wording import budget_text, household_neighbours, invariants
 
@@ -43,6 +44,8 @@ class Summary(Displayed):
     """The levels at which sums were measured."""
     statement: Statement = field(default_factory=dict, repr=False)
     """The manifest's privacy statement. Its `combined` is the loss of a tied release with its sources."""
+    products: Mapping[str, "Summary"] = field(default_factory=dict, repr=False)
+    """The summary of each product, if there are several. The other fields are then of the whole."""
 
     def __str__(self) -> str:
         return "\n".join(f"{title:<12}{printable(text)}" for title, text in self._lines())
@@ -53,12 +56,13 @@ class Summary(Displayed):
     def _lines(self) -> list[tuple[str, str]]:
         lines = [
             ("Release", f"{self.folder}" + ("" if self.private else "  (NOT PRIVATE: seeded)")),
-            *_privacy(self.statement),
-            ("Tables", f"{self.folder / 'counts'}: {_files(self.levels)}"),
+            *privacy_lines(self.statement),
         ]
-        for name, levels in {"medians": self.medians, "sums": self.sums}.items():
-            if levels:
-                lines.append((name.capitalize(), f"{self.folder / name}: {_files(levels)}"))
+        for each in self.products.values() or [self]:
+            for name, levels in {"counts": each.levels, "medians": each.medians, "sums": each.sums}.items():
+                if levels:
+                    title = "Tables" if name == "counts" else name.capitalize()
+                    lines.append((title, f"{each.folder / name}: {_files(levels)}"))
         return [*lines, ("Checks", f"passed: {', '.join(self.checks)}")]
 
 
@@ -84,9 +88,31 @@ def summarise(release: Release, checks: tuple[str, ...]) -> Summary:
     )
 
 
-def _privacy(statement: Statement) -> Iterator[tuple[str, str]]:
+def summarise_all(folder: Path, releases: Mapping[str, Release], parts: Mapping[str, Summary]) -> Summary:
+    """The summary of a folder, from those of its products."""
+    last = list(parts.values())[-1]
+    if PLAIN in parts:
+        return last
+    statement = whole_statement(list(releases.values()))
+    return replace(
+        last,
+        folder=folder,
+        private=all(each.private for each in parts.values()),
+        rho=statement["rho"],
+        epsilon=statement["epsilon"],
+        invariants=tuple(invariants(statement)),
+        medians=(),
+        sums=(),
+        statement=statement,
+        products=parts,
+    )
+
+
+def privacy_lines(statement: Statement) -> Iterator[tuple[str, str]]:
     """The statement in short. It leaves out nothing that weakens the guarantee."""
     yield "Budget", f"{budget_text(statement)}; {_relation(statement)}"
+    for each in statement.get("products", []):
+        yield "Of which", f"{each['name']}: {budget_text(each)}; {_relation(each)}"
     for each in statement["ancestors"]:
         terms = _relation(each) if "costs" in each else "its invariants and its own sources are NOT RECORDED"
         yield "Rests on", f"{each['name']}: {budget_text(each)}; {terms}"

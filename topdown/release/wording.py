@@ -16,7 +16,10 @@ _CHANGES = {
 
 def worded(budget: Budget, ancestors: Sequence[Statement], charged: bool | None) -> Statement:
     """The statement as it is stored, with its sentences. The arguments are those of `state`."""
-    statement = state(budget, ancestors, charged)
+    return with_sentences(state(budget, ancestors, charged))
+
+
+def with_sentences(statement: Statement) -> Statement:
     return statement | {
         "guarantee": " ".join(guarantee(statement)),
         "exact_disclosures": " ".join(disclosures(statement)),
@@ -42,7 +45,10 @@ def guarantee(statement: Statement) -> list[str]:
         f"That a {unit} appears at most {'once' if records == 1 else f'{records} times'} in the input is the "
         "publisher's assertion, and is unchecked.",
     ]
-    if cap := statement.get("max_persons"):
+    if products := statement.get("products"):
+        parts = ", ".join(f"{each['name']} ({budget_text(each)}{_dearer(each)})" for each in products)
+        sentences.append(f"That budget covers all these products together: {parts}.")
+    for cap in sorted({each["max_persons"] for each in _drawn(statement) if each.get("max_persons")}):
         sentences.append(f"At most {cap} persons of a household are counted, which the run enforced.")
     if neighbours := household_neighbours(statement):
         sentences.append(f"A person's change {neighbours}.")
@@ -67,13 +73,23 @@ def guarantee(statement: Statement) -> list[str]:
     return [*sentences, "The guarantee holds only where no seed was used."]
 
 
+def _drawn(statement: Statement) -> list[Statement]:
+    """The terms of each product, or of the one release."""
+    return list(statement.get("products", [statement]))
+
+
+def _dearer(terms: Statement) -> str:
+    return " for each row, which costs a person more" if "household_rows" in terms else ""
+
+
 def household_neighbours(statement: Statement) -> str | None:
     """What counts as one person's change, where persons are joined to households."""
-    if statement["protect"] != "person" or statement.get("record", "person") == "person":
+    records = {each.get("record", "person") for each in _drawn(statement)}
+    if statement["protect"] != "person" or records == {"person"}:
         return None
     of_persons = [
         each
-        for each in (statement, *statement["ancestors"])
+        for each in (*_drawn(statement), *statement["ancestors"])
         if each.get("record") != "household"
         and each.get("protect") != "household"
         and "household_rows" not in each
@@ -94,8 +110,9 @@ def household_neighbours(statement: Statement) -> str | None:
 
 
 def invariants(statement: Statement) -> list[str]:
-    """Each as "level query", and an ancestor's as "level query in NAME"."""
-    releases = [("", statement), *((f" in {each['name']}", each) for each in statement["ancestors"])]
+    """Each as "level query", and a product's or an ancestor's as "level query in NAME"."""
+    named = [*statement.get("products", []), *statement["ancestors"]]
+    releases = [("", statement), *((f" in {each['name']}", each) for each in named)]
     return [
         f"{level} {query}{source}"
         for source, terms in releases

@@ -132,9 +132,8 @@ def _check_options(
 
 def _check_ledger(design: Design, earlier: list[Release]) -> None:
     private = all(release.private for release in earlier)
-    ancestry.check_ledger(
-        design, ancestry.run_of(design, secrets.token_hex(16), Path("this release").absolute(), private)
-    )
+    run = ancestry.run_of(design, secrets.token_hex(16), Path("this release").absolute(), private)
+    ancestry.Bill.of(design, statement_for(design, earlier), run).check()
 
 
 def _check_rules(design: Design, batched: BatchedGeography, earlier: list[Release]) -> None:

@@ -1,0 +1,103 @@
+"""A folder of several products: a release for each, and `products.json`, which lists their shares."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import Self, TypeVar
+
+import pandas as pd
+
+from topdown.common.arrays import Counts
+from topdown.common.errors import CheckError, UserError
+from topdown.common.files import flush, replacing, write_durably
+from topdown.common.terminal import Displayed
+from topdown.pipeline.design import Design
+from topdown.pipeline.model import PathName
+from topdown.pipeline.products import PLAIN
+from topdown.privacy.statement import Statement
+from topdown.release.manifest import PRODUCTS
+from topdown.release.reader import Release
+
+FORMAT_VERSION = 1
+_Result = TypeVar("_Result", bound=Displayed)
+
+
+def read_shares(folder: Path) -> dict[str, Fraction]:
+    """Each product's share of the budget, in order. There are none if the folder has no products."""
+    path = folder / PRODUCTS
+    if not path.is_file():
+        return {}
+    try:
+        index = json.loads(path.read_bytes())
+        if index["format_version"] > FORMAT_VERSION:
+            raise UserError(f"{path} is of a later version of topdown. Upgrade it")
+        shares = {each["name"]: Fraction(each["share"]) for each in index["products"]}
+        if sum(shares.values()) == 1 and all(name and Path(name).stem == name for name in shares):
+            return shares
+    except (ValueError, KeyError, TypeError, ZeroDivisionError):
+        pass
+    raise CheckError(f"{path} is damaged")
+
+
+def write_shares(folder: Path, shares: Mapping[str, Fraction]) -> None:
+    products = [{"name": name, "share": str(share)} for name, share in shares.items()]
+    text = json.dumps({"format_version": FORMAT_VERSION, "products": products}, indent=1)
+    with replacing(folder / PRODUCTS) as path:
+        write_durably(path, f"{text}\n".encode())
+        path.chmod(folder.stat().st_mode & 0o666)
+    flush(folder)
+
+
+def open_products(folder: PathName) -> dict[str, Release]:
+    """The releases in a folder by product, in order. A plain release is the one product `PLAIN`."""
+    releases = {name: Release.open(Path(folder, name)) for name in read_shares(Path(folder)) or [PLAIN]}
+    if PLAIN not in releases:
+        check_together(releases)
+    return releases
+
+
+def check_together(releases: Mapping[str, Release]) -> None:
+    """Each product must rest on these very releases of the others."""
+    identities = {name: release.identity for name, release in releases.items()}
+    for release in releases.values():
+        for tie in release.manifest.get("ties", []):
+            if "product" in tie and identities.get(tie["product"]) != tie["manifest_sha256"]:
+                raise CheckError(f"{release.folder} was made with another release of {tie['product']}")
+
+
+@dataclass(eq=False)
+class Promised(Release):
+    """An earlier product that is yet to be made, as later ones see it while they can still be refused.
+
+    It has all of a release but counts. It is given its geography and its `tied_parts` once they are known.
+    """
+
+    @classmethod
+    def of(cls, folder: Path, design: Design, statement: Statement, private: bool) -> Self:
+        promised = cls(folder, {"private": private, "privacy": statement})
+        promised.pipeline = design.pipeline
+        promised.design = design
+        return promised
+
+    @property
+    def identity(self) -> str:
+        return "not yet made"
+
+    def smallest_counts(self) -> Iterator[Counts]:
+        return iter(())
+
+
+class ByProduct(Displayed, dict[str, _Result]):
+    """What a command gives for each product."""
+
+    def __str__(self) -> str:
+        return "\n\n".join(f"== {name} ==\n{result}" for name, result in self.items())
+
+    def _brief(self) -> tuple[str, pd.DataFrame]:
+        return "\n".join(f"{name}: {result._brief()[0]}" for name, result in self.items()), pd.DataFrame()
+
+
+def by_product(results: Mapping[str, _Result]) -> _Result | ByProduct[_Result]:
+    return results[PLAIN] if PLAIN in results else ByProduct(results)
