@@ -317,7 +317,8 @@ def grid(rng, products):
         product.listed_cells = pd.DataFrame({"cell": cells})
         pipeline["input"]["coordinates"] = ["x", "y"]
         pipeline["geography"] |= {"cell": "cell", "grids": {"km1": 1000}}
-        pipeline["tables"]["first"]["geographies"] = [*GEOGRAPHIES, "km1"]
+        if table := pipeline["tables"].get("first"):
+            table["geographies"] = [*GEOGRAPHIES, "km1"]
         if split := pipeline["privacy"].get("split"):
             split["ward_km1"] = 2
     if rng.random() < 0.6:
@@ -349,7 +350,7 @@ OPTIONS = {
     invariant: 0.25,
     sums: 0.3,
     cuts: 0.5,
-    grid: 0.4,
+    grid: 0.6,
 }
 """Each with its chance, in the order in which they are applied."""
 
