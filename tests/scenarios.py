@@ -303,7 +303,7 @@ def sums(rng, products):
 
 def grid(rng, products):
     """Homes lie in two of three listed cells, which all wards share. Which are populated may be exact."""
-    if any({"align", "cuts"} & set(product.pipeline["geography"]) for product in products):
+    if any("align" in product.pipeline["geography"] for product in products):
         return
     cells = [f"CRS3035RES1000mN0E{east}" for east in (0, 1000, 2000)]
 
@@ -350,7 +350,7 @@ OPTIONS = {
     invariant: 0.25,
     sums: 0.3,
     cuts: 0.5,
-    grid: 0.6,
+    grid: 0.45,
 }
 """Each with its chance, in the order in which they are applied."""
 

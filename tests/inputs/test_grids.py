@@ -1,5 +1,9 @@
 """Cells come from a public file, and each record is placed in the piece of its area that holds it."""
 
+import runpy
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pyogrio.raw
@@ -7,7 +11,7 @@ import pyproj
 import pytest
 import shapely
 
-from topdown import UserError
+from topdown import UserError, evaluate, run
 from topdown.inputs.geography import read_geography
 from topdown.inputs.records import read_truth
 from topdown.pipeline.model import load_pipeline
@@ -72,6 +76,12 @@ def person(town, east, north):
 @pytest.mark.parametrize("name", ["towns.gpkg", "towns.geojson", "towns.shp", "towns.shp.zip", "towns.fgb"])
 def test_every_format_gives_the_cells_that_each_area_reaches_into(tmp_path, name):
     assert pieces(pipeline(save(tmp_path / name))) == PIECES
+
+
+def test_codes_that_look_like_times_or_numbers_stay_as_they_are_written(tmp_path):
+    for towns in ["T0101", "T0102", "T0103"], ["01", "02", "03"]:
+        path = save(tmp_path / f"{towns[0]}.geojson", towns=towns)
+        assert {town for town, _ in pieces(pipeline(path))} == set(towns)
 
 
 def test_larger_cells_hold_the_smaller_and_a_stored_pipeline_comes_back_the_same(tmp_path):
@@ -182,3 +192,23 @@ def test_a_list_of_cells_stands_for_boundaries_and_cell_ids_for_coordinates():
             placed(pipeline(listed, records.assign(home=wrong), {"cell": "home"}, cell="id"))
     with pytest.raises(UserError, match="confidential input"):
         pieces(pipeline(listed, listed, {"cell": "id"}, cell="id"))
+
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "grid"
+
+
+def test_the_script_makes_the_examples_files(tmp_path):
+    runpy.run_path(EXAMPLE / "make_data.py")["make_data"](tmp_path)
+    made = {path.name for path in tmp_path.iterdir()}
+    assert made == {"towns.geojson", "age.hrc", "industry.csv", "persons.csv"}
+    shutil.copy(EXAMPLE / "pipeline.yaml", tmp_path)
+    assert len(placed(load_pipeline(tmp_path / "pipeline.yaml"))) > 1000
+
+
+@pytest.mark.slow
+def test_the_report_maps_each_grid_and_level_of_the_example(tmp_path):
+    run(EXAMPLE / "pipeline.yaml", tmp_path / "release", seed=1, workers=1)
+    evaluate(EXAMPLE / "pipeline.yaml", tmp_path / "release", out=tmp_path / "errors")
+    charts = (tmp_path / "errors" / "report.html").read_text().split("<svg")
+    maps = [chart for chart in charts if "too few" in chart]
+    assert [sum(f">{name}<" in chart for chart in maps) for name in ("town", "km5", "km1")] == [1, 1, 1]

@@ -107,8 +107,10 @@ def _read_boundaries(source: GeographySource, columns: Sequence[str]) -> tuple[C
         if source.layer not in layers and (source.layer or len(layers) != 1):
             problem = unknown("layer", source.layer, layers) if source.layer else f"choose one of {layers}"
             raise UserError(f"{path}: geography.layer: {problem}")
+        # In GeoJSON, GDAL would take a code such as T0101 for a time of day.
+        options = {"DATE_AS_STRING": "YES"} if path.suffix.lower().endswith("json") else {}
         about, _, outlines, fields = pyogrio.raw.read(
-            path.resolve(), layer=source.layer or layers[0], encoding=source.encoding, force_2d=True
+            path.resolve(), source.layer or layers[0], source.encoding, force_2d=True, **options
         )
         shapes = shapely.from_wkb(outlines)
     except (RuntimeError, UnicodeError, shapely.errors.ShapelyError) as error:

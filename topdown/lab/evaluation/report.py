@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from topdown.common.arrays import Ints
+from topdown.inputs.grids import Cells
 from topdown.lab.evaluation.areas import IMPLAUSIBLE, IMPOSSIBLE
 from topdown.lab.evaluation.attack import Resolution
 from topdown.lab.evaluation.comparison import Records, membership
@@ -39,6 +40,7 @@ _FEWEST_AREAS = 10
 """A level with fewer areas than this is not plotted by band."""
 _WORST_AREAS, _MOST_GROUPS = 5, 10
 """So many rows are listed, of each geography's areas and of groups or patterns. The files have them all."""
+_MAP_KEY = "too few  ←  error of the total  →  too many"
 _LAND_POINTS = 10_000
 """So many points show a country's shape, and are quick to draw."""
 
@@ -217,8 +219,9 @@ def _errors(report: Report, found: Findings) -> None:
 
 def _areas(report: Report, found: Findings, records: Records) -> None:
     report.chapter("Which areas are off", "A plus means too many.")
-    caption = "Each dot is an area. Its colour is its published total less the true one."
-    report.charts(caption, _maps(found.pipeline, records))
+    caption = "An area's colour is its published total less the true one."
+    maps = _grid_maps if found.pipeline.geography.grids else _maps
+    report.charts(caption, maps(found.pipeline, records))
     rows = [
         {
             "geography": spaced(area["geography"]),
@@ -258,7 +261,20 @@ def _maps(pipeline: Pipeline, records: Records) -> Iterator[Map]:
         left_off = (
             "" if placed.all() else f" ({np.count_nonzero(~placed):,} without coordinates are left off)"
         )
-        yield Map(spaced(name) + left_off, x, y, errors, "too few  ←  error of the total  →  too many", land)
+        yield Map(spaced(name) + left_off, x, y, errors, _MAP_KEY, land)
+
+
+def _grid_maps(pipeline: Pipeline, records: Records) -> Iterator[Map]:
+    """Each level and overlay is drawn with the cells of the finest grid, so the pieces need no map."""
+    source = pipeline.geography
+    side = source.grids[source.finest_grid]
+    cells = Cells.of(records.geography, source.finest_grid, side)
+    for name in [*list(source.levels)[:-1], *source.overlays]:
+        ids, areas = records.geography.areas_of(name)
+        if len(ids) > 1:
+            x, y = cells.x[areas >= 0].astype(float), cells.y[areas >= 0].astype(float)
+            errors = records.table(name, ()).signed[areas[areas >= 0]].astype(float)
+            yield Map(spaced(name), x, y, errors, _MAP_KEY, np.c_[x, y], side)
 
 
 def _cap(report: Report, found: Findings) -> None:

@@ -12,10 +12,11 @@ import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
+from matplotlib.collections import Collection, PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from topdown.common.arrays import Floats
+from topdown.common.arrays import Floats, Ints
 from topdown.lab.reports.words import number
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
@@ -132,6 +133,7 @@ class Map:
     """A dot for each area. White is zero, and the two colours are the two signs.
 
     `land` has points `(points, 2)` that are drawn in grey behind the dots, to show the country's shape.
+    With a `side`, `x` and `y` are the corners of a grid's squares, which take the place of the dots.
     """
 
     title: str
@@ -140,6 +142,7 @@ class Map:
     values: Floats
     label: str
     land: Floats
+    side: int | None = None
     height: float = 3.7
 
     @property
@@ -151,20 +154,8 @@ class Map:
         order = np.argsort(sizes)  # The largest errors are drawn last, and so stay in sight.
         # A few extreme areas would wash out all the others.
         most = max(float(np.quantile(sizes, 0.99, method="higher")), 1.0)
-        many = len(order) > 1000  # As shapes, so many dots would make the page large and slow.
-        axes.scatter(self.land[:, 0], self.land[:, 1], 14, "#dde2e8", linewidths=0, rasterized=True)
-        dots = axes.scatter(
-            self.x[order],
-            self.y[order],
-            float(np.clip(7000 / len(order), 1, 60)),  # The dots share a fixed area of ink.
-            self.values[order],
-            cmap="PuOr_r",
-            vmin=-most,
-            vmax=most,
-            edgecolors="#9aa3ad",
-            linewidths=0 if many else 0.3,
-            rasterized=many,
-        )
+        dots = self._squares(axes, order, self.side) if self.side else self._dots(axes, order)
+        dots.set(cmap="PuOr_r", clim=(-most, most))
         degrees = np.abs(self.land) < [180, 90]
         axes.set_aspect(1 / math.cos(math.radians(self.y.mean())) if degrees.all() else 1, "datalim")
         axes.set(xticks=[], yticks=[])
@@ -172,6 +163,27 @@ class Map:
         ends = "both" if sizes.max() > most else "neither"
         ticks = MaxNLocator(6, integer=True, symmetric=True)
         axes.figure.colorbar(dots, location="bottom", label=self.label, extend=ends, ticks=ticks, pad=0.02)
+
+    def _squares(self, axes: Axes, order: Ints, side: int) -> Collection:
+        corners = np.c_[self.x, self.y][order, None] + side * np.array([[0, 0], [1, 0], [1, 1], [0, 1]])
+        squares = PolyCollection(corners, array=self.values[order], lw=0, antialiased=False, rasterized=True)
+        axes.add_collection(squares)
+        axes.autoscale_view()
+        axes.set_facecolor("#dde2e8")  # White cells then show the country's shape.
+        return squares
+
+    def _dots(self, axes: Axes, order: Ints) -> Collection:
+        many = len(order) > 1000  # As shapes, so many dots would make the page large and slow.
+        axes.scatter(self.land[:, 0], self.land[:, 1], 14, "#dde2e8", linewidths=0, rasterized=True)
+        return axes.scatter(
+            self.x[order],
+            self.y[order],
+            float(np.clip(7000 / len(order), 1, 60)),  # The dots share a fixed area of ink.
+            self.values[order],
+            edgecolors="#9aa3ad",
+            linewidths=0 if many else 0.3,
+            rasterized=many,
+        )
 
 
 Chart = Lines | Bars | Map
