@@ -7,7 +7,6 @@ import hashlib
 import json
 import logging
 import secrets
-from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -43,7 +42,6 @@ from topdown.privacy.measure import InputRows
 from topdown.privacy.statement import Statement
 from topdown.privacy.store import Run
 from topdown.release.ancestry import Bill, statement_for, statement_of
-from topdown.release.borrowing import borrow
 from topdown.release.determination import (
     manifest_entries,
     refuse_wrong_figures,
@@ -59,6 +57,7 @@ from topdown.release.manifest import (
     public_pipeline,
     restore_pipeline,
 )
+from topdown.release.products import check_fit
 from topdown.release.reader import Release
 from topdown.release.statistics import figures_of
 from topdown.release.wording import worded
@@ -152,8 +151,8 @@ class FromInput:
         source = self.design.pipeline.input and self.design.pipeline.input.path
         curator = self._curator(stages.job, stages.batched)
         add_up(stages, curator, str(source) if isinstance(source, Path) else "input")
-        if stages.waits:  # Only to refuse a source that does not fit.
-            deque(borrow(self.design.rules, stages.batched.geography, self.earlier), maxlen=0)
+        if stages.waits:
+            check_fit(self.design, stages.batched.geography, self.earlier)
         else:
             stages.borrow(self.earlier)
 

@@ -138,7 +138,7 @@ def _shares(products: Products, measurements: PathName | None) -> Mapping[str, F
     """Shares that are left to the engine stay as they were measured, perhaps by another version."""
     stored = read_shares(products.out if measurements is None else Path(measurements))
     if products.plain or (not stored and measurements is None):
-        return share_out(products)
+        return products.shares
     if list(stored) != list(products.pipelines):
         raise UserError(f"{measurements} does not hold the products {', '.join(products.pipelines)}")
     return stored | dict(products.declared_shares)
@@ -258,9 +258,3 @@ class WholeRun:
             write_shares(self.out, self.shares)
         for each, own in zip(prepared, draws, strict=True):
             each.measure(own)
-
-
-def share_out(products: Products) -> dict[str, Fraction]:
-    free = [name for name in products.pipelines if name not in products.declared_shares]
-    left = 1 - sum(products.declared_shares.values(), Fraction())
-    return {name: products.declared_shares.get(name) or left / len(free) for name in products.pipelines}

@@ -69,6 +69,21 @@ class Products:
     def plain(self) -> bool:
         return PLAIN in self.pipelines
 
+    @property
+    def shares(self) -> dict[str, Fraction]:
+        """The products with no share of their own divide the rest by the weights of their tables.
+
+        That minimises the weighted product of the tables' errors, as each falls with a power of its budget.
+        """
+        free = {
+            name: _weight(each) for name, each in self.pipelines.items() if name not in self.declared_shares
+        }
+        left = Fraction(1) - sum(self.declared_shares.values())
+        return {
+            name: self.declared_shares.get(name) or left * free[name] / sum(free.values())
+            for name in self.pipelines
+        }
+
     def with_shares(self, shares: Mapping[str, Fraction]) -> dict[str, Pipeline]:
         """The pipelines, each of which costs a person its share of the budget."""
         if self.plain:
@@ -95,6 +110,11 @@ class Products:
             if self.out / name in found and contribution_of(pipeline).record == "person":
                 found |= {each.release for each in (*pipeline.ties, *pipeline.bounds) if each.release}
         return found
+
+
+def _weight(pipeline: Pipeline) -> Fraction:
+    """Where no tables are declared, the queries stand for them."""
+    return Fraction(sum(table.weight or 1 for table in pipeline.tables.values()) or len(pipeline.queries))
 
 
 def _rows_pass_for_persons(pipeline: Pipeline) -> bool:

@@ -1,11 +1,12 @@
 """`topdown export`: the list of formats, and the tables that they are given."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, mkdtemp
 
 import pandas as pd
 
@@ -13,6 +14,7 @@ from topdown.common import limits
 from topdown.common.errors import UserError, unknown
 from topdown.common.schedule import progress
 from topdown.pipeline.model import PathName, PipelineSource
+from topdown.pipeline.products import about
 from topdown.pipeline.statistics import Sum
 from topdown.pipeline.tables import Table
 from topdown.publish.breakdown import Breakdown
@@ -26,6 +28,7 @@ from topdown.publish.figures import Figures, GroupTables, Source
 from topdown.publish.questions import Publication
 from topdown.publish.statistics import CountFigures, MedianFigures, SumFigures
 from topdown.publish.table import PublishedTable, Showing, TablePart
+from topdown.release.products import open_products
 from topdown.release.reader import Release
 from topdown.release.summary import SEEDED
 from topdown.us.pl94_export import export_pl94
@@ -126,7 +129,8 @@ class ExportJob:
 
 @dataclass(frozen=True)
 class ExportFormat:
-    write: Callable[[ExportJob], None]
+    write: Callable[[Sequence[ExportJob]], None]
+    """It is given a job for each product."""
     options: tuple[str, ...]
     """Those of `export` that go with it."""
     endings: tuple[str, ...] = ()
@@ -135,25 +139,66 @@ class ExportFormat:
     """The files that may stand beside such a main file."""
 
 
+def _together(
+    write: Callable[[Sequence[Release], Sequence[PublishedTable], Destination], None],
+) -> Callable[[Sequence[ExportJob]], None]:
+    """The tables of all products go in one place, where their titles, and any repeated name, say whose."""
+
+    def write_all(jobs: Sequence[ExportJob]) -> None:
+        found = [(job.release.folder.name, table) for job in jobs for table in job.tables()]
+        uses = Counter(table.name for _, table in found)
+        tables = []
+        for product, table in found:
+            if len(jobs) > 1:
+                title = table.declared.title or f"{spoken(product).capitalize()}: {table.title}"
+                name = f"{product} {table.name}" if uses[table.name] > 1 else table.name
+                tables.append(
+                    replace(table, name=name, declared=table.declared.model_copy(update={"title": title}))
+                )
+            else:
+                tables.append(table)
+        write([job.release for job in jobs], tables, jobs[0].destination)
+
+    return write_all
+
+
+def _apart(write: Callable[[ExportJob], None]) -> Callable[[Sequence[ExportJob]], None]:
+    """Each of several products has a folder of its own."""
+
+    def write_each(jobs: Sequence[ExportJob]) -> None:
+        if len(jobs) == 1:
+            return write(jobs[0])
+        for job in jobs:
+            if job.destination.name:
+                raise UserError(
+                    f"one file holds one product. Export {job.release.folder}, or give a folder as --out"
+                )
+            (folder := job.destination.folder / job.release.folder.name).mkdir()
+            with about(folder.name):
+                write(replace(job, destination=Destination(folder)))
+
+    return write_each
+
+
 _OF_TABLES = ("tables", "areas", "interval", "replicates", "modelled")
 _RECORD_FILES = (".csv", ".txt", ".gz", ".parquet")
 FORMATS = {
     "microdata": ExportFormat(
-        lambda job: export_microdata(job.release, job.destination, job.showing.modelled),
+        _apart(lambda job: export_microdata(job.release, job.destination, job.showing.modelled)),
         ("modelled",),
         _RECORD_FILES,
     ),
     "ppmf": ExportFormat(
-        lambda job: export_ppmf(job.release, job.destination, job.showing.modelled),
+        _apart(lambda job: export_ppmf(job.release, job.destination, job.showing.modelled)),
         ("modelled",),
         _RECORD_FILES,
     ),
-    "pl94": ExportFormat(lambda job: export_pl94(job.release, job.housing, job.destination), ("housing",)),
-    "csv": ExportFormat(lambda job: export_csv(job.release, job.tables(), job.destination), _OF_TABLES),
-    "xlsx": ExportFormat(
-        lambda job: export_xlsx(job.release, job.tables(), job.destination), _OF_TABLES, (".xlsx",), ()
+    "pl94": ExportFormat(
+        _apart(lambda job: export_pl94(job.release, job.housing, job.destination)), ("housing",)
     ),
-    "sdmx": ExportFormat(lambda job: export_sdmx(job.release, job.tables(), job.destination), _OF_TABLES),
+    "csv": ExportFormat(_together(export_csv), _OF_TABLES),
+    "xlsx": ExportFormat(_together(export_xlsx), _OF_TABLES, (".xlsx",), ()),
+    "sdmx": ExportFormat(_together(export_sdmx), _OF_TABLES),
 }
 
 
@@ -178,6 +223,7 @@ def export(
     A figure that nothing measured is empty, or marked if `modelled` ones are asked for. Records whose
     crossings were not all measured are refused unless `modelled`, and are then marked.
     For `pl94`, `housing` is a release of housing units that gives table H1.
+    The tables of several products go together, with one methods note.
     """
     chosen = _format(
         format,
@@ -188,14 +234,28 @@ def export(
         modelled=modelled or None,
         housing=housing,
     )
-    source = Release.open(release)
+    sources = open_products(release)
+    if len(sources) > 1 and tables is not None:
+        raise UserError(f"--tables are those of one product: export its own release in {release}")
     homes = None if housing is None else Release.open(housing)
-    showing = Showing.of(source, replicates, interval, modelled)
-    private = source.private and (homes is None or homes.private)
+    showings = {
+        name: Showing.of(source, None if replicates is None else Path(replicates, name), interval, modelled)
+        for name, source in sources.items()
+    }
+    private = all(each.private for each in (*sources.values(), homes) if each)
     with open_destination(Path(out), chosen.endings, chosen.companions, private) as destination:
         with progress("Exporting"), TemporaryDirectory(dir=destination.folder) as scratch:
-            publication = Publication.of(source, tables, areas)
-            chosen.write(ExportJob(publication, homes, showing, destination, Path(scratch)))
+            jobs = [
+                ExportJob(
+                    Publication.of(source, tables, areas),
+                    homes,
+                    showings[name],
+                    destination,
+                    Path(mkdtemp(dir=scratch)),
+                )
+                for name, source in sources.items()
+            ]
+            chosen.write(jobs)
         files = sorted(file.name for file in destination.folder.iterdir())
     names = ", ".join(files[:_FILES_NAMED])
     if len(files) > _FILES_NAMED:

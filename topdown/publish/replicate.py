@@ -15,9 +15,11 @@ from topdown.common.scratch import lock
 from topdown.engine.cluster import open_scheduler, processes_for
 from topdown.engine.costs import estimate_costs
 from topdown.pipeline.model import PathName
+from topdown.pipeline.products import PLAIN
 from topdown.publish.replicates import folder as stored
 from topdown.publish.replicates.repeating import Original, totals_of
 from topdown.release.outputs import new_folder
+from topdown.release.products import open_products
 from topdown.release.reader import Release
 from topdown.release.summary import SEEDED
 
@@ -38,8 +40,19 @@ def replicate(
 
     It reads no input and spends no budget. Given an `out` that it began before, it makes the runs that are
     missing. `tied_to` are the releases that this one borrows from, unless they lie beside it. `workers` and
-    `scheduler` are as for `run`.
+    `scheduler` are as for `run`. Of several products, each has its replicates in `out`/NAME.
     """
+    if PLAIN not in (products := open_products(release)):
+        for name, product in products.items():
+            replicate(
+                product.folder,
+                Path(out, name),
+                runs=runs,
+                tied_to=tied_to,
+                workers=workers,
+                scheduler=scheduler,
+            )
+        return Path(out)
     if not FEWEST_RUNS <= runs <= MOST_RUNS:
         raise UserError(f"--runs: must be from {FEWEST_RUNS} to {MOST_RUNS}, not {runs}")
     folder, sources = Path(out).resolve(), tuple(Path(each).resolve() for each in tied_to)

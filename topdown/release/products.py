@@ -1,7 +1,8 @@
 """A folder of several products: a release for each, and `products.json`, which lists their shares."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -13,10 +14,12 @@ from topdown.common.arrays import Counts
 from topdown.common.errors import CheckError, UserError
 from topdown.common.files import flush, replacing, write_durably
 from topdown.common.terminal import Displayed
+from topdown.geography.tree import Geography
 from topdown.pipeline.design import Design
 from topdown.pipeline.model import PathName
 from topdown.pipeline.products import PLAIN
 from topdown.privacy.statement import Statement
+from topdown.release.borrowing import borrow
 from topdown.release.manifest import PRODUCTS
 from topdown.release.reader import Release
 
@@ -58,6 +61,12 @@ def open_products(folder: PathName) -> dict[str, Release]:
     return releases
 
 
+def are_products(releases: Sequence[Release]) -> bool:
+    """Whether these are all the products of one folder, in order."""
+    around = releases[0].folder.resolve().parent
+    return [each.folder.resolve() for each in releases] == [around / name for name in read_shares(around)]
+
+
 def check_together(releases: Mapping[str, Release]) -> None:
     """Each product must rest on these very releases of the others."""
     identities = {name: release.identity for name, release in releases.items()}
@@ -87,6 +96,11 @@ class Promised(Release):
 
     def smallest_counts(self) -> Iterator[Counts]:
         return iter(())
+
+
+def check_fit(design: Design, geography: Geography, sources: Sequence[Release]) -> None:
+    """Refuse a tie or a bound that does not fit its source, which may be only promised."""
+    deque(borrow(design.rules, geography, sources), maxlen=0)
 
 
 class ByProduct(Displayed, dict[str, _Result]):

@@ -1,6 +1,6 @@
 """What `run` and `verify` report."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -48,7 +48,7 @@ class Summary(Displayed):
     """The summary of each product, if there are several. The other fields are then of the whole."""
 
     def __str__(self) -> str:
-        return "\n".join(f"{title:<12}{printable(text)}" for title, text in self._lines())
+        return titled(self._lines())
 
     def _brief(self) -> tuple[str, pd.DataFrame]:
         return str(self), pd.DataFrame()
@@ -57,6 +57,7 @@ class Summary(Displayed):
         lines = [
             ("Release", f"{self.folder}" + ("" if self.private else "  (NOT PRIVATE: seeded)")),
             *privacy_lines(self.statement),
+            ("Ledger", LEDGER[self.statement["ledger_charged"]]),
         ]
         for each in self.products.values() or [self]:
             for name, levels in {"counts": each.levels, "medians": each.medians, "sums": each.sums}.items():
@@ -64,6 +65,10 @@ class Summary(Displayed):
                     title = "Tables" if name == "counts" else name.capitalize()
                     lines.append((title, f"{each.folder / name}: {_files(levels)}"))
         return [*lines, ("Checks", f"passed: {', '.join(self.checks)}")]
+
+
+def titled(lines: Iterable[tuple[str, str]]) -> str:
+    return "\n".join(f"{title:<12}{printable(text)}" for title, text in lines)
 
 
 def summarise(release: Release, checks: tuple[str, ...]) -> Summary:
@@ -126,7 +131,6 @@ def privacy_lines(statement: Statement) -> Iterator[tuple[str, str]]:
         yield "Disclosed", "each respondent's area, and so every area's total"
     if exact := invariants(statement):
         yield "Invariants", f"{', '.join(exact)} (exact, outside the guarantee)"
-    yield "Ledger", LEDGER[statement["ledger_charged"]]
 
 
 def _relation(terms: Statement) -> str:

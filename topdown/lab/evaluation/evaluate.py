@@ -25,7 +25,9 @@ from topdown.lab.evaluation.risk import attack_rows
 from topdown.lab.evaluation.sums import cap_rows, sum_rows
 from topdown.lab.evaluation.targets import is_met, target_metric, target_rows, target_values
 from topdown.lab.reports.builder import CONFIDENTIAL, Report, Reported, check_folder
-from topdown.pipeline.model import PathName, Pipeline, PipelineSource, load_pipeline
+from topdown.pipeline.model import PathName, Pipeline, PipelineSource
+from topdown.pipeline.products import about, load_products
+from topdown.release.products import ByProduct, by_product
 from topdown.release.reader import Release
 from topdown.release.summary import SEEDED
 
@@ -144,22 +146,40 @@ def evaluate(
     input: pd.DataFrame | None = None,
     geography: pd.DataFrame | None = None,
     groups: str | None = None,
-) -> Evaluation:
+) -> Evaluation | ByProduct[Evaluation]:
     """Compare a release with the pipeline's input, and write the metrics and a report in `out`.
 
     The pipeline must have the release's attributes and smallest areas. Its levels, overlays, queries,
     constraints and targets are the ones evaluated, so they may be new. In place of a release, `protected`
     is a table that another system protected, laid out as the input is; `count` names its column of counts
     if that differs. `groups` names the query that defines an area's diversity; by default it is the most
-    detailed. The result is as confidential as the input.
+    detailed. The result is as confidential as the input. Of several products, each has its report in
+    `out`/NAME.
     """
     if (release is None) == (protected is None):
         raise UserError("give either a release folder, or a protected file with --protected")
     if count and protected is None:
         raise UserError("--count names a column of the protected file, so it needs --protected")
-    settings = load_pipeline(pipeline, overrides, input, geography)
-    opened = None if release is None else Release.open(release)
-    folder = None if out is None else Path(out)
+    products = load_products(pipeline, Path(release or ".").resolve(), overrides, input, geography)
+    if protected is not None and not products.plain:
+        raise UserError("--protected is one table, so it needs a pipeline of one product")
+    results = {}
+    for name, settings in products.with_shares(products.shares).items():
+        with about(name):
+            opened = None if release is None else Release.open(Path(release, name))
+            folder = None if out is None else Path(out, name)
+            results[name] = _evaluate_product(settings, opened, folder, protected, count, groups)
+    return by_product(results)
+
+
+def _evaluate_product(
+    settings: Pipeline,
+    opened: Release | None,
+    folder: Path | None,
+    protected: PathName | pd.DataFrame | None,
+    count: str | None,
+    groups: str | None,
+) -> Evaluation:
     require_truth(settings)
     queries = Queries.of(settings)
     groups = _groups(queries, groups)

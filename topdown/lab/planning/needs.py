@@ -15,6 +15,7 @@ from topdown.geography.batches import BatchedGeography
 from topdown.pipeline.design import Design
 from topdown.postprocess.deal.exchanging import exchange
 from topdown.postprocess.fit.native import descend
+from topdown.release.products import Promised
 from topdown.release.reader import Release
 
 _REFERENCE_SECONDS = 0.025
@@ -93,7 +94,7 @@ def _sample_work() -> None:
 
 def _records(design: Design, batched: BatchedGeography, earlier: Sequence[Release]) -> tuple[float, float]:
     """A tie's source has published how many there are."""
-    if not design.pipeline.ties:
+    if not design.pipeline.ties or isinstance(earlier[0], Promised):
         return likely_records(design, batched.geography)
     tie, source = design.pipeline.ties[0], earlier[0]
     tables = (source.counts(source.batched.areas(batch)) for batch in source.batched.batches[0])

@@ -17,6 +17,7 @@ from topdown.common.errors import UserError
 from topdown.common.schedule import progress, worker_count
 from topdown.common.schema import Bounds
 from topdown.engine.driver import thread_pools
+from topdown.engine.origins import sources_of
 from topdown.engine.sum_fitting import refuse_unfit_sums
 from topdown.geography.batches import Areas, BatchedGeography
 from topdown.inputs.cells import with_headings
@@ -24,10 +25,11 @@ from topdown.inputs.geography import read_geography
 from topdown.lab.planning.accuracy import find_errors, find_waste
 from topdown.lab.planning.losses import find_losses
 from topdown.lab.planning.needs import find_needs
-from topdown.lab.planning.result import Plan, PlannedLevel, PlannedMedian, PlannedSum
+from topdown.lab.planning.result import Plan, PlannedLevel, PlannedMedian, PlannedSum, Plans
 from topdown.pipeline.design import Design
-from topdown.pipeline.model import PipelineSource, load_pipeline
+from topdown.pipeline.model import PipelineSource
 from topdown.pipeline.moments import variance_of
+from topdown.pipeline.products import PLAIN, about, load_products
 from topdown.pipeline.rules import Facts
 from topdown.pipeline.table_warnings import table_warnings
 from topdown.privacy.proposal import Query
@@ -35,7 +37,8 @@ from topdown.publish.inference.strata import alike_bounds
 from topdown.release import ancestry
 from topdown.release.ancestry import statement_for
 from topdown.release.borrowing import borrowed_answers
-from topdown.release.determination import refuse_wrong_figures, tied_parts, with_ties
+from topdown.release.determination import manifest_entries, refuse_wrong_figures, tied_parts, with_ties
+from topdown.release.products import Promised, check_fit
 from topdown.release.reader import Release
 
 GROUPS = (2, 4, 10)
@@ -52,21 +55,54 @@ def plan(
     groups: Sequence[int] = GROUPS,
     respondents: int | None = None,
     records: int | None = None,
-) -> Plan:
+) -> Plan | Plans:
     """A pipeline's budget, noise, standard errors and costs. Raises a `UserError` where a run would.
 
     The time and memory are for so many `workers`, and so many `records` if that is known. `groups` are
     numbers of people whose joint loss is shown. In the local model, errors depend on the number of
     `respondents` that are expected in all.
     """
-    design = Design.of(with_headings(load_pipeline(pipeline, overrides, geography=geography)))
-    _check_options(design, workers, groups, respondents, records)
-    earlier = [Release.open(each.release) for each in design.rules.borrowed]
-    _check_ledger(design, earlier)
+    products = load_products(pipeline, Path("this release").absolute(), overrides, geography=geography)
+    plans, promised = Plans(), dict[Path, Release]()
+    for name, settings in products.with_shares(products.shares).items():
+        with about(name):
+            design = Design.of(with_headings(settings))
+            _check_options(design, workers, groups, respondents, records)
+            earlier = sources_of(design, promised)
+            own = Promised.of(
+                products.out / name,
+                design,
+                statement_for(design, earlier),
+                all(each.private for each in earlier),
+            )
+            plans[name] = _plan(own, earlier, workers, groups, respondents, records)
+            promised[own.folder] = own
+    plans.privacy = (
+        plans[PLAIN].privacy if products.plain else ancestry.whole_statement(list(promised.values()))
+    )
+    private = all(each.private for each in promised.values())
+    ancestry.Bill.of(
+        design, plans.privacy, ancestry.run_of(design, secrets.token_hex(16), products.out, private)
+    ).check()
+    return plans[PLAIN] if products.plain else plans
+
+
+def _plan(
+    own: Promised,
+    earlier: list[Release],
+    workers: int | None,
+    groups: Sequence[int],
+    respondents: int | None,
+    records: int | None,
+) -> Plan:
+    design = own.design
     with progress("Reading the geography"):
         batched = design.batched(read_geography(design.pipeline))
     _check_rules(design, batched, earlier)
-    determined = with_ties(design, batched.geography, tied_parts(design, batched.geography, earlier))
+    parts = tied_parts(design, batched.geography, earlier)
+    own.geography = batched.geography
+    own.manifest |= manifest_entries(parts)
+    determined = with_ties(design, batched.geography, parts)
     refuse_unfit_sums(design, batched.geography, determined)
     refuse_wrong_figures(determined, earlier)
     smallest = len(batched.geography.table)
@@ -75,7 +111,7 @@ def plan(
             design, batched.geography, (respondents or smallest) / smallest
         )
     return Plan(
-        privacy=statement_for(design, earlier),
+        privacy=own.manifest["privacy"],
         cells=design.pipeline.cells.size,
         levels=_levels(design, batched),
         tables=tables,
@@ -130,15 +166,11 @@ def _check_options(
         raise UserError("--respondents needs privacy.neighbours: local; other noise does not depend on it")
 
 
-def _check_ledger(design: Design, earlier: list[Release]) -> None:
-    private = all(release.private for release in earlier)
-    run = ancestry.run_of(design, secrets.token_hex(16), Path("this release").absolute(), private)
-    ancestry.Bill.of(design, statement_for(design, earlier), run).check()
-
-
 def _check_rules(design: Design, batched: BatchedGeography, earlier: list[Release]) -> None:
     """Refuse bounds and ties that no table can meet in some smallest area, whatever the invariants are."""
-    if earlier:
+    if any(isinstance(each, Promised) for each in earlier):
+        check_fit(design, batched.geography, earlier)
+    elif earlier:
         borrowed = borrowed_answers(design.rules, batched.geography, earlier)
         for batch in batched.batches[-1]:
             _check_areas(design, batched.areas(batch), borrowed(batch))

@@ -16,6 +16,8 @@ from topdown.lab.planning.losses import Loss, Losses
 from topdown.lab.planning.needs import Needs
 from topdown.privacy.accounting import figure
 from topdown.release import wording
+from topdown.release.products import ByProduct
+from topdown.release.summary import privacy_lines, titled
 
 _WIDTH = 100
 _LABEL_WIDTH = 12
@@ -127,6 +129,22 @@ class Plan(Displayed):
         lines.append("Standard errors follow. print() shows more.")
         errors = self.frames["tables" if self.tables else "std_errors"]
         return "\n".join(lines), errors.reset_index(allow_duplicates=True)
+
+
+class Plans(ByProduct[Plan]):
+    """The plan of each product, and the one statement of `privacy` for them all."""
+
+    privacy: dict[str, Any]
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"privacy": self.privacy, "products": {name: each.as_dict() for name, each in self.items()}}
+
+    def text(self, details: bool = False) -> str:
+        parts = [f"== {name} ==\n{each.text(details)}" for name, each in self.items()]
+        return "\n\n".join([*parts, f"== All products ==\n{titled(privacy_lines(self.privacy))}"])
+
+    def __str__(self) -> str:
+        return self.text()
 
 
 def _attention(plan: Plan) -> str:

@@ -219,7 +219,7 @@ class LongTable:
             blocks=lambda: (block.columns for block in blocks),
         )
         about = [_ABOUT, *self.table.showing.about_margins()]
-        write_workbook(self.table.statistic.source.release, [grid], about, path)
+        write_workbook([self.table.statistic.source.release], [grid], about, path)
 
 
 def check_size(breakdown: Breakdown) -> None:

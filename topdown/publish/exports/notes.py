@@ -12,13 +12,16 @@ from topdown.pipeline.fields import Where
 from topdown.pipeline.model import Pipeline
 from topdown.privacy.accounting import figure
 from topdown.privacy.proposal import POPULATED
+from topdown.privacy.statement import Statement
 from topdown.publish.exports.files import DICTIONARY, MARK, METHODS, Destination, write_rows
 from topdown.release import wording
-from topdown.release.ancestry import statement_of
+from topdown.release.ancestry import statement_of, whole_statement
 from topdown.release.determination import determined
+from topdown.release.products import are_products
 from topdown.release.reader import Release
 from topdown.release.summary import SEEDED
 
+_GUARANTEE = "The privacy guarantee"
 _CSV = (
     "The CSV files are UTF-8. Import ids as text, or a spreadsheet will drop their leading zeros. Text that "
     "a spreadsheet would take for a formula has an apostrophe in front of it."
@@ -69,16 +72,21 @@ def methods(releases: Sequence[Release], about: list[str]) -> list[MethodsSectio
         sections.insert(
             0, MethodsSection("NOT PRIVATE: do not publish", [SEEDED + " No guarantee below holds."])
         )
+    whole = whole_statement(releases) if are_products(releases) else None
+    if whole:
+        sections.append(MethodsSection(_GUARANTEE, list(_guarantee(whole, releases))))
     for release in releases:
         of = f": counts by {listed(release.pipeline.attributes)}" if len(releases) > 1 else ""
         parts = {
             "How the counts were made": _making(release),
             "Which tables were measured": _supported(release),
-            "The privacy guarantee": _guarantee(release),
+            _GUARANTEE: () if whole else _guarantee(statement_of(release), [release]),
             "What is exact": _exact(release),
             "Rules that the counts obey": _rules(release),
             "Source": _source(release),
         }
+        if whole:
+            of = f": {spoken(release.folder.name)}"
         sections += [
             MethodsSection(heading + of, texts) for heading, part in parts.items() if (texts := list(part))
         ]
@@ -170,8 +178,7 @@ def _supported(release: Release) -> Iterator[str]:
     )
 
 
-def _guarantee(release: Release) -> Iterator[str]:
-    stated = statement_of(release)
+def _guarantee(stated: Statement, releases: Sequence[Release]) -> Iterator[str]:
     if "void" not in stated:
         loss = stated.get("combined", stated)
         rho, epsilon, delta = (Fraction(loss["exact"][name]) for name in ("rho", "epsilon", "delta"))
@@ -187,7 +194,7 @@ def _guarantee(release: Release) -> Iterator[str]:
         yield f"Rho (ρ), in zero-concentrated differential privacy: {least}{figure(rho)}"
         yield f"Neighbours: {stated['neighbours']}."
     yield " ".join(wording.guarantee(stated))
-    if not release.pipeline.joined:
+    if not all(release.pipeline.joined for release in releases):
         yield "Where a record is a home or another unit, it is the unit that is protected."
     yield "Copying or adding up the figures costs no privacy, but other releases from the same data do."
 

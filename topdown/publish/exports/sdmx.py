@@ -92,23 +92,26 @@ class _Flow:
         )
 
 
-def export_sdmx(release: Release, tables: Sequence[PublishedTable], destination: Destination) -> None:
+def export_sdmx(
+    releases: Sequence[Release], tables: Sequence[PublishedTable], destination: Destination
+) -> None:
     tables = [table.with_every_margin() for table in tables]
+    private = all(each.private for each in releases)
     areas, starts = _areas(tables)
     names = list(dict.fromkeys(name for table in tables for name in table.pipeline.attributes))
     ids = dict(zip(names, _ids(names, [*_HEADINGS, *_KEPT, *_CONCEPTS]), strict=True))
     flows = [
-        _flow(own, table, areas, ids, release.private)
+        _flow(own, table, areas, ids, private)
         for own, table in zip(_ids([table.name for table in tables]), tables, strict=True)
     ]
     concepts = _CONCEPTS | {own: spoken(name) for name, own in ids.items()}
-    _write_structure(destination.folder / "structure.xml", flows, concepts, release.private)
+    _write_structure(destination.folder / "structure.xml", flows, concepts, private)
     files = distinct([plain_name(table.name) for table in tables], most=60)
     with progress("Writing", len(flows), "table") as advance:
         for file, flow in zip(files, flows, strict=True):
             _write_data(destination.folder / f"{file}.csv", flow, starts)
             advance()
-    write_methods(destination, [release], [_ABOUT, *tables[0].showing.about_margins()])
+    write_methods(destination, releases, [_ABOUT, *tables[0].showing.about_margins()])
 
 
 def _allowed(

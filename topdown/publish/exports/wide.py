@@ -67,16 +67,18 @@ class Grid:
         return [DictionaryEntry(file, heading, column.meaning) for heading, column in columns]
 
 
-def export_csv(release: Release, tables: Sequence[PublishedTable], destination: Destination) -> None:
-    entries = []
+def export_csv(
+    releases: Sequence[Release], tables: Sequence[PublishedTable], destination: Destination
+) -> None:
+    entries, private = [], all(each.private for each in releases)
     names = distinct([plain_name(table.name) for table in tables], [Path(DICTIONARY).stem], most=60)
     for name, grid in zip(names, map(wide_grid, tables), strict=True):
         path = destination.folder / f"{name}.csv"
         headings = grid.headings
-        write_rows(path, (pa.table(block, headings) for block in grid.blocks()), release.private)
+        write_rows(path, (pa.table(block, headings) for block in grid.blocks()), private)
         entries += [DictionaryEntry(path.name, "", text) for text in (grid.title, *grid.notes)]
         entries += grid.entries(path.name)
-    write_notes(destination, [release], about_grids(tables[0].showing), entries)
+    write_notes(destination, releases, about_grids(tables[0].showing), entries)
 
 
 def about_grids(showing: Showing) -> list[str]:

@@ -54,28 +54,30 @@ class _Page:
         return min(ROWS_PER_SHEET, self.grid.length - self.number * ROWS_PER_SHEET)
 
 
-def export_xlsx(release: Release, tables: Sequence[PublishedTable], destination: Destination) -> None:
+def export_xlsx(
+    releases: Sequence[Release], tables: Sequence[PublishedTable], destination: Destination
+) -> None:
     grids = [wide_grid(table) for table in tables]
-    write_workbook(release, grids, about_grids(tables[0].showing), destination.main("tables.xlsx"))
+    write_workbook(releases, grids, about_grids(tables[0].showing), destination.main("tables.xlsx"))
 
 
-def write_workbook(release: Release, grids: Sequence[Grid], about: list[str], path: Path) -> None:
-    numbers = _number_widths(release)
+def write_workbook(releases: Sequence[Release], grids: Sequence[Grid], about: list[str], path: Path) -> None:
+    numbers, private = _number_widths(releases), all(each.private for each in releases)
     pages = _paginate([_printable(grid, numbers) for grid in grids])
     with TemporaryDirectory(dir=path.parent) as scratch:
         book = xlsxwriter.Workbook(path, {"constant_memory": True, "tmpdir": scratch, "use_zip64": True})
-        book.set_properties({"title": "Tables" if release.private else "NOT PRIVATE"})
+        book.set_properties({"title": "Tables" if private else "NOT PRIVATE"})
         styles = make_styles(book)
 
         def sheet(name: str, title: str) -> Sheet:
-            return Sheet.add(book, styles, name, title, release.private)
+            return Sheet.add(book, styles, name, title, private)
 
         _contents(sheet("Contents", "Contents"), pages)
         for page in pages:
             if page.number == 0:
                 rows = _rows(page.grid)
             _table(sheet(page.name, page.title), page, islice(rows, len(page)), numbers)
-        _methods(sheet("Methods", "Methods"), release, about)
+        _methods(sheet("Methods", "Methods"), releases, about)
         _dictionary(sheet("Dictionary", "Data dictionary"), pages)
         try:
             book.close()
@@ -125,10 +127,11 @@ def _contents(sheet: Sheet, pages: Sequence[_Page]) -> None:
         sheet.line(line[1:], "paragraph", start=1)
 
 
-def _number_widths(release: Release) -> dict[str, int]:
+def _number_widths(releases: Sequence[Release]) -> dict[str, int]:
     """For each style of number, how long one may be. A column that is too narrow for it would show ###."""
-    records = population(release)
-    amount = max((float(max(-each.low, each.high)) for each in release.pipeline.sums.values()), default=0)
+    records = max(map(population, releases))
+    sums = [each for release in releases for each in release.pipeline.sums.values()]
+    amount = max((float(max(-each.low, each.high)) for each in sums), default=0)
     longest_numbers = {
         "number": f"{records:,}",
         "total": f"{records:,}",
@@ -246,9 +249,9 @@ def _headings(sheet: Sheet, grid: Grid) -> None:
     sheet.line([each.part or each.headings[-1] for each in grid.columns], "heading", start=stubs)
 
 
-def _methods(sheet: Sheet, release: Release, about: list[str]) -> None:
+def _methods(sheet: Sheet, releases: Sequence[Release], about: list[str]) -> None:
     sheet.widths(110)
-    for heading, paragraphs in methods([release], about):
+    for heading, paragraphs in methods(releases, about):
         sheet.skip()
         sheet.line([heading], "subtitle")
         for text in paragraphs:
