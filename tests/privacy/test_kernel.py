@@ -164,6 +164,21 @@ def test_there_are_never_more_draws_than_charges(tmp_path):
     assert len(draws) == len(ledger.read(terms.path).entries) == 3
 
 
+def test_a_joint_charge_is_the_sum_of_its_parts_and_pays_for_no_other_run(tmp_path):
+    curator, terms = curate(tmp_path, proposal()), ledger.Terms(tmp_path / "ledger", "epsilon", Fraction(99))
+    homes, persons, other = (begun(tmp_path / name) for name in ("homes", "persons", "other"))
+    parts = [ledger.Part(curator.budget, homes, household_rows=True), ledger.Part(curator.budget, persons)]
+    for run in homes, persons:
+        curator.charge(terms, run, None, parts)
+    assert [entry.charge.epsilon for entry in ledger.read(terms.path).entries] == [2 * 2 + 2]
+    with pytest.raises(Refused, match="leaves out"):
+        curator.charge(terms, other, None, parts)
+    with pytest.raises(Refused, match="leaves out"):
+        curator.charge(terms, homes, None, [ledger.Part(proposal(1), homes), parts[1]])
+    curator.charge(terms, other, None, [parts[0], ledger.Part(curator.budget, other)])
+    assert ledger.read(terms.path).spent == 12
+
+
 def test_a_charge_cannot_be_used_again_for_other_batches_or_shares(tmp_path):
     run, (top, wards) = begun(tmp_path / "out"), proposal().levels
     curate(tmp_path, proposal()).charge(None, run, None)

@@ -172,7 +172,7 @@ class FromInput:
     def charge(self, stages: Stages, run: Run, bill: Bill) -> Callable[[], dict[Path, str]]:
         """Returns the stage that commits the draws, and gives their hashes."""
         bill.pay_arrears()
-        measurer = self._curator(stages.job, stages.batched).charge(bill.terms, run, self.seed, bill.charge)
+        measurer = self._curator(stages.job, stages.batched).charge(bill.terms, run, self.seed, bill.parts)
         return partial(draw_all, stages, measurer)
 
     def _curator(self, job: Job, batched: BatchedGeography) -> Curator:

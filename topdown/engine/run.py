@@ -8,7 +8,7 @@ import hashlib
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
 from pathlib import Path
@@ -31,7 +31,7 @@ from topdown.pipeline.design import Design
 from topdown.pipeline.model import PathName, PipelineSource
 from topdown.pipeline.products import PLAIN, Products, about, load_products
 from topdown.privacy.store import Run
-from topdown.release.ancestry import Bill, whole_statement
+from topdown.release.ancestry import Bill
 from topdown.release.checks import CHECKS
 from topdown.release.products import ByProduct, by_product, check_together, read_shares, write_shares
 from topdown.release.reader import Release
@@ -206,28 +206,25 @@ class WholeRun:
             yield prepared
 
     @cached_property
-    def _run(self) -> Run:
-        """The identity of the one charge. A product that began anew would make it another."""
+    def _runs(self) -> list[Run]:
         runs = []
         for each in self.pending:
             with about(each.name):
                 runs.append(each.run)
-        if PLAIN in self.shares:
-            return runs[0]
-        return Run(b" ".join(run.token for run in runs), self.out, any(run.unprotected for run in runs))
+        return runs
+
+    @property
+    def _run(self) -> Run:
+        """As the history of draws knows the whole. A product that began anew would make it another."""
+        return Run(b" ".join(run.token for run in self._runs), self.out)
 
     @cached_property
     def _bill(self) -> Bill:
-        run, last = self._run, self.attempts[-1].origin
-        statement = (
-            last.statement
-            if PLAIN in self.shares
-            else whole_statement([each.outcome for each in self.attempts])
-        )
-        bill = Bill.of(last.design, statement, run)
+        runs, spends = self._runs, any(isinstance(each.origin, FromInput) for each in self.pending)
         if len(self.pending) < len(
             self.attempts
         ):  # No product is finished before all are paid for and drawn.
+            spends = False
             for each in self.pending:
                 if not (
                     each.earlier and resuming.all_drawn(each.workspace, each.earlier, each.origin.design)
@@ -236,9 +233,7 @@ class WholeRun:
                         f"{each.workspace.out} is missing. To draw it again would spend its budget twice. "
                         "Restore it from a backup, or choose another folder, at the price of a new budget"
                     )
-        elif any(isinstance(each.origin, FromInput) for each in self.pending):
-            return bill
-        return replace(bill, terms=None)
+        return Bill.of([each.outcome for each in self.pending], runs) if spends else Bill(None, {}, [])
 
     def _measure(self, prepared: Sequence[PreparedRun]) -> None:
         """Begin every journal, make the one charge, and draw every product."""

@@ -110,19 +110,19 @@ class Curator:
         return Counts.join(list(self._table(_COUNTS, len(self.batches) - 1, number)))
 
     def charge(
-        self, terms: ledger.Terms | None, run: Run, seed: int | None, whole: ledger.Charge | None = None
+        self, terms: ledger.Terms | None, run: Run, seed: int | None, parts: Sequence[ledger.Part] = ()
     ) -> "Measurer":
         """Charge the ledger, if there is one, once for this run. A `seed` voids the guarantee.
 
-        Products that are drawn together share one charge, the `whole`.
+        Products that are drawn together share one charge, and each is among its `parts`.
         """
-        own = ledger.Charge.of(self.budget, run)
-        if whole and (whole.rho < own.rho or (whole.epsilon and not own.epsilon)):
-            raise Refused("the charge for all products is less than that for this one")
+        parts = parts or [ledger.Part(self.budget, run)]
+        if not any(each.run == run and each.budget is self.budget for each in parts):
+            raise Refused("the charge leaves out this run or its budget")
         starts = [[batch.start for batch in level] for level in self.batches]
         run.pin({"batches": starts, "shares": self.budget.shares})
         if terms:
-            ledger.charge(terms, whole or own)
+            ledger.charge(terms, ledger.Charge.of_all(parts))
         return Measurer(self, run, seed)
 
     def _table(self, table: str, depth: int, number: int) -> Iterable[Counts]:

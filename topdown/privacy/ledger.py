@@ -4,6 +4,7 @@ The limit bounds one fixed sum, of ρ or of pure ε, so it holds also when each 
 seeing the earlier releases. docs/formats.md describes the format.
 """
 
+import hashlib
 import json
 import logging
 import os
@@ -20,6 +21,7 @@ from typing import Any, Literal, NamedTuple
 from topdown.common.errors import UserError
 from topdown.privacy.accounting import figure
 from topdown.privacy.proposal import Budget
+from topdown.privacy.statement import cost_to, own_terms
 from topdown.privacy.store import Run
 
 Unit = Literal["rho", "epsilon"]
@@ -60,6 +62,21 @@ class Terms(NamedTuple):
     limit: Fraction
 
 
+class Part(NamedTuple):
+    """One of the products that are drawn under one charge."""
+
+    budget: Budget
+    run: Run
+    household_rows: bool = False
+    """Whether its budget takes each row for a person's own, although its rows are households."""
+
+    @property
+    def cost(self) -> Fraction:
+        """What it spends on a person: ρ, or pure ε."""
+        terms = own_terms(self.budget)
+        return cost_to(terms | {"household_rows": True}, terms) if self.household_rows else self.budget.whole
+
+
 @dataclass(frozen=True)
 class Charge:
     """What one run spends on each person."""
@@ -96,6 +113,25 @@ class Charge:
             unit.records_per_person,
             run.unprotected,
             exact,
+        )
+
+    @staticmethod
+    def of_all(parts: Sequence[Part]) -> "Charge":
+        """The sum of the parts. Its id follows from all their runs, so it pays for no other run."""
+        charges, first = [Charge.of(each.budget, each.run) for each in parts], parts[0]
+        if len(parts) == 1 and not first.run.product:
+            return charges[0]
+        if len({(each.neighbours, each.epsilon is None) for each in charges}) > 1:
+            raise ValueError("products that share a charge must have one relation and one kind of budget")
+        total = sum((each.cost for each in parts), Fraction(0))
+        return replace(
+            charges[0],
+            run_id=hashlib.sha256(" ".join(each.run_id for each in charges).encode()).hexdigest()[:32],
+            release=first.run.out.parent.name,
+            rho=total**2 / 2 if first.budget.pure else total,
+            epsilon=total if first.budget.pure else None,
+            unprotected=any(each.unprotected for each in charges),
+            invariants=[f"{exact} in {each.release}" for each in charges for exact in each.invariants],
         )
 
     def cost(self, unit: Unit) -> Fraction:

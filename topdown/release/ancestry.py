@@ -1,8 +1,9 @@
 """The earlier releases that a release rests on, however long the chain, and what its ledger is owed."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
 from pathlib import Path
 
 from topdown.common.errors import UserError
@@ -13,7 +14,7 @@ from topdown.privacy.accounting import figure
 from topdown.privacy.statement import Statement, cost_to, own_terms, state
 from topdown.privacy.store import Run
 from topdown.release.reader import Release
-from topdown.release.wording import invariants, with_sentences, worded
+from topdown.release.wording import with_sentences, worded
 
 
 def statement_of(release: Release) -> Statement:
@@ -68,17 +69,23 @@ class Bill:
 
     terms: ledger.Terms | None
     statement: Statement
-    charge: ledger.Charge
+    parts: Sequence[ledger.Part]
 
     @staticmethod
-    def of(design: Design, statement: Statement, run: Run) -> "Bill":
-        """Of several products, `design` is that of any, and the charge is what the statement says."""
-        charge = ledger.Charge.of(design.budget, run)
-        if "products" in statement:
-            rho, epsilon = (Fraction(statement["exact"][name]) for name in ("rho", "epsilon"))
-            exact = invariants(statement | {"ancestors": []})
-            charge = replace(charge, rho=rho, epsilon=charge.epsilon and epsilon, invariants=exact)
-        return Bill(design.pipeline.privacy.ledger_terms, statement, charge)
+    def of(releases: Sequence[Release], runs: Sequence[Run]) -> "Bill":
+        """For releases that are about to be drawn together, each by its run."""
+        statement = whole_statement(releases) if runs[0].product else statement_of(releases[0])
+        parts = [
+            ledger.Part(release.design.budget, run, "household_rows" in terms)
+            for release, run, terms in zip(
+                releases, runs, statement.get("products", [statement]), strict=True
+            )
+        ]
+        return Bill(releases[0].pipeline.privacy.ledger_terms, statement, parts)
+
+    @cached_property
+    def charge(self) -> ledger.Charge:
+        return ledger.Charge.of_all(self.parts)
 
     def check(self) -> None:
         """Refuse what the ledger would refuse now. Nothing is written or reserved."""

@@ -77,13 +77,13 @@ def plan(
             )
             plans[name] = _plan(own, earlier, workers, groups, respondents, records)
             promised[own.folder] = own
-    plans.privacy = (
-        plans[PLAIN].privacy if products.plain else ancestry.whole_statement(list(promised.values()))
-    )
-    private = all(each.private for each in promised.values())
-    ancestry.Bill.of(
-        design, plans.privacy, ancestry.run_of(design, secrets.token_hex(16), products.out, private)
-    ).check()
+    runs = [
+        ancestry.run_of(each.design, secrets.token_hex(16), each.folder, each.private, not products.plain)
+        for each in promised.values()
+    ]
+    bill = ancestry.Bill.of(list(promised.values()), runs)
+    bill.check()
+    plans.privacy = bill.statement
     return plans[PLAIN] if products.plain else plans
 
 
