@@ -68,36 +68,16 @@ def test_a_format_is_read_as_it_is_or_from_a_zip_and_named_under_another_suffix(
         ("a.json", frame(COUNTS).to_json(orient="records"), "a JSON document"),
         ("a.sas7bdat", COUNTS, "cannot be read as a SAS file"),
         ("a.zip", zipped(a=COUNTS, b=COUNTS), r"one table, but this holds \['a', 'b'\]"),
+        ("a.RData", gzip.compress(b"RDX3\n"), "an R data file"),
         ("a.zip", COUNTS, "cannot be read"),
         ("a.tar.gz", gzip.compress(tarfile.TarInfo("a.csv").tobuf()), "a tar archive"),
         ("a.bin", b"\xff\x01" + bytes(20), "nor a format that is read"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_file_that_cannot_be_read_is_named_for_what_it_is(country, name, content, problem):
     with pytest.raises(UserError, match=problem):
         country.counted(country.save(name, content))
-
-
-def test_labelled_values_are_read_by_label_or_else_by_code(country):
-    path = country.folder / "a.sav"
-    labels = {"sex": {1: "Male", 2: "Female"}, "id": {1001: "Alton"}, "age": {9: "Nine or more"}}
-    pyreadstat.write_sav(frame(COUNTS).assign(sex=[1, 2, 1]), path, variable_value_labels=labels)
-    assert country.counted(path) == country.counted(path, attributes__sex=[1, 2]) == COUNTED
-    for chosen in 2, "female":
-        assert country.counted(path, input__where={"sex": chosen}) == COUNTED[1:2]
-    capped = {"attributes__age": {"from": 0, "to": 8, "top_code": True}, "attributes__sex": [1, 2]}
-    with pytest.raises(UserError, match=r"row 3 .*input\.codes.*: unknown value of age 'Nine or more'"):
-        country.counted(path, **capped)
-    assert country.counted(path, **capped, input__codes=True)[-1] == (3, 8, 2)
-
-
-@pytest.mark.filterwarnings("ignore::pandas.errors.ValueLabelTypeMismatch")
-def test_the_codes_of_a_category_are_not_taken_for_its_numbers(country):
-    frame(COUNTS, dtype={"age": "category", "sex": "category"}).to_stata(
-        country.folder / "a.dta", write_index=False
-    )
-    assert country.counted(country.folder / "a.dta") == COUNTED
 
 
 @pytest.mark.parametrize(

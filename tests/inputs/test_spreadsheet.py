@@ -8,7 +8,6 @@ import xlsxwriter
 from user_files import AREAS, COUNTED, COUNTS
 
 from topdown.common.errors import UserError
-from topdown.inputs.formats import spreadsheet
 
 
 def saved(country, text, *merged, **cells):
@@ -86,14 +85,6 @@ def test_merged_titles_headers_and_notes(country):
     assert country.counted(input=layout, attributes__age=[7, 9]) == [(0, 0, 3), (0, 3, 1)]
 
 
-def test_a_format_that_hides_errors_is_refused_where_a_cell_is_empty(country, monkeypatch):
-    monkeypatch.setattr(spreadsheet, "_OPEN_XML", set())
-    path = saved(country, AREAS)
-    with pytest.raises(UserError, match=r"row 3: place is read as empty.*empty_cells to geography.intended"):
-        country.geography(path)
-    assert country.geography(path, geography__intended="empty_cells").table["place"].null_count == 1
-
-
 def open_document(path, text, formula=""):
     def cell(value):
         content = f'office:value-type="string"><text:p>{value}</text:p></table:table-cell>'
@@ -114,5 +105,6 @@ def test_an_empty_cell_of_an_open_document_is_doubted_only_if_it_has_formulas(co
     path = country.folder / "areas.ods"
     assert country.geography(open_document(path, AREAS)).table["place"].null_count == 1
     open_document(path, AREAS, 'table:formula="of:=NA()"')
-    with pytest.raises(UserError, match="place is read as empty"):
+    with pytest.raises(UserError, match=r"place is read as empty.*empty_cells to geography.intended"):
         country.geography(path)
+    assert country.geography(path, geography__intended="empty_cells").table["place"].null_count == 1

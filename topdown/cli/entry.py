@@ -7,6 +7,7 @@ import argparse
 import atexit
 import errno
 import gc
+import io
 import json
 import logging
 import math
@@ -33,6 +34,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     atexit.register(gc.freeze)  # The last collection would take half a second to walk through the libraries.
     if arguments is None:
         forking.claim_fork_server()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal may be unable to show a name.
+        sys.stdout.reconfigure(errors="backslashreplace")
     log, handler = logging.getLogger("topdown"), logging.StreamHandler()
     level = log.level
     log.addHandler(handler)

@@ -4,8 +4,9 @@ import itertools
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -17,17 +18,19 @@ from topdown.common.errors import UserError, unknown
 from topdown.common.schema import Schema
 from topdown.geography.tree import ranked
 from topdown.inputs.chunks import Chunk, read_headings
-from topdown.inputs.columns import Column, parsed
-from topdown.inputs.formats.text import composed, flags, fold, folded
+from topdown.inputs.columns import Column, stated_numbers
+from topdown.inputs.formats.text import composed, flags, fold, folded, matches
 from topdown.pipeline.attributes import Attribute
 from topdown.pipeline.budget import amounts_of
 from topdown.pipeline.households import attribute_columns, sum_columns, with_joined
 from topdown.pipeline.model import Pipeline
-from topdown.pipeline.sources import Input
+from topdown.pipeline.sources import Input, TableFile
 from topdown.pipeline.statistics import Sum
 
 _MISSING = np.iinfo(np.int64).min
 _FARTHEST = 2**53  # Far past any end, so that cutting an amount here changes no clipped one.
+_MOST_CODES = 20  # A longer run of whole numbers is a quantity, such as age, and no list of codes.
+_File = TypeVar("_File", bound=TableFile)
 
 
 class Decoder:
@@ -41,29 +44,63 @@ class Decoder:
         self._folded = folded(self._exact)
         self._alike = _repeated(self._folded)
         self._twins = _repeated(pc.utf8_lower(self._exact))
+        run = len(attribute.numbers) > _MOST_CODES and (np.diff(attribute.numbers) == 1).all()
+        self._is_quantity = attribute.open_ended or run
 
     def positions(self, column: Column) -> Ints:
-        """The position among the attribute's values of each of the column's `values`."""
+        """The position among the attribute's values of each of the column's `values`.
+
+        A labelled column is read wholly by its codes, or wholly by its labels.
+        """
+        if column.labels is None:
+            return self._checked(column, self._found(column))
+        shown, declared = column.by_labels(), column.declared()
+        by_codes, by_labels = self._found(column), self._found(shown)
+        # Any reading can put a missing code under not stated, so one that has a value for it says more.
+        vague = declared & (by_codes == self._not_stated)
+        if (by_codes < 0).any() or ((by_labels >= 0) & (vague | (by_labels == by_codes))).all():
+            fewer_faults = (by_labels < 0).sum() <= (by_codes < 0).sum()
+            return self._checked(shown, by_labels) if fewer_faults else self._checked(column, by_codes)
+        vague = declared & (by_labels == self._not_stated)
+        column.refuse_two_readings((by_labels >= 0) & (by_labels != by_codes) & ~vague)
+        stated = ~column.unstated()
+        if self._attribute.breaks and stated.sum() > 2 and (by_labels[stated] < 0).all():
+            column.refuse_two_readings(stated)  # No code is a plain number: 1, 2 and 3 may be groups of ages.
+        return by_codes
+
+    def _found(self, column: Column) -> Ints:
+        """The position of each of the column's `values`, or -1."""
+        attribute, file = self._attribute, column.request.file
+        positions = self._spelled(column)
         unstated = column.unstated()
-        positions = np.where(unstated, self._not_stated, self._spelled(column))
-        if (row := column.first(unstated & (positions < 0))) is not None:
-            found = f"{column.text(row)!r} is a mark for not stated" if column.text(row) else "is missing"
-            hint = f"To count such rows, give attributes.{self._name} a not_stated value"
-            raise UserError(f"{column.place(row)}: {column.name} {found}. {hint}")
-        if column.unlabelled is not None:
-            positions = np.where(positions < 0, self._spelled(column.holding(column.unlabelled)), positions)
-        if self._attribute.open_ended and (unread := positions < 0).any():
-            numbers = parsed(column.blanking(~unread))
+        if not self._is_quantity:  # A code that the file calls missing may be a value of its own.
+            unstated &= (positions < 0) | ~column.declared() | column.marked(file.not_stated)
+        if scaled := column.name in file.decimals:
+            positions[positions != self._not_stated] = -1
+        if (attribute.open_ended or scaled) and (unread := (positions < 0) & ~unstated).any():
+            numbers = stated_numbers(column, apart=~unread)
             finite = np.isfinite(numbers)
-            positions[finite] = self._attribute.positions(numbers[finite])
-            if self._attribute.breaks:
-                column.refuse(finite & (positions < 0), f"is below the first break of {self._name}")
-                hint = f"If it means not stated, make it the not_stated value of attributes.{self._name}"
-                column.refuse(positions < 0, f"is not a number. {hint}")
-        if (row := column.first(positions < 0)) is not None:
-            problem = unknown(f"value of {self._name}", column.text(row)[:80], self._attribute.values)
+            positions[finite] = attribute.positions(numbers[finite])
+        return np.where(unstated, self._not_stated, positions)
+
+    def _checked(self, column: Column, positions: Ints) -> Ints:
+        if (row := column.first(positions < 0)) is None:
+            return positions
+        text, at, key = column.text(row), column.codes[row], f"attributes.{self._name}"
+        if column.unstated()[at]:
+            found = f"{text!r} is a mark for not stated" if text else "is missing"
+            hint = f"To count such rows, give {key} a not_stated value"
+            raise UserError(f"{column.place(row)}: {column.name} {found}. {hint}")
+        if not self._attribute.breaks:
+            problem = unknown(f"value of {self._name}", text[:80], self._attribute.values)
             raise UserError(f"{column.place(row)}: {problem}")
-        return positions
+        if np.isfinite(stated_numbers(column, apart=positions >= 0)[at]):
+            raise column.error(row, f"is below the first break of {self._name}")
+        if matches(column.values, r"^[0-9]+([-/.][0-9]+){2}")[at]:
+            raise column.error(row, f"is a date, of which {column.request.key}.age_on can make an age")
+        raise column.error(
+            row, f"is not a number. If it means not stated, make it the not_stated value of {key}"
+        )
 
     def _spelled(self, column: Column) -> Ints:
         """The declared value that each text spells, or -1."""
@@ -164,12 +201,21 @@ def _position(decoder: Decoder, name: str, value: str, key: str) -> int:
     return int(decoder.positions(Column.of(name, pa.array([value]), lambda _: key))[0])
 
 
+def with_marks(pipeline: Pipeline, file: _File, columns: Sequence[str]) -> _File:
+    """The file, with a mark for each number that an attribute calls not stated. No range may take it in."""
+    marks = dict(file.not_stated)
+    for name, column in attribute_columns(pipeline).items():
+        mark = pipeline.attributes[name].not_stated or ""
+        if column in columns and mark.removeprefix("-").isdecimal():
+            marks[column] = (*marks.get(column, ()), mark)
+    return file.model_copy(update={"not_stated": marks})
+
+
 def read_amounts(column: Column, declared: Sum) -> Ints:
     """Each row's amount, unclipped. One that is missing is marked, for `counted_amounts` to judge."""
     unstated = column.unstated()
     marks = {mark: column.marked({column.name: [mark]}) if mark else unstated for mark in declared.missing}
-    marked = np.any([column.marked(column.request.file.not_stated), *marks.values()], axis=0)
-    numbers = np.where(marked, np.nan, parsed(column.blanking(marked)))
+    numbers = stated_numbers(column, apart=np.any([np.zeros_like(unstated), *marks.values()], axis=0))
     for mark in sorted(marks):  # A mark that is named wins over the amount for all that are not stated.
         numbers[marks[mark]] = float(declared.missing[mark])
     return in_units(numbers, declared)[column.codes]

@@ -16,12 +16,12 @@ import pyarrow.compute as pc
 
 from topdown.common.arrays import Bools
 from topdown.common.errors import UserError, unknown
-from topdown.inputs.columns import Column, Place, parsed
+from topdown.inputs.columns import Column, Place, ages, stated_numbers
 from topdown.inputs.formats import spreadsheet, typed
 from topdown.inputs.formats.header import Request
 from topdown.inputs.formats.paths import File, list_files, reading
 from topdown.inputs.formats.plain import DelimitedFile, FixedWidthFile
-from topdown.inputs.formats.text import SPREADSHEET_ERROR, among, filled, flags, matches
+from topdown.inputs.formats.text import SPREADSHEET_ERROR, among, filled, flags, fold, matches
 from topdown.pipeline.sources import EVERY_COLUMN, Choice, Input, Skip, TableFile
 
 _FEW_ROWS = 100
@@ -51,14 +51,17 @@ class Chunk:
     """The headings of the other columns, but for those that have said nothing so far."""
     folders: Mapping[str, str] = field(default_factory=dict)
     """The columns that the names of folders supply, and the value of each."""
-    labels: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    codebooks: Mapping[str, typed.Codebook] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(next(iter(self.arrays.values())))
 
     def column(self, name: str, runs: bool = False) -> Column:
         column = replace(Column.of(name, self.arrays[name], self.place, runs), request=self.request)
-        return column.labelled(self.labels[name]) if name in self.labels else column
+        if name in self.codebooks:
+            column = column.described(self.codebooks[name])
+        day = self.request.file.age_on.get(name)
+        return ages(column, day) if day else column
 
     def only(self, kept: Bools) -> "Chunk":
         rows, place = np.flatnonzero(kept), self.place
@@ -76,7 +79,7 @@ def share_rows(one: TableFile, other: TableFile) -> bool:
         return one.path.equals(other.path) or _is_cut_from(one.path, other.path)
     if not (isinstance(one.path, Path) and isinstance(other.path, Path)):
         return False
-    if one.sheet and other.sheet and one.sheet != other.sheet:
+    if one.sheets and other.sheets and set(one.sheets).isdisjoint(other.sheets):
         return False
     try:
         by_size = defaultdict(list)
@@ -115,9 +118,6 @@ def read_table(
 ) -> Iterator[Chunk]:
     """These columns of a file, a folder, a glob or a DataFrame. `Request` explains the arguments."""
     request = Request(file, columns, key, optional, numbers, spellings or {})
-    for setting, marks in ("none", file.none), ("not_stated", file.not_stated):
-        if strays := marks.keys() - {EVERY_COLUMN, *request.wanted}:
-            raise UserError(f"{key}.{setting}: {unknown('column', min(strays), columns)}")
     chunks = _chosen(_without_copies(request), request) if file.where else _without_copies(request)
     if isinstance(file, Input) and not (file.count or file.wide):
         return _counted(chunks, file)
@@ -129,7 +129,7 @@ def read_headings(file: TableFile, columns: Sequence[str], key: str) -> list[str
     request = Request(file, columns, key)
     part = _parts(request)[0]
     with reading(table_name(part, key)):
-        return list(_open(part, request).headings)
+        return list(_open(part, request)[0].headings)
 
 
 def matching(chunk: Chunk, where: Mapping[str, Choice]) -> Bools:
@@ -147,36 +147,53 @@ def _parts(request: Request) -> Sequence[Path | pd.DataFrame]:
     return list_files(path) if isinstance(path, Path) else [path]
 
 
-def _open(part: Path | pd.DataFrame, request: Request) -> TableReader:
+def _open(part: Path | pd.DataFrame, request: Request) -> Sequence[TableReader]:
+    """The part's one table or, of a workbook, one for each sheet that is read."""
     if isinstance(part, pd.DataFrame):
-        return typed.Frame(part, request, table_name(part, request.key))
+        return [typed.Frame(part, request, table_name(part, request.key))]
     file = File.of(part)
     if file.suffix in spreadsheet.SUFFIXES:
-        return spreadsheet.Worksheet(file, request)
+        return spreadsheet.worksheets(file, request)
     if file.suffix not in {*typed.PARQUET, *typed.PACKAGES}:
-        return (FixedWidthFile if request.file.positions else DelimitedFile)(file, request)
+        return [(FixedWidthFile if request.file.positions else DelimitedFile)(file, request)]
     if request.file.skip != Skip():
         raise UserError(f"{file}: {request.key}.skip is for text and workbooks. Choose rows with where")
-    return (typed.ParquetFile if file.suffix in typed.PARQUET else typed.PackageFile)(file, request)
+    return [(typed.ParquetFile if file.suffix in typed.PARQUET else typed.PackageFile)(file, request)]
 
 
 def _chunks(part: Path | pd.DataFrame, request: Request) -> Iterator[Chunk]:
     with reading(table_name(part, request.key)):
-        table = _open(part, request)
-        labels = table.labels if isinstance(table, typed.PackageFile) and not request.file.codes else {}
-        folders = table.constants if isinstance(table, typed.ParquetFile) else {}
-        # pandas stores an index without a name as such a column.
-        named = {at for at, name in enumerate(table.headings) if not name.startswith("__index_level_")}
-        empty = others = sorted(named - set(table.found.values()))
-        start = 0
-        for batch in table.batches():
-            empty = [at for at in empty if _says_nothing(table, batch, at)]
-            arrays = {name: batch[position] for name, position in table.found.items()}
-            unread = [table.headings[at] for at in sorted({*others} - {*empty})]
-            chunk = Chunk(arrays, _shifted(table.place, start), request, unread, folders, labels)
-            start += len(chunk)
-            if len(chunk):
-                yield chunk
+        for table in _open(part, request):
+            _check_named_columns(table, request)
+            yield from _table_chunks(table, request)
+
+
+def _check_named_columns(table: TableReader, request: Request) -> None:
+    """A setting may be for a column that is not read this time, as a sum's is when only counts are."""
+    read = set(table.found.values())
+    unread = fold([heading for at, heading in enumerate(table.headings) if at not in read])
+    for setting in "none", "not_stated", "codes", "decimals", "age_on":
+        for name in getattr(request.file, setting):
+            every = name == EVERY_COLUMN and setting not in ("decimals", "age_on")
+            if not (every or name in table.found or fold([name])[0] in unread):
+                raise UserError(f"{request.key}.{setting}: {unknown('column', name, table.found)}")
+
+
+def _table_chunks(table: TableReader, request: Request) -> Iterator[Chunk]:
+    codebooks = table.codebooks if isinstance(table, typed.PackageFile) else {}
+    folders = table.constants if isinstance(table, typed.ParquetFile) else {}
+    # pandas stores an index without a name as such a column.
+    named = {at for at, name in enumerate(table.headings) if not name.startswith("__index_level_")}
+    empty = others = sorted(named - set(table.found.values()))
+    start = 0
+    for batch in table.batches():
+        empty = [at for at in empty if _says_nothing(table, batch, at)]
+        arrays = {name: batch[position] for name, position in table.found.items()}
+        unread = [table.headings[at] for at in sorted({*others} - {*empty})]
+        chunk = Chunk(arrays, _shifted(table.place, start), request, unread, folders, codebooks)
+        start += len(chunk)
+        if len(chunk):
+            yield chunk
 
 
 def _says_nothing(table: TableReader, batch: Mapping[int, pa.Array], position: int) -> bool:
@@ -262,8 +279,11 @@ def _chosen(chunks: Iterator[Chunk], request: Request) -> Iterator[Chunk]:
 def meets(column: Column, choice: Choice) -> Bools:
     """Whether each row meets the choice. A range is of completed units, so 0 to 17 takes in 17.5."""
     if choice.ends:
-        numbers = parsed(column.by_codes())
+        numbers = stated_numbers(column)
         named = (choice.ends[0] <= numbers) & (numbers < choice.ends[1] + 1)
+        if column.labels is not None:
+            shown = stated_numbers(column.by_labels(), apart=np.isnan(numbers))
+            column.refuse_two_readings(np.isfinite(shown) & (shown != numbers))
     else:
         named = column.marked({column.name: choice.texts})
     column.refuse(matches(column.values, SPREADSHEET_ERROR) & ~named, "is a spreadsheet's error")
@@ -285,11 +305,11 @@ class Slips:
     def watch(self, column: Column) -> None:
         self._rows += len(column.codes)
         self._request = column.request
-        for texts in column.values, column.unlabelled:
+        for texts in column.values, column.labels:
             if texts and len(self._unseen):
                 self._unseen = self._unseen.filter(~among(self._unseen, texts.to_pylist()))
         if len(self._unseen) and len(self._unlisted) < _FEW_ROWS:
-            unlisted = column.values.filter(~column.marked({column.name: self._choice.texts}))
+            unlisted = column.by_labels().values.filter(~column.marked({column.name: self._choice.texts}))
             self._unlisted.update(unlisted[:_FEW_ROWS].to_pylist())
         if not (self._choice.negated or "" in self._choice.texts):
             self._refuse_unknown(column)
@@ -309,10 +329,11 @@ class Slips:
     def _refuse_unknown(self, column: Column) -> None:
         """A row that is left out because its value cannot be judged must be declared as not stated."""
         unknown = (
-            np.isnan(parsed(column.by_codes())) if self._choice.ends else flags(pc.equal(column.values, ""))
+            np.isnan(stated_numbers(column)) if self._choice.ends else flags(pc.equal(column.values, ""))
         )
+        unknown &= ~(column.marked(column.request.file.not_stated) | column.declared())
         unknown &= ~matches(column.values, SPREADSHEET_ERROR)  # `meets` refuses these.
-        if (row := column.first(unknown & ~column.marked(column.request.file.not_stated))) is not None:
+        if (row := column.first(unknown)) is not None:
             what = "is not a number" if column.text(row) else "is empty"
             raise column.error(
                 row,

@@ -1,9 +1,12 @@
 """Columns of text that know where they came from, and the numbers that they hold."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import date
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -12,7 +15,8 @@ from topdown.common.arrays import Bools, Floats, Ints
 from topdown.common.errors import UserError
 from topdown.geography.tree import changes, ranked, run_numbers
 from topdown.inputs.formats.header import Request
-from topdown.inputs.formats.text import GROUPED, WHOLE, among, as_texts, flags, matches
+from topdown.inputs.formats.text import GROUPED, among, as_texts, flags, matches
+from topdown.inputs.formats.typed import Codebook
 from topdown.pipeline.sources import EVERY_COLUMN
 
 Place = Callable[[int], str]
@@ -20,7 +24,9 @@ Place = Callable[[int], str]
 
 _SMALL_CODES = 1 << 16  # A table of so many stays in the processor's cache.
 _NUMBER = r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,3})?$"
-_ROUNDED = r"^[0-9][.,][0-9]{1,5}[eE]\+"
+_ROUNDED = r"^[0-9][.,]([0-9]{1,5}[eE]|[0-9]{15}E)\+"
+_LIKE_MISSING = r"^-[0-9]+$|^9+[6-9]$"
+_ISO_DATE = r"^([0-9]{4})[-/.]?([0-9]{2})[-/.]?([0-9]{2})([ T][0-9:.]+)?$"
 _THOUSANDS = {",": r"\.", r"\.": ",", r"[\p{Z}'\x{2019}]": "[.,]"}
 """The pattern of each mark between thousands, and that of the decimal mark which goes with it."""
 
@@ -38,8 +44,10 @@ class Column:
     place: Place
     request: Request = field(default_factory=Request)
     """The settings of the table that it is from."""
-    unlabelled: pa.Array | None = None
-    """Where `values` are the labels of a statistical package's file, the code behind each."""
+    labels: pa.Array | None = None
+    """Where `values` are the codes of a statistical package's file, the label of each, or else its code."""
+    missing: Bools | None = None
+    """Which `values` such a file declares missing."""
 
     @staticmethod
     def of(name: str, array: pa.Array, place: Place, runs: bool = False) -> "Column":
@@ -61,40 +69,58 @@ class Column:
         starts = np.cumsum([0, *(len(part.values) for part in parts[:-1])], dtype=np.int32)
         codes = np.concatenate([part.codes + start for part, start in zip(parts, starts, strict=True)])
         values = pa.concat_arrays([part.values for part in parts])
-        unlabelled = None
-        if any(part.unlabelled is not None for part in parts):
-            unlabelled = pa.concat_arrays([part.by_codes().values for part in parts])
-        return Column(parts[0].name, values, codes, place, parts[0].request, unlabelled)
+        joined = Column(parts[0].name, values, codes, place, parts[0].request)
+        if all(part.missing is None for part in parts):
+            return joined
+        labels = pa.concat_arrays([part.by_labels().values for part in parts])
+        return replace(joined, labels=labels, missing=np.concatenate([part.declared() for part in parts]))
 
-    def labelled(self, labels: Mapping[str, str]) -> "Column":
-        """The column as the program that saved it shows it. A label that is a number hides its code."""
-        shown = as_texts(pa.array([labels.get(code, code) for code in self.values.to_pylist()], pa.string()))
-        hint = f" (by its label; {self.request.key}.codes reads codes)"
-        return replace(
-            self,
-            values=shown,
-            place=lambda row: self.place(row) + (hint if self.text(row) in labels else ""),
-            unlabelled=pc.if_else(matches(shown, WHOLE), shown, self.values),
-        )
+    def described(self, codebook: Codebook) -> "Column":
+        """The column with what its file says of the codes. The setting `codes` leaves it one reading."""
+        settled = self.request.file.codes
+        by_codes = settled.get(self.name, settled.get(EVERY_COLUMN))
+        column = replace(self, missing=codebook.is_missing(self.values))
+        if by_codes or not codebook.labels:
+            return column
+        labels = [codebook.labels.get(code) or code for code in self.values.to_pylist()]
+        column = replace(column, labels=as_texts(pa.array(labels, pa.string())))
+        return column if by_codes is None else column.by_labels()
+
+    def by_labels(self) -> "Column":
+        return replace(self, values=self.labels or self.values, labels=None)
+
+    def refuse_two_readings(self, doubtful: Bools) -> None:
+        """Raise for the first row that holds one of these `values`, whose code or label may be meant."""
+        if (row := self.first(doubtful)) is not None:
+            raise self.error(
+                row,
+                f"is labelled {self.by_labels().text(row)!r:.80}, and either might be meant. Set "
+                f"{self.request.key}.codes to {{{self.name}: true}} for the codes, or false for the labels",
+            )
 
     def marked(self, marks: Mapping[str, Sequence[str]]) -> Bools:
-        """Which `values` are among the marks that are declared for this column, or for every column."""
+        """Which `values` are among the marks for this column, or for every column, by code or by label."""
         own = [*marks.get(EVERY_COLUMN, ()), *marks.get(self.name, ())]
         if not own:
             return np.zeros(len(self.values), bool)
-        return among(self.values, own) | among(self.by_codes().values, own)
+        by_code = among(self.values, own)
+        if self.labels is None:
+            return by_code
+        by_label = among(self.labels, own)
+        self.refuse_two_readings(by_label & ~by_code & among(self.labels, self.values.to_pylist()))
+        return by_code | by_label
+
+    def declared(self) -> Bools:
+        """Which `values` the file itself declares missing."""
+        return np.zeros(len(self.values), bool) if self.missing is None else self.missing
 
     def unstated(self) -> Bools:
-        """Which `values` are empty, or are declared marks for not stated."""
-        return flags(pc.equal(self.values, "")) | self.marked(self.request.file.not_stated)
-
-    def by_codes(self) -> "Column":
-        """The column with the code behind each label."""
-        return replace(self, values=self.unlabelled or self.values, unlabelled=None)
+        """Which `values` are empty, or are marks for not stated, by the settings or by the file."""
+        return flags(pc.equal(self.values, "")) | self.marked(self.request.file.not_stated) | self.declared()
 
     def blanking(self, blank: Bools) -> "Column":
-        """The column with those `values` emptied, and no codes behind the rest."""
-        return replace(self, values=pc.if_else(blank, "", self.values), unlabelled=None)
+        """The column with those `values` emptied."""
+        return self.holding(pc.if_else(blank, "", self.values))
 
     def holding(self, values: pa.Array) -> "Column":
         return replace(self, values=values)
@@ -102,7 +128,7 @@ class Column:
     def distinct(self) -> "Column":
         """The same rows, with `values` sorted and none repeated."""
         values, ranks = ranked(self.values)
-        return replace(self, values=values, codes=ranks[self.codes], unlabelled=None)
+        return replace(self, values=values, codes=ranks[self.codes], labels=None, missing=None)
 
     def texts(self) -> pa.Array:
         """The text of every row."""
@@ -152,11 +178,54 @@ def parsed(column: Column, thousands: str | None = None) -> Floats:
     if file.zero:
         texts = pc.if_else(column.marked({EVERY_COLUMN: file.zero}), "0", texts)
     if not pc.all(pc.ascii_is_decimal(texts)).as_py():
-        texts = _plain(column, _in_ascii(texts), file.thousands or thousands)
-    return np.asarray(texts.cast(pa.float64()).to_numpy(zero_copy_only=False))
+        texts = _plain(column, in_ascii(texts), file.thousands or thousands)
+    values: Floats = texts.cast(pa.float64()).to_numpy(zero_copy_only=False)
+    if places := file.decimals.get(column.name):
+        pointed = flags(pc.match_substring(texts, ".").fill_null(False))
+        column.refuse(pointed, f"has decimals of its own, so {column.request.key}.decimals does not fit it")
+        return values / 10.0**places
+    return values
 
 
-def _in_ascii(texts: pa.Array) -> pa.Array:
+def stated_numbers(column: Column, apart: Bools | bool = False) -> Floats:
+    """Each of `values` as a number, but NaN for a mark for not stated, and for those that are set `apart`."""
+    apart = apart | column.marked(column.request.file.not_stated) | column.declared()
+    if column.labels is not None:  # Stata cannot declare a number missing, so there 99 is only labelled so.
+        worded = ~apart & matches(column.values, _LIKE_MISSING) & ~matches(column.labels, "[0-9]")
+        if (row := column.first(worded)) is not None:
+            key = column.request.key
+            raise column.error(
+                row,
+                f"is labelled {column.by_labels().text(row)!r:.80}. If it is no number, list it in "
+                f"{key}.not_stated; if it is, set {key}.codes to {{{column.name}: true}}",
+            )
+    return np.where(apart, np.nan, parsed(column.blanking(apart)))
+
+
+def ages(column: Column, day: date) -> Column:
+    """Dates of birth as completed years on `day`. Somebody who is born later has an age below 0."""
+    file, unstated = column.request.file, column.unstated()
+    iso = pc.replace_substring_regex(column.values, _ISO_DATE, r"\1-\2-\3")
+    born = pd.to_datetime(iso.to_pandas(), format="%Y-%m-%d", errors="coerce")
+    if file.date_format:
+        texts = column.values
+        if re.fullmatch("(%[Ymd])+", file.date_format):  # A number has lost the zero of 01031980.
+            texts = pc.utf8_lpad(texts, len("DDMMYYYY"), "0")
+        own = pd.to_datetime(texts.to_pandas(), format=file.date_format, errors="coerce")
+        born = own.where(own.notna(), born.where(~flags(pc.ascii_is_decimal(texts))))
+    key = f"{column.request.key}.date_format"
+    cause = f"is not a date such as {day:{file.date_format or '%Y-%m-%d'}}. Set {key}, as in '%d.%m.%Y'"
+    column.refuse(
+        born.isna().to_numpy() & ~unstated, f"{cause}, or list it in {column.request.key}.not_stated"
+    )
+    before_birthday = 100 * born.dt.month + born.dt.day > 100 * day.month + day.day
+    years = as_texts(pa.array((day.year - born.dt.year - before_birthday).mask(unstated)))
+    # The marks were for the dates, and must not be taken to mean ages.
+    request = replace(column.request, file=file.model_copy(update={"not_stated": {}, "zero": ()}))
+    return Column(column.name, years, column.codes, column.place, request, missing=unstated)
+
+
+def in_ascii(texts: pa.Array) -> pa.Array:
     """East Asian keyboards type digits at full width, and typesetters have a minus sign of their own."""
     if (full_width := matches(texts, r"^[\x{FF0B}-\x{FF19}]+$")).any():
         texts = pc.if_else(full_width, pc.utf8_normalize(texts, "NFKC"), texts)
@@ -183,6 +252,8 @@ def _plain(column: Column, texts: pa.Array, thousands: str | None) -> pa.Array:
 
 def numbers(column: Column, thousands: str | None = None) -> Floats:
     """Each of the column's `values` as a finite number. Anything else is refused."""
+    own = {column.name: column.request.file.not_stated.get(column.name, ())}  # A count may well be 99.
+    column.refuse(column.declared() | column.marked(own), "is a mark for not stated, and not a number")
     values = parsed(column, thousands)
     if "" not in column.request.file.zero:
         column.require()
@@ -210,9 +281,9 @@ def sizes(column: Column) -> Ints | Floats:
 
 def coordinates(column: Column) -> Floats:
     """Each row as a signed number, or NaN for an empty cell."""
-    values = parsed(column, _evident_thousands(column))
-    column.refuse(~np.isfinite(values) & flags(pc.not_equal(column.values, "")), "is not a number")
-    return values[column.codes]
+    values, unstated = parsed(column, _evident_thousands(column)), column.unstated()
+    column.refuse(~np.isfinite(values) & ~unstated, "is not a number")
+    return np.where(unstated, np.nan, values)[column.codes]
 
 
 def _evident_thousands(column: Column) -> str | None:

@@ -1,7 +1,7 @@
-"""Refusing rows that are not what they seem: counts for records, weights for counts, or totals for areas."""
+"""Refusing rows that are not what they seem: counts for records, weights for counts, or totals for parts."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import pandas as pd
@@ -10,11 +10,14 @@ import pyarrow.compute as pc
 from topdown.common.arrays import Counts, Floats, Ints, run_starts
 from topdown.common.errors import UserError
 from topdown.geography.tree import Geography, changes, ranked
+from topdown.inputs.cells import stride
 from topdown.inputs.chunks import Chunk, check_total, read_table, table_name
 from topdown.inputs.columns import Column
-from topdown.inputs.formats.text import fold
+from topdown.inputs.formats.text import TOTAL, fold
 from topdown.inputs.ids import id_lengths
+from topdown.pipeline.model import Pipeline
 from topdown.pipeline.sources import EVERY_COLUMN, Input, LevelSource
+from topdown.privacy.measure import InputRows
 
 _COUNT = r"n|counts?|freq(uency)?|pop(ulation)?|people|obs_value|anzahl|a?antal"
 _COUNT_OR_ANSWER = r"persons|total|number|value"
@@ -32,8 +35,12 @@ _LEAST_WEIGHT = 10
 """A column that is headed as counts is believed, unless they vary and none is smaller than this."""
 LEAVE_OUT = "Leave such rows out with geography.where"
 ALL_AREAS = "If every row is an area, set geography.all_areas to true"
-MOST_AREAS = 2**20
+_MOST_AREAS = 2**20
 """The rows of a worksheet. A longer list of areas comes from a database, and is not searched for sums."""
+_MOST_IN_RUNS = 2**16
+"""Subtotals of neighbouring rows are a habit of tables for reading, which have no more areas than this."""
+_ENTRIES_SEARCHED = 2**18
+"""A value that is a total is so in every area, so only areas with about so many entries are looked at."""
 
 _ODDS = 20
 """How many times more areas must equal the sum of their siblings than chance would bring about."""
@@ -175,73 +182,160 @@ def check_own_ancestors(ids: Column, ancestors: Column, level: LevelSource) -> N
         raise ids.error(int(rows[0]), f"{cause}. {LEAVE_OUT}. {ALL_AREAS}")
 
 
-class Subtotals:
-    """Finds an area whose counts are the sums of its siblings', from two numbers for each area.
+def refusing_clipped(pipeline: Pipeline, chunks: Iterable[InputRows]) -> Iterator[InputRows]:
+    """The chunks. A sum whose every amount is clipped would say nothing, and so its unit is likely wrong."""
+    assert pipeline.input
+    doubted = {} if "clipping" in pipeline.input.intended else dict(pipeline.sums)
+    clipped, plain = dict.fromkeys(doubted, 0), dict.fromkeys(doubted, 0)
+    for rows in chunks:
+        for name, each in list(doubted.items()):
+            amounts = rows.amounts[name][pipeline.cells.matches(each.where, rows.counts.cells)]
+            inside = amounts[amounts == amounts.clip(*each.ends)]
+            clipped[name] += len(amounts) - len(inside)
+            plain[name] += len(inside)
+            # Zero, and what stands in for a missing amount, are the same in any unit.
+            if not np.isin(inside, [0, *(round(own / each.unit) for own in each.missing.values())]).all():
+                del doubted[name]
+        yield rows
+    for name in doubted:
+        if clipped[name] >= (_FEWEST_REPEATS if plain[name] else 1):
+            raise UserError(
+                f"sums.{name}: every amount{' but 0' if plain[name] else ''} lies outside from and to, and "
+                "would be clipped. Correct the ends or, if the file leaves out the decimal point, set "
+                "input.decimals. If it is meant, add clipping to input.intended"
+            )
 
-    They are its total, and a hash of its counts that adds up as they do.
-    """
 
-    def __init__(self, geography: Geography) -> None:
-        self._geography = geography
-        self._sums = np.zeros((2, len(geography.table)), np.int64)
-        self._largest = np.zeros(len(geography.table), np.int64)
-        self._filled = np.zeros(len(geography.table), np.int64)
+class _Parts:
+    """For each of some areas or values: its total, and a hash of its counts that adds up as they do."""
+
+    def __init__(self, size: int) -> None:
+        self.sums = np.zeros((2, size), np.int64)
+        self._largest = np.zeros(size, np.int64)
+        self._filled = np.zeros(size, np.int64)
         self._unit = 0
         """The greatest common divisor of all the counts."""
 
-    def add(self, rows: Counts) -> None:
-        mixed = (rows.cells + 1) * _MIXER
-        np.add.at(self._sums[0], rows.areas, rows.counts)
-        np.add.at(self._sums[1], rows.areas, (mixed ^ (mixed >> 32)) * rows.counts)
-        np.maximum.at(self._largest, rows.areas, rows.counts)
-        np.add.at(self._filled, rows.areas, np.sign(rows.counts))
+    def add(self, parts: Ints, entries: Ints, counts: Ints) -> None:
+        """`entries` say where each count lies within its part."""
+        mixed = (entries + 1) * _MIXER
+        np.add.at(self.sums[0], parts, counts)
+        np.add.at(self.sums[1], parts, (mixed ^ (mixed >> 32)) * counts)
+        np.maximum.at(self._largest, parts, counts)
+        np.add.at(self._filled, parts, np.sign(counts))
         if self._unit != 1:
-            self._unit = int(np.gcd.reduce(rows.counts, initial=self._unit))
+            self._unit = int(np.gcd.reduce(counts, initial=self._unit))
+
+    def beyond_chance(self, found: Ints, tried: float) -> bool:
+        """Whether so many parts would hardly be sums of others by chance, in so many tries.
+
+        A count of n matches once in n, and more often if all counts are round.
+        """
+        if not len(found):
+            return False
+        rarity = np.median(self._largest[found] / self._unit * self._others(found))
+        return bool(rarity * len(found) >= (_ODDS if len(found) > 1 else _ODDS_OF_ONE) * tried)
+
+    def _others(self, found: Ints) -> Ints:
+        """What a part holds besides its largest count. That must match too, unless it only repeats it."""
+        totals, largest = self.sums[0, found], self._largest[found]
+        return np.where(totals == largest * self._filled[found], 1, totals - largest)
+
+    def halves(self, groups: Ints) -> tuple[Ints, int]:
+        """The parts that are half of their group, and the groups tried. A group's parts stand together."""
+        starts = run_starts(groups)
+        sums = np.add.reduceat(self.sums, starts, axis=1)
+        tried = np.add.reduceat(self.sums[0] > 0, starts, dtype=np.int32) > 2  # Two equal parts are no sum.
+        halves = np.flatnonzero(2 * self.sums[1] == sums[1].take(groups))
+        own = groups[halves]
+        return halves[(2 * self.sums[0, halves] == sums[0, own]) & tried[own]], int(tried.sum())
+
+    def runs(self, order: Ints) -> Iterator[tuple[Ints, float]]:
+        """Parts that are the sum of the next few in this order, and a block that is the sum of all the rest.
+
+        Then the same backwards. Neighbours are alike, which makes a match likelier and counts as more tries.
+        """
+        filled = order[self.sums[0, order] > 0]
+        for parts in (filled, filled[::-1]) if len(filled) > 2 else ():
+            sums = self.sums[:, parts]
+            running, here = sums.cumsum(axis=1), np.arange(len(parts))
+            block = (2 * (here + 1) < len(parts)) & (2 * running[0] == running[0, -1])
+            for wanted, among, tried in (sums, True, len(parts)), (running, block, 1):
+                ends = np.searchsorted(running[0], running[0] + wanted[0]).clip(max=len(parts) - 1)
+                hits = among & (running[:, ends] - running == wanted).all(axis=0) & (ends > here + 1)
+                if hits.any():
+                    likelier = (ends - here)[hits] * np.sqrt(self._others(parts[hits]))
+                    yield parts[hits], tried * float(np.median(likelier))
+
+
+class Subtotals:
+    """Finds an area, or a value of an attribute, whose counts are the sums of others'."""
+
+    def __init__(self, pipeline: Pipeline, geography: Geography) -> None:
+        assert pipeline.input
+        self._pipeline, self._geography = pipeline, geography
+        areas, searched = len(geography.table), "subtotals" not in pipeline.input.intended
+        by_area = searched and not pipeline.geography.all_areas and areas <= _MOST_AREAS
+        self._areas = _Parts(areas) if by_area else None
+        self._listed: list[Ints] = []
+        """The areas in the order of the input's rows."""
+        self._step = areas * pipeline.cells.size // _ENTRIES_SEARCHED + 1
+        self._values = {
+            name: _Parts(len(each.values)) for name, each in pipeline.attributes.items() if searched
+        }
+
+    def add(self, rows: Counts) -> None:
+        if self._areas:
+            self._areas.add(rows.areas, rows.cells, rows.counts)
+            if len(self._geography.table) <= _MOST_IN_RUNS:
+                self._listed = [pd.unique(np.concatenate([*self._listed, rows.areas]))]
+        looked_at = np.flatnonzero(rows.areas % min(self._step, len(self._geography.table)) == 0)
+        areas, cells, counts = (field[looked_at].astype(np.int64) for field in rows)
+        for name, parts in self._values.items():
+            step = stride(self._pipeline.cells, name)
+            values = cells // step % parts.sums.shape[1]
+            parts.add(values, areas * self._pipeline.cells.size + cells - values * step, counts)
 
     def check(self, table: str) -> None:
-        for found, tried, others in self._searches():
-            odds = _ODDS if len(found) > 1 else _ODDS_OF_ONE
-            if len(found) and np.median(self._rarity(found)) * len(found) >= odds * tried:
+        for name, parts in self._values.items():
+            values = self._pipeline.attributes[name].values
+            halves, tried = parts.halves(np.zeros(len(values), np.int32))
+            named = [at for at in halves if re.match(TOTAL, str(values[at]))]
+            for found, tries in [(halves, 0 if named else tried), *parts.runs(np.arange(len(values)))]:
+                if parts.beyond_chance(found, tries):
+                    raise UserError(
+                        f"{table}: the counts of {name} {values[found[0]]!r} are sums of other values', so "
+                        f"people would count twice. Take it out of attributes.{name}, and leave it out with "
+                        "input.where or input.ignore. If it is no total, add subtotals to input.intended"
+                    )
+        if self._areas is None:
+            return
+        for found, tries, others in self._searches(self._areas):
+            if self._areas.beyond_chance(found, tries):
                 area = self._geography.levels[-1].ids[int(found[0])].as_py()
                 raise UserError(
                     f"{table}: the counts of {area!r} are the sums of {others}, so it looks like a total, "
                     f"whose people would count twice. {LEAVE_OUT} and input.where. {ALL_AREAS}"
                 )
 
-    def _rarity(self, areas: Ints) -> Floats:
-        """About once in how many groups chance would make each of these areas the sum of its siblings.
-
-        A count of n matches once in n, and more often if all counts are round. The area's other counts must
-        match too, unless they only repeat the first.
-        """
-        totals, largest = self._sums[0, areas], self._largest[areas]
-        others = np.where(totals == largest * self._filled[areas], 1, totals - largest)
-        rarity: Floats = largest / self._unit * others
-        return rarity
-
-    def _searches(self) -> Iterator[tuple[Ints, int, str]]:
+    def _searches(self, parts: _Parts) -> Iterator[tuple[Ints, float, str]]:
         """For each kind of group: the areas that equal the rest of theirs, the groups tried, and its name."""
+        areas = len(self._geography.table)
         for level in self._geography.levels[-2::-1]:
             groups = self._geography.areas_of(level.name)[1]
-            yield *self._halves(groups), f"the other areas of its {level.name}"
-        yield *self._halves(np.zeros(self._sums.shape[1], np.int32)), "all the other areas"
+            yield *parts.halves(groups), f"the other areas of its {level.name}"
+        yield *parts.halves(np.zeros(areas, np.int32)), "all the other areas"
         if np.ptp(id_lengths(self._geography.levels[-1].ids)):
-            yield *self._beginnings(), "the areas whose ids begin with its own"
+            yield *self._beginnings(parts), "the areas whose ids begin with its own"
+        for order in (*self._listed, np.arange(areas)) if self._listed else ():
+            for found, tried in parts.runs(order):
+                yield found, tried, "other areas', alone or with the rows beside it"
 
-    def _halves(self, groups: Ints) -> tuple[Ints, int]:
-        """The areas that are half of their group, and the groups tried. A group's areas stand together."""
-        starts = run_starts(groups)
-        sums = np.add.reduceat(self._sums, starts, axis=1)
-        tried = np.add.reduceat(self._sums[0] > 0, starts, dtype=np.int32) > 2  # Two equal areas are no sum.
-        halves = np.flatnonzero(2 * self._sums[1] == sums[1].take(groups))
-        own = groups[halves]
-        return halves[(2 * self._sums[0, halves] == sums[0, own]) & tried[own]], int(tried.sum())
-
-    def _beginnings(self) -> tuple[Ints, int]:
+    def _beginnings(self, parts: _Parts) -> tuple[Ints, int]:
         """Codes such as NUTS, where XA1 is the sum of XA11 and XA12 though no level says so."""
         ids, ranks = ranked(self._geography.levels[-1].ids)
         lengths, order = id_lengths(ids), np.argsort(ranks)
-        sums = np.vstack([self._sums, self._sums[:1] > 0])[:, order]
+        sums = np.vstack([parts.sums, parts.sums[:1] > 0])[:, order]
         found, tried = [np.zeros(0, np.int64)], 0
         for length in np.unique(lengths)[:-1].tolist():
             starts = np.flatnonzero(changes(pc.utf8_slice_codeunits(ids, 0, length)))

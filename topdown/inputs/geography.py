@@ -82,7 +82,7 @@ def _id_table(source: GeographySource, columns: GeographyColumns) -> tuple[dict[
     table[levels[-1]] = ids.values.take(ids.codes[order])
     table = {name: table[name] for name in areas}
     for name, heading in source.names.items():
-        names, rows = _names(columns.read[heading], name, *areas[name])
+        names, rows = _names(columns.read[heading].by_labels(), name, *areas[name])
         table[name_column(name)] = as_column(names, rows[order])
     return table, order
 

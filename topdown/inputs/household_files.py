@@ -9,7 +9,7 @@ import numpy as np
 
 from topdown.common.arrays import Bools, Ints
 from topdown.common.errors import UserError
-from topdown.inputs.cells import CellReader, household_columns, read_amounts
+from topdown.inputs.cells import CellReader, household_columns, read_amounts, with_marks
 from topdown.inputs.chunks import Chunk, Slips, matching, read_table, table_name
 from topdown.inputs.columns import Column
 from topdown.inputs.grids import Locator
@@ -91,7 +91,8 @@ class KeyedFile:
         columns, numbers = self._wanted()
         columns = list(dict.fromkeys([*self.table.key, *columns]))
         areas = [name for name in self.pipeline.input.area_columns if name not in columns]
-        return read_table(self.table.file, columns, self.table.section, optional=areas, numbers=numbers)
+        file = with_marks(self.pipeline, self.table.file, columns)
+        return read_table(file, columns, self.table.section, optional=areas, numbers=numbers)
 
     def _amounts(self, chunk: Chunk, columns: Columns) -> dict[str, Ints]:
         declared = self.pipeline.sums

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
@@ -13,8 +14,8 @@ from topdown.common.arrays import Bools, Ints
 from topdown.common.errors import UserError
 from topdown.geography.tree import ranked, run_numbers
 from topdown.inputs.chunks import Chunk, read_table, table_name
-from topdown.inputs.columns import Column
-from topdown.inputs.formats.text import SPREADSHEET_ERROR, composed, flags, folded, matches
+from topdown.inputs.columns import Column, in_ascii
+from topdown.inputs.formats.text import GROUPED, SPREADSHEET_ERROR, composed, flags, folded, matches
 from topdown.pipeline.sources import EVERY_COLUMN, Ids, TableSource, id_columns
 
 _MASKS = np.array([256**size - 1 for size in range(9)], np.uint64)  # Each keeps so many bytes.
@@ -22,6 +23,12 @@ _ODD = np.uint64(0x9E3779B97F4A7C15)  # Multiplying by it spreads any change ove
 _BATCH = 1 << 16  # Texts hashed at once: few enough to stay in the processor's cache.
 _DECIMAL = r"^([0-9]+)[.,]0+$"
 _SCIENTIFIC = r"^[0-9]([.,][0-9]+)?[eE]\+[0-9]+$"
+_SHORTENED = r"^[1-9](\.[0-9]*[1-9])?e\+[0-9]{2}$|^[1-9][0-9]*e([3-9]|1[0-9])$"
+"""How R writes a number that ends in zeros: `1e+05`, or `12e4`."""
+_SURE_DIGITS = 15
+_LOST_DIGITS = (
+    "has lost digits, to scientific notation or by being stored as a number; save the column as text"
+)
 _NONE = r"^(NA|(?i:n/a|nan|null|<na>|\\n|none)|Z{2,}|X{3,}|9{3,}|-[0-9]+|[^\pL\pN]+)$"
 """What programs and offices write for a missing value or for "in none". Some are real ids somewhere."""
 
@@ -35,6 +42,7 @@ def area_column(chunk: Chunk, area: Ids) -> Column:
 
 def joined(parts: Sequence[Column], ids: Ids) -> Column:
     """The ids that `parts` make. An id is empty where its last part is."""
+    parts = [in_full(part) for part in parts]
     if isinstance(ids, str):
         return parts[0]
     widths = ids.values() if isinstance(ids, Mapping) else [0] * len(parts)
@@ -52,8 +60,7 @@ def joined(parts: Sequence[Column], ids: Ids) -> Column:
 
 
 def _part(column: Column, width: int) -> Column:
-    """One part of an id, padded to its `width` unless that is 0. A part is a code, never a label."""
-    column = column.by_codes()
+    """One part of an id, padded to its `width` unless that is 0."""
     refuse_rounded(column)
     if not pc.all(pc.ascii_is_decimal(column.values)).as_py():
         # A US tract written 101.00 has the code 010100, and 000101 is another tract.
@@ -67,6 +74,32 @@ def _part(column: Column, width: int) -> Column:
         wrong = ~np.isin(id_lengths(values), [0, width])
         column.refuse(wrong, f"does not have the {width} characters of that part of the id")
     return column.holding(values)
+
+
+def in_full(column: Column) -> Column:
+    """Numeric ids with their exponents written out, where no digit can have been lost to them."""
+    values = column.values
+    if pc.all(pc.ascii_is_decimal(values)).as_py() or not (short := matches(values, _SHORTENED)).any():
+        return column
+    others = values.filter(~short)
+    if matches(others, r"[0-9]\pL|\pL[0-9]").any():  # Among such codes, 12e4 is one more.
+        return column
+    texts = values.filter(short)
+    full = pa.array([f"{Decimal(text):f}" for text in texts.to_pylist()])
+    # A program that rounds does so to every long number, so one that is as long and whole clears it.
+    longest = id_lengths(others.filter(pc.ascii_is_decimal(others))).max(initial=0)
+    lost = short.copy()
+    lost[short] = id_lengths(full) > np.where(matches(texts, r"\."), min(longest, _SURE_DIGITS), _SURE_DIGITS)
+    column.refuse(lost, _LOST_DIGITS)
+    return column.holding(pc.replace_with_mask(values, pa.array(short), full))
+
+
+def bare_digits(column: Column) -> pa.Array:
+    """The `values` without what a number's format adds: full width, marks between thousands, or `.0`."""
+    texts, mark = in_ascii(column.values), rf"[\p{{Z}}'\x{{2019}}{column.request.file.thousands or ','}]"
+    grouped = matches(texts, rf"^[1-9][0-9]{{0,2}}({mark}[0-9]{{3}})+([.,]0{{1,2}})?$")
+    texts = pc.if_else(grouped, pc.replace_substring_regex(texts, rf"{mark}([0-9]{{3}})", r"\1"), texts)
+    return pc.if_else(matches(texts, GROUPED), texts, _without_decimals(texts))
 
 
 def id_lengths(ids: pa.Array) -> Ints:
@@ -84,11 +117,11 @@ def padded(ids: pa.Array, width: int) -> pa.Array:
 
 
 def refuse_rounded(column: Column, among: Bools | bool = True) -> None:
-    cause = "has lost digits to a spreadsheet's scientific notation; save the column as text"
-    column.refuse(among & matches(column.values, _SCIENTIFIC), cause)
+    column.refuse(among & matches(column.values, _SCIENTIFIC), _LOST_DIGITS)
 
 
 def distinct_ids(column: Column) -> Column:
+    column = in_full(column)
     if matches(column.values, r"^([0-9]+[.,]0)?$").all():  # Else 1.0 may be an id, like 1.1.
         column = column.holding(_without_decimals(column.values))
     return column.distinct()
@@ -97,7 +130,7 @@ def distinct_ids(column: Column) -> Column:
 def without_marks(column: Column) -> Column:
     """The column, empty where it has a declared mark for "in none". One that is not declared is refused."""
     marks, key = column.request.file.none, f"{column.request.key}.none"
-    column = distinct_ids(column.holding(pc.if_else(column.marked(marks), "", column.values)))
+    column = distinct_ids(column.blanking(column.marked(marks) | column.declared()))
     cause = f"looks like a mark for a missing value. If it is, list it in {key}"
     column.refuse(matches(column.values, SPREADSHEET_ERROR), cause)
     if column.name in marks or marks.get(EVERY_COLUMN) == ():
@@ -151,13 +184,14 @@ class AreaIndex:
         """Each row's position among the areas. Another area is refused or, if `wider`, is -1."""
         positions = self._find(column.values)
         if (lost := positions < 0).any():
-            positions[lost] = self._find(_without_decimals(column.values.filter(lost)))
-        if column.unlabelled is not None and (lost := positions < 0).any():
-            positions[lost] = self._find(column.unlabelled.filter(lost))
+            positions[lost] = self._find(bare_digits(column.holding(column.values.filter(lost))))
         if (lost := positions < 0).any():
             refuse_rounded(column, lost)
             if not wider:
                 hint = f"If the row is a total, leave it out with {column.request.key}.where"
+                if column.labels is not None:
+                    key = f"{column.request.key}.codes"
+                    hint += f". If the labels are the ids, set {key} to {{{column.name}: false}}"
                 column.refuse(lost, f"is not one of the geography's smallest areas. {hint}")
         return positions[column.codes]
 

@@ -17,7 +17,8 @@ from numpy.typing import NDArray
 from topdown.common.arrays import Ints
 from topdown.common.runs import Key
 from topdown.inputs.columns import Column
-from topdown.inputs.ids import hashes
+from topdown.inputs.formats.text import matches
+from topdown.inputs.ids import bare_digits, hashes, in_full, refuse_rounded
 
 _PART_BITS = 7  # 128 parts, so that one part of a nation has under three million persons.
 _PARTS = 1 << _PART_BITS
@@ -114,9 +115,12 @@ def _keys(columns: Sequence[Column]) -> tuple[pa.Array, Ints]:
 def _plain(column: Column) -> pa.Array:
     """A spreadsheet may have made 007 into 7 or 7.0 in one of the two files, so all three are one key."""
     column.require()
+    column.refuse(column.declared(), "is declared missing")
     texts = column.values
-    if pc.any(pc.ends_with(texts, ".0")).as_py():
-        texts = pc.replace_substring_regex(texts, r"^([0-9]+)\.0$", r"\1")
+    if matches(texts.filter(pc.invert(pc.ascii_is_decimal(texts))), r"^[\pN\pP\p{Z}eE+]+$").any():
+        column = in_full(column)
+        refuse_rounded(column)
+        texts = bare_digits(column)
     if pc.any(pc.starts_with(texts, "0")).as_py():
         texts = pc.if_else(pc.ascii_is_decimal(texts), pc.ascii_ltrim(texts, "0"), texts)
     return texts

@@ -12,10 +12,10 @@ from topdown.common import limits
 from topdown.common.arrays import Counts, Ints
 from topdown.common.errors import UserError
 from topdown.geography.tree import Geography
-from topdown.inputs.cells import CellReader, InputLayout, counted_amounts, read_amounts
+from topdown.inputs.cells import CellReader, InputLayout, counted_amounts, read_amounts, with_marks
 from topdown.inputs.chunks import Chunk, read_table, table_name
 from topdown.inputs.columns import whole_numbers
-from topdown.inputs.doubts import MOST_AREAS, Doubts, Subtotals
+from topdown.inputs.doubts import Doubts, Subtotals, refusing_clipped
 from topdown.inputs.grids import Locator
 from topdown.inputs.households import read_joined
 from topdown.pipeline.households import sum_columns
@@ -40,7 +40,7 @@ def read_input(pipeline: Pipeline, geography: Geography, scratch: Path | None = 
     else:
         chunks = _read_one_table(pipeline, source, geography)
     records = 0
-    for rows in chunks:
+    for rows in refusing_clipped(pipeline, chunks):
         records += len(rows.counts.counts)
         for name, each in pipeline.sums.items():
             if records > each.most_records:
@@ -95,9 +95,9 @@ def _read_one_table(pipeline: Pipeline, source: Input, geography: Geography) -> 
     columns = list(dict.fromkeys([*source.area_columns, *layout.headings.values(), *numbers]))
     locator = Locator(pipeline, geography)
     reader = CellReader(pipeline, layout.headings)
+    source = with_marks(pipeline, source, columns)
     doubts = Doubts(source, columns)
-    searched = layout.counts and not pipeline.geography.all_areas and len(geography.table) <= MOST_AREAS
-    subtotals = Subtotals(geography) if searched else None
+    subtotals = Subtotals(pipeline, geography) if layout.counts else None
     room = limits.POPULATION
     for chunk in read_table(source, columns, "input", numbers=numbers):
         areas = locator.positions(chunk)

@@ -1,7 +1,7 @@
 """The checked list of smallest areas, with the columns that the geography and its lookups give them."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -61,7 +61,7 @@ class GeographyColumns:
             ids, self.read = read_whole(source, listed, "geography", numeric)
         self.ids = self.areas = smallest_areas(ids, source)
         for number, lookup in enumerate(source.lookups):
-            self.read |= _look_up(lookup, f"geography.lookups.{number}", self.ids)
+            self.read |= _look_up(lookup, f"geography.lookups.{number}", self.ids, source.names.values())
         if own:
             self._check_lowest(self._ids(own))
         if source.grids:
@@ -126,7 +126,7 @@ def _listed_levels(source: GeographySource) -> list[LevelSource]:
     return list(source.levels.values())[: list(source.levels).index(source.area_level) + 1]
 
 
-def _look_up(lookup: Lookup, key: str, ids: Column) -> dict[str, Column]:
+def _look_up(lookup: Lookup, key: str, ids: Column, names: Collection[str]) -> dict[str, Column]:
     """A lookup's columns in the geography's rows. They are empty for an area that it does not list."""
     listed, columns = read_whole(lookup, list(lookup.columns.values()), key)
     file = table_name(lookup.path, key)
@@ -144,7 +144,8 @@ def _look_up(lookup: Lookup, key: str, ids: Column) -> dict[str, Column]:
 
     found = {}
     for name, heading in lookup.columns.items():
-        column = columns[heading].distinct()
+        column = columns[heading].by_labels() if name in names else columns[heading]
+        column = column.blanking(column.declared()).distinct()
         if (column.codes[known] != column.codes[row_of_area[areas[known]]]).any():
             row, earlier = map(int, known[list(first_conflict(areas[known], column.codes[known]))])
             raise listed.error(row, f"is repeated from {listed.place(earlier)} with another {heading}")

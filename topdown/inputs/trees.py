@@ -127,7 +127,7 @@ def _read_table(name: str, file: TreeFile) -> _Rows:
     for level, source in file.levels.items():
         if source.column:
             column = columns[source.column]
-            column = checked_ids(distinct_ids(column.blanking(column.marked(file.none))))
+            column = checked_ids(distinct_ids(column.blanking(column.marked(file.none) | column.declared())))
             levels[level] = column.texts().to_pylist()
         elif source.prefix:
             _check_zeros(codes, leaves, source.prefix)
@@ -135,7 +135,7 @@ def _read_table(name: str, file: TreeFile) -> _Rows:
         else:
             levels[level] = [level] * len(leaves)
     labels = {
-        axis: [" ".join(text.split()) for text in columns[heading].texts().to_pylist()]
+        axis: [" ".join(text.split()) for text in columns[heading].by_labels().texts().to_pylist()]
         for axis, heading in file.names.items()
     }
     return _Rows(codes, levels, labels)

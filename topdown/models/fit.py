@@ -21,7 +21,7 @@ from topdown.engine.resuming import is_there
 from topdown.engine.workspace import make_private
 from topdown.inputs.cells import Decoder
 from topdown.inputs.chunks import read_table
-from topdown.inputs.columns import Column, parsed
+from topdown.inputs.columns import Column, stated_numbers
 from topdown.models.fitted import MODEL, Fitted, read_model
 from topdown.models.learner import RegressionLearner
 from topdown.models.settings import Number, Regression, Variable
@@ -170,7 +170,7 @@ def _values(name: str, variable: Variable, column: Column) -> Floats | Ints:
 
 
 def _scaled(column: Column, number: Number) -> Floats:
-    values = parsed(column)
+    values = stated_numbers(column)
     missing = column.unstated()
     if number.missing is None:
         column.refuse(missing, "is missing. Give its number a missing value, or choose rows with input.where")

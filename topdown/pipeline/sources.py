@@ -3,6 +3,7 @@
 import operator
 import re
 from collections.abc import Iterable
+from datetime import date
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -11,6 +12,7 @@ from pydantic import (
     ConfigDict,
     Field,
     NonNegativeInt,
+    PositiveInt,
     TypeAdapter,
     model_validator,
 )
@@ -55,12 +57,33 @@ def _by_column(given: Any) -> Any:
     return given if isinstance(given, dict) else {EVERY_COLUMN: given}
 
 
+def _by_number(given: Any) -> Any:
+    return dict(enumerate(given, 1)) if isinstance(given, list | tuple) else given
+
+
+def _date_format(given: str) -> str:
+    if sorted(re.findall("%(.?)", given)) not in (["Y", "d", "m"], ["Y", "b", "d"]):
+        raise ValueError(f"expected a day, a month and a full year, as in %d.%m.%Y, not {given!r}")
+    return given
+
+
 EVERY_COLUMN = "*"
 Span = Annotated[tuple[int, int], BeforeValidator(_span)]
 Marks = Annotated[tuple[str, ...], BeforeValidator(_marks)]
 ColumnMarks = Annotated[dict[str, Marks], BeforeValidator(_by_column)]
 """Marks for every column that may have them, or for each column by its heading."""
-Doubt = Literal["counts", "copies", "same_file", "absent_values", "skipped_rows", "empty_cells"]
+Headings = Annotated[dict[PositiveInt, str], BeforeValidator(_by_number)]
+Doubt = Literal[
+    "counts",
+    "copies",
+    "same_file",
+    "absent_values",
+    "skipped_rows",
+    "empty_cells",
+    "ragged_lines",
+    "subtotals",
+    "clipping",
+]
 """What is refused as a likely slip until a table lists it under `intended`. Each refusal names its own."""
 
 
@@ -101,25 +124,46 @@ class TableFile(Section):
 
     path: Source | None = None
     encoding: Annotated[str, AfterValidator(_encoding)] | None = None
-    sheet: str | None = None
+    sheet: str | tuple[str, ...] | None = None
     where: dict[str, Choice] = Field(default_factory=dict, exclude=True)
     skip: Skip = Field(default=Skip(), exclude=True)
-    header_rows: int = Field(default=1, ge=1, le=5, exclude=True)
+    header_rows: int = Field(default=1, ge=0, le=5, exclude=True)
+    headings: Headings = Field(default_factory=dict, exclude=True)
+    """For columns that have no heading, by their number. A list is for a file with no header at all."""
     positions: dict[str, Span] = Field(default_factory=dict, exclude=True)
     """The columns of a fixed-width file, which has no header."""
-    codes: bool = Field(default=False, exclude=True)
-    """Whether the value labels of a Stata or SPSS file are passed over."""
+    codes: Annotated[dict[str, bool], BeforeValidator(_by_column)] = Field(default_factory=dict, exclude=True)
+    """Whether a labelled column of Stata or SPSS is read by its codes, or else by its labels."""
+    decimals: dict[str, Annotated[int, Field(ge=0, le=15)]] = Field(default_factory=dict, exclude=True)
+    """How many of a column's last digits stand after a decimal point that is not written."""
+    age_on: dict[str, date] = Field(default_factory=dict, exclude=True)
+    """Columns of dates of birth, each of which is read as the completed years on its day."""
+    date_format: Annotated[str, AfterValidator(_date_format)] | None = Field(default=None, exclude=True)
     thousands: Literal[",", "."] | None = Field(default=None, exclude=True)
     zero: Marks = Field(default=(), exclude=True)
     none: ColumnMarks = Field(default_factory=dict, exclude=True)
     not_stated: ColumnMarks = Field(default_factory=dict, exclude=True)
     intended: Annotated[tuple[Doubt, ...], BeforeValidator(_marks)] = Field(default=(), exclude=True)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _without_header(cls, given: Any) -> Any:
+        listed = isinstance(given, dict) and isinstance(given.get("headings"), list | tuple)
+        return {"header_rows": 0} | given if listed else given
+
     @model_validator(mode="after")
     def _one_header(self) -> Self:
-        if self.positions and (self.header_rows > 1 or self.skip.after_header):
+        if self.positions and (self.header_rows > 1 or self.skip.after_header or self.headings):
             raise KeyProblem("a fixed-width file has no header; leave out lines with skip.above", "positions")
+        if not (self.header_rows or self.headings or self.positions):
+            raise KeyProblem("a file with no header needs headings, as in [ward, sex, n]", "header_rows")
+        if (twice := repeated(self.sheets)) is not None:
+            raise KeyProblem(f"the sheet {twice!r} is repeated", "sheet")
         return self
+
+    @property
+    def sheets(self) -> tuple[str, ...]:
+        return (self.sheet,) if isinstance(self.sheet, str) else self.sheet or ()
 
 
 _TEXT = ConfigDict(coerce_numbers_to_str=True)

@@ -81,7 +81,7 @@ OVERLAY_FIELDS = {
 }
 """An overlay's id is the state's two digits, then this field of the geographic header."""
 
-IN_NONE = "99999|Z*"
+IN_NONE = "99999|999|Z*"
 """A pattern for what the Bureau puts in such a field for a block in no such area: 9s, Zs or nothing."""
 
 OCCUPANCY = ("vacant", "occupied")

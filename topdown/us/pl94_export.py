@@ -284,7 +284,9 @@ class _SummaryWriter:
                 fields = self._fields(level, slice(start, start + size))
                 for name, text in {"FILEID": "PLST", "STUSAB": postal, "CHARITER": "000"}.items():
                     fields[name] = pa.repeat(text, size)
-                fields["LOGRECNO"] = pa.array(written + 1 + np.arange(size))
+                fields["LOGRECNO"] = pc.ascii_lpad(
+                    pa.array(written + 1 + np.arange(size)).cast(pa.string()), 7, "0"
+                )
                 for number in 0, *SEGMENTS:
                     fields["CIFSN"] = pa.repeat(f"{number:02}", size)
                     part, names = (f"{number:05}", segment_fields(number)) if number else ("geo", GEO_FIELDS)

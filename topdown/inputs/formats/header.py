@@ -54,6 +54,7 @@ class Request:
                 raise UserError(f"{place}: {self._absent(name, headings)}")
             if len(positions) > 1:
                 hint = f"If the header has several rows, set {self.key}.header_rows"
+                hint = hint if name else self._unheaded
                 raise UserError(f"{place}: {len(positions)} columns are headed {name!r}. {hint}")
             if positions and name in self.columns and readers.setdefault(positions[0], name) != name:
                 raise UserError(f"{place}: {readers[positions[0]]!r} and {name!r} are the same column")
@@ -76,7 +77,19 @@ class Request:
         if len(headings) == 1 and len(self.wanted) > 1 and not self.file.positions:
             hint = f"If it has columns of fixed width, give their characters in {self.key}.positions"
             return f"{problem}. The file has no delimiter, or no header. {hint}"
+        if not all(headings) or self.count_missing([headings]) == [len(self.wanted)]:
+            return f"{problem}. {self._unheaded}"
         return problem
+
+    @property
+    def _unheaded(self) -> str:
+        key = f"{self.key}.headings"
+        return f"If there is no header, list all {key}; if some columns have none, set it as in {{2: ward}}"
+
+    def named(self, headings: Sequence[str]) -> list[str]:
+        """A header with the file's `headings` in its gaps."""
+        given = self.file.headings
+        return [own if own.strip() else given.get(number, own) for number, own in enumerate(headings, 1)]
 
 
 def _positions(headings: Iterable[str]) -> dict[str, list[int]]:
@@ -92,6 +105,8 @@ class Row(NamedTuple):
     line: int
     last_line: int
     cells: list[str]
+    length: int = 0
+    """The characters in a line of a fixed-width file."""
 
 
 @dataclass(frozen=True)
@@ -109,8 +124,13 @@ class Header:
         """The first header that has all the wanted columns, or else the likeliest."""
         height = request.file.header_rows
         top = list(islice((row for row in rows if row.line > request.file.skip.above), TITLE_ROWS))
-        starts = range(len(top) - height + 1)
-        texts = [_joined([row.cells for row in top[start : start + height]]) for start in starts]
+        if top and not height:
+            names = request.named([""] * len(top[0].cells))
+            # Of the parts of a file that was split, the first may have kept the header.
+            above = top[0].last_line if fold(top[0].cells) == fold(names) else request.file.skip.above
+            return Header(names, request.count_missing([names])[0], top[0].line, above)
+        starts = range(len(top) - height + 1 if top else 0)
+        texts = [request.named(_joined([row.cells for row in top[at : at + height]])) for at in starts]
         headers = [
             Header(texts[start], missing, top[start].line, top[start + height - 1].last_line, top[:start])
             for start, missing in enumerate(request.count_missing(texts))
@@ -127,7 +147,7 @@ class Header:
         """
         found = request.locate(self.headings, f"{name} {self.line}{note}")
         for row in self.title:
-            if _could_be_data(row, found):
+            if could_be_data(row, found):
                 raise UserError(
                     f"{name} {row.line}: this row stands above the header but looks like data. "
                     f"If it is not, set {request.key}.skip.above or {request.key}.header_rows"
@@ -154,7 +174,7 @@ def refuse_skipped_data(
         return
     for row in skipped:
         cells = pa.array([cell.strip() for cell in row.cells])
-        if _could_be_data(row, found) and not (matches(cells, TOTAL).any() or matches(cells, NOTE)[0]):
+        if could_be_data(row, found) and not (matches(cells, TOTAL).any() or matches(cells, NOTE)[0]):
             raise UserError(
                 f"{name} {row.line}: {request.key}.skip.below leaves out this row, which looks like data: "
                 f"{row.cells!r:.80}. If that is meant, add skipped_rows to {request.key}.intended"
@@ -188,6 +208,6 @@ def _joined(rows: Sequence[Sequence[str]]) -> list[str]:
     return headings
 
 
-def _could_be_data(row: Row, found: Mapping[str, int]) -> bool:
+def could_be_data(row: Row, found: Mapping[str, int]) -> bool:
     cells = [row.cells[at].strip() if at < len(row.cells) else "" for at in sorted(set(found.values()))]
     return all(cells) and (len(cells) > 1 or bool(re.fullmatch(r"\w*\d", cells[0])))

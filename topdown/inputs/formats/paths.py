@@ -1,6 +1,7 @@
 """The files that a path stands for, and their bytes."""
 
 import io
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -14,10 +15,15 @@ import pyarrow as pa
 from topdown.common import limits
 from topdown.common.errors import UserError
 
-_BESIDE_DATA = (".", "~$", "_SUCCESS", "_metadata", "_common_metadata", "_temporary", "__MACOSX")
-"""How the names of the files begin that programs leave beside data."""
+_BESIDE_DATA = re.compile(
+    r"^(\.|~\$|_SUCCESS|_metadata|_common_metadata|_temporary|__MACOSX)"
+    r"|(?i:^((eh)?thumbs\.db|desktop\.ini|icon\r|\$recycle\.bin|readme(\.txt|\.md)?)$)"
+    r"|(?i:(~|\.lnk|\.url|\.webloc|:zone\.identifier)$)"
+)
+"""The names of the files that programs and desktops leave beside data."""
 _DOCUMENTS = {".pdf", ".doc", ".docx", ".md", ".htm", ".html", ".xml", ".json"}
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
+_R_FILES = {".rda", ".rdata", ".rds"}
 _TAR_MARK = slice(257, 262)
 _RENAME, _CONVERT = "End its name in", "Save the table as CSV or Parquet"
 _SIGNATURES = {
@@ -38,8 +44,6 @@ _SIGNATURES = {
     b"SQLite format 3": f"an SQLite database. {_CONVERT}",
     b"\x00\x01\x00\x00Standard": f"an Access database. {_CONVERT}",
     b"ARROW1\x00": f"an Arrow or Feather file. {_CONVERT}",
-    b"X\n\x00\x00": f"an R data file. {_CONVERT}",
-    b"RDX3\n": f"an R data file. {_CONVERT}",
     b"\x00\x00\x27\x0a": f"a shapefile. {_CONVERT}",
     b"\x03": f"a dBase file. {_CONVERT}",
     b"<?xml": f"an XML document. {_CONVERT}",
@@ -93,6 +97,8 @@ class File:
 
     def require_text(self) -> None:
         """Refuse a file that is plainly in another format, for which no encoding would help."""
+        if self.suffix in _R_FILES:  # They are compressed, so their first bytes would mislead.
+            raise UserError(f"{self}: this is not a text table, but an R data file. {_CONVERT}")
         with self.stream() as stream:
             start = stream.read(_TAR_MARK.stop)
         if start[_TAR_MARK] == b"ustar":
@@ -163,7 +169,7 @@ def _under(path: Path, names: dict[tuple[int, int], Path]) -> list[Path]:
 
 
 def _is_data(name: str) -> bool:
-    return not name.startswith(_BESIDE_DATA)
+    return not _BESIDE_DATA.search(name)
 
 
 def _is_table(member: zipfile.ZipInfo) -> bool:

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import suppress
@@ -17,7 +16,7 @@ from topdown.common import limits
 from topdown.common.errors import UserError
 from topdown.inputs.formats.header import Header, Request, Row, columns_of, note_hint, refuse_skipped_data
 from topdown.inputs.formats.paths import File
-from topdown.inputs.formats.text import filled
+from topdown.inputs.formats.text import filled, shape
 
 OPEN_QUOTE = "a quote opens here and takes in the rows below; close it or remove it"
 _BATCH_VALUES = 1 << 18  # Held as Python objects at once.
@@ -108,12 +107,24 @@ class FixedWidthFile(TextFile):
         self._header = Header(list(positions), missing=0, line=0, last_line=request.file.skip.above)
         self._width = len(positions)
         self.found = request.locate(self.headings, f"{request.key}.positions")
+        self._first = next(self._body(), None)
+
+    def _checked(self, row: Row) -> Row:
+        first, key = self._first or row, self._request.key
+        if row.length != first.length and "ragged_lines" not in self._request.file.intended:
+            raise UserError(
+                f"{self._place(row)}: has {row.length} characters, and line {first.line} has {first.length}, "
+                f"so it is cut short or its columns are shifted. If {key}.positions count bytes, which an "
+                f"accent has several of, set {key}.encoding to latin-1. If lines only lack their last "
+                f"spaces, add ragged_lines to {key}.intended"
+            )
+        return row
 
     def _rows(self) -> Iterator[Row]:
         spans = [slice(first - 1, last) for first, last in self._request.file.positions.values()]
         for number, line in enumerate(self._lines(), 1):
             if not line.isspace():
-                yield Row(number, number, [line[span] for span in spans])
+                yield Row(number, number, [line[span] for span in spans], len(line.rstrip("\r\n")))
 
 
 class _OverlongError(UserError):
@@ -131,10 +142,11 @@ class DelimitedFile(TextFile):
             raise UserError(f"{file}: no header is found; is the file empty, or a quote left open?")
         self._delimiter = min(headers, key=lambda each: (headers[each].missing, -len(headers[each].headings)))
         self._header = headers[self._delimiter]
-        nameless = self._header.missing == len(request.wanted)
-        if nameless and (request.file.encoding or "\0" in "".join(self.headings)):
+        text = "".join(self.headings)
+        garbled = "\0" in text or (request.file.encoding and not any(map(str.isascii, text)))
+        if garbled and self._header.missing == len(request.wanted):
             raise self._wrong_encoding(f"{file}: no header is found in it as {self._encoding} text")
-        self.found = self._header.locate(request, self._name, self._encoding_hint(self.headings))
+        self.found = self._header.locate(request, self._name, self._encoding_hint(request.wanted))
         self._first = next(self._body(), None)
         self._width = _common_width(self.headings, self._first.cells if self._first else self.headings)
         self._quotes_checked = False
@@ -206,7 +218,7 @@ class DelimitedFile(TextFile):
         lines = [line for line in self._delimiter.join(cells).splitlines() if line.strip()]
         if len(lines) < 2 or any(line.count(self._delimiter) != self._width - 1 for line in lines):
             return False
-        starts = {re.sub(r"\D+", "a", re.sub(r"\d+", "0", line.split(self._delimiter)[0])) for line in lines}
+        starts = {shape(line.split(self._delimiter)[0]) for line in lines}
         return len(starts) == 1
 
     def _header_under(self, delimiter: str) -> Header | None:

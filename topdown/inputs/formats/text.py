@@ -1,6 +1,7 @@
 """Values as the text that a clean CSV file would hold, and text without what saving a file may change."""
 
 import math
+import re
 import unicodedata
 from collections.abc import Sequence
 from datetime import datetime, time
@@ -21,7 +22,7 @@ TOTAL = r"(?i)^(grand |sub-? ?)?totals?$"
 NOTE = r"^[^\pL\pN]+$|^\pL+ ?:\s|^[*©]"
 """A rule of dashes, or text that begins like `Source: ` or like a footnote."""
 
-_EXACT = 1e15  # Spreadsheets keep fifteen digits.
+_EXACT = 2.0**53  # Past this, a double skips whole numbers.
 
 
 def flags(mask: pa.Array | Bools) -> Bools:
@@ -53,6 +54,11 @@ def among(texts: pa.Array, others: Sequence[str]) -> Bools:
     return flags(pc.is_in(folded(texts), folded(pa.array(others, pa.string()))))
 
 
+def shape(text: str) -> str:
+    """What the values of one column tend to share: `A12` and `BC3` are both `a0`."""
+    return re.sub(r"\D+", "a", re.sub(r"\d+", "0", text.strip()))
+
+
 def as_texts(values: pa.Array) -> pa.Array:
     """Trimmed text in Unicode's composed form, which is empty for a missing value."""
     kind = values.type
@@ -78,7 +84,7 @@ def composed(texts: pa.Array) -> pa.Array:
 def cell_text(value: object) -> str:
     """One value of a sheet or a DataFrame. A date has no time of day unless it needs one."""
     if isinstance(value, float):
-        return _float_text(value, _EXACT)
+        return float_text(value)
     if isinstance(value, Decimal) and value.is_finite():
         return str(int(value)) if value == int(value) else _plainly_decimal(f"{value.normalize():f}")
     if value is None or value is pd.NaT or value is pd.NA:
@@ -88,19 +94,19 @@ def cell_text(value: object) -> str:
 
 def _float_texts(values: pa.Array) -> pa.Array:
     stored = values.to_numpy(zero_copy_only=False)
-    exact = min(_EXACT, 2.0 ** (np.finfo(stored.dtype).nmant + 1))  # Past this, it skips whole numbers.
+    exact = 2.0 ** (np.finfo(stored.dtype).nmant + 1)
     whole = (np.abs(stored) < exact) & (stored == np.trunc(stored))
     integers = pa.array(np.where(whole, stored, 0).astype(np.int64)).cast(pa.string())
-    others = pa.array([_float_text(number, exact) for number in stored[~whole]], pa.string())
+    others = pa.array([float_text(number, exact) for number in stored[~whole]], pa.string())
     return pc.replace_with_mask(integers, pa.array(~whole), others)
 
 
-def _float_text(number: float, exact: float) -> str:
-    """The text shows no digit that the float may have lost."""
+def float_text(number: float, exact: float = _EXACT) -> str:
+    """From `exact` up a number may have lost digits. It gets an exponent, which no id or count may have."""
     if math.isnan(number):
         return ""
     if abs(float(number)) >= exact:
-        return f"{number:.5E}"
+        return f"{number:.15E}"
     return str(int(number)) if number == int(number) else _plainly_decimal(str(number))
 
 

@@ -1,18 +1,24 @@
 """Tables whose columns have types: Parquet, statistical packages' files and DataFrames."""
 
-from collections.abc import Iterator
+import codecs
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from topdown.common.arrays import Bools
 from topdown.common.errors import UserError
 from topdown.geography.tree import flat
 from topdown.inputs.formats.header import Request
 from topdown.inputs.formats.paths import File
-from topdown.inputs.formats.text import cell_text, fold
+from topdown.inputs.formats.text import among, as_texts, cell_text, fold, matches
 
 PARQUET = {".parquet", ".parq", ".pq"}
 PACKAGES = {
@@ -24,6 +30,9 @@ PACKAGES = {
 }
 """The program that writes each suffix, and pyreadstat's function for it."""
 
+_ICONV = {"mac-roman": "macintosh", "utf-8-sig": "utf-8"}
+"""The encodings that pyreadstat knows by another name than Python's own."""
+_CARD = 80  # A transport file is made of records of so many bytes.
 _BATCH_ROWS = 1 << 19
 _BATCH_VALUES = 1 << 23
 
@@ -85,19 +94,35 @@ class Frame:
         return _frame_batches(self._frame, {at: at for at in self.found.values()}, self._request)
 
 
+@dataclass(frozen=True)
+class Codebook:
+    """What a statistical package's file says of one column."""
+
+    labels: Mapping[str, str]
+    missing: Sequence[tuple[Any, Any]]
+    """The first and the last of each range of codes that are declared missing."""
+
+    def is_missing(self, codes: pa.Array) -> Bools:
+        """Lettered codes such as `.a` are missing too."""
+        missing = matches(codes, r"^\.[a-zA-Z_]$")
+        for first, last in self.missing:
+            if isinstance(first, int | float):
+                numbers = pd.to_numeric(codes.to_pandas(), errors="coerce").to_numpy(float)
+                missing = missing | ((first <= numbers) & (numbers <= last))
+            else:
+                missing = missing | among(codes, [cell_text(first)])
+        return missing
+
+
 class PackageFile:
-    """A file of Stata, SPSS or SAS. The wanted columns are held in memory, as codes with their labels."""
+    """A file of Stata, SPSS or SAS. The wanted columns are held in memory, as codes."""
 
     def __init__(self, file: File, request: Request) -> None:
         self._file, self._request = file, request
         about = self._read(metadataonly=True)[1]
         self.headings = list(about.column_names)
         self.found = request.locate(self.headings, str(file))
-        self.labels = {
-            name: {cell_text(code): str(label) for code, label in labels.items()}
-            for name, at in self.found.items()
-            if (labels := about.variable_value_labels.get(self.headings[at]))
-        }
+        self.codebooks = {name: _codebook(about, self.headings[at]) for name, at in self.found.items()}
 
     def place(self, row: int) -> str:
         return f"{self._file}, row {row + 1}"
@@ -105,21 +130,80 @@ class PackageFile:
     def batches(self) -> Iterator[dict[int, pa.Array]]:
         positions = sorted(set(self.found.values()))
         frame, about = self._read(usecols=[self.headings[at] for at in positions])
-        # Stata's 32-bit 0.7 arrives as 0.69999999, which would fall below a break at 0.7.
-        frame = frame.astype(
-            {name: "float32" for name in frame if about.readstat_variable_types[name] == "float"}
-        )
+        if self._file.suffix == ".xpt":
+            self._complete_transport(frame)
+        for name in frame:
+            frame[name] = _as_stored(frame[name], about.readstat_variable_types[name])
         return _frame_batches(frame, {at: own for own, at in enumerate(positions)}, self._request)
+
+    def _complete_transport(self, frame: pd.DataFrame) -> None:
+        """pyreadstat reads half such a file, takes a second table for rows, and erases lettered codes."""
+        source, about = self._file.seekable(), self._read(metadataonly=True)[1]
+        content = source.read_bytes() if isinstance(source, Path) else source.read()
+        if content.count(b"HEADER RECORD*******MEMB") > 1:
+            raise UserError(f"{self._file}: holds several tables. Save the one that is meant by itself")
+        start = content.find(b"HEADER RECORD*******OBS") + _CARD
+        stated = re.search(
+            rb"! +([0-9]+) ", content[start - _CARD : start]
+        )  # Only version 8 counts its rows.
+        edges = np.cumsum([0, *(about.variable_storage_width[name] for name in self.headings)])
+        rest = content[start + len(frame) * edges[-1] :]
+        if len(content) % _CARD or rest.strip() or (stated and int(stated[1]) > len(frame) and not rest):
+            raise UserError(f"{self._file}: is cut short, after {len(frame):,} rows. Copy it again")
+        rows = np.ndarray((len(frame), edges[-1]), np.uint8, content, start)
+        for name in frame.select_dtypes(exclude=["object", "string"]):
+            letters = rows[:, edges[self.headings.index(name)]]
+            if (lettered := frame[name].isna() & (letters != ord("."))).any():
+                frame[name] = frame[name].astype(object).mask(lettered, letters.view("S1").astype(str))
 
     def _read(self, **options: Any) -> Any:
         import pyreadstat  # Most runs never need it.
 
-        program, function = PACKAGES[self._file.suffix]
+        file, key = self._file, f"{self._request.key}.encoding"
+        program, function = PACKAGES[file.suffix]
+        if file.suffix != ".xpt":
+            options["user_missing"] = True
+        # Before version 14, Stata does not record an encoding.
+        if encoding := self._request.file.encoding or ("utf-8" if file.suffix == ".dta" else None):
+            name = codecs.lookup(encoding).name
+            options["encoding"] = _ICONV.get(name, name.replace("_", "-"))
         try:
-            read = getattr(pyreadstat, function)
-            return read(self._file.seekable(), encoding=self._request.file.encoding, **options)
-        except (pyreadstat.PyreadstatError, pyreadstat.ReadstatError, UnicodeError) as error:
-            raise UserError(f"{self._file}: cannot be read as a {program} file: {error}") from None
+            return getattr(pyreadstat, function)(file.seekable(), **options)
+        except (pyreadstat.PyreadstatError, pyreadstat.ReadstatError, ValueError, OverflowError) as error:
+            of_text = isinstance(error, UnicodeError) or re.search("encoding|character set", str(error))
+            hint = f"Set {key} to the file's, such as cp1252" if of_text else "Is it damaged, or cut short?"
+            raise UserError(f"{file}: cannot be read as a {program} file: {error}. {hint}") from None
+
+
+def _codebook(about: Any, heading: str) -> Codebook:
+    text = cell_text if about.readstat_variable_types[heading] == "string" else _code_text
+    labels = about.variable_value_labels.get(heading, {})
+    return Codebook(
+        {text(code).strip(): str(label) for code, label in labels.items()},
+        [(each["lo"], each["hi"]) for each in about.missing_ranges.get(heading, ())],
+    )
+
+
+def _code_text(code: object) -> str:
+    """A code of a numeric column, as its program shows it. pyreadstat gives `.a` as a bare letter."""
+    return f".{code}" if isinstance(code, str) else cell_text(code)
+
+
+def _as_stored(column: "pd.Series[Any]", kind: str) -> "pd.Series[Any]":
+    """The column as its program shows it, and so as text if it has lettered codes among its numbers.
+
+    Stata's 32-bit 0.7 arrives as 0.69999999, which would fall below a break at 0.7.
+    """
+    if kind == "string" or column.dtype.kind != "O":
+        return column.astype("float32") if kind == "float" and column.dtype.kind == "f" else column
+    lettered = np.array([isinstance(each, str) for each in column], bool)
+    others = _array(column[~lettered])
+    if kind == "float" and pa.types.is_floating(others.type):
+        others = others.cast(pa.float32())
+    texts = np.empty(len(column), object)
+    texts[lettered] = list(map(_code_text, column[lettered]))
+    texts[~lettered] = as_texts(others).to_pylist()
+    return pd.Series(texts)
 
 
 def _frame_batches(
