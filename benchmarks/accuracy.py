@@ -14,7 +14,7 @@ import pandas as pd
 
 from topdown.engine.simulation import Simulator
 from topdown.geography.tree import Geography
-from topdown.inputs.geography import read_geography
+from topdown.inputs.layout import read_and_choose
 from topdown.inputs.records import read_truth
 from topdown.lab.evaluation import metrics
 from topdown.lab.evaluation.comparison import Comparison
@@ -64,8 +64,7 @@ def figures(pipeline: Pipeline, geography: Geography, tables: Comparison) -> Ite
 
 def study(path: Path, overrides: Mapping[str, Any], runs: int) -> pd.DataFrame:
     """A row of figures for each of the seeds 1 to `runs`."""
-    pipeline = load_pipeline(path, overrides)
-    geography = read_geography(pipeline)
+    pipeline, geography = read_and_choose(load_pipeline(path, overrides))
     truth = read_truth(pipeline, geography)
     simulator, rows = Simulator.of(Design.of(pipeline), geography, truth), []
     for seed in range(1, runs + 1):

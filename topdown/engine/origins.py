@@ -78,11 +78,15 @@ class FromInput:
     outside: list[Release]
     """Those of them that are no products of the same file."""
     statement: Statement
+    geography: Geography | None
+    """If it has been read already."""
     attempt: str = field(default_factory=lambda: secrets.token_hex(4))
     format_version: int = FORMAT_VERSION
 
     @staticmethod
-    def of(design: Design, seed: int | None, products: Mapping[Path, Release]) -> "FromInput":
+    def of(
+        design: Design, seed: int | None, products: Mapping[Path, Release], geography: Geography | None = None
+    ) -> "FromInput":
         if design.pipeline.input is None or design.pipeline.input.path is None:
             raise UserError(
                 "input.path: this key is required, unless another release's measurements are used"
@@ -91,7 +95,7 @@ class FromInput:
             raise UserError("a seed cannot go with input.reports, which are randomised already")
         earlier = sources_of(design, products)
         outside = [each for each in earlier if each.folder not in products]
-        return FromInput(design, seed, earlier, outside, statement_for(design, earlier))
+        return FromInput(design, seed, earlier, outside, statement_for(design, earlier), geography)
 
     @property
     def private(self) -> bool:
@@ -112,7 +116,7 @@ class FromInput:
         return {"ties": tie_entries(self.design, self.earlier, {}), RECORDED: True}
 
     def batched(self) -> BatchedGeography:
-        geography = read_geography(self.design.pipeline)
+        geography = self.geography or read_geography(self.design.pipeline)
         refuse_unfit_sums(self.design, geography)
         return self.design.batched(geography)
 

@@ -23,7 +23,7 @@ from topdown.engine.workspace import Journal, Workspace
 from topdown.geography.batches import BatchedGeography
 from topdown.inputs.cells import with_headings
 from topdown.inputs.geography import read_geography
-from topdown.pipeline.default_queries import with_earlier_choice
+from topdown.inputs.layout import as_chosen_before
 from topdown.pipeline.design import Design
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.sources import Joined, TableFile
@@ -41,15 +41,15 @@ _log = logging.getLogger("topdown")
 
 
 def as_measured_before(pipeline: Pipeline, workspace: Workspace, measurements: Path | None) -> Pipeline:
-    """The pipeline with the queries and the join of a run that it resumes or post-processes again.
+    """The pipeline with the choices and the join of a run that it resumes, repeats or post-processes.
 
     The join is what the files' headings say, while they are there. Without them no noise can be drawn.
     """
     stored = _stored_pipeline(
         Workspace(measurements.resolve(), workspace.product) if measurements else workspace
     )
-    if stored and (measurements is not None or workspace.begun):
-        pipeline = with_earlier_choice(pipeline, restore_pipeline(stored))
+    with suppress(ValueError, KeyError, TypeError):  # What is no pipeline is refused when it is opened.
+        pipeline = as_chosen_before(pipeline, restore_pipeline(stored))
     pipeline = with_headings(pipeline, warn=False)  # A run that needs the files fails when it reads them.
     if not stored.get("joined"):
         return pipeline

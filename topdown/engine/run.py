@@ -27,6 +27,7 @@ from topdown.engine.counting import Counted
 from topdown.engine.history import History
 from topdown.engine.origins import FromInput, FromRelease, Origin
 from topdown.engine.workspace import Workspace, open_workspace
+from topdown.inputs.layout import is_open, read_and_choose
 from topdown.pipeline.design import Design
 from topdown.pipeline.model import PathName, PipelineSource
 from topdown.pipeline.products import PLAIN, Products, about, load_products
@@ -119,13 +120,16 @@ def open_run(
             with about(name):
                 workspace = Workspace(out / name, product=not products.plain)
                 other = None if measurements is None else Path(measurements, name)
-                design = Design.of(resuming.as_measured_before(pipeline, workspace, other))
+                chosen, geography = resuming.as_measured_before(pipeline, workspace, other), None
+                if other is None and is_open(chosen):
+                    chosen, geography = read_and_choose(chosen)
+                design = Design.of(chosen)
                 locks.enter_context(open_workspace(workspace))
                 before = {each.workspace.out: each.outcome for each in attempts}
                 origin: Origin
                 if other is None:
                     unfinished = resuming.FromUnfinished.find(design, workspace)
-                    origin = unfinished or FromInput.of(design, _seed_of(name, seed), before)
+                    origin = unfinished or FromInput.of(design, _seed_of(name, seed), before, geography)
                 else:
                     origin = FromRelease.of(design, resuming.finished_release(other, workspace.product))
                     resuming.refuse_other_input(origin.measurements, design.pipeline, history, workspace)

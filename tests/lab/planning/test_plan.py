@@ -279,11 +279,17 @@ def test_it_opens_with_warnings_and_declared_tables_and_keeps_the_rest_for_a_fla
     world.settings["tables"] = {
         "T": {"title": "People by b", "by": ["b"], "geographies": ["level1", "place"]}
     }
+    world.settings["privacy"]["split"] = {
+        "level0": 1,
+        "level1": 1,
+        "level2": {"weight": 1, "queries": {"a": 1}},
+    }
+    world.settings["geography"]["align"] = []
     file = written(world, tmp_path)
     assert main(["plan", file]) == 0
     attention, errors, *rest = capsys.readouterr().out.split("\n\n")
-    assert attention.startswith("Needs attention\n- The overlay place")
-    assert re.search(r"table +level1 +place\n.*\nT: People by b( +[\d.]+){2}\n", errors)
+    assert attention.startswith("Needs attention\n- The table T is not determined")
+    assert re.search(r"table +level1 +place\n.*\nT: People by b +[\d.]+ +\S+\n", errors)
     assert main(["plan", file, "--details"]) == 0
     details = capsys.readouterr().out
     for words in "The same guarantee at other deltas", "people change at once":

@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 
 from topdown.common.errors import UserError
 from topdown.common.schedule import progress
+from topdown.engine.resuming import is_there
 from topdown.inputs.cells import with_headings
+from topdown.inputs.layout import is_open, read_and_choose
 from topdown.lab.audits import evidence
 from topdown.lab.audits.evidence import Implied, least_epsilon, least_rho, lower_bound
 from topdown.lab.audits.probes import Claimed, Probe, probed, values_per_trial
@@ -66,7 +68,8 @@ def audit_noise(
     """
     if trials is not None and not FEWEST_TRIALS <= trials <= MOST_TRIALS:
         raise UserError(f"trials must be from {FEWEST_TRIALS} to {MOST_TRIALS:,}, not {trials}")
-    design = probed(with_headings(load_pipeline(pipeline, overrides)))
+    loaded = with_headings(load_pipeline(pipeline, overrides))
+    design = probed(read_and_choose(loaded)[0] if is_open(loaded) and is_there(loaded.geography) else loaded)
     values = values_per_trial(design)
     trials = trials or min(max(_DEFAULT_VALUES // values, 1000), 50_000)
     pairs = math.ceil(trials / 2 / max(_RUN_VALUES // values, 1))

@@ -13,7 +13,7 @@ from topdown.common.errors import UserError
 from topdown.common.schedule import progress
 from topdown.engine.simulation import Simulator
 from topdown.inputs.cells import with_headings
-from topdown.inputs.geography import read_geography
+from topdown.inputs.layout import as_chosen_before, read_and_choose
 from topdown.inputs.records import read_truth
 from topdown.lab.evaluation.attack import AREAS, Attack, Resolution, match_rates
 from topdown.lab.reports.builder import Report, Reported, TextTable
@@ -73,7 +73,8 @@ def audit_reconstruction(
     for name, value, least in ("replicates", replicates, 1), ("areas", areas, 1), ("seed", seed, 0):
         if value < least:
             raise UserError(f"{name} must be at least {least}, not {value}")
-    own = Design.of(with_headings(load_pipeline(pipeline, overrides, input, geography)))
+    chosen, tree = read_and_choose(with_headings(load_pipeline(pipeline, overrides, input, geography)))
+    own = Design.of(chosen)
     if own.pipeline.input is None:
         raise UserError("the pipeline has no input section, so there are no records to rebuild")
     resolution = Resolution.of(own.pipeline, [_axes(own.pipeline, each) for each in margins])
@@ -82,9 +83,9 @@ def audit_reconstruction(
         changes = {**(overrides or {}), "privacy.rho": None, "privacy.epsilon": str(epsilon)}
         if own.budget.delta:
             changes["privacy.delta"] = str(own.budget.delta)
-        design = Design.of(with_headings(load_pipeline(pipeline, changes, input, geography)))
+        other = with_headings(load_pipeline(pipeline, changes, input, geography))
+        design = Design.of(as_chosen_before(other, chosen))
         designs.setdefault(design.budget.epsilon, design)
-    tree = read_geography(own.pipeline)
     truth = read_truth(own.pipeline, tree)
 
     def rates(published: Counts) -> dict[str, float]:

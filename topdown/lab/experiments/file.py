@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field, PlainValidator, PositiveInt, model_
 
 from topdown.common.errors import UserError
 from topdown.inputs.cells import with_headings
+from topdown.inputs.layout import is_open, read_and_choose
 from topdown.lab.experiments.methods import MethodSettings
 from topdown.pipeline.document import Document
 from topdown.pipeline.fields import KeyProblem, Section
@@ -189,6 +190,8 @@ def _variant(base: Document, source: str, choices: Sequence[_GridChoice]) -> Var
         for choice in choices:
             base = _changed(base, choice.settings)
         pipeline = with_headings(base.validate(Pipeline))
+        if is_open(pipeline):
+            pipeline = read_and_choose(pipeline)[0]
     except UserError as error:
         raise UserError(f"{place}: {error}") from None
     grid = {each.key: each.label for each in choices if each.key}

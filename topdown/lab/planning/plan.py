@@ -21,7 +21,7 @@ from topdown.engine.origins import sources_of
 from topdown.engine.sum_fitting import refuse_unfit_sums
 from topdown.geography.batches import Areas, BatchedGeography
 from topdown.inputs.cells import with_headings
-from topdown.inputs.geography import read_geography
+from topdown.inputs.layout import read_and_choose
 from topdown.lab.planning.accuracy import find_errors, find_waste
 from topdown.lab.planning.losses import find_losses
 from topdown.lab.planning.needs import find_needs
@@ -66,7 +66,8 @@ def plan(
     plans, promised = Plans(), dict[Path, Release]()
     for name, settings in products.with_shares(products.shares).items():
         with about(name):
-            design = Design.of(with_headings(settings))
+            chosen, measured = read_and_choose(with_headings(settings))
+            design = Design.of(chosen)
             _check_options(design, workers, groups, respondents, records)
             earlier = sources_of(design, promised)
             own = Promised.of(
@@ -75,7 +76,7 @@ def plan(
                 statement_for(design, earlier),
                 all(each.private for each in earlier),
             )
-            plans[name] = _plan(own, earlier, workers, groups, respondents, records)
+            plans[name] = _plan(own, design.batched(measured), earlier, workers, groups, respondents, records)
             promised[own.folder] = own
     runs = [
         ancestry.run_of(each.design, secrets.token_hex(16), each.folder, each.private, not products.plain)
@@ -89,6 +90,7 @@ def plan(
 
 def _plan(
     own: Promised,
+    batched: BatchedGeography,
     earlier: list[Release],
     workers: int | None,
     groups: Sequence[int],
@@ -96,8 +98,6 @@ def _plan(
     records: int | None,
 ) -> Plan:
     design = own.design
-    with progress("Reading the geography"):
-        batched = design.batched(read_geography(design.pipeline))
     _check_rules(design, batched, earlier)
     parts = tied_parts(design, batched.geography, earlier)
     own.geography = batched.geography
