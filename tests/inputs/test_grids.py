@@ -10,6 +10,7 @@ import pyogrio.raw
 import pyproj
 import pytest
 import shapely
+from reports import Report
 
 from topdown import UserError, evaluate, run
 from topdown.inputs.geography import read_geography
@@ -209,6 +210,6 @@ def test_the_script_makes_the_examples_files(tmp_path):
 def test_the_report_maps_each_grid_and_level_of_the_example(tmp_path):
     run(EXAMPLE / "pipeline.yaml", tmp_path / "release", seed=1, workers=1)
     evaluate(EXAMPLE / "pipeline.yaml", tmp_path / "release", out=tmp_path / "errors")
-    charts = (tmp_path / "errors" / "report.html").read_text().split("<svg")
-    maps = [chart for chart in charts if "too few" in chart]
-    assert [sum(f">{name}<" in chart for chart in maps) for name in ("town", "km5", "km1")] == [1, 1, 1]
+    plots = Report(tmp_path / "errors" / "report.html").plots
+    maps = [texts for texts in plots if any("too few" in text for text in texts)]
+    assert [sum(name in texts for texts in maps) for name in ("town", "km5", "km1")] == [1, 1, 1]

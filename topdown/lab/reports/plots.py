@@ -169,7 +169,7 @@ class Map:
         squares = PolyCollection(corners, array=self.values[order], lw=0, antialiased=False, rasterized=True)
         axes.add_collection(squares)
         axes.autoscale_view()
-        axes.set_facecolor("#dde2e8")  # White cells then show the country's shape.
+        axes.set_facecolor("#c4d0cb")  # Like no error's colour. White cells then show the country's shape.
         return squares
 
     def _dots(self, axes: Axes, order: Ints) -> Collection:
