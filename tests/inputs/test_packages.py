@@ -84,9 +84,9 @@ def test_lettered_codes_are_kept(country):
     assert values_of(country, path, [1, ".a", ".b", ""]) == {"1": 1, ".a": 1, ".b": 1, "not stated": 1}
     assert values_of(country, path, [1, "refused", ""]) == {"1": 1, "refused": 1, "not stated": 2}
     path = country.folder / "a.xpt"
-    pyreadstat.write_xport(records(1, np.nan, np.nan), path)
+    pyreadstat.write_xport(records(-1, np.nan, np.nan), path)
     path.write_bytes(path.read_bytes().replace(b"01001." + bytes(7), b"01001R" + bytes(7), 1))
-    assert values_of(country, path, [1, ".R", ""]) == {"1": 1, ".R": 1, "not stated": 1}
+    assert values_of(country, path, [-1, ".R", ""]) == {"-1": 1, ".R": 1, "not stated": 1}
 
 
 def test_a_missing_amount_counts_as_the_sum_says_and_never_as_its_code(country):

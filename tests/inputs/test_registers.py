@@ -97,6 +97,17 @@ def test_a_workbook_s_number_is_what_the_program_shows(country):
     assert country.counted(path, attributes__age={"breaks": [0, 58]}) == [(0, 1, 3)]
 
 
+def test_a_chart_on_a_sheet_of_its_own_hides_no_uncalculated_formula(country):
+    with xlsxwriter.Workbook(country.folder / "a.xlsx") as book:
+        sheet, chart = book.add_worksheet("a"), book.add_chart({"type": "bar"})
+        sheet.write_row(0, 26, HEADER.split(","))
+        sheet.write_row(1, 26, ["01001", "male", 7, "=1+2"])
+        chart.add_series({"values": "=a!$AD$2:$AD$2"})
+        book.add_chartsheet().set_chart(chart)
+    with pytest.raises(UserError, match="row 2: n is a formula with no stored value"):
+        country.counted(country.folder / "a.xlsx")
+
+
 def test_a_strict_workbook_with_a_formula_is_read(country):
     path = country.folder / "a.xlsx"
     with xlsxwriter.Workbook(content := io.BytesIO()) as book:

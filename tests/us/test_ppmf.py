@@ -98,8 +98,9 @@ def test_a_districts_code_is_its_states_own(tmp_path):
         "021056868001000,1,00124\n"
         "021056868001001,ZZZ,99999\n"
         "021056868001002,00A,Nome\n"
+        "021056868001003,999,999\n"
     )
     import_ppmf(tmp_path / "in.csv", tmp_path / "out", blocks=tmp_path / "blocks.csv")
     areas = pd.read_parquet(tmp_path / "out" / "areas.parquet").fillna("none")
-    assert areas.senate_district.tolist() == ["01001", "02001", "none", "0200A"]
-    assert areas.place.tolist() == ["0100124", "0200124", "none", "Nome"]
+    assert areas.senate_district.tolist() == ["01001", "02001", "none", "0200A", "none"]
+    assert areas.place.tolist() == ["0100124", "0200124", "none", "Nome", "0200999"]

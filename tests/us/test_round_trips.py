@@ -31,6 +31,7 @@ def read_summary(folder):
             )
         options = {"sep": "|", "header": None, "dtype": str, "encoding": "latin-1", "na_filter": False}
         parts = [pd.read_csv(path, **options).set_axis(fields, axis=1) for path, fields in files.items()]
+        assert all(part.LOGRECNO[0] == "0000001" for part in parts)
         state = pd.concat([part.set_index("LOGRECNO") for part in parts], axis=1)
         states.append(state.loc[:, ~state.columns.duplicated()])
     return pd.concat(states).set_index("GEOCODE").sort_index()

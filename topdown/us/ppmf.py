@@ -108,7 +108,7 @@ def _overlay_ids(column: Column, geoids: pa.Array) -> pa.Array:
     codes = pc.if_else(pc.ascii_is_decimal(texts), pc.ascii_lpad(texts, width, "0"), texts)
     states = pc.utf8_slice_codeunits(geoids, 0, PREFIXES["state"])
     ids = pc.if_else(is_code, pc.binary_join_element_wise(states, codes, ""), texts)
-    return pc.if_else(matches(texts, f"^({IN_NONE})$"), None, ids)
+    return pc.if_else(matches(codes, f"^({IN_NONE})$"), None, ids)
 
 
 def _block_numbers(ids: Column) -> Ints:

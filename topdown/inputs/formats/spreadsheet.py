@@ -5,8 +5,7 @@ import re
 import string
 import zipfile
 from collections.abc import Iterator, Sequence
-from pathlib import PurePosixPath
-from xml.etree.ElementTree import XML, iterparse
+from xml.etree.ElementTree import XML, ParseError, iterparse
 
 import pyarrow as pa
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, CellError
@@ -77,7 +76,10 @@ class Worksheet:
         for cells in grid:  # A sheet that continues another may leave its last columns empty.
             cells.extend([""] * (len(self.headings) - len(cells)))
         if file.suffix in _OPEN_XML:
-            self._mark(grid, _uncalculated(file, sheet.name))
+            try:
+                self._mark(grid, _uncalculated(file, sheet.name))
+            except (ParseError, StopIteration) as error:
+                raise UserError(f"{file}: not a readable workbook: {error!r}") from None
         skipped: list[Row] = []
         self._rows = list(header.body(_rows(grid), request, skipped))
         refuse_skipped_data(skipped, self.found, request, self._name)
@@ -188,12 +190,15 @@ def _rows(grid: _Grid) -> Iterator[Row]:
 def _uncalculated(file: File, sheet: str) -> list[tuple[int, int]]:
     """The row and column, from zero, of each formula with no stored value. calamine does not tell."""
     with zipfile.ZipFile(file.seekable()) as archive:
-        parts = {PurePosixPath(name).name.lower(): name for name in archive.namelist()}
-        book, links = (XML(archive.read(parts[name])) for name in ("workbook.xml", "workbook.xml.rels"))
+
+        def part(ending: str) -> bytes:
+            return archive.read(next(name for name in archive.namelist() if name.lower().endswith(ending)))
+
+        book, links = XML(part("/workbook.xml")), XML(part("/workbook.xml.rels"))
         own = next(each for each in book.iterfind(".//{*}sheet") if each.get("name") == sheet)
         link = next(value for key, value in own.items() if key.endswith("}id"))
         target = next(each.attrib["Target"] for each in links if each.get("Id") == link)
-        content = archive.read(parts[PurePosixPath(target).name.lower()])
+        content = part(target.lower().lstrip("./"))
     results = dict(_formulas(content)) if _FORMULA.search(content) else {}
     # XlsxWriter calculates nothing: it stores 0 for every formula, and asks the reader to recalculate.
     asks = any(each.get("fullCalcOnLoad") in ("1", "true") for each in book.iterfind("{*}calcPr"))

@@ -32,6 +32,7 @@ PACKAGES = {
 
 _ICONV = {"mac-roman": "macintosh", "utf-8-sig": "utf-8"}
 """The encodings that pyreadstat knows by another name than Python's own."""
+_OF_DAMAGE = ValueError, TypeError, OverflowError  # What pyreadstat lets through from a damaged file.
 _CARD = 80  # A transport file is made of records of so many bytes.
 _BATCH_ROWS = 1 << 19
 _BATCH_VALUES = 1 << 23
@@ -120,7 +121,7 @@ class PackageFile:
     def __init__(self, file: File, request: Request) -> None:
         self._file, self._request = file, request
         about = self._read(metadataonly=True)[1]
-        self.headings = list(about.column_names)
+        self.headings = [name or "" for name in about.column_names]
         self.found = request.locate(self.headings, str(file))
         self.codebooks = {name: _codebook(about, self.headings[at]) for name, at in self.found.items()}
 
@@ -148,13 +149,14 @@ class PackageFile:
         )  # Only version 8 counts its rows.
         edges = np.cumsum([0, *(about.variable_storage_width[name] for name in self.headings)])
         rest = content[start + len(frame) * edges[-1] :]
-        if len(content) % _CARD or rest.strip() or (stated and int(stated[1]) > len(frame) and not rest):
+        short = stated and start + int(stated[1]) * edges[-1] > len(content)
+        if len(content) % _CARD or rest.strip() or short:
             raise UserError(f"{self._file}: is cut short, after {len(frame):,} rows. Copy it again")
         rows = np.ndarray((len(frame), edges[-1]), np.uint8, content, start)
         for name in frame.select_dtypes(exclude=["object", "string"]):
             letters = rows[:, edges[self.headings.index(name)]]
             if (lettered := frame[name].isna() & (letters != ord("."))).any():
-                frame[name] = frame[name].astype(object).mask(lettered, letters.view("S1").astype(str))
+                frame[name] = frame[name].astype(object).mask(lettered, letters.astype(np.uint32).view("U1"))
 
     def _read(self, **options: Any) -> Any:
         import pyreadstat  # Most runs never need it.
@@ -169,7 +171,7 @@ class PackageFile:
             options["encoding"] = _ICONV.get(name, name.replace("_", "-"))
         try:
             return getattr(pyreadstat, function)(file.seekable(), **options)
-        except (pyreadstat.PyreadstatError, pyreadstat.ReadstatError, ValueError, OverflowError) as error:
+        except (pyreadstat.PyreadstatError, pyreadstat.ReadstatError, *_OF_DAMAGE) as error:
             of_text = isinstance(error, UnicodeError) or re.search("encoding|character set", str(error))
             hint = f"Set {key} to the file's, such as cp1252" if of_text else "Is it damaged, or cut short?"
             raise UserError(f"{file}: cannot be read as a {program} file: {error}. {hint}") from None
