@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -130,23 +129,9 @@ class Geography:
         level = self.levels[depth]
         if not self.is_cut(depth):
             return level.ids, np.arange(len(level), dtype=np.int32)
-        if depth not in self._official:
-            self._official[depth] = self._wholes(depth)
-        return self._official[depth]
-
-    @cached_property
-    def _official(self) -> dict[int, tuple[pa.Array, Positions]]:
-        return {}
-
-    def _wholes(self, depth: int) -> tuple[pa.Array, Positions]:
-        """`official` for pieces. Official areas are in order of their official parent, and then of id."""
-        name, rows = self.levels[depth].name, run_starts(self.ancestors(depth))
-        ids, positions = coded(self.table[name].take(rows))
-        parents = np.zeros(len(ids), np.int32)
-        if number := self.declared.index(name):
-            parents[positions] = self.areas_of(self.declared[number - 1])[1][rows]
-        order = np.argsort(parents, kind="stable")
-        return ids.take(order), np.argsort(order).astype(np.int32)[positions]
+        encoded = flat(self.table[level.name].take(run_starts(self.ancestors(depth))))
+        encoded = encoded.cast(pa.string()).dictionary_encode()
+        return encoded.dictionary, np.array(encoded.indices, np.int32)
 
     def areas_of(self, name: str) -> tuple[pa.Array, Positions]:
         """The official ids of a level or an overlay, and the position among them of each smallest area.
@@ -158,6 +143,17 @@ class Geography:
                 ids, positions = self.official(depth)
                 return ids, positions[self.ancestors(depth)]
         return coded(self.table[name])
+
+    def declared_order(self, name: str) -> Ints:
+        """The positions in `areas_of` a declared level, by parent and then by id. Cuts disturb that order."""
+        ranks = np.zeros(len(self.table), np.int64)
+        for level in self.declared[: self.declared.index(name) + 1]:
+            ids, positions = self.areas_of(level)
+            parents = np.empty(len(ids), np.int64)
+            parents[positions] = ranks
+            order = np.lexsort([ranked(ids)[1], parents])
+            ranks = np.argsort(order)[positions]
+        return order
 
     def names_of(self, name: str) -> pa.Array | None:
         """The name of each of the areas that `areas_of` lists, or None if they have only their ids."""

@@ -33,9 +33,9 @@ def test_cuts_keep_every_declared_area_and_no_batch_parts_its_pieces(cuts, seed)
     measured = cut_up(whole, cuts)
     names = [level.name for level in measured.levels]
     assert measured.declared == LEVELS and len(names) == len(LEVELS) + sum(each.further for each in cuts)
-    for level in LEVELS[:-1]:
+    for level in LEVELS:
         ids, positions = measured.areas_of(level)
-        assert ids.equals(whole.areas_of(level)[0])
+        assert ids.take(measured.declared_order(level)).equals(whole.areas_of(level)[0])
         assert ids.take(positions).to_pylist() == measured.table[level].to_pylist()
     rows = measured.table.to_pandas()
     for each in cuts:

@@ -6,7 +6,6 @@ form's error most. All of this uses public facts alone, and the choice becomes p
 """
 
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
@@ -39,10 +38,9 @@ def read_and_choose(pipeline: Pipeline) -> tuple[Pipeline, Geography]:
         geography = read_geography(pipeline)
     if overlays := _open_overlays(pipeline):
         for cuts in reversed(list(_Search(pipeline, geography).improvements(overlays))):
-            with suppress(UserError):  # A choice of ours must never be why a pipeline is refused.
-                measured = cut_up(geography, cuts)
-                chosen = choose_split(_with_cuts(pipeline, cuts), measured).pipeline
-                Design.of(chosen).batched(measured)
+            measured = cut_up(geography, cuts)
+            chosen = choose_split(_with_cuts(pipeline, cuts), measured).pipeline
+            if _can_run(chosen, measured):
                 return chosen, measured
         pipeline = _with_cuts(pipeline, ())
     return choose_split(pipeline, geography).pipeline if is_open(pipeline) else pipeline, geography
@@ -75,6 +73,15 @@ def _with_cuts(pipeline: Pipeline, cuts: Cuts) -> Pipeline:
     return reopened(pipeline.model_copy(update={"geography": geography}))
 
 
+def _can_run(pipeline: Pipeline, geography: Geography) -> bool:
+    """A choice of ours must never be why a pipeline is refused."""
+    try:
+        Design.of(pipeline).batched(geography)
+    except UserError:
+        return False
+    return True
+
+
 class _Beginning(NamedTuple):
     """Where an overlay is first cut in."""
 
@@ -90,18 +97,17 @@ class _Search:
 
     def improvements(self, overlays: list[str]) -> Iterator[Cuts]:
         """Ever better layouts. Of two beginnings that are about as good, the lower is kept."""
-        errors: dict[Cuts, float] = {(): self._error(())}
+        least, tried = choose_split(self.pipeline, self.geography, quick=True).error, set[Cuts]([()])
         best: dict[str, _Beginning] = {}
         depths = range(len(self.geography.levels) - 1)
         beginnings = [_Beginning(depth, further) for depth in reversed(depths) for further in (False, True)]
         for overlay in sorted(overlays, key=lambda name: len(self.geography.areas_of(name)[0])):
             for beginning in beginnings:
-                trial = best | {overlay: beginning}
-                if (cuts := self._cuts(trial)) not in errors:
-                    errors[cuts] = self._error(cuts)
-                if errors[cuts] < _WORTH * errors[self._cuts(best)]:
-                    best = trial
+                cuts = self._cuts(best | {overlay: beginning})
+                if cuts not in tried and (error := self._error(cuts, _WORTH * least)):
+                    best[overlay], least = beginning, error
                     yield cuts
+                tried.add(cuts)
 
     def _cuts(self, beginnings: Mapping[str, _Beginning]) -> Cuts:
         cuts = []
@@ -121,15 +127,16 @@ class _Search:
             self._divided[depth, overlay] = changes[np.diff(self.geography.ancestors(depth)) == 0].any()
         return self._divided[depth, overlay]
 
-    def _error(self, cuts: Cuts) -> float:
-        """Infinite for a layout that may not be chosen."""
+    def _error(self, cuts: Cuts, to_beat: float) -> float | None:
+        """None unless the layout is better, and may be chosen."""
         if not all(map(self._may_make, cuts)):
-            return np.inf
+            return None
         measured, names = cut_up(self.geography, cuts), {each.name for each in cuts}
         for above, below in pairwise(measured.levels):
             if len(above) == len(below) and names & {above.name, below.name}:
-                return np.inf  # It would only measure the same areas twice.
-        return choose_split(_with_cuts(self.pipeline, cuts), measured, quick=True).error
+                return None  # It would only measure the same areas twice.
+        chosen = choose_split(_with_cuts(self.pipeline, cuts), measured, quick=True)
+        return chosen.error if chosen.error < to_beat and _can_run(chosen.pipeline, measured) else None
 
     def _may_make(self, cut: Cut) -> bool:
         """A user's split has no weight for a further level. Some levels must be measured whole."""

@@ -107,7 +107,8 @@ class GroupTables:
         return Bias.of(self.source.replicates, self.groups) if self.source.replicates else None
 
     def support(self, breakdown: Breakdown) -> Support:
-        areas = self.groups.geography or self.groups.members
+        groups = self.groups
+        areas = groups.geography if groups.geography and not groups.reordered else groups.members
         return self.source.known.support(breakdown.by, breakdown.where, areas, breakdown.schema)
 
     @cached_property

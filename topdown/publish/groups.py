@@ -27,6 +27,8 @@ class Groups:
     """The release's level or overlay that these are, if any."""
     has_rest: bool = False
     """Whether the last group is `IN_NONE`."""
+    reordered: bool = False
+    """Whether they are in another order than the geography's."""
 
     @staticmethod
     def named(geography: Geography, name: str) -> "Groups":
@@ -35,6 +37,15 @@ class Groups:
         areas = np.flatnonzero(groups >= 0)
         listed = Groups.listed(geography, ids, areas, groups[areas])
         return replace(listed, names=geography.names_of(name), geography=name)
+
+    @staticmethod
+    def published(geography: Geography, name: str) -> "Groups":
+        """`named`, with a level's areas in the order that they would have if nothing were cut."""
+        own = Groups.named(geography, name)
+        if name not in geography.declared or (np.diff(order := geography.declared_order(name)) > 0).all():
+            return own
+        names = None if own.names is None else own.names.take(order)
+        return replace(own, ids=own.ids.take(order), members=own.members[order], names=names, reordered=True)
 
     @staticmethod
     def listed(geography: Geography, ids: pa.Array, areas: Ints, groups: Ints) -> "Groups":

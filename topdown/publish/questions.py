@@ -192,7 +192,7 @@ class Publication:
 
     def _listed(self, name: str) -> Groups:
         if name in self.pipeline.geographies:
-            return Groups.named(self.release.geography, name)
+            return Groups.published(self.release.geography, name)
         if name not in self.geographies:
             return read_list(self.release, {"path": self.areas}, name)
         ours, theirs = self.release.geography, self._new_geography

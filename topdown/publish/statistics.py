@@ -182,11 +182,11 @@ class MedianFigures(StatisticFigures):
         cells = example_cells(release.pipeline.cells.margin(self.counts.parts[-1].by))
 
         def terms(run: int) -> Iterator[Counts]:
-            start = 0
+            start, rows = 0, np.argsort(release.geography.declared_order(release.pipeline.levels[self.depth]))
             for batch in release.batched.batches[self.depth]:
                 positions = release.medians(release.batched.areas(batch))[self.number]
                 areas, groups = np.indices(positions.shape).reshape(2, -1)
-                yield Counts(start + areas, cells[groups], positions.ravel() + 1)
+                yield Counts(rows[start + areas], cells[groups], positions.ravel() + 1)
                 start += len(positions)
 
         return self.source.spilled(terms, range(1))

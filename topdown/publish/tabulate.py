@@ -138,7 +138,7 @@ def _groups(release: Release, name: str | None, listed: dict[str, Any]) -> Group
         raise UserError(f"give --geography, which is one of {', '.join(valid)}; or --areas")
     if name not in valid:
         raise UserError(f"{unknown('level or overlay', name, valid)}. For a list of your own, give --areas")
-    return Groups.named(release.geography, name)
+    return Groups.published(release.geography, name)
 
 
 def _pair(groups: Groups, ids: Sequence[str] | None, estimated: bool) -> list[int]:
