@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xlsxwriter
-from user_files import COUNTED, COUNTS, frame
+from user_files import AREAS, COUNTED, COUNTS, frame
 
 from topdown.common.errors import UserError
 from topdown.inputs.geography import read_geography
@@ -47,7 +47,16 @@ def sizes(country, homes, persons):
 
 
 @pytest.mark.parametrize(
-    "key", ["1e+06", "10e5", "1 000 000", "1\u202f000\u202f000", '"1,000,000"', "\uff11" + "\uff10" * 6]
+    "key",
+    [
+        "1e+06",
+        "10e5",
+        "1.000000E+06",
+        "1 000 000",
+        "1\u202f000\u202f000",
+        '"1,000,000"',
+        "\uff11" + "\uff10" * 6,
+    ],
 )
 def test_a_key_is_the_same_however_its_number_is_written(country, key):
     assert sizes(country, "hh,id\n1000000,01001\n7,01002", f"hh\n{key}\n1000000\n7") == [2, 1]
@@ -81,6 +90,27 @@ def test_ids_as_r_writes_them_are_written_out_unless_other_ids_have_letters(coun
     counted = in_wards(country, counts, ["100000", "12000000", "12000001", "60150001022e3"])
     assert counted == [(0, 0, 1), (1, 0, 1), (2, 1, 1), (3, 1, 1)]
     assert in_wards(country, "id,sex\n12e3,m\n12f3,m", ["12000", "12e3", "12f3"]) == [(1, 0, 1), (2, 0, 1)]
+
+
+def test_a_count_may_have_an_exponent_that_hides_no_digit(country):
+    assert country.counted(COUNTS.replace("1250", "1.250E+03")) == COUNTED
+    with pytest.raises(UserError, match="may have lost digits"):
+        country.counted(COUNTS.replace("1250", "1.25E+03"))
+
+
+def test_a_stray_full_stop_makes_no_other_area(country):
+    with pytest.raises(UserError, match="differs only in a full stop"):
+        country.geography(AREAS.replace("north", "north.", 1))
+
+
+def test_a_mark_for_a_missing_parent_makes_no_group_in_a_code_tree(country):
+    tree = {"path": country.save("tree.csv", "sex,kind\nmale,NaN\nfemale,-1"), "levels": ["kind"]}
+    with pytest.raises(UserError, match=r"kind 'NaN' looks like a mark.*attributes\.sex\.none"):
+        country.pipeline(attributes__sex=tree)
+    assert list(country.pipeline(attributes__sex=tree | {"none": "NaN"}).recodes["kind"].groups) == [
+        "male",
+        "-1",
+    ]
 
 
 def test_a_mark_for_not_stated_is_in_no_range(country):

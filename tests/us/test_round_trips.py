@@ -31,7 +31,6 @@ def read_summary(folder):
             )
         options = {"sep": "|", "header": None, "dtype": str, "encoding": "latin-1", "na_filter": False}
         parts = [pd.read_csv(path, **options).set_axis(fields, axis=1) for path, fields in files.items()]
-        assert all(part.LOGRECNO[0] == "0000001" for part in parts)
         state = pd.concat([part.set_index("LOGRECNO") for part in parts], axis=1)
         states.append(state.loc[:, ~state.columns.duplicated()])
     return pd.concat(states).set_index("GEOCODE").sort_index()
@@ -119,6 +118,7 @@ def test_at_the_2020_budget_every_subtotal_and_level_adds_up(summary_files, tmp_
 
 def test_group_quarters_and_homes_are_those_of_their_releases(country):
     summary = read_summary(country / "pl94")
+    assert "|0000001|" in min((country / "pl94").glob("*geo*.pl")).read_text("latin-1")
     assert_adds_up(summary)
     assert set(summary.STUSAB) == {"AL", "03"} and summary.HU100.equals(summary.H0010001)
     people, homes = counts(country / "persons", "block"), counts(country / "housing", "block")

@@ -269,8 +269,16 @@ def whole_numbers(column: Column) -> Ints:
     """Each row as a count."""
     values = _within_limits(column, numbers(column))
     column.refuse(values % 1 != 0, "is not a whole number")
-    column.refuse(matches(column.values, _ROUNDED), "may have lost digits to scientific notation")
+    rounded = matches(column.values, _ROUNDED) & ~shows_every_digit(column.values)
+    column.refuse(rounded, "may have lost digits to scientific notation")
     return values.astype(np.int64).take(column.codes)
+
+
+def shows_every_digit(texts: pa.Array) -> Bools:
+    """Which texts have an exponent and yet all their digits, as `1.500E+03` has."""
+    parts = pc.extract_regex(texts, r"^[0-9](?:\.(?P<decimals>[0-9]{1,14}))?[eE]\+(?P<power>[0-9]{2})$")
+    decimals, power = parts.flatten()
+    return flags(pc.greater_equal(pc.utf8_length(decimals), power.cast(pa.int32())).fill_null(False))
 
 
 def sizes(column: Column) -> Ints | Floats:

@@ -41,6 +41,7 @@ _MOST_IN_RUNS = 2**16
 """Subtotals of neighbouring rows are a habit of tables for reading, which have no more areas than this."""
 _ENTRIES_SEARCHED = 2**18
 """A value that is a total is so in every area, so only areas with about so many entries are looked at."""
+_FEWEST_SEARCHED = 100  # Areas, of which many may be empty.
 
 _ODDS = 20
 """How many times more areas must equal the sum of their siblings than chance would bring about."""
@@ -279,7 +280,8 @@ class Subtotals:
         self._areas = _Parts(areas) if by_area else None
         self._listed: list[Ints] = []
         """The areas in the order of the input's rows."""
-        self._step = areas * pipeline.cells.size // _ENTRIES_SEARCHED + 1
+        step = min(areas * pipeline.cells.size // _ENTRIES_SEARCHED, areas // _FEWEST_SEARCHED)
+        self._low_bits = 2 ** step.bit_length() - 1  # A mask is much quicker than a remainder.
         self._values = {
             name: _Parts(len(each.values)) for name, each in pipeline.attributes.items() if searched
         }
@@ -289,7 +291,7 @@ class Subtotals:
             self._areas.add(rows.areas, rows.cells, rows.counts)
             if len(self._geography.table) <= _MOST_IN_RUNS:
                 self._listed = [pd.unique(np.concatenate([*self._listed, rows.areas]))]
-        looked_at = np.flatnonzero(rows.areas % min(self._step, len(self._geography.table)) == 0)
+        looked_at = np.flatnonzero((rows.areas & self._low_bits) == 0)
         areas, cells, counts = (field[looked_at].astype(np.int64) for field in rows)
         for name, parts in self._values.items():
             step = stride(self._pipeline.cells, name)

@@ -14,7 +14,7 @@ from topdown.common.arrays import Bools, Ints
 from topdown.common.errors import UserError
 from topdown.geography.tree import ranked, run_numbers
 from topdown.inputs.chunks import Chunk, read_table, table_name
-from topdown.inputs.columns import Column, in_ascii
+from topdown.inputs.columns import Column, in_ascii, shows_every_digit
 from topdown.inputs.formats.text import GROUPED, SPREADSHEET_ERROR, composed, flags, folded, matches
 from topdown.pipeline.sources import EVERY_COLUMN, Ids, TableSource, id_columns
 
@@ -29,8 +29,10 @@ _SURE_DIGITS = 15
 _LOST_DIGITS = (
     "has lost digits, to scientific notation or by being stored as a number; save the column as text"
 )
-_NONE = r"^(NA|(?i:n/a|nan|null|<na>|\\n|none)|Z{2,}|X{3,}|9{3,}|-[0-9]+|[^\pL\pN]+)$"
-"""What programs and offices write for a missing value or for "in none". Some are real ids somewhere."""
+ABSENT = r"^(NA|(?i:n/a|nan|null|<na>|\\n))$"
+"""What programs write for a missing value."""
+_NONE = rf"{ABSENT}|^((?i:none)|Z{{2,}}|X{{3,}}|9{{3,}}|-[0-9]+|[^\pL\pN]+)$"
+"""That, and what offices write for "in none". Some are real ids somewhere."""
 
 
 def area_column(chunk: Chunk, area: Ids) -> Column:
@@ -79,18 +81,20 @@ def _part(column: Column, width: int) -> Column:
 def in_full(column: Column) -> Column:
     """Numeric ids with their exponents written out, where no digit can have been lost to them."""
     values = column.values
-    if pc.all(pc.ascii_is_decimal(values)).as_py() or not (short := matches(values, _SHORTENED)).any():
+    if pc.all(pc.ascii_is_decimal(values)).as_py() or not matches(values, "^[0-9.]+[eE]").any():
         return column
+    whole = shows_every_digit(values)
+    short = whole | matches(values, _SHORTENED)
     others = values.filter(~short)
-    if matches(others, r"[0-9]\pL|\pL[0-9]").any():  # Among such codes, 12e4 is one more.
+    if not short.any() or matches(others, r"[0-9]\pL|\pL[0-9]").any():  # Among such codes, 12e4 is one more.
         return column
     texts = values.filter(short)
-    full = pa.array([f"{Decimal(text):f}" for text in texts.to_pylist()])
+    full = pa.array([f"{Decimal(text).normalize():f}" for text in texts.to_pylist()])
     # A program that rounds does so to every long number, so one that is as long and whole clears it.
     longest = id_lengths(others.filter(pc.ascii_is_decimal(others))).max(initial=0)
     lost = short.copy()
     lost[short] = id_lengths(full) > np.where(matches(texts, r"\."), min(longest, _SURE_DIGITS), _SURE_DIGITS)
-    column.refuse(lost, _LOST_DIGITS)
+    column.refuse(lost & ~whole, _LOST_DIGITS)
     return column.holding(pc.replace_with_mask(values, pa.array(short), full))
 
 
@@ -127,7 +131,7 @@ def distinct_ids(column: Column) -> Column:
     return column.distinct()
 
 
-def without_marks(column: Column) -> Column:
+def without_marks(column: Column, doubtful: str = _NONE) -> Column:
     """The column, empty where it has a declared mark for "in none". One that is not declared is refused."""
     marks, key = column.request.file.none, f"{column.request.key}.none"
     column = distinct_ids(column.blanking(column.marked(marks) | column.declared()))
@@ -135,8 +139,8 @@ def without_marks(column: Column) -> Column:
     column.refuse(matches(column.values, SPREADSHEET_ERROR), cause)
     if column.name in marks or marks.get(EVERY_COLUMN) == ():
         return column
-    cause += f"; if it is an area, set {key} to {{{column.name}: []}}"
-    column.refuse(matches(column.values, _NONE) & ~_end_a_series(column.values), cause)
+    cause += f"; if it is a real code, set {key} to {{{column.name}: []}}"
+    column.refuse(matches(column.values, doubtful) & ~_end_a_series(column.values), cause)
     return column
 
 
@@ -154,7 +158,9 @@ def checked_ids(column: Column) -> Column:
     """A level's or an overlay's column that has no marks left, with distinct, sorted `values`."""
     refuse_rounded(column)
     column = column.distinct()
-    refuse_twins(column, folded(column.values), "case, spacing or zeros")
+    keys = folded(column.values)
+    refuse_twins(column, keys, "case, spacing or zeros")
+    refuse_twins(column, pc.replace_substring_regex(keys, r"(.)\.$", r"\1"), "a full stop")
     return column
 
 

@@ -20,7 +20,7 @@ from topdown.inputs.chunks import share_rows
 from topdown.inputs.columns import Column
 from topdown.inputs.formats.paths import reading
 from topdown.inputs.formats.text import SPREADSHEET_ERROR, TOTAL, matches
-from topdown.inputs.ids import checked_ids, distinct_ids, read_whole, refuse_rounded
+from topdown.inputs.ids import ABSENT, checked_ids, distinct_ids, read_whole, refuse_rounded, without_marks
 from topdown.pipeline.fields import KeyProblem, at, known, repeated
 from topdown.pipeline.sources import Ids, Input, LevelSource, TableSource
 
@@ -126,9 +126,7 @@ def _read_table(name: str, file: TreeFile) -> _Rows:
     levels = {}
     for level, source in file.levels.items():
         if source.column:
-            column = columns[source.column]
-            column = checked_ids(distinct_ids(column.blanking(column.marked(file.none) | column.declared())))
-            levels[level] = column.texts().to_pylist()
+            levels[level] = checked_ids(without_marks(columns[source.column], ABSENT)).texts().to_pylist()
         elif source.prefix:
             _check_zeros(codes, leaves, source.prefix)
             levels[level] = [leaf[: source.prefix] for leaf in leaves]
