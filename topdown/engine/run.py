@@ -225,9 +225,7 @@ class WholeRun:
     @cached_property
     def _bill(self) -> Bill:
         runs, spends = self._runs, any(isinstance(each.origin, FromInput) for each in self.pending)
-        if len(self.pending) < len(
-            self.attempts
-        ):  # No product is finished before all are paid for and drawn.
+        if self.pending != list(self.attempts):  # None is finished before all are paid for and drawn.
             spends = False
             for each in self.pending:
                 if not (

@@ -4,9 +4,12 @@ Only names of ours go into the templates, never text from a user's files.
 """
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from fractions import Fraction
 from pathlib import Path
 
+import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from topdown.us.census import FACILITY_COLUMNS, PREFIXES, RACE_NAMES
@@ -68,6 +71,21 @@ class InputFiles:
             split=_split({} if self.gq_type else _WITHOUT_GQ_TYPE),
         )
         path.write_text(text, encoding="utf-8")
+
+
+def write_census(folder: Path, pipelines: Mapping[str, str]) -> None:
+    """Write the pipelines in the folder once more, as the products of one file. Each keeps its budget."""
+    products = {name: yaml.safe_load((folder / file).read_bytes()) for name, file in pipelines.items()}
+    total = sum(Fraction(str(each["privacy"]["rho"])) for each in products.values())
+    for each in products.values():
+        shared, privacy = {key: each.pop(key) for key in ("version", "geography")}, each.pop("privacy")
+        each |= {"share": str(Fraction(str(privacy.pop("rho"))) / total), "split": privacy.pop("split")}
+        for tie in each.get("ties", ()):
+            tie["product"] = tie.pop("release")
+    content = shared | {"privacy": {"rho": str(total), **privacy}, "products": products}
+    about = f"# {' and '.join(pipelines.values())} in one run, on the sum of their budgets. They have the comments.\n"
+    text = yaml.safe_dump(content, sort_keys=False, default_flow_style=None, width=110)
+    (folder / "census.yaml").write_text(about + text, encoding="utf-8")
 
 
 def _split(merged: dict[str, str]) -> list[tuple[str, int, list[str]]]:

@@ -20,7 +20,7 @@ from topdown.publish.exports.files import row_writer
 from topdown.release.outputs import new_folder
 from topdown.us import census
 from topdown.us.census import RACES, SHAPE, counts_table
-from topdown.us.pipelines import PIPELINE, InputFiles
+from topdown.us.pipelines import PIPELINE, InputFiles, write_census
 
 _FILE_NAME = re.compile(r"([a-z]{2}|[0-9]{2})(geo|0000[123])(\d{4}.*)\.pl(\.txt|\.gz)?")
 _PARTS = ("geo", "00001", "00002", "00003")
@@ -184,7 +184,8 @@ class _State:
 def import_pl94(folder: PathName, out: PathName) -> Path:
     """Import the summary files of one or more states. Returns the path of the pipeline for persons.
 
-    The pipeline for housing units is `housing.yaml`, beside it, unless H1 is empty.
+    The pipeline for housing units is `housing.yaml`, beside it, unless H1 is empty. `census.yaml` then has
+    both as products.
     """
     states = find_states(Path(folder))
     empty = empty_tables(states[0])
@@ -204,6 +205,7 @@ def import_pl94(folder: PathName, out: PathName) -> Path:
             (scratch / "housing.parquet").unlink()
         else:
             files.write_pipeline(scratch / "housing.yaml", "housing")
+            write_census(scratch, {"housing": "housing.yaml", "persons": PIPELINE})
     _log.info(
         "Summary files do not give group quarters by race, Hispanic origin or age, so the schema has no "
         "gq_type and a release of it has no table P5."

@@ -17,7 +17,7 @@ from topdown.release.outputs import new_folder
 from topdown.us.census import counts_table
 from topdown.us.country import draw_blocks, draw_country, draw_effects, draw_residents
 from topdown.us.dhc import detailed_counts
-from topdown.us.pipelines import PIPELINE, InputFiles
+from topdown.us.pipelines import PIPELINE, InputFiles, write_census
 
 FORMATS = ("parquet", "csv")
 SCHEMAS = ("pl94", "dhc")
@@ -31,7 +31,8 @@ def synth(
     """Write a country of exactly `blocks` blocks into a new or empty folder. Returns its pipeline's path.
 
     That pipeline is the redistricting release. With the `schema` "dhc" there is a second beside it,
-    `detailed.yaml`, for detailed tables of the same people that are tied to that release.
+    `detailed.yaml`, for detailed tables of the same people that are tied to that release, and
+    `census.yaml` has both as products.
     """
     if not 1 <= blocks <= limits.AREAS:
         raise UserError(f"--blocks must be from 1 to {limits.AREAS:,}, not {blocks:,}")
@@ -48,6 +49,8 @@ def synth(
         files = InputFiles(columns, _OVERLAYS, suffix=format, detailed=detailed)
         for name, template in templates.items():
             files.write_pipeline(folder / name, template)
+        if detailed:
+            write_census(folder, {"redistricting": PIPELINE, "detailed": "detailed.yaml"})
     written = ", then ".join(str(Path(out) / name) for name in templates)
     logging.getLogger("topdown").info(f"Made up {people:,} people in {blocks:,} blocks: {written}")
     return Path(out) / PIPELINE

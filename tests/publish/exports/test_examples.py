@@ -25,10 +25,10 @@ def command(line):
 
 
 def test_the_three_linked_products_agree_and_verify_together(checkout, capsys):
-    for name in "housing", "persons", "detail":
-        command(f"run examples/linked/{name}.yaml --out out/{name}")
-    command("verify out/housing out/persons out/detail")
-    assert capsys.readouterr().out.count("ties to earlier releases") == 2
+    command("run examples/linked/census.yaml --out out")
+    command("verify out")
+    printed = capsys.readouterr().out
+    assert "ties between products" in printed and "Budget      rho 6," in printed
     homes, persons, detail = (counts(Path("out", name), "block") for name in ("housing", "persons", "detail"))
     occupied = tally(homes[homes.occupancy == "occupied"], "area")
     residents = tally(persons[persons.gq_type == 0], "area")
