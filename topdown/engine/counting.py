@@ -1,26 +1,36 @@
 """What an input holds: its fingerprint, the counts that show it was read right, and any rule it breaks."""
 
+import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import yaml
 from numpy.typing import NDArray
 from pandas.util import hash_array
 
 from topdown.common import terminal
-from topdown.common.arrays import Counts, Ints
+from topdown.common.arrays import Bools, Counts, Ints
 from topdown.common.errors import UserError
+from topdown.common.margins import Axis
 from topdown.common.terminal import Displayed
 from topdown.geography.batches import Areas
 from topdown.geography.tree import Geography
+from topdown.pipeline.fields import Where
 from topdown.pipeline.model import Pipeline
+from topdown.pipeline.needs import boxes
 from topdown.pipeline.rules import Rules, first_broken
 from topdown.privacy.measure import InputRows
 
 Hashes = NDArray[np.uint64]
 _MOST_VALUES_SHOWN = 30
 _SLICE = 100_000
+_UNSEEN = (
+    "These combinations in the declared tables never occur in this public input. Paste those that cannot occur "
+    "into the pipeline.\nThey are then published as 0, and an input that has one is refused.\nconstraints:"
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -35,6 +45,8 @@ class Counted(Displayed):
     values: pd.DataFrame
     """The `records` of each `attribute` and `value`."""
     public: bool
+    unseen: tuple[Where, ...] = ()
+    """Of public input alone, the entries of the declared tables that have no record, and no rule against one."""
 
     def __str__(self) -> str:
         rows: list[tuple[object, str, str]] = []
@@ -44,7 +56,18 @@ class Counted(Displayed):
             if len(rest):
                 rows.append((name, f"({len(rest):,} more)", f"{rest['records'].sum():,}"))
         table = terminal.table(rows, list(self.values.columns), right_from=2) if rows else ""
-        return f"{self._brief()[0]}\n\n{table}".strip()
+        return "\n\n".join(filter(None, [self._brief()[0], table, self._constraints()]))
+
+    def _constraints(self) -> str:
+        rules = ({"where": {name: list(own) for name, own in each.items()}, "max": 0} for each in self.unseen)
+        lines = [
+            "  - "
+            + yaml.safe_dump(
+                rule, default_flow_style=True, sort_keys=False, allow_unicode=True, width=math.inf
+            ).strip()
+            for rule in rules
+        ]
+        return "\n".join([_UNSEEN, *lines]) if lines else ""
 
     def _brief(self) -> tuple[str, pd.DataFrame]:
         lines = [
@@ -74,6 +97,13 @@ class InputCounter:
         self._by_value = [np.zeros(len(axis.values), np.int64) for axis in self._axes]
         self._by_area = np.zeros(len(self._area_hashes), np.int64)
         self._sum = 0
+        self._pipeline = pipeline
+        is_public = self._source and self._source.public and not self._reports
+        self._seen = {
+            name: np.zeros(self._schema.margin(table.by).size, bool)
+            for name, table in pipeline.tables.items()
+            if is_public and table.by
+        }
 
     @property
     def fingerprint(self) -> str:
@@ -91,6 +121,7 @@ class InputCounter:
             inhabited=int(np.count_nonzero(self._by_area)),
             values=pd.DataFrame(rows, columns=["attribute", "value", "records"]),
             public=bool(self._source and self._source.public),
+            unseen=tuple(_unseen(self._pipeline, self._seen)),
         )
 
     def add(self, chunk: Counts | InputRows) -> None:
@@ -109,11 +140,42 @@ class InputCounter:
         numbers, distinct = pd.factorize(cells)
         totals, hashes = np.zeros(len(distinct), np.int64), np.zeros(len(distinct), np.uint64)
         np.add.at(totals, numbers, counts)
+        for name, seen in self._seen.items():
+            table = self._pipeline.tables[name]
+            counted = distinct[(totals > 0) & self._schema.matches(table.where, distinct)]
+            seen[self._schema.margin(table.by).entries(counted)] = True
         for axis, by_value, value_hashes in zip(self._axes, self._by_value, self._value_hashes, strict=True):
             positions = self._schema.positions(axis, distinct)
             np.add.at(by_value, positions, totals)
             hashes += value_hashes[positions]
         return hashes[numbers]
+
+
+def _unseen(pipeline: Pipeline, seen: Mapping[str, Bools]) -> Iterator[Where]:
+    """The entries of each table that are not `seen`, unless a constraint or an earlier table says so already."""
+    schema = pipeline.cells
+    zeros = [schema.chosen(each.where) for each in pipeline.constraints if each.is_structural_zero]
+    for name, entries in seen.items():
+        table, margin = pipeline.tables[name], schema.margin(pipeline.tables[name].by)
+        counted, empty = schema.chosen(table.where), ~entries.reshape(margin.shape)
+        axes = {axis.attribute: axis for axis in margin.axes}
+        for zero in zeros:
+            left = {
+                k: counted.get(k, True) & ~values for k, values in zero.items()
+            }  # What it does not forbid.
+            if not any(left[k].any() for k in left.keys() - axes.keys()):
+                empty[np.ix_(*(~_on_axis(axis, left.get(k, False)) for k, axis in axes.items()))] = False
+        shown = np.zeros_like(empty)
+        shown[np.ix_(*(_on_axis(axis, counted.get(k, True)) for k, axis in axes.items()))] = True
+        for where in boxes(empty & shown, margin.axes):
+            zeros.append(schema.chosen(table.where | where))
+            yield table.where | where
+
+
+def _on_axis(axis: Axis, values: Bools | bool) -> Bools:
+    """Which of its positions hold any of these values of its attribute."""
+    codes = np.array(axis.codes)
+    return np.isin(np.arange(len(axis.values)), codes[np.broadcast_to(values, codes.shape)])
 
 
 def _hashes(texts: pa.Array) -> Hashes:

@@ -7,11 +7,13 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import pandas as pd
 from pydantic import ConfigDict, Field, model_validator
 
 from topdown.common.errors import UserError, unknown
 from topdown.pipeline.budget import allocate, guarantee_of
+from topdown.pipeline.constraints import Constraint, Tie
 from topdown.pipeline.document import Document, with_frames
 from topdown.pipeline.fields import FileName, KeyProblem, Positive, Section, repeated
 from topdown.pipeline.households import contribution_of, household_sources
@@ -158,14 +160,56 @@ def load_products(
     for key in changes.keys() - of_outline.keys():
         if key.startswith("products.") and (name := key.split(".")[1]) not in entries:
             raise UserError(f"cannot set {key}: {unknown('product', name, entries)}")
-    pipelines: dict[str, Pipeline] = {}
+    parts: dict[str, Document] = {}
     for name in entries:
         own = {_key_in(name, key): value for key, value in changes.items() if key not in of_outline}
         part = _part(document, name).changed({key: value for key, value in own.items() if key})
         with about(name):
-            part = part.changed(_as_releases(part.content, {each: out / each for each in pipelines}))
+            parts[name] = part.changed(_as_releases(part.content, {each: out / each for each in parts}))
+    shares = {name: each.share for name, each in entries.items() if each.share}
+    return Products(_validated(parts, out), out, shares)
+
+
+def _validated(parts: Mapping[str, Document], out: Path) -> dict[str, Pipeline]:
+    """The pipelines. Each also obeys what the constraints of later ones mean for the counts that they tie."""
+    pipelines = {}
+    for name, part in parts.items():
+        with about(name):
             pipelines[name] = part.validate(Pipeline)
-    return Products(pipelines, out, {name: each.share for name, each in entries.items() if each.share})
+    for name, part in reversed(list(parts.items())):
+        ties = [
+            (later, tie) for later in pipelines.values() for tie in later.ties if tie.release == out / name
+        ]
+        with about(name):
+            if implied := [each for later, tie in ties for each in _implied(later, tie, pipelines[name])]:
+                constraints = [*(part.content.get("constraints") or ()), *implied]
+                pipelines[name] = part.changed({"constraints": constraints}).validate(Pipeline)
+    return pipelines
+
+
+def _implied(later: Pipeline, tie: Tie, earlier: Pipeline) -> Iterator[Constraint]:
+    """A max holds of the tied counts that lie within its cells, and a min of those that meet them."""
+    if not set(later.populated) <= set(earlier.populated):
+        raise UserError("a product that is tied to it has the invariant populated, so give it that too")
+    schema, names = later.cells, earlier.attributes | earlier.recodes
+    axes = {
+        axis.attribute: axis for axis in schema.margin(tie.by).axes if axis.name in names.keys() - tie.where
+    }
+    for each in later.constraints[: -1 if later.populated else None]:
+        chosen = schema.chosen(each.where)
+        within, meeting = dict(tie.where), dict(tie.where)
+        for attribute in sorted(chosen.keys() & axes.keys()):
+            axis, codes = axes[attribute], np.array(axes[attribute].codes)
+            met, passed = set(codes[chosen[attribute]]), set(codes[~chosen[attribute]])
+            within[axis.name] = tuple(axis.values[code] for code in sorted(met - passed))
+            meeting[axis.name] = tuple(axis.values[code] for code in sorted(met))
+        # Unless it has a head, a record of the earlier product may stand for any number, or for none.
+        is_capped = (tie.head or not tie.persons) and chosen.keys() <= axes.keys() and all(within.values())
+        for side, where, holds in ("max", within, is_capped), ("min", meeting, not (tie.head or tie.persons)):
+            bound = getattr(each, side)
+            known = any(own.where == where and getattr(own, side) == bound for own in earlier.constraints)
+            if holds and bound and not bound.release and not known:
+                yield Constraint(where=where, **{side: bound})
 
 
 @contextmanager
