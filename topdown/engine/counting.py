@@ -28,8 +28,9 @@ Hashes = NDArray[np.uint64]
 _MOST_VALUES_SHOWN = 30
 _SLICE = 100_000
 _UNSEEN = (
-    "These combinations in the declared tables never occur in this public input. Paste those that cannot occur "
-    "into the pipeline.\nThey are then published as 0, and an input that has one is refused.\nconstraints:"
+    "These combinations in the declared tables never occur in this public input. Paste those that cannot\n"
+    "occur into the pipeline. They are then published as 0, and an input that has one is refused.\n"
+    "constraints:"
 )
 
 
@@ -46,7 +47,7 @@ class Counted(Displayed):
     """The `records` of each `attribute` and `value`."""
     public: bool
     unseen: tuple[Where, ...] = ()
-    """Of public input alone, the entries of the declared tables that have no record, and no rule against one."""
+    """Of public input alone, the entries of the declared tables that have no record, but may have one."""
 
     def __str__(self) -> str:
         rows: list[tuple[object, str, str]] = []
@@ -152,7 +153,7 @@ class InputCounter:
 
 
 def _unseen(pipeline: Pipeline, seen: Mapping[str, Bools]) -> Iterator[Where]:
-    """The entries of each table that are not `seen`, unless a constraint or an earlier table says so already."""
+    """The entries of each table that are not `seen`, less those that are listed or forbidden already."""
     schema = pipeline.cells
     zeros = [schema.chosen(each.where) for each in pipeline.constraints if each.is_structural_zero]
     for name, entries in seen.items():
