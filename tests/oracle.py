@@ -1,5 +1,6 @@
 """Runs a scenario through the public interface, and compares what it shows with counts made by pandas."""
 
+import re
 from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
@@ -33,14 +34,19 @@ class Question:
 def find_faults(scenario, budget, folder, seed, *, exact):
     """A sentence for each table that is wrong. It must be `exact`, or else not many margins away."""
     faults, releases = [], []
+    together = "share" in scenario.products[0].pipeline
+    if together:
+        _run_together(scenario, budget, folder, seed)
     for product in scenario.products:
         try:
-            release = _run(product, scenario.areas, budget, folder / product.name, seed)
+            release = folder / "out" / product.name
+            if not together:
+                release = _run(product, scenario.areas, budget, folder / product.name, seed)
         except topdown.UserError as refusal:
             return faults if product.refusable else [*faults, f"{product.name} was refused: {refusal}"]
         replicates = None
         if not exact:
-            out = release.with_name("replicates")
+            out = folder / product.name / "replicates"
             replicates = topdown.replicate(release, out, runs=_REPLICATES, tied_to=releases, workers=1)
         errors = []
         for question in _questions(product, np.random.default_rng(seed)):
@@ -53,12 +59,31 @@ def find_faults(scenario, budget, folder, seed, *, exact):
     return faults
 
 
-def _run(product: Product, areas, budget, folder: Path, seed):
+def _write_files(product: Product, areas, folder: Path):
     folder.mkdir(parents=True)
     if product.listed_cells is not None:
         areas = areas.merge(product.listed_cells, how="cross")
     for name, rows in (product.files | {"areas.csv": areas}).items():
         rows.to_csv(folder / name, index=False)
+
+
+def _run_together(scenario, budget, folder: Path, seed):
+    products = {}
+    for product in scenario.products:
+        _write_files(product, scenario.areas, folder / product.name)
+        text = yaml.safe_dump(product.pipeline, sort_keys=False).replace(" path: ", f" path: {product.name}/")
+        own = products[product.name] = yaml.safe_load(
+            re.sub(r"release: \.\./(\w+)/release", r"product: \1", text)
+        )
+        geography, privacy = own.pop("geography"), own.pop("privacy")
+        own["split"] = privacy.pop("split", None)
+    census = {"geography": geography, "privacy": privacy | budget, "products": products}
+    (folder / "census.yaml").write_text(yaml.safe_dump(census, sort_keys=False))
+    topdown.run(folder / "census.yaml", folder / "out", workers=1, seed=seed)
+
+
+def _run(product: Product, areas, budget, folder: Path, seed):
+    _write_files(product, areas, folder)
     pipeline = product.pipeline | {"privacy": product.pipeline["privacy"] | budget}
     (folder / "pipeline.yaml").write_text(yaml.safe_dump(pipeline, sort_keys=False))
     # Linked products must not share their noise, or their errors would not be independent.

@@ -325,6 +325,16 @@ def grid(rng, products):
         products[0].pipeline.setdefault("invariants", {})["km1"] = ["populated"]
 
 
+def one_file(rng, products):
+    """Products that have the same geography and terms become the `products` of one file."""
+    shared = {
+        repr([each.pipeline["geography"], each.pipeline["privacy"].get("protect")]) for each in products
+    }
+    if len(products) > 1 and len(shared) == 1 and not products[-1].refusable:
+        for product in products:
+            product.pipeline["share"] = f"1/{len(products)}"
+
+
 FORMS = [
     persons,
     joined_households,
@@ -351,6 +361,7 @@ OPTIONS = {
     sums: 0.3,
     cuts: 0.5,
     grid: 0.45,
+    one_file: 0.7,
 }
 """Each with its chance, in the order in which they are applied."""
 

@@ -1,6 +1,6 @@
 """Runs, and all else that post-processes a tree. Read in this order:
 
-run                          the sequence of a run: prepare and refuse, then charge, draw and finish
+run, attempt                 the sequence of a run, and one product's part: refuse, charge, draw and finish
 origins, resuming            where its measurements come from, and what its folder holds already
 workspace, history           what it remembers, so that no budget is spent twice
 counting, measuring          the stages that touch true counts

@@ -18,9 +18,8 @@ from topdown.common.margins import Axis
 from topdown.common.terminal import Displayed
 from topdown.geography.batches import Areas
 from topdown.geography.tree import Geography
-from topdown.pipeline.fields import Where
+from topdown.pipeline.fields import Where, boxes
 from topdown.pipeline.model import Pipeline
-from topdown.pipeline.needs import boxes
 from topdown.pipeline.rules import Rules, first_broken
 from topdown.privacy.measure import InputRows
 

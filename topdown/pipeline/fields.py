@@ -3,12 +3,13 @@
 import operator
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 import pandas as pd
 from pydantic import (
     AfterValidator,
@@ -22,8 +23,9 @@ from pydantic import (
 )
 
 from topdown.common import limits
+from topdown.common.arrays import Bools
 from topdown.common.errors import UserError, unknown
-from topdown.common.margins import Value
+from topdown.common.margins import Axis, Value
 
 
 class KeyProblem(ValueError):
@@ -174,3 +176,15 @@ Location = Annotated[Path, PlainValidator(_location), PlainSerializer(str)]
 """A path, relative to the pipeline file."""
 Source = Annotated[Path | pd.DataFrame, PlainValidator(_source), PlainSerializer(lambda _: None)]
 """A path relative to the pipeline file or, from Python, a DataFrame. It is never serialised."""
+
+
+def boxes(cells: Bools, axes: Sequence[Axis]) -> Iterator[Where]:
+    """Few conditions that together name just these cells."""
+    if cells.all():
+        yield {}
+    elif cells.any():
+        _, examples, alike = np.unique(cells.reshape(len(cells), -1), True, True, axis=0)
+        for kind, example in enumerate(examples):
+            values = tuple(axes[0].values[k] for k in np.flatnonzero(alike.ravel() == kind))
+            for where in boxes(cells[example], axes[1:]):
+                yield {axes[0].name: values} | where if len(examples) > 1 else where

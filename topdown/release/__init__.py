@@ -5,6 +5,7 @@ reader                              a release, opened
 statistics                          the list of what it can hold: count_parts, sum_parts and median_parts
 checks                              what `verify` checks
 borrowing, determination, ancestry  what a release takes from earlier ones: counts, their gaps and their cost
+products                            a folder of several releases, and those that are yet to be made
 wording, summary, spending          the guarantee, a release and a ledger, as a reader sees them
 outputs                             where other commands may write
 """

@@ -83,7 +83,7 @@ def write_census(folder: Path, pipelines: Mapping[str, str]) -> None:
         for tie in each.get("ties", ()):
             tie["product"] = tie.pop("release")
     content = shared | {"privacy": {"rho": str(total), **privacy}, "products": products}
-    about = f"# {' and '.join(pipelines.values())} in one run, on the sum of their budgets. They have the comments.\n"
+    about = f"# {' and '.join(pipelines.values())} in one run, on the sum of their budgets.\n"
     text = yaml.safe_dump(content, sort_keys=False, default_flow_style=None, width=110)
     (folder / "census.yaml").write_text(about + text, encoding="utf-8")
 
