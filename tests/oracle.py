@@ -77,6 +77,9 @@ def _run_together(scenario, budget, folder: Path, seed):
         )
         geography, privacy = own.pop("geography"), own.pop("privacy")
         own["split"] = privacy.pop("split", None)
+    budget = {
+        key: x if key == "delta" else x * len(products) for key, x in budget.items()
+    }  # Each has its own.
     census = {"geography": geography, "privacy": privacy | budget, "products": products}
     (folder / "census.yaml").write_text(yaml.safe_dump(census, sort_keys=False))
     topdown.run(folder / "census.yaml", folder / "out", workers=1, seed=seed)

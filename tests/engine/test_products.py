@@ -3,6 +3,7 @@
 import json
 import shutil
 from fractions import Fraction
+from pathlib import Path
 
 import numpy as np
 import openpyxl
@@ -63,6 +64,7 @@ def draws(out):
     return {path.relative_to(out): path.read_bytes() for path in out.glob("*/measurements/*/*")}
 
 
+@pytest.mark.slow
 def test_products_agree_on_one_charge_and_go_into_one_workbook(census, tmp_path):
     summary = topdown.run(census, "out", overrides=LEDGER)
     assert summary.rho == 2 and [each.rho for each in summary.products.values()] == [1, 1]
@@ -187,6 +189,13 @@ def test_a_product_obeys_the_constraints_of_one_that_is_tied_to_it(census, tmp_p
     for seed in range(3):
         topdown.run(census, f"out{seed}", seed=seed)
         assert agree(tmp_path / f"out{seed}")
+
+
+def test_stored_products_of_format_1_open_and_are_processed_again(census, tmp_path):
+    shutil.unpack_archive(Path(__file__).parents[1] / "fixtures" / "products-1.zip", "stored")
+    assert topdown.verify("stored").rho == 2
+    topdown.run(census, "out", measurements="stored", overrides={"input": None})
+    assert agree(tmp_path / "out") and draws(tmp_path / "out") == draws(tmp_path / "stored")
 
 
 def test_an_error_names_its_product_and_its_line(census, tmp_path):

@@ -4,6 +4,9 @@ import pytest
 import yaml
 
 import topdown
+from topdown.pipeline.model import load_pipeline
+from topdown.pipeline.products import load_products
+from topdown.release.manifest import public_pipeline
 from topdown.us.dhc import RELGQ
 from topdown.us.synth import synth
 
@@ -56,6 +59,14 @@ def test_the_people_are_plausible(people):
     )
     assert mean(people.age > 85, people.sex == 2) > 0.6
     assert people[people.gq_type > 0].groupby(["geoid", "gq_type"]).relgq.nunique().max() == 1
+
+
+def test_the_census_file_has_both_pipelines_with_their_own_budgets(tmp_path):
+    folder = synth(12, tmp_path, schema="dhc").parent
+    products = load_products(folder / "census.yaml", folder)
+    together = products.with_shares(products.shares)
+    for name, file in {"redistricting": "pipeline.yaml", "detailed": "detailed.yaml"}.items():
+        assert public_pipeline(together[name]) == public_pipeline(load_pipeline(folder / file))
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ import pytest
 
 from topdown.common.errors import UserError
 from topdown.pipeline.model import load_pipeline
+from topdown.pipeline.products import load_products
 from topdown.us.census import GEO_FIELDS, SEGMENTS, TABLES, segment_fields
 from topdown.us.pl94 import import_pl94
 
@@ -75,6 +76,8 @@ def test_housing_units_get_a_pipeline_of_their_own(tmp_path):
     units = pd.read_parquet(pipeline.input.path)
     assert dict(zip(units.occupancy, units["count"], strict=True)) == {"vacant": 1, "occupied": 40}
     assert pipeline.invariants == {"block": ("total",)}
+    products = load_products(tmp_path / "out" / "census.yaml", tmp_path)
+    assert products.with_shares(products.shares)["housing"].privacy == pipeline.privacy
 
 
 @pytest.mark.skipif(not PROVIDENCE.exists(), reason="needs ../shared/data")
