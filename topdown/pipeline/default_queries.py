@@ -10,6 +10,7 @@ Otherwise a parent's crossing would be a guess, and its children could not share
 
 from collections.abc import Collection, Mapping, Sequence
 from fractions import Fraction
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from topdown.pipeline.attributes import Recode
 from topdown.pipeline.crosstabs import Crosstab, coarsest_axis
 from topdown.pipeline.draft import AnyDraft, Draft
 from topdown.pipeline.fields import KeyProblem
+from topdown.pipeline.moments import MANY_TERMS
 from topdown.pipeline.privacy import LevelSplit
 from topdown.pipeline.tables import TOTAL, Table
 
@@ -65,6 +67,8 @@ def with_weights(pipeline: AnyDraft, weights: Sequence[Mapping[str, Fraction]]) 
     """An open pipeline, closed with these weights for each level's queries. Its own split is kept."""
     given, split = pipeline._declared_split or {}, {}
     queries = dict(pipeline.queries)
+    if not any(weights[-1].values()):  # The smallest areas must have some measurement, even an idle one.
+        weights = [*weights[:-1], {TOTAL: Fraction(sum(sum(own.values()) for own in weights) or 1) / 100}]
     largest = max(pipeline.cells.margin(queries[needed.query]).size for needed in needed_tables(pipeline))
     for depth, (level, joint) in enumerate(zip(pipeline.levels, joint_names(pipeline), strict=True)):
         own = {name: weight for name, weight in weights[depth].items() if weight}
@@ -143,6 +147,34 @@ def needed_tables(pipeline: Draft) -> list[Needed]:
     return needed
 
 
+def subtotals(schema: Schema, table: Table) -> list[tuple[str, ...]]:
+    """The axes of each rank: the total, and then each leading part of `by` at each level of its trees."""
+    levels = [[axis.name for axis in schema.levels(name)] for name in table.by]
+    ranks = [by for count in range(len(levels) + 1) for by in product(*levels[:count])]
+    return ranks[:-1] if table.totals else []
+
+
+def spare_queries(pipeline: Draft) -> dict[str, tuple[tuple[str, ...], int]]:
+    """Queries that no table needs but that may serve, each with its axes and the lowest level for it.
+
+    They are the joint tables, which stand in for all that they cross, and the subtotals that are long sums.
+    """
+    schema, queries, joints = pipeline.cells, pipeline.queries, joint_names(pipeline)
+    found = [(queries[name], depth) for depth, name in enumerate(joints) if name in queries]
+    for _, query, table, declared in needed_tables(pipeline):
+        whole, conditions = schema.margin(queries[query]), schema.chosen(table.where)
+        kept = [axis.name for axis in whole.axes if axis.attribute in conditions]
+        for by in subtotals(schema, table) if declared else ():
+            axes = (*(name for name in by if schema.axis(name).attribute not in conditions), *kept)
+            if schema.margin(axes).size * MANY_TERMS <= whole.size:
+                found.append((axes, lowest_depth(pipeline, table)))
+    taken = {frozenset(by) for name, by in queries.items() if name not in joints}
+    lowest = {frozenset(by): (by, depth) for by, depth in sorted(found, key=lambda each: each[1])}
+    return {
+        _unused("_".join(["by", *each[0]]), queries): each for key, each in lowest.items() if key not in taken
+    }
+
+
 def lowest_depth(pipeline: Draft, table: Table) -> int:
     """The level down to which a table is determined."""
     return max(_depth(pipeline, place) for place in table.geographies or pipeline.geographies)
@@ -163,7 +195,6 @@ def _even_weights(pipeline: Draft) -> list[dict[str, Fraction]]:
         for name, table in needed:
             if lowest_depth(pipeline, table) >= depth and not any(k.covers(tables[name]) for k in known):
                 weights[depth][name] = max(weights[depth].get(name, Fraction()), table.weight or Fraction(1))
-    weights[-1] = weights[-1] or {TOTAL: Fraction(1)}  # The smallest areas must have some measurement.
     return weights
 
 

@@ -15,15 +15,22 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from scipy.sparse import block_diag, csr_array, dok_array, eye_array, vstack
+from scipy.sparse import block_diag, csr_array, eye_array, vstack
 
 from topdown.common.arrays import Bools, Floats, Ints
-from topdown.common.schema import Schema
+from topdown.common.margins import Margin
 from topdown.geography.tree import Geography
 from topdown.pipeline.approximation import Approximation, WantedTable
 from topdown.pipeline.budget import allocate
 from topdown.pipeline.crosstabs import Crosstab
-from topdown.pipeline.default_queries import joint_names, lowest_depth, needed_tables, with_weights
+from topdown.pipeline.default_queries import (
+    joint_names,
+    lowest_depth,
+    needed_tables,
+    spare_queries,
+    subtotals,
+    with_weights,
+)
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.moments import CLIPPED_MEAN, MANY_TERMS
 from topdown.privacy.proposal import Budget
@@ -39,10 +46,12 @@ _NEGLIGIBLE = 0.2, 0.05, 0.005
 """Of its even share. Measurements under the first of these that costs next to nothing are dropped."""
 _WORTH = 2e-3
 """The least change in the log of the cost that counts."""
+_SPARE_WORTH = 0.02
+"""The same for measuring any spare query, which makes a run slower and the closed form less exact."""
 _STARTS = 12
 """Under pure ε, which rewards a few large shares and so has many local optima."""
-_SEARCHED = 50_000
-"""The most contrasts, over all levels and starts. Past it there are fewer starts, down to one."""
+_SEARCHED = 30_000
+"""The most errors of figures, over all starts, that a full search follows. Past it, the search is shorter."""
 _STEPS = 300
 _STRIDES = 0.6, 0.01
 """About how far the log of a share moves in the first step, and in the last."""
@@ -71,10 +80,11 @@ def choose_split(pipeline: Pipeline, geography: Geography, quick: bool = False) 
         if problem.weights.any() and problem.open.any():
             shares = problem.unswamped(problem.pruned(problem.best(quick)))
         weights = [
-            {name: Fraction(f"{100 * share:.3g}") for name, share in zip(problem.names, own, strict=True)}
+            {name: Fraction(f"{100 * share:.3g}") for name, share in zip(problem.queries, own, strict=True)}
             for own in shares
         ]
-        pipeline = with_weights(pipeline, weights)
+        used = {name: by for name, by in problem.queries.items() if any(own[name] for own in weights)}
+        pipeline = with_weights(pipeline.model_copy(update={"queries": pipeline.queries | used}), weights)
     errors = problem.errors(shares)
     declared = {
         figures.label: float(error) if measured else math.inf
@@ -103,7 +113,7 @@ def _figures(pipeline: Pipeline) -> Iterator[_Figures]:
     for name, _, table, declared in needed_tables(pipeline):
         weight = float(table.weight or 1) if declared else 0.0
         places = table.geographies or pipeline.geographies
-        for by in [*(_subtotals(schema, table.by) if declared and table.totals else ()), table.by]:
+        for by in [*(subtotals(schema, table) if declared else ()), table.by]:
             part = Crosstab.of(schema, by, table.where)
             entries = math.prod(np.count_nonzero(np.bincount(own + 1)[1:]) for own in part.groups.values())
             scale = math.sqrt(2 / math.pi) * entries
@@ -116,21 +126,15 @@ def _figures(pipeline: Pipeline) -> Iterator[_Figures]:
             yield _Figures(WantedTable(part, lowest, scale), 0, _UNPUBLISHED_GROWTH, may_be_sparse=False)
 
 
-def _subtotals(schema: Schema, by: tuple[str, ...]) -> list[tuple[str, ...]]:
-    """The axes of each rank: the total, and then each leading part of `by`, level by level of a code tree."""
-    ranks = [(*by[:position], axis.name) for position, name in enumerate(by) for axis in schema.levels(name)]
-    return [(), *ranks][:-1]
-
-
 @dataclass(frozen=True, eq=False)
 class _Problem:
     """*Shares* are arrays `(levels, queries)` of parts of the budget."""
 
-    names: list[str]
+    queries: dict[str, tuple[str, ...]]
     figures: list[_Figures]
     approximation: Approximation
-    terms: csr_array
-    """`(margins, queries)`: of how many of a query's entries a needed table's entry is the sum, if it is."""
+    terms: Floats
+    """`(margins, queries)`: how many of a query's entries make one of a table that may be sparse, or inf."""
     areas: Ints
     """`(levels,)`"""
     whole: Floats
@@ -139,35 +143,46 @@ class _Problem:
     """A precision grows as this power of the share."""
     even: Floats
     open: Bools
-    """The shares that may change."""
+    """The shares that may change. Those of spare queries are 0 in the even split."""
     by_level: bool
     """Whether each level keeps its weight."""
 
     @staticmethod
     def of(pipeline: Pipeline, geography: Geography) -> "_Problem":
         budget, schema, given = allocate(pipeline), pipeline.cells, pipeline._declared_split or {}
-        joints = joint_names(pipeline)
-        names = [name for name in pipeline.queries if name not in joints]
-        queries = [Crosstab.of(schema, pipeline.queries[name]) for name in names]
+        joints, spare = joint_names(pipeline), spare_queries(pipeline)
+        axes = {name: by for name, by in pipeline.queries.items() if name not in joints}
+        lowest = np.array([-1] * len(axes) + [depth for _, depth in spare.values()])
+        axes |= {name: by for name, (by, _) in spare.items()}
+        queries = [Crosstab.of(schema, by) for by in axes.values()]
         tied = [table for tie in pipeline.ties for table in tie.fixes(schema)]
         exact = [[*map(Crosstab.of_margin, own.values()), *tied] for own in budget.invariants.values()]
         figures = [each for each in _figures(pipeline) if not any(t.covers(each.wanted.table) for t in tied)]
         approximation = Approximation.of(queries, exact, geography, [each.wanted for each in figures])
         shares = [{query.name: query.share for query in level} for level in budget.levels]
-        even = np.array([[level.get(name, 0) for name in names] for level in shares], float)
-        fixed = np.array([level in given and bool(given[level].queries) for level in pipeline.levels])
+        even = np.array([[level.get(name, 0) for name in axes] for level in shares], float)
+        may_change = [
+            not (own.queries or own.weight == 0) if (own := given.get(level)) else True
+            for level in pipeline.levels
+        ]
+        useful = (even > 0) | (np.arange(len(even))[:, None] <= lowest)
         return _Problem(
-            names,
+            axes,
             figures,
             approximation,
             _terms(approximation, figures, queries),
             areas=np.array([len(level) for level in geography.levels]),
-            whole=np.array([_precision(pipeline, budget, name) for name in names]),
+            whole=np.array([_precision(budget, schema.margin(by)) for by in axes.values()]),
             power=2 if budget.pure else 1,
             even=even,
-            open=(even > 0) & ~fixed[:, None],
+            open=useful & np.array(may_change)[:, None],
             by_level=bool(given),
         )
+
+    @property
+    def typical(self) -> Floats:
+        """The even split, with a like share for each spare query."""
+        return np.where(self.even > 0, self.even, self.even[self.even > 0].mean())
 
     def precisions(self, shares: Floats) -> Floats:
         return shares**self.power * self.whole
@@ -202,9 +217,8 @@ class _Problem:
         No count is published below zero, so a sum of empty ones has a bias in proportion to their number,
         which least squares does not know. A table then learns only from queries of which it is a short sum.
         """
-        own, gains = self.approximation, self.terms.copy()
-        terms, margins = gains.data, gains.shape[0]
-        gains.data = np.where(terms < MANY_TERMS, 1 / np.maximum(terms, (CLIPPED_MEAN * terms) ** 2), 0)
+        own, terms, margins = self.approximation, self.terms, len(self.terms)
+        gains = csr_array((terms < MANY_TERMS) / np.maximum(terms, (CLIPPED_MEAN * terms) ** 2))
         return replace(
             own,
             gains=csr_array(vstack([own.gains, gains])),
@@ -234,14 +248,16 @@ class _Problem:
 
     def best(self, quick: bool) -> Floats:
         """Adam's descent in the logs of the shares, from all starts at once. The even split competes too."""
-        starts = 1 if self.power == 1 else np.clip(_SEARCHED // self.both_ways.free.size, 1, _STARTS)
+        affordable = _SEARCHED // self.both_ways.exposures.size
+        starts = 2 if self.power == 1 else np.clip(affordable, 2, _STARTS)
         # A query that sees more contrasts can stand in for more of the others.
         seen = (self.approximation.gains > 0).sum(axis=0)
         tilts = seen * np.random.default_rng(0).lognormal(size=(starts, *self.even.shape))
-        tilts[0] = 1
-        shares = self._spent(self.even * tilts)
+        tilts[:2] = 1
+        tilts[::2] *= self.even > 0  # Every other start does without the spare queries.
+        shares = self._spent(self.typical * tilts)
         mean, square = np.zeros((2, *shares.shape))
-        steps = _STEPS // 4 if quick else _STEPS
+        steps = _STEPS // 4 if quick or affordable < 2 else _STEPS
         for stride, penalty in zip(
             np.geomspace(*_STRIDES, steps), np.geomspace(*_PENALTIES, steps), strict=True
         ):
@@ -251,7 +267,8 @@ class _Problem:
             square += (1 - _MEMORY) * (slopes**2 - square)
             shares = self._spent(shares * np.exp(-stride * mean / np.sqrt(square + 1e-30)))
         found = np.concatenate([[self.even], shares])
-        return np.asarray(found[self.cost(found)[0].argmin()])
+        uses_spare = (found * (self.even == 0)).any(axis=(1, 2))
+        return np.asarray(found[np.argmin(self.cost(found)[0] + _SPARE_WORTH * uses_spare)])
 
     def _spent(self, weights: Floats) -> Floats:
         """Shares that spend what the even split does, and keep what the user gave."""
@@ -266,7 +283,7 @@ class _Problem:
     def pruned(self, shares: Floats) -> Floats:
         """Without the measurements that hardly count."""
         options = np.array(
-            [self._spent(shares * (shares >= least * self.even)) for least in (*_NEGLIGIBLE, 0)]
+            [self._spent(shares * (shares >= least * self.typical)) for least in (*_NEGLIGIBLE, 0)]
         )
         costs = self.cost(options)[0]
         return np.asarray(options[np.argmax(costs < costs[-1] + _WORTH)])
@@ -280,28 +297,25 @@ class _Problem:
             for figures, margin, exposure in zip(self.figures, own.margins, own.exposures, strict=True)
         }
         for margin, depth in sorted(needs, key=lambda need: -needs[need]):  # A query may swamp smaller ones.
-            row = self.terms[[margin]]
-            merits = pooling[depth] @ self.precisions(shares)[:, row.indices] / row.data**2
-            wanted = 2 * merits[row.data >= MANY_TERMS].max(initial=0)
-            if wanted > merits[row.data < MANY_TERMS].max(initial=0):
-                for query in row.indices[(row.data == 1) & self.open[depth, row.indices]]:
-                    shares[depth, query] = (wanted / self.whole[query]) ** (1 / self.power)
+            terms = self.terms[margin]
+            merits = pooling[depth] @ self.precisions(shares) / terms**2
+            wanted = 2 * merits[terms >= MANY_TERMS].max(initial=0)
+            if wanted > merits[terms < MANY_TERMS].max(initial=0):
+                direct = (terms == 1) & self.open[depth]
+                shares[depth, direct] = (wanted / self.whole[direct]) ** (1 / self.power)
         return shares
 
 
-def _precision(pipeline: Pipeline, budget: Budget, name: str) -> float:
-    moved = budget.contribution.sensitivity(pipeline.cells.margin(pipeline.queries[name]))
+def _precision(budget: Budget, margin: Margin) -> float:
+    moved = budget.contribution.sensitivity(margin)
     return float((budget.whole / moved.l1) ** 2 / 2 if budget.pure else 2 * budget.whole / moved.l2_squared)
 
 
-def _terms(approximation: Approximation, figures: list[_Figures], queries: list[Crosstab]) -> csr_array:
+def _terms(approximation: Approximation, figures: list[_Figures], queries: list[Crosstab]) -> Floats:
     """Only a query that sees all of a table's contrasts can cover it, which spares trying every pair."""
-    needs = (approximation.loads > 0).astype(int)
-    shared = (needs @ (approximation.gains > 0).astype(int)).tocsr()
-    terms = dok_array(shared.shape)
-    pairs = zip(approximation.margins.tolist(), figures, strict=True)
+    needs, sees = (approximation.loads > 0).astype(int), (approximation.gains > 0).astype(int)
+    covers = (needs @ sees).toarray() == needs.sum(axis=1)[:, None]
+    terms, pairs = np.full(covers.shape, np.inf), zip(approximation.margins.tolist(), figures, strict=True)
     for margin, table in {margin: each.wanted.table for margin, each in pairs if each.may_be_sparse}.items():
-        row = shared[[margin]]
-        for query in row.indices[row.data == needs[[margin]].nnz]:
-            terms[margin, query] = queries[query].terms(table)
-    return csr_array(terms)
+        terms[margin, covers[margin]] = [queries[k].terms(table) for k in np.flatnonzero(covers[margin])]
+    return terms
