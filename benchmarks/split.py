@@ -1,4 +1,4 @@
-"""The split that the engine chooses, against the even one, on pipelines that declare tables.
+"""The split and layout that the engine chooses, against the even split, on pipelines that declare tables.
 
     python benchmarks/split.py PIPELINE... [--runs 3] [--set KEY=VALUE]
 
@@ -15,10 +15,10 @@ import pandas as pd
 from topdown.common.arrays import Counts
 from topdown.engine.simulation import Simulator
 from topdown.inputs.geography import read_geography
+from topdown.inputs.layout import read_and_choose
 from topdown.inputs.records import read_truth
 from topdown.pipeline.design import Design
 from topdown.pipeline.model import Pipeline, load_pipeline
-from topdown.pipeline.split import choose_split
 
 
 def errors_of(pipeline: Pipeline, runs: int) -> dict[str, str]:
@@ -47,6 +47,6 @@ if __name__ == "__main__":
     args = parser.parse_args()
     for path in args.pipelines:
         even = load_pipeline(path, {key: value or None for key, value in (s.split("=") for s in args.set)})
-        chosen = choose_split(even, read_geography(even)).pipeline
+        chosen = read_and_choose(even)[0]
         rows = {"even": errors_of(even, args.runs), "chosen": errors_of(chosen, args.runs)}
         print(path, pd.DataFrame(rows).T.to_string(), sep="\n", flush=True)

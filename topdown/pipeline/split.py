@@ -1,8 +1,9 @@
 """The measurements and their shares that serve the declared tables best, from public facts alone.
 
-The search starts from the even split of `default_queries`, and lowers the *cost*: the errors of all of a
-geography's figures in an average area, added up, and then multiplied over the geographies. So a tenth less
-error is worth as much in a county as in a block. Limits keep any figure from losing much against that start.
+The search starts from the even split of `default_queries`. A geography's error is that of all its figures in
+an average area, added up. The *cost* is the root mean square of these errors, each as a part of what it was
+at the start. So large areas do not drown among small ones, and what has gained least comes first. Limits
+keep any one table or subtotal from losing much.
 
 Noise is taken as continuous, so the size of the budget only scales the errors, and never changes the choice.
 """
@@ -17,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import block_diag, csr_array, eye_array, vstack
 
-from topdown.common.arrays import Bools, Floats, Ints
+from topdown.common.arrays import Bools, Floats
 from topdown.common.margins import Margin
 from topdown.geography.tree import Geography
 from topdown.pipeline.approximation import Approximation, WantedTable
@@ -135,8 +136,7 @@ class _Problem:
     approximation: Approximation
     terms: Floats
     """`(margins, queries)`: how many of a query's entries make one of a table that may be sparse, or inf."""
-    areas: Ints
-    """`(levels,)`"""
+    geography: Geography
     whole: Floats
     """`(queries,)`: the precision of each if it had the whole budget."""
     power: int
@@ -171,7 +171,7 @@ class _Problem:
             figures,
             approximation,
             _terms(approximation, figures, queries),
-            areas=np.array([len(level) for level in geography.levels]),
+            geography,
             whole=np.array([_precision(budget, schema.margin(by)) for by in axes.values()]),
             power=2 if budget.pure else 1,
             even=even,
@@ -206,9 +206,15 @@ class _Problem:
 
     @cached_property
     def importance(self) -> Floats:
-        """`(geographies,)`: each counts as its tables do on average."""
-        means = self.weights.sum(axis=1) / np.count_nonzero(self.weights, axis=1)
-        return np.asarray(means / means.sum())
+        """`(geographies,)`: each has its tables' mean weight, and as much again for each tenfold of areas."""
+        places = [self.figures[first].wanted.place for first in (self.weights > 0).argmax(axis=1)]
+        areas = np.array([len(self.geography.areas_of(place)[0]) for place in places])
+        says = self.weights.sum(axis=1) / np.count_nonzero(self.weights, axis=1) * (1 + np.log10(areas))
+        return np.asarray(says / says.sum())
+
+    @cached_property
+    def even_sums(self) -> Floats:
+        return self.weights @ self.errors(self.even)
 
     @cached_property
     def both_ways(self) -> Approximation:
@@ -241,9 +247,11 @@ class _Problem:
         errors, chain_rule = self.both_ways.linearised(precisions)
         excess = np.log(np.maximum(errors / self.limits, 1))
         sums = errors[..., :figures] @ self.weights.T
+        squares = self.importance * (sums / self.even_sums) ** 2
+        mean = squares.sum(axis=-1)
         slopes = 2 * penalty * excess
-        slopes[..., :figures] += errors[..., :figures] * ((self.importance / sums) @ self.weights)
-        cost = np.log(sums) @ self.importance + penalty * (excess**2).sum(axis=-1)
+        slopes[..., :figures] += errors[..., :figures] * ((squares / sums / mean[..., None]) @ self.weights)
+        cost = np.log(mean) / 2 + penalty * (excess**2).sum(axis=-1)
         return cost, self.power * precisions * chain_rule(slopes)
 
     def best(self, quick: bool) -> Floats:
@@ -291,7 +299,8 @@ class _Problem:
     def unswamped(self, shares: Floats) -> Floats:
         """Add what a table's own query needs, so that no long sum ever measures the table with less bias."""
         shares, own = shares.copy(), self.approximation
-        pooling = np.triu(self.areas[:, None] / self.areas)
+        areas = np.array([len(level) for level in self.geography.levels])
+        pooling = np.triu(areas[:, None] / areas)
         needs = {
             (int(margin), int(np.flatnonzero(exposure).max(initial=0))): figures.wanted.scale
             for figures, margin, exposure in zip(self.figures, own.margins, own.exposures, strict=True)

@@ -18,12 +18,13 @@ from topdown.engine.driver import thread_pools
 from topdown.engine.sum_fitting import refuse_unfit_sums
 from topdown.geography.tree import Geography
 from topdown.inputs.cells import with_headings
-from topdown.inputs.geography import read_geography
+from topdown.inputs.layout import read_and_choose
 from topdown.lab.tuning.evaluators import Evaluator, ExactVariances, Simulation
 from topdown.lab.tuning.goals import Goals, published_tables
 from topdown.lab.tuning.outcome import Optimum, other_tables, summarise
-from topdown.lab.tuning.search import Search, rounds_for
+from topdown.lab.tuning.search import Changes, Search, rounds_for
 from topdown.lab.tuning.solving import Aim
+from topdown.pipeline.default_queries import joint_names
 from topdown.pipeline.design import Design
 from topdown.pipeline.determined import Determined
 from topdown.pipeline.document import Document
@@ -62,33 +63,47 @@ def optimize(
     with `overwrite`. The other arguments are those of `run`; DataFrames are not written to `out`.
     """
     document = open_document(pipeline, overrides, input, geography)
-    design = Design.of(with_headings(document.validate(Pipeline)))
+    declared = with_headings(document.validate(Pipeline))
     file = None if out is None else Path(out)
-    _check_request(design.pipeline, document.name, trials, smallest_budget)
+    _check_request(declared, document.name, trials, smallest_budget)
     if file:
         _check_out(file, None if isinstance(pipeline, Mapping) else Path(pipeline), overwrite)
-    aim = Aim.WORST if design.pipeline.targets else Aim.SUM
+    aim = Aim.WORST if declared.targets else Aim.SUM
     if smallest_budget:
         aim = Aim.BUDGET
-    areas = read_geography(design.pipeline)
+    chosen, areas = read_and_choose(declared)
+    design, kept = Design.of(chosen), _choices(declared, chosen)
     design.batched(areas)  # It refuses what a run would.
     refuse_unfit_sums(design, areas)
     with thread_pools().limit(limits=1):
         evaluator = _evaluator(design, areas, trials)
         targets = design.pipeline.targets or _table_limits(design, areas, evaluator, trials or TRIALS)
         goals = Goals.of(design.pipeline, areas, targets)
-        search = Search(document, design, goals, evaluator, aim)
+        search = Search(document.changed(kept), design, goals, evaluator, aim)
         _check_goals(search)
         before, after = search.run(trials or TRIALS)
         others = other_tables(before.design, after.design, areas, targets, evaluator)
     # That a DataFrame is public says nothing of the file that the written pipeline reads.
     unmarked = {} if input is None else {"input.public": None}
-    tuned = open_document(pipeline, overrides).changed(after.changes | unmarked)
+    tuned = open_document(pipeline, overrides).changed(kept | after.changes | unmarked)
     if file:
         _write(file, _settings(tuned, file.parent))
     optimum = summarise(goals, before, after, others, _settings(tuned, None), file)
     _advise(optimum, after.design, areas, aim)
     return optimum
+
+
+def _choices(declared: Pipeline, chosen: Pipeline) -> Changes:
+    """What a run would choose, written out, since a split speaks of its levels and its queries."""
+    content = chosen.model_dump(mode="json", exclude={"input"}, exclude_none=True)
+    choices: Changes = {}
+    if chosen.geography.model_fields_set != declared.geography.model_fields_set:
+        choices["geography.cuts"] = content["geography"].get("cuts", [])
+    if any(name not in declared.queries and name not in joint_names(chosen) for name in chosen.queries):
+        choices |= {"queries": content["queries"], "recodes": content["recodes"]}
+    if chosen.privacy.split != declared.privacy.split:
+        choices["privacy.split"] = content["privacy"]["split"]
+    return choices
 
 
 def _evaluator(design: Design, geography: Geography, trials: int) -> Evaluator:
