@@ -3,7 +3,7 @@
 The search starts from the even split of `default_queries`. A geography's error is that of all its figures in
 an average area, added up. The *cost* is the root mean square of these errors, each as a part of what it was
 at the start. So large areas do not drown among small ones, and what has gained least comes first. Limits
-keep any one table or subtotal from losing much.
+keep every geography and total from losing, and any table or subtotal from losing much.
 
 Noise is taken as continuous, so the size of the budget only scales the errors, and never changes the choice.
 """
@@ -40,6 +40,8 @@ GROWTH = 1.25
 """A small table's error may grow by this factor so that a large one's can fall by more. A total's may not."""
 _UNPUBLISHED_GROWTH = 4
 """That of a table below the level that its overlays need. Later releases may tie to it there."""
+_FURTHER = 0.25
+"""Limits start from an even split in which a further level has only so much, as it is paid for by others."""
 _PENALTIES = 0.05, 20
 """The price of the squared log of an error over its limit, in the first step and the last. A low one lets the
 search cross ground that is out of bounds, and the high one makes limits hold to about 1%."""
@@ -92,9 +94,7 @@ def choose_split(pipeline: Pipeline, geography: Geography, quick: bool = False) 
         for figures, error, measured in zip(problem.figures, errors, problem.measured, strict=True)
         if figures.label
     }
-    overall = (
-        math.exp(problem.importance @ np.log(problem.weights @ errors)) if problem.weights.any() else 0.0
-    )
+    overall = math.exp(problem.importance @ np.log(problem.sums(shares))) if problem.weights.any() else 0.0
     return ChosenSplit(pipeline, math.inf if math.inf in declared.values() else overall, declared)
 
 
@@ -144,13 +144,16 @@ class _Problem:
     even: Floats
     open: Bools
     """The shares that may change. Those of spare queries are 0 in the even split."""
+    further: Bools
+    """`(levels,)`: those that the layout added."""
     by_level: bool
     """Whether each level keeps its weight."""
 
     @staticmethod
     def of(pipeline: Pipeline, geography: Geography) -> "_Problem":
         budget, schema, given = allocate(pipeline), pipeline.cells, pipeline._declared_split or {}
-        joints, spare = joint_names(pipeline), spare_queries(pipeline)
+        joints = joint_names(pipeline)
+        spare = {} if pipeline._declared_split is None else spare_queries(pipeline)
         axes = {name: by for name, by in pipeline.queries.items() if name not in joints}
         lowest = np.array([-1] * len(axes) + [depth for _, depth in spare.values()])
         axes |= {name: by for name, (by, _) in spare.items()}
@@ -176,6 +179,7 @@ class _Problem:
             power=2 if budget.pure else 1,
             even=even,
             open=useful & np.array(may_change)[:, None],
+            further=~np.isin(pipeline.levels, list(pipeline.geography.levels)),
             by_level=bool(given),
         )
 
@@ -212,9 +216,12 @@ class _Problem:
         says = self.weights.sum(axis=1) / np.count_nonzero(self.weights, axis=1) * (1 + np.log10(areas))
         return np.asarray(says / says.sum())
 
+    def sums(self, shares: Floats) -> Floats:
+        return self.weights @ self.errors(shares)
+
     @cached_property
     def even_sums(self) -> Floats:
-        return self.weights @ self.errors(self.even)
+        return self.sums(self.even)
 
     @cached_property
     def both_ways(self) -> Approximation:
@@ -235,23 +242,26 @@ class _Problem:
         )
 
     @cached_property
-    def limits(self) -> Floats:
-        """`(2 * figures,)`: the most that each of those errors may be."""
-        errors = self.both_ways.errors(self.both_ways.variances(self.precisions(self.even)))
+    def limits(self) -> tuple[Floats, Floats]:
+        """The most that each of those errors may be, `(2 * figures,)`, and each geography's sum."""
+        view, kept = self.both_ways, self._spent(self.even * np.where(self.further, _FURTHER, 1)[:, None])
+        errors = view.errors(view.variances(self.precisions(kept)))
         growth = np.tile([each.growth for each in self.figures], 2)
-        return np.where(self.both_ways.measures(self.even) & (errors > 0), growth * errors, np.inf)
+        return np.where(view.measures(kept) & (errors > 0), growth * errors, np.inf), self.sums(kept)
 
     def cost(self, shares: Floats, penalty: float = _PENALTIES[-1]) -> tuple[Floats, Floats]:
         """The log of the cost with its penalties, and its slopes in the logs of the shares, by start."""
         precisions, figures = self.precisions(shares), len(self.figures)
         errors, chain_rule = self.both_ways.linearised(precisions)
-        excess = np.log(np.maximum(errors / self.limits, 1))
         sums = errors[..., :figures] @ self.weights.T
+        excess, sums_excess = (
+            np.log(np.maximum(own / most, 1)) for own, most in zip((errors, sums), self.limits, strict=True)
+        )
         squares = self.importance * (sums / self.even_sums) ** 2
         mean = squares.sum(axis=-1)
-        slopes = 2 * penalty * excess
-        slopes[..., :figures] += errors[..., :figures] * ((squares / sums / mean[..., None]) @ self.weights)
-        cost = np.log(mean) / 2 + penalty * (excess**2).sum(axis=-1)
+        cost = np.log(mean) / 2 + penalty * ((excess**2).sum(axis=-1) + (sums_excess**2).sum(axis=-1))
+        slopes, sums_slopes = 2 * penalty * excess, squares / mean[..., None] + 2 * penalty * sums_excess
+        slopes[..., :figures] += errors[..., :figures] * ((sums_slopes / sums) @ self.weights)
         return cost, self.power * precisions * chain_rule(slopes)
 
     def best(self, quick: bool) -> Floats:
