@@ -131,7 +131,7 @@ def test_a_stopped_run_is_finished_with_its_draws_and_its_one_charge(
     assert not list((tmp_path / "out").rglob(".*"))
     if stage == "tie":  # All is drawn, so the input is needed no more.
         (tmp_path / "people.csv").unlink()
-    topdown.run(census, "out", overrides=LEDGER)
+    topdown.run(census, "out", overrides=LEDGER | ({"input": None} if stage == "finish" else {}))
     assert before.items() <= draws(tmp_path / "out").items() and agree(tmp_path / "out")
     assert len(topdown.ledger("ledger.db").entries) == 1 and not list(tmp_path.glob(".*"))
 
@@ -142,6 +142,8 @@ def test_no_product_is_drawn_a_second_time(census, tmp_path):
         UserError, match=f"drawn noise on this input already.*--measurements {tmp_path / 'out'},"
     ):
         topdown.run(census, "other")
+    with pytest.raises(UserError, match="product first: this pipeline has drawn noise"):
+        topdown.run(census, "other", overrides={"products.second.tables.U": {"by": ["job"]}})
     shutil.rmtree("out/second")
     with pytest.raises(UserError, match="second is missing"):
         topdown.run(census, "out", draw_again=True)

@@ -12,6 +12,7 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from functools import cached_property
 from pathlib import Path
 
@@ -56,6 +57,8 @@ class Attempt:
     origin: Origin
     history: History
     draw_again: bool
+    whole_rho: Fraction
+    """The budget of all the products."""
     waits: bool
     """Whether it borrows from an earlier product, and so can do that only after the draw."""
 
@@ -89,7 +92,7 @@ class Attempt:
         with progress("Reading the geography"):
             return self.origin.batched()
 
-    def confirm(self, workers: int) -> Release:
+    def confirm(self, workers: int, compare_input: bool) -> Release:
         """The release that the folder holds already, if this command would have made it."""
         workspace = self.workspace
         release = self.outcome
@@ -99,7 +102,7 @@ class Attempt:
                 temporary.unlink()
         check_release(release, workers)
         workspace.close()
-        if isinstance(self.origin, FromInput):
+        if compare_input and isinstance(self.origin, FromInput):
             resuming.refuse_other_input(release, self.origin.design.pipeline, self.history, workspace)
         _log.warning("%s already holds this pipeline's release, so nothing was drawn.", workspace.out)
         return release
@@ -112,7 +115,7 @@ class Attempt:
         scheduler.warm_up(Job.load, job)
         counter = InputCounter(design.pipeline, batched.geography)
         journal = self._read(job, batched, earlier, counter)
-        claim = origin.claim(whole, counter.fingerprint)
+        claim = origin.claim(whole, counter.fingerprint, self.whole_rho)
         if claim and not self.may_repeat(journal):
             self.history.refuse_repeat(claim)
         if journal.batches != list(map(list, batched.starts)):
@@ -189,7 +192,7 @@ class PreparedRun:
         """
         attempt = self.attempt
         draws = attempt.origin.charge(self.stages, attempt.run, bill)
-        if claim := attempt.origin.claim(whole, self.counter.fingerprint):
+        if claim := attempt.origin.claim(whole, self.counter.fingerprint, attempt.whole_rho):
             attempt.history.record(claim, attempt.may_repeat(self.journal))
         return draws
 

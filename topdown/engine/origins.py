@@ -10,6 +10,7 @@ import secrets
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from fractions import Fraction
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -87,11 +88,7 @@ class FromInput:
     def of(
         design: Design, seed: int | None, products: Mapping[Path, Release], geography: Geography | None = None
     ) -> "FromInput":
-        if design.pipeline.input is None or design.pipeline.input.path is None:
-            raise UserError(
-                "input.path: this key is required, unless another release's measurements are used"
-            )
-        if design.pipeline.input.reports and seed is not None:
+        if design.pipeline.input and design.pipeline.input.reports and seed is not None:
             raise UserError("a seed cannot go with input.reports, which are randomised already")
         earlier = sources_of(design, products)
         outside = [each for each in earlier if each.folder not in products]
@@ -134,11 +131,15 @@ class FromInput:
             "ledger": str(terms.path.resolve()) if terms else "",
         }
 
-    def claim(self, run: Run, fingerprint: str) -> Claim | None:
-        """What the history must allow. None for a trial, public input or reports, which spend nothing."""
+    def claim(self, run: Run, fingerprint: str, whole_rho: Fraction) -> Claim | None:
+        """What the history must allow. None for a trial, public input or reports, which spend nothing.
+
+        A product is known by the whole's budget too, as its share moves when another product is edited.
+        """
         if not self.private or self.reads_public or self.reports:
             return None
-        return Claim(fingerprint, _questions(self), run)
+        budgets = {self.design.budget.rho, whole_rho}
+        return Claim(fingerprint, [each for rho in budgets for each in _questions(self, rho)], run)
 
     def populated(self, job: Job, batched: BatchedGeography) -> BatchedGeography:
         """The geography with the invariant `populated`, if that is declared."""
@@ -233,7 +234,7 @@ class FromRelease:
     def read(self, job: Job, batched: BatchedGeography, counter: InputCounter) -> dict[str, str]:
         return {"source of measurements": self.measurements.identity}
 
-    def claim(self, run: Run, fingerprint: str) -> Claim | None:
+    def claim(self, run: Run, fingerprint: str, whole_rho: Fraction) -> Claim | None:
         return None
 
     def populated(self, job: Job, batched: BatchedGeography) -> BatchedGeography:
@@ -320,7 +321,7 @@ def _measured_part(pipeline: Pipeline) -> dict[str, Any]:
     }
 
 
-def _questions(origin: FromInput) -> list[object]:
+def _questions(origin: FromInput, rho: Fraction) -> list[object]:
     """What makes two pipelines the same: their terms of privacy, and either their queries or their tables.
 
     Either will do, as default queries may follow a setting of `postprocess`, and tables may be edited freely
@@ -328,7 +329,7 @@ def _questions(origin: FromInput) -> list[object]:
     """
     pipeline = origin.design.pipeline
     terms = {
-        "rho": str(origin.design.budget.rho),
+        "rho": str(rho),
         "neighbours": pipeline.privacy.neighbours,
         "levels with invariants": [bool(pipeline.invariants.get(name)) for name in pipeline.geography.levels],
         "medians": sorted(each.name for each in pipeline.medians),

@@ -28,6 +28,7 @@ from topdown.engine.history import History
 from topdown.engine.origins import FromInput, FromRelease, Origin
 from topdown.engine.workspace import Workspace, open_workspace
 from topdown.inputs.layout import is_open, read_and_choose
+from topdown.pipeline.budget import guarantee_of
 from topdown.pipeline.design import Design
 from topdown.pipeline.model import PathName, PipelineSource
 from topdown.pipeline.products import PLAIN, Products, about, load_products
@@ -42,6 +43,7 @@ _REMEDY = (
     "To make other tables from that draw, at no cost, give --measurements {out}, or finish that run if it "
     "was interrupted. "
 )
+_NO_INPUT = "input.path: this key is required, unless another release's measurements are used"
 _log = logging.getLogger("topdown")
 
 
@@ -114,6 +116,7 @@ def open_run(
     if not products.plain:
         resuming.refuse_other_products(out, names)
     history, shares = History.find(out, _REMEDY), _shares(products, measurements)
+    whole_rho = guarantee_of(products.pipelines[names[0]].privacy)[0]
     attempts: list[Attempt] = []
     with ExitStack() as locks:
         for name, pipeline in products.with_shares(shares).items():
@@ -129,12 +132,16 @@ def open_run(
                 origin: Origin
                 if other is None:
                     unfinished = resuming.FromUnfinished.find(design, workspace)
+                    if not (unfinished or workspace.finished) and (
+                        not chosen.input or chosen.input.path is None
+                    ):
+                        raise UserError(_NO_INPUT)
                     origin = unfinished or FromInput.of(design, _seed_of(name, seed), before, geography)
                 else:
                     origin = FromRelease.of(design, resuming.finished_release(other, workspace.product))
                     resuming.refuse_other_input(origin.measurements, design.pipeline, history, workspace)
                 waits = any(each.release in before for each in design.rules.borrowed)
-                attempts.append(Attempt(workspace, origin, history, draw_again, waits))
+                attempts.append(Attempt(workspace, origin, history, draw_again, whole_rho, waits))
         yield WholeRun(out, attempts, shares)
 
 
@@ -172,8 +179,8 @@ class WholeRun:
         threads, releases = worker_count(workers), {}
         for attempt in self.attempts:
             if attempt not in self.pending:
-                with about(attempt.name):
-                    releases[attempt.name] = attempt.confirm(threads)
+                with about(attempt.name):  # While others wait for it, its input must not stop them.
+                    releases[attempt.name] = attempt.confirm(threads, compare_input=not self.pending)
         if PLAIN not in releases:
             check_together(releases)
         if not self.pending:
