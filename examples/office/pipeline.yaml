@@ -18,7 +18,6 @@ geography:
     district: {column: District}
     enumeration area: {column: Code}
   overlays: [health_zone]
-  align: [health_zone]
 
 attributes:
   sex: [F, M]

@@ -124,7 +124,7 @@ def test_medians_follow_their_areas_when_cuts_reorder_them(tmp_path):
     topdown.export(tmp_path / "out", tmp_path / "tables", format="csv")
     shown = pd.read_csv(tmp_path / "tables" / "medians.csv")
     assert shown["area"].tolist() == AREAS.block.tolist()
-    assert shown["median"].tolist() == (_NUMBERS % 4).tolist()
+    assert shown["Median age"].tolist() == (_NUMBERS % 4).tolist()
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,8 @@ _AREAS_PER_OPERATOR = 8
 """Smallest areas of like weights share their operators. Batches are sized as if so many did."""
 _UPPER_COPIES = 4
 """Above the lowest level, each area is allowed so many arrays the size of its precision matrix."""
+_TIED = 8
+"""Cuts may tie several families into one batch, if it is so many times under the limit on one family."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -205,9 +207,9 @@ class Design:
                     f"{parent.name} {parent.ids[int(sizes.argmax())]} has {sizes.max():,} children; with "
                     f"this schema and these queries the limit is {most:,}. Add a level in between"
                 )
-            if np.diff(possible[depth], append=len(level)).max() > most:
+            if np.diff(possible[depth], append=len(level)).max() > (tied := max(sizes.max(), most // _TIED)):
                 raise UserError(
-                    f"the cuts tie more than {most:,} areas of {level.name} together; cut lower levels"
+                    f"the cuts tie more than {tied:,} areas of {level.name} together; cut lower levels"
                 )
 
 

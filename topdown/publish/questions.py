@@ -88,7 +88,7 @@ def _areas(release: Release, ids: Column, heading: object) -> tuple[str, Ints]:
     usual = heading == release.pipeline.geography.area
     named = [name for name, own in headings.items() if not usual and fold([str(heading)])[0] in fold(own)]
     found: dict[str, Ints] = {}
-    for name in named[:1] or reversed(release.pipeline.geography.levels):
+    for name in named[:1] or reversed(release.geography.declared):
         found[name] = AreaIndex(geography.areas_of(name)[0]).positions(ids, wider=True)
         if (found[name] >= 0).all():
             if name != release.pipeline.levels[-1]:

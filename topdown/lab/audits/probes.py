@@ -160,7 +160,8 @@ def probed(pipeline: Pipeline) -> Design:
     if "sums" in public:
         kept["sums"] = {name: each | {"where": {}} for name, each in public["sums"].items()}
     levels = [{"name": level, "column": level} for level in pipeline.geography.levels]
-    areas = {"area": pipeline.levels[-1], "levels": levels, "overlays": pipeline.geography.overlays}
+    areas: dict[str, Any] = {"area": pipeline.levels[-1], "levels": levels}
+    areas["overlays"] = pipeline.geography.overlays
     areas["cuts"] = [each for each in pipeline.geography.cuts if each.further]
     return Design.of(restore_pipeline({**kept, "geography": areas}))
 
