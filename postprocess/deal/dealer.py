@@ -9,7 +9,7 @@ small area has only that stage.
 """
 
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -183,13 +183,12 @@ class Dealer:
         if not self.queries:
             return table.summed()
         for size in sizes:
-            rows = to_records(self._coding, table.areas, table.cells)
-            state = self._state(table, rows, family, size)
+            state = self._state(table, family, size)
             moved = table.counts // size
             if size < sizes[0]:
-                leaving = self._leaving(rows, state.excess * size, family.estimates.means)
+                leaving = self._leaving(table, state.excess * size, family.estimates.means)
                 moved = to_move(table.counts, size, leaving, family.capacity, rng)
-            records = rows if (moved == 1).all() else np.repeat(rows, moved, axis=0)
+            records = to_records(self._coding, np.repeat(table.areas, moved), np.repeat(table.cells, moved))
             if len(records):
                 anneal(Annealing(records, state, [margin.size for margin in self.queries], size == 1, rng))
             rest = table._replace(counts=table.counts - size * moved)
@@ -197,11 +196,19 @@ class Dealer:
             table = Counts.join([staying, to_counts(self._coding, records, size)]).summed()
         return table
 
-    def _state(self, table: Counts, rows: Records, family: Family, size: int) -> State:
-        """How a table, whose rows are these records, stands to its estimates and bounds, in bundles."""
+    def _slices(self, table: Counts) -> Iterator[tuple[slice, Records]]:
+        """A table's rows as records, some at a time: a nation's, with an entry for each query, take GiBs."""
+        for start in range(0, len(table.counts), _FEWEST):
+            part = slice(start, start + _FEWEST)
+            yield part, to_records(self._coding, table.areas[part], table.cells[part])
+
+    def _state(self, table: Counts, family: Family, size: int) -> State:
+        """How a table stands to its estimates and bounds, in bundles."""
         excess = np.negative(family.estimates.means, dtype=np.float64)
-        add_up(self._coding, rows, table.counts, excess)
-        core = table._replace(cells=rows[:, CORE].astype(np.int64))
+        core = table._replace(cells=np.empty_like(table.cells))
+        for part, rows in self._slices(table):
+            add_up(self._coding, rows, table.counts[part], excess)
+            core.cells[part] = rows[:, CORE]
         return State(
             self._coding,
             (excess / size).astype(np.float32),
@@ -209,13 +216,15 @@ class Dealer:
             self.bounded.room(core, family.bounds, size) if self.bounded else unbounded(),
         )
 
-    def _leaving(self, rows: Records, excess: Floats, means: Floats) -> Floats:
+    def _leaving(self, table: Counts, excess: Floats, means: Floats) -> Floats:
         """For each record, the largest share of any of its entries that is in excess."""
         shares = excess / np.maximum(excess + means, 1)
-        leaving = np.zeros(len(rows))
-        for entries in rows.T[len(self.core.attribute_sizes) : CORE]:
-            np.maximum(leaving, shares[rows[:, AREA], entries], out=leaving)
-        return np.minimum(leaving, 1)
+        leaving = np.zeros(len(table.counts))
+        for part, rows in self._slices(table):
+            leaving[part] = shares[rows[:, [AREA]], rows[:, len(self.core.attribute_sizes) : CORE]].max(
+                axis=1
+            )
+        return leaving.clip(0, 1)
 
 
 @dataclass(frozen=True, eq=False)

@@ -139,10 +139,10 @@ def _in_metres(shapes: Any, own: str | None, source: GeographySource) -> tuple[A
     except pyproj.exceptions.ProjError as error:
         raise UserError(f"geography.crs: {error}") from None
     named = f"{'geography.crs' if source.crs else source.path}: the reference system {system.name}"
-    if (unit := system.axis_info[0].unit_name) != "metre":
+    if (unit := system.axis_info[0].unit_name) != "metre" or not system.is_projected:
         raise UserError(
-            f"{named} is in {'degrees' if system.is_geographic else unit}, and a grid needs metres. "
-            f"{_SET_SYSTEM}: the boundaries are then converted to it. Convert the records' if they are not"
+            f"{named} is in {'degrees' if system.is_geographic else unit}, and a grid needs a flat map in "
+            f"metres. {_SET_SYSTEM}. The boundaries are then converted to it, but the coordinates are not"
         )
     if not (code := system.to_epsg()):
         raise UserError(f"{named} has no EPSG code, which the ids of cells need. {_SET_SYSTEM}")
