@@ -136,6 +136,12 @@ def test_a_stopped_run_is_finished_with_its_draws_and_its_one_charge(
     assert len(topdown.ledger("ledger.db").entries) == 1 and not list(tmp_path.glob(".*"))
 
 
+@pytest.mark.slow
+def test_products_are_tied_on_several_workers(census, tmp_path):
+    topdown.run(census, "out", workers=2)
+    assert agree(tmp_path / "out")
+
+
 def test_no_product_is_drawn_a_second_time(census, tmp_path):
     topdown.run(census, "out")
     with pytest.raises(

@@ -53,9 +53,9 @@ class Stages:
         if sources:
             shutil.rmtree(self.job.work.folder / "borrowed", ignore_errors=True)
             self.job.work.spill("borrowed", borrow(self.job.design.rules, self.batched.geography, sources))
-            self.scheduler.run(
-                "Borrowing", flat_graph("borrow", self.batched.batches[-1], _stage_borrowed, self.job)
-            )
+            # Only this process has the key to what it has spilt.
+            graph = flat_graph("borrow", self.batched.batches[-1], _stage_borrowed, self.job)
+            Scheduler().run("Borrowing", graph)
 
     def adopt_facts(self, other: Release) -> None:
         """Take the invariants and borrowed counts from the release whose measurements are used again."""
