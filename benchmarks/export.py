@@ -50,7 +50,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--blocks", type=int, default=550_000)
-    parser.add_argument("--format", choices=["microdata", "ppmf", "pl94", "csv", "xlsx"], default="microdata")
+    parser.add_argument(
+        "--format", choices=["microdata", "ppmf", "pl94", "csv", "xlsx", "sdmx"], default="microdata"
+    )
     parser.add_argument("--ending", choices=["csv", "csv.gz", "parquet"], help="of a file of records")
     options = parser.parse_args()
     release = make_release(options.folder, options.blocks)

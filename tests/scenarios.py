@@ -238,6 +238,21 @@ def dealing(rng, products):
             product.pipeline["tables"][name] = {"by": [name], "geographies": ["district"]}
 
 
+def code_tree(rng, products):
+    """Jobs come from a ragged tree. A table is by its level, and one by a recode of that."""
+    for product in products:
+        pipeline = product.pipeline
+        if "job" in pipeline["attributes"]:
+            product.files["jobs.csv"] = pd.DataFrame({"job": VALUES["job"], "active": [None, "paid", "paid"]})
+            pipeline["attributes"]["job"] = {"path": "jobs.csv", "levels": ["active"]}
+            busy = {"of": "active", "groups": {"no": ["none"], "yes": ["paid"]}}
+            pipeline["recodes"] = pipeline.get("recodes", {}) | {"busy": busy}
+            paid = product.records.job != "none"
+            columns = {"active": np.where(paid, "paid", "none"), "busy": np.where(paid, "yes", "no")}
+            product.records = product.records.assign(**columns)
+            pipeline["tables"]["work"] = {"by": ["sex", str(rng.choice(list(columns)))]}
+
+
 def own_split(rng, products):
     """The wards measure every table. A level above them measures some, or nothing."""
     for product in products:
@@ -313,7 +328,9 @@ def grid(rng, products):
 
     for product in products:
         pipeline, product.records = product.pipeline, placed(product.records)
-        product.files = {name: placed(rows) for name, rows in product.files.items()}
+        product.files = {
+            name: placed(rows) if "home" in rows else rows for name, rows in product.files.items()
+        }
         product.listed_cells = pd.DataFrame({"cell": cells})
         pipeline["input"]["coordinates"] = ["x", "y"]
         pipeline["geography"] |= {"cell": "cell", "grids": {"km1": 1000}}
@@ -353,6 +370,7 @@ OPTIONS = {
     estimator: 0.6,
     protected_households: 0.4,
     dealing: 0.25,
+    code_tree: 0.5,
     own_split: 0.4,
     align: 0.3,
     if_any: 0.3,

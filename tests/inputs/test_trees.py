@@ -3,6 +3,7 @@ import pandas as pd
 import pytest
 
 from topdown import UserError
+from topdown.pipeline.design import Design
 from topdown.pipeline.model import load_pipeline
 from topdown.release.manifest import public_pipeline, restore_pipeline
 
@@ -124,3 +125,14 @@ def test_a_recode_may_be_of_a_recode_but_not_of_itself(tmp_path):
     recodes["tens"]["of"] = "known"
     with pytest.raises(UserError, match="of one another"):
         load(tmp_path, "code\n5\n", sections={"recodes": recodes})
+
+
+@pytest.mark.parametrize(
+    ("by", "level", "dealt"), [("code", "id", False), ("code", "all", True), ("a", "id", True)]
+)
+def test_a_large_tree_is_fitted_whole_only_where_the_smallest_areas_use_its_leaves(
+    tmp_path, by, level, dealt
+):
+    text = "\n".join(["code", *map(str, range(1000, 3000))])
+    tables = {"tables": {"t": {"by": [by], "geographies": [level]}}}
+    assert Design.of(load(tmp_path, text, sections=tables, levels={"a": {"prefix": 2}})).dealt == dealt

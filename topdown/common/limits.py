@@ -54,11 +54,14 @@ UNPACKED = 2**30
 DENSE_CELLS = 20_000
 """Up to so many cells, least squares on the whole table takes a fraction of a second for a family."""
 
-_DENSE_DETAIL = 8
+DENSE_LEAVES = 1_000
+"""A code tree with more leaves is fitted whole only where the smallest areas are measured in detail."""
+
+DENSE_DETAIL = 8
 """A larger table is fitted whole only if some query has an entry for every so many cells. Otherwise nearly
 all of least squares' unknowns are undetermined, and it is slow to settle."""
 
 
 def is_fitted_whole(cells: int, largest_query: int) -> bool:
     """Whether least squares takes the whole table. Otherwise records are dealt."""
-    return cells <= min(max(DENSE_CELLS, largest_query * _DENSE_DETAIL), ENTRIES)
+    return cells <= min(max(DENSE_CELLS, largest_query * DENSE_DETAIL), ENTRIES)

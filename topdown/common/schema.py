@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from topdown.common import limits
 from topdown.common.arrays import Bools, Counts, Floats, Ints
 from topdown.common.errors import UserError, unknown
 from topdown.common.margins import Axis, Margin, Value
@@ -56,6 +57,11 @@ class Schema:
     @cached_property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    def has_idle_leaves(self, entries: int) -> bool:
+        """Whether a large tree would cost far more, in each area, than its largest query of `entries`."""
+        is_large = any(len(self.axis(tree[-1]).values) > limits.DENSE_LEAVES for tree in self.trees)
+        return is_large and self.size > entries * limits.DENSE_DETAIL
 
     def axis(self, name: str) -> Axis:
         axes = {axis.name: axis for axis in self.attributes + self.recodes}

@@ -158,8 +158,9 @@ def _check_zeros(codes: Column, leaves: Sequence[str], prefix: int) -> None:
 
 def _read_hrc(name: str, file: TreeFile) -> _Rows:
     """One code a line, depth first, after a `lead` for each step down. Spaces around a code only pad it."""
-    if file.names or any(source.column != level for level, source in file.levels.items()):
-        raise UserError("a .hrc has no columns. List names for its levels, and give labels under `labels`")
+    of_tables = file.model_fields_set - {"path", "area", "levels", "lead", "encoding", "intended"}
+    if of_tables or any(source.column != level for level, source in file.levels.items()):
+        raise UserError("a .hrc is no table. List names for its levels, and give labels under `labels`")
     lines = _hrc_lines(name, file)
     paths: list[list[str]] = []
     numbers: list[int] = []

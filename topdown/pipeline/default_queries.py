@@ -70,12 +70,18 @@ def with_weights(pipeline: AnyDraft, weights: Sequence[Mapping[str, Fraction]]) 
     if not any(weights[-1].values()):  # The smallest areas must have some measurement, even an idle one.
         weights = [*weights[:-1], {TOTAL: Fraction(sum(sum(own.values()) for own in weights) or 1) / 100}]
     largest = max(pipeline.cells.margin(queries[needed.query]).size for needed in needed_tables(pipeline))
+    lowest = max(
+        (pipeline.cells.margin(queries[name]).size for name, own in weights[-1].items() if own), default=1
+    )
+    is_whole = limits.is_fitted_whole(pipeline.cells.size, largest) and not pipeline.cells.has_idle_leaves(
+        lowest
+    )
     for depth, (level, joint) in enumerate(zip(pipeline.levels, joint_names(pipeline), strict=True)):
         own = {name: weight for name, weight in weights[depth].items() if weight}
         kept = given.get(level, LevelSplit(weight=sum(own.values(), Fraction())))
         informed = [name for below in weights[depth:] for name in below if below[name]]
         informed += [name for below in pipeline.levels[depth:] for name in pipeline.invariants.get(below, ())]
-        if limits.is_fitted_whole(pipeline.cells.size, largest) and (axes := _joint(pipeline, set(informed))):
+        if is_whole and (axes := _joint(pipeline, set(informed))):
             queries[joint] = axes
             own[joint] = _JOINT_SHARE * sum(own.values())
         own = kept.queries or (own if any(own.values()) else {TOTAL: Fraction(1)})

@@ -224,6 +224,9 @@ def _choose_method(pipeline: Pipeline, budget: Budget) -> tuple[bool, str]:
                 f"the limit is {limits.ENTRIES:,}"
             )
         return False, "each respondent reports a cell of the whole table"
+    lowest = next((level for level in reversed(budget.levels) if level), ())
+    if pipeline.cells.has_idle_leaves(max((query.margin.size for query in lowest), default=1)):
+        return True, "the smallest areas are not measured by the leaves of a large code tree"
     if cells <= limits.DENSE_CELLS:
         return False, f"the whole table has only {cells:,} cells"
     if cells > limits.ENTRIES:
