@@ -19,7 +19,7 @@ from topdown.inputs.geography import read_geography
 from topdown.inputs.records import read_truth
 from topdown.pipeline.design import Design
 from topdown.pipeline.model import load_pipeline
-from topdown.postprocess.estimate.upward import Merged
+from topdown.postprocess.estimate.upward import Merged, total_variance
 
 
 def unbiased_totals(simulator: Simulator, measured: Measured, whole: int) -> Floats:
@@ -38,7 +38,7 @@ def unbiased_totals(simulator: Simulator, measured: Measured, whole: int) -> Flo
     for batch in batched.batches[1]:
         visit(batch)
     totals = np.concatenate([each.mean.sum(axis=1) for each in kept])
-    variances = np.concatenate([each.total_variance for each in kept])
+    variances = np.concatenate([total_variance(design.symmetry, each.covariance) for each in kept])
     return np.asarray(totals + (whole - totals.sum()) * variances / variances.sum())
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from topdown.common.arrays import Counts, Floats, Ints
 from topdown.common.errors import CheckError
+from topdown.common.margins import Margin
 from topdown.common.schema import Bounds
 from topdown.geography.batches import Areas
 from topdown.postprocess.bounds import Rows
@@ -45,8 +46,8 @@ class Fitting:
     """The tables of the areas' parents, numbered as `areas.families`. The top level has none."""
     size_hints: Floats
     """`(areas,)`: the public column `geography.size`, or 0 where there is none."""
-    has_invariants: bool
-    """Whether the level has any of its own."""
+    queries: tuple[Margin, ...]
+    """Those that are measured at the level or below it."""
     lowest_ruled: int
     """The depth of the lowest level that has a rule."""
     symmetry: Symmetry
@@ -114,7 +115,8 @@ class Fitting:
         region = constraints.region
         objective = evidence.objective(self.symmetry, children, constraints.cells, region.parent)
         if evidence.first and len(region.parent):
-            totals = self._fit(evidence.first.objective(children, objective), region, constraints).sum(axis=0)
+            first = evidence.first.instead_of(objective, children, constraints.cells)
+            totals = self._fit(first, region, constraints).sum(axis=0)
             region = region.with_row(np.ones(len(region.open), bool), totals - _SLACK, totals + _SLACK)
         return self._fit(objective, region, constraints)
 

@@ -14,8 +14,8 @@ from topdown.postprocess.bayes import Bayes
 from topdown.postprocess.deal.dealer import Dealing
 from topdown.postprocess.downward import Fitting
 from topdown.postprocess.estimate.observed import LEAST_VARIANCE
-from topdown.postprocess.estimate.upward import Merged
-from topdown.postprocess.fit.evidence import Totals
+from topdown.postprocess.estimate.upward import Merged, total_variance
+from topdown.postprocess.fit.evidence import Terms
 
 
 class Estimator(Protocol):
@@ -26,6 +26,8 @@ class Estimator(Protocol):
 
     pools_children: bool
     """Whether an area's estimate draws on its children's even where its own measurements would do."""
+    has_prior: bool
+    """Whether it assumes anything of the counts. An experiment's attacker tries each one that does."""
     relative_work: float
     """About how many times as long as `full` it spends in least squares."""
 
@@ -40,6 +42,7 @@ class Full:
     """Least squares on all that was measured in each area's subtree."""
 
     pools_children = True
+    has_prior = False
     relative_work = 1.0
 
     def fit(self, batch: Fitting) -> Counts:
@@ -58,8 +61,10 @@ class Classic(Full):
     def fit(self, batch: Fitting) -> Counts:
         evidence, known = batch.evidence(), batch.known
         if isinstance(known, Merged):
-            weights = 1 / np.maximum(known.total_variance, LEAST_VARIANCE)
-            evidence = replace(evidence, first=Totals(known.mean.sum(axis=1), weights))
+            variances = total_variance(batch.symmetry, known.covariance)[:, None]
+            weights, totals = 1 / np.maximum(variances, LEAST_VARIANCE), known.mean.sum(axis=1, keepdims=True)
+            every_cell = np.zeros((1, known.mean.shape[1]), np.int64)
+            evidence = replace(evidence, first=Terms(every_cell, weights, weights * totals))
         return batch.fit(evidence)
 
 

@@ -13,13 +13,27 @@ from topdown.postprocess.bounds import Rows
 from topdown.postprocess.estimate.symmetry import Layout
 
 
+class Penalty(NamedTuple):
+    """Weights `(sums, children)` on half the squares of some sums of cells.
+
+    The sums come in layers that each cover the cells once: `sums` is `(layers, cells)`, and numbers them.
+    """
+
+    sums: Ints
+    weights: Floats
+
+    @staticmethod
+    def none(cells: int, children: int) -> "Penalty":
+        return Penalty(np.zeros((0, cells), np.int64), np.zeros((0, children)))
+
+
 class Objective(NamedTuple):
-    """Σ ½ xᵀHx − linearᵀx over the children, where a child's H has its `coefficients[kinds[i]]`, plus
-    `total_weights[i]` on the square of its total. `linear` and `start` are `(cells, children)`."""
+    """Σ ½ xᵀHx − linearᵀx over the children, where a child's H has its `coefficients[kinds[i]]`, plus the
+    `penalty`. `linear` and `start` are `(cells, children)`."""
 
     coefficients: Floats
     kinds: Ints
-    total_weights: Floats
+    penalty: Penalty
     layout: Layout
     linear: Floats
     start: Floats

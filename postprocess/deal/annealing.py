@@ -1,38 +1,20 @@
 """How long, and at what temperatures, the records of one family are moved.
 
 A move that raises the error by `d` is made with probability exp(−d / temperature), as in Kirkpatrick,
-Gelatt and Vecchi (1983). At a temperature of 1 the moves sample the posterior, under the prior that
-records are dealt at random. A *round* offers the records each kind of move once.
+Gelatt and Vecchi (1983). A *round* offers the records each kind of move once.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import count, pairwise
+from itertools import count
 
 import numpy as np
 
-from topdown.common.arrays import Floats, Ints
+from topdown.common.arrays import Ints
 from topdown.postprocess.deal.changing import Offers, change, copy, interchange
 from topdown.postprocess.deal.exchanging import Moves, exchange, shuffle
-from topdown.postprocess.deal.records import Records, State, add_up
-
-
-def dispersion(counts: Floats, estimates: Floats, weights: Floats) -> float:
-    """The variance of the true counts of one query about a proportional share, over that of a random deal.
-
-    `counts`, `(areas, entries)`, are any deal's, and `estimates` are unbiased, with `weights`, `(areas,)`.
-    The result is a weighted method-of-moments estimate, and never under 1.
-    """
-    areas, entries = counts.sum(axis=1, keepdims=True), counts.sum(axis=0, keepdims=True)
-    total = areas.sum()
-    noise = 1 / weights[:, None]
-    expected = areas * entries / total
-    by_chance = expected * (1 - areas / total) * (1 - entries / total)
-    relevance = by_chance / (noise + by_chance) ** 2
-    seen, random = (np.vdot(relevance, each) for each in ((estimates - expected) ** 2 - noise, by_chance))
-    return max(float(seen / random), 1.0) if random > 0 else 1.0
-
+from topdown.postprocess.deal.records import Records, State
 
 _FEWEST_ROUNDS, _MOST_ROUNDS, _ROUNDS_AT_UNIT_NOISE = 6, 20, 16
 """Rounds go with 1 / σ. What the fewest leave unfitted is lost in noise of σ = 3, and even without noise
@@ -48,11 +30,6 @@ _RARE_EVERY = 6
 """The moves other than the usual ones only free what those leave stuck, so each has a turn in so many."""
 _FEW_PAIRS = 0.03
 """A move that finds partners for a smaller part of the records is not worth its time, and is dropped."""
-_SETTLING, _SAMPLES = 3, 12
-"""Rounds before the posterior is sampled, and samples. Twice as many take only 2% off the error."""
-_REFITTING = np.geomspace(0.3, 0.05, 6)
-"""Temperatures, in units of a query's weight, for the fit to the samples' mean. They are low because the
-last sample is near it already."""
 _AT_ONCE = 10_000_000
 """Offers in one call of compiled code. They take under a second, after which Python can heed a signal."""
 
@@ -87,18 +64,10 @@ class Annealing:
 
         self._cool(make_round, temperatures)
 
-    def exchange(self, moves: Moves, posterior: bool) -> None:
-        """Fit the children of one parent to their estimates or to their `posterior` means."""
+    def exchange(self, moves: Moves) -> None:
+        """Fit the children of one parent."""
         make_round = partial(self._exchange, moves, np.full(len(moves.keys), len(self.records)), count())
-        # A last temperature above 1 means noise so slight that the posterior is the estimate.
-        if posterior and self.is_last and self._temperatures()[-1] < 1:
-            weights = self.state.weights.copy()
-            self._weaken_prior()
-            self._cool(make_round, [each for each in self._temperatures() if each > 1] + [1.0] * _SETTLING)
-            self.state.excess[:], self.state.weights[:] = self._from_posterior_mean(make_round), weights
-            self._cool(make_round, list(weights.mean(dtype=np.float64) * _REFITTING))
-        else:
-            self._cool(make_round, self._temperatures())
+        self._cool(make_round, self._temperatures())
 
     def _exchange(self, moves: Moves, found: Ints, turns: Iterator[int], temperature: float) -> float:
         """A round of two swaps, the usual trades and some rare ones. A swap stands in for a dropped trade."""
@@ -112,24 +81,6 @@ class Annealing:
             exchange(self.records, moves, chosen[k : k + step], self.state, temperature, self._seed(), found)
             for k in range(0, len(chosen), step)
         )
-
-    def _weaken_prior(self) -> None:
-        """Weigh each query more by as much as the areas differ in it, beyond what chance would give."""
-        excess, weights = self.state.excess, self.state.weights
-        counts = np.zeros(excess.shape)
-        add_up(self.state.coding, self.records, np.ones(len(self.records), np.int64), counts)
-        for q, (start, stop) in enumerate(pairwise(np.cumsum([0, *self.sizes]))):
-            own = counts[:, start:stop]
-            weights[:, q] *= dispersion(own, own - excess[:, start:stop], weights[:, q])
-
-    def _from_posterior_mean(self, make_round: Round) -> Floats:
-        """Sample the posterior, and return the last sample's answers less the mean's: `(areas, entries)`."""
-        sums, ones = np.zeros(self.state.excess.shape), np.ones(len(self.records), np.int64)
-        for _ in range(_SAMPLES):
-            make_round(1.0)
-            add_up(self.state.coding, self.records, -ones, sums)
-        add_up(self.state.coding, self.records, _SAMPLES * ones, sums)
-        return sums / _SAMPLES
 
     def _cool(self, make_round: Round, temperatures: Sequence[float]) -> None:
         starts = np.cumsum([0, *self.sizes[:-1]])

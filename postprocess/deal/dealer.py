@@ -149,8 +149,8 @@ class Dealer:
         interchanged = sorted({axis.attribute for axis in self.fixed}) if self.crossing else []
         return self._fit(table, area, sizes, rng, lambda annealing: annealing.change(offers, interchanged))
 
-    def deal(self, parent: Counts, family: Family, posterior: bool = False) -> Counts:
-        """The tables of a parent's children, fitted to their estimates or to their `posterior` means."""
+    def deal(self, parent: Counts, family: Family) -> Counts:
+        """The tables of a parent's children."""
         rng = family.generator()
         sizes = family.bundle_sizes(new=False)
         parent = parent._replace(areas=self.core.entries(parent.cells))
@@ -159,9 +159,7 @@ class Dealer:
         all_in_one = family.core.areas[0] == family.core.areas[-1]
         if all_in_one or not len(self._moves.keys):
             return table.summed()
-        return self._fit(
-            table, family, sizes, rng, lambda annealing: annealing.exchange(self._moves, posterior)
-        )
+        return self._fit(table, family, sizes, rng, lambda annealing: annealing.exchange(self._moves))
 
     @cached_property
     def _coding(self) -> Coding:
@@ -240,7 +238,7 @@ class Dealing:
     parents: Counts | None
     """The whole tables of the areas' parents, numbered as `areas.families`. The top level has none."""
 
-    def deal(self, estimates: Pooled, posterior: bool = False) -> Counts:
+    def deal(self, estimates: Pooled) -> Counts:
         """Whole tables near these estimates, which keep the parents' margins and meet the rules."""
         tables, edges = [], [*run_starts(self.areas.families).tolist(), len(self.areas)]
         for number, (start, stop) in enumerate(pairwise(edges)):
@@ -250,7 +248,7 @@ class Dealing:
             if not len(family.core.counts):
                 continue
             if self.parents:
-                table = self.dealer.deal(self.parents.between(number, number + 1), family, posterior)
+                table = self.dealer.deal(self.parents.between(number, number + 1), family)
             else:
                 table = self.dealer.make(family)
             tables.append(table._replace(areas=table.areas + start))

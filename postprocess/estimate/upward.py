@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from topdown.common.arrays import Bools, Floats, Ints
+from topdown.common.margins import Margin
 from topdown.postprocess.estimate.crossing import Crossing, answers_of, raked
 from topdown.postprocess.estimate.observed import Observed
 from topdown.postprocess.estimate.symmetry import Symmetry, inverse_on, span
@@ -54,7 +55,7 @@ class Merged(NamedTuple):
 
     mean: Floats
     precision: Floats
-    total_variance: Floats
+    covariance: Floats
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,14 +104,14 @@ def merge_upper(
 ) -> tuple[Estimate, Merged]:
     """`merge` for many areas, in little memory. Gives the estimates summed by family, and each area's own."""
     sums = _zeros(symmetry, int(families[-1]) + 1)
-    merged = Merged(np.empty(below.mean.shape), np.empty(below.covariance.shape), np.empty(len(families)))
+    merged = Merged(*(np.empty(each.shape) for each in (below.mean, below.covariance, below.covariance)))
     for some in _slices(symmetry, len(families)):
         estimate, merged.precision[some] = merge(symmetry, below.of(some), own[some], exact[some])
         if crossing:
             guess = raked(crossing.start[some], answers_of(estimate.mean, crossing.margins))
             estimate = estimate.guessing(symmetry, guess)
         merged.mean[some] = estimate.mean
-        merged.total_variance[some] = total_variance(symmetry, estimate.covariance)
+        merged.covariance[some] = estimate.covariance
         _add(sums, estimate, families[some])
     return sums, merged
 
@@ -146,6 +147,13 @@ def merge(symmetry: Symmetry, below: Estimate, own: Observed, exact: Observed) -
 def total_variance(symmetry: Symmetry, covariance: Floats) -> Floats:
     """The variance of each area's total: `(areas,)`."""
     return np.asarray(np.einsum("akl,kl->a", covariance[:, -1], symmetry.scale[-1]))
+
+
+def entry_variances(symmetry: Symmetry, covariance: Floats, margin: Margin) -> Floats:
+    """The variance of each entry of a margin that is measured: `(areas, entries)`."""
+    # The diagonal of this product holds each cell's covariance with the entry that it is in.
+    by_class = np.einsum("atkk->ak", symmetry.coefficients(covariance @ symmetry.gram(margin)))
+    return np.asarray(by_class @ tally(symmetry.classes, margin.index, len(symmetry.examples), margin.size))
 
 
 def _slices(symmetry: Symmetry, areas: int) -> Iterator[slice]:

@@ -10,26 +10,38 @@ from topdown.common.arrays import Floats, Ints
 from topdown.postprocess.compiled import compiled
 from topdown.postprocess.estimate.observed import Observed
 from topdown.postprocess.estimate.symmetry import Symmetry
-from topdown.postprocess.family import Objective
+from topdown.postprocess.family import Objective, Penalty
 from topdown.postprocess.groups import distinct_rows, narrow_or_float
 
 
 @dataclass(frozen=True, eq=False)
-class Totals:
-    """A statement about each area's total, and its weight: `(areas,)` each."""
+class Terms:
+    """½ weights * s² − linear * s, for some sums s of each area's cells: `(areas, sums)` each.
 
-    values: Floats
+    Cell `c` counts towards the sums `columns[:, c]`.
+    """
+
+    columns: Ints
     weights: Floats
+    linear: Floats
 
-    def objective(self, children: slice, whole: Objective) -> Objective:
-        """A family's objective with these statements in place of all that it has."""
-        weights = self.weights[children]
-        return whole._replace(
-            coefficients=np.zeros_like(whole.coefficients[:1]),
-            kinds=np.zeros_like(whole.kinds),
-            total_weights=weights,
-            linear=np.tile(weights * self.values[children], (len(whole.linear), 1)),
+    def added_to(self, objective: Objective, children: slice, cells: Ints) -> Objective:
+        """A family's objective on the given cells, which has no penalty yet, with these terms."""
+        columns = self.columns.take(cells, axis=1)
+        used = np.unique(columns)
+        sums = used.searchsorted(columns)
+        weights, linear = (each[children].T.take(used, axis=0) for each in (self.weights, self.linear))
+        return objective._replace(
+            penalty=Penalty(sums, weights), linear=objective.linear + linear[sums].sum(axis=0)
         )
+
+    def instead_of(self, objective: Objective, children: slice, cells: Ints) -> Objective:
+        nothing = objective._replace(
+            coefficients=np.zeros_like(objective.coefficients[:1]),
+            kinds=np.zeros_like(objective.kinds),
+            linear=np.zeros_like(objective.linear),
+        )
+        return self.added_to(nothing, children, cells)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,10 +58,10 @@ class Evidence:
     weights: Floats
     columns: Ints
     guess: Ints
-    prior: Totals | None = None
-    """Weighed together with the rest, as one more measurement."""
-    first: Totals | None = None
-    """Fitted on its own, before the cells."""
+    prior: Terms | None = None
+    """Weighed together with the rest."""
+    first: Terms | None = None
+    """The totals are fitted to this alone, before the cells."""
 
     @staticmethod
     def measured(symmetry: Symmetry, own: Observed) -> "Evidence":
@@ -77,12 +89,9 @@ class Evidence:
         values, kinds = self.values[children], self.kinds[children]
         linear = np.zeros((len(cells), len(kinds)))
         _gather(values, self.weights[children], self.columns.take(cells, axis=1), linear)
-        start = self._start(values, cells, parent)
-        total_weights: Floats = np.zeros(len(kinds))
-        if self.prior:
-            total_weights = self.prior.weights[children]
-            linear += total_weights * self.prior.values[children]
-        return Objective(self.coefficients, kinds, total_weights, symmetry.layout(cells), linear, start)
+        start, penalty = self._start(values, cells, parent), Penalty.none(*linear.shape)
+        objective = Objective(self.coefficients, kinds, penalty, symmetry.layout(cells), linear, start)
+        return self.prior.added_to(objective, children, cells) if self.prior else objective
 
     def _start(self, values: NDArray[Any], cells: Ints, parent: Ints) -> Floats:
         if not len(self.guess):

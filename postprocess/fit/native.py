@@ -22,13 +22,15 @@ class Descent(NamedTuple):
     """All that one sweep hands to the next. The children are the inner index, so their loops run fast."""
 
     moving: Floats
-    """All that is linear in the table, and so moves with its momentum. The next three are views of it."""
+    """All that is linear in the table, and so moves with its momentum. The next four are views of it."""
     table: Floats
     """`(cells, children)`."""
     products: Floats
     """`(sums of the layout, children)`: those of a cell add up to its entry of H times the table."""
     sums: Floats
-    """`(rows + 1, children)`."""
+    """`(rows, children)`."""
+    penalised: Floats
+    """`(sums of the penalty, children)`."""
     previous: Floats
     """`moving`, as the sweep before left it."""
     curvature: Floats
@@ -53,13 +55,15 @@ class Descent(NamedTuple):
     def of(objective: Objective, region: Region, sweeps: int) -> "Descent":
         (cells, children), layout = objective.linear.shape, objective.layout
         first_row = cells + len(layout.classes)
-        moving = np.zeros((first_row + len(region.low) + 1, children))
+        last_row = first_row + len(region.low)
+        moving = np.zeros((last_row + len(objective.penalty.weights), children))
         curvature = _curvature(objective)
         return Descent(
             moving=moving,
             table=moving[:cells],
             products=moving[cells:first_row],
-            sums=moving[first_row:],
+            sums=moving[first_row:last_row],
+            penalised=moving[last_row:],
             previous=np.zeros(moving.shape),
             curvature=curvature,
             penalties=_penalties(curvature[0], region),
@@ -74,12 +78,12 @@ class Descent(NamedTuple):
 
 
 def _curvature(objective: Objective) -> Floats:
-    by_class = (
-        objective.coefficients.diagonal(0, 2, 3)[objective.kinds].sum(axis=1).T + objective.total_weights
-    )
-    largest = by_class.max() or 1.0
-    by_class[by_class <= 1e-12 * largest] = largest  # Nothing measures these, up to rounding error.
-    return np.asarray(by_class[objective.layout.classes[objective.layout.entry[0]]])
+    layout, (sums, weights) = objective.layout, objective.penalty
+    by_class = objective.coefficients.diagonal(0, 2, 3)[objective.kinds].sum(axis=1).T
+    curvature = by_class[layout.classes[layout.entry[0]]] + weights[sums].sum(axis=0)
+    largest = curvature.max() or 1.0
+    curvature[curvature <= 1e-12 * largest] = largest  # Nothing measures these, up to rounding error.
+    return np.asarray(curvature)
 
 
 def _penalties(curvatures: Floats, region: Region) -> Floats:
@@ -113,8 +117,6 @@ _LAGGING = 10
 _PATIENCE, _LAST_DOUBLING = 16, 512
 """A lagging row's penalty doubles once in so many sweeps, up to this one. Then the method must settle."""
 
-_TOTALS = -1
-"""The last row of `Descent.sums` holds the children's totals."""
 _SLOPE, _GIVE, _BEST = range(3)
 """The rows of `Descent.scratch`."""
 _SEED, _ACTIVE, _MOMENTUM = range(3)
@@ -216,12 +218,16 @@ def _slopes(objective: Objective, region: Region, state: Descent, j: int) -> Non
     entry = objective.layout.entry
     children = state.scratch.shape[1]
     for i in range(children):
-        scratch[_SLOPE, i] = objective.total_weights[i] * state.sums[_TOTALS, i] - objective.linear[j, i]
+        scratch[_SLOPE, i] = -objective.linear[j, i]
         scratch[_GIVE, i] = state.curvature[j, i]
     for part in range(len(entry)):
         e = np.uint64(entry[part, j])
         for i in range(children):
             scratch[_SLOPE, i] += state.products[e, i]
+    for layer in range(len(objective.penalty.sums)):
+        e = np.uint64(objective.penalty.sums[layer, j])
+        for i in range(children):
+            scratch[_SLOPE, i] += objective.penalty.weights[e, i] * state.penalised[e, i]
     for layer in range(len(region.rows)):
         row = region.rows[layer, j]
         if row >= 0:
@@ -259,7 +265,8 @@ def _move(objective: Objective, region: Region, state: Descent, j: int, child: i
     i = np.uint64(child)
     kind = np.uint64(objective.kinds[child])
     state.table[j, i] += change
-    state.sums[_TOTALS, i] += change
+    for layer in range(len(objective.penalty.sums)):
+        state.penalised[np.uint64(objective.penalty.sums[layer, j]), i] += change
     for part in range(len(layout.entry)):
         e = np.uint64(layout.entry[part, j])
         own = np.uint64(layout.classes[e])

@@ -85,7 +85,7 @@ def _solve(
 
 def _sums(objective: Objective) -> sparse.csr_array:
     """`(sums, cells)`: H is this matrix's transpose, times the mixing, times this matrix."""
-    entry = objective.layout.entry
+    entry = np.vstack([objective.layout.entry, objective.penalty.sums + len(objective.layout.classes)])
     return sparse.csr_array((np.ones(entry.size), (entry.ravel(), np.indices(entry.shape)[1].ravel())))
 
 
@@ -98,8 +98,8 @@ def _mixing(objective: Objective) -> sparse.csr_array:
     left = np.repeat(np.arange(len(classes)), stop - start)[:, None]
     right = np.concatenate([np.arange(*ends) for ends in zip(start, stop, strict=True)])[:, None]
     values = objective.coefficients[objective.kinds, parts[left], classes[left], classes[right]]
-    values += np.where(parts[left] == len(entry) - 1, objective.total_weights, 0)  # The last is the total.
     kept = np.abs(values) > 1e-12 * np.abs(values).max()
     places = ((ends * children + np.arange(children))[kept] for ends in (left, right))
     mixing = sparse.csr_array((values[kept], tuple(places)), (len(classes) * children,) * 2)
-    return sparse.csr_array((mixing + mixing.T) / 2)
+    penalty = sparse.diags_array(objective.penalty.weights.ravel())
+    return sparse.csr_array(sparse.block_diag([(mixing + mixing.T) / 2, penalty]))

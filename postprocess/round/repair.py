@@ -16,7 +16,7 @@ from topdown.postprocess.bounds import Rows
 from topdown.postprocess.clusters import subsets
 from topdown.postprocess.compiled import compiled, inner
 from topdown.postprocess.estimate.symmetry import Layout
-from topdown.postprocess.family import Constraints, Objective, Region, each_family
+from topdown.postprocess.family import Constraints, Objective, Penalty, Region, each_family
 from topdown.postprocess.fit import native
 from topdown.postprocess.round.highs import Program, minimise_whole
 
@@ -258,9 +258,8 @@ def _by_search(targets: Floats, region: Region) -> Ints | None:
     each = np.arange(len(targets))
     column = targets[:, None]
     layout = Layout(each[None], np.zeros_like(each), each, each + 1)
-    distance = Objective(
-        np.ones((1, 1, 1, 1)), np.zeros(1, np.int64), np.zeros(1), layout, column.copy(), column.copy()
-    )
+    unit, penalty = np.ones((1, 1, 1, 1)), Penalty.none(len(targets), 1)
+    distance = Objective(unit, np.zeros(1, np.int64), penalty, layout, column.copy(), column.copy())
     table = native.solve(distance, region)[0]
     return walk(round_in_turn(table, region.parent)[:, 0].astype(np.float64), table[:, 0].copy(), region)
 

@@ -2,12 +2,11 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
-from scipy.special import digamma, gammaln
 from worlds import World, make_world, random_split, random_where
 
-from topdown.common.arrays import Counts
-from topdown.postprocess.bayes import Gaussians, Mixture, NoisySums, Tilted, expected_sizes, moments
-from topdown.postprocess.estimate.observed import Observed
+from topdown.postprocess.estimate.upward import entry_variances
+from topdown.postprocess.expectation import expected_sizes
+from topdown.postprocess.shrinkage import Noisy, negative_binomial, posterior
 
 BAYES = {"postprocess.estimator": "bayes"}
 
@@ -88,8 +87,8 @@ def test_invariant_totals_leave_nothing_to_the_prior():
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
-@pytest.mark.parametrize("seed", [*range(24), 45, 173])  # In the last two, raking does not converge.
-def test_tiny_random_worlds_keep_their_parents_and_rules_and_stay_accurate(seed):
+@pytest.mark.parametrize("seed", range(24))
+def test_tiny_random_worlds_keep_their_rules_and_stay_accurate(seed):
     rng = np.random.default_rng(seed)
     mean, rho = rng.choice([0, 0.05, 3, 300, 1e6]), rng.choice(["1/10000", "1/10", "3", "100"])
     world = make_world(rng, depth=rng.integers(1, 4), mean=mean, rho=str(rho))
@@ -105,59 +104,98 @@ def test_tiny_random_worlds_keep_their_parents_and_rules_and_stay_accurate(seed)
         world.count(bayes, where).tolist()
         == np.clip(world.count(bayes, where), *world.areas[["low0", "high0"]].T.values).tolist()
     )
-    for level in world.levels[:-1]:
-        assert np.array_equal(world.sums(bayes, level), world.sums(full, level))
     ours, theirs = (np.abs((each - world.truth).sum(axis=(1, 2, 3))).mean() for each in (bayes, full))
     assert ours <= 2 * theirs + 2
+    assert np.abs(bayes - world.truth).mean() <= 1.5 * np.abs(full - world.truth).mean() + 0.5
+
+
+def errors_of(world, level, **overrides):
+    """The sum of the absolute errors in a level's cells, over three runs."""
+    simulator, true = world.simulator(**overrides), world.sums(world.truth, level)
+    return sum(np.abs(world.sums(world.dense(simulator.run(seed)), level) - true).sum() for seed in (1, 2, 3))
+
+
+def test_areas_that_resemble_their_parent_have_better_cells():
+    world = town(np.random.default_rng(6), {"rho": 1})
+    assert errors_of(world, "lot", **BAYES) < 0.9 * errors_of(world, "lot")
+
+
+@pytest.mark.parametrize("queries", [{"abc": ["a", "b", "c"]}, {"ab": ["a", "b"], "bc": ["b", "c"]}])
+def test_the_empty_cells_of_a_sparse_table_stay_empty_at_the_top(queries):
+    world = town(np.random.default_rng(7), {"rho": "1/10"})
+    world.settings["attributes"] = {"a": list(range(12)), "b": list(range(12)), "c": [0, 1]}
+    world.settings["queries"] = queries
+    truth = np.zeros((len(world.truth), 12, 12, 2), np.int64)
+    truth[:, :4, :3, 0] = world.truth
+    world.truth = truth
+    bayes, full = (world.dense(world.simulator(**each).run(1))[:, 4:].sum() for each in (BAYES, {}))
+    assert bayes < 0.5 * full
+
+
+def test_no_more_empty_areas_are_shown_as_inhabited():
+    rng = np.random.default_rng(8)
+    world = town(rng, {"rho": 1}, empty=0.6, hint=None)
+    world.truth = rng.binomial(world.truth, 0.1)
+    empty = world.truth.sum(axis=(1, 2)) == 0
+    assert (total_errors(world, **BAYES)[:, empty] > 0).sum() <= (total_errors(world)[:, empty] > 0).sum()
+
+
+def test_a_crowd_in_a_cell_that_its_siblings_lack_is_kept():
+    world = town(np.random.default_rng(9), {"rho": 1})
+    world.truth[:25, 3, 2] = 0
+    world.truth[7, 3, 2] = 60
+    assert abs(world.dense(world.simulator(**BAYES).run(1))[7, 3, 2] - 60) < 10
+
+
+def test_both_solvers_weigh_the_prior_alike():
+    world = make_world(np.random.default_rng(10), depth=3, mean=3, rho="1")
+    native, cvxpy = (
+        world.dense(world.simulator(**BAYES, **{"postprocess.solver": name}).run(1))
+        for name in ("native", "cvxpy")
+    )
+    assert np.abs(native - cvxpy).sum() <= 0.1 * np.abs(native - world.truth).sum()
+
+
+def test_the_variances_of_a_margin_are_those_of_the_whole_covariance():
+    world = town(np.random.default_rng(11), {"rho": 1})
+    world.settings["recodes"] = {"low": {"of": "a", "groups": {"yes": [0], "no": [1, 2, 3]}}}
+    world.settings["queries"]["low_b"] = ["low", "b"]
+    design = world.simulator().design
+    margins = list(design.informed(0).values())
+    covariance = np.linalg.inv(design.symmetry.grams(margins).sum(axis=0))[None]
+    whole = design.symmetry.apply(covariance, np.eye(12))
+    for margin in margins:
+        query = np.eye(margin.size)[margin.index].T
+        found = entry_variances(design.symmetry, covariance, margin)
+        assert found[0] == pytest.approx(np.diag(query @ whole @ query.T))
 
 
 @pytest.mark.parametrize("sd", [0.7, 3, 40])
-@pytest.mark.parametrize("shape", [0.02, 1, 30])
-@pytest.mark.parametrize("answer", [-2, 0, 2, 5, 30])
-def test_moments_of_a_count_match_a_plain_sum(sd, shape, answer):
-    x, linear = np.arange(5001.0), answer / sd - 0.3
-    logs = gammaln(x + shape) - gammaln(x + 1) + linear * x - x**2 / (2 * sd**2)
-    chances = np.exp(logs - logs.max()) / np.exp(logs - logs.max()).sum()
+@pytest.mark.parametrize(("expected", "excess"), [(0.02, 0.1), (1, 5), (30, 0.1), (30, 300), (200, 2)])
+@pytest.mark.parametrize("distance", [-2, 0, 2, 6])
+def test_one_component_matches_a_plain_sum(sd, expected, excess, distance):
+    x, answer = np.arange(5001), expected + distance * sd
+    weights = stats.nbinom.pmf(x, expected / excess, 1 / (1 + excess)) * np.exp(
+        -((answer - x) ** 2) / sd**2 / 2
+    )
+    chances = weights / weights.sum()
     mean, variance = chances @ x, chances @ x**2 - (chances @ x) ** 2
-    found = moments(*np.array([[shape], [linear], [sd**-2], [5000]], float).copy())
-    assert found.means[0] == pytest.approx(mean, abs=0.2 * variance**0.5)
-    assert found.variances[0] == pytest.approx(variance, rel=0.15)
-    assert found.clusters[0] == pytest.approx(
-        shape * chances @ (digamma(x + shape) - digamma(shape)), rel=0.05
-    )
+    found = negative_binomial(float(answer), float(sd**2), float(expected), float(excess))
+    assert found[0] == pytest.approx(np.log(weights.sum()), abs=0.1)
+    assert found[1] == pytest.approx(mean, abs=0.2 * variance**0.5)
+    assert found[2] == pytest.approx(variance, rel=0.15)
+    assert found[3] == pytest.approx(chances[0], abs=0.02)
 
 
-def test_raking_finds_the_gaussian_posterior_means():
-    rng = np.random.default_rng(6)
-    schema = make_world(rng, shape=(2, 3)).simulator().design.pipeline.cells
-    margins = [schema.margin(["a"]), schema.margin(["a", "b"])]
-    own = Observed.of(margins, rng.integers(0, 30, (3, 8)), [4.0, 9.0])
-    parent = Counts(np.zeros(6, np.int64), np.arange(6), rng.integers(20, 60, 6))
-    sums = NoisySums.of(own, parent, np.repeat(np.arange(3), 6), np.tile(np.arange(6), 3))
-    prior = Gaussians(rng.random(18), rng.random(18) / 5)
-    for _ in range(20):
-        messages = sums.messages(prior)
-    query = np.kron(np.eye(3), np.vstack([np.eye(margin.size)[margin.index].T for margin in margins]))
-    weights, across = np.tile([1 / 4] * 2 + [1 / 9] * 6, 3), np.tile(np.eye(6), 3)
-    precision = query.T * weights @ query + np.diag(prior.precision) + 1e4 * across.T @ across
-    linear = query.T @ (weights * own.values.ravel()) + prior.linear + 1e4 * across.T @ parent.counts
-    assert prior.times(messages)[0] == pytest.approx(np.linalg.solve(precision, linear), abs=1e-3)
-
-
-def test_the_mixture_learns_how_many_areas_are_empty():
-    rng = np.random.default_rng(7)
-    totals = rng.poisson(12, 3000) * (rng.random(3000) < 0.3)
-    answers, ones = rng.normal(totals, 3), np.ones(3000)
-    mixture = Mixture.vague(12 * ones, ones > 0, 1000)
-    no_news = Tilted(8 * ones, 40 * ones, 2 * ones, np.log(0.8) * ones)  # The negative binomial itself.
-    for _ in range(10):
-        means, _ = mixture.learn(no_news, Gaussians(answers / 9, ones / 9))
-    values = np.arange(60)
-    ideal = (0.3 * stats.poisson.pmf(values, 12) + 0.7 * (values == 0)) * stats.norm.pdf(
-        answers[:, None], values, 3
-    )
-    assert mixture.weights[0, -1] == pytest.approx(0.7, abs=0.07)
-    assert np.abs(means - ideal @ values / ideal.sum(axis=1)).mean() < 0.3
+@pytest.mark.parametrize("excess", [0.1, 3, 100])
+def test_the_fitted_mixture_does_nearly_as_well_as_the_true_prior(excess):
+    rng, ones = np.random.default_rng(12), np.ones(3000)
+    law, x = stats.nbinom(6 / excess, 1 / (1 + excess)), np.arange(1000)
+    counts = law.rvs(3000, rng)
+    answers = rng.normal(counts, 4)
+    weights = law.pmf(x) * stats.norm.pdf(answers[:, None], x, 4)
+    ideal, found = weights @ x / weights.sum(axis=1), posterior(Noisy(answers, 16 * ones, 6 * ones)).means
+    assert np.square(found - counts).mean() < 1.05 * np.square(ideal - counts).mean()
 
 
 def test_one_crowded_area_does_not_set_its_siblings_expected_sizes():

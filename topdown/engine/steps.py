@@ -245,7 +245,7 @@ def split(
         bounds=bounds,
         parents=design.core.of(parents) if parents and design.dealt else parents,
         size_hints=areas.column(size) if size else np.zeros(len(areas)),
-        has_invariants=bool(design.rules.invariants[depth]),
+        queries=tuple(map(design.core.restrict, design.informed(depth).values())),
         lowest_ruled=max((level for level, rules in enumerate(design.rules.levels) if rules), default=0),
         symmetry=design.symmetry,
         rows=design.rows[depth],

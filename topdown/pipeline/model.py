@@ -49,6 +49,11 @@ class Pipeline(Draft):
                 target.check(pipeline.cells, pipeline.geographies, pipeline.queries, pipeline.tables)
         return with_joined(pipeline)
 
+    def with_estimator(self, name: str) -> Self:
+        return self.model_copy(
+            update={"postprocess": self.postprocess.model_copy(update={"estimator": name})}
+        )
+
     def with_recodes(self, recodes: Mapping[str, Recode]) -> Self:
         """This pipeline with further recodes. Raises a `KeyProblem` for one that does not fit it."""
         for name in recodes.keys() & self.recodes.keys():

@@ -37,6 +37,7 @@ from topdown.lab.experiments.methods import Swapping
 from topdown.lab.experiments.perturbing import Perturbation
 from topdown.pipeline.design import Design
 from topdown.pipeline.model import Pipeline
+from topdown.postprocess.estimators import ESTIMATORS
 
 WITHHELD, NOT_ADDING_UP = "withheld_share", "not_adding_up_share"
 
@@ -160,8 +161,9 @@ def _topdown(data: Data, recipe: Recipe, attack: Attack, seed: int) -> tuple[Pro
     if recipe.reconstruction:
         rows = list(_audited(data, recipe, recipe.reconstruction, published, seed))
         guesses.append(attack.rebuilt(published))
-        if pipeline.postprocess.estimator != "bayes":
-            guesses.append(attack.as_published(_simulate(data, recipe, "bayes", seed)))
+        for name, estimator in ESTIMATORS.items():
+            if estimator.has_prior and name != pipeline.postprocess.estimator:
+                guesses.append(attack.as_published(_simulate(data, recipe, name, seed)))
     rows += attack_rows(attack, data.truth, guesses, attack.baseline(published))
     return Records.of(pipeline.cells, data.geography, data.truth, published), rows
 
@@ -181,8 +183,7 @@ def _simulate(data: Data, recipe: Recipe, estimator: str, seed: int) -> Counts:
 
 @lru_cache(maxsize=4)
 def _design(recipe: Recipe, estimator: str) -> Design:
-    postprocess = recipe.pipeline.postprocess.model_copy(update={"estimator": estimator})
-    return Design.of(recipe.pipeline.model_copy(update={"postprocess": postprocess}))
+    return Design.of(recipe.pipeline.with_estimator(estimator))
 
 
 def _other_method(

@@ -6,7 +6,7 @@ replicate is tied to its replicate. Otherwise they would look exact.
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -20,6 +20,7 @@ from topdown.common.scratch import Scratch
 from topdown.engine.driver import Measured
 from topdown.engine.simulation import Simulator, spread_sums
 from topdown.geography.batches import Batch
+from topdown.pipeline.design import Design
 from topdown.publish.inference.unbiased import smallest_totals
 from topdown.release.parts import Tables
 from topdown.release.reader import Release
@@ -86,6 +87,17 @@ class Original:
         raise UserError(f"{self.release.folder} cannot be replicated: {fault}")
 
     @cached_property
+    def _design(self) -> Design:
+        """Before version 0.3, `bayes` was `full` above the smallest areas, and nearer to it in those.
+
+        Replicates under today's prior would have less error than such a release has.
+        """
+        design, made_by = self.release.design, self.release.manifest["versions"]["topdown-dp"]
+        if design.pipeline.postprocess.estimator == "bayes" and made_by.startswith(("0.1.", "0.2.")):
+            return replace(design, pipeline=design.pipeline.with_estimator("full"))
+        return design
+
+    @cached_property
     def _true_sums(self) -> dict[str, Counts]:
         release = self.release
         levels, declared = release.pipeline.levels, release.pipeline.sums
@@ -101,7 +113,7 @@ class Original:
         release, identity = self.release, self.release.identity
         if identity not in made:
             sources = [source._repeat(draw, within, made, {}) for source in self.sources]
-            simulator = Simulator.of(release.design, release.geography, self.truth, sources)
+            simulator = Simulator.of(self._design, release.geography, self.truth, sources)
             with TemporaryDirectory(dir=within) as folder:
                 seed = self._seed(draw)
                 measured = _kept(simulator.measured(seed), Scratch(Path(folder)))
