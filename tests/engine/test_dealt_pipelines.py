@@ -40,7 +40,7 @@ def try_random_pipeline(seed, folder):
             tie = {"release": earlier, "by": [["home"], ["band", "home"], ["age", "home"], []][seed % 4]}
         world.run(folder / "later", seed, ties=[tie] if tie else [])
     except topdown.UserError as error:
-        assert "cannot be guaranteed" in str(error) or "cannot be met" in str(error)
+        assert any(why in str(error) for why in ("cannot be guaranteed", "cannot be met", "would be guesses"))
         assert not (folder / "later").exists()
         return "refused"
     published = world.published(folder / "later")

@@ -195,7 +195,10 @@ def _estimate_upper(
     margins = design.crossing(depth)
     crossing = Crossing(margins, start) if margins else None
     exact = observe_invariants(design, facts)
-    return merge_upper(design.symmetry, below, own, exact, facts.areas.families, crossing)
+    sums, merged = merge_upper(design.symmetry, below, own, exact, facts.areas.families, crossing)
+    if joint:  # Or the fit would be free to drift from that crossing.
+        merged = merged._replace(precision=merged.precision + joint.precision(design.symmetry))
+    return sums, merged
 
 
 def _pool_queries(design: Design, depth: int, own: Pooled, below: Pooled) -> Pooled:
