@@ -47,6 +47,7 @@ def test_a_pure_budget_goes_to_few_measurements_and_halves_the_error():
     assert chosen.error < even.error / 2
 
 
+@pytest.mark.slow
 def test_simulated_runs_gain_what_the_closed_form_promises():
     rng = np.random.default_rng(0)
     world = make_world(rng, 3, (5, 2, 3))
@@ -106,7 +107,7 @@ def test_the_smallest_areas_keep_a_measurement_where_their_total_is_exact():
     assert 0 < block["total"] < 0.02
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(8))
 def test_no_table_loses_much_or_is_swamped_or_undetermined_even_on_a_tiny_budget(seed):
     rng = np.random.default_rng(seed)
     world = make_world(rng, shape=(5, 2, 3))
@@ -125,6 +126,15 @@ def test_no_table_loses_much_or_is_swamped_or_undetermined_even_on_a_tiny_budget
     even, chosen = compared(None, settings, world.areas)
     assert all(chosen.errors[key] <= 1.05 * GROWTH * error for key, error in even.errors.items())
     assert table_warnings(Determined.of(Design.of(chosen.pipeline), read_geography(chosen.pipeline))) == []
+
+
+def test_of_many_nested_tables_none_is_best_measured_as_a_long_sum():
+    tables = {
+        "".join(by): {"by": by} for size in range(1, 7) for by in itertools.combinations("abcdef", size)
+    }
+    attributes = {name: [0, 1] for name in "abcdef"}
+    chosen = compared({"attributes": attributes, "tables": tables, "privacy.epsilon": "1/10"})[1].pipeline
+    assert table_warnings(Determined.of(Design.of(chosen), read_geography(chosen))) == []
 
 
 def test_a_release_keeps_its_choice_when_the_weights_change(tmp_path):

@@ -322,7 +322,7 @@ class _Problem:
             if wanted > merits[terms < MANY_TERMS].max(initial=0):
                 direct = (terms == 1) & self.open[depth]
                 shares[depth, direct] = (wanted / self.whole[direct]) ** (1 / self.power)
-        return shares
+        return self._spent(shares)
 
 
 def _precision(budget: Budget, margin: Margin) -> float:

@@ -9,6 +9,7 @@ from worlds import make_world, random_split
 from topdown.common.errors import UserError
 from topdown.engine.simulation import Simulator
 from topdown.inputs.geography import read_geography
+from topdown.inputs.layout import is_open, read_and_choose
 from topdown.inputs.records import read_truth
 from topdown.lab.evaluation.metrics import mean_error
 from topdown.lab.tuning import evaluators
@@ -256,3 +257,13 @@ def test_refuses_what_has_no_answer(changes, message):
 def test_refuses_an_overlay_without_areas():
     with pytest.raises(UserError, match="place"):
         optimize(settings(("place", "total", 2)), geography=AREAS.assign(place=""))
+
+
+def test_tuning_starts_from_the_layout_and_the_queries_that_a_run_would_choose_and_writes_them():
+    attributes = {name: [0, 1] for name in "abc"}
+    tables = {by: {"by": list(by)} for by in ("ab", "bc", "ac")}
+    given = settings(attributes=attributes, queries={}, tables=tables, privacy={"epsilon": 2})
+    chosen = read_and_choose(load_pipeline(given, geography=AREAS))[0]
+    written = load_pipeline(optimize(given, geography=AREAS, trials=2).pipeline, geography=AREAS)
+    assert written.geography.cuts == chosen.geography.cuts != ()
+    assert "by_a_b_c" in written.queries and not is_open(written)
