@@ -29,7 +29,25 @@ class _Appended:
         return new, np.asarray((given.low > given.high).any(axis=1))
 
 
-_Step = Narrowing | Implied | _Appended
+@dataclass(frozen=True, eq=False)
+class _Remainder:
+    """A rule, as bounds on the cells that a fixed rule leaves out. So it links none of that rule's sets."""
+
+    fixed: Implied
+    rest: Narrowing
+
+    @staticmethod
+    def of(clusters: Clusters, rule: Rule, fixed: Bools) -> "_Remainder":
+        rest = replace(rule, sets=np.where(fixed, -1, rule.sets), exact=False)
+        in_fixed = replace(rule, sets=np.where(fixed, rule.sets + 1, 0), size=rule.size + 1)
+        return _Remainder(Implied.of(clusters, in_fixed), Narrowing.of(clusters, rest))
+
+    def apply(self, old: Bounds, given: Bounds) -> tuple[Bounds, Bools]:
+        known = (old.low @ self.fixed.sums)[:, 1:]
+        return self.rest.apply(old, Bounds(given.low - known, given.high - known))
+
+
+_Step = Narrowing | Implied | _Remainder | _Appended
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,17 +95,21 @@ class Rows:
 def plan_rows(allowed: Bools, rules: Sequence[Sequence[Rule]]) -> tuple[Rows, ...]:
     """Each level's rows, from each level's rules. Smaller sets must come before those that hold them."""
     clusters = Clusters()
-    totals_fixed = False
+    totals_fixed, fixed = False, None
     levels = []
     for own in reversed(rules[1:]):
         steps: list[_Step] = []
         for rule in (replace(each, sets=np.where(allowed, each.sets, -1)) for each in own):
             if totals_fixed and rule.exact and clusters.lie_within(rule.sets):
                 steps.append(Implied.of(clusters, rule))
+            elif fixed and clusters.lie_within(np.where(fixed.sets < 0, -2, rule.sets)):
+                steps.append(remainder := _Remainder.of(clusters, rule, fixed.sets >= 0))
+                clusters = remainder.rest.clusters
             else:
+                fixed = rule if rule.fixed and not rule.exact else None
                 steps.append(narrowing := Narrowing.of(clusters, rule))
                 clusters = narrowing.clusters
-                totals_fixed = totals_fixed or rule.exact
+            totals_fixed = totals_fixed or rule.exact
         levels.append(_rows(allowed, clusters, steps, []))
     levels.append(_rows(allowed, clusters, [_Appended() for _ in rules[0]], rules[0]))
     return tuple(reversed(levels))

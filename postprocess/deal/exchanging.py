@@ -55,7 +55,7 @@ def plan_moves(
     nor any area's counts by the `fixed` axes."""
     sizes = [len(classes) for classes in zeros.classes]
     moves: dict[bytes, Moves] = {}
-    for attributes, agreed, usual in _candidates(queries, zeros):
+    for attributes, agreed, usual in _candidates(queries, kept, fixed, zeros):
         inside = [axis for axis in (*fixed, *agreed) if axis.attribute in attributes]
         alters = partial(_alters, attributes, classes_by(sizes, inside))
         # The two records exchange their entries of a margin that the move alters only if they agree on
@@ -78,13 +78,21 @@ def _keys(classes: Sequence[Ints]) -> tuple[Ints, Bools]:
     return np.concatenate([each * stride for each, stride in zip(classes, strides, strict=True)]), counts > 1
 
 
-def _candidates(queries: Sequence[Margin], zeros: Zeros) -> Iterator[tuple[set[int], Sequence[Axis], bool]]:
+def _candidates(
+    queries: Sequence[Margin], kept: Sequence[Margin], fixed: Sequence[Axis], zeros: Zeros
+) -> Iterator[tuple[set[int], Sequence[Axis], bool]]:
     """Attributes to exchange, axes of theirs on which the records are to agree, and whether it is usual."""
     everything = set(range(len(zeros.classes)))
     axes = sorted(
         dict.fromkeys(axis for margin in queries for axis in margin.axes), key=lambda x: len(x.values)
     )
     yield everything, (), True
+    if fixed:  # Persons may change places between two kinds of household.
+        yield (
+            {axis.attribute for each in kept for axis in each.axes} - {axis.attribute for axis in fixed},
+            (),
+            True,
+        )
     for a in sorted({axis.attribute for axis in axes}):
         own = [axis for axis in axes if axis.attribute == a]
         for coarser in range(len(own)):  # Single years can be traded within an age band, and so on.

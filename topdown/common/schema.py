@@ -34,6 +34,8 @@ class Rule:
     size: int
     exact: bool
     locate: Callable[[Ints], Ints] | None = None
+    fixed: bool = False
+    """Whether each set's bounds are always equal, although the sets need not cover every cell."""
 
     def tally(self, counts: Counts, areas: int) -> Ints:
         """What each area of a whole table counts in each set: `(areas, sets)`."""

@@ -18,7 +18,7 @@ from topdown.common.arrays import Bools, Counts, Ints
 from topdown.common.errors import UserError
 from topdown.common.schedule import Scheduler, downward_graph, upward_graph
 from topdown.common.schema import Bounds
-from topdown.engine import steps, sum_fitting
+from topdown.engine import steps, sum_fitting, weighted_fitting
 from topdown.engine.median_fitting import median_tables
 from topdown.engine.populated import must_have_somebody
 from topdown.engine.storage import BatchStore, MemoryStore
@@ -113,11 +113,17 @@ class Measured:
 
     answers: Callable[[Batch], Ints]
     facts: Callable[[Areas], Facts]
+    members: Callable[[Batch], Ints] | None = None
+    """The answers to any `member_counts`."""
+
+    @property
+    def draws(self) -> dict[Draw, Callable[[Batch], Ints]]:
+        return {"measurements": self.answers, **({"members": self.members} if self.members else {})}
 
 
 def postprocess(design: Design, batched: BatchedGeography, measured: Measured) -> Counts:
     """The tables of the smallest areas, sorted. They are those that a run makes from the same answers."""
-    store = MemoryStore(design, batched, {"measurements": measured.answers}, measured.facts)
+    store = MemoryStore(design, batched, measured.draws, measured.facts)
     return fit_in_memory(store)
 
 
@@ -170,6 +176,8 @@ def _estimate(store: BatchStore, batch: Batch) -> None:
         done = work.has(f"estimates-{batch.key}") or work.has(f"merged-{batch.parent_key}")
     if done:
         return
+    if store.design.rules.has_weighted_sums:
+        weighted_fitting.gather(store, batch)
     children = [steps.Summed.from_arrays(work.load(f"estimates-{key}")) for key in batch.child_keys]
     sums, known = steps.estimate(
         store.design, store.facts(batch), store.answers("measurements", batch), children
@@ -192,6 +200,8 @@ def _split(store: BatchStore, batch: Batch) -> Counter[str]:
             known = steps.measured(store.design, areas, store.answers("measurements", batch))
         above = Counts(*work.load(f"tables-{batch.parent_key}")) if batch.depth else None
         counts, events = steps.split(store.design, areas, known, bounds, above)
+        if known.queries and store.design.rules.has_weighted_sums:
+            counts = weighted_fitting.meet(store, batch, known.queries, counts)
         work.save(f"tables-{batch.key}", counts)
         work.save(f"events-{batch.key}", [np.frombuffer(json.dumps(events).encode(), np.uint8)])
     return Counter(json.loads(work.load(f"events-{batch.key}")[0].tobytes()))

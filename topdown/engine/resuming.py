@@ -21,10 +21,11 @@ from topdown.engine.origins import RECORDED, FromRelease, Origin, hash_table, re
 from topdown.engine.storage import Job
 from topdown.engine.workspace import Journal, Workspace
 from topdown.geography.batches import BatchedGeography
-from topdown.inputs.cells import with_headings
+from topdown.inputs.cells import with_household_columns
 from topdown.inputs.geography import read_geography
 from topdown.inputs.layout import as_chosen_before
 from topdown.pipeline.design import Design
+from topdown.pipeline.everybody import counting_everybody
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.sources import Joined, TableFile
 from topdown.privacy.proposal import DRAWS
@@ -48,13 +49,19 @@ def as_measured_before(pipeline: Pipeline, workspace: Workspace, measurements: P
     stored = _stored_pipeline(
         Workspace(measurements.resolve(), workspace.product) if measurements else workspace
     )
+    pipeline = with_household_columns(pipeline, warn=False)  # A run that needs the files fails on reading.
+    joined = Joined.model_validate(stored["joined"]) if stored.get("joined") else None
+    if joined and not (pipeline.joined and pipeline.joined.everybody):
+        pipeline = _joined_as(pipeline, joined.model_copy(update={"everybody": False}))
+    if not joined or joined.everybody:  # A run that began without those past the cap ends without them.
+        pipeline = counting_everybody(pipeline)
     with suppress(ValueError, KeyError, TypeError):  # What is no pipeline is refused when it is opened.
         pipeline = as_chosen_before(pipeline, restore_pipeline(stored))
-    pipeline = with_headings(pipeline, warn=False)  # A run that needs the files fails when it reads them.
-    if not stored.get("joined"):
-        return pipeline
+    return pipeline
+
+
+def _joined_as(pipeline: Pipeline, joined: Joined) -> Pipeline:
     source, own = pipeline.input, pipeline.joined
-    joined = Joined.model_validate(stored["joined"])
     if source and not (source.households and source.households.columns is None):
         # A run that began with no noise for a promoted head ends as it began, and its statement says so.
         fits = own is not None and joined == own.model_copy(update={"promoted": (), "promoted_sums": ()})

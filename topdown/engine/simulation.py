@@ -1,6 +1,6 @@
 """Seeded trial runs in memory, for replicates, experiments, tuning and audits. They are never private."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,6 +15,7 @@ from topdown.engine.sum_fitting import sum_tables
 from topdown.geography.batches import Areas, Batch, BatchedGeography
 from topdown.geography.tree import Geography
 from topdown.pipeline.design import Design
+from topdown.pipeline.households import member_amounts, member_weights
 from topdown.pipeline.rules import Facts
 from topdown.privacy.measure import answer, measure, populated, streams
 from topdown.privacy.proposal import Draw
@@ -56,7 +57,9 @@ class Simulator:
 
     def measured(self, seed: int) -> Measured:
         """What a run with this seed would store."""
-        return Measured(partial(self._answers, "measurements", {}, seed), self._facts)
+        return Measured(
+            partial(self._answers, "measurements", {}, seed), self._facts, partial(self._members, seed)
+        )
 
     def run(self, seed: int) -> Counts:
         """The tables of the smallest areas that a run with this seed would publish."""
@@ -70,7 +73,7 @@ class Simulator:
         `true_sums` are those of the smallest areas, and get the noise of a run with this seed.
         """
         pipeline, batched = self.design.pipeline, self.batched
-        draws: dict[Draw, Callable[[Batch], Ints]] = {"measurements": measured.answers}
+        draws = measured.draws
         if true_sums:
             draws["sums"] = partial(self._answers, "sums", self._centred(true_sums), seed)
         store = MemoryStore(self.design, batched, draws, measured.facts)
@@ -112,6 +115,18 @@ class Simulator:
             else:
                 noisy.append(measure(counts, len(batch), query, stream, mask))
         return layout.dense(noisy)
+
+    def _members(self, seed: int, batch: Batch) -> Ints:
+        """The truth holds no more than its top codes say."""
+        pipeline, truth = self.design.pipeline, self._truth(batch)
+        weights = member_weights(pipeline, truth.cells)[0].T
+        tables = {
+            (amount.name, batch.depth): Counts(
+                truth.areas + batch.start, 0 * truth.cells, truth.counts * each
+            )
+            for amount, each in zip(member_amounts(pipeline).values(), weights, strict=True)
+        }
+        return self._answers("members", tables, seed, batch)
 
     def _facts(self, areas: Areas) -> Facts:
         batch, rules = areas.batch, self.design.rules

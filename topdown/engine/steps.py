@@ -141,7 +141,7 @@ def sum_bounds(areas: Areas, bounds: Bounds) -> Bounds:
 
 def measured(design: Design, areas: Areas, answers: Ints) -> Known:
     """What is known of a batch of smallest areas."""
-    queries = observe_queries(design, areas, answers) if design.dealt else None
+    queries = observe_queries(design, areas, answers) if _pools_queries(design) else None
     return Known(observe(design, areas, answers), queries)
 
 
@@ -153,7 +153,7 @@ def estimate(
     own, joint = observe(design, areas, answers), None
     if (position := design.joint(areas.batch.depth)) is not None:
         own, joint = own.apart(position)
-    queries = observe_queries(design, areas, answers) if design.dealt else None
+    queries = observe_queries(design, areas, answers) if _pools_queries(design) else None
     if not children:
         return _summed(design, areas, _estimate_smallest(design, facts, own, joint), queries), None
     below = Summed.join(children)
@@ -161,6 +161,10 @@ def estimate(
     if queries and below.queries:
         queries = _pool_queries(design, areas.batch.depth, queries, below.queries)
     return _summed(design, areas, sums, queries), Known(merged, queries)
+
+
+def _pools_queries(design: Design) -> bool:
+    return design.dealt or design.rules.has_weighted_sums
 
 
 def _estimate_smallest(design: Design, facts: Facts, own: Observed, joint: Observed | None) -> Estimate:
@@ -179,7 +183,7 @@ def _plausible_tables(design: Design, facts: Facts, known: Smallest, joint: Obse
     parts = split_columns(known.own.values, [margin.size for margin in margins])
     answers = [(margin.index, values.astype(float)) for margin, values in zip(margins, parts, strict=True)]
     for rule, bounds in zip(rules.levels[-1], rules.values(facts), strict=True):
-        if rule.exact or rule in rules.ties:
+        if rule.exact or rule.fixed:
             answers.append((rule.sets, bounds.low))
     start = known.allowed.take(design.symmetry.classes, axis=1).astype(float)
     return raked(crossed_as(joint, start) if joint else start, answers)
@@ -258,7 +262,7 @@ def split(
         solver=design.pipeline.postprocess.solver,
     )
     counts = _estimator(design).fit(fitting)
-    if known.queries:
+    if known.queries and design.dealt:
         dealing = Dealing(_dealer(design, depth), areas, known.queries, bounds, counts, parents)
         counts = _estimator(design).deal(dealing)
     return counts, fitting.events
@@ -276,7 +280,7 @@ def _dealer(design: Design, depth: int) -> Dealer:
     exact += [pipeline.cells.margin(tie.by) for tie in pipeline.ties if tie.persons or tie.head is None]
     # Records that agree on the exact margins can be exchanged freely, unless some rule is not a margin.
     has_sets = any(not each.is_structural_zero for each in pipeline.constraints)
-    has_sets |= any(tie.head is not None for tie in pipeline.ties)
+    has_sets |= any(tie.head is not None or tie.among or tie.at_least for tie in pipeline.ties)
     return Dealer(
         queries=tuple(design.informed(depth).values()),
         kept=(*design.informed(0).values(), *(margin for level in invariants for margin in level)),

@@ -22,6 +22,7 @@ from topdown.inputs.columns import Column, stated_numbers
 from topdown.inputs.formats.text import composed, flags, fold, folded, matches
 from topdown.pipeline.attributes import Attribute
 from topdown.pipeline.budget import amounts_of
+from topdown.pipeline.everybody import counting_everybody
 from topdown.pipeline.households import attribute_columns, sum_columns, with_joined
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.sources import Input, TableFile
@@ -248,6 +249,11 @@ def counted_amounts(
 
 
 def with_headings(pipeline: Pipeline, warn: bool = True) -> Pipeline:
+    """The pipeline as it is run, once it is known which of a person's columns are the household's."""
+    return counting_everybody(with_household_columns(pipeline, warn))
+
+
+def with_household_columns(pipeline: Pipeline, warn: bool) -> Pipeline:
     """The pipeline with `input.households.columns` filled in, so that a person's own columns stay cheap.
 
     If the headings cannot be read it is unchanged, and every column is taken for the household's. That gives

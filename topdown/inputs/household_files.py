@@ -230,7 +230,7 @@ def _check_own(pipeline: Pipeline, own: Columns, marks_head: set[str]) -> None:
     """What the kernel and the cap take for a person's own must be read from that person's row."""
     joined = pipeline.joined
     assert joined
-    attributes = pipeline.attributes.keys() - joined.shared - own.attributes.keys()
+    attributes = attribute_columns(pipeline).keys() - joined.shared - own.attributes.keys()
     sums = pipeline.sums.keys() - joined.shared_sums - own.sums.keys()
     if misjudged := attributes | sums:
         name = min(misjudged)

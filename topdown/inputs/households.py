@@ -1,7 +1,8 @@
 """Persons joined to their households: the records of either, with the cap enforced.
 
-The kernel's sensitivities rest on two things that hold here. A household's members are in one area. And the
-values by which the kernel's cap orders them come from each one's own row alone.
+The kernel's sensitivities rest on three things that hold here. A household's members are in one area. The
+values by which the kernel's cap orders them come from each one's own row alone. And a person past the cap is
+left out, or else carries nothing that another member can change.
 """
 
 from collections.abc import Iterator
@@ -20,7 +21,8 @@ from topdown.inputs.grids import Locator
 from topdown.inputs.household_files import NO_AREA, Join
 from topdown.inputs.ids import hashes
 from topdown.inputs.partitions import Keyed, partitioned, rounds
-from topdown.pipeline.households import sum_columns
+from topdown.pipeline.budget import amounts_of
+from topdown.pipeline.households import member_amounts, sum_columns
 from topdown.pipeline.model import Pipeline
 from topdown.privacy.measure import InputRows
 from topdown.privacy.sensitivity import within_cap
@@ -78,21 +80,36 @@ class _Matches:
 
     def records(self, capped: bool) -> InputRows:
         join, persons = self.join, self.persons
-        heads = self._heads()
+        pipeline, joined, heads = join.pipeline, join.pipeline.joined, self._heads()
+        assert joined
         cells = self.households["cell"] + self._derived_cells()
         if join.persons.of_head.attributes:
             cells += persons["head's cell"][heads]
         if join.max_persons is None:
             members, homes = heads, np.arange(len(self.households))
+            kept = np.ones(len(homes), bool)
         else:
-            members = np.flatnonzero(self._kept(join.max_persons if capped else len(persons)))
-            homes = self.homes[members]
-            cells = cells[homes] + persons["cell"][members]
+            kept = self._kept(join.max_persons if capped else len(persons))
+            members = np.flatnonzero(kept | joined.everybody)
+            homes, kept = self.homes[members], kept[members]
+            cells = np.where(kept, cells[homes], self._cell_past_cap()) + persons["cell"][members]
         amounts = {
             name: self._amounts(name, column, cells, homes, members, heads)
-            for name, column in sum_columns(join.pipeline).items()
+            for name, column in sum_columns(pipeline).items()
         }
+        for name in amounts.keys() & joined.shared_sums:
+            amounts[name] = np.where(kept, amounts[name], amounts_of(pipeline)[name].centre)
+        for name, amount in member_amounts(pipeline).items():
+            amounts[amount.name] = self.derived[join.counts[name]]
         return InputRows(Counts(self._areas()[homes], cells, np.ones(len(cells), np.int64)), amounts)
+
+    def _cell_past_cap(self) -> int:
+        """What stands for the household's part of the cell: the last value of each such attribute."""
+        pipeline = self.join.pipeline
+        names = pipeline.attributes.keys() - self.join.persons.own.attributes.keys()
+        return sum(
+            (len(pipeline.attributes[name].values) - 1) * stride(pipeline.cells, name) for name in names
+        )
 
     @cached_property
     def sizes(self) -> Ints:

@@ -80,7 +80,8 @@ def read_left_out(pipeline: Pipeline, geography: Geography) -> Counts:
     without_sums = _without_sums(pipeline)  # Those past the cap need no amount.
     everybody = [rows.counts.summed() for rows in read_joined(without_sums, geography, capped=False)]
     kept = [rows.counts.summed() for rows in read_joined(pipeline, geography)]
-    return Counts.join([*everybody, *(part._replace(counts=-part.counts) for part in kept)]).summed()
+    lost = Counts.join([*everybody, *(part._replace(counts=-part.counts) for part in kept)]).summed()
+    return lost._replace(counts=lost.counts.clip(0))  # Less the cells in which they may be counted instead.
 
 
 def _without_sums(pipeline: Pipeline) -> Pipeline:

@@ -12,7 +12,7 @@ import numpy as np
 from topdown.common.arrays import Floats, Ints
 from topdown.common.errors import UserError
 from topdown.common.margins import Margin
-from topdown.pipeline.households import contribution_of
+from topdown.pipeline.households import contribution_of, member_amounts
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.moments import spread_of, variance_of
 from topdown.pipeline.privacy import LevelSplit, Privacy
@@ -76,7 +76,29 @@ def allocate(pipeline: Pipeline) -> Budget:
         levels=by_level(counts, noisy_query),
         medians=by_level(medians, _median_query),
         sums=by_level(sums, noisy_query),
+        members=by_level(_member_counts(pipeline), _member_query) if pipeline.member_counts else (),
     )
+
+
+def _member_counts(pipeline: Pipeline) -> list[_Measurement]:
+    """A share of 0 stands for the exact answer."""
+    wanted = []
+    for name, amount in member_amounts(pipeline).items():
+        each, levels = pipeline.member_counts[name], pipeline.levels
+        below = levels[levels.index(each.exact) + 1 :] if each.exact else levels
+        shares = {level: each.share / len(below) for level in below if each.share}
+        wanted.append(
+            _Measurement(amount.name, (), shares | ({each.exact: Fraction(0)} if each.exact else {}), amount)
+        )
+    return wanted
+
+
+def _member_query(
+    budget: Budget, level: str, name: str, margin: Margin, share: Fraction, amount: Amount
+) -> Query:
+    if share:
+        return noisy_query(budget, level, name, margin, share, amount)
+    return Query(name, margin, share, Exact(Fraction(0)), amount)
 
 
 def amounts_of(pipeline: Pipeline) -> dict[str, Amount]:

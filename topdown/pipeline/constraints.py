@@ -1,13 +1,17 @@
-"""The `constraints` and `ties` sections."""
+"""The `constraints`, `ties` and `member_counts` sections."""
 
+from fractions import Fraction
 from typing import Any, Self
 
-from pydantic import Field, NonNegativeInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from topdown.common import limits
 from topdown.common.schema import Schema
 from topdown.pipeline.crosstabs import Crosstab
-from topdown.pipeline.fields import Location, Section, Where, optional
+from topdown.pipeline.fields import Location, Section, Weight, Where, optional
+
+PAST_CAP = "past_cap"
+"""The attribute that is 1 for a person who is counted, but not by what a household's members share."""
 
 
 class Bound(Section):
@@ -70,12 +74,37 @@ class Tie(Section):
     """The earlier release's attribute that says how many of this one's records each of its own stands for."""
     head: Where | None = None
     """The cells of this release that hold exactly one of the records that an earlier record stands for."""
+    among: Where = optional(dict)
+    """The cells of this release that count, such as the children's."""
+    at_least: bool = optional(bool)
+    """Whether an earlier record may stand for more than `persons` says, as one with a top code does."""
+
+    @property
+    def of_some_members(self) -> bool:
+        return bool(self.persons and self.among.keys() - {PAST_CAP})
 
     def fixes(self, schema: Schema, margin: Crosstab | None = None) -> list[Crosstab]:
         """The tables of this release that follow from the earlier one's `margin`, by default all of `by`."""
-        margin = margin or Crosstab.of(schema, self.by)
+        margin = (margin or Crosstab.of(schema, self.by)).within(schema, self.among)
         if self.head is None:
-            return [margin]
+            return [] if self.at_least else [margin]
         heads = margin.within(schema, self.head)
         # Without `persons`, nothing says how many others live with each head.
-        return [margin, heads] if self.persons else [heads]
+        return [margin, heads] if self.persons and not self.at_least else [heads]
+
+
+class MemberCount(Section):
+    """A derived count, added up over each area's households. The tables are fitted to its measurement."""
+
+    share: Weight = Fraction(0)
+    """Of the whole budget. The levels below `exact` divide it equally."""
+    exact: str | None = None
+    """The lowest level at which it is an invariant."""
+    cap: PositiveInt | None = None
+    """The most that one household counts for."""
+    by: tuple[str, ...] = ()
+    """What default queries measure the households by, beside the count itself, for a later tie."""
+    head: tuple[str, ...] = ()
+    """The columns that mark a head, besides those of `input.members.head`."""
+    per_person: PositiveInt = 2
+    """How far one person can move it. Validation works that out from `input`, whatever is given."""

@@ -22,6 +22,7 @@ from topdown.pipeline.attributes import Recode
 from topdown.pipeline.crosstabs import Crosstab, coarsest_axis
 from topdown.pipeline.draft import AnyDraft, Draft
 from topdown.pipeline.fields import KeyProblem
+from topdown.pipeline.households import KEPT
 from topdown.pipeline.moments import MANY_TERMS
 from topdown.pipeline.privacy import LevelSplit
 from topdown.pipeline.tables import TOTAL, Table
@@ -115,7 +116,9 @@ def with_earlier_choice(pipeline: AnyDraft, earlier: Draft) -> AnyDraft:
 
 def _grounds(pipeline: Draft, recodes: set[str]) -> tuple[list[str], dict[str, Any]]:
     """What the choice is made from. A table's title and notes are no part of it."""
-    keys: dict[str, Any] = dict.fromkeys(["attributes", "invariants", "sums", "medians"], True)
+    keys: dict[str, Any] = dict.fromkeys(
+        ["attributes", "invariants", "sums", "medians", "member_counts"], True
+    )
     keys |= {"recodes": recodes, "tables": {"__all__": {"by", "where", "geographies"}}}
     return pipeline.levels, pipeline.model_dump(mode="json", include=keys)
 
@@ -137,8 +140,15 @@ def records_of_sums(pipeline: Draft) -> dict[str, Table]:
 def needed_tables(pipeline: Draft) -> list[Needed]:
     """A query has its table's name. One for a table with a `where` counts more, and is named NAME_all."""
     total = Table.model_construct(geographies=tuple(pipeline.geography.levels))
-    named = [(name, "_all" * bool(table.where), table) for name, table in pipeline.tables.items()]
+    named = [
+        (name, "_all" * bool(table.where.keys() - KEPT.keys()), table)
+        for name, table in pipeline.tables.items()
+    ]
     named += [(name, "_count", table) for name, table in records_of_sums(pipeline).items()]
+    named += [
+        (name, "_count", Table.model_construct(by=(*each.by, name), geographies=total.geographies))
+        for name, each in pipeline.member_counts.items()
+    ]
     # A median is shown only where somebody is known to be in its group.
     named += [
         (f"median_{each.attribute}", "_count", Table.model_construct(by=each.by, geographies=each.levels))
@@ -199,7 +209,8 @@ def _even_weights(pipeline: Draft) -> list[dict[str, Fraction]]:
     for depth, level in reversed(list(enumerate(pipeline.levels))):
         known += [tables[name] for name in pipeline.invariants.get(level, ()) if name in tables]
         for name, table in needed:
-            if lowest_depth(pipeline, table) >= depth and not any(k.covers(tables[name]) for k in known):
+            wanted = tables[name].within(schema, KEPT if KEPT.keys() <= table.where.keys() else {})
+            if lowest_depth(pipeline, table) >= depth and not any(each.covers(wanted) for each in known):
                 weights[depth][name] = max(weights[depth].get(name, Fraction()), table.weight or Fraction(1))
     return weights
 
@@ -230,7 +241,7 @@ def _check(pipeline: Draft) -> None:
         )
     for level, names in pipeline.invariants.items():
         for name in names:
-            if name in pipeline.tables and pipeline.tables[name].where:
+            if name in pipeline.tables and pipeline.tables[name].where.keys() - KEPT.keys():
                 raise KeyProblem(
                     f"the table {name} has a where, and an invariant counts every record. Name a table "
                     "without one, all of whose figures may be published exactly",

@@ -75,6 +75,7 @@ class Design:
     def _by(rules: Rules, reason: str) -> "Design":
         pipeline, budget, core = rules.pipeline, rules.budget, rules.core
         _check_core(core)
+        rules.check_mendable()
         margins = [core.restrict(pipeline.cells.margin(axes)) for axes in pipeline.queries.values()]
         symmetry = find_symmetry(core.schema, margins, rules.emptiable)
         rows = plan_rows(rules.allowed, rules.levels)

@@ -12,7 +12,7 @@ from topdown.common.schema import Schema
 from topdown.geography.overlays import measured_levels
 from topdown.inputs.trees import refuse_confidential, tree_files, with_tree
 from topdown.pipeline.attributes import Attribute, Recode, build_schema
-from topdown.pipeline.constraints import Bound, Constraint, Tie
+from topdown.pipeline.constraints import Bound, Constraint, MemberCount, Tie
 from topdown.pipeline.fields import Section, optional
 from topdown.pipeline.privacy import LevelSplit, Privacy
 from topdown.pipeline.sources import GeographySource, Input, Joined
@@ -40,6 +40,8 @@ class Draft(Section):
     privacy: Privacy
     medians: MediansSection = optional(tuple)
     sums: dict[str, Sum] = optional(dict)
+    member_counts: dict[str, MemberCount] = optional(dict)
+    """By the attribute that each is."""
     invariants: dict[str, tuple[str, ...]] = Field(default_factory=dict)
     populated: tuple[str, ...] = optional(tuple)
     """Validation moves here the geographies whose invariants list `populated`, and puts the finest last."""
@@ -115,7 +117,11 @@ class Draft(Section):
     @property
     def share_of_counts(self) -> Fraction:
         """The part of the budget that the statistics leave."""
-        return Fraction(1) - sum(each.share for each in self.statistics)
+        return (
+            Fraction(1)
+            - sum(each.share for each in self.statistics)
+            - sum(each.share for each in self.member_counts.values())
+        )
 
     @property
     def bounds(self) -> list[Bound]:

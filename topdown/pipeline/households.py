@@ -1,20 +1,32 @@
 """What a join of persons and households means for privacy and for the other sections."""
 
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+import numpy as np
+
+from topdown.common.arrays import Bools, Ints
+from topdown.common.errors import UserError
+from topdown.pipeline.constraints import PAST_CAP, Bound, Constraint
 from topdown.pipeline.draft import AnyDraft, Draft
-from topdown.pipeline.fields import KeyProblem, Where
-from topdown.pipeline.sources import Joined, TableFile
+from topdown.pipeline.fields import KeyProblem, Where, at, known
+from topdown.pipeline.sources import Choice, Joined, TableFile
 from topdown.privacy.sensitivity import (
     AllMembers,
+    Amount,
+    Everybody,
     Household,
     Member,
     Person,
     PersonInHousehold,
     ProtectedUnit,
+    counted_per_person,
     promoted_columns,
     shared_columns,
 )
+
+KEPT: Where = {PAST_CAP: (0,)}
+_LARGEST_HOUSEHOLD = 10**7
 
 
 def with_joined(pipeline: AnyDraft) -> AnyDraft:
@@ -36,7 +48,86 @@ def with_joined(pipeline: AnyDraft) -> AnyDraft:
         promoted=promoted,
         promoted_sums=promoted_sums,
     )
-    return pipeline.model_copy(update={"joined": joined})
+    counts = {
+        name: each.model_copy(update={"per_person": _per_person(pipeline, name)})
+        for name, each in pipeline.member_counts.items()
+    }
+    return pipeline.model_copy(update={"joined": joined, "member_counts": counts})
+
+
+def members_counted(pipeline: Draft, name: str) -> dict[str, Choice] | None:
+    """Whom an attribute of households counts, if it is a derived count."""
+    source, column = pipeline.input, attribute_columns(pipeline).get(name)
+    return source.derive[column].members if source and source.members and column in source.derive else None
+
+
+def _per_person(pipeline: Draft, name: str) -> int:
+    source, conditions = pipeline.input, members_counted(pipeline, name)
+    assert source and source.members and conditions is not None
+    read = {*attribute_columns(pipeline).values(), *sum_columns(pipeline).values()} - source.derive.keys()
+    if _same_file(source, source.members) and (both := read & conditions.keys()):
+        raise KeyProblem(
+            f"counts members by {min(both)}, which is read as the household's too. If it is the head's, "
+            "take it with input.derive",
+            "member_counts",
+            name,
+        )
+    marks_head = [*(source.members.head or ()), *pipeline.member_counts[name].head]
+    return counted_per_person(conditions, marks_head)
+
+
+def member_amounts(pipeline: Draft) -> dict[str, Amount]:
+    """Each of `member_counts`, as the kernel is told of it."""
+    ends = {name: each.cap or _LARGEST_HOUSEHOLD for name, each in pipeline.member_counts.items()}
+    return {
+        name: Amount(f"members counted in {name}", 0, ends[name], True, -(ends[name] // 2), each.per_person)
+        for name, each in pipeline.member_counts.items()
+    }
+
+
+def member_weights(pipeline: Draft, cells: Ints) -> tuple[Ints, Bools]:
+    """What a household of each cell adds to each of `member_counts`, and whether it may add more."""
+    least = np.zeros((len(cells), len(pipeline.member_counts)), np.int64)
+    top_coded = least > 0
+    for k, (name, each) in enumerate(pipeline.member_counts.items()):
+        axis, cap = pipeline.cells.axis(name), each.cap or _LARGEST_HOUSEHOLD
+        counts = np.array(axis.values)[pipeline.cells.positions(axis, cells)]
+        least[:, k] = counts.clip(max=cap)
+        top_coded[:, k] = pipeline.attributes[name].top_code & (counts == axis.values[-1]) & (counts < cap)
+    return least, top_coded
+
+
+def within_the_cap(pipeline: Draft, by: Sequence[str], where: Where) -> Where:
+    """The cells that a table counts: all of `where`, or, by anything that members share, those kept."""
+    joined = pipeline.joined
+    if joined and joined.everybody and attributes_in(pipeline, [*by, *where]) & set(joined.shared):
+        if where.get(PAST_CAP) == (1,):
+            raise UserError("persons past the cap are not counted by their households' attributes")
+        return where | KEPT
+    return where
+
+
+def left_out_note(pipeline: Draft, where: Where) -> list[str]:
+    """What a table of these cells says beside its figures, if it leaves out the persons past the cap."""
+    joined = pipeline.joined
+    if not (joined and joined.max_persons) or (joined.everybody and where.get(PAST_CAP) != KEPT[PAST_CAP]):
+        return []
+    elsewhere = (
+        " They are in the total, and in tables by a person's own attributes." if joined.everybody else ""
+    )
+    return [
+        f"At most {joined.max_persons} persons of a household are counted here. "
+        f"Any past that cap are left out.{elsewhere}"
+    ]
+
+
+def with_zeros(
+    pipeline: Draft, constraints: Sequence[Constraint], empty: Iterable[Where]
+) -> tuple[Constraint, ...]:
+    """These constraints and further structural zeros. That of `populated` stays the last."""
+    last = len(constraints) - bool(pipeline.populated)
+    zeros = (Constraint(where=where, max=Bound(times=0)) for where in empty)
+    return (*constraints[:last], *zeros, *constraints[last:])
 
 
 def _reading(pipeline: Draft, chosen: set[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -55,11 +146,15 @@ def _changed_by_promotion(pipeline: Draft, read: set[str]) -> set[str]:
     source = pipeline.input
     if not (source and source.households):
         return set()
-    households, columns = source.households, attribute_columns(pipeline)
+    chosen = source.households.where if _same_file(source, source.households) else ()
+    return promoted_columns(read, head_columns(pipeline), chosen)
+
+
+def head_columns(pipeline: Draft) -> set[str]:
+    """The columns that are said to mark the head, where a record is a person."""
+    households, columns = pipeline.input and pipeline.input.households, attribute_columns(pipeline)
     named = {columns[name] for tie in pipeline.ties for name in attributes_in(pipeline, tie.head or {})}
-    named |= set(households.head or ())
-    chosen = households.where if _same_file(source, households) else ()
-    return promoted_columns(read, named, chosen)
+    return named | set(households.head or ()) if households else named
 
 
 def _same_file(one: TableFile, other: TableFile) -> bool:
@@ -82,8 +177,14 @@ def contribution_of(pipeline: Draft) -> ProtectedUnit:
         return frozenset(pipeline.cells.axis(name).attribute for name in names)
 
     promoted = numbers(joined.promoted) | frozenset(joined.promoted_sums)
-    unit = AllMembers if hides_household else Member
-    return unit(*terms, cap=joined.max_persons or 1, shared=numbers(joined.shared), promoted=promoted)
+    unit = AllMembers if hides_household else Everybody if joined.everybody else Member
+    shared = (*joined.shared, PAST_CAP) if is_marked(pipeline) else joined.shared
+    return unit(*terms, cap=joined.max_persons or 1, shared=numbers(shared), promoted=promoted)
+
+
+def is_marked(pipeline: Draft) -> bool:
+    """Whether an attribute marks the persons past the cap."""
+    return bool(pipeline.joined and pipeline.joined.everybody and PAST_CAP in pipeline.attributes)
 
 
 def household_sources(pipeline: Draft) -> set[Path]:
@@ -101,15 +202,16 @@ def household_sources(pipeline: Draft) -> set[Path]:
 def attribute_columns(pipeline: Draft) -> dict[str, str]:
     """The column, read or derived, of each attribute."""
     headings = pipeline.input.columns if pipeline.input else {}
-    return {name: headings.get(name, name) for name in pipeline.attributes}
+    read = [name for name in pipeline.attributes if name != PAST_CAP or not is_marked(pipeline)]
+    return {name: headings.get(name, name) for name in read}
 
 
 def sum_columns(pipeline: Draft) -> dict[str, str]:
     return {name: each.column or name for name, each in pipeline.sums.items()}
 
 
-def attributes_in(pipeline: Draft, where: Where) -> set[str]:
-    """The attributes that a condition names, themselves or through their recodes."""
+def attributes_in(pipeline: Draft, where: Iterable[str]) -> set[str]:
+    """The attributes that a condition or a margin names, themselves or through their recodes."""
     return {pipeline.cells.attributes[pipeline.cells.axis(name).attribute].name for name in where}
 
 
@@ -120,6 +222,7 @@ def tied_head(pipeline: Draft) -> Where | None:
 
 def check_households(pipeline: Draft) -> None:
     """Raise a `KeyProblem` for a join that does not fit the rest of the pipeline."""
+    _check_member_counts(pipeline)
     source = pipeline.input
     if source is None:
         return
@@ -144,3 +247,21 @@ def check_households(pipeline: Draft) -> None:
         if derived.head and not (other.head or (source.households and tied_head(pipeline))):
             problem = f"needs input.{key}.head to say who the head is, as in {{relationship: [0]}}"
             raise KeyProblem(problem, "input", "derive", name)
+
+
+def _check_member_counts(pipeline: Draft) -> None:
+    known("attribute", pipeline.member_counts, pipeline.attributes, "member_counts")
+    for name, each in pipeline.member_counts.items():
+        with at("member_counts", name):
+            known("level", filter(None, [each.exact]), pipeline.levels, "exact")
+            pipeline.cells.margin(each.by)
+            if pipeline.input and members_counted(pipeline, name) is None:
+                raise KeyProblem("must be an attribute that input.derive counts")
+            if not all(isinstance(value, int) for value in pipeline.attributes[name].values):
+                raise KeyProblem("needs an attribute whose values are whole numbers, and not bands")
+            if each.exact and pipeline.privacy.neighbours == "add-remove":
+                raise KeyProblem(
+                    "add-remove cannot go with an exact count, which shows that a person was added"
+                )
+            if each.share and pipeline.privacy.protect == "household" and not each.cap:
+                raise KeyProblem("with protect: household, only a cap bounds what a household adds", "cap")

@@ -160,6 +160,8 @@ def _check_rules(pipeline: Draft) -> None:
             pipeline.cells.margin(tie.by)
         with at("ties", number, "head"):
             pipeline.cells.chosen(tie.head or {})
+        with at("ties", number, "among"):
+            pipeline.cells.chosen(tie.among)
 
 
 def _check_labels(pipeline: Draft) -> None:

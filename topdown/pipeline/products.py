@@ -18,6 +18,7 @@ from topdown.pipeline.document import Document, with_frames
 from topdown.pipeline.fields import FileName, KeyProblem, Positive, Section, repeated
 from topdown.pipeline.households import contribution_of, household_sources
 from topdown.pipeline.model import Pipeline, PipelineSource, open_document
+from topdown.pipeline.needs import with_needs
 from topdown.privacy.statement import cost_to, own_terms
 
 PLAIN = ""
@@ -184,7 +185,8 @@ def _validated(parts: Mapping[str, Document], out: Path) -> dict[str, Pipeline]:
             if implied := [each for later, tie in ties for each in _implied(later, tie, pipelines[name])]:
                 constraints = [*(part.content.get("constraints") or ()), *implied]
                 pipelines[name] = part.changed({"constraints": constraints}).validate(Pipeline)
-    return pipelines
+    completed = with_needs({out / name: each for name, each in pipelines.items()})
+    return {name: completed[out / name] for name in pipelines}
 
 
 def _implied(later: Pipeline, tie: Tie, earlier: Pipeline) -> Iterator[Constraint]:

@@ -1,7 +1,7 @@
 """The pipeline's constraints, ties and invariants as sets of cells, and their values in given areas."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import pairwise
 from pathlib import Path
@@ -10,6 +10,7 @@ import numpy as np
 
 from topdown.common import limits
 from topdown.common.arrays import Bools, Counts, Floats, Ints
+from topdown.common.errors import UserError
 from topdown.common.margins import Axis, Margin
 from topdown.common.schema import Bounds, Rule, Schema, common_classes, follows_from
 from topdown.geography.batches import Areas
@@ -122,6 +123,11 @@ class Core:
         )
 
     @cached_property
+    def example_cells(self) -> Ints:
+        """`(core cells,)`: one cell of the whole table in each."""
+        return np.ravel(np.ravel_multi_index(np.ix_(*self._examples), self.whole.shape))
+
+    @cached_property
     def _examples(self) -> list[Ints]:
         """For each attribute, one value of each class."""
         return [np.unique(classes, return_index=True)[1] for classes in self.classes]
@@ -168,6 +174,9 @@ class Borrowed:
     size: int
     persons: str | None = None
     head: Where | None = None
+    among: Where = field(default_factory=dict)
+    at_least: bool = False
+    """If so, the counts are followed by as many more: the records in each set that may stand for more."""
 
     @property
     def weighed_by(self) -> list[str]:
@@ -190,14 +199,24 @@ class Rules:
 
     @cached_property
     def core(self) -> Core:
+        return self._core([tie for tie in self.pipeline.ties if not self._is_mended(tie)])
+
+    @cached_property
+    def mending_core(self) -> Core:
+        """The core, and what the weighted sums that are rules tell apart too. To fit a parent by those would
+        bind its children to a guess."""
+        exact = [name for name, each in self.pipeline.member_counts.items() if each.exact]
+        return self._core(self.pipeline.ties, exact)
+
+    def _core(self, ties: Sequence[Tie], attributes: Sequence[str] = ()) -> Core:
         pipeline, schema = self.pipeline, self.pipeline.cells
         if not self.dealt:
             return Core.all_of(schema)
         margins = [margin for level in self.invariants for margin in level.values()]
-        margins += [schema.margin(tie.by) for tie in pipeline.ties]
+        margins += [schema.margin(tie.by) for tie in pipeline.ties] + [schema.margin(attributes)]
         loose = [each for each in pipeline.constraints if not each.is_structural_zero]
         sets = [where for each in loose for where in (each.where, each.if_any, each.then_some)]
-        sets += [tie.head for tie in pipeline.ties]
+        sets += [where for tie in ties for where in (tie.head, tie.among)]
         return Core.holding(schema, margins, [where for where in sets if where])
 
     @cached_property
@@ -221,6 +240,10 @@ class Rules:
         return Zeros(tuple(zeros), self.core.classes)
 
     @cached_property
+    def mending_zeros(self) -> Zeros:
+        return Zeros(self.zeros.rules, self.mending_core.classes)
+
+    @cached_property
     def allowed(self) -> Bools:
         """`(core cells,)`: false where structural zeros leave no room for a record."""
         if self.dealt:
@@ -233,15 +256,71 @@ class Rules:
 
     @cached_property
     def ties(self) -> list[Rule]:
-        return [self._tie(f"tie {k}", tie) for k, tie in enumerate(self.pipeline.ties, 1)]
+        ties = self.pipeline.ties
+        of_all = {(tie.release, tie.persons) for tie in ties if tie.persons and not tie.of_some_members}
+        if len(of_all) > len(dict(of_all)):
+            raise UserError(
+                "ties: two different counts cannot each stand for all the records. Say whom one of them "
+                "counts, as in among: {age: {from: 0, to: 17}}"
+            )
+        return [self._tie(f"tie {k}", tie) for k, tie in enumerate(ties, 1)]
+
+    @cached_property
+    def mended(self) -> list[Rule]:
+        """The ties that cut across that of all members. No bounds that pass up the tree could guarantee
+        them, so they are met by exchanging and changing records, after each level is fitted."""
+        return [rule for rule, tie in zip(self.ties, self.pipeline.ties, strict=True) if self._is_mended(tie)]
+
+    def _is_mended(self, tie: Tie) -> bool:
+        return tie.of_some_members and any(
+            each.persons and not each.of_some_members for each in self.pipeline.ties
+        )
+
+    @property
+    def has_weighted_sums(self) -> bool:
+        return bool(self.mended or self.pipeline.member_counts)
+
+    def check_mendable(self) -> None:
+        """Raise a `UserError` unless records can always be changed to meet each exact weighted sum."""
+        pipeline = self.pipeline
+        loose = any(not each.is_structural_zero for each in pipeline.constraints)
+        margins = [
+            [margin for own in self.invariants[depth:] for margin in own.values()]
+            for depth in range(len(pipeline.levels))
+        ]
+        if self.mended and (loose or any(margin.axes for margin in margins[0])):
+            raise UserError(
+                f"{self.mended[0].name} cuts across the tie of all members, so beside them only structural "
+                "zeros and exact totals can be guaranteed. Drop that tie, or the other rules"
+            )
+        for name, each in pipeline.member_counts.items():
+            if not each.exact:
+                continue
+            axis, below = pipeline.cells.axis(name), margins[pipeline.levels.index(each.exact)]
+            if any(axis in margin.axes for margin in below):
+                continue  # The invariants give the count already.
+            rules = [rule.sets + 1 for level in self.levels for rule in level]
+            cells = self.mending_core.example_cells[self.mending_zeros.allowed]
+            marks = common_classes(len(self.allowed), rules)[self.core.cells(cells)]
+            values = pipeline.cells.positions(axis, cells)
+            found = np.array(axis.values)[np.unique(values)]
+            # Each household may then take any size, and there are neither too many nor too few of them.
+            resizable = len(set(zip(marks, values, strict=True))) == (marks.max() + 1) * len(found)
+            in_steps = found.min() <= 1 and np.ptp(found) < len(found)
+            has_if_any = any(rule.if_any is not None for rule in pipeline.constraints)
+            if has_if_any or not (resizable and in_steps and (below or not rules)):
+                raise UserError(
+                    f"the exact number of members in each {each.exact} cannot be guaranteed. The households "
+                    f"need every {name} from 1 up, no if_any rule, no other rule that limits {name} and, if "
+                    f"they have any rule, an exact total in each {each.exact} too"
+                )
 
     @cached_property
     def borrowed(self) -> list[Borrowed]:
-        ties = zip(self.ties, self.pipeline.ties, strict=True)
-        borrowed = [
-            Borrowed(rule.name, tie.release, tie.by, tie.where, rule.size, tie.persons, tie.head)
-            for rule, tie in ties
-        ]
+        borrowed = []
+        for rule, tie in zip(self.ties, self.pipeline.ties, strict=True):
+            size = 2 * rule.size if tie.at_least else rule.size
+            borrowed.append(Borrowed(rule.name, size=size, **dict(tie)))
         for rule, each in self.bounded:
             for side, bound in ("min", each.min), ("max", each.max):
                 if bound and bound.release:
@@ -258,7 +337,7 @@ class Rules:
             if level == self.pipeline.levels[-1]:
                 exact = [rule for rule in self.ties if rule.exact] + exact
                 loose = [rule for rule, each in self.bounded if not each.is_structural_zero]
-                loose += [rule for rule in self.ties if not rule.exact]
+                loose += [rule for rule in self.ties if not (rule.exact or rule in self.mended)]
             loose.sort(key=lambda rule: np.count_nonzero(self.allowed[rule.sets >= 0]) / rule.size)
             levels.append((*loose, *sorted(exact, key=lambda rule: -rule.size)))
         return tuple(levels)
@@ -271,10 +350,17 @@ class Rules:
         exact = {_invariant(level, name): each for name, each in zip(invariants, answers, strict=True)}
         values = {}
         if not facts.areas.batch.children:
-            answers = split_columns(facts.borrowed, [each.size for each in self.borrowed])
-            exact |= {each.name: answer for each, answer in zip(self.borrowed, answers, strict=True)}
-            values = {rule.name: _bounds(rule, each, facts.areas, exact) for rule, each in self.bounded}
+            values = self.borrowed_bounds(facts)
+            values |= {rule.name: _bounds(rule, each, facts.areas, values) for rule, each in self.bounded}
         return [values.get(rule.name) or _exactly(exact[rule.name]) for rule in self.levels[depth]]
+
+    def borrowed_bounds(self, facts: Facts) -> dict[str, Bounds]:
+        """What each of `borrowed` says of a batch of smallest areas, by its name."""
+        answers = split_columns(facts.borrowed, [each.size for each in self.borrowed])
+        return {
+            each.name: _at_least(*np.hsplit(answer, 2)) if each.at_least else _exactly(answer)
+            for each, answer in zip(self.borrowed, answers, strict=True)
+        }
 
     def input_bounds(self, areas: Areas) -> Iterator[tuple[Rule, Bounds]]:
         """The bounds that the input must meet in some smallest areas: all but the borrowed ones."""
@@ -285,12 +371,18 @@ class Rules:
         """The sets of cells that the input's bounds can make empty."""
         return [rule.sets == 0 for rule, each in self.bounded if each.can_empty]
 
+    def verified(self, facts: Facts) -> Iterator[tuple[Rule, Bounds]]:
+        """Each rule that a batch's tables must meet, but the structural zeros, with its bounds."""
+        yield from zip(self.levels[facts.areas.batch.depth], self.values(facts), strict=True)
+        if not facts.areas.batch.children:
+            yield from ((rule, self.borrowed_bounds(facts)[rule.name]) for rule in self.mended)
+
     def _margin(self, name: str, margin: Margin) -> Rule:
         return Rule(name, self.core.restrict(margin).index, margin.size, True, margin.entries)
 
     def _bound(self, name: str, where: Where) -> Rule:
         schema = self.pipeline.cells
-        locate = partial(_entries_within, schema, schema.margin([]), where) if self.dealt else None
+        locate = partial(_entries_within, schema, schema.margin([]).entries, where) if self.dealt else None
         return Rule(name, self.core.select(where) - np.int64(1), 1, False, locate)
 
     def _tie(self, name: str, tie: Tie) -> Rule:
@@ -299,14 +391,19 @@ class Rules:
         schema = self.pipeline.cells
         margin = schema.margin(tie.by)
         rule = self._margin(name, margin)
-        if tie.head is None:
-            return rule
-        is_head = self.core.select(tie.head)
-        if tie.persons is None:
-            sets = np.where(is_head, rule.sets, -1)
-            return Rule(name, sets, rule.size, False, partial(_entries_within, schema, margin, tie.head))
-        sets = 2 * rule.sets + ~is_head
-        return Rule(name, sets, 2 * rule.size, True, partial(_entries_by_role, schema, margin, tie.head))
+        if tie.head is not None and tie.persons is None:
+            rule = self._within(rule, tie.head)
+        elif tie.head is not None:
+            sets = 2 * rule.sets + ~self.core.select(tie.head)
+            rule = Rule(name, sets, 2 * rule.size, True, partial(_entries_by_role, schema, margin, tie.head))
+        if tie.among:
+            rule = self._within(rule, tie.among)
+        return replace(rule, exact=rule.exact and not tie.at_least, fixed=not tie.at_least)
+
+    def _within(self, rule: Rule, where: Where) -> Rule:
+        assert rule.locate
+        locate = partial(_entries_within, self.pipeline.cells, rule.locate, where)
+        return Rule(rule.name, np.where(self.core.select(where), rule.sets, -1), rule.size, False, locate)
 
 
 def first_broken(counts: Counts, rule: Rule, bounds: Bounds) -> int | None:
@@ -337,20 +434,24 @@ def _exactly(counts: Ints) -> Bounds:
     return Bounds(counts.astype(np.float64), counts.astype(np.float64))
 
 
-def _entries_within(schema: Schema, margin: Margin, where: Where, cells: Ints) -> Ints:
-    return np.where(schema.matches(where, cells), margin.entries(cells), -1)
+def _at_least(counts: Ints, top_coded: Ints) -> Bounds:
+    return Bounds(counts.astype(np.float64), np.where(top_coded > 0, np.inf, counts))
+
+
+def _entries_within(schema: Schema, locate: Callable[[Ints], Ints], where: Where, cells: Ints) -> Ints:
+    return np.where(schema.matches(where, cells), locate(cells), -1)
 
 
 def _entries_by_role(schema: Schema, margin: Margin, head: Where, cells: Ints) -> Ints:
     return 2 * margin.entries(cells) + ~schema.matches(head, cells)
 
 
-def _bounds(rule: Rule, constraint: Constraint, areas: Areas, borrowed: dict[str, Ints]) -> Bounds:
+def _bounds(rule: Rule, constraint: Constraint, areas: Areas, borrowed: dict[str, Bounds]) -> Bounds:
     def side(name: str, bound: Bound | None, otherwise: float) -> Floats:
         if bound is None or (bound.release and not borrowed):
             return np.full((len(areas), 1), otherwise)
         if bound.release:
-            return borrowed[f"{name} of {rule.name}"].astype(np.float64) * bound.times
+            return borrowed[f"{name} of {rule.name}"].low * bound.times
         return (areas.column(bound.column) if bound.column else np.ones(len(areas)))[:, None] * bound.times
 
     most = side("max", constraint.max, np.inf)

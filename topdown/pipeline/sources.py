@@ -249,6 +249,8 @@ class Joined(Section):
     promoted: tuple[str, ...] = optional(tuple)
     promoted_sums: tuple[str, ...] = optional(tuple)
     """Of a person's own attributes and sums, those that may change when a new head is promoted."""
+    everybody: bool = optional(bool)
+    """Whether the members past the cap are counted too, by all that is their own."""
 
 
 class Input(TableSource):

@@ -71,7 +71,7 @@ class Geometric(Mechanism):
 
 
 class Exact(Mechanism):
-    """Adds nothing. It is for answers on which all neighbours agree: the totals of the local model."""
+    """Adds nothing. It is for invariant amounts, and for the totals of the local model."""
 
     name = "exact"
 

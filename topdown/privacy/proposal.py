@@ -11,10 +11,10 @@ import numpy as np
 from topdown.common.arrays import Ints
 from topdown.common.margins import Margin
 from topdown.privacy.accounting import epsilon_for
-from topdown.privacy.mechanisms import Mechanism, Refused, Response
+from topdown.privacy.mechanisms import Exact, Mechanism, Refused, Response
 from topdown.privacy.sensitivity import Amount, Member, ProtectedUnit
 
-Draw = Literal["measurements", "medians", "sums"]
+Draw = Literal["measurements", "medians", "sums", "members"]
 DRAWS: tuple[Draw, ...] = get_args(Draw)
 POPULATED = "populated"
 
@@ -28,6 +28,11 @@ class Query:
     share: Fraction
     noise: Mechanism
     amount: Amount | None = None
+
+    @property
+    def is_invariant(self) -> bool:
+        """An exact amount spends nothing, and is stated with the invariants."""
+        return isinstance(self.noise, Exact) and self.amount is not None
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,11 +50,16 @@ class Budget:
     sums: tuple[tuple[Query, ...], ...]
     populated: tuple[str, ...] = ()
     """The geographies for which it is published exactly which areas have a record."""
+    members: tuple[tuple[Query, ...], ...] = ()
+    """Sums over households of their counts of members. It has no levels if there are none."""
 
     @property
     def exact(self) -> dict[str, list[str]]:
         """All that is disclosed with no noise, by level or overlay."""
-        exact = {level: list(margins) for level, margins in self.invariants.items() if margins}
+        exact = {}
+        for depth, (level, margins) in enumerate(self.invariants.items()):
+            if names := [*margins, *(query.name for query in self.at(depth) if query.is_invariant)]:
+                exact[level] = names
         return exact | {name: [*exact.get(name, ()), POPULATED] for name in self.populated}
 
     @property
@@ -67,7 +77,8 @@ class Budget:
         return next((q.noise for q in self.levels[-1] if isinstance(q.noise, Response)), None)
 
     def queries(self, draw: Draw, depth: int) -> tuple[Query, ...]:
-        return {"measurements": self.levels, "medians": self.medians, "sums": self.sums}[draw][depth]
+        levels = dict(zip(DRAWS, (self.levels, self.medians, self.sums, self.members), strict=True))[draw]
+        return levels[depth] if levels else ()
 
     def at(self, depth: int) -> Iterator[Query]:
         """All that is drawn at one level."""
@@ -86,13 +97,13 @@ class Budget:
     @property
     def shares(self) -> list[list[str]]:
         """The share that each kind of draw takes at each level, as exact text."""
-        depths = range(len(self.levels))
-        return [[str(sum(q.share for q in self.queries(draw, depth))) for draw in DRAWS] for depth in depths]
+        depths, draws = range(len(self.levels)), DRAWS if self.members else DRAWS[:-1]
+        return [[str(sum(q.share for q in self.queries(draw, depth))) for draw in draws] for depth in depths]
 
     def cost(self, query: Query, contribution: ProtectedUnit | None = None) -> Fraction:
         """What a query spends of `whole`, or would spend if the neighbours were others."""
         sensitivity = (contribution or self.contribution).sensitivity(query.margin, query.amount)
-        return query.noise.cost(sensitivity, self.pure)
+        return Fraction(0) if query.is_invariant else query.noise.cost(sensitivity, self.pure)
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,6 +158,8 @@ def _check_contribution(budget: Budget) -> None:
         raise Refused("in the local model, a record is one respondent's own")
     if unit.neighbours == "add-remove" and budget.exact:
         raise Refused("an invariant shows whether a person was added")
+    if len(budget.invariants) < len(budget.levels) and any(each.is_invariant for each in budget.every_query):
+        raise Refused("an exact answer needs the name of its level, so that it can be stated")
 
 
 def _check_margin(query: Query) -> None:

@@ -38,6 +38,8 @@ class Amount:
     """Whether another member of the record's household can change it."""
     offset: int = 0
     """How far the centre lies above the middle of the range."""
+    per_person: int | None = None
+    """If it counts a household's members, from a centre of 0: the most that one person changes it by."""
 
     @property
     def centre(self) -> int:
@@ -72,7 +74,13 @@ class ProtectedUnit(ABC):
     def sensitivity(self, margin: Margin, amount: Amount | None = None) -> Sensitivity:
         """A record counts towards one entry of one area. At worst, all that come share an entry, and all
         that go share another. Replacing a unit is removing one, and then adding one."""
-        come, go = (self.records_per_person * each for each in self.moved(margin, amount))
+        moved = self.moved(margin, amount)
+        if amount and amount.per_person and self.protect == "person" and not (margin.axes or amount.centre):
+            # A household stays in its area, so its count of members moves as a sum of ones over persons
+            # does. Where a promotion can change the count, a newcomer may lower it too.
+            least = 0 if amount.per_person == 1 else -1
+            moved, amount = Moved(amount.per_person, 0), Amount(amount.name, least, 1)
+        come, go = (self.records_per_person * each for each in moved)
         if self.neighbours != "add-remove":
             come = go = come + go
         if amount:  # Amounts have either sign. At worst all changes share an entry, or are split as above.
@@ -138,6 +146,19 @@ class Member(ProtectedUnit):
         return Moved(1, 1)  # The newcomer may push one other member past the cap.
 
 
+class Everybody(Member):
+    """A person, in records of all members. Those past the cap carry nothing that members share: each such
+    attribute has a fixed value, and each such amount is its centre. Being past the cap counts as shared."""
+
+    def moved(self, margin: Margin, amount: Amount | None) -> Moved:
+        attributes = {axis.attribute for axis in margin.axes}
+        demoted = int(bool(attributes & self.promoted or (amount and amount.name in self.promoted)))
+        shared = attributes & self.shared or (amount and amount.shared)
+        # There is one more record, a demoted head's may change, and so may that of everyone who is kept.
+        changed = demoted + (self.cap if shared else 0)
+        return Moved(changed + 1, changed)
+
+
 class AllMembers(Member):
     """A household, in the records of its members."""
 
@@ -182,6 +203,15 @@ def promoted_columns(read: set[str], marks_head: Collection[str], chooses_heads:
     changed = {column for column in read if _heading(column) in marks}
     # With no head to keep first, a promotion moves a member in the cap's order, which any column can show.
     return read if changed and not marks_head else changed
+
+
+def counted_per_person(conditions: Collection[str], marks_head: Collection[str]) -> int:
+    """How far one person can move a count of the members who meet conditions on these columns.
+
+    It is 2 if they may read what marks the head, as the member who is promoted can leave the count too.
+    """
+    may_read_head = promoted_columns(set(conditions), marks_head, ()) if marks_head else conditions
+    return 2 if may_read_head else 1
 
 
 def _heading(column: str) -> str:

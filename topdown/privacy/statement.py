@@ -12,7 +12,7 @@ from typing import Any
 from topdown.common.errors import UserError
 from topdown.privacy.accounting import REPORTING_DELTA, epsilon_for, round_up
 from topdown.privacy.proposal import Budget
-from topdown.privacy.sensitivity import Member
+from topdown.privacy.sensitivity import Everybody, Member
 
 Statement = dict[str, Any]
 
@@ -34,6 +34,8 @@ def own_terms(budget: Budget) -> Statement:
     terms["records_per_person"] = unit.records_per_person
     if isinstance(unit, Member):
         terms["max_persons"] = unit.cap
+    if isinstance(unit, Everybody):
+        terms["counts_everybody"] = True
     return terms | {"invariants": invariants, "costs": {name: str(cost) for name, cost in costs.items()}}
 
 

@@ -13,6 +13,9 @@ import pandas as pd
 from topdown.common import limits
 from topdown.common.errors import UserError, unknown
 from topdown.common.schedule import progress
+from topdown.pipeline.constraints import PAST_CAP
+from topdown.pipeline.everybody import narrowed
+from topdown.pipeline.households import attribute_columns
 from topdown.pipeline.model import PathName, PipelineSource
 from topdown.pipeline.products import about
 from topdown.pipeline.statistics import Sum
@@ -285,14 +288,14 @@ def _default_tables(release: Release) -> dict[str, Table]:
     Where records are dealt, no query covers the others, and each is a table in its own right.
     """
     pipeline = release.pipeline
-    margins: dict[tuple[str, ...], str] = {(name,): name for name in pipeline.attributes}
+    margins: dict[tuple[str, ...], str] = {(name,): name for name in attribute_columns(pipeline)}
     for name, axes in pipeline.queries.items():
         if axes and (release.design.dealt or pipeline.cells.margin(axes).size <= _DEFAULT_CELLS):
-            margins.setdefault(axes, name)
+            margins.setdefault(tuple(axis for axis in axes if axis != PAST_CAP), name)
     tables = {}
     for by, name in zip(margins, distinct(margins.values()), strict=True):
         if sum(each.size for each in Breakdown(pipeline.cells, by).margins(leading=True)) <= limits.COLUMNS:
             tables[name] = Table(by=by)
         else:
             _log.warning("%s has too many values for a table, and is left out.", name)
-    return tables or {"total": Table()}
+    return narrowed(pipeline, tables) or {"total": Table()}

@@ -22,7 +22,9 @@ from topdown.inputs.geography import read_geography
 from topdown.inputs.ids import AreaIndex, larger_ids, read_whole
 from topdown.pipeline.attributes import Recode
 from topdown.pipeline.document import Document
+from topdown.pipeline.everybody import narrowed
 from topdown.pipeline.fields import Section, Where, at
+from topdown.pipeline.households import within_the_cap
 from topdown.pipeline.model import PathName, Pipeline, PipelineSource, open_document
 from topdown.pipeline.sources import GeographySource, TableSource
 from topdown.pipeline.tables import Table
@@ -121,7 +123,7 @@ def ask(
     question = Document({"where": where, "recodes": recodes}, name="").validate(Question)
     extended = pipeline.with_recodes(question.recodes)
     extended.cells.margin(by)
-    return extended, Breakdown(extended.cells, tuple(by), question.where)
+    return extended, Breakdown(extended.cells, tuple(by), within_the_cap(extended, by, question.where))
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,7 +172,8 @@ class Publication:
 
         others = dict.fromkeys(Pipeline.model_fields.keys() - Tables.model_fields.keys())
         read = open_document(given).changed(others).validate(Tables)
-        return Publication(release, read.extended(), read.tables, areas, read.geography)
+        extended = read.extended()
+        return Publication(release, extended, narrowed(extended, read.tables), areas, read.geography)
 
     @property
     def geographies(self) -> list[str]:

@@ -15,6 +15,8 @@ from topdown.common import limits
 from topdown.common.arrays import Bools, Floats, Ints
 from topdown.common.errors import UserError
 from topdown.common.margins import Axis
+from topdown.pipeline.constraints import PAST_CAP
+from topdown.pipeline.households import KEPT, left_out_note
 from topdown.pipeline.model import PathName, Pipeline
 from topdown.pipeline.table_warnings import swamped
 from topdown.pipeline.tables import Table
@@ -198,6 +200,8 @@ class PublishedTable:
         title = title_of("Count", self.declared.by) if self.declared.by else "Total count"
         where = {}
         for name, values in self.declared.where.items():
+            if name == PAST_CAP and values == KEPT[name]:
+                continue  # A note says so.
             axis = self.pipeline.cells.axis(name)
             labels = self.labels(axis)
             chosen = [labels[position] for position in axis.positions(values)]
@@ -301,7 +305,7 @@ class PublishedTable:
     def notes(self) -> list[str]:
         """All that stands between the title and the figures."""
         notes = [self.declared.note] if self.declared.note else []
-        notes += self.warnings
+        notes += [*left_out_note(self.pipeline, self.declared.where), *self.warnings]
         if self.showing.modelled and not self.complete:
             notes.append(MODELLED_MEANS)
         if self.has_margins:

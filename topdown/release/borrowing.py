@@ -6,12 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow.compute as pc
 
-from topdown.common.arrays import Counts, Ints
+from topdown.common.arrays import Bools, Counts, Ints
 from topdown.common.errors import UserError
 from topdown.common.margins import Axis, Margin
 from topdown.common.schema import Schema, parents
 from topdown.geography.batches import Batch
 from topdown.geography.tree import Geography
+from topdown.pipeline.constraints import PAST_CAP
+from topdown.pipeline.fields import Where
+from topdown.pipeline.households import within_the_cap
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.rules import Borrowed, Rules
 from topdown.release.reader import Release
@@ -24,8 +27,13 @@ class Link:
     """The earlier release's, with those of our recodes that the link names and it lacks."""
     margin: Margin
     """Of its cells, with entries in the order of ours."""
-    persons: Ints | None
-    """For each value of the axis `borrowed.persons`, how many of our records one of its own stands for."""
+    where: Where
+    """Its cells that count."""
+    cap: int | None
+    """Ours, unless the link counts persons on both sides of it."""
+    size: str | None
+    """Its count of all members, if the link needs that to tell how many of some members we keep."""
+    top_coded: set[str]
 
     @staticmethod
     def of(borrowed: Borrowed, ours: Pipeline, theirs: Pipeline) -> "Link":
@@ -38,27 +46,57 @@ class Link:
         axes = [_reordered(axis, ours.cells.axis(axis.name)) for axis in schema.margin(borrowed.by).axes]
         for axis in axes:
             _check_same_groups(axis, ours, theirs)
-        persons = _persons(borrowed.persons, ours, theirs) if borrowed.persons else None
-        return Link(borrowed, schema, Margin(tuple(axes), schema.shape), persons)
+        where = within_the_cap(theirs, [name for name in names if name in declared], {}) | borrowed.where
+        joined = ours.joined
+        cap = joined.max_persons if joined and (PAST_CAP in borrowed.among or not joined.everybody) else None
+        sizes = (
+            tie.persons for tie in ours.ties if tie.release == borrowed.release and not tie.of_some_members
+        )
+        of_some = cap and borrowed.at_least and borrowed.among.keys() - {PAST_CAP}
+        size = next(filter(None, sizes), None) if of_some else None
+        if borrowed.persons:
+            _check_persons(borrowed, cap, theirs)
+        top_coded = {name for name, each in (theirs.attributes | theirs.recodes).items() if each.top_code}
+        return Link(borrowed, schema, Margin(tuple(axes), schema.shape), where, cap, size, top_coded)
 
     def take(self, counts: Counts) -> Counts:
         """What a table of the earlier release gives to each set. The result is not summed."""
-        borrowed, kept = self.borrowed, self.schema.matches(self.borrowed.where, counts.cells)
+        borrowed, kept = self.borrowed, self.schema.matches(self.where, counts.cells)
         areas, cells, records = (field[kept] for field in counts)
         entries = self.margin.entries(cells)
-        if self.persons is None:
+        if borrowed.persons is None:
             return Counts(areas, entries, records)
-        each = self.persons[self.schema.positions(self.schema.axis(str(borrowed.persons)), cells)]
-        if borrowed.head is None:
-            return Counts(areas, entries, records * each)
-        if not each.all():
-            raise UserError(
-                f"some of its records have a {borrowed.persons} of 0, so they can have no head. Leave them "
-                "out with the tie's where"
-            )
-        return Counts.join(
-            [Counts(areas, 2 * entries, records), Counts(areas, 2 * entries + 1, records * (each - 1))]
-        )
+        each, or_more = self._persons(borrowed.persons, cells)
+        parts = []
+        if borrowed.head is not None:
+            if not each.all():
+                raise UserError(
+                    f"some of its records have a {borrowed.persons} of 0, so they can have no head. Leave "
+                    "them out with the tie's where"
+                )
+            parts.append(Counts(areas, 2 * entries, records))
+            entries, each = 2 * entries + 1, each - 1
+        if borrowed.at_least:
+            parts.append(Counts(areas, entries + borrowed.size // 2, records * or_more))
+        return Counts.join([*parts, Counts(areas, entries, records * each)])
+
+    def _persons(self, name: str, cells: Ints) -> tuple[Ints, Bools]:
+        """How many of our records a household of each cell stands for, and whether it may stand for more."""
+        counts, or_more = self._counts(name, cells)
+        if self.cap is None:
+            return counts, or_more
+        if self.borrowed.among.get(PAST_CAP) == (1,):
+            return (counts - self.cap).clip(0), or_more
+        if self.size:  # Any of them may be among those past the cap.
+            sizes, larger = self._counts(self.size, cells)
+            left_out = np.where(larger, counts, (sizes - self.cap).clip(0))
+            return (counts - left_out).clip(0), or_more | larger | (left_out > 0)
+        return counts.clip(max=self.cap), or_more & (counts < self.cap)
+
+    def _counts(self, name: str, cells: Ints) -> tuple[Ints, Bools]:
+        axis = self.schema.axis(name)
+        counts = np.array(axis.values, np.int64)[self.schema.positions(axis, cells)]
+        return counts, (counts == axis.values[-1]) & (name in self.top_coded)
 
 
 def _reordered(their: Axis, our: Axis) -> Axis:
@@ -103,18 +141,17 @@ def _check_same_groups(their: Axis, ours: Pipeline, theirs: Pipeline) -> None:
             )
 
 
-def _persons(name: str, ours: Pipeline, theirs: Pipeline) -> Ints:
-    """A household stands for its size, or for as many as this pipeline keeps of one household."""
+def _check_persons(borrowed: Borrowed, cap: int | None, theirs: Pipeline) -> None:
+    name = str(borrowed.persons)
     values, declared = theirs.cells.axis(name).values, theirs.attributes.get(name) or theirs.recodes[name]
     if not all(isinstance(value, int) and value >= 0 for value in values):
         raise UserError(f"persons: the values of its {name} must all be whole numbers, and none negative")
-    sizes, cap = np.array(values, np.int64), ours.joined and ours.joined.max_persons
-    if declared.top_code and not (cap and cap <= sizes.max()):
+    if declared.top_code and not (borrowed.at_least or (cap and cap <= int(values[-1]))):
         raise UserError(
-            f"persons: its {name} is top-coded at {sizes.max()}, so it does not say how many persons the "
-            f"largest households have. Set input.households.max_persons to {sizes.max()} or less"
+            f"persons: its {name} is top-coded at {values[-1]}, so it does not say how many persons the "
+            f"largest households have. Give the tie at_least: true, or set "
+            f"input.households.max_persons to {values[-1]} or less"
         )
-    return np.minimum(sizes, cap) if cap else sizes
 
 
 def borrow(rules: Rules, geography: Geography, sources: Sequence[Release]) -> Iterator[Counts]:

@@ -12,9 +12,10 @@ from topdown.geography.batches import Areas
 from topdown.pipeline.budget import variances
 from topdown.pipeline.design import Design
 from topdown.pipeline.fields import Where
-from topdown.pipeline.moments import could_report
+from topdown.pipeline.households import member_amounts, member_weights
+from topdown.pipeline.moments import could_report, variance_of
 from topdown.pipeline.rules import first_broken, split_columns
-from topdown.release.measurements import MeasurementLayout
+from topdown.release.measurements import MeasurementLayout, read_measurements
 from topdown.release.parts import Tables, difference, read_counts, write_counts
 from topdown.release.reader import Release
 
@@ -45,6 +46,7 @@ def check_counts(release: Release, areas: Areas, children: Sequence[Tables]) -> 
         if len(wrong.areas):
             raise CheckError(f"{level} {ids[int(wrong.areas[0])]} is not the sum of its children")
     _check_rules(release, areas, counts)
+    _check_members(release, areas, counts)
     return {COUNTS: counts.into(areas.parents)}
 
 
@@ -73,7 +75,7 @@ def _check_rules(release: Release, areas: Areas, counts: Counts) -> None:
     for rule, each in rules.bounded:
         if each.is_structural_zero and not areas.batch.children:  # The sums then have none either.
             broken[f"a structural zero, {rule.name}"] = next(iter(having(each.where)), None)
-    for rule, bounds in zip(rules.levels[depth], rules.values(release.facts(areas)), strict=True):
+    for rule, bounds in rules.verified(release.facts(areas)):
         broken[rule.name] = first_broken(counts, rule, bounds)
     conditional = (each for each in release.pipeline.constraints if each.if_any is not None)
     for named, each in zip(release.design.implications, conditional, strict=True):
@@ -84,3 +86,22 @@ def _check_rules(release: Release, areas: Areas, counts: Counts) -> None:
     for name, area in broken.items():
         if area is not None:
             raise CheckError(f"{release.pipeline.levels[depth]} {areas.ids[int(area)]} breaks {name}")
+
+
+def _check_members(release: Release, areas: Areas, counts: Counts) -> None:
+    """An exact number of members is what the households imply, or more if one of them is top-coded."""
+    layout = MeasurementLayout(release.design, areas, release.format_version, "members")
+    if not layout.queries:
+        return
+    path = release.part("members", areas.batch)
+    layout.check(path, np.tile([variance_of(query.noise) for query in layout.queries], (len(areas), 1)))
+    names = [amount.name for amount in member_amounts(release.pipeline).values()]
+    weights = member_weights(release.pipeline, counts.cells)
+    for query, exact in zip(layout.queries, read_measurements(path, len(areas)).T, strict=True):
+        k = names.index(query.name)
+        implied, top_coded = (
+            np.bincount(counts.areas, own[:, k] * counts.counts, len(areas)) for own in weights
+        )
+        wrong = (implied > exact) | ((implied < exact) & (top_coded == 0))
+        if query.is_invariant and wrong.any():
+            raise CheckError(f"{areas.ids[int(wrong.argmax())]} breaks the invariant {query.name}")

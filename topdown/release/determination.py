@@ -18,7 +18,9 @@ from scipy.sparse.csgraph import connected_components
 
 from topdown.common.errors import UserError
 from topdown.common.margins import Axis
+from topdown.common.schema import Schema
 from topdown.geography.tree import Geography, members_of
+from topdown.pipeline.constraints import Tie
 from topdown.pipeline.crosstabs import Crosstab
 from topdown.pipeline.design import Design
 from topdown.pipeline.determined import NOWHERE, Determined, Guess, Tied
@@ -116,13 +118,26 @@ def _refuse_noisy_invariants(design: Design, geography: Geography, sources: Sequ
         needs = _their_depths(geography, exact)
         for level, name, invariant in invariants:
             groups = [_shared_groups(axis, invariant) for axis in axes]
-            fixed_by_both = any(map(invariant.covers, tie.fixes(schema, _grouped(axes, groups))))
+            shared = _grouped(axes, groups)
+            fixed_by_both = any(
+                map(invariant.covers, _fixed_beside(tie, schema, shared, source, needs[level]))
+            )
             if fixed_by_both and _depth_in_source(link, groups, exact) < needs[level]:
                 raise UserError(
                     f"the invariant {name} of {level} cannot be met: {borrowed.name} fixes some of the same "
                     f"counts, and the release {source.folder} has noise in them. Drop it from "
                     f"invariants.{level}, or tie to a release in which they are exact too"
                 )
+
+
+def _fixed_beside(tie: Tie, schema: Schema, part: Crosstab, source: Release, depth: int) -> list[Crosstab]:
+    """What a part of a tie would fix but for top codes, less a total that is exact down to `depth`."""
+    among = tie.among if tie.of_some_members else {}
+    fixed = tie.model_copy(update={"among": among, "at_least": False}).fixes(schema, part)
+    count = source.pipeline.member_counts.get(tie.persons or "")
+    if count and count.exact and not tie.where and source.pipeline.levels.index(count.exact) >= depth:
+        return [table for table in fixed if not Crosstab.of(schema).covers(table)]
+    return fixed
 
 
 def _depth_in_source(link: Link, groups: Sequence[Sequence[int]], theirs: Determined) -> int:

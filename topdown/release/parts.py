@@ -27,6 +27,7 @@ Tables = Mapping[str, Counts]
 _FOLDERS = {
     "sums": "sum_measurements",
     "fitted_sums": "sums",
+    "members": "member_measurements",
     "medians": "median_measurements",
     "fitted_medians": "medians",
 }

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -114,6 +114,16 @@ STATISTICS = {
         ),
         StoredStatistic(
             "sums", "sums", "sum", partial(_answer_encoding, draw="sums"), _read_answers, check_sums, _SUMS
+        ),
+        # The counts are fitted to these, and checked against them. They have no tables of their own.
+        StoredStatistic(
+            "members",
+            "members",
+            "count",
+            partial(_answer_encoding, draw="members"),
+            _read_answers,
+            lambda release, areas, children: {},
+            replace(_SUMS, is_at=lambda design, depth: False),
         ),
     )
 }

@@ -49,7 +49,8 @@ def guarantee(statement: Statement) -> list[str]:
         parts = ", ".join(f"{each['name']} ({budget_text(each)}{_dearer(each)})" for each in products)
         sentences.append(f"That budget covers all these products together: {parts}.")
     for cap in sorted({each["max_persons"] for each in _drawn(statement) if each.get("max_persons")}):
-        sentences.append(f"At most {cap} persons of a household are counted, which the run enforced.")
+        how = " by what its members share" if statement.get("counts_everybody") else ""
+        sentences.append(f"At most {cap} persons of a household are counted{how}, which the run enforced.")
     if neighbours := household_neighbours(statement):
         sentences.append(f"A person's change {neighbours}.")
     for each in statement["ancestors"]:

@@ -14,6 +14,7 @@ from topdown.common.arrays import Counts
 from topdown.common.errors import UserError, unknown
 from topdown.common.schedule import progress
 from topdown.geography.tree import Geography
+from topdown.inputs.cells import with_headings
 from topdown.inputs.geography import read_geography
 from topdown.inputs.records import read_truth
 from topdown.lab.evaluation.areas import area_errors, check_areas
@@ -181,6 +182,8 @@ def _evaluate_product(
     groups: str | None,
 ) -> Evaluation:
     require_truth(settings)
+    if opened and opened.pipeline.joined and opened.pipeline.joined.everybody:
+        settings = with_headings(settings)
     queries = Queries.of(settings)
     groups = _groups(queries, groups)
     if folder:

@@ -122,6 +122,8 @@ def _left_out(found: Findings) -> str:
         return ""
     persons = counted(int(found.scores.value(found.level, LEFT_OUT, breakdown=CAP)), "more person")
     share = percent(found.scores.value(found.level, LEFT_OUT_SHARE, breakdown=CAP))
+    if found.pipeline.joined.everybody:
+        return f"Tables by a household's attributes leave out {persons} ({share}), who are past the cap."
     return (
         f"At most {found.pipeline.joined.max_persons} persons of a household are counted, which leaves out "
         f"{persons} ({share}). No error here includes them."

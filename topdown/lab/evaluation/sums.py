@@ -11,6 +11,8 @@ from topdown.common.errors import UserError
 from topdown.geography.tree import Geography
 from topdown.inputs.records import read_left_out, read_true_sums
 from topdown.lab.evaluation.metrics import ALL, Score
+from topdown.pipeline.constraints import PAST_CAP
+from topdown.pipeline.households import KEPT, is_marked
 from topdown.pipeline.model import Pipeline
 from topdown.release.reader import Release
 from topdown.release.sum_parts import level_sums
@@ -52,8 +54,9 @@ def cap_rows(pipeline: Pipeline, geography: Geography, kept: Counts) -> Iterator
     if not (pipeline.joined and pipeline.joined.max_persons):
         return
     lost, schema = read_left_out(pipeline, geography), pipeline.cells
+    kept = kept._replace(counts=kept.counts * schema.matches(KEPT if is_marked(pipeline) else {}, kept.cells))
     groups = [(ALL, lost.counts.sum(), kept.counts.sum())]
-    for axis in schema.attributes + schema.recodes:
+    for axis in (each for each in schema.attributes + schema.recodes if each.name != PAST_CAP):
         labels = pipeline.labels_of(axis.name)
         out, counted = (
             np.bincount(schema.positions(axis, each.cells), each.counts, len(labels)) for each in (lost, kept)

@@ -224,6 +224,7 @@ def _facts(plan: Plan) -> dict[str, str]:
         facts["Guarantee"] += f", with up to {privacy['records_per_person']} records"
     if "max_persons" in privacy:
         facts["Guarantee"] += f"; at most {privacy['max_persons']} persons of a household count"
+        facts["Guarantee"] += " by its attributes" if privacy.get("counts_everybody") else ""
     invariants = wording.invariants(privacy)
     workers = "1 worker" if costs.workers == 1 else f"{costs.workers} workers"
     likely = _duration(costs.seconds)

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from topdown.common import limits
 from topdown.common.arrays import Bools, Ints
 from topdown.common.errors import UserError
+from topdown.pipeline.households import left_out_note
 from topdown.publish.breakdown import Breakdown
 from topdown.publish.exports.files import MARK, distinct
 from topdown.publish.exports.notes import about_sum, spoken
@@ -97,6 +98,7 @@ class LongTable:
         for name in self.breakdown.by:
             for top in declared[name].labels:
                 yield f"The value {top} of {name} stands for {top} or more."
+        yield from left_out_note(pipeline, self.breakdown.where)
         if count := self._noticed["undetermined"]:
             yield f"{self.part.reason}, so figures in {count:,} of the rows are not determined."
             if table.showing.modelled:

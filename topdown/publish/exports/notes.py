@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from topdown.pipeline.constraints import Bound, Constraint, Tie
+from topdown.pipeline.constraints import PAST_CAP, Bound, Constraint, Tie
 from topdown.pipeline.fields import Where
+from topdown.pipeline.households import member_amounts
 from topdown.pipeline.model import Pipeline
 from topdown.privacy.accounting import figure
 from topdown.privacy.proposal import POPULATED
@@ -202,8 +203,9 @@ def _guarantee(stated: Statement, releases: Sequence[Release]) -> Iterator[str]:
 def _exact(release: Release) -> Iterator[str]:
     pipeline = release.pipeline
     stated = statement_of(release)
+    names = {amount.name: f"number of {amount.name}" for amount in member_amounts(pipeline).values()}
     own = [
-        f"the {_counted(pipeline.queries.get(query, ()))} in {_areas(pipeline, [level])}"
+        f"the {names.get(query) or _counted(pipeline.queries.get(query, ()))} in {_areas(pipeline, [level])}"
         for level, queries in stated["invariants"].items()
         for query in queries
         if query != POPULATED or level not in pipeline.populated
@@ -228,6 +230,9 @@ def _areas(pipeline: Pipeline, levels: Sequence[str]) -> str:
 
 
 def _counted(by: Sequence[str] = (), where: Where | None = None) -> str:
+    if where and where.get(PAST_CAP) in ((0,), (1,)):
+        rest = _counted(by, {name: own for name, own in where.items() if name != PAST_CAP})
+        return f"{rest}, of persons {'past' if where[PAST_CAP][0] else 'within'} the cap,"
     if not where:
         return title_of("count", by) if by else "total"
     return f"{title_of('count', by)} where {condition({spoken(name): own for name, own in where.items()})}"
@@ -239,7 +244,8 @@ def _rules(release: Release) -> Iterator[str]:
     for name in pipeline.populated:
         yield f"Each {spoken(name)} is published as empty exactly when it is."
     for constraint in pipeline.constraints[: -1 if pipeline.populated else None]:  # The last says just that.
-        yield f"{where}, {_constraint(constraint)}."
+        if constraint.where.get(PAST_CAP) != (1,):  # Those only say how such persons are stored.
+            yield f"{where}, {_constraint(constraint)}."
     for tie in pipeline.ties:
         yield f"{where}, {_tie(tie)}."
 
@@ -248,7 +254,10 @@ def _tie(tie: Tie) -> str:
     theirs = f"the {_counted(tie.by, tie.where)} in the release {tie.release}"
     each = f", with each of its records counted {tie.persons} times" if tie.persons else ""
     heads = f". Exactly one of those is a record where {condition(tie.head)}" if tie.head else ""
-    return f"the {_counted(tie.by)} equals {theirs}{each}{heads}"
+    if tie.persons and PAST_CAP in tie.among:
+        each += ", less the cap" if tie.among[PAST_CAP] == (1,) else ", up to the cap"
+    more = ", or more where that is top-coded" if tie.at_least else ""
+    return f"the {_counted(tie.by, tie.among)} equals {theirs}{each}{more}{heads}"
 
 
 def _constraint(constraint: Constraint) -> str:

@@ -22,6 +22,7 @@ from topdown.engine.simulation import Simulator, spread_sums
 from topdown.geography.batches import Batch
 from topdown.pipeline.design import Design
 from topdown.publish.inference.unbiased import smallest_totals
+from topdown.release.measurements import read_measurements
 from topdown.release.parts import Tables
 from topdown.release.reader import Release
 from topdown.release.sum_parts import level_sums
@@ -116,7 +117,9 @@ class Original:
             simulator = Simulator.of(self._design, release.geography, self.truth, sources)
             with TemporaryDirectory(dir=within) as folder:
                 seed = self._seed(draw)
-                measured = _kept(simulator.measured(seed), Scratch(Path(folder)))
+                measured = _kept(
+                    _with_exact_members(simulator.measured(seed), release), Scratch(Path(folder))
+                )
                 tables, sums = simulator.run_with_sums(measured, true_sums, seed)
                 if (number := self._totals_source) is None:
                     estimates = _estimates(release, measured, within, simulator)
@@ -162,4 +165,17 @@ def _kept(measured: Measured, scratch: Scratch) -> Measured:
             scratch.save(batch.key, [measured.answers(batch)])
         return scratch.load(batch.key)[0]
 
-    return Measured(answers, measured.facts)
+    return replace(measured, answers=answers)
+
+
+def _with_exact_members(measured: Measured, release: Release) -> Measured:
+    """An exact number of members is the release's own, which its top-coded tables do not show."""
+
+    def members(batch: Batch) -> Ints:
+        assert measured.members
+        exact = [query.is_invariant for query in release.design.budget.queries("members", batch.depth)]
+        return np.where(
+            exact, read_measurements(release.part("members", batch), len(batch)), measured.members(batch)
+        )
+
+    return replace(measured, members=members)
