@@ -31,8 +31,7 @@ class Query:
 
     @property
     def is_invariant(self) -> bool:
-        """An exact amount spends nothing, and is stated with the invariants."""
-        return isinstance(self.noise, Exact) and self.amount is not None
+        return isinstance(self.noise, Exact) and self.amount is not None  # `Budget.exact` then states it.
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +76,7 @@ class Budget:
         return next((q.noise for q in self.levels[-1] if isinstance(q.noise, Response)), None)
 
     def queries(self, draw: Draw, depth: int) -> tuple[Query, ...]:
-        levels = dict(zip(DRAWS, (self.levels, self.medians, self.sums, self.members), strict=True))[draw]
+        levels = (self.levels, self.medians, self.sums, self.members)[DRAWS.index(draw)]
         return levels[depth] if levels else ()
 
     def at(self, depth: int) -> Iterator[Query]:

@@ -76,8 +76,7 @@ class ProtectedUnit(ABC):
         that go share another. Replacing a unit is removing one, and then adding one."""
         moved = self.moved(margin, amount)
         if amount and amount.per_person and self.protect == "person" and not (margin.axes or amount.centre):
-            # A household stays in its area, so its count of members moves as a sum of ones over persons
-            # does. Where a promotion can change the count, a newcomer may lower it too.
+            # It moves as a sum of ones over persons does. With a promotion, a newcomer may lower it too.
             least = 0 if amount.per_person == 1 else -1
             moved, amount = Moved(amount.per_person, 0), Amount(amount.name, least, 1)
         come, go = (self.records_per_person * each for each in moved)
@@ -206,10 +205,7 @@ def promoted_columns(read: set[str], marks_head: Collection[str], chooses_heads:
 
 
 def counted_per_person(conditions: Collection[str], marks_head: Collection[str]) -> int:
-    """How far one person can move a count of the members who meet conditions on these columns.
-
-    It is 2 if they may read what marks the head, as the member who is promoted can leave the count too.
-    """
+    """How far one person moves a count of members by these columns: a promoted one may leave it too."""
     may_read_head = promoted_columns(set(conditions), marks_head, ()) if marks_head else conditions
     return 2 if may_read_head else 1
 

@@ -33,9 +33,7 @@ def own_terms(budget: Budget) -> Statement:
         terms["covers_promotion"] = True
     terms["records_per_person"] = unit.records_per_person
     if isinstance(unit, Member):
-        terms["max_persons"] = unit.cap
-    if isinstance(unit, Everybody):
-        terms["counts_everybody"] = True
+        terms |= {"max_persons": unit.cap} | ({"counts_everybody": True} if type(unit) is Everybody else {})
     return terms | {"invariants": invariants, "costs": {name: str(cost) for name, cost in costs.items()}}
 
 
