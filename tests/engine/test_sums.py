@@ -208,7 +208,7 @@ def test_the_example_agrees_and_can_be_fitted_again_without_its_files(tmp_path):
     households, persons = (pd.read_parquet(each / "counts" / "ward.parquet") for each in (homes, members))
     heads, by = persons[persons.relationship == "head"], ["area", "tenure", "size"]
     assert heads.groupby(by)["count"].sum().equals(households.groupby(by)["count"].sum())
-    assert persons["count"].sum() == households["count"] @ households["size"]
+    assert persons["count"] @ (1 - persons["past_cap"]) == households["count"] @ households["size"]
     for name in "households.csv", "persons.csv":
         (folder / name).unlink()
     again = run(folder / "persons.yaml", tmp_path / "again", seed=None, measurements=members)

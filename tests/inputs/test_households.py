@@ -4,7 +4,7 @@ import pytest
 
 from topdown.common.errors import UserError
 from topdown.inputs import partitions
-from topdown.inputs.cells import with_headings
+from topdown.inputs.cells import with_headings, with_household_columns
 from topdown.inputs.geography import read_geography
 from topdown.inputs.records import read_input, read_left_out
 from topdown.pipeline.budget import allocate
@@ -55,7 +55,7 @@ def settings(homes, people, cap=None):
 
 
 def records(content, overrides=None, scratch=None):
-    pipeline = with_headings(load_pipeline(content, overrides))
+    pipeline = with_household_columns(load_pipeline(content, overrides), warn=True)
     schema, frames = pipeline.cells, []
     for (areas, cells, _), amounts in read_input(pipeline, read_geography(pipeline), scratch):
         columns = {
@@ -200,7 +200,7 @@ def test_a_persons_own_columns_are_cheap_only_where_the_headings_show_it(tmp_pat
     content = settings(*country(0), cap=3)
     known = with_headings(load_pipeline(content))
     assert (known.joined.shared, known.joined.shared_sums) == (tuple(SHARED), ("rent", "size", "elder"))
-    assert variances(known)["tenure"] == 9 * variances(known)["age"]
+    assert variances(known)["tenure"] == 49 * variances(known)["age"]
     assert variances(restore_pipeline(public_pipeline(known))) == variances(known)
     lie = {"joined": {"record": "member", "max_persons": 1}, "input.households.path": tmp_path / "gone.csv"}
     unknown = variances(with_headings(load_pipeline(content, lie)))

@@ -16,9 +16,10 @@ from topdown.inputs.records import read_input
 from topdown.pipeline.budget import allocate
 from topdown.pipeline.model import load_pipeline
 from topdown.privacy.measure import answer
+from topdown.privacy.sensitivity import Sensitivity
 
 CAP = 2
-HOMES = [(), (0,), (1,), (0, 0), (0, 1), (1, 1), (0, 0, 0), (0, 0, 1), (0, 1, 1), (1, 1, 1)]
+HOMES = [each for size in range(5) for each in itertools.combinations_with_replacement((0, 1), size)]
 """Each member is a child (1) or not (0)."""
 KEYS = range(4)
 """Each kind of household stands under several keys, since the key decides whom the cap leaves out."""
@@ -32,10 +33,10 @@ def answers_of_each_household(record, privacy):
     found = {}
     for members in HOMES[1:]:
         households = pd.DataFrame(
-            {"key": KEYS, "zone": [f"z{key}" for key in KEYS], "rent": 99 * (len(members) % 2)}
+            {"key": KEYS, "zone": [f"z{key}" for key in KEYS], "rent": 10 * (len(members) % 2)}
         )
         persons = pd.DataFrame(
-            [(key, each, 99 * each) for key in KEYS for each in members], columns=["key", "child", "pay"]
+            [(key, each, 10 * each) for key in KEYS for each in members], columns=["key", "child", "pay"]
         )
         settings = {
             "input": {"area": "zone", "derive": {"children": {"members": {"child": [1]}}}},
@@ -47,6 +48,14 @@ def answers_of_each_household(record, privacy):
         }
         if record == "household":
             settings["input"] |= {"path": households, "members": {"path": persons, "key": "key"}}
+            settings["input"]["derive"]["size"] = {"members": {}}
+            settings["attributes"]["size"] = {"from": 1, "to": 2, "top_code": True}
+            counted = {
+                "share": "1/9",
+                "head": ["role"],
+                "cap": CAP if privacy["protect"] == "household" else None,
+            }
+            settings["member_counts"] = {"size": counted, "children": counted}
         else:
             settings["input"] |= {
                 "path": persons,
@@ -88,8 +97,15 @@ def test_no_neighbour_moves_a_query_by_more_than_its_sensitivity(record, protect
         claimed = budget.contribution.sensitivity(query.margin, query.amount)
         assert claimed.l1 / 4 <= max(np.abs(each).sum() for each in shifts) <= claimed.l1, query.name
         assert max(each @ each for each in shifts) <= claimed.l2_squared, query.name
-        if query.name in ("total", "own"):
+        if query.name in ("total", "own", "members counted in size", "members counted in children"):
             assert max(np.abs(each).sum() for each in shifts) == claimed.l1
+
+
+def test_a_count_of_members_costs_a_household_what_the_total_of_persons_does():
+    budget, found = answers_of_each_household("household", {"protect": "person"})
+    for query in budget.members[0]:
+        assert budget.contribution.sensitivity(query.margin, query.amount) == Sensitivity(2, 2)
+    assert found["members counted in size"][0, (0, 0, 1, 1)] == 4  # Past the top code too.
 
 
 def test_a_persons_own_attributes_cost_less_than_shared_ones():
@@ -98,7 +114,7 @@ def test_a_persons_own_attributes_cost_less_than_shared_ones():
         query.name: budget.contribution.sensitivity(query.margin, query.amount).l1
         for query in budget.every_query
     }
-    assert l1 == {"total": 1, "own": 2, "shared": 2 * CAP, "both": 2 * CAP, "pay": 2 * 5, "rent": 2 * CAP * 5}
+    assert l1 == {"total": 1, "own": 1, "shared": 5, "both": 5, "pay": 5, "rent": 5 * 5}
 
 
 HEAD = {"role": ["head"]}
@@ -110,8 +126,8 @@ WAYS_TO_NAME_A_HEAD = {
 
 
 def heads_who_leave():
-    """Households of up to four, each with what is left if its head goes and another member is promoted."""
-    for size in range(1, 5):
+    """Households of up to five, each with what is left if its head goes and another member is promoted."""
+    for size in range(1, 6):
         for sexes in itertools.product("fm", repeat=size):
             yield sexes, sexes[1:]
 
@@ -120,7 +136,7 @@ def heads_who_leave():
 @pytest.mark.parametrize("way", WAYS_TO_NAME_A_HEAD)
 def test_a_head_who_leaves_moves_no_query_by_more_than_its_sensitivity(way, cap):
     keys, ties = WAYS_TO_NAME_A_HEAD[way]
-    pairs = list(heads_who_leave()) * 8  # Under several keys, which decide whom the cap leaves out.
+    pairs = list(heads_who_leave()) * 6  # Under several keys, which decide whom the cap leaves out.
     zones = pd.DataFrame({"zone": [f"z{key:03}" for key in range(len(pairs))]})
     amounts = {"column": "pay", "from": 0, "to": 10, "levels": ["zone"], "share": "1/9"}
     answers = []
@@ -134,13 +150,21 @@ def test_a_head_who_leaves_moves_no_query_by_more_than_its_sensitivity(way, cap)
         households = persons if "where" in keys else persons[["key"]].drop_duplicates()
         other = {"path": households, "key": "key", "max_persons": cap, **keys}
         settings = {
-            "input": {"path": persons, "area": "zone", "households": other},
+            "input": {
+                "path": persons,
+                "area": "zone",
+                "households": other,
+                "derive": {"size": {"members": {}}},
+            },
             "geography": {"area": "zone", "levels": {"zone": {"column": "zone"}}},
-            "attributes": {"role": ["head", "other"], "sex": ["f", "m"]},
-            "queries": {"total": [], "sex": ["sex"], "role": ["role"], "both": ["role", "sex"]},
+            "attributes": {"role": ["head", "other"], "sex": ["f", "m"], "size": {"from": 1, "to": 5}},
+            "queries": {"total": [], "sex": ["sex"], "role": ["role"], "both": ["role", "sex"]}
+            | {"shared": ["size", "sex"], "all": ["size", "role", "sex"]},
             "sums": {
                 "pay": amounts,
                 "pay_of_heads": amounts | {"where": HEAD},
+                "size": amounts | {"column": "size", "to": 5},
+                "by_size": amounts | {"by": ["size"]},
                 "by": amounts | {"by": ["role"]},
             },
             "ties": ties,
@@ -159,7 +183,34 @@ def test_a_head_who_leaves_moves_no_query_by_more_than_its_sensitivity(way, cap)
         claimed = budget.contribution.sensitivity(query.margin, query.amount)
         assert np.abs(shifts).sum(axis=1).max() <= claimed.l1, query.name
         assert (shifts**2).sum(axis=1).max() <= claimed.l2_squared, query.name
-        if query.name == "both" and cap > 1:
-            assert np.abs(shifts).sum(axis=1).max() == claimed.l1 == 4
+        if query.name == "both":
+            assert np.abs(shifts).sum(axis=1).max() == claimed.l1 == 3
         if query.name == "sex" and way != "heads' rows":
-            assert claimed.l1 == 2
+            assert claimed.l1 == 1
+
+
+@pytest.mark.parametrize("head", [["role"], []])
+def test_a_count_that_reads_the_heads_mark_allows_for_the_member_who_is_promoted(head):
+    """The head of a couple leaves, and the partner becomes one who lives alone: both leave the count."""
+    zones, found = pd.DataFrame({"key": [1], "zone": ["z"]}), []
+    for roles in ["head", "partner"], ["alone"]:
+        members = {
+            "path": pd.DataFrame({"key": 1, "role": roles}),
+            "key": "key",
+            "intended": ["absent_values"],
+        }
+        derive = {"coupled": {"members": {"role": {"not": ["alone"]}}}}
+        settings = {
+            "input": {"path": zones, "area": "zone", "members": members, "derive": derive},
+            "geography": {"area": "zone", "levels": {"zone": {"column": "zone"}}},
+            "attributes": {"coupled": {"from": 0, "to": 2}},
+            "queries": {"coupled": ["coupled"]},
+            "member_counts": {"coupled": {"share": "1/2", "head": head, "per_person": 1}},
+            "privacy": {"rho": 1, "neighbours": "add-remove"},
+        }
+        pipeline = load_pipeline(settings, geography=pd.DataFrame({"zone": ["y", "z"]}))
+        budget, (rows,) = allocate(pipeline), read_input(pipeline, read_geography(pipeline))
+        (query,) = budget.members[0]
+        found.append(answer([rows.weighted(query.amount)], 2, query.margin).sum())
+    assert found == [2, 0]
+    assert budget.contribution.sensitivity(query.margin, query.amount) == Sensitivity(2, 4)

@@ -19,8 +19,9 @@ from topdown.privacy import ledger
 from topdown.privacy.curator import Curator, store_input
 from topdown.privacy.measure import InputRows, Mask, respond, streams
 from topdown.privacy.mechanisms import Exact, Gaussian, Geometric, RandomisedResponse, Refused
-from topdown.privacy.proposal import DRAWS, Budget, Partition, Query
+from topdown.privacy.proposal import DRAWS, Budget, Partition, Query, check_budget
 from topdown.privacy.sensitivity import AllMembers, Amount, Person, PersonInHousehold
+from topdown.privacy.statement import own_terms
 from topdown.privacy.store import Run
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -136,6 +137,17 @@ def test_a_wrong_budget_is_refused(tmp_path, budget, message):
 def test_areas_that_are_not_a_partition_are_refused(tmp_path, parents, batches, message):
     with pytest.raises(Refused, match=message):
         curate(tmp_path, proposal(), [LEVELS[0], Partition(np.array(parents), batches)])
+
+
+def test_an_exact_amount_is_stated_as_an_invariant_or_refused():
+    exact = Query("members", TOTAL, Fraction(0), Exact(Fraction(0)), Amount("members", 0, 9))
+    budget = replace(proposal(), invariants={"town": {}, "ward": {}}, members=((), (exact,)))
+    check_budget(budget)
+    assert own_terms(budget)["invariants"] == {"ward": ["members"]}
+    assert "add-remove" not in own_terms(budget)["costs"]
+    for wrong in replace(budget, invariants={}), replace(budget, contribution=Person("add-remove")):
+        with pytest.raises(Refused, match=r"can be stated|an invariant shows"):
+            check_budget(wrong)
 
 
 def test_a_right_proposal_gives_its_invariants_and_draws_each_batch_once(tmp_path):

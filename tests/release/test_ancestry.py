@@ -286,7 +286,7 @@ def test_a_run_that_began_with_no_noise_for_a_promotion_is_finished_and_says_so(
         census.members("begun", {"rho": 1}, head={"role": ["head"]})
     begun, new = (census.members(name, {"rho": 1}, head={"role": ["head"]}) for name in ("begun", "new"))
     assert [Release.open(each.folder).manifest["queries"][0]["parameter"] for each in (begun, new)] == [
-        "4",
-        "16",
+        "1",
+        "9",
     ]
     assert "covers_promotion" not in begun.statement and new.statement["covers_promotion"]

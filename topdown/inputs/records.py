@@ -81,7 +81,7 @@ def read_left_out(pipeline: Pipeline, geography: Geography) -> Counts:
     everybody = [rows.counts.summed() for rows in read_joined(without_sums, geography, capped=False)]
     kept = [rows.counts.summed() for rows in read_joined(pipeline, geography)]
     lost = Counts.join([*everybody, *(part._replace(counts=-part.counts) for part in kept)]).summed()
-    return lost._replace(counts=lost.counts.clip(0))  # Less the cells in which they may be counted instead.
+    return Counts(*(field[lost.counts > 0] for field in lost))  # The others are where they count instead.
 
 
 def _without_sums(pipeline: Pipeline) -> Pipeline:

@@ -13,10 +13,9 @@ import numpy as np
 
 from topdown.common.arrays import Bools
 from topdown.common.errors import UserError
-from topdown.common.margins import Axis
 from topdown.pipeline.constraints import MemberCount, Tie
 from topdown.pipeline.everybody import with_queries_anew
-from topdown.pipeline.fields import Where
+from topdown.pipeline.fields import Where, boxes
 from topdown.pipeline.households import (
     attribute_columns,
     head_columns,
@@ -176,15 +175,3 @@ def _possible_counts(
         sums = (np.minimum(np.add(*pair), tops) for pair in product(possible[-1], further))
         possible.append({tuple(each.tolist()) for each in sums})
     return possible
-
-
-def boxes(cells: Bools, axes: Sequence[Axis]) -> Iterator[Where]:
-    """Few conditions that together name just these cells."""
-    if cells.all():
-        yield {}
-    elif cells.any():
-        _, examples, alike = np.unique(cells.reshape(len(cells), -1), True, True, axis=0)
-        for kind, example in enumerate(examples):
-            values = tuple(axes[0].values[k] for k in np.flatnonzero(alike.ravel() == kind))
-            for where in boxes(cells[example], axes[1:]):
-                yield {axes[0].name: values} | where if len(examples) > 1 else where

@@ -65,6 +65,7 @@ def test_whom_the_cap_leaves_out_is_reported_and_experiments_have_the_runs_noise
     people = pd.DataFrame({"home": [1, 1, 1, 1, 2], "age": ["child"] * 4 + ["adult"]})
     homes = {"path": str(tmp_path / "homes.csv"), "key": "home", "max_persons": 2}
     settings = SETTINGS | {"input": {"area": "id", "households": homes}}
+    settings["privacy"] = settings["privacy"] | {"protect": "household"}
     frames = {"input": people, "geography": AREAS}
     release = run(settings, tmp_path / "release", seed=1, workers=1, **frames).folder
     result = evaluate(settings, release, **frames)

@@ -27,7 +27,7 @@ def persons(tmp_path):
 
 def test_a_query_on_the_households_attribute_has_the_larger_sensitivity(persons):
     result = plan(persons, geography=AREAS)
-    assert result.sensitivities["tenure"] == pytest.approx(4 * result.sensitivities["sex"])
+    assert result.sensitivities["tenure"] == pytest.approx(9 * result.sensitivities["sex"])
     assert "Sensitivity" in result.text(details=True) and not result.warnings
     assert result.losses.attributes == {} and "sex changes" not in result.text(details=True)
 
@@ -43,7 +43,7 @@ def test_equal_targets_get_shares_in_proportion_to_the_squared_sensitivities(per
     persons["attributes"] = {name: {"from": 1, "to": 40} for name in ("sex", "tenure")}
     persons["targets"] = [{"geography": "zone", "query": name, "error": 9} for name in ("sex", "tenure")]
     sex, tenure = optimize(persons, geography=AREAS).split["after"]
-    assert tenure / sex == pytest.approx(16, rel=0.1)
+    assert tenure / sex == pytest.approx(81, rel=0.1)
 
 
 def test_a_sums_noise_is_in_the_columns_own_units_and_it_keeps_its_share(persons):

@@ -31,6 +31,7 @@ from topdown.lab.reports import words
 from topdown.lab.reports.builder import Report, TextTable
 from topdown.lab.reports.plots import Bars, Lines, Map, Series
 from topdown.lab.reports.words import counted, listed, number, percent, spaced
+from topdown.pipeline.households import is_marked
 from topdown.pipeline.model import Pipeline
 from topdown.release.ancestry import statement_of
 from topdown.release.reader import Release
@@ -123,7 +124,8 @@ def _left_out(found: Findings) -> str:
     persons = counted(int(found.scores.value(found.level, LEFT_OUT, breakdown=CAP)), "more person")
     share = percent(found.scores.value(found.level, LEFT_OUT_SHARE, breakdown=CAP))
     if found.pipeline.joined.everybody:
-        return f"Tables by a household's attributes leave out {persons} ({share}), who are past the cap."
+        sentence = f"Tables by a household's attributes leave out {persons} ({share}), who are past the cap."
+        return sentence if is_marked(found.pipeline) else ""
     return (
         f"At most {found.pipeline.joined.max_persons} persons of a household are counted, which leaves out "
         f"{persons} ({share}). No error here includes them."
