@@ -267,6 +267,12 @@ def own_split(rng, products):
             product.pipeline["privacy"]["split"] = split | {"ward": 2}
 
 
+def weights(rng, products):
+    for product in products:
+        for table in product.pipeline["tables"].values():
+            table["weight"] = str(rng.choice(["1/4", "1", "8"]))
+
+
 def align(rng, products):
     for product in products:
         if rng.random() < 0.7 or product is products[-1]:
@@ -372,6 +378,7 @@ OPTIONS = {
     dealing: 0.25,
     code_tree: 0.5,
     own_split: 0.4,
+    weights: 0.3,
     align: 0.3,
     if_any: 0.3,
     structural_zero: 0.3,
