@@ -21,7 +21,7 @@ from topdown.common.schedule import Scheduler, progress
 from topdown.engine import resuming
 from topdown.engine.counting import InputCounter
 from topdown.engine.history import History
-from topdown.engine.origins import FromInput, Origin, sources_of, tie_entries
+from topdown.engine.origins import FromInput, Origin, tie_entries
 from topdown.engine.stages import Stages, stage_geography
 from topdown.engine.storage import Job
 from topdown.engine.workspace import Journal, Workspace, refuse_open
@@ -31,7 +31,7 @@ from topdown.pipeline.products import PLAIN, giving_way
 from topdown.postprocess import downward
 from topdown.privacy.store import Run
 from topdown.release import manifest
-from topdown.release.ancestry import Bill, run_of, statement_for
+from topdown.release.ancestry import Bill, run_of, sources_of, statement_for
 from topdown.release.checks import check_release
 from topdown.release.determination import manifest_entries, tied_parts
 from topdown.release.manifest import Manifest

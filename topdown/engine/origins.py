@@ -42,7 +42,7 @@ from topdown.privacy.curator import Curator
 from topdown.privacy.measure import InputRows
 from topdown.privacy.statement import Statement
 from topdown.privacy.store import Run
-from topdown.release.ancestry import Bill, statement_for, statement_of
+from topdown.release.ancestry import Bill, sources_of, statement_for, statement_of
 from topdown.release.determination import (
     manifest_entries,
     refuse_wrong_figures,
@@ -253,11 +253,6 @@ class FromRelease:
 
 
 Origin = FromInput | FromRelease
-
-
-def sources_of(design: Design, products: Mapping[Path, Release]) -> list[Release]:
-    """The release behind each of the design's borrowed counts: an earlier product, or else its folder's."""
-    return [products.get(each.release) or Release.open(each.release) for each in design.rules.borrowed]
 
 
 def tie_entries(

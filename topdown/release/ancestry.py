@@ -1,6 +1,6 @@
 """The earlier releases that a release rests on, however long the chain, and what its ledger is owed."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
@@ -15,6 +15,11 @@ from topdown.privacy.statement import Statement, cost_to, own_terms, state
 from topdown.privacy.store import Run
 from topdown.release.reader import Release
 from topdown.release.wording import with_sentences, worded
+
+
+def sources_of(design: Design, products: Mapping[Path, Release]) -> list[Release]:
+    """The release behind each of the design's borrowed counts: an earlier product, or else its folder's."""
+    return [products.get(each.release) or Release.open(each.release) for each in design.rules.borrowed]
 
 
 def statement_of(release: Release) -> Statement:

@@ -17,7 +17,6 @@ from topdown.common.errors import UserError
 from topdown.common.schedule import progress, worker_count
 from topdown.common.schema import Bounds
 from topdown.engine.driver import thread_pools
-from topdown.engine.origins import sources_of
 from topdown.engine.sum_fitting import refuse_unfit_sums
 from topdown.geography.batches import Areas, BatchedGeography
 from topdown.inputs.cells import with_headings
@@ -35,7 +34,7 @@ from topdown.pipeline.table_warnings import table_warnings
 from topdown.privacy.proposal import Query
 from topdown.publish.inference.strata import alike_bounds
 from topdown.release import ancestry
-from topdown.release.ancestry import statement_for
+from topdown.release.ancestry import sources_of, statement_for
 from topdown.release.borrowing import borrowed_answers
 from topdown.release.determination import manifest_entries, refuse_wrong_figures, tied_parts, with_ties
 from topdown.release.products import Promised, check_fit
