@@ -26,8 +26,6 @@ from topdown.postprocess.groups import distinct_rows, tally
 from topdown.postprocess.pooling import Pooled
 from topdown.postprocess.shrinkage import LEAST_NOISE, Noisy, Posterior, posterior
 
-_ALL_BUT_EXACT = 0.05
-"""Under noise of less variance, over 19 in 20 answers are exact, and a prior has nothing to add."""
 _LEAST_DOUBT = 0.01
 """A count that is surely zero keeps this variance, so that a precise sum can still move it."""
 _TRUST = 0.6
@@ -70,7 +68,7 @@ class Bayes:
 
 
 def _in_doubt(tables: Sequence[Table]) -> bool:
-    return any((table.variances > _ALL_BUT_EXACT).any() for table in tables)
+    return any((table.variances > LEAST_NOISE).any() for table in tables)
 
 
 def _each_query(estimates: Pooled, margins: Sequence[Margin]) -> list[Pooled]:
@@ -135,7 +133,8 @@ def _prior_part(noisy: Noisy, found: Posterior) -> tuple[Floats, Floats]:
     """The weights and linear terms that, with the answers, give the posterior's means and variances.
 
     A posterior that is wider than the noise gives only its mean, because least squares must stay convex.
+    Both terms fade to nothing as the noise falls to where most answers are exact.
     """
-    noise, in_doubt = np.maximum(noisy.variances, LEAST_NOISE), noisy.variances > _ALL_BUT_EXACT
-    precision = 1 / np.clip(found.variances, _LEAST_DOUBT, noise)
-    return (precision - 1 / noise) * in_doubt, (found.means * precision - noisy.values / noise) * in_doubt
+    noise = np.maximum(noisy.variances, LEAST_NOISE)
+    precision, fading = 1 / np.clip(found.variances, _LEAST_DOUBT, noise), 1 - LEAST_NOISE / noise
+    return (precision - 1 / noise) * fading, (found.means * precision - noisy.values / noise) * fading

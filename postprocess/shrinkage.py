@@ -15,7 +15,7 @@ from topdown.common.arrays import Bools, Floats, Ints
 from topdown.postprocess.compiled import compiled
 
 LEAST_NOISE = 0.25
-"""Whole-number noise of less variance is wrong by 1 far more often than a Gaussian is, so it is widened."""
+"""Whole-number noise of less variance is mostly zero, and nothing like a Gaussian."""
 _COMPONENTS = 6
 """With four, totals that have no hint of size are fitted badly."""
 _LEAST_EXCESS = 0.1
@@ -111,11 +111,9 @@ def _mix(found: Floats, bands: Ints, weights: Floats, moments: Floats) -> None:
         total, mean, variance, empty = 0.0, 0.0, 0.0, 0.0
         for k in range(_COMPONENTS):
             weight = weights[band, k] * found[0, c, k]
-            total, mean, empty = (
-                total + weight,
-                mean + weight * found[1, c, k],
-                empty + weight * found[3, c, k],
-            )
+            total += weight
+            mean += weight * found[1, c, k]
+            empty += weight * found[3, c, k]
         for k in range(_COMPONENTS):
             spread = found[2, c, k] + (found[1, c, k] - mean / total) ** 2
             variance += weights[band, k] * found[0, c, k] * spread
