@@ -164,6 +164,9 @@ def load_products(
     parts: dict[str, Document] = {}
     for name in entries:
         own = {_key_in(name, key): value for key, value in changes.items() if key not in of_outline}
+        if own.get("input", True) is None:  # How the input was joined still says what other products need.
+            del own["input"]
+            own |= {"input.path": None, "input.public": None}
         part = _part(document, name).changed({key: value for key, value in own.items() if key})
         with about(name):
             parts[name] = part.changed(_as_releases(part.content, {each: out / each for each in parts}))
