@@ -225,6 +225,20 @@ def test_check_lists_what_never_occurs_only_in_public_data(census):
     assert "where" not in str(topdown.check(census))
 
 
+def test_many_zeros_are_dealt_where_a_family_is_too_large_to_fit():
+    """Each value has a zero of its own, so the fit would need 900 by 900 numbers for each of 30 districts."""
+    wards = pd.DataFrame({"ward": range(60), "district": np.arange(60) // 2})
+    levels = {"town": {}, "district": {"column": "district"}, "ward": {"column": "ward"}}
+    pipeline = {
+        "geography": {"path": wards, "area": "ward", "levels": levels},
+        "privacy": {"rho": 1},
+        "attributes": {name: {"from": 0, "to": 29} for name in ("born", "lives")},
+        "tables": {"T": {"by": ["born", "lives"]}},
+    }
+    zeros = [{"where": {"born": [k], "lives": [k]}, "max": 0} for k in range(30)]
+    assert topdown.plan(pipeline | {"constraints": zeros}).method == "dealt"
+
+
 def test_other_input_is_not_taken_for_public(census):
     shutil.copy("people.csv", "real.csv")
     census["products"]["second"]["input"]["public"] = True

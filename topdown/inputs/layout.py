@@ -43,7 +43,12 @@ def read_and_choose(pipeline: Pipeline) -> tuple[Pipeline, Geography]:
             if _can_run(chosen, measured):
                 return chosen, measured
         pipeline = _with_cuts(pipeline, ())
-    return choose_split(pipeline, geography).pipeline if is_open(pipeline) else pipeline, geography
+    chosen = choose_split(pipeline, geography).pipeline if is_open(pipeline) else pipeline
+    # Structural zeros make the fit of the whole table larger, and cost dealing nothing.
+    if any(each.is_structural_zero for each in chosen.constraints) and not _can_run(chosen, geography):
+        dealt = chosen.model_copy(update={"dealt": True})
+        chosen = dealt if _can_run(dealt, geography) else chosen
+    return chosen, geography
 
 
 def as_chosen_before(pipeline: Pipeline, earlier: Pipeline) -> Pipeline:
@@ -52,7 +57,7 @@ def as_chosen_before(pipeline: Pipeline, earlier: Pipeline) -> Pipeline:
     same_areas = list(ours.levels) == list(theirs.levels) and ours.overlays == theirs.overlays
     if same_areas and not _gives_layout(pipeline):
         pipeline = _with_cuts(pipeline, theirs.cuts)
-    return with_earlier_choice(pipeline, earlier)
+    return with_earlier_choice(pipeline.model_copy(update={"dealt": earlier.dealt}), earlier)
 
 
 def _gives_layout(pipeline: Pipeline) -> bool:

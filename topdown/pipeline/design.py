@@ -225,6 +225,8 @@ def _choose_method(pipeline: Pipeline, budget: Budget) -> tuple[bool, str]:
                 f"the limit is {limits.ENTRIES:,}"
             )
         return False, "each respondent reports a cell of the whole table"
+    if pipeline.dealt:
+        return True, "the constraints tell apart too many kinds of cell for the largest family of areas"
     lowest = next((level for level in reversed(budget.levels) if level), ())
     if pipeline.cells.has_idle_leaves(max((query.margin.size for query in lowest), default=1)):
         return True, "the smallest areas are not measured by the leaves of a large code tree"

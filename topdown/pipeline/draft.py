@@ -50,6 +50,8 @@ class Draft(Section):
     postprocess: Postprocess = Postprocess()
     targets: tuple[Target, ...] = ()
     tables: dict[str, Table] = Field(default_factory=dict)
+    dealt: Literal[True] | None = None
+    """Set once the geography is read, if its families are too large for the whole table to be fitted."""
     joined: Joined | None = None
     """Validation works it out from `input`. Only a release's pipeline, which has no `input`, gives it."""
     _declared_split: dict[str, LevelSplit] | None = None
