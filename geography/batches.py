@@ -118,12 +118,17 @@ def possible_starts(geography: Geography) -> list[Ints]:
     return possible
 
 
-def plan_starts(geography: Geography, numbers_per_area: int) -> list[list[int]]:
-    """Where each level's batches start. A family is never cut, however large."""
+def plan_starts(
+    geography: Geography, numbers_per_area: int, in_smallest: int | None = None
+) -> list[list[int]]:
+    """Where each level's batches start. A family is never cut, however large.
+
+    `in_smallest` is the numbers for each of the smallest areas, if they need fewer.
+    """
     starts: list[list[int]] = []
     for depth, (level, cuts) in enumerate(zip(geography.levels, possible_starts(geography), strict=True)):
         if level is geography.levels[-1]:
-            size = min(_SMALLEST_AREAS, _NUMBERS // numbers_per_area)
+            size = min(_SMALLEST_AREAS, _NUMBERS // (in_smallest or numbers_per_area))
         else:
             size = min(_UPPER_AREAS, _NUMBERS // numbers_per_area // 2)
         forced = run_starts(level.parents)[starts[-1]].tolist() if depth else [0]

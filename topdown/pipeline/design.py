@@ -160,7 +160,11 @@ class Design:
         fitted = max(self.core.schema.size, int(np.prod(self.symmetry.shape)) // sharing)
         self._check_families(geography, fitted, answers)
         numbers = max(answers, fitted, _DEALT_NUMBERS if self.dealt else 0)
-        return BatchedGeography(geography, plan_starts(geography, numbers), self.columns)
+        own = sum(
+            query.margin.size for query in self.budget.levels[-1]
+        )  # A grid's are far fewer than cubes'.
+        starts = plan_starts(geography, numbers, max(own, fitted, _DEALT_NUMBERS) if self.dealt else None)
+        return BatchedGeography(geography, starts, self.columns)
 
     def _check_cuts(self) -> None:
         """Under another cut, an area's pieces have different parents, so no statistic can gather them."""

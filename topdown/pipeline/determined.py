@@ -132,6 +132,12 @@ class Determined:
 
     def depths(self, wanted: Crosstab) -> Ints:
         """The lowest level at which each entry is determined: `(entries,)`, or `(1,)` if that is one."""
+        key = tuple((a, wanted.sizes[a], tuple(own.tolist())) for a, own in wanted.groups.items())
+        if key not in self._table_depths:  # Cubes share most of their subtotals.
+            self._table_depths[key] = self._depths(wanted)
+        return self._table_depths[key]
+
+    def _depths(self, wanted: Crosstab) -> Ints:
         depths, below = np.full(1, NOWHERE), None
         for depth, known in reversed(list(enumerate(self.known))):
             if known != below and depths.min() == NOWHERE:
@@ -163,6 +169,10 @@ class Determined:
             ids, positions = self.geography.areas_of(areas)
             self._named_depths[areas] = _area_depths(self.geography, members_of(positions, len(ids)))
         return self._named_depths[areas]
+
+    @cached_property
+    def _table_depths(self) -> dict[object, Ints]:
+        return {}
 
     @cached_property
     def _named_depths(self) -> dict[str, Ints]:
