@@ -26,6 +26,9 @@ from topdown.postprocess.groups import distinct_rows, tally
 from topdown.postprocess.pooling import Pooled
 from topdown.postprocess.shrinkage import LEAST_NOISE, Noisy, Posterior, posterior
 
+_MOST_ENTRIES = 2**23
+"""The prior holds over 100 bytes for an entry. A batch has more only if it is one huge family, which is
+then fitted as by `full`, so that the run can finish."""
 _LEAST_DOUBT = 0.01
 """A count that is surely zero keeps this variance, so that a precise sum can still move it."""
 _TRUST = 0.6
@@ -41,7 +44,9 @@ class Bayes:
     relative_work = 2.0
 
     def fit(self, batch: Fitting) -> Counts:
-        evidence, tables = batch.evidence(), [table for table in _core_tables(batch) if len(table.areas)]
+        evidence, tables = batch.evidence(), []
+        if len(batch.areas) * sum(margin.size for margin in batch.queries) <= _MOST_ENTRIES:
+            tables = [table for table in _core_tables(batch) if len(table.areas)]
         if _in_doubt(tables):
             families, independent = batch.areas.families, isinstance(batch.known, Observed)
             totals = rake(tables, families, batch.size_hints, independent)
@@ -50,6 +55,8 @@ class Bayes:
 
     def deal(self, batch: Dealing) -> Counts:
         """Dealing has one weight for all of a table's entries, so it is given the posterior means."""
+        if batch.estimates.means.size > _MOST_ENTRIES:
+            return batch.deal(batch.estimates)
         margins, families = batch.dealer.queries, batch.areas.families
         estimates = _each_query(batch.estimates, margins)
         tables = [Table.of(*each, families, batch.parents) for each in zip(margins, estimates, strict=True)]

@@ -7,6 +7,7 @@ table that follows its expectation is drawn towards it, and one that does not is
 """
 
 import math
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +23,9 @@ _LEAST_EXCESS = 0.1
 _BAND = 4.0
 """The expected values of one band lie within this ratio."""
 _EM_STEPS = 16
-"""From equal weights. The evidence is flat near its maximum, and more steps change no figure."""
+"""From equal weights. The evidence is flat near its maximum, so it need not be reached."""
+_AT_ONCE = 2**15
+"""So many counts are enough to fit the weights, and their components take little memory."""
 _FAR = 4.0
 """A count this many standard deviations above zero has a Gaussian posterior."""
 _NEGLIGIBLE = 5e-3
@@ -61,15 +64,23 @@ def posterior(noisy: Noisy) -> Posterior:
     bands = 2 * (bands - bands.min()) + noisy.kinds
     widest = _BAND * (expected + np.sqrt(variances) + 1)
     ratios = (widest / _LEAST_EXCESS) ** (1 / (_COMPONENTS - 2))
-    found = np.empty((4, len(values), _COMPONENTS))
-    _components(values, variances, expected, ratios, max(values.max(), widest.max()), found)
-    weights = np.ones((bands.max() + 1, _COMPONENTS))
+    last = max(values.max(), widest.max())
+
+    def components(some: Ints) -> Floats:
+        found = np.empty((4, len(some), _COMPONENTS))
+        _components(values[some], variances[some], expected[some], ratios[some], last, found)
+        return found
+
+    # The first part is a fair sample, and the same one whenever the counts are.
+    parts = np.array_split(np.random.default_rng(0).permutation(len(values)), 1 + len(values) // _AT_ONCE)
+    found, weights = components(parts[0]), np.ones((bands.max() + 1, _COMPONENTS))
     for _ in range(_EM_STEPS):
         seen = np.full(weights.shape, 1 / _COMPONENTS)  # One imagined count keeps a small band vague.
-        _add_chances(found[0], bands, weights, seen)
+        _add_chances(found[0], bands[parts[0]], weights, seen)
         weights = seen
-    moments = np.zeros((3, len(values)))
-    _mix(found, bands, weights, moments)
+    moments = np.empty((3, len(values)))
+    for some, own in zip(parts, chain([found], map(components, parts[1:])), strict=True):
+        _mix(own, bands[some], weights, some, moments)
     return Posterior(*moments)
 
 
@@ -105,8 +116,8 @@ def _add_chances(evidence: Floats, bands: Ints, weights: Floats, seen: Floats) -
 
 
 @compiled
-def _mix(found: Floats, bands: Ints, weights: Floats, moments: Floats) -> None:
-    """Fill in the fields of the `Posterior`."""
+def _mix(found: Floats, bands: Ints, weights: Floats, places: Ints, moments: Floats) -> None:
+    """Fill in these places of the fields of the `Posterior`."""
     for c, band in enumerate(bands):
         total, mean, variance, empty = 0.0, 0.0, 0.0, 0.0
         for k in range(_COMPONENTS):
@@ -117,7 +128,8 @@ def _mix(found: Floats, bands: Ints, weights: Floats, moments: Floats) -> None:
         for k in range(_COMPONENTS):
             spread = found[2, c, k] + (found[1, c, k] - mean / total) ** 2
             variance += weights[band, k] * found[0, c, k] * spread
-        moments[0, c], moments[1, c], moments[2, c] = mean / total, variance / total, empty / total
+        at = places[c]
+        moments[0, at], moments[1, at], moments[2, at] = mean / total, variance / total, empty / total
 
 
 @compiled

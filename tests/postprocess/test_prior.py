@@ -140,6 +140,12 @@ def test_a_crowd_in_a_cell_that_its_siblings_lack_is_kept():
     assert abs(world.dense(world.simulator(**BAYES).run(1))[7, 3, 2] - 60) < 10
 
 
+def test_a_family_too_large_for_the_prior_is_fitted_by_least_squares(monkeypatch):
+    world = town(np.random.default_rng(13), {"rho": 1})
+    monkeypatch.setattr("topdown.postprocess.bayes._MOST_ENTRIES", 100)
+    assert np.array_equal(total_errors(world, **BAYES), total_errors(world))
+
+
 def test_both_solvers_weigh_the_prior_alike():
     world = make_world(np.random.default_rng(10), depth=3, mean=3, rho="1")
     native, cvxpy = (
@@ -180,7 +186,8 @@ def test_one_component_matches_a_plain_sum(sd, expected, excess, distance):
 
 
 @pytest.mark.parametrize("excess", [0.1, 3, 100])
-def test_the_fitted_mixture_does_nearly_as_well_as_the_true_prior(excess):
+def test_the_fitted_mixture_does_nearly_as_well_as_the_true_prior(excess, monkeypatch):
+    monkeypatch.setattr("topdown.postprocess.shrinkage._AT_ONCE", 2000)
     rng, ones = np.random.default_rng(12), np.ones(3000)
     law, x = stats.nbinom(6 / excess, 1 / (1 + excess)), np.arange(1000)
     counts = law.rvs(3000, rng)
