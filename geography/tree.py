@@ -151,7 +151,7 @@ class Geography:
             ids, positions = self.areas_of(level)
             parents = np.empty(len(ids), np.int64)
             parents[positions] = ranks
-            order = np.lexsort([ranked(ids)[1], parents])
+            order = np.lexsort(np.stack([ranked(ids)[1], parents]))
             ranks = np.argsort(order)[positions]
         return order
 

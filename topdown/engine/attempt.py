@@ -215,7 +215,8 @@ class PreparedRun:
         The noise is drawn, so nothing may refuse. A rule that their noisy counts leave no way to meet gives
         way. The input has shown that the others can be met.
         """
-        declared, job, faults = self.attempt.origin.design, self.stages.job, []
+        declared, job = self.attempt.origin.design, self.stages.job
+        faults: list[UserError] = []
         for pipeline in giving_way(declared.pipeline):
             public = manifest.public_pipeline(pipeline)
             self.stages = replace(self.stages, job=replace(job, pipeline=json.dumps(public)), waits=False)

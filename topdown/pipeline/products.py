@@ -111,7 +111,8 @@ class Products:
         for name, pipeline in reversed(list(self.pipelines.items())):
             found |= household_sources(pipeline)
             if self.out / name in found and contribution_of(pipeline).record == "person":
-                found |= {each.release for each in (*pipeline.ties, *pipeline.bounds) if each.release}
+                found |= {tie.release for tie in pipeline.ties}
+                found |= {bound.release for bound in pipeline.bounds if bound.release}
         return found
 
 

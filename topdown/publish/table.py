@@ -232,7 +232,7 @@ class PublishedTable:
     def order(self) -> Ints:
         """The entries to show. A total precedes its parts, and none repeats another."""
         order = np.lexsort(self.keys.T[::-1]) if self.outlines else np.zeros(1, np.int64)
-        return order[(self.keys >= 0).all(axis=1)[order]]
+        return order[(self.keys[order] >= 0).all(axis=1)]
 
     def with_every_margin(self) -> "PublishedTable":
         """The table summed over any of its axes, if its figures are such as add up."""
