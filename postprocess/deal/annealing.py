@@ -23,6 +23,9 @@ _TOP_WORK = 1_500_000
 """Records times rounds that an area of the top level gets in any case, which take about a second."""
 _EXTRA_ROUNDS, _STILL_FALLING = 20, 0.3
 """The most repeats of rounds. One is repeated if it lowered the error by this part of what is left."""
+_FAR, _NEARER, _CATCHING_UP = 5, 0.01, 100
+"""An entry is far if it is so many σ from its estimate. Rounds are added while each takes this part off the
+distance beyond that, up to so many."""
 _COOLING = 10
 """The first temperature over the last. The first leaves counts about σ from their estimates, so the last
 leaves them a tenth of that."""
@@ -68,6 +71,23 @@ class Annealing:
         """Fit the children of one parent."""
         make_round = partial(self._exchange, moves, np.full(len(moves.keys), len(self.records)), count())
         self._cool(make_round, self._temperatures())
+        if self.is_last:
+            self._catch_up(make_round)
+
+    def _catch_up(self, make_round: Round) -> None:
+        """Go on while entries that are far from their estimates come nearer.
+
+        A small area seldom meets a partner in a large family. So it is slow to gather the records that
+        belong almost wholly to it, such as those who work there.
+        """
+        temperature, before = self._temperatures()[-1], np.inf
+        near = _FAR * np.maximum(np.repeat(self.state.weights, self.sizes, axis=1) ** -0.5, 1)
+        for _ in range(_CATCHING_UP):
+            left = float(np.maximum(np.abs(self.state.excess) - near, 0).sum())
+            if not 0 < left < (1 - _NEARER) * before:
+                break
+            before = left
+            make_round(temperature)
 
     def _exchange(self, moves: Moves, found: Ints, turns: Iterator[int], temperature: float) -> float:
         """A round of two swaps, the usual trades and some rare ones. A swap stands in for a dropped trade."""
