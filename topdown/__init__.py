@@ -3,8 +3,12 @@
 The names in `__all__` are the whole public interface. Every module is private.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+if sys.platform == "win32":  # Locks, permissions and signals are all those of Unix.
+    sys.exit("topdown does not run on Windows itself: install it in WSL, the Windows Subsystem for Linux.")
 
 if TYPE_CHECKING:
     from topdown.common.errors import CheckError, UserError

@@ -1,5 +1,6 @@
 """Files that appear whole or not at all."""
 
+import errno
 import fcntl
 import hashlib
 import os
@@ -47,6 +48,10 @@ def flush(path: Path) -> None:
         if full := getattr(fcntl, "F_FULLFSYNC", None):
             with suppress(OSError):
                 fcntl.fcntl(descriptor, full)
+    except OSError as error:
+        # A share has no way to sync a folder, whose names are in the server's care.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP) or not path.is_dir():
+            raise
     finally:
         os.close(descriptor)
 

@@ -214,9 +214,9 @@ def _run_calls(
     started: dict[Any, tuple[Key, Sequence[object]]] = {}
     blamed: list[tuple[Key, Sequence[object]]] = []
     with _explained():
-        at_once = max(_CALLS_PER_THREAD * sum(client.nthreads().values()), 1)
         while True:
-            for key, arguments in itertools.islice(calls, 0 if blamed else at_once - len(started)):
+            at_once = max(_CALLS_PER_THREAD * sum(client.nthreads().values()), 1)  # A cluster may grow.
+            for key, arguments in itertools.islice(calls, 0 if blamed else max(at_once - len(started), 0)):
                 future = submitter.submit(*arguments)
                 started[future] = key, arguments
                 waiting.add(future)

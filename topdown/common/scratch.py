@@ -1,5 +1,6 @@
 """A working folder: its lock, and the files that carry arrays from one task to another."""
 
+import errno
 import fcntl
 import os
 from collections.abc import Iterable, Sequence
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 
 from topdown.common.arrays import Counts
 from topdown.common.errors import UserError
-from topdown.common.files import owner_only, replacing
+from topdown.common.files import flush, owner_only, replacing, write_durably
 from topdown.common.runs import Runs, RunWriter, own_key
 
 WRITING = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
@@ -70,10 +71,42 @@ def lock(path: Path, refusal: str) -> IO[bytes]:
     """Hold the file's lock until it is closed, however the process ends, or raise `refusal`."""
     with suppress(FileNotFoundError):
         file = open(path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115
-        with suppress(BlockingIOError, FileNotFoundError):
+        try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             # A command that is ending may delete the file, and a lock on a deleted file keeps nobody out.
             if os.path.samestat(os.fstat(file.fileno()), path.stat()):
                 return file
+        except (BlockingIOError, FileNotFoundError):
+            pass
+        except OSError as error:
+            refusal = _unfit(path.parent, "lock a file", error)
         file.close()
     raise UserError(refusal)
+
+
+def try_file_system(folder: Path) -> None:
+    """Refuse a folder in which a draw could not be committed. The trial's names are fixed, so that it also
+    removes the files of one that was killed."""
+    first, second = folder / ".topdown-trial", folder / ".topdown-trial-link"
+    step = "write a file to last"
+    try:
+        for path in first, second:
+            path.unlink(missing_ok=True)
+        write_durably(first, b"trial")
+        flush(folder)
+        step = "set a file's permissions"
+        first.chmod(0o640)
+        step = "make a hard link"
+        second.hardlink_to(first)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise UserError(_unfit(folder, step, error)) from None
+    finally:
+        for path in first, second:
+            with suppress(OSError):
+                path.unlink()
+
+
+def _unfit(folder: Path, step: str, error: OSError) -> str:
+    return f"cannot {step} in {folder}: {error.strerror}. Choose another folder, such as one on a local disk"

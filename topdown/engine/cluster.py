@@ -40,7 +40,16 @@ _log = logging.getLogger("topdown")
 
 
 def processes_for(costs: Costs, asked: int | None) -> int:
-    return 1 if asked is None and costs.core_seconds < SMALL_JOB_SECONDS else worker_count(asked)
+    if asked is None and costs.core_seconds < SMALL_JOB_SECONDS:
+        return 1
+    return workers_that_fit(costs.main_bytes, costs.worker_bytes) if asked is None else worker_count(asked)
+
+
+def workers_that_fit(main_bytes: int, worker_bytes: int) -> int:
+    """One for each core, as far as the memory goes. Dask knows a container's limits on both."""
+    from distributed.system import memory_limit
+
+    return max(min(worker_count(None), (memory_limit() - main_bytes) // worker_bytes), 1)
 
 
 @contextmanager
@@ -100,6 +109,8 @@ def _given_client(address: str, folder: Path | None, public: bool) -> Iterator[A
     except (OSError, ValueError, TypeError, RuntimeError) as error:
         raise UserError(f"cannot use the Dask scheduler at {address!r}: {error}") from None
     with silence_logging_cmgr(logging.CRITICAL), client:  # Dask logs a lost scheduler with a traceback.
+        # An adaptive cluster starts a worker only for a waiting task, and keeps it while it holds the result.
+        call_for_worker = client.submit(int, pure=False)
         if not client.nthreads():
             _log.warning("The scheduler at %s has no workers yet; waiting for one", address)
             client.wait_for_workers(1)
@@ -109,6 +120,7 @@ def _given_client(address: str, folder: Path | None, public: bool) -> Iterator[A
         if folder:
             _check_storage(client, folder)
         yield client
+        call_for_worker.release()
 
 
 def _require_tls(name: str, address: str) -> None:

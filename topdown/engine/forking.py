@@ -36,6 +36,7 @@ def claim_fork_server() -> None:
 
 def prepare_workers() -> None:
     """Start what workers are made from, unless it runs already. It returns at once, and ends with us."""
+    global method
     # After a forced exit, the tracker removes the cluster's semaphores and need not say so.
     with _environment({"PYTHONWARNINGS": "ignore:resource_tracker"}):
         resource_tracker.ensure_running()  # It lets signals through as it starts, so it comes first.
@@ -44,7 +45,10 @@ def prepare_workers() -> None:
         path = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "PYTHONSAFEPATH": "1"}
         forkserver.set_forkserver_preload([PRELOAD])
         with _environment({**ENVIRONMENT, **os.environ, **path}), interrupts_held():
-            forkserver.ensure_running()
+            try:
+                forkserver.ensure_running()
+            except OSError:  # Its socket lies under TMPDIR, and a socket's path holds only 108 bytes.
+                method = "spawn"
 
 
 @contextmanager

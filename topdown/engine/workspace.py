@@ -24,7 +24,7 @@ from typing import Any
 
 from topdown.common.errors import CheckError, UserError
 from topdown.common.files import create_exclusively, flush, replacing, write_durably
-from topdown.common.scratch import lock
+from topdown.common.scratch import lock, try_file_system
 from topdown.common.stopping import if_forced_out
 from topdown.privacy.store import Run, private_folder
 from topdown.release import manifest
@@ -169,6 +169,11 @@ def open_workspace(workspace: Workspace) -> Iterator[Workspace]:
     ):
         try:
             workspace.tidy()
+            if not (workspace.begun or workspace.finished):
+                # The release's folder, or that of all the products, may be a mount point.
+                for folder in workspace.folder, out.parent if workspace.product else out:
+                    if folder.exists():
+                        try_file_system(folder)
             yield workspace
         finally:
             workspace.tidy()
@@ -185,6 +190,12 @@ def make_private(folder: Path) -> None:
         )
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if folder.stat().st_uid != os.geteuid():  # A resumed run would refuse it, with the budget spent.
+            folder.rmdir()
+            raise UserError(
+                f"the file system gives the new folder {folder} to another user, as some shares do, so it "
+                "cannot hold confidential files. Choose a place on a local disk"
+            )
         folder.chmod(0o700)
     except OSError as error:
         raise UserError(f"cannot make the private folder {folder}: {error.strerror}") from None
