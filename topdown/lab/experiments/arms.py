@@ -4,8 +4,10 @@ import hashlib
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, is_dataclass
+from dataclasses import asdict, dataclass, field, is_dataclass, replace
+from fractions import Fraction
 from typing import Any
+from uuid import uuid4
 
 import numpy as np
 import pandas as pd
@@ -23,11 +25,13 @@ from topdown.lab.evaluation.metrics import Queries, require_truth
 from topdown.lab.evaluation.targets import named_areas
 from topdown.lab.experiments.file import Reconstruction, Variant
 from topdown.lab.experiments.methods import MOST_RECORDS, Swapping
-from topdown.lab.experiments.trials import Data, Recipe
+from topdown.lab.experiments.trials import Data, Published, Recipe
+from topdown.pipeline.budget import allocate
 from topdown.pipeline.design import Design
 from topdown.pipeline.fields import Section
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.sources import TableSource
+from topdown.pipeline.tables import Table
 from topdown.privacy.proposal import POPULATED
 from topdown.privacy.statement import Statement
 from topdown.release.ancestry import statement_for
@@ -36,6 +40,8 @@ from topdown.release.reader import Release
 
 _ATTACK_SECONDS = 0.004
 """About what rebuilding one smallest area takes."""
+_COPIES = 4
+"""Of the counts in a trial: the true and the published ones, each as a list and as the tables scored."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +54,7 @@ class Arm:
     digest: str
     seconds: float
     """A run's estimated CPU time."""
+    memory_bytes: int = 0
     statement: Statement | None = None
     """That of the release that it would make. The other methods have none, and their budgets are NaN."""
     epsilon: float = math.nan
@@ -67,7 +74,7 @@ def prepare(variants: Sequence[Variant], reconstruction: Reconstruction | None) 
     for variant in variants:
         try:
             recipe = _recipe(variant, variants[0].pipeline, reconstruction, compared)
-            arms.append(_arm(variant, recipe, *reader.read(variant.pipeline)))
+            arms.append(_arm(variant, recipe, reader.read(variant.pipeline)))
         except UserError as error:
             raise UserError(f"{variant.place}: {error}") from None
     return arms
@@ -78,18 +85,44 @@ def _recipe(variant: Variant, first: Pipeline, attack: Reconstruction | None, co
     pipeline = variant.pipeline
     require_truth(pipeline)
     Resolution.of(pipeline, attack.margins if attack else ())  # Refuses margins that cannot be attacked.
-    queries = Queries.of(first if first.cells == pipeline.cells else pipeline)
+    scored = first if first.cells == pipeline.cells else pipeline
+    queries = Queries.of(scored)
     areas = pipeline.geography.model_copy(update={"path": None, "lookups": ()})
     public = pipeline.model_copy(update={"input": None, "geography": areas})
     method = variant.method.prepared(pipeline) if variant.method else None
-    return Recipe(public, queries, attack, compared, method)
+    published = _published(scored, queries, pipeline.geographies) if compared else {}
+    return Recipe(public, queries, attack, published, method)
 
 
-def _arm(variant: Variant, recipe: Recipe, data: Data, fingerprint: str) -> Arm:
+def _published(pipeline: Pipeline, queries: Queries, geographies: Sequence[str]) -> Published:
+    """The declared tables. With none, the queries stand for them, and the total only where it is alone."""
+    published = {}
+    for name in geographies:
+        tables = [table for table in pipeline.tables.values() if name in (table.geographies or geographies)]
+        if not pipeline.tables:
+            tables = [Table(by=axes) for axes in queries.published(name).values() if axes] or [Table()]
+        if tables:
+            published[name] = tables
+    return published
+
+
+def at_epsilon(arm: Arm, epsilon: Fraction, attacked: bool) -> Arm:
+    """The arm with another ε, at the same δ."""
+    recipe = arm.recipe
+    budget = {"epsilon": epsilon, "rho": None, "delta": allocate(recipe.pipeline).delta or None}
+    pipeline = recipe.pipeline.model_copy(
+        update={"privacy": recipe.pipeline.privacy.model_copy(update=budget)}
+    )
+    attack = recipe.reconstruction if attacked else None
+    recipe = replace(recipe, pipeline=pipeline, reconstruction=attack, identity=uuid4())
+    return _arm(replace(arm.variant, name=f"{arm.variant.series}, ε = {float(epsilon):g}"), recipe, arm.data)
+
+
+def _arm(variant: Variant, recipe: Recipe, data: Data) -> Arm:
     pipeline, asked = variant.pipeline, recipe.reconstruction
     for target in pipeline.targets:
         named_areas(target, data.geography)
-    facts = json.dumps([_settings(recipe), fingerprint, versions()], default=_plain)
+    facts = json.dumps([_settings(recipe), data.fingerprint, versions()], default=_plain)
     attacking = _ATTACK_SECONDS * min(asked.areas, len(data.geography.levels[-1])) if asked else 0
     if isinstance(recipe.method, Swapping) and data.truth.counts.sum() > MOST_RECORDS:
         raise UserError(f"swapping is limited to {MOST_RECORDS:,} records; try a part of the country")
@@ -97,14 +130,15 @@ def _arm(variant: Variant, recipe: Recipe, data: Data, fingerprint: str) -> Arm:
         return Arm(variant, recipe, data, _hash(facts, Counts.join([])), attacking)
     design = Design.of(recipe.pipeline)
     simulator = Simulator.of(design, data.geography, data.truth)
-    budget = design.budget
+    budget, costs = design.budget, estimate_costs(design, simulator.batched)
     shares = [float(sum(query.share for query in queries)) for queries in budget.levels]
     return Arm(
         variant,
         recipe,
         data,
         digest=_hash(facts, simulator.borrowed),
-        seconds=estimate_costs(design, simulator.batched).core_seconds + attacking,
+        seconds=costs.core_seconds + attacking,
+        memory_bytes=costs.memory_bytes(1) + _COPIES * sum(column.nbytes for column in data.truth),
         statement=statement_for(design, [Release.open(each.release) for each in design.rules.borrowed]),
         epsilon=float(budget.epsilon),
         delta=float(budget.delta),
@@ -138,10 +172,9 @@ class _DataReader:
 
     inputs: dict[str, Data] = field(default_factory=dict)
     geographies: dict[str, Geography] = field(default_factory=dict)
-    pairs: dict[tuple[str, str], tuple[Data, str]] = field(default_factory=dict)
+    pairs: dict[tuple[str, str], Data] = field(default_factory=dict)
 
-    def read(self, pipeline: Pipeline) -> tuple[Data, str]:
-        """The pipeline's data, and its confidential fingerprint."""
+    def read(self, pipeline: Pipeline) -> Data:
         source, tree = _input_key(pipeline), _key(pipeline.geography, pipeline.bound_columns)
         if tree not in self.geographies:
             self.geographies[tree] = read_geography(pipeline)
@@ -150,7 +183,7 @@ class _DataReader:
             self.inputs[source] = Data(geography, read_truth(pipeline, geography))
         if (source, tree) not in self.pairs:
             truth = reordered(self.inputs[source].truth, self.inputs[source].geography, geography)
-            self.pairs[source, tree] = Data(geography, truth), _hash(_columns(geography), truth)
+            self.pairs[source, tree] = Data(geography, truth, _hash(_columns(geography), truth))
         return self.pairs[source, tree]
 
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +10,10 @@ import pandas as pd
 
 from topdown.common.errors import UserError, unknown
 from topdown.common.schedule import progress, worker_count
-from topdown.engine.cluster import SMALL_JOB_SECONDS, open_scheduler
+from topdown.engine.cluster import SMALL_JOB_SECONDS, open_scheduler, workers_that_fit
 from topdown.lab.experiments.arms import Arm, prepare
 from topdown.lab.experiments.file import Criterion, ExperimentFile, expand
+from topdown.lab.experiments.matching import find_matches
 from topdown.lab.experiments.report import report_on
 from topdown.lab.experiments.results import ScoreStore, Study, Trials, open_store
 from topdown.lab.experiments.trials import TrialOutcome, attempt
@@ -36,13 +37,14 @@ def run_missing(
     """Store the scores of every arm and seed. Returns why some arms failed, by their digests."""
     distinct = {arm.digest: arm for arm in arms}.values()
     runs = [(arm, seed) for arm in distinct for seed in seeds if store.load(arm.digest, seed) is None]
-    if done := len(distinct) * len(seeds) - len(runs):
-        _log.info("Runs already done: %d. Left: %d", done, len(runs))
     if not runs:
         return {}
+    if done := len(distinct) * len(seeds) - len(runs):
+        _log.info("Runs already done: %d. Left: %d", done, len(runs))
     small = workers is None and sum(arm.seconds + _SCORING_SECONDS for arm, _ in runs) < SMALL_JOB_SECONDS
     failures: dict[str, str] = {}
-    processes = 1 if small else min(worker_count(workers), len(runs))
+    largest = max(1, *(arm.memory_bytes for arm in arms))
+    processes = 1 if small else min(workers or workers_that_fit(largest, largest), len(runs))
     with open_scheduler(processes, address, public=public) as scheduler:
         for (arm, seed), outcome in scheduler.each(
             "Running the variants",
@@ -58,7 +60,7 @@ def run_missing(
     return failures
 
 
-RESULTS, VARIANTS = "results.csv", "variants.csv"
+RESULTS, VARIANTS, MATCHES = "results.csv", "variants.csv", "matches.csv"
 DISCLOSURE = (
     f"{CONFIDENTIAL}: the input is not public. These results are computed from it without noise, and "
     "choosing a budget or a split by them is itself a disclosure that no budget covers. Tune on public or "
@@ -69,10 +71,11 @@ _log = logging.getLogger("topdown")
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Experiment(Reported):
-    """`results` and `variants` are the contents of results.csv and variants.csv in `folder`."""
+    """`results`, `variants` and `matches` are the contents of the CSV files of those names in `folder`."""
 
     results: pd.DataFrame
     variants: pd.DataFrame
+    matches: pd.DataFrame
     folder: Path
     confidential: bool
     _report: Report
@@ -110,7 +113,7 @@ def experiment(
     variants = expand(settings, document, changes)
     folder = Path(out)
     worker_count(workers)  # Refuses a bad number before any work is done.
-    check_folder(folder, "experiment", {RESULTS: "variant", VARIANTS: "variant"})
+    check_folder(folder, "experiment", {RESULTS: "variant", VARIANTS: "variant", MATCHES: "method"})
     with progress("Reading the input and checking the variants"):
         arms = prepare(variants, settings.attack)
     criteria = _criteria(settings, document, arms)
@@ -121,7 +124,18 @@ def experiment(
     with open_store(folder) as store:
         failures = run_missing(arms, settings.seeds, store, workers, scheduler, public=not confidential)
         finished = [Trials.load(arm, settings.seeds, store) for arm in arms if arm.digest not in failures]
-        return _write(Study(arms, finished, failures, criteria, settings.seeds), folder, confidential)
+        study = Study(arms, finished, failures, criteria, settings.seeds)
+
+        def run(arm: Arm, seeds: Sequence[int]) -> Trials:
+            """So few runs seldom repay a cluster's start, even if `workers` allows one."""
+            processes = 1 if arm.seconds * len(seeds) < SMALL_JOB_SECONDS else workers
+            if failed := run_missing([arm], seeds, store, processes, scheduler, public=not confidential):
+                raise UserError(f"{arm.variant.name} failed: {failed[arm.digest]}")
+            return Trials.load(arm, seeds, store)
+
+        if study.others and finished[0].arm is arms[0]:
+            study = replace(study, matches=find_matches(finished[0], study.others, settings.seeds, run))
+        return _write(study, folder, confidential)
 
 
 def _criteria(settings: ExperimentFile, document: Document, arms: Sequence[Arm]) -> list[Criterion]:
@@ -147,7 +161,8 @@ def _criteria(settings: ExperimentFile, document: Document, arms: Sequence[Arm])
 
 def _write(study: Study, folder: Path, confidential: bool) -> Experiment:
     marking = CONFIDENTIAL if confidential else "public input"
-    results, variants = study.results().assign(marking=marking), study.variants().assign(marking=marking)
+    tables = {RESULTS: study.results(), VARIANTS: study.variants(), MATCHES: study.matched()}
+    tables = {name: table.assign(marking=marking) for name, table in tables.items()}
     warnings = [DISCLOSURE] if confidential else []
     for arm in study.arms:
         if arm.digest in study.failures:
@@ -155,5 +170,5 @@ def _write(study: Study, folder: Path, confidential: bool) -> Experiment:
             _log.warning("%s", warnings[-1])
     with progress("Drawing the report"):
         report = report_on(study, folder.resolve().name, confidential, warnings)
-        report.write(folder, {RESULTS: results, VARIANTS: variants})
-    return Experiment(results, variants, folder, confidential, report)
+        report.write(folder, tables)
+    return Experiment(tables[RESULTS], tables[VARIANTS], tables[MATCHES], folder, confidential, report)

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from topdown.lab.evaluation.metrics import BIAS, ERROR, QUERY_ERROR, WORST_ENTRY, Key, key_of
+from topdown.common.arrays import Floats
+from topdown.lab.evaluation.metrics import BIAS, ERROR, WORST_ENTRY, Key, key_of
 from topdown.lab.evaluation.report import accuracy_sentences
 from topdown.lab.evaluation.risk import (
-    ATTACK,
     CERTAINTY,
     FOUND,
     GUESSED,
@@ -20,7 +20,14 @@ from topdown.lab.evaluation.risk import (
 from topdown.lab.evaluation.targets import REACHED, is_met, shown, target_key
 from topdown.lab.experiments.arms import Arm
 from topdown.lab.experiments.results import Study, Trials, mean_and_error
-from topdown.lab.experiments.trials import DIFFERENCING, MOVED, NOT_ADDING_UP, RECONSTRUCTION, WITHHELD
+from topdown.lab.experiments.trials import (
+    DIFFERENCING,
+    MOVED,
+    NOT_ADDING_UP,
+    RECONSTRUCTION,
+    TABLE_ERROR,
+    WITHHELD,
+)
 from topdown.lab.reports import words
 from topdown.lab.reports.builder import Report, TextTable
 from topdown.lab.reports.plots import Bars, Lines, Series
@@ -40,6 +47,7 @@ def report_on(study: Study, name: str, confidential: bool, warnings: Sequence[st
     report = Report("experiment", f"Experiment {name}", confidential, _summary(study), overview, warnings)
     if study.others:
         _side_by_side(report, study)
+        _matching(report, study)
         _attacks(report, study)
     if study.ours:
         for chapter in _targets, _variants, _against_epsilon, _splits, _bias, _risk:
@@ -97,17 +105,38 @@ def _verdict(study: Study) -> str:
 
 
 def _others(study: Study) -> str:
-    ours, level = study.featured, study.level
-    error = ours.means.value(level, QUERY_ERROR)
-    closer = [f"“{each.name}”" for each in study.others if each.means.value(level, QUERY_ERROR) < error]
-    text = (
-        "The other methods have no ε: nothing limits what an attacker can learn from them. "
-        f"More accurate than “{ours.name}” in the {spaced(level)} tables: {listed(closer) or 'none of them'}."
+    sentences = ["The other methods have no ε: nothing limits what an attacker can learn from them."]
+    for method, ours, failure in study.matches:
+        if ours is None:
+            sentences.append(f"“{method.name}” is not matched: {failure}.")
+            continue
+        sentence = f"“{method.name}” is matched at ε = {_epsilon(ours.arm)}"
+        if not math.isnan(method.risks[0]):
+            sentence += f", where our risk is {_risks(ours)} and its own {_risks(method)}"
+        sentences.append(f"{sentence}.")
+    return " ".join(sentences)
+
+
+def _risks(trials: Trials) -> str:
+    risk, guess = trials.risks
+    return f"{percent(risk)} (a guess: {percent(guess)})"
+
+
+def _matching(report: Report, study: Study) -> None:
+    report.chapter(
+        "At equal accuracy",
+        f"For each other method, the least ε, to within 6%, at which “{study.arms[0].variant.series}” has no "
+        "larger mean error. Each table of each area counts once, so the smallest areas weigh most, and "
+        "the errors in any one geography may still differ widely. The larger an ε, the less it promises.",
     )
-    risks = {each.name: each.means.value(level, CERTAINTY, breakdown=ATTACK) for each in study.others}
-    if shares := [f"{percent(risk)} under “{name}”" for name, risk in risks.items() if not math.isnan(risk)]:
-        text += f" The attack's certainty was {listed(shares)}."
-    return text
+    rows = []
+    for method, ours, _ in study.matches:
+        for each in filter(None, [method, ours]):
+            errors = [each.error, *(each.means.value(name, TABLE_ERROR) for name in study.geographies)]
+            label = each.name if each is method else f"matched by ε = {_epsilon(each.arm)}"
+            rows.append([label, *map(percent, each.risks), *map(number, errors)])
+    headings = ["method", "risk", "its own guess", "mean error", *map(spaced, study.geographies)]
+    report.add(TextTable("Risk, and the mean error of a table in all and in each geography.", headings, rows))
 
 
 def _methods(study: Study) -> TextTable:
@@ -119,8 +148,9 @@ def _methods(study: Study) -> TextTable:
             {
                 "variant": each.name,
                 "ε": _epsilon(each.arm),
-                "risk": percent(value(study.level, CERTAINTY, breakdown=ATTACK)),
-                "mean error": number(value(study.level, QUERY_ERROR)),
+                "risk": percent(each.risks[0]),
+                "a guess": percent(each.risks[1]),
+                "mean error": number(value(study.level, TABLE_ERROR)),
                 "worst figure": number(value(study.level, WORST_ENTRY)),
                 "withheld": percent(value(study.level, WITHHELD)),
                 "not adding up": percent(value(study.level, NOT_ADDING_UP)),
@@ -150,7 +180,7 @@ def _side_by_side(report: Report, study: Study) -> None:
     report.add(report.overview)
 
     def errors(trials: Trials, name: str) -> str:
-        mean, worst = trials.means.value(name, QUERY_ERROR), trials.means.value(name, WORST_ENTRY)
+        mean, worst = trials.means.value(name, TABLE_ERROR), trials.means.value(name, WORST_ENTRY)
         return f"{number(mean)} ({number(worst, figures=1)})"
 
     rows = [[each.name, *(errors(each, name) for name in study.geographies)] for each in study.finished]
@@ -163,7 +193,7 @@ def _side_by_side(report: Report, study: Study) -> None:
 
 def _wins(study: Study, method: Trials) -> dict[str, str]:
     theirs, ours = method.means.value, study.featured.means.value
-    gaps = {spaced(name): theirs(name, QUERY_ERROR) - ours(name, QUERY_ERROR) for name in study.geographies}
+    gaps = {spaced(name): theirs(name, TABLE_ERROR) - ours(name, TABLE_ERROR) for name in study.geographies}
     return {
         "method": method.name,
         "more accurate in": listed([name for name, gap in gaps.items() if gap < 0]) or "none",
@@ -172,21 +202,20 @@ def _wins(study: Study, method: Trials) -> dict[str, str]:
 
 
 def _risk_against_error(study: Study) -> Lines:
-    def error(trials: Trials) -> float:
-        return trials.means.value(study.level, QUERY_ERROR)
-
     series = {}
     for name, members in _plotted(study).items():
-        budgets = ", ".join(_epsilon(each.arm) for each in sorted(members, key=error))
+        budgets = ", ".join(_epsilon(each.arm) for each in sorted(members, key=lambda each: each.error))
         series[f"{name}: ε = {budgets}"] = members
     series |= {each.name: [each] for each in study.others}
-    guesses = [each.means.value(study.level, GUESSED, breakdown=ATTACK) for each in study.finished]
+    if matched := list(dict.fromkeys(each.ours for each in study.matches if each.ours)):
+        series["topdown where it matches a method"] = sorted(matched, key=lambda each: each.error)
+    risk, guess = attack_key(study.level, CERTAINTY), attack_key(study.level, GUESSED)
     return Lines(
         "Risk against error",
-        _lines(series, error, attack_key(study.level, CERTAINTY), in_percent=True),
-        f"mean error of a {spaced(study.level)} table",
-        "risk: % sure of a unique record",
-        rules={"a guess from the surrounding area": 100 * np.fmax.reduce(guesses)},
+        _lines(series, lambda each: each.error, lambda each: each.at([risk]) - each.at([guess]), True),
+        "mean error of a table",
+        "risk: points of certainty above the method's own guess",
+        rules={"no better than that guess": 0},
         percent=True,
         height=3.0,
     )
@@ -356,19 +385,24 @@ def _by_epsilon(study: Study, title: str, key: Key, share_label: str = "") -> Li
         if epsilon > apart[-1] * step:
             apart.append(epsilon)
     ticks = {epsilon: figure(epsilon, digits=4) for epsilon in apart}
-    lines = _lines(_plotted(study), lambda each: each.arm.epsilon, key, in_percent=bool(share_label))
+    lines = _lines(
+        _plotted(study), lambda each: each.arm.epsilon, lambda each: each.at([key]), bool(share_label)
+    )
     if share_label:
         return Lines(title, lines, "ε", share_label, ticks, log="x", percent=True)
     return Lines(title, lines, "ε", "mean error per area", ticks, log="xy")
 
 
 def _lines(
-    series: Mapping[str, Sequence[Trials]], place: Callable[[Trials], float], key: Key, in_percent: bool
+    series: Mapping[str, Sequence[Trials]],
+    place: Callable[[Trials], float],
+    score: Callable[[Trials], Floats],
+    in_percent: bool,
 ) -> list[Series]:
     """Each series' means of one score. An error of zero is left out, as a logarithmic axis cannot show it."""
     lines = []
     for colour, (label, members) in enumerate(series.items()):
-        values = np.concatenate([each.at([key]) for each in members])
+        values = np.concatenate([score(each) for each in members])
         y, errors = mean_and_error(100 * values if in_percent else values)
         x = np.array([place(each) for each in members])
         kept = ~np.isnan(x + y) & (in_percent | (y > 0))

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,9 +15,11 @@ from topdown.common.arrays import Floats
 from topdown.common.files import owner_only, replacing
 from topdown.common.scratch import lock
 from topdown.lab.evaluation.metrics import ERROR, Key, Score, Scores, key_of
+from topdown.lab.evaluation.risk import CERTAINTY, GUESSED, attack_key
 from topdown.lab.evaluation.targets import is_met, target_values
 from topdown.lab.experiments.arms import Arm
 from topdown.lab.experiments.file import Criterion
+from topdown.lab.experiments.trials import OVERALL_ERROR
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.tables import Target
 
@@ -93,6 +96,17 @@ class Trials:
         means = mean_and_error(self.values)[0].tolist()
         return Scores(Score(*key, self.areas[row], means[row]) for key, row in self.rows.items())
 
+    @property
+    def error(self) -> float:
+        """The mean error of a published table, if methods are compared."""
+        return self.means.at(OVERALL_ERROR)
+
+    @property
+    def risks(self) -> tuple[float, float]:
+        """The certainty about a unique record that the attack gives, and that of a guess from its tables."""
+        level = self.arm.recipe.pipeline.levels[-1]
+        return self.means.at(attack_key(level, CERTAINTY)), self.means.at(attack_key(level, GUESSED))
+
     @cached_property
     def targets(self) -> list[tuple[Target, float]]:
         """Each of its pipeline's targets, and the mean of its scores."""
@@ -106,6 +120,14 @@ class Trials:
 
     def errors(self, criteria: Sequence[Criterion]) -> Floats:
         return self.at([key_of(each.geography, ERROR, each.query) for each in criteria])
+
+
+class Match(NamedTuple):
+    """Another method, and topdown at the least ε that is as accurate, or else why there is none."""
+
+    method: Trials
+    ours: Trials | None
+    failure: str = ""
 
 
 def mean_and_error(values: Floats) -> tuple[Floats, Floats]:
@@ -126,6 +148,7 @@ class Study:
     failures: Mapping[str, str]
     criteria: Sequence[Criterion]
     seeds: Sequence[int]
+    matches: Sequence[Match] = ()
 
     @property
     def pipeline(self) -> Pipeline:
@@ -204,6 +227,15 @@ class Study:
             dominated_by=[self.dominated.get(arm, "") for arm in self.arms],
             failure=[self.failures.get(arm.digest, "") for arm in self.arms],
         )
+
+    def matched(self) -> pd.DataFrame:
+        """A row for each other method: its error, risk and guess, and ours at the ε that matches it."""
+        rows = []
+        for method, ours, failure in self.matches:
+            own = (ours.arm.epsilon, ours.arm.rho, ours.error, *ours.risks) if ours else (np.nan,) * 5
+            rows.append([method.name, method.error, *method.risks, *own, failure])
+        ours_columns = ["epsilon", "rho", "topdown_error", "topdown_risk", "topdown_guess"]
+        return pd.DataFrame(rows, columns=["method", "error", "risk", "guess", *ours_columns, "failure"])
 
     def _describe(self, arm: Arm) -> dict[str, str | float]:
         """The columns that name a variant. Another method leaves those of the grid empty."""

@@ -2,7 +2,7 @@
 
 import math
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -22,7 +22,7 @@ from topdown.lab.evaluation.comparison import (
     by_row,
     membership,
 )
-from topdown.lab.evaluation.metrics import ALL, Axes, Queries, Score, score
+from topdown.lab.evaluation.metrics import ALL, Axes, Queries, Score, key_of, score
 from topdown.lab.evaluation.risk import (
     attack_key,
     attack_rows,
@@ -37,9 +37,24 @@ from topdown.lab.experiments.methods import Swapping
 from topdown.lab.experiments.perturbing import Perturbation
 from topdown.pipeline.design import Design
 from topdown.pipeline.model import Pipeline
+from topdown.pipeline.tables import Table
 from topdown.postprocess.estimators import ESTIMATORS
 
 WITHHELD, NOT_ADDING_UP = "withheld_share", "not_adding_up_share"
+TABLE_ERROR = "mean_table_error"
+OVERALL_ERROR = key_of("", TABLE_ERROR)
+"""That of all geographies together, in which each table of each area counts once."""
+Published = Mapping[str, list[Table]]
+"""The tables that an office publishes in each level and overlay that has any."""
+
+
+def _table_errors(publication: ProtectedTables, published: Published) -> Iterator[Score]:
+    everywhere = []
+    for name, tables in published.items():
+        errors = [publication.table(name, table.by, table.where).absolute for table in tables]
+        yield Score(*key_of(name, TABLE_ERROR), len(errors[0]), float(np.mean(errors)))
+        everywhere += errors
+    yield Score(*OVERALL_ERROR, sum(map(len, everywhere)), float(np.concatenate(everywhere).mean()))
 
 
 def flaw_rows(pipeline: Pipeline, publication: ProtectedTables, queries: Queries) -> Iterator[Score]:
@@ -95,19 +110,21 @@ class Data:
 
     geography: Geography
     truth: Counts
+    fingerprint: str = ""
+    """Of both. It is as confidential as they are."""
 
 
 @dataclass(frozen=True)
 class Recipe:
     """What to run and to score. It holds nothing confidential: its pipeline has no input.
 
-    With no `method` it runs topdown. With `compared`, it also scores what sets the methods apart.
+    With no `method` it runs topdown. If tables are `compared`, it also scores what sets the methods apart.
     """
 
     pipeline: Pipeline = field(compare=False)
     queries: Queries = field(compare=False)
     reconstruction: Reconstruction | None = field(compare=False)
-    compared: bool = field(compare=False)
+    compared: Published = field(compare=False)
     method: Perturbation | Swapping | None = field(compare=False)
     identity: UUID = field(default_factory=uuid4)
     """Lets a worker know the recipe again, and keep its design from one seed to the next."""
@@ -148,6 +165,7 @@ def _scores(data: Data, recipe: Recipe, seed: int) -> Iterator[Score]:
     yield from target_rows(pipeline, publication)
     yield from rows
     if recipe.compared:
+        yield from _table_errors(publication, recipe.compared)
         yield from flaw_rows(pipeline, publication, recipe.queries)
         yield from _differencing(recipe, publication, attack)
 
@@ -189,7 +207,7 @@ def _design(recipe: Recipe, estimator: str) -> Design:
 def _other_method(
     data: Data, recipe: Recipe, attack: Attack, seed: int
 ) -> tuple[ProtectedTables, list[Score]]:
-    """The attacker has the tables that topdown measures in the smallest areas, as that method shows them."""
+    """The attacker has the tables of the smallest areas, as that method shows them."""
     schema, level = recipe.pipeline.cells, recipe.pipeline.levels[-1]
     rows = []
     publication: ProtectedTables
@@ -200,7 +218,11 @@ def _other_method(
     elif recipe.method:
         publication = recipe.method.publish(schema, data.geography, data.truth, seed)
     if recipe.reconstruction:
-        tables = dict.fromkeys([*recipe.queries.published(level).values(), *recipe.reconstruction.margins])
+        declared = recipe.compared.get(level, [])
+        margins = [(), *(table.by for table in declared)]
+        if not declared or any(table.where for table in declared):  # It reads whole margins only.
+            margins = list(recipe.queries.published(level).values())
+        tables = dict.fromkeys([*margins, *recipe.reconstruction.margins])
         rebuilt, baseline = attack.from_figures(publication, list(filter(attack.resolution.shows, tables)))
         rows += attack_rows(attack, data.truth, [rebuilt], baseline)
     return publication, rows
