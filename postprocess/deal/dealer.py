@@ -5,9 +5,10 @@ Every state of the annealing is a valid table, so it cannot fail, and it stops a
 Large areas are fitted in *bundles* of alike records, so that work and memory stop growing with them. The
 first stage moves all the records in large bundles. Each later one moves smaller bundles: those that were too
 few to make a large one, and the contents of a sample of the large ones. The last moves single records. A
-small area has only that stage.
+small area has only that stage. A stage whose records would fill much memory takes them in *shifts*.
 """
 
+import math
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -48,13 +49,25 @@ _PER_ESTIMATE = 256
 """Within that range, the bundles for each estimate to be met. Fewer would leave small entries without."""
 _NEEDED_PER_ESTIMATE = 4
 """With fewer records than this to an estimate, nearly every bundle would have to be opened again."""
+_PLENTY = 2**22
+"""Past so many bundles, only the largest query's estimates ask for more, as a bundle serves every query."""
+SHIFT_BYTES = 2**28
+"""Of the records that are annealed together. A record has an entry for each query."""
 _SURPLUS = 4
 """A bundle is opened with so many times the share of its entry that must leave, as not all find a place."""
 
 
-def capacity(estimates: int) -> int:
-    """About how many bundles a stage moves, to fit so many estimates in all."""
-    return max(min(max(_PER_ESTIMATE * estimates, _FEWEST), _MOST), _NEEDED_PER_ESTIMATE * estimates)
+def capacity(areas: int, queries: Sequence[Margin]) -> int:
+    """About how many bundles a stage moves, to fit these queries in so many areas."""
+    sizes = [areas * margin.size for margin in queries]
+    needed = min(
+        _NEEDED_PER_ESTIMATE * sum(sizes), max(_NEEDED_PER_ESTIMATE * max(sizes, default=0), _PLENTY)
+    )
+    return max(min(max(_PER_ESTIMATE * sum(sizes), _FEWEST), _MOST), needed)
+
+
+def record_bytes(core: Margin, queries: Sequence[Margin]) -> int:
+    return 4 * (len(core.attribute_sizes) + len(queries) + 2)
 
 
 def bundle_sizes(records: int, most: int) -> list[int]:
@@ -108,10 +121,7 @@ class Family:
     between core cells, as far as the `bounds` allow."""
     bounds: Bounds
     estimates: Pooled
-
-    @property
-    def capacity(self) -> int:
-        return capacity(self.estimates.means.size)
+    capacity: int
 
     def bundle_sizes(self, new: bool) -> list[int]:
         """Records that are `new` start far from their estimates, so they have one more stage."""
@@ -186,13 +196,20 @@ class Dealer:
             if size < sizes[0]:
                 leaving = self._leaving(table, state.excess * size, family.estimates.means)
                 moved = to_move(table.counts, size, leaving, family.capacity, rng)
-            records = to_records(self._coding, np.repeat(table.areas, moved), np.repeat(table.cells, moved))
-            if len(records):
+            rest = table.counts - size * moved
+            parts = [Counts(table.areas[rest > 0], table.cells[rest > 0], rest[rest > 0])]
+            for records in self._shifts(table, moved):
                 anneal(Annealing(records, state, [margin.size for margin in self.queries], size == 1, rng))
-            rest = table._replace(counts=table.counts - size * moved)
-            staying = Counts(*(field[rest.counts > 0] for field in rest))
-            table = Counts.join([staying, to_counts(self._coding, records, size)]).summed()
+                parts.append(to_counts(self._coding, records, size))
+            table = Counts.join(parts).summed()
         return table
+
+    def _shifts(self, table: Counts, moved: Ints) -> Iterator[Records]:
+        """So many bundles of each row, in even samples. Each is annealed while the others stand still."""
+        rows = np.repeat(np.arange(len(moved)), moved)
+        shifts = math.ceil(len(rows) * record_bytes(self.core, self.queries) / SHIFT_BYTES)
+        for own in (rows[k::shifts] for k in range(shifts)):
+            yield to_records(self._coding, table.areas[own], table.cells[own])
 
     def _slices(self, table: Counts) -> Iterator[tuple[slice, Records]]:
         """A table's rows as records, some at a time: a nation's, with an entry for each query, take GiBs."""
@@ -207,9 +224,10 @@ class Dealer:
         for part, rows in self._slices(table):
             add_up(self._coding, rows, table.counts[part], excess)
             core.cells[part] = rows[:, CORE]
+        excess /= size
         return State(
             self._coding,
-            (excess / size).astype(np.float32),
+            excess.astype(np.float32),
             (size**2 / family.estimates.variances).astype(np.float32),
             self.bounded.room(core, family.bounds, size) if self.bounded else unbounded(),
         )
@@ -244,7 +262,8 @@ class Dealing:
         for number, (start, stop) in enumerate(pairwise(edges)):
             rows = slice(start, stop)
             bounds = Bounds(self.bounds.low[rows], self.bounds.high[rows])
-            family = Family(self.core.between(start, stop), bounds, estimates.of(rows))
+            most = capacity(stop - start, self.dealer.queries)
+            family = Family(self.core.between(start, stop), bounds, estimates.of(rows), most)
             if not len(family.core.counts):
                 continue
             if self.parents:

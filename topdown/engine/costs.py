@@ -1,13 +1,17 @@
 """What a run will take, estimated from public facts.
 
 The times are those of one core of a reference machine, fitted to the stages of runs on census data.
-`benchmarks/plan_time.py` compares them with real runs.
+Memory is an upper bound. `benchmarks/plan_time.py` compares both with real runs.
 """
 
 import math
+import resource
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
+import psutil
 
 from topdown.common.errors import UserError
 from topdown.geography.batches import BatchedGeography
@@ -15,6 +19,7 @@ from topdown.geography.tree import Geography
 from topdown.pipeline import zeros
 from topdown.pipeline.design import Design
 from topdown.pipeline.moments import variance_of
+from topdown.postprocess.deal.dealer import SHIFT_BYTES, capacity, record_bytes
 from topdown.postprocess.estimators import ESTIMATORS
 
 _START_SECONDS, _CLUSTER_SECONDS = 2.5, 3.0
@@ -34,7 +39,19 @@ _SECONDS = {
     "sum": 1e-6,
 }
 """Per unit of each kind of work, in all stages together."""
-_PROCESS_BYTES = 400 * 2**20
+_PROCESS_BYTES = 450 * 2**20
+_SMALL_BATCH_BYTES = 2**27
+"""With less, a run needs little more than its libraries, which are loaded already."""
+_BYTES = {"stored answer": 28, "number": 24, "row": 130, "unknown": 100, "prior's count": 200}
+"""At the peak of the step that holds the most of each."""
+_ROWS_PER_BUNDLE = 3
+"""A dealt table gains rows in each stage, beyond those that it takes from its parent."""
+_CROWDING = 4
+"""A batch is allowed so many times the records of as many average areas."""
+_CROWDED_ROWS = 2**23
+"""Whatever the average, one family is allowed so many rows."""
+_SORTED_ROWS = 3e6
+"""The input is sorted so many rows at a time."""
 
 _RECORDS_PER_AREA, _RECORDS_PER_SIZE, _LARGEST_COUNTRY = (10, 5000), (1, 4), 1e9
 """From city blocks to tracts, and from one to four persons in a dwelling."""
@@ -65,9 +82,9 @@ class Costs:
         )
 
     def memory_bytes(self, workers: int) -> int:
-        if workers == 1:  # The one worker is the main process itself.
-            return self.main_bytes + self.worker_bytes - _PROCESS_BYTES
-        return self.main_bytes + workers * self.worker_bytes
+        others = 0 if workers == 1 else workers  # One worker is the main process itself.
+        busy = min(workers, self.batches)
+        return self.main_bytes + others * _PROCESS_BYTES + busy * (self.worker_bytes - _PROCESS_BYTES)
 
     @property
     def disk_bytes(self) -> int:
@@ -86,7 +103,10 @@ def likely_records(design: Design, geography: Geography) -> tuple[float, float]:
 def estimate_costs(
     design: Design, batched: BatchedGeography, records: float | None = None, variety: float = 1
 ) -> Costs:
-    """For so many `records`, which fill `variety` times as many cells as those of a census would."""
+    """For so many `records`, which fill `variety` times as many cells as those of a census would.
+
+    Memory allows for every record to differ and, unless `records` are given, for a family of any population.
+    """
     fewest, most = (records, records) if records else likely_records(design, batched.geography)
     levels = [
         _Level(design, batched, depth, math.sqrt(fewest * most), variety, _drawn(design, batched, depth))
@@ -103,10 +123,8 @@ def estimate_costs(
         values=round(sum(level.areas * sum(level.drawn) for level in levels)),
         core_seconds=sum(_SECONDS[kind] * units for level in levels for kind, units in level.work.items()),
         batches=len(batched.batches[-1]),
-        main_bytes=_PROCESS_BYTES + 300 * smallest,
-        worker_bytes=_PROCESS_BYTES
-        + 600 * design.core.schema.size
-        + max(level.batch_bytes for level in levels),
+        main_bytes=_PROCESS_BYTES + 300 * smallest + int(_BYTES["row"] * min(most, _SORTED_ROWS)),
+        worker_bytes=_PROCESS_BYTES + max(level.batch_bytes(most, records or math.inf) for level in levels),
         release_bytes=int(sum(level.noise_bytes for level in levels) + 4 * rows + 20 * smallest + 10 * sums),
         scratch_bytes=int(scratch + 4 * sum(level.areas * level.numbers for level in levels[:-1])),
     )
@@ -199,14 +217,29 @@ class _Level:
         bits = sum(16 + drawn * (4 + math.log2(1 + variance_of(query.noise)) / 2) for query, drawn in queries)
         return self.areas * bits / 8
 
-    @property
-    def batch_bytes(self) -> int:
-        """Dealing holds a batch's records, which it bundles beyond a few million."""
-        batches = self.batched.batches[self.depth]
-        areas = max(map(len, batches))
-        numbers = 2 * self.answers + (6 * self.numbers if batches[0].children else 0)
-        dealt = min(self.records * areas / self.areas, 3e6) if self.design.dealt else 0
-        return int(8 * areas * numbers + 200 * dealt)
+    def batch_bytes(self, likely: float, most: float) -> int:
+        """Of the largest batch, if there are `likely` records in all, and certainly no more than `most`."""
+        design, batches = self.design, self.batched.batches[self.depth]
+        areas, cells = max(map(len, batches)), design.core.schema.size
+        family = (
+            int(np.bincount(self.batched.geography.levels[self.depth].parents).max()) if self.depth else 1
+        )
+        queries = list(design.informed(self.depth).values())
+        entries = [margin.size for margin in queries]
+        room = _ROWS_PER_BUNDLE * capacity(family, queries) if design.dealt else family * cells
+        crowded = min(_CROWDING * likely * areas / self.areas, room * math.ceil(areas / family))
+        rows = min(max(crowded, min(room, _CROWDED_ROWS)), most, areas * design.pipeline.cells.size)
+        numbers = areas * (2 * self.numbers if batches[0].children else cells)
+        fitting = _BYTES["row"] * rows + _BYTES["unknown"] * family * min(
+            cells, most if self.depth else cells
+        )
+        if design.dealt:
+            numbers += areas * sum(entries)
+            fitting += min(2 * SHIFT_BYTES, rows * record_bytes(design.core.margin, queries))
+        if ESTIMATORS[design.pipeline.postprocess.estimator].has_prior:
+            fitting += _BYTES["prior's count"] * min(areas * sum(entries), 2**23)
+        storing = _BYTES["stored answer"] * areas * self.answers
+        return int(600 * cells + max(storing, _BYTES["number"] * numbers + fitting))
 
 
 def _filled(records: float, cells: int, variety: float) -> float:
@@ -227,6 +260,33 @@ def _drawn(design: Design, batched: BatchedGeography, depth: int) -> list[float]
                 int(mask.patterns.sum(axis=1)[mask.kinds].sum()) if mask else len(batch) * query.margin.size
             )
     return [each / sum(map(len, sample)) for each in drawn]
+
+
+def spare_addresses() -> float:
+    """The bytes that a limit on each process's address space leaves for a batch."""
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    taken = psutil.Process().memory_info().vms + _PROCESS_BYTES
+    return math.inf if limit == resource.RLIM_INFINITY else limit - taken
+
+
+def check_memory(costs: Costs, workers: int, addresses: float) -> None:
+    """`addresses` are those that were spare before any cluster started its threads."""
+    if (batch := costs.worker_bytes - _PROCESS_BYTES) < _SMALL_BATCH_BYTES:
+        return
+    from distributed.system import memory_limit  # Slow to import; small jobs do without.
+
+    remedy = "Use more memory, add a level so that parents have fewer children, or declare smaller tables"
+    if batch > addresses:
+        raise UserError(
+            f"the run may need {(batch - addresses) / 2**30:,.2f} GiB more memory than the limit on address "
+            f"space (ulimit -v) allows. {remedy}"
+        )
+    if (needed := costs.memory_bytes(workers)) > (limit := memory_limit()):
+        fewer = [count for count in range(1, workers) if costs.memory_bytes(count) <= limit]
+        raise UserError(
+            f"the run may need {needed / 2**30:,.1f} GiB of memory, but this machine or container has "
+            f"{limit / 2**30:,.1f} GiB. {f'Give --workers {fewer[-1]}' if fewer else remedy}"
+        )
 
 
 def check_disk(folder: Path, needed: int) -> None:

@@ -106,6 +106,10 @@ class InputCounter:
         }
 
     @property
+    def records(self) -> int:
+        return int(self._by_area.sum())
+
+    @property
     def fingerprint(self) -> str:
         return f"{self._sum % 2**64:016x}"
 
@@ -116,7 +120,7 @@ class InputCounter:
             for value, records in zip(axis.values, counts, strict=True)
         ]
         return Counted(
-            records=int(self._by_area.sum()),
+            records=self.records,
             areas=len(self._by_area),
             inhabited=int(np.count_nonzero(self._by_area)),
             values=pd.DataFrame(rows, columns=["attribute", "value", "records"]),

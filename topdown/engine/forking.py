@@ -5,6 +5,7 @@ server, loads them while the command loads its own, and every worker is a fork o
 """
 
 import os
+import resource
 import signal
 import sys
 from collections.abc import Iterator, Mapping
@@ -32,6 +33,10 @@ def claim_fork_server() -> None:
     global method
     if sys.platform == "linux":  # The system libraries of macOS do not survive a fork.
         method = "forkserver"
+    if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+        os.environ.setdefault(
+            "ARROW_DEFAULT_MEMORY_POOL", "system"
+        )  # Arrow's own reserves 1 GiB of addresses.
 
 
 def prepare_workers() -> None:

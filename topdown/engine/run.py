@@ -22,7 +22,7 @@ from topdown.common.schedule import worker_count
 from topdown.engine import resuming
 from topdown.engine.attempt import Attempt, PreparedRun
 from topdown.engine.cluster import open_scheduler, processes_for
-from topdown.engine.costs import check_disk, estimate_costs
+from topdown.engine.costs import check_disk, check_memory, estimate_costs, spare_addresses
 from topdown.engine.counting import Counted
 from topdown.engine.history import History
 from topdown.engine.origins import FromInput, FromRelease, Origin
@@ -210,10 +210,17 @@ class WholeRun:
         )
         processes = max(processes_for(own, workers) for own in costs.values())
         public = all(each.origin.reads_public for each in self.pending)
+        addresses = spare_addresses()
         with open_scheduler(processes, address, last.run.folder, public=public) as scheduler:
             for each in self.pending:
                 with about(each.name):
                     prepared.append(each.prepare(scheduler, self._run))
+                    # A run that has drawn may try to finish, and a given cluster has its own memory.
+                    if isinstance(each.origin, FromInput) and not (each.earlier or address):
+                        known = estimate_costs(
+                            each.origin.design, each.batched, prepared[-1].counter.records + 1
+                        )
+                        check_memory(known, processes, addresses)
             yield prepared
 
     @cached_property

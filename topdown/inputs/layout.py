@@ -44,6 +44,8 @@ def read_and_choose(pipeline: Pipeline) -> tuple[Pipeline, Geography]:
                 return chosen, measured
         pipeline = _with_cuts(pipeline, ())
     chosen = choose_split(pipeline, geography).pipeline if is_open(pipeline) else pipeline
+    if chosen.queries.keys() - pipeline.queries.keys() and not _can_run(chosen, geography):
+        chosen = choose_split(pipeline, geography, spare=False).pipeline
     # Structural zeros make the fit of the whole table larger, and cost dealing nothing.
     if any(each.is_structural_zero for each in chosen.constraints) and not _can_run(chosen, geography):
         dealt = chosen.model_copy(update={"dealt": True})

@@ -9,6 +9,7 @@ the wanted table uses it, or a structural zero links it to one that is used.
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy.sparse import csr_array, hstack
@@ -71,8 +72,15 @@ class Crosstab:
         """What it tells apart of one attribute."""
         return Crosstab({attribute: self.groups[attribute]}, {attribute: self.sizes[attribute]})
 
+    @cached_property
+    def divided(self) -> frozenset[int]:
+        """The attributes whose values it does not treat all alike."""
+        return frozenset(attribute for attribute, groups in self.groups.items() if np.ptp(groups))
+
     def covers(self, other: "Crosstab") -> bool:
         """Whether each entry of the other is a sum of entries of this one."""
+        if not other.divided <= self.divided:  # That settles most pairs, at next to no cost.
+            return False
         for attribute in {*self.groups, *other.groups}:
             ours, theirs = np.broadcast_arrays(self.groups.get(attribute, 0), other.groups.get(attribute, 0))
             kept = ours >= 0

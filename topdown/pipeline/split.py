@@ -70,14 +70,16 @@ class ChosenSplit(NamedTuple):
     """For each declared table and each of its geographies, its L1 error in an average area."""
 
 
-def choose_split(pipeline: Pipeline, geography: Geography, quick: bool = False) -> ChosenSplit:
+def choose_split(
+    pipeline: Pipeline, geography: Geography, quick: bool = False, spare: bool = True
+) -> ChosenSplit:
     """A pipeline with queries of its own, or whose choice is made, keeps its split.
 
-    `quick` searches less, which is enough to compare hierarchies.
+    `quick` searches less, which is enough to compare hierarchies. Unless `spare`, no spare query is tried.
     """
     if pipeline.privacy.local:
         return ChosenSplit(pipeline, 0.0, {})
-    problem = _Problem.of(pipeline, geography)
+    problem = _Problem.of(pipeline, geography, spare)
     shares = problem.even
     if pipeline._declared_split is not None:
         if problem.weights.any() and problem.open.any():
@@ -150,10 +152,10 @@ class _Problem:
     """Whether each level keeps its weight."""
 
     @staticmethod
-    def of(pipeline: Pipeline, geography: Geography) -> "_Problem":
+    def of(pipeline: Pipeline, geography: Geography, with_spare: bool = True) -> "_Problem":
         budget, schema, given = allocate(pipeline), pipeline.cells, pipeline._declared_split or {}
         joints = joint_names(pipeline)
-        spare = {} if pipeline._declared_split is None else spare_queries(pipeline)
+        spare = spare_queries(pipeline) if with_spare and pipeline._declared_split is not None else {}
         axes = {name: by for name, by in pipeline.queries.items() if name not in joints}
         lowest = np.array([-1] * len(axes) + [depth for _, depth in spare.values()])
         axes |= {name: by for name, (by, _) in spare.items()}

@@ -97,9 +97,11 @@ def _least_biased(support: Support) -> _ClippedSum | None:
     if pipeline.privacy.local or support.exact or Crosstab.of(pipeline.cells).covers(wanted):
         return None
     sums = []
-    for name, by in pipeline.queries.items():
-        query, variance = Crosstab.of(pipeline.cells, by), _variance(support.determined, name, support.needed)
-        if variance < math.inf and query.covers(wanted):
+    for name, query in support.determined.queries.items():
+        if (
+            query.covers(wanted)
+            and (variance := _variance(support.determined, name, support.needed)) < math.inf
+        ):
             terms = query.terms(wanted)
             sums.append(_ClippedSum(CLIPPED_MEAN * math.sqrt(variance) * terms, terms, name))
     return min(sums, default=None)

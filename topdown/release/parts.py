@@ -34,6 +34,8 @@ _FOLDERS = {
 """The kernel's draws are raw, and users look for the published figures under the plain name."""
 FITTED_MEDIANS_SINCE = 3
 """The format version. Before it, `medians/` held the draw itself."""
+_ROWS = 2**18
+"""Of counts, written or read at once. A column for each attribute takes far more room than `Counts`."""
 _VALUES = pa.list_(pa.field("element", pa.int64(), nullable=False))
 
 
@@ -116,18 +118,29 @@ def read_answers(path: Path, areas: int) -> Ints:
 
 
 def write_counts(path: Path, ids: pa.Array, schema: Schema, counts: Counts) -> None:
-    columns = key_columns(ids, schema.attributes, counts) | {"count": counts.counts.astype(np.int64)}
-    pq.write_table(pa.table(columns), path, compression="zstd")
+    def rows(start: int, stop: int) -> pa.Table:
+        own = Counts(*(field[start:stop] for field in counts))
+        return pa.table(key_columns(ids, schema.attributes, own) | {"count": own.counts.astype(np.int64)})
+
+    with pq.ParquetWriter(path, rows(0, 0).schema, compression="zstd") as writer:
+        for start in range(0, len(counts.counts), _ROWS):
+            writer.write(rows(start, start + _ROWS))
 
 
 def read_counts(path: Path, ids: pa.Array, schema: Schema) -> Counts:
     """The rows of a part as they stand, with areas as positions in `ids`."""
-    table, names = read_part(path), ["area", *(axis.name for axis in schema.attributes)]
-    if table.column_names != [*names, "count"] or not pa.types.is_integer(table["count"].type):
-        raise CheckError(f"{path}: the columns should be {', '.join(names)} and an integer count")
-    if table["count"].null_count:
-        raise CheckError(f"{path}: the column count holds a missing or unknown value")
-    return Counts(*read_keys(path, table, ids, schema.attributes), np.array(table["count"], np.int64))
+    names, parts = ["area", *(axis.name for axis in schema.attributes)], []
+    with pq.ParquetFile(path) as file:
+        columns = file.schema_arrow
+        if columns.names != [*names, "count"] or not pa.types.is_integer(columns.field("count").type):
+            raise CheckError(f"{path}: the columns should be {', '.join(names)} and an integer count")
+        for rows in file.iter_batches(_ROWS, use_threads=False):
+            if rows["count"].null_count:
+                raise CheckError(f"{path}: the column count holds a missing or unknown value")
+            parts.append(
+                Counts(*read_keys(path, rows, ids, schema.attributes), np.array(rows["count"], np.int64))
+            )
+    return Counts.join(parts)
 
 
 def read_part(path: Path, columns: list[str] | None = None) -> pa.Table:

@@ -4,7 +4,8 @@ import pytest
 from topdown.common.arrays import Counts
 from topdown.common.margins import Axis, Margin
 from topdown.common.schema import Bounds
-from topdown.postprocess.deal.dealer import Dealer, Family
+from topdown.postprocess.deal import dealer as dealer_module
+from topdown.postprocess.deal.dealer import Dealer, Family, capacity
 from topdown.postprocess.deal.zeros import Zero, Zeros
 from topdown.postprocess.pooling import Pooled
 
@@ -22,6 +23,16 @@ def answers(counts, margin, areas=AREAS):
     return counts._replace(cells=margin.entries(counts.cells)).dense(areas, margin.size)
 
 
+@pytest.fixture(params=[dealer_module.SHIFT_BYTES, 50_000], ids=["at once", "in shifts"])
+def shift_bytes(request, monkeypatch, scale):
+    monkeypatch.setattr(dealer_module, "SHIFT_BYTES", request.param * (1 if scale < 10 else 10))
+
+
+def test_more_queries_do_not_raise_the_capacity_without_end():
+    assert capacity(5000, [Margin(tuple(AXES[:3]), SHAPE)] * 1000) == 2**22
+
+
+@pytest.mark.usefixtures("shift_bytes")
 @pytest.mark.parametrize(
     ("seed", "scale"), [*((seed, 3) for seed in range(12)), pytest.param(12, 10**6, marks=pytest.mark.slow)]
 )
@@ -40,7 +51,7 @@ def test_dealing_keeps_the_parents_margins_the_cores_and_the_zeros_and_nears_the
     fitted = truth._replace(cells=core.entries(truth.cells)).summed()
     parent = truth.into(np.zeros(AREAS, int))
 
-    dealt = dealer.deal(parent, Family(fitted, Bounds(nothing, nothing), estimates))
+    dealt = dealer.deal(parent, Family(fitted, Bounds(nothing, nothing), estimates, capacity(AREAS, queries)))
 
     assert allowed[dealt.cells].all() and (dealt.counts > 0).all()
     assert (answers(dealt, core) == answers(truth, core)).all()

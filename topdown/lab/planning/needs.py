@@ -60,14 +60,15 @@ def find_needs(
     low = estimate_costs(design, batched, fewest, 1 / _VARIETY)
     middle = estimate_costs(design, batched, math.sqrt(fewest * most), 1)
     high = estimate_costs(design, batched, most, _VARIETY)
-    workers = processes_for(estimate_costs(design, batched), workers)  # As `run` decides it.
+    blind = estimate_costs(design, batched)
+    workers = processes_for(blind, workers)  # As `run` decides it.
     slowness, compiling = machine_slowness(), _compiling_seconds(design)
     least, likely, longest = (slowness * (each.seconds(workers) + compiling) for each in (low, middle, high))
     return Needs(
         middle.values,
         workers,
         likely,
-        middle.memory_bytes(workers),
+        (high if records else blind).memory_bytes(workers),
         middle.disk_bytes,
         middle.release_bytes,
         [least / _MODEL_ERROR, longest * _MODEL_ERROR],

@@ -232,7 +232,7 @@ def _facts(plan: Plan) -> dict[str, str]:
     return facts | {
         "Invariants": f"{', '.join(invariants)} (exact, outside the guarantee)" if invariants else "none",
         "Time": f"about {likely} with {workers}; from {least} to {most}, depending on the input",
-        "Memory": f"about {_size(costs.memory_bytes)}",
+        "Memory": f"up to {_size(costs.memory_bytes)}",
         "Disk": f"about {_size(costs.disk_bytes)}, of which the release keeps {_size(costs.release_bytes)}",
     }
 
