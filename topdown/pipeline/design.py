@@ -101,6 +101,10 @@ class Design:
     def core(self) -> Core:
         return self.rules.core
 
+    @cached_property
+    def queries(self) -> dict[str, Crosstab]:
+        return {name: Crosstab.of(self.pipeline.cells, by) for name, by in self.pipeline.queries.items()}
+
     def informed(self, depth: int) -> dict[str, Margin]:
         """The queries that are measured at a level or below it, by name."""
         return {query.name: query.margin for level in reversed(self.budget.levels[depth:]) for query in level}

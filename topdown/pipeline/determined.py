@@ -112,11 +112,6 @@ class Determined:
         return Determined(design, geography, tuple(known), zeros, guess)
 
     @cached_property
-    def queries(self) -> dict[str, Crosstab]:
-        pipeline = self.design.pipeline
-        return {name: Crosstab.of(pipeline.cells, by) for name, by in pipeline.queries.items()}
-
-    @cached_property
     def without_guesses(self) -> "Determined":
         """What would be determined if all that the fit was held to had been measured."""
         return Determined.of(self.design, self.geography)
@@ -254,7 +249,7 @@ class Support:
     def _measurement(self, most_terms: float) -> str:
         pipeline, level = self.determined.design.pipeline, self._levels[self.needed]
         joints = joint_names(pipeline)
-        queries = {name: each for name, each in self.determined.queries.items() if name not in joints}
+        queries = {name: each for name, each in self.determined.design.queries.items() if name not in joints}
         terms = {name: each.terms(self.wanted) for name, each in queries.items() if each.covers(self.wanted)}
         if terms and min(terms.values()) <= most_terms:
             name = min(terms, key=terms.__getitem__)

@@ -97,7 +97,7 @@ def _least_biased(support: Support) -> _ClippedSum | None:
     if pipeline.privacy.local or support.exact or Crosstab.of(pipeline.cells).covers(wanted):
         return None
     sums = []
-    for name, query in support.determined.queries.items():
+    for name, query in support.determined.design.queries.items():
         if (
             query.covers(wanted)
             and (variance := _variance(support.determined, name, support.needed)) < math.inf

@@ -43,9 +43,11 @@ class Direct:
 
     @staticmethod
     def of(design: Design, geography: Geography, margin: Margin) -> "Direct":
-        queries = {name: design.pipeline.cells.margin(by) for name, by in design.pipeline.queries.items()}
+        wanted = Crosstab.of_margin(margin)
         sums = {
-            name: _sums(design, query, margin) for name, query in queries.items() if contains(query, margin)
+            name: _sums(design, design.pipeline.cells.margin(design.pipeline.queries[name]), margin)
+            for name, query in design.queries.items()
+            if query.covers(wanted)
         }
         terms = np.array([each.sum(axis=0) for each in sums.values()]).reshape(len(sums), margin.size)
         examples, representatives = distinct_rows(terms.T)
@@ -188,16 +190,6 @@ class Direct:
             pooled = pooled_variance([below[0], own[depth]])
             below.insert(0, sum_rows(pooled, levels[depth].parents, len(levels[depth - 1])))
         return below
-
-
-def contains(query: Margin, margin: Margin) -> bool:
-    """Whether each entry of the margin is a sum of entries of the query."""
-
-    def crosstab(of: Margin) -> Crosstab:
-        groups = {axis.attribute: np.array(axis.codes) for axis in of.axes}
-        return Crosstab(groups, {axis.attribute: len(axis.values) for axis in of.axes})
-
-    return crosstab(query).covers(crosstab(margin))
 
 
 def _sums(design: Design, query: Margin, margin: Margin) -> csr_array:
