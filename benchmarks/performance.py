@@ -3,7 +3,7 @@
     python benchmarks/performance.py CASE... --scratch DIR [--data DATA] [--old CHECKOUT]
 
 Synthetic countries are written to DIR once. DATA holds a folder with a pipeline.yaml for each real data set.
-With --old, the cases `blocks` and `nation` run on that checkout of an earlier version too.
+With --old, the cases `blocks`, `nation` and `margins` run on that checkout of an earlier version too.
 """
 
 import argparse
@@ -120,6 +120,27 @@ def nation(bench: Bench) -> None:
     bench.side_by_side(5_900_000, scored=False)
 
 
+def margins(bench: Bench) -> None:
+    """`replicate` beside the old version's run, and the memory of the commands that read a release."""
+    runs, results = 20, bench.scratch / "results"
+    old = bench.run("old version", bench.country(600_000), checkout=bench.old) if bench.old else None
+    memory: dict[str, int] = {}
+    for blocks in 60_000, 600_000:
+        pipeline = bench.country(blocks)
+        bench.run(f"{blocks:,} blocks", pipeline)
+        for command, *arguments in (
+            ["replicate", bench.out, "--out", results, "--runs", runs, "--workers", 2],
+            ["evaluate", pipeline, bench.out, "--out", results],
+            ["verify", bench.out, "--replay", "--workers", 2],
+        ):
+            shutil.rmtree(results, ignore_errors=True)
+            usage = measure(command, *arguments, checkout=HERE)
+            growth = usage.memory / memory.setdefault(command, usage.memory)
+            print(f"    {command}: {usage.seconds:.1f} s, {usage.memory / GIB:.2f} GiB, {growth:.2f} times")
+            if old and (command, blocks) == ("replicate", 600_000):
+                print(f"    one replicate takes {usage.seconds / runs / old.seconds:.2f} of the old run")
+
+
 def workers(bench: Bench) -> None:
     """The middle of three runs on each."""
     runs = [[bench.real("cook-pl94", workers=count).seconds for count in (1, 2)] for _ in range(3)]
@@ -185,7 +206,7 @@ def fan_out(bench: Bench) -> None:
 
 CASES: dict[str, Callable[[Bench], None]] = {
     case.__name__: case
-    for case in (blocks, nation, workers, signals, real, options, reference, scaling, wide, fan_out)
+    for case in (blocks, nation, margins, workers, signals, real, options, reference, scaling, wide, fan_out)
 }
 
 if __name__ == "__main__":

@@ -11,10 +11,11 @@ from topdown.common.arrays import Counts
 from topdown.common.errors import CheckError, UserError
 from topdown.common.files import hash_file
 from topdown.engine import stages
-from topdown.engine.simulation import Simulator, spread_sums
 from topdown.inputs.geography import read_geography
-from topdown.inputs.records import read_true_sums, read_truth
+from topdown.inputs.records import read_true_sums
 from topdown.pipeline.model import load_pipeline
+from topdown.publish.replicates.folder import Replicates
+from topdown.publish.replicates.steps import spread_sums
 from topdown.release.parts import difference
 from topdown.release.reader import Release
 from topdown.release.sum_parts import level_sums
@@ -91,28 +92,22 @@ def sum_distance(first, second):
     return sum(np.abs(difference(own, second[name]).counts).sum() for name, own in first.items())
 
 
-def published(release):
-    depths = {name: each.depth(release.pipeline.levels) for name, each in release.pipeline.sums.items()}
-    counts = Counts.join(list(release.smallest_counts()))
-    return counts, {name: level_sums(release, name, depth) for name, depth in depths.items()}
+def test_published_sums_spread_over_their_pieces_add_up_again():
+    records = Counts(np.array([0, 1, 1, 2]), np.array([0, 0, 1, 0]), np.array([1, 3, 2, 5]))
+    sums = Counts(np.array([0, 0, 1]), np.array([0, 1, 0]), np.array([42, -7, 0]))
+    assert spread_sums(sums, records, np.array([0, 0, 1]), 2).counts.tolist() == [12, 30, -7, 0]
 
 
-def test_a_simulation_gives_what_the_run_with_its_seed_gave(noisy):
+def test_replicates_of_sums_lie_as_far_from_the_release_as_that_does_from_the_truth(noisy, tmp_path):
     pipeline, release = load_pipeline(noisy[0]), Release.open(noisy[1])
-    (counts, stored), geography = published(release), release.geography
-    simulator = Simulator.of(release.design, geography, read_truth(pipeline, geography))
-    measured, true_sums = simulator.measured(1), read_true_sums(pipeline, geography)
-    tables, same = simulator.run_with_sums(measured, true_sums, 1)
-    assert sum_distance(stored | {"counts": counts}, same | {"counts": tables}) == 0
-    assert sum_distance(stored, simulator.run_with_sums(measured, true_sums, 2)[1]) > 0
-
-
-def test_published_sums_spread_over_their_records_add_up_again(noisy):
-    release = Release.open(noisy[1])
-    counts, stored = published(release)
-    spread = spread_sums(release.design, release.geography, stored, counts)
-    rows = {"pay": release.geography.areas_of("low")[1], "hours": release.geography.areas_of("middle")[1]}
-    assert sum_distance(stored, {name: own.into(rows[name]) for name, own in spread.items()}) == 0
+    replicates = Replicates.open(topdown.replicate(noisy[1], tmp_path / "out", runs=3), release)
+    for name, truth in read_true_sums(pipeline, release.geography).items():
+        depth = pipeline.sums[name].depth(pipeline.levels)
+        stored = {name: level_sums(release, name, depth)}
+        rows = release.geography.areas_of(pipeline.levels[depth])[1]
+        error = sum_distance(stored, {name: truth.into(rows)})
+        theirs = np.mean([sum_distance(stored, {name: replicates.sums(run, name)}) for run in (1, 2, 3)])
+        assert error / 2 < theirs < 2 * error
 
 
 @pytest.mark.parametrize(

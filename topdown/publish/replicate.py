@@ -1,5 +1,7 @@
 """`topdown replicate`: repeat a release's method on its own tables, for margins of error."""
 
+import hashlib
+import json
 import logging
 import shutil
 from collections.abc import Sequence
@@ -8,22 +10,26 @@ from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from topdown.common.errors import UserError
+import psutil
+
+from topdown.common.errors import CheckError, UserError
 from topdown.common.files import flush, replacing
-from topdown.common.schedule import progress
+from topdown.common.schedule import Scheduler, progress
 from topdown.common.scratch import lock
 from topdown.engine.cluster import open_scheduler, processes_for
-from topdown.engine.costs import estimate_costs
+from topdown.engine.costs import check_disk, estimate_costs
 from topdown.pipeline.model import PathName
 from topdown.pipeline.products import PLAIN
 from topdown.publish.replicates import folder as stored
-from topdown.publish.replicates.repeating import Original, totals_of
+from topdown.publish.replicates.repeating import Original, Workplace
+from topdown.release.manifest import versions
 from topdown.release.outputs import new_folder
 from topdown.release.products import open_products
-from topdown.release.reader import Release
 from topdown.release.summary import SEEDED
 
 FEWEST_RUNS, MOST_RUNS = 2, 999
+_FEW_BATCHES = 8
+"""So few batches of smallest areas cannot keep workers busy, so each worker makes whole replicates."""
 _log = logging.getLogger("topdown")
 
 
@@ -38,8 +44,8 @@ def replicate(
 ) -> Path:
     """Repeat the release's method `runs` times, with its tables as the truth, and return the folder `out`.
 
-    It reads no input and spends no budget. Given an `out` that it began before, it makes the runs that are
-    missing. `tied_to` are the releases that this one borrows from, unless they lie beside it. `workers` and
+    It reads no input and spends no budget. Given an `out` that it began before, it goes on where that
+    stopped. `tied_to` are the releases that this one borrows from, unless they lie beside it. `workers` and
     `scheduler` are as for `run`. Of several products, each has its replicates in `out`/NAME.
     """
     if PLAIN not in (products := open_products(release)):
@@ -62,12 +68,16 @@ def replicate(
             stored.write_index(scratch, original.release, 0, {})
     index = stored.read_index(Path(out), original.release)
     with lock(folder / ".lock", f"another command is working on {out}"):
+        job = _Job(Path(release).resolve(), sources, folder, _scratch(folder))
         try:
-            _complete(original, _Job(Path(release).resolve(), sources, folder), runs, workers, scheduler)
+            _complete(original, job, runs, workers, scheduler)
             runs = max(runs, index["runs"])
             stored.write_index(folder, original.release, runs, index["files"])
+            shutil.rmtree(job.scratch.parent, ignore_errors=True)
+        except (CheckError, ValueError):  # These may be the fault of what was kept.
+            shutil.rmtree(job.scratch.parent, ignore_errors=True)
+            raise
         finally:
-            shutil.rmtree(folder / ".scratch", ignore_errors=True)
             (folder / ".lock").unlink()
     _log.info("%s holds %s replicates. Give it to tabulate or export with --replicates", out, runs)
     if not original.private:
@@ -83,50 +93,65 @@ class _Job:
     release: Path
     tied_to: tuple[Path, ...]
     out: Path
+    scratch: Path
 
     @cached_property
     def original(self) -> Original:
         return Original.open(self.release, self.tied_to)
 
-    @property
-    def scratch(self) -> Path:
-        return self.out / ".scratch"
+
+def _scratch(folder: Path) -> Path:
+    """Unfinished work is not flushed to disk. So it serves until the machine restarts, and one version."""
+    stamp = hashlib.sha256(json.dumps([psutil.boot_time(), versions()]).encode()).hexdigest()[:16]
+    scratch = folder / ".scratch" / stamp
+    if not scratch.exists():
+        shutil.rmtree(scratch.parent, ignore_errors=True)
+        scratch.mkdir(parents=True)
+    return scratch
 
 
 def _complete(original: Original, job: _Job, runs: int, workers: int | None, address: str | None) -> None:
     """Make whatever is missing."""
-    release = original.release
-    job.scratch.mkdir(exist_ok=True)
-    if not (job.out / stored.TOTALS).exists():
-        with progress("Estimating the release's totals"), replacing(job.out / stored.TOTALS) as path:
-            stored.write_totals(
-                path, release, totals_of(release, original.truth), original.estimates(job.scratch)
-            )
-            flush(path)
+    release, totals = original.release, job.out / stored.TOTALS
     missing = [run for run in range(1, runs + 1) if not stored.run_folder(job.out, run).exists()]
-    if missing:
-        processes = min(_processes(release, len(missing), workers), len(missing))
-        with open_scheduler(processes, address, job.scratch, public=original.private) as scheduler:
-            for _ in scheduler.each("Replicating", _make, {run: (job, run) for run in missing}):
-                pass
-
-
-def _processes(release: Release, runs: int, asked: int | None) -> int:
+    if not missing and totals.exists():
+        return
     costs = estimate_costs(release.design, release.batched)
-    return processes_for(replace(costs, core_seconds=costs.core_seconds * runs), asked)
+    if not any(job.scratch.iterdir()):
+        check_disk(job.scratch, costs.disk_bytes)
+    processes = processes_for(replace(costs, core_seconds=costs.core_seconds * len(missing)), workers)
+    with open_scheduler(processes, address, job.scratch, public=original.private) as scheduler:
+        place = Workplace(job.scratch, job.scratch / "release", scheduler)
+        original.prepare(place)
+        if not totals.exists():
+            with replacing(totals) as path:
+                stored.write_totals(path, release, *original.totals(place))
+                flush(path)
+        if scheduler.client and costs.batches <= _FEW_BATCHES:
+            for _ in scheduler.each("Replicating", _make_alone, {run: (job, run) for run in missing}):
+                pass
+            return
+        with progress("Replicating", len(missing), "run") as advance:
+            for run in missing:
+                _make(original, job, run, job.scratch / f"run-{run}", scheduler)
+                advance()
 
 
-def _make(job: _Job, run: int) -> None:
-    """A run's folder appears whole or not at all. Dask may run a task twice, with the same result."""
-    release, target = job.original.release, stored.run_folder(job.out, run)
-    with TemporaryDirectory(dir=job.scratch) as scratch:
-        replica, draft = job.original.repeat(run, Path(scratch)), Path(scratch) / target.name
-        draft.mkdir()
-        stored.write_tables(draft, release, replica.tables, replica.sums)
-        stored.write_totals(
-            draft / stored.TOTALS, release, totals_of(release, replica.tables), replica.estimates
-        )
-        for path in draft.rglob("*"):
+def _make_alone(job: _Job, run: int) -> None:
+    """Dask may run a task twice, with the same result."""
+    with TemporaryDirectory(dir=job.scratch) as folder:
+        _make(job.original, job, run, Path(folder, "run"), None)
+
+
+def _make(original: Original, job: _Job, run: int, within: Path, scheduler: Scheduler | None) -> None:
+    """A run's folder appears whole or not at all."""
+    target, draft = stored.run_folder(job.out, run), within / "draft"
+    original.repeat(run, Workplace(job.scratch, within, scheduler)).write(draft)
+    for path in list(draft.rglob("*")):
+        if path.name.startswith("."):  # Left by a worker that was killed.
+            path.unlink()
+        else:
             flush(path)
-        if not target.exists():
-            draft.rename(target)
+    if not target.exists():
+        draft.rename(target)
+    shutil.rmtree(within)

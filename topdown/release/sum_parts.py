@@ -41,20 +41,18 @@ def level_sums(release: Release, name: str, depth: int) -> Counts:
     return Counts.join(parts)
 
 
-def write_sums(path: Path, ids: pa.Array, pipeline: Pipeline, sums: Mapping[str, Counts]) -> None:
+def sum_rows(ids: pa.Array, pipeline: Pipeline, sums: Mapping[str, Counts]) -> pa.Table:
     declared, tables = pipeline.sums, []
     for name, table in sums.items():
         columns = key_columns(ids, pipeline.cells.margin(declared[name].by).axes, table)
         columns |= {"sum": pa.repeat(name, len(table.areas)), "value": declared[name].values(table.counts)}
         tables.append(pa.table(columns))
     joined = pa.concat_tables(tables, promote_options="permissive")
-    pq.write_table(
-        joined.select(_headings({name: declared[name] for name in sums})), path, compression="zstd"
-    )
+    return joined.select(_headings({name: declared[name] for name in sums}))
 
 
 def read_sums(path: Path, ids: pa.Array, pipeline: Pipeline, depth: int) -> dict[str, Counts]:
-    """The inverse of `write_sums`. Rows stay as they stand, those with a sum of 0 too."""
+    """The inverse of `sum_rows`. Rows stay as they stand, those with a sum of 0 too."""
     table, declared = read_part(path), pipeline.sums_at(depth)
     if table.column_names != _headings(declared):
         raise CheckError(f"{path}: the columns should be {', '.join(_headings(declared))}")
@@ -68,7 +66,7 @@ def read_sums(path: Path, ids: pa.Array, pipeline: Pipeline, depth: int) -> dict
 
 
 def write_sum_tables(path: Path, design: Design, areas: Areas, tables: Tables) -> None:
-    write_sums(path, areas.official[0], design.pipeline, tables)
+    pq.write_table(sum_rows(areas.official[0], design.pipeline, tables), path, compression="zstd")
 
 
 def read_sum_tables(path: Path, design: Design, areas: Areas) -> Tables:

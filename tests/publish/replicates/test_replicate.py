@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from importlib import import_module
 from pathlib import Path
 
 import pandas as pd
@@ -11,7 +12,7 @@ from exported import counts, make_release, tally
 from topdown import CheckError, UserError, replicate, tabulate
 from topdown.cli.entry import main
 from topdown.common.scratch import lock
-from topdown.publish.replicates.repeating import Original
+from topdown.publish.replicates import steps
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -41,20 +42,20 @@ def test_runs_differ_from_the_release_and_each_other_but_keep_its_invariants(rel
 def test_an_interrupted_folder_is_refused_and_then_finished_without_repeating_work(
     release, replicates, tmp_path, monkeypatch
 ):
-    repeat, made = Original.repeat, []
+    draw, drawn = steps.seeded_draw, []
 
-    def interrupted(self, run, within):
-        made.append(run)
-        if made == [1, 2]:
+    def interrupted(layout, kind, batch, seed, *truth):
+        drawn.append((seed, batch))
+        if len({seed for seed, _ in drawn}) == 2 and not batch.depth and drawn.count(drawn[-1]) == 1:
             raise KeyboardInterrupt
-        return repeat(self, run, within)
+        return draw(layout, kind, batch, seed, *truth)
 
-    monkeypatch.setattr(Original, "repeat", interrupted)
+    monkeypatch.setattr(steps, "seeded_draw", interrupted)
     command = ["replicate", str(release), "--out", str(tmp_path / "out"), "--runs", "3"]
     assert main(command) == 130
     with pytest.raises(UserError, match="is unfinished"):
         tabulate(release, "region", replicates=tmp_path / "out")
-    assert main(command) == 0 and made == [1, 2, 2, 3]
+    assert main(command) == 0 and len(drawn) == len(set(drawn)) + 1
     assert files(tmp_path / "out") == files(replicates)
 
 
@@ -66,7 +67,9 @@ def test_more_runs_can_be_added_and_none_are_taken_away(release, replicates, tmp
 
 
 @pytest.mark.slow
-def test_a_cluster_makes_the_same_replicates(release, replicates, tmp_path):
+@pytest.mark.parametrize("few", [0, 99], ids=["batch by batch", "whole"])
+def test_a_cluster_makes_the_same_replicates(release, replicates, tmp_path, monkeypatch, few):
+    monkeypatch.setattr(import_module("topdown.publish.replicate"), "_FEW_BATCHES", few)
     assert files(replicate(release, tmp_path / "out", runs=3, workers=2)) == files(replicates)
 
 

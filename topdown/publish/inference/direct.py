@@ -193,11 +193,11 @@ class Direct:
 
 
 def _sums(design: Design, query: Margin, margin: Margin) -> csr_array:
-    kept = np.flatnonzero(~_structural_zeros(design, query))
+    kept = np.flatnonzero(~structural_zeros(design, query))
     return tally(kept, margin.entries(example_cells(query)[kept]), query.size, margin.size)
 
 
-def _structural_zeros(design: Design, query: Margin) -> Bools:
+def structural_zeros(design: Design, query: Margin) -> Bools:
     """The entries that lie wholly within one structural zero: `(entries,)`."""
     zeros = np.zeros(query.size, bool)
     schema = design.pipeline.cells

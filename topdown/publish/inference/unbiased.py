@@ -79,17 +79,6 @@ class Unbiased:
         return estimates, np.sqrt(variances)
 
 
-def smallest_totals(
-    design: Design, batched: BatchedGeography, measured: Measured, scratch: Scratch
-) -> Floats:
-    """The unbiased estimate of each smallest area's total."""
-    groups = Groups.named(batched.geography, design.pipeline.levels[-1])
-    totals = np.zeros((len(groups), 1))
-    with thread_pools().limit(limits=1):
-        _Estimating(design, batched, measured, scratch).add(groups, design.pipeline.cells.margin([]), totals)
-    return totals[:, 0]
-
-
 @dataclass(frozen=True, eq=False)
 class _Estimating:
     """`scratch` keeps the upper levels between the passes."""
@@ -98,7 +87,7 @@ class _Estimating:
     batched: BatchedGeography
     measured: Measured
     scratch: Scratch
-    advance: Callable[[], object] = lambda: None
+    advance: Callable[[], object]
 
     def add(self, groups: Groups, margin: Margin, estimates: Floats, excess: Floats | None = None) -> None:
         """Add the groups' estimates, and their excess variance, to arrays `(groups, entries)`."""
@@ -148,7 +137,7 @@ class _Estimating:
         parents = None if above is None else above[areas.parents[0] : areas.parents[-1] + 1]
         if batch.children:
             own = Estimate(*self.scratch.load(batch.key))
-            pulls = _pulls(symmetry, own.into(areas.families, areas.family_count), parents)
+            pulls = family_pulls(symmetry, own.into(areas.families, areas.family_count), parents)
             tables = _corrected(symmetry, own, pulls, areas.families)
             if batch.depth == depth:
                 rows, groups = holders[batch.start : batch.stop].nonzero()
@@ -160,7 +149,7 @@ class _Estimating:
         rows, groups = holders[batch.start : batch.stop].nonzero()
         if len(rows):
             known = smallest(self.design, self.measured.facts(areas), self._observed(areas))
-            pulls = _pulls(symmetry, known.into(areas.families, areas.family_count), parents)
+            pulls = family_pulls(symmetry, known.into(areas.families, areas.family_count), parents)
             # Only siblings share a correction, so only they are pooled.
             for pairs, own in known.pools(rows, groups * np.int64(areas.family_count) + areas.families[rows]):
                 tables = _corrected(symmetry, own, pulls, areas.families[rows[pairs]])
@@ -174,7 +163,7 @@ class _Estimating:
         return observe(self.design, areas, self.measured.answers(areas.batch))
 
 
-def _pulls(symmetry: Symmetry, sums: Estimate, parents: Floats | None) -> list[Floats]:
+def family_pulls(symmetry: Symmetry, sums: Estimate, parents: Floats | None) -> list[Floats]:
     """What each child's covariance, and then its unknown directions, multiply to give its correction."""
     if parents is None:
         return []

@@ -9,8 +9,9 @@ run-001/
 """
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +22,13 @@ import pyarrow.parquet as pq
 from topdown.common.arrays import Counts, Floats, Ints
 from topdown.common.errors import CheckError, UserError
 from topdown.common.files import flush, hash_file, replacing
-from topdown.geography.batches import Batch
+from topdown.geography.batches import Areas, Batch
+from topdown.pipeline.design import Design
 from topdown.pipeline.model import PathName
 from topdown.release.manifest import list_files
-from topdown.release.parts import read_counts, write_counts
+from topdown.release.parts import Tables, read_counts, write_counts
 from topdown.release.reader import Release
-from topdown.release.sum_parts import read_sums, write_sums
+from topdown.release.sum_parts import read_sums, sum_rows
 
 FORMAT_VERSION = 1
 NAME = "replicates.json"
@@ -60,10 +62,10 @@ class Replicates:
     def sums(self, run: int, name: str) -> Counts:
         """As `level_sums`, at the sum's lowest level."""
         path = self._checked(_sum_path(run_folder(self.folder, run), self.release, name))
-        ids, depth = _sum_areas(self.release, name)
         pipeline = self.release.pipeline
+        depth = pipeline.sums[name].depth(pipeline.levels)
         alone = pipeline.model_copy(update={"sums": {name: pipeline.sums[name]}})
-        return read_sums(path, ids, alone, depth)[name]
+        return read_sums(path, self.release.geography.official(depth)[0], alone, depth)[name]
 
     def totals(self, run: int) -> tuple[Ints, Floats]:
         """Each smallest area's total and its unbiased estimate. Run 0 is the release."""
@@ -122,15 +124,22 @@ def run_folder(folder: Path, run: int) -> Path:
     return folder / f"run-{run:03}"
 
 
-def write_tables(folder: Path, release: Release, counts: Counts, sums: Mapping[str, Counts]) -> None:
-    """`counts` are sorted, with areas as rows of the geography."""
-    for name, own in sums.items():
-        ids, _ = _sum_areas(release, name)
-        write_sums(_sum_path(folder, release, name), ids, release.pipeline, {name: own})
-    for batch in release.batched.batches[-1]:
-        path, ids = _part(folder, batch), release.batched.areas(batch).ids
-        path.parent.mkdir(exist_ok=True)
-        write_counts(path, ids, release.pipeline.cells, counts.between(batch.start, batch.stop))
+def write_table(folder: Path, design: Design, areas: Areas, counts: Counts) -> None:
+    """A batch of smallest areas in the folder of a run."""
+    with replacing(_part(folder, areas.batch)) as path:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_counts(path, areas.ids, design.pipeline.cells, counts)
+
+
+def write_sum(folder: Path, release: Release, name: str, tables: Callable[[Areas], Tables]) -> None:
+    """One sum at its lowest level, from each batch's `tables`."""
+    batched, pipeline = release.batched, release.pipeline
+    batches = map(batched.areas, batched.batches[pipeline.sums[name].depth(pipeline.levels)])
+    parts = (sum_rows(areas.official[0], pipeline, {name: tables(areas)[name]}) for areas in batches)
+    first = next(parts)
+    with pq.ParquetWriter(_sum_path(folder, release, name), first.schema, compression="zstd") as writer:
+        for part in chain([first], parts):
+            writer.write_table(part)
 
 
 def write_totals(path: Path, release: Release, totals: Ints, estimates: Floats) -> None:
@@ -144,9 +153,3 @@ def _part(folder: Path, batch: Batch) -> Path:
 
 def _sum_path(folder: Path, release: Release, name: str) -> Path:
     return folder / f"sum-{list(release.pipeline.sums).index(name) + 1}.parquet"
-
-
-def _sum_areas(release: Release, name: str) -> tuple[pa.Array, int]:
-    """The ids of the sum's lowest level, and its depth."""
-    depth = release.pipeline.sums[name].depth(release.pipeline.levels)
-    return release.geography.official(depth)[0], depth

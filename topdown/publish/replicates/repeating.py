@@ -5,43 +5,60 @@ replicate is tied to its replicate. Otherwise they would look exact.
 """
 
 import hashlib
+import json
+import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 import pyarrow.compute as pc
 
 from topdown.common.arrays import Counts, Floats, Ints
 from topdown.common.errors import UserError
-from topdown.common.scratch import Scratch
-from topdown.engine.driver import Measured
-from topdown.engine.simulation import Simulator, spread_sums
-from topdown.geography.batches import Batch
-from topdown.pipeline.design import Design
-from topdown.publish.inference.unbiased import smallest_totals
-from topdown.release.measurements import read_measurements
-from topdown.release.parts import Tables
+from topdown.common.schedule import Scheduler
+from topdown.engine.driver import Driver, Pass
+from topdown.engine.sum_fitting import sum_tables
+from topdown.privacy.proposal import Draw
+from topdown.publish.inference.totals import share_totals
+from topdown.publish.replicates import folder as stored
+from topdown.publish.replicates import steps
+from topdown.publish.replicates.steps import Published, ReplicateStore
+from topdown.release.borrowing import borrow
 from topdown.release.reader import Release
-from topdown.release.sum_parts import level_sums
 
 _ATTEMPTS = 20
 """A replicated source may contradict an invariant or a bound, where the real one happened not to."""
+
+
+@dataclass(frozen=True)
+class Workplace:
+    shared: Path
+    """For what all replicates have in common."""
+    own: Path
+    scheduler: Scheduler | None
 
 
 @dataclass(eq=False)
 class Replica(Release):
     """A release with other tables, which a tie can borrow from. `estimates` are its unbiased totals."""
 
-    tables: Counts
-    sums: dict[str, Counts]
-    """Each declared sum at its lowest level."""
+    driver: Driver
     estimates: Floats
 
     def smallest_counts(self) -> Iterator[Counts]:
-        yield self.tables
+        for batch in self.batched.batches[-1]:
+            counts = Counts(*self.driver.store.work.load(f"tables-{batch.key}"))
+            yield counts._replace(areas=counts.areas + np.int64(batch.start))
+
+    def write(self, folder: Path) -> None:
+        store = self.driver.store
+        assert isinstance(store, ReplicateStore)
+        replace(self.driver, store=replace(store, draft=folder)).run(Pass("Writing", steps.write, "light"))
+        for name in self.pipeline.sums:
+            stored.write_sum(folder, self, name, partial(sum_tables, store))
+        stored.write_totals(folder / stored.TOTALS, self, _totals_of(self), self.estimates)
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,73 +85,87 @@ class Original:
     def private(self) -> bool:
         return self.release.private and all(source.private for source in self.sources)
 
-    @cached_property
-    def truth(self) -> Counts:
-        return Counts.join(list(self.release.smallest_counts())).summed()
+    def prepare(self, place: Workplace) -> None:
+        """Stage what all replicates read, of this release and its sources."""
+        for source in self.sources:
+            source.prepare(place)
+        release, published = self.release, self._published(place)
+        for name in release.manifest["files"]:
+            release.checked(release.folder / name)
+        published.work.folder.mkdir(parents=True, exist_ok=True)
+        published.share_areas(release.batched)
+        Driver(published, release.batched, place.scheduler).run(
+            Pass("Reading the release", steps.stage_truth, "light")
+        )
 
-    def estimates(self, within: Path) -> Floats:
-        """The unbiased estimate of each smallest area's total, from the release's own measurements."""
+    def totals(self, place: Workplace) -> tuple[Ints, Floats]:
+        """Each smallest area's total, and its unbiased estimate from the release's own measurements."""
         if (number := self._totals_source) is not None:
-            return self.sources[number].estimates(within)[self._rows_in(self.sources[number])]
-        return _estimates(self.release, Measured(self.release.measurements, self.release.facts), within)
+            source = self.sources[number]
+            return self._totals, source.totals(place)[1][self._rows_in(source)]
+        driver = Driver(self._published(place), self.release.batched, place.scheduler)
+        driver.run(Pass("Estimating the release's totals", steps.gather_published, "upward"))
+        return self._totals, _estimates(driver)
 
-    def repeat(self, run: int, within: Path) -> Replica:
-        """The same `run` always gives the same tables. Scratch files go in the folder `within`."""
+    def repeat(self, run: int, place: Workplace) -> Replica:
+        """After `prepare`. A `run` always gives the same tables, and takes up any work that it left."""
         for attempt in range(_ATTEMPTS if self.sources else 1):
             try:
-                return self._repeat(f"{run} {attempt}", within, {}, self._true_sums)
+                return self._repeat(f"{run} {attempt}", place, {}, with_sums=True)
             except UserError as error:
                 fault = error
+                shutil.rmtree(place.own, ignore_errors=True)
         raise UserError(f"{self.release.folder} cannot be replicated: {fault}")
 
-    @cached_property
-    def _design(self) -> Design:
+    def _published(self, place: Workplace) -> Published:
         """Before version 0.3, `bayes` was `full` above the smallest areas, and nearer to it in those.
 
         Replicates under today's prior would have less error than such a release has.
         """
-        design, made_by = self.release.design, self.release.manifest["versions"]["topdown-dp"]
-        if design.pipeline.postprocess.estimator == "bayes" and made_by.startswith(("0.1.", "0.2.")):
-            return replace(design, pipeline=design.pipeline.with_estimator("full"))
-        return design
-
-    @cached_property
-    def _true_sums(self) -> dict[str, Counts]:
         release = self.release
-        levels, declared = release.pipeline.levels, release.pipeline.sums
-        sums = {name: level_sums(release, name, each.depth(levels)) for name, each in declared.items()}
-        return spread_sums(release.design, release.geography, sums, self.truth)
+        pipeline, made_by = release.manifest["pipeline"], release.manifest["versions"]["topdown-dp"]
+        if release.pipeline.postprocess.estimator == "bayes" and made_by.startswith(("0.1.", "0.2.")):
+            pipeline = pipeline | {"postprocess": pipeline.get("postprocess", {}) | {"estimator": "full"}}
+        workspace = place.shared / release.identity
+        return Published(release.folder.resolve(), workspace, json.dumps(pipeline), release.format_version)
 
     def _seed(self, draw: str) -> int:
         """The noise protects nothing, as its truth is published. So anybody may make it again."""
         return int.from_bytes(hashlib.sha256(f"{self.release.identity} {draw}".encode()).digest()[:7])
 
-    def _repeat(self, draw: str, within: Path, made: dict[str, Replica], true_sums: Tables) -> Replica:
+    def _repeat(self, draw: str, place: Workplace, made: dict[str, Replica], with_sums: bool) -> Replica:
         """A release that several others borrow from is `made` once. Nothing borrows its sums."""
         release, identity = self.release, self.release.identity
         if identity not in made:
-            sources = [source._repeat(draw, within, made, {}) for source in self.sources]
-            simulator = Simulator.of(self._design, release.geography, self.truth, sources)
-            with TemporaryDirectory(dir=within) as folder:
-                seed = self._seed(draw)
-                measured = _kept(
-                    _with_exact_members(simulator.measured(seed), release), Scratch(Path(folder))
-                )
-                tables, sums = simulator.run_with_sums(measured, true_sums, seed)
-                if (number := self._totals_source) is None:
-                    estimates = _estimates(release, measured, within, simulator)
-                else:
-                    estimates = sources[number].estimates[self._rows_in(self.sources[number])]
-            made[identity] = Replica(release.folder, release.manifest, tables, sums, estimates)
-            made[identity].geography = release.geography
+            sources = [source._repeat(draw, place, made, with_sums=False) for source in self.sources]
+            seed = self._seed(draw)
+            store = ReplicateStore(self._published(place), place.own / str(seed), seed)
+            store.folder.mkdir(parents=True, exist_ok=True)
+            if sources:
+                store.borrow(release.batched, borrow(release.design.rules, release.geography, sources))
+            driver = Driver(store, release.batched, place.scheduler)
+            driver.bound()
+            driver.run(Pass("Measuring", steps.measure, "upward"))
+            draws: list[Draw] = ["measurements", "sums"]
+            driver.fit(draws if with_sums and release.pipeline.sums else draws[:1])
+            if (number := self._totals_source) is None:
+                estimates = _estimates(driver)
+            else:
+                estimates = sources[number].estimates[self._rows_in(self.sources[number])]
+            made[identity] = replica = Replica(release.folder, release.manifest, driver, estimates)
+            replica.pipeline, replica.geography = release.pipeline, release.geography
+            replica.batched = release.batched
         return made[identity]
+
+    @cached_property
+    def _totals(self) -> Ints:
+        return _totals_of(self.release)
 
     @cached_property
     def _totals_source(self) -> int | None:
         """The source whose totals a tie makes these, if any. Their errors are then that release's."""
-        ours = totals_of(self.release, self.truth)
         for number, source in enumerate(self.sources[: len(self.release.pipeline.ties)]):
-            if np.array_equal(ours, totals_of(source.release, source.truth)[self._rows_in(source)]):
+            if np.array_equal(self._totals, source._totals[self._rows_in(source)]):
                 return number
         return None
 
@@ -143,39 +174,15 @@ class Original:
         return np.array(pc.index_in(ours, theirs.cast(ours.type)), np.int64)
 
 
-def totals_of(release: Release, counts: Counts) -> Ints:
+def _totals_of(release: Release) -> Ints:
     """Each smallest area's total."""
-    return counts._replace(cells=np.zeros_like(counts.cells)).dense(len(release.geography.table), 1)[:, 0]
+    totals = np.zeros(len(release.geography.table), np.int64)
+    for counts in release.smallest_counts():
+        np.add.at(totals, counts.areas, counts.counts)
+    return totals
 
 
-def _estimates(
-    release: Release, measured: Measured, within: Path, simulator: Simulator | None = None
-) -> Floats:
-    with TemporaryDirectory(dir=within) as folder:
-        return smallest_totals(
-            release.design, (simulator or release).batched, measured, Scratch(Path(folder))
-        )
-
-
-def _kept(measured: Measured, scratch: Scratch) -> Measured:
-    """Answers are read several times. Drawing them again would be slower, and a nation's fill the memory."""
-
-    def answers(batch: Batch) -> Ints:
-        if not scratch.has(batch.key):
-            scratch.save(batch.key, [measured.answers(batch)])
-        return scratch.load(batch.key)[0]
-
-    return replace(measured, answers=answers)
-
-
-def _with_exact_members(measured: Measured, release: Release) -> Measured:
-    """An exact number of members is the release's own, which its top-coded tables do not show."""
-
-    def members(batch: Batch) -> Ints:
-        assert measured.members
-        exact = [query.is_invariant for query in release.design.budget.queries("members", batch.depth)]
-        return np.where(
-            exact, read_measurements(release.part("members", batch), len(batch)), measured.members(batch)
-        )
-
-    return replace(measured, members=members)
+def _estimates(driver: Driver) -> Floats:
+    """Each smallest area's unbiased total, once they are gathered."""
+    shared = driver.run(Pass("Estimating the totals", share_totals, "downward"))
+    return np.concatenate([shared[batch] for batch in driver.batched.batches[-1]])

@@ -1,0 +1,158 @@
+"""The unbiased estimate of every smallest area's total, as two of the driver's passes.
+
+All the cells of a class are alike to least squares, so the classes' sums are estimated apart from the
+contrasts within them, and a total needs only those sums. The redistricting file has 16, for 2,016 cells.
+Here a *table* is those sums, each divided by the root of its class's size. Where records are dealt, it is
+the total alone, from each query's sum, as in `direct`.
+"""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.sparse import csr_array
+
+from topdown.common.arrays import Bools, Floats, Ints
+from topdown.common.margins import Margin
+from topdown.engine.observing import allowed_classes, observe
+from topdown.engine.storage import BatchStore
+from topdown.geography.batches import Batch
+from topdown.pipeline.design import Design
+from topdown.pipeline.moments import variance_of
+from topdown.pipeline.rules import Facts
+from topdown.postprocess.compiled import compiled
+from topdown.postprocess.estimate.observed import Observed
+from topdown.postprocess.estimate.symmetry import Layout, Symmetry, inverse_on, span
+from topdown.postprocess.estimate.upward import Estimate, merge
+from topdown.postprocess.groups import combine, distinct_rows, narrow_or_float, sum_rows, tally
+from topdown.publish.inference.direct import structural_zeros
+from topdown.publish.inference.unbiased import family_pulls
+
+
+@dataclass(frozen=True, eq=False)
+class _ByClass(Observed):
+    """`values` are Σ weight Qᵀ answers, `(areas, classes)`, and `grams` each query's operator QᵀQ."""
+
+    grams: Floats
+
+    @staticmethod
+    def summing(design: Design, observed: Observed) -> "_ByClass":
+        size, answers, first = len(_roots(design)), narrow_or_float(observed.values), 0
+        values, grams = np.zeros((len(answers), size)), np.zeros((len(observed.margins), 1, size, size))
+        for q, margin in enumerate(observed.margins):
+            query, sums = _transposed(design, margin), np.empty(values.shape)
+            _sum_columns(answers, query.indptr, (query.indices + first).astype(np.uint64), query.data, sums)
+            values += observed.weights[:, [q]] * sums
+            grams[q] = (query @ query.T).toarray()
+            first += margin.size
+        return _ByClass(observed.margins, values, observed.weights, grams)
+
+    def of_areas(self, areas: Ints) -> "_ByClass":
+        return _ByClass(self.margins, self.values[areas], self.weights[areas], self.grams)
+
+    def precision(self, symmetry: Symmetry | None = None, weights: Floats | None = None) -> Floats:
+        return np.tensordot(self.weights if weights is None else weights, self.grams, 1)
+
+    def pull(self, tables: Floats, allowed: Bools) -> Floats:
+        return np.asarray((self.values - np.einsum("atkl,al->ak", self.precision(), tables)) * allowed)
+
+
+def gather_totals(store: BatchStore, facts: Facts, answers: Ints) -> None:
+    """Estimate a batch's areas from their subtrees, after its children. Areas of one kind share operators."""
+    design, areas, batch = store.design, facts.areas, facts.areas.batch
+    symmetry = _no_symmetry(len(_roots(design)))
+    if design.dealt:
+        queries = design.budget.levels[batch.depth]
+        noisy = Observed.of([q.margin for q in queries], answers, [variance_of(q.noise) for q in queries])
+    else:
+        noisy = observe(design, areas, answers)
+    margins = list(design.rules.invariants[batch.depth].values())
+    own = _ByClass.summing(design, noisy)
+    exact = _ByClass.summing(design, Observed.of(margins, facts.invariants, [1.0] * len(margins)))
+    if batch.children:
+        parts = [store.work.load(f"unbiased-families-{key}") for key in batch.child_keys]
+        below = Estimate(*map(np.concatenate, zip(*parts, strict=True)))
+        estimate, kinds = merge(symmetry, below, own, exact)[0], np.arange(len(areas))
+    else:
+        allowed = np.ones((len(areas), 1), bool) if design.dealt else allowed_classes(design, areas)
+        estimate, kinds = _smallest(symmetry, allowed, own, exact)
+    members = tally(areas.families, kinds, areas.family_count, len(estimate.free))
+    sums = [combine(members, operators) for operators in estimate[1:]]
+    store.work.save(f"unbiased-{batch.key}", [kinds, estimate.mean, estimate.covariance, estimate.unknown])
+    store.work.save(
+        f"unbiased-families-{batch.key}", [sum_rows(estimate.mean, areas.families, areas.family_count), *sums]
+    )
+
+
+def share_totals(store: BatchStore, batch: Batch) -> Floats | None:
+    """Correct a batch's estimates by their parents'. Returns the totals, if these are smallest areas."""
+    areas, roots, work = store.areas(batch), _roots(store.design), store.work
+    kinds, tables, *operators = work.load(f"unbiased-{batch.key}")
+    if batch.depth:
+        parents = work.load(f"unbiased-final-{batch.parent_key}")[0][areas.parents[0] : areas.parents[-1] + 1]
+        sums = Estimate(*work.load(f"unbiased-families-{batch.key}"))
+        for each, pull in zip(operators, family_pulls(_no_symmetry(len(roots)), sums, parents), strict=False):
+            tables = tables + _apply(each, kinds, pull[areas.families])
+    if not batch.children:
+        return np.asarray(tables @ roots)
+    work.save(f"unbiased-final-{batch.key}", [tables])
+    return None
+
+
+def _smallest(symmetry: Symmetry, allowed: Bools, own: _ByClass, exact: _ByClass) -> tuple[Estimate, Ints]:
+    """As `merge`, with a mean for each area and operators for each kind. Also returns the areas' kinds."""
+    examples, kinds = distinct_rows(np.column_stack([allowed, own.weights]))
+    blank, stated = Estimate.blank(symmetry, allowed[examples]), exact.of_areas(examples)
+    estimate, precision = merge(symmetry, blank, own.of_areas(examples), stated)
+    fixed = blank.free @ stated.precision() @ blank.free
+    start = _apply(inverse_on(fixed, span(fixed)), kinds, exact.values)
+    mean = start + _apply(estimate.covariance, kinds, own.values - _apply(precision, kinds, start))
+    return estimate._replace(mean=mean), kinds
+
+
+def _apply(operators: Floats, kinds: Ints, tables: Floats) -> Floats:
+    """Each area's table times the operator of its kind."""
+    products = np.zeros(tables.shape)
+    for kind, (operator,) in enumerate(operators):
+        areas = np.flatnonzero(kinds == kind)
+        products[areas] = tables[areas] @ operator.T
+    return products
+
+
+def _roots(design: Design) -> Floats:
+    """What a table is multiplied by to give its total."""
+    return np.ones(1) if design.dealt else np.sqrt(np.bincount(design.symmetry.classes))
+
+
+@lru_cache(maxsize=256)
+def _transposed(design: Design, margin: Margin) -> csr_array:
+    """What a table gives to each of the margin's answers: `(classes, entries)`."""
+    if design.dealt:
+        possible = ~structural_zeros(design, margin)
+        return csr_array(possible[None] / possible.sum())
+    roots = _roots(design)
+    return csr_array(tally(design.symmetry.classes, margin.index, len(roots), margin.size) / roots[:, None])
+
+
+@compiled
+def _sum_columns(
+    answers: NDArray[Any], starts: Ints, columns: NDArray[np.uint64], weights: Floats, sums: Floats
+) -> None:
+    """`answers` times a sparse matrix. SciPy would transpose them first, which takes far longer."""
+    for i in range(len(answers)):
+        for k in range(len(starts) - 1):
+            total = 0.0
+            for j in range(np.uint64(starts[k]), np.uint64(starts[k + 1])):
+                total += weights[j] * answers[i, columns[j]]
+            sums[i, k] = total
+
+
+def _no_symmetry(size: int) -> Symmetry:
+    """That of so many cells, each of which is a class of its own."""
+    cells = np.arange(size)
+    layout = Layout(cells[None], cells, np.zeros_like(cells), np.full(size, size))
+    return Symmetry(
+        cells, cells, (frozenset(),), cells[None], np.ones((1, size, size)), np.ones((1, 1)), layout
+    )
