@@ -170,5 +170,8 @@ def _write(study: Study, folder: Path, confidential: bool) -> Experiment:
             _log.warning("%s", warnings[-1])
     with progress("Drawing the report"):
         report = report_on(study, folder.resolve().name, confidential, warnings)
-        report.write(folder, tables)
+        (folder / MATCHES).unlink(missing_ok=True)  # An earlier one's would outlast its methods.
+        report.write(
+            folder, {name: table for name, table in tables.items() if name != MATCHES or study.matches}
+        )
     return Experiment(tables[RESULTS], tables[VARIANTS], tables[MATCHES], folder, confidential, report)
