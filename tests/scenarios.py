@@ -200,6 +200,21 @@ def tie_by_persons_and_head(census):
     return _tied_to_homes(census, {"by": ["size", "tenure"], "persons": "size", "head": HEADS})
 
 
+def tie_of_some_members(census):
+    """Two products of one file, with an exact population. The second tie cuts across the first."""
+    homes, members = tie_by_persons_and_head(census)
+    women = census.persons[census.persons.sex == "f"].groupby("home").size()
+    homes.records = homes.records.assign(women=homes.records.home.map(women).fillna(0).astype(int))
+    homes.pipeline["attributes"]["women"] = list(range(LARGEST_HOUSEHOLD + 1))
+    homes.pipeline["input"]["derive"]["women"] = {"members": {"sex": ["f"]}}
+    tie = {"release": "../homes/release", "by": [], "persons": "women", "among": {"sex": ["f"]}}
+    members.pipeline["ties"].append(tie)
+    members.pipeline["invariants"] = {str(census.rng.choice(LEVELS)): ["total"]}
+    for product in homes, members:
+        product.pipeline["share"] = "1/2"
+    return [homes, members]
+
+
 def borrowed_bounds(census):
     homes = {"release": "../homes/release"}
     bounds = [{"min": homes, "max": homes | {"times": LARGEST_HOUSEHOLD}}]
@@ -369,6 +384,7 @@ FORMS = [
     tie_by_head,
     tie_by_persons,
     tie_by_persons_and_head,
+    tie_of_some_members,
     borrowed_bounds,
     bound_by_unmeasured,
 ]

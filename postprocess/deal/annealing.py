@@ -5,7 +5,7 @@ Gelatt and Vecchi (1983). A *round* offers the records each kind of move once.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 
@@ -14,7 +14,7 @@ import numpy as np
 from topdown.common.arrays import Ints
 from topdown.postprocess.deal.changing import Offers, change, copy, interchange
 from topdown.postprocess.deal.exchanging import Moves, exchange, shuffle
-from topdown.postprocess.deal.records import Records, State
+from topdown.postprocess.deal.records import AREA, CORE, Records, State
 
 _FEWEST_ROUNDS, _MOST_ROUNDS, _ROUNDS_AT_UNIT_NOISE = 6, 20, 16
 """Rounds go with 1 / σ. What the fewest leave unfitted is lost in noise of σ = 3, and even without noise
@@ -33,6 +33,10 @@ _RARE_EVERY = 6
 """The moves other than the usual ones only free what those leave stuck, so each has a turn in so many."""
 _FEW_PAIRS = 0.03
 """A move that finds partners for a smaller part of the records is not worth its time, and is dropped."""
+_STUCK, _PATIENCE = 10, 10
+"""Polishing is for entries so many σ too full, and ends when so many turns running gain under 1% of that."""
+_POLISHED, _BYSTANDERS = 4_000, 0.02
+"""About how many records a turn takes, and the relative chance of a record that is in no such entry."""
 _AT_ONCE = 10_000_000
 """Offers in one call of compiled code. They take under a second, after which Python can heed a signal."""
 
@@ -73,6 +77,7 @@ class Annealing:
         self._cool(make_round, self._temperatures())
         if self.is_last:
             self._catch_up(make_round)
+            self._polish(moves)
 
     def _catch_up(self, make_round: Round) -> None:
         """Go on while entries that are far from their estimates come nearer.
@@ -88,6 +93,21 @@ class Annealing:
                 break
             before = left
             make_round(temperature)
+
+    def _polish(self, moves: Moves) -> None:
+        """Go on with the records of entries that are far too full. Among few, they find their partners."""
+        records, (coding, excess, weights, _) = self.records, self.state
+        limits = np.repeat(np.maximum(_STUCK * weights**-0.5, 0.5), self.sizes, axis=1)
+        temperature, least, idle, turns = self._temperatures()[-1], np.inf, 0, count()
+        while idle < _PATIENCE and (full := excess > limits).any():
+            least, idle = (left, 0) if (left := excess[full].sum()) < 0.99 * least else (least, idle + 1)
+            in_full = full[records[:, AREA, None], records[:, len(coding.firsts) - 1 : CORE]].sum(axis=1)
+            shares = (in_full + _BYSTANDERS) * _POLISHED / (in_full + _BYSTANDERS).sum()
+            chosen = np.flatnonzero(self.rng.random(len(records)) < shares)
+            few = replace(self, records=records[chosen])
+            for _ in range(_RARE_EVERY):
+                few._exchange(moves, np.full(len(moves.keys), len(chosen)), turns, temperature)
+            records[chosen] = few.records
 
     def _exchange(self, moves: Moves, found: Ints, turns: Iterator[int], temperature: float) -> float:
         """A round of two swaps, the usual trades and some rare ones. A swap stands in for a dropped trade."""

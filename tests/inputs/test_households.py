@@ -144,7 +144,6 @@ HOMES, PEOPLE = "id,zone,tenure,rent\n1,a,own,0\n", "id,role,age,pay,zone\n1,hea
     [
         ("", "2,head,9,1,a\n", "people.csv, line 3: id '2' is not a household of .*homes.csv"),
         ("01,b,own,0\n", "", "homes.csv, line 3: id '01' is repeated from .*homes.csv, line 2"),
-        ("2,b,own,0\n", "", "homes.csv, line 3: id '2' has no member"),
         ("2,b,own,0\n", "2,other,9,1,b\n", "homes.csv, line 3: id '2' has no head"),
         ("", "1,head,8,1,a\n", "people.csv, line 3: id '1' has a second head here; .* line 2"),
         ("", "1,other,8,1,b\n", "people.csv, line 3: id '1' is in another area"),
@@ -210,3 +209,15 @@ def test_a_persons_own_columns_are_cheap_only_where_the_headings_show_it(tmp_pat
 def test_a_sum_of_ones_own_is_shared_if_the_household_decides_who_counts():
     pipeline = load_pipeline(settings(*country(0), cap=3), {"sums.pay.where": {"tenure": ["own"]}})
     assert "pay" in with_headings(pipeline).joined.shared_sums
+
+
+@pytest.mark.parametrize("faulty", [{}, {"tenure": "", "zone": "", "rent": None}])
+def test_a_vacant_home_is_passed_over_where_a_record_is_a_person(faulty):
+    homes, people = country(0)
+    wider = pd.concat([homes[:1].assign(id=10_000, **faulty), homes], ignore_index=True)
+    assert records(settings(wider, people, cap=3)) == records(settings(homes, people, cap=3))
+    with pytest.raises(UserError, match=r"is missing|is empty" if faulty else "has no member"):
+        records(settings(wider, people))
+    if faulty:
+        with pytest.raises(UserError, match=r"is missing|is empty"):
+            records(settings(wider, pd.concat([people, people[:1].assign(id=10_000)]), cap=3))

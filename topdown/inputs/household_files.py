@@ -13,7 +13,7 @@ from topdown.inputs.cells import CellReader, household_columns, read_amounts, wi
 from topdown.inputs.chunks import Chunk, Slips, matching, read_table, table_name
 from topdown.inputs.columns import Column
 from topdown.inputs.grids import Locator
-from topdown.inputs.partitions import Fields
+from topdown.inputs.partitions import Fields, Partitioned
 from topdown.pipeline.fields import Where
 from topdown.pipeline.households import attribute_columns, attributes_in, sum_columns, tied_head
 from topdown.pipeline.model import Pipeline
@@ -54,16 +54,34 @@ class KeyedFile:
     def name(self) -> str:
         return table_name(self.table.file.path, self.table.section)
 
-    def read(self, index: Locator) -> Iterator[tuple[list[Column], Fields]]:
-        """Each chunk's key, and its rows' `area`, their part of the `cell`, and each `amount NAME`."""
+    def read(
+        self, index: Locator, needed: Partitioned | None = None
+    ) -> Iterator[tuple[list[Column], Fields]]:
+        """Each chunk's key, and its rows' `area`, their part of the `cell`, and each `amount NAME`.
+
+        If only the keys of another table are `needed`, the other rows may hold anything.
+        """
         assert self.pipeline.input
         source, reader = self.pipeline.input, CellReader(self.pipeline, self.own.attributes)
-        for chunk in self._chunks():
+
+        def decoded(chunk: Chunk) -> dict[str, Ints]:
             has_area = set(source.area_columns) <= chunk.arrays.keys()
             areas = index.positions(chunk) if has_area else NO_AREA
             fields = {"area": np.full(len(chunk), areas, np.int32), "cell": reader.cells(chunk)}
-            fields |= self._amounts(chunk, self.own)
+            return fields | self._amounts(chunk, self.own)
+
+        for chunk in self._chunks():
             keys = [chunk.column(name, runs=True) for name in self.table.key]
+            try:
+                fields = decoded(chunk)
+            except UserError:  # Looking every key up would slow the usual file, whose rows are all valid.
+                if needed is None:
+                    raise
+                wanted = needed.holds(keys)
+                places = np.where(wanted, wanted.cumsum(), 0)
+                fields = {
+                    name: np.insert(own, 0, 0)[places] for name, own in decoded(chunk.only(wanted)).items()
+                }
             yield keys, fields | self._further(chunk, fields["cell"])
 
     def error(self, row: int, cause: str, column: str | None = None) -> UserError:
@@ -125,8 +143,10 @@ class PersonsFile(KeyedFile):
     def has_heads(self) -> bool:
         return bool(self.head_rows or self.head_cells)
 
-    def read(self, index: Locator) -> Iterator[tuple[list[Column], Fields]]:
-        yield from super().read(index)
+    def read(
+        self, index: Locator, needed: Partitioned | None = None
+    ) -> Iterator[tuple[list[Column], Fields]]:
+        yield from super().read(index, needed)
         for _, slips in self._slips:
             slips.check(self.name)
 

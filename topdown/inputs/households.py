@@ -38,8 +38,10 @@ def read_joined(
     """
     join, index = Join.of(pipeline), Locator(pipeline, geography)
     with (
-        partitioned(join.households.read(index), scratch) as households,
         partitioned(join.persons.read(index), scratch) as persons,
+        partitioned(
+            join.households.read(index, persons if join.max_persons else None), scratch
+        ) as households,
     ):
         for parts in rounds(households, persons):
             if matches := _Matches.of(join, households.read(parts), persons.read(parts)):
@@ -57,10 +59,10 @@ class _Matches:
 
     @staticmethod
     def of(join: Join, households: Keyed | None, persons: Keyed | None) -> "_Matches | None":
-        """Raises a `UserError` unless keys are distinct and each has a match. None if there are no rows."""
+        """Raises a `UserError` unless keys are distinct and each record has a match. None if empty."""
         if persons and not households:
             raise join.no_household(int(persons["row"].min()))
-        if households and not persons:
+        if households and not persons and not join.max_persons:
             raise join.no_member(int(households["row"].min()))
         if not (households and persons):
             return None
@@ -73,10 +75,12 @@ class _Matches:
             raise join.households.error(rows[1], f"is repeated from {join.households.place(rows[0])}")
         if (stray := _earliest(persons, homes >= len(households))) is not None:
             raise join.no_household(int(persons["row"][stray]))
-        matches = _Matches(join, households, persons, homes)
-        if (empty := _earliest(households, matches.sizes == 0)) is not None:
+        occupied = np.bincount(homes, minlength=len(households)) > 0
+        if (empty := _earliest(households, ~occupied)) is None:
+            return _Matches(join, households, persons, homes)
+        if not join.max_persons:
             raise join.no_member(int(households["row"][empty]))
-        return matches
+        return _Matches(join, households.only(occupied), persons, (occupied.cumsum() - 1)[homes])
 
     def records(self, capped: bool) -> InputRows:
         join, persons = self.join, self.persons

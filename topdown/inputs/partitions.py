@@ -4,6 +4,7 @@ import io
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -14,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from topdown.common.arrays import Ints
+from topdown.common.arrays import Bools, Ints
 from topdown.common.runs import Key
 from topdown.inputs.columns import Column
 from topdown.inputs.formats.text import matches
@@ -40,6 +41,9 @@ class Keyed:
 
     def __getitem__(self, name: str) -> NDArray[Any]:
         return self.fields[name]
+
+    def only(self, kept: Bools) -> "Keyed":
+        return Keyed(self.keys.filter(kept), {name: values[kept] for name, values in self.fields.items()})
 
 
 @dataclass(eq=False)
@@ -67,6 +71,16 @@ class Partitioned:
         self._schema = batch.schema
         self._edges.append(edges)
         self.sizes += own
+
+    def holds(self, columns: Sequence[Column]) -> Bools:
+        """Whether the table has each row's key, or by a rare chance another with its hash."""
+        keys, codes = _keys(columns)
+        return np.isin(hashes(keys), self._hashes)[codes]
+
+    @cached_property
+    def _hashes(self) -> NDArray[np.uint64]:
+        parts = (rows for parts in rounds(self) if (rows := self.read(parts)))
+        return np.concatenate([np.zeros(0, np.uint64), *(np.unique(hashes(rows.keys)) for rows in parts)])
 
     def read(self, parts: range) -> Keyed | None:
         if not self.sizes.any():
