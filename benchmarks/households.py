@@ -1,6 +1,6 @@
 """Households and sums: accuracy on real data, and what the join costs.
 
-Usage: python benchmarks/households.py agreement|sizes|income [--runs N] [--data FOLDER]
+Usage: python benchmarks/households.py census|sizes|income [--runs N] [--data FOLDER]
        python benchmarks/households.py speed [--persons N] [--workers N]
 """
 
@@ -8,7 +8,6 @@ import argparse
 import logging
 import resource
 import runpy
-import shutil
 import subprocess
 import sys
 import time
@@ -33,60 +32,87 @@ EXAMPLE = Path(__file__).parents[1] / "examples" / "households"
 CAP = 7
 """That of semcog-households."""
 TOP_INCOME = 250_000
+MARGINS = [
+    ("households", []),
+    ("households", ["size", "type"]),
+    ("households", ["children"]),
+    ("persons", []),
+    ("persons", ["sex", "stage"]),
+]
 
 
-def agreement(args: argparse.Namespace, scratch: Path) -> None:
-    """The two releases agree in every zone and, at a huge budget, equal a plain pandas join."""
-    folder = Path(shutil.copytree(args.data / "semcog-households", scratch / "semcog"))
-    folder.chmod(0o700)
-    for title, changes in ("as written", {}), ("at a huge budget", {"privacy.rho": "1e14"}):
-        shutil.rmtree(folder / "out", ignore_errors=True)
-        for name in "households", "persons":
-            topdown.run(
-                folder / f"{name}.yaml", folder / "out" / name, overrides=changes, workers=1, draw_again=True
-            )
-        topdown.verify(folder / "out" / "persons", tied_to=[folder / "out" / "households"], workers=1)
-        homes, people = (
-            pd.read_parquet(folder / "out" / name / "counts" / "zone.parquet")
-            for name in ("households", "persons")
+def census(args: argparse.Namespace, scratch: Path) -> None:
+    """census.yaml: whether its products agree, their errors in a zone, and what their margins cover."""
+    folder, rows = args.data / "semcog-households", []
+    truth, zones = plain_join(folder), pd.read_csv(folder / "areas.csv", dtype=str).zone
+
+    def by_zone(table: pd.DataFrame, weights: Any = 1) -> pd.Series:
+        return (table["count"] * weights).groupby(table.area).sum().reindex(zones, fill_value=0)
+
+    for seed in range(args.runs):
+        out, replicates = scratch / f"release-{seed}", scratch / f"replicates-{seed}"
+        topdown.run(folder / "census.yaml", out, workers=1, seed=seed)
+        homes, people = (pd.read_parquet(out / name / "counts" / "zone.parquet") for name in truth)
+        children, agree = (
+            by_zone(people, people.age < 18),
+            by_zone(people, people.relationship == 0) == by_zone(homes),
         )
-        by = ["area", "size", "type"]
-        households, persons = (each.groupby(by)["count"].sum() for each in (homes, people))
-        heads = people[people.relationship == 0].groupby(by)["count"].sum()
-        sizes = households.index.get_level_values("size")
-        print(f"{title}: heads equal households: {heads.equals(households)};", end=" ")
-        print(f"persons equal households times size: {persons.equals(households * sizes)}")
-    true_homes, true_people = plain_join(folder)
-    cell, incomes = (
-        [*by, "children", "cars"],
-        pd.read_parquet(folder / "out/households/sums/district.parquet"),
-    )
-    pairs = {
-        "households": (homes.set_index(cell)["count"], true_homes.groupby(cell).size()),
-        "persons": (persons, true_people.groupby(by).size()),
-        "incomes": (
-            incomes.set_index(["area", "size"]).value,
-            true_homes.groupby(["district", "size"]).income.sum(),
-        ),
-    }
-    for name, (ours, theirs) in pairs.items():
-        print(f"{name} equal the plain join: {ours.to_dict() == theirs.to_dict()}")
+        for ours, name, top in (by_zone(people), "size", CAP), (children, "children", 3):
+            surplus = ours - by_zone(homes, homes[name])
+            agree &= (surplus == 0) | ((surplus > 0) & (by_zone(homes, homes[name] == top) > 0))
+        row = {
+            "persons in the region": people["count"].sum(),
+            "zones that agree": agree.sum(),
+            "error of a zone's households": (by_zone(homes) - by_zone(truth["households"])).abs().mean(),
+            "of its persons": (by_zone(people) - by_zone(truth["persons"])).abs().mean(),
+            "of its children": (children - by_zone(truth["persons"], truth["persons"].age < 18)).abs().mean(),
+        }
+        if seed < args.replicated:
+            topdown.replicate(out, replicates, workers=1)
+            for name, by in MARGINS:
+                table = compared(out / name, "zone", by, truth[name], replicates=replicates / name)
+                covered = table.error <= table.margin
+                row[f"covered, {name} by {by}"] = covered.mean()
+                row[f"covered, {name} by {by}, where not 0"] = covered[
+                    table["count"] + table.error > 0
+                ].mean()
+        rows.append(row)
+    print(pd.DataFrame(rows).agg(["mean", "min", "max"]).T.round(3).to_string())
+    topdown.run(folder / "census.yaml", scratch / "huge", overrides={"privacy.rho": 1e9}, workers=1, seed=0)
+    for level, by in (
+        ("zone", ["sex", "stage"]),
+        ("district", ["sex", "age"]),
+        ("district", ["relationship", "stage"]),
+    ):
+        error = compared(scratch / "huge" / "persons", level, by, truth["persons"]).error.sum()
+        print(f"At a huge budget, the L1 error of persons by {by} over every {level}: {error}")
 
 
-def plain_join(folder: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
+def compared(release: Path, level: str, by: list[str], truth: pd.DataFrame, **options: Any) -> pd.DataFrame:
+    """A table of the release, with each figure's absolute `error`."""
+    table = topdown.tabulate(release, level, by, zeros=True, **options)
+    assert table is not None
+    true = truth.astype(dict.fromkeys(by, str)).groupby([level, *by]).size().reset_index(name="true")
+    table = table.astype(dict.fromkeys(by, str)).merge(true.rename(columns={level: "area"}), "left")
+    return table.assign(error=(table["count"] - table["true"].fillna(0)).abs())
+
+
+def plain_join(folder: Path) -> dict[str, pd.DataFrame]:
+    """Each product's true records."""
     homes = pd.read_csv(folder / "households.csv", dtype={"zone": str}, index_col="household")
     people = pd.read_csv(folder / "persons.csv")
     homes = homes.assign(
+        count=1,
         area=homes.zone,
         district=homes.zone.map(pd.read_csv(folder / "areas.csv", dtype=str).set_index("zone").district),
         size=people.groupby("household").size().clip(upper=CAP),
         children=(people.age < 18).groupby(people.household).sum().clip(upper=3),
-        cars=homes.cars.clip(upper=3),
-        income=homes.income.clip(0, TOP_INCOME),
     )
-    return homes, people.sort_values("relationship").groupby("household").head(CAP).join(
-        homes, on="household"
+    stages = pd.cut(
+        people.age, [0, 18, 35, 65, np.inf], right=False, labels=["0-17", "18-34", "35-64", "65+"]
     )
+    people = people.assign(age=people.age.clip(upper=85), stage=stages)
+    return {"households": homes, "persons": people.join(homes, on="household")}
 
 
 def sizes(args: argparse.Namespace, _: Path) -> None:
@@ -208,10 +234,11 @@ def speed(args: argparse.Namespace, scratch: Path) -> None:
 
 
 if __name__ == "__main__":
-    benchmarks = {each.__name__: each for each in (agreement, sizes, income, speed)}
+    benchmarks = {each.__name__: each for each in (census, sizes, income, speed)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("benchmark", choices=benchmarks)
     parser.add_argument("--runs", type=int, default=10)
+    parser.add_argument("--replicated", type=int, default=2, help="census: the runs that get margins")
     parser.add_argument("--whole", action="store_true", help="income: with all nine attributes of acs-2019")
     parser.add_argument("--share", default="1/2", help="income: the sum's share of the budget")
     parser.add_argument("--levels", nargs="+", default=["puma"], help="income: where the sum is measured")
