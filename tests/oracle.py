@@ -35,10 +35,10 @@ def find_faults(scenario, budget, folder, seed, *, exact):
     """A sentence for each table that is wrong. It must be `exact`, or else not many margins away."""
     faults, releases = [], []
     together = "share" in scenario.products[0].pipeline
-    if together:
-        _run_together(scenario, budget, folder, seed)
     for product in scenario.products:
         try:
+            if together and product is scenario.products[0]:
+                _run_together(scenario, budget, folder, seed)
             release = folder / "out" / product.name
             if not together:
                 release = _run(product, scenario.areas, budget, folder / product.name, seed)

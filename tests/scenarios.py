@@ -212,6 +212,7 @@ def tie_of_some_members(census):
     members.pipeline["invariants"] = {str(census.rng.choice(LEVELS)): ["total"]}
     for product in homes, members:
         product.pipeline["share"] = "1/2"
+        product.refusable = True  # Beside further rules, the ties cannot be guaranteed.
     return [homes, members]
 
 

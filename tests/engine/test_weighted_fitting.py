@@ -141,3 +141,12 @@ def test_heads_equal_households_beside_other_settings(tmp_path, changes):
 def test_what_a_draw_could_make_impossible_is_refused_beforehand(changes, message):
     with pytest.raises(UserError, match=message):
         check(census(*population(0)), overrides={f"products.{key}": value for key, value in changes.items()})
+
+
+def test_a_level_whose_members_are_exact_is_never_cut_into_pieces():
+    whole = census(*population(0))
+    geography = whole["geography"] | {"path": ZONES.assign(seat=list("xyxyxyxyx")), "overlays": ["seat"]}
+    households = whole["products"]["households"] | {"geography": geography, "privacy": {"rho": 1}}
+    households["member_counts"] = {"size": {"exact": "district"}}
+    with pytest.raises(UserError, match="cuts district into pieces"):
+        check(households, overrides={"geography.align": ["seat"]})

@@ -4,13 +4,14 @@ The towns' households stand below, at and past the cap, so a person who moves pu
 """
 
 import itertools
+from functools import partial
 
 import numpy as np
 import pandas as pd
 import pytest
 
 from topdown.common.arrays import Counts
-from topdown.inputs.cells import with_headings
+from topdown.inputs.cells import with_headings, with_household_columns
 from topdown.inputs.geography import read_geography
 from topdown.inputs.records import read_input
 from topdown.pipeline.budget import allocate
@@ -25,7 +26,7 @@ KEYS = range(4)
 """Each kind of household stands under several keys, since the key decides whom the cap leaves out."""
 
 
-def answers_of_each_household(record, privacy):
+def answers_of_each_household(record, privacy, complete=with_headings):
     """The budget, and for each of its queries what a household adds: `{(key, members): entries}`."""
     homes = list(itertools.product(KEYS, HOMES))
 
@@ -64,7 +65,7 @@ def answers_of_each_household(record, privacy):
             settings["attributes"]["child"] = [0, 1]
             settings["queries"] |= {"own": ["child"], "both": ["child", "children"]}
             settings["sums"]["pay"] = amounts
-        pipeline = with_headings(load_pipeline(settings, geography=households[["zone"]]))
+        pipeline = complete(load_pipeline(settings, geography=households[["zone"]]))
         budget, rows = allocate(pipeline), list(read_input(pipeline, read_geography(pipeline)))
         for query in budget.every_query:
             table = Counts.join(
@@ -85,9 +86,12 @@ def additions(protect):
 
 @pytest.mark.parametrize("neighbours", ["add-remove", "replace"])
 @pytest.mark.parametrize("protect", ["person", "household"])
-@pytest.mark.parametrize("record", ["household", "member"])
+@pytest.mark.parametrize("record", ["household", "member", "member within the cap"])
 def test_no_neighbour_moves_a_query_by_more_than_its_sensitivity(record, protect, neighbours):
-    budget, found = answers_of_each_household(record, {"protect": protect, "neighbours": neighbours})
+    complete = partial(with_household_columns, warn=True) if "cap" in record else with_headings
+    budget, found = answers_of_each_household(
+        record, {"protect": protect, "neighbours": neighbours}, complete
+    )
     for query in budget.every_query:
         added = found[query.name]
         gains = np.unique([added[after] - added[before] for before, after in additions(protect)], axis=0)

@@ -19,6 +19,7 @@ from topdown.geography.tree import Geography
 from topdown.inputs.geography import read_geography
 from topdown.pipeline.default_queries import reopened, with_earlier_choice
 from topdown.pipeline.design import Design
+from topdown.pipeline.households import has_exact_members
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.split import choose_split
 
@@ -154,4 +155,5 @@ class _Search:
         # An earlier release may determine what we take from it in a level's areas, and not in their pieces.
         borrows = pipeline.ties or any(bound.release for bound in pipeline.bounds)
         has_statistic = any(cut.level in each.levels for each in pipeline.statistics)
-        return not (borrows or has_statistic or pipeline.invariants.get(cut.level))
+        has_invariant = pipeline.invariants.get(cut.level) or has_exact_members(pipeline, cut.level)
+        return not (borrows or has_statistic or has_invariant)

@@ -16,6 +16,7 @@ from topdown.geography.tree import Geography
 from topdown.pipeline.budget import allocate
 from topdown.pipeline.crosstabs import Crosstab, finest
 from topdown.pipeline.default_queries import joint_names
+from topdown.pipeline.households import has_exact_members
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.rules import Core, Rules, show
 from topdown.postprocess.bounds import Rows, plan_rows
@@ -177,7 +178,7 @@ class Design:
         key = "geography.align" if pipeline.geography.align else "geography.cuts"
         lowest_statistic = max((each.depth(levels) for each in pipeline.statistics), default=-1)
         for each in (each for each in cuts if not each.further):
-            if self.rules.invariants[levels.index(each.level)]:
+            if has_exact_members(pipeline, each.level) or self.rules.invariants[levels.index(each.level)]:
                 raise UserError(
                     f"{key} cuts {each.level} into pieces, so invariants.{each.level} cannot be guaranteed; "
                     "declare them at another level, or do not align"

@@ -85,6 +85,11 @@ def member_amounts(pipeline: Draft) -> dict[str, Amount]:
     }
 
 
+def has_exact_members(pipeline: Draft, level: str) -> bool:
+    """Such a level must not be cut into pieces, or each piece's members would be disclosed."""
+    return any(each.exact == level for each in pipeline.member_counts.values())
+
+
 def member_weights(pipeline: Draft, cells: Ints) -> tuple[Ints, Bools]:
     """What a household of each cell adds to each of `member_counts`, and whether it may add more."""
     least = np.zeros((len(cells), len(pipeline.member_counts)), np.int64)
