@@ -55,10 +55,9 @@ class Budget:
     @property
     def exact(self) -> dict[str, list[str]]:
         """All that is disclosed with no noise, by level or overlay."""
-        exact = {}
-        for depth, (level, margins) in enumerate(self.invariants.items()):
-            if names := [*margins, *(query.name for query in self.at(depth) if query.is_invariant)]:
-                exact[level] = names
+        levels = enumerate(self.invariants.items())
+        names = {level: [*own, *(q.name for q in self.at(k) if q.is_invariant)] for k, (level, own) in levels}
+        exact = {level: own for level, own in names.items() if own}
         return exact | {name: [*exact.get(name, ()), POPULATED] for name in self.populated}
 
     @property

@@ -77,8 +77,7 @@ class ProtectedUnit(ABC):
         moved = self.moved(margin, amount)
         if amount and amount.per_person and self.protect == "person" and not (margin.axes or amount.centre):
             # It moves as a sum of ones over persons does. With a promotion, a newcomer may lower it too.
-            least = 0 if amount.per_person == 1 else -1
-            moved, amount = Moved(amount.per_person, 0), Amount(amount.name, least, 1)
+            moved, amount = Moved(amount.per_person, 0), Amount("one", -1 if amount.per_person > 1 else 0, 1)
         come, go = (self.records_per_person * each for each in moved)
         if self.neighbours != "add-remove":
             come = go = come + go
@@ -117,8 +116,7 @@ class PersonInHousehold(ProtectedUnit):
     record = "household"
 
     def moved(self, margin: Margin, amount: Amount | None) -> Moved:
-        is_total = not margin.axes and not amount  # A household stays in its area.
-        return Moved(1, 0) if is_total else Moved(1, 1)
+        return Moved(1, 1) if margin.axes or amount else Moved(1, 0)  # A household stays in its area.
 
 
 @dataclass(frozen=True)
@@ -153,8 +151,7 @@ class Everybody(Member):
         attributes = {axis.attribute for axis in margin.axes}
         demoted = int(bool(attributes & self.promoted or (amount and amount.name in self.promoted)))
         shared = attributes & self.shared or (amount and amount.shared)
-        # There is one more record, a demoted head's may change, and so may that of everyone who is kept.
-        changed = demoted + (self.cap if shared else 0)
+        changed = demoted + (self.cap if shared else 0)  # A demoted head's record, and all that are kept.
         return Moved(changed + 1, changed)
 
 
@@ -185,11 +182,9 @@ def within_cap(cap: int, homes: Ints, heads: Bools, salts: Ints, values: Sequenc
     return ranks < cap
 
 
-def shared_columns(
-    read: set[str], of_household: Collection[str] | None, derived: Collection[str]
-) -> set[str]:
+def shared_columns(read: set[str], household: Collection[str] | None, derived: Collection[str]) -> set[str]:
     """Of the columns `read`, those that another member can change: all, unless the household's are known."""
-    return read if of_household is None else read & {*of_household, *derived}
+    return read if household is None else read & {*household, *derived}
 
 
 def promoted_columns(read: set[str], marks_head: Collection[str], chooses_heads: Collection[str]) -> set[str]:
@@ -206,8 +201,7 @@ def promoted_columns(read: set[str], marks_head: Collection[str], chooses_heads:
 
 def counted_per_person(conditions: Collection[str], marks_head: Collection[str]) -> int:
     """How far one person moves a count of members by these columns: a promoted one may leave it too."""
-    may_read_head = promoted_columns(set(conditions), marks_head, ()) if marks_head else conditions
-    return 2 if may_read_head else 1
+    return 2 if conditions and (not marks_head or promoted_columns(set(conditions), marks_head, ())) else 1
 
 
 def _heading(column: str) -> str:

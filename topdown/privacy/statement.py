@@ -19,8 +19,7 @@ Statement = dict[str, Any]
 
 def own_terms(budget: Budget) -> Statement:
     """What one release's own draws spend and disclose. `costs` has its ρ, or pure ε, under each relation."""
-    unit = budget.contribution
-    invariants = budget.exact
+    unit, invariants = budget.contribution, budget.exact
     costs = {"replace": budget.whole, unit.neighbours: budget.whole}
     if unit.neighbours != "local":
         other = replace(unit, neighbours="replace" if unit.neighbours == "add-remove" else "add-remove")
