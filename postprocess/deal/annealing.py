@@ -11,10 +11,10 @@ from itertools import count
 
 import numpy as np
 
-from topdown.common.arrays import Ints
+from topdown.common.arrays import Floats, Ints
 from topdown.postprocess.deal.changing import Offers, change, copy, interchange
 from topdown.postprocess.deal.exchanging import Moves, exchange, shuffle
-from topdown.postprocess.deal.records import AREA, CORE, Records, State
+from topdown.postprocess.deal.records import AREA, CORE, Records, State, add_up
 
 _FEWEST_ROUNDS, _MOST_ROUNDS, _ROUNDS_AT_UNIT_NOISE = 6, 20, 16
 """Rounds go with 1 / σ. What the fewest leave unfitted is lost in noise of σ = 3, and even without noise
@@ -23,9 +23,11 @@ _TOP_WORK = 1_500_000
 """Records times rounds that an area of the top level gets in any case, which take about a second."""
 _EXTRA_ROUNDS, _STILL_FALLING = 20, 0.3
 """The most repeats of rounds. One is repeated if it lowered the error by this part of what is left."""
-_FAR, _NEARER, _CATCHING_UP = 5, 0.01, 100
-"""An entry is far if it is so many σ from its estimate. Rounds are added while each takes this part off the
-distance beyond that, up to so many."""
+_FAR, _NEARER, _CATCHING_UP = 5, 0.05, 30
+"""An entry is far if it is so many σ from its estimate. It is pursued while each try takes this part off the
+distance beyond that, up to so many times."""
+_SURPLUS = 4
+"""So many times the records that must leave an entry are offered, as not all find a place."""
 _COOLING = 10
 """The first temperature over the last. The first leaves counts about σ from their estimates, so the last
 leaves them a tenth of that."""
@@ -76,14 +78,15 @@ class Annealing:
         make_round = partial(self._exchange, moves, np.full(len(moves.keys), len(self.records)), count())
         self._cool(make_round, self._temperatures())
         if self.is_last:
-            self._catch_up(make_round)
+            self._catch_up(moves)
             self._polish(moves)
 
-    def _catch_up(self, make_round: Round) -> None:
+    def _catch_up(self, moves: Moves) -> None:
         """Go on while entries that are far from their estimates come nearer.
 
         A small area seldom meets a partner in a large family. So it is slow to gather the records that
-        belong almost wholly to it, such as those who work there.
+        belong almost wholly to it, such as those who work there. These rounds leave out most records that
+        have no reason to move, and the others then meet.
         """
         temperature, before = self._temperatures()[-1], np.inf
         near = _FAR * np.maximum(np.repeat(self.state.weights, self.sizes, axis=1) ** -0.5, 1)
@@ -92,7 +95,21 @@ class Annealing:
             if not 0 < left < (1 - _NEARER) * before:
                 break
             before = left
-            make_round(temperature)
+            chosen = np.flatnonzero(self.rng.random(len(self.records)) < _SURPLUS * self._in_excess())
+            few = replace(self, records=self.records[chosen])
+            found, turns = np.full(len(moves.keys), len(chosen)), count()
+            for _ in range(_FEWEST_ROUNDS if len(chosen) else 0):
+                few._exchange(moves, found, turns, temperature)
+            self.records[chosen] = few.records
+
+    def _in_excess(self) -> Floats:
+        """For each record, the largest share of any of its entries that is in excess."""
+        records, counts = self.records, np.zeros(self.state.excess.shape)
+        add_up(self.state.coding, records, np.ones(len(records), np.int64), counts)
+        shares, largest = self.state.excess / np.maximum(counts, 1), np.zeros(len(records))
+        for entries in records.T[CORE - len(self.sizes) : CORE]:
+            np.maximum(largest, shares[records[:, AREA], entries], out=largest)
+        return largest
 
     def _polish(self, moves: Moves) -> None:
         """Go on with the records of entries that are far too full. Among few, they find their partners."""
