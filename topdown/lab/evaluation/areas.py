@@ -9,8 +9,9 @@ import pyarrow as pa
 
 from topdown.common.arrays import Bools, Floats, Ints
 from topdown.geography.tree import Geography
-from topdown.lab.evaluation.comparison import Records
+from topdown.lab.evaluation.comparison import Comparison
 from topdown.lab.evaluation.metrics import Score
+from topdown.lab.evaluation.slices import SlicedRecords
 from topdown.lab.reports.words import labelled, spaced
 from topdown.pipeline.constraints import Bound
 from topdown.pipeline.fields import Where
@@ -34,7 +35,7 @@ class AreaCheck(NamedTuple):
     marked: Bools
 
 
-def area_errors(pipeline: Pipeline, records: Records) -> pd.DataFrame:
+def area_errors(pipeline: Pipeline, records: SlicedRecords) -> pd.DataFrame:
     """A row for every area's total. There is a column of names if the geography has any."""
     parts = []
     for name in pipeline.geographies:
@@ -48,7 +49,7 @@ def area_errors(pipeline: Pipeline, records: Records) -> pd.DataFrame:
     return pd.DataFrame(pa.concat_tables(parts, promote_options="default").to_pandas())
 
 
-def check_areas(pipeline: Pipeline, records: Records) -> Iterator[tuple[Score, str]]:
+def check_areas(pipeline: Pipeline, records: SlicedRecords) -> Iterator[tuple[Score, str]]:
     """How many areas each check finds on each side, with the check's label."""
     for checks in _impossible(pipeline, records), _implausible(pipeline, records):
         for breakdown, name, label, marked in checks:
@@ -57,7 +58,7 @@ def check_areas(pipeline: Pipeline, records: Records) -> Iterator[tuple[Score, s
                 yield Score(pipeline.levels[-1], "", breakdown, name, metric, len(areas), count), label
 
 
-def _impossible(pipeline: Pipeline, records: Records) -> Iterator[AreaCheck]:
+def _impossible(pipeline: Pipeline, records: SlicedRecords) -> Iterator[AreaCheck]:
     """Areas that break a constraint."""
 
     def check(words: str, marked: Bools, *conditions: Where) -> AreaCheck:
@@ -75,9 +76,9 @@ def _impossible(pipeline: Pipeline, records: Records) -> Iterator[AreaCheck]:
             yield check("has somebody whose {}, but nobody whose {}", broken, rule.if_any, rule.then_some)
 
 
-def _implausible(pipeline: Pipeline, records: Records) -> Iterator[AreaCheck]:
+def _implausible(pipeline: Pipeline, records: SlicedRecords) -> Iterator[AreaCheck]:
     """Areas that are empty, at odds with the size hint, or uniform, such as those of children alone."""
-    inhabited = _counts(records, None) > 0
+    inhabited, level = _counts(records, None) > 0, pipeline.levels[-1]
     patterns = {"empty": ~inhabited}
     if hint := pipeline.geography.size:
         expected = np.array(records.geography.table[hint]) > 0
@@ -87,16 +88,15 @@ def _implausible(pipeline: Pipeline, records: Records) -> Iterator[AreaCheck]:
         yield AreaCheck(IMPLAUSIBLE, name, spaced(name), marked)
     for axis in pipeline.cells.attributes + pipeline.cells.recodes:
         if 1 < len(axis.values) <= _MOST_VALUES:
-            only = _only_values(records, axis.name)
+            only = np.hstack([_only_values(each) for each in records.slices(level, (axis.name,))])
             for position, label in enumerate(pipeline.labels_of(axis.name)):
                 name = f"everyone has {axis.name} {axis.values[position]}"
                 words = f"everyone's {spaced(axis.name)} is {label}"
                 yield AreaCheck(IMPLAUSIBLE, name, words, only == position)
 
 
-def _only_values(records: Records, axis: str) -> Ints:
+def _only_values(table: Comparison) -> Ints:
     """`(2, areas)`: the position of the one value that everyone in an area has, or else -1."""
-    table = records.table(records.geography.levels[-1].name, (axis,))
     only = np.full((2, len(table.sizes)), -1)
     for row, side in zip(only, (table.true, table.published), strict=True):
         uniform = np.flatnonzero(np.diff(side.indptr) == 1)
@@ -104,10 +104,10 @@ def _only_values(records: Records, axis: str) -> Ints:
     return only
 
 
-def _counts(records: Records, where: Where | None) -> Ints:
+def _counts(records: SlicedRecords, where: Where | None) -> Ints:
     """Each smallest area's true and published count of some cells: `(2, areas)`."""
-    table = records.table(records.geography.levels[-1].name, (), where)
-    return np.array([table.sizes, table.published_sizes])
+    slices = records.slices(records.geography.levels[-1].name, (), where)
+    return np.hstack([[each.sizes, each.published_sizes] for each in slices])
 
 
 def _limit(bound: Bound | None, geography: Geography, otherwise: float) -> Floats | float:

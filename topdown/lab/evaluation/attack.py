@@ -154,6 +154,17 @@ class Attack:
         sample = np.sort(random.choice(count, min(areas, count), replace=False))
         return Attack(resolution, geography, sample, random)
 
+    @property
+    def needed(self) -> Ints:
+        """Groups of the smallest areas whose sums give the same guesses: a sampled area is alone, its
+        siblings count as one of them, and all others are -1."""
+        groups = np.full(len(self._parents), -1)
+        siblings = np.setdiff1d(np.flatnonzero(np.isin(self._parents, self._parents[self.areas])), self.areas)
+        _, firsts, families = np.unique(self._parents[siblings], return_index=True, return_inverse=True)
+        groups[siblings] = siblings[firsts][families]
+        groups[self.areas] = self.areas
+        return groups
+
     def as_published(self, records: Counts) -> Table:
         """Protected records, taken as they stand."""
         positions = np.full(len(self.geography.levels[-1]), -1)

@@ -39,8 +39,12 @@ class Comparison:
     @staticmethod
     def of(geography: Geography, cells: int, truth: Counts, published: Counts) -> "Comparison":
         """The smallest areas' cells, from tables whose areas are rows of the geography."""
+        return Comparison.of_areas(len(geography.levels[-1]), cells, truth, published)
+
+    @staticmethod
+    def of_areas(areas: int, cells: int, truth: Counts, published: Counts) -> "Comparison":
         entries, columns = _columns(cells, truth.cells, published.cells)
-        shape = len(geography.levels[-1]), len(entries)
+        shape = areas, len(entries)
         true, ours = (
             sparse(counts._replace(cells=own), shape)
             for counts, own in zip((truth, published), columns, strict=True)

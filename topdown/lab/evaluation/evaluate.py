@@ -3,26 +3,26 @@
 import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow.compute as pc
 
-from topdown.common.arrays import Counts
+from topdown.common.arrays import Counts, Ints
 from topdown.common.errors import UserError, unknown
 from topdown.common.schedule import progress
 from topdown.geography.tree import Geography
 from topdown.inputs.cells import with_headings
 from topdown.inputs.geography import read_geography
-from topdown.inputs.records import read_truth
+from topdown.inputs.records import read_records
 from topdown.lab.evaluation.areas import area_errors, check_areas
 from topdown.lab.evaluation.attack import Attack, Resolution
-from topdown.lab.evaluation.comparison import Records, reordered
 from topdown.lab.evaluation.metrics import Queries, Score, Scores, require_truth, score
 from topdown.lab.evaluation.report import Findings, add_chapters, opening
 from topdown.lab.evaluation.risk import attack_rows
+from topdown.lab.evaluation.slices import SlicedRecords
 from topdown.lab.evaluation.sums import cap_rows, sum_rows
 from topdown.lab.evaluation.targets import is_met, target_metric, target_rows, target_values
 from topdown.lab.reports.builder import CONFIDENTIAL, Report, Reported, check_folder
@@ -39,8 +39,7 @@ class Sides:
 
     pipeline: Pipeline
     geography: Geography
-    truth: Counts
-    published: Counts
+    records: SlicedRecords
     name: str
     release: Release | None = None
 
@@ -49,9 +48,11 @@ class Sides:
         _check_attributes(pipeline, release)
         geography = read_geography(pipeline)
         _check_areas(geography, release)
-        published = reordered(Counts.join(list(release.smallest_counts())), release.geography, geography)
-        name = release.folder.resolve().name
-        return Sides(pipeline, geography, read_truth(pipeline, geography), published, name, release)
+        ours, theirs = geography.levels[-1].ids, release.geography.levels[-1].ids
+        rows = np.array(pc.index_in(theirs.cast(ours.type), ours))
+        published = (each._replace(areas=rows[each.areas]) for each in release.smallest_counts())
+        records = SlicedRecords(pipeline.cells, geography, read_records(pipeline, geography), published)
+        return Sides(pipeline, geography, records, release.folder.resolve().name, release)
 
     @staticmethod
     def of_file(pipeline: Pipeline, source: PathName | pd.DataFrame, count: str | None) -> "Sides":
@@ -59,20 +60,18 @@ class Sides:
         assert pipeline.input is not None
         geography = read_geography(pipeline)
         path = source if isinstance(source, pd.DataFrame) else Path(source)
-        truth = read_truth(pipeline, geography)
         layout = {"count": count, "wide": None, "ignore": ("*",)} if count else {}
         changes = {"path": path, "total": None, **layout}
         theirs = pipeline.model_copy(update={"input": pipeline.input.model_copy(update=changes), "sums": {}})
-        try:
-            published = read_truth(theirs, geography)
-        except UserError as error:
-            raise UserError(f"the protected table, read with the input's settings: {error}") from None
-        name = path.name if isinstance(path, Path) else "DataFrame"
-        return Sides(pipeline, geography, truth, published, name)
 
-    @cached_property
-    def records(self) -> Records:
-        return Records.of(self.pipeline.cells, self.geography, self.truth, self.published)
+        def published() -> Iterator[Counts]:
+            try:
+                yield from read_records(theirs, geography)
+            except UserError as error:
+                raise UserError(f"the protected table, read with the input's settings: {error}") from None
+
+        records = SlicedRecords(pipeline.cells, geography, read_records(pipeline, geography), published())
+        return Sides(pipeline, geography, records, path.name if isinstance(path, Path) else "DataFrame")
 
     @property
     def seeded(self) -> bool:
@@ -86,7 +85,8 @@ class Sides:
         invariants = self.release.design.budget.invariants if self.release else {}
         for level in self.pipeline.levels:
             for name, margin in invariants.get(level, {}).items():
-                if self.records.smallest.within(self.geography, level).by(margin).absolute.any():
+                by = tuple(axis.name for axis in margin.axes)
+                if any(each.absolute.any() for each in self.records.slices(level, by)):
                     yield (
                         f"The invariant {name} of {level} differs between the input and the release, so the "
                         "release was made from another input, and these are not its true errors."
@@ -216,15 +216,20 @@ def _evaluation(sides: Sides, queries: Queries, groups: str, folder: Path | None
 
 
 def _scores(sides: Sides, queries: Queries, groups: str) -> Iterator[Score]:
-    pipeline, geography, truth, published = sides.pipeline, sides.geography, sides.truth, sides.published
+    def tables(rows: Ints) -> list[Counts]:
+        return [sides.records.into(side, rows) for side in ("true", "published")]
+
+    pipeline, geography, areas = sides.pipeline, sides.geography, np.arange(len(sides.geography.table))
     yield from score(sides.records, pipeline.geographies, queries, groups)
     yield from target_rows(pipeline, sides.records)
     # Protected records need no rebuilding: an attacker takes them as they stand.
     attack = Attack.of(Resolution.published(pipeline, queries), geography, seed=0)
+    truth, published = tables(attack.needed)
     yield from attack_rows(attack, truth, [attack.as_published(published)], attack.baseline(published))
-    yield from cap_rows(pipeline, geography, truth)
-    if sides.release:
-        yield from sum_rows(pipeline, geography, sides.release, truth, published)
+    if pipeline.joined:
+        yield from cap_rows(pipeline, geography, sides.records.into("true", np.zeros_like(areas)))
+    if sides.release and pipeline.sums:
+        yield from sum_rows(pipeline, geography, sides.release, *tables(areas))
 
 
 def _targets(pipeline: Pipeline, scores: Scores) -> pd.DataFrame:

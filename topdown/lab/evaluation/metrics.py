@@ -191,8 +191,8 @@ def _score_geography(
     breakdowns = {ALL: {ALL: np.arange(len(sizes))}, "size": by_size(sizes)}
     fifties: Bands = {}
     if diversity:
-        groups = publication.table(name, queries.axes[diversity])
-        breakdowns["diversity"] = by_diversity(groups.diversities[0], sizes)
+        axes = queries.axes[diversity]
+        breakdowns["diversity"] = by_diversity(publication.table(name, axes).diversities[0], sizes)
         fifties = by_size(sizes, FIFTIES)
     means, worst = {}, {}
     for query, axes in queries.axes.items():
@@ -205,6 +205,7 @@ def _score_geography(
         if axes:
             for group, areas in fifties.items():
                 yield Score(name, query, "fifties", group, "reliable_share", *_mean(table.reliable[areas]))
+        del table  # Before the next is made.
     published = list(queries.published(name))
     tables = published[1:] or published  # The total comes first, and counts only where it is alone.
     yield Score(*key_of(name, QUERY_ERROR), len(sizes), float(np.mean([means[query] for query in tables])))

@@ -12,7 +12,7 @@ from topdown.common.arrays import Ints
 from topdown.inputs.grids import Cells
 from topdown.lab.evaluation.areas import IMPLAUSIBLE, IMPOSSIBLE
 from topdown.lab.evaluation.attack import Resolution
-from topdown.lab.evaluation.comparison import Records, membership
+from topdown.lab.evaluation.comparison import ProtectedTables, membership
 from topdown.lab.evaluation.metrics import (
     ALL,
     BIAS,
@@ -95,7 +95,7 @@ def opening(found: Findings, warnings: Sequence[str]) -> Report:
     return Report("evaluate", f"How accurate is “{found.name}”?", True, summary, _overview(found), warnings)
 
 
-def add_chapters(report: Report, found: Findings, records: Records) -> None:
+def add_chapters(report: Report, found: Findings, records: ProtectedTables) -> None:
     _targets(report, found)
     _errors(report, found)
     _areas(report, found, records)
@@ -221,7 +221,7 @@ def _errors(report: Report, found: Findings) -> None:
     report.add(_by_table(found, "Mean error per area, by table.", ERROR, number))
 
 
-def _areas(report: Report, found: Findings, records: Records) -> None:
+def _areas(report: Report, found: Findings, records: ProtectedTables) -> None:
     report.chapter("Which areas are off", "A plus means too many.")
     caption = "An area's colour is its published total less the true one."
     maps = _grid_maps if found.pipeline.geography.grids else _maps
@@ -249,7 +249,7 @@ def _worst_areas(areas: pd.DataFrame, most: int) -> pd.DataFrame:
     return worst.assign(label=labels)
 
 
-def _maps(pipeline: Pipeline, records: Records) -> Iterator[Map]:
+def _maps(pipeline: Pipeline, records: ProtectedTables) -> Iterator[Map]:
     """One for each level and overlay. An area stands at the mean of its smallest areas."""
     if not pipeline.geography.coordinates:
         return
@@ -268,7 +268,7 @@ def _maps(pipeline: Pipeline, records: Records) -> Iterator[Map]:
         yield Map(spaced(name) + left_off, x, y, errors, _MAP_KEY, land)
 
 
-def _grid_maps(pipeline: Pipeline, records: Records) -> Iterator[Map]:
+def _grid_maps(pipeline: Pipeline, records: ProtectedTables) -> Iterator[Map]:
     """Each level and overlay is drawn with the cells of the finest grid, so the pieces need no map."""
     source = pipeline.geography
     side = source.grids[source.finest_grid]
