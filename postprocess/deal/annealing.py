@@ -88,19 +88,14 @@ class Annealing:
         belong almost wholly to it, such as those who work there. These rounds leave out most records that
         have no reason to move, and the others then meet.
         """
-        temperature, before = self._temperatures()[-1], np.inf
+        before = np.inf
         near = _FAR * np.maximum(np.repeat(self.state.weights, self.sizes, axis=1) ** -0.5, 1)
         for _ in range(_CATCHING_UP):
             left = float(np.maximum(np.abs(self.state.excess) - near, 0).sum())
             if not 0 < left < (1 - _NEARER) * before:
                 break
             before = left
-            chosen = np.flatnonzero(self.rng.random(len(self.records)) < _SURPLUS * self._in_excess())
-            few = replace(self, records=self.records[chosen])
-            found, turns = np.full(len(moves.keys), len(chosen)), count()
-            for _ in range(_FEWEST_ROUNDS if len(chosen) else 0):
-                few._exchange(moves, found, turns, temperature)
-            self.records[chosen] = few.records
+            self._exchange_some(moves, _SURPLUS * self._in_excess())
 
     def _in_excess(self) -> Floats:
         """For each record, the largest share of any of its entries that is in excess."""
@@ -115,16 +110,28 @@ class Annealing:
         """Go on with the records of entries that are far too full. Among few, they find their partners."""
         records, (coding, excess, weights, _) = self.records, self.state
         limits = np.repeat(np.maximum(_STUCK * weights**-0.5, 0.5), self.sizes, axis=1)
-        temperature, least, idle, turns = self._temperatures()[-1], np.inf, 0, count()
+        least = np.inf
+        idle = 0
         while idle < _PATIENCE and (full := excess > limits).any():
-            least, idle = (left, 0) if (left := excess[full].sum()) < 0.99 * least else (least, idle + 1)
+            idle += 1
+            if (left := excess[full].sum()) < 0.99 * least:
+                least = left
+                idle = 0
             in_full = full[records[:, AREA, None], records[:, len(coding.firsts) - 1 : CORE]].sum(axis=1)
-            shares = (in_full + _BYSTANDERS) * _POLISHED / (in_full + _BYSTANDERS).sum()
-            chosen = np.flatnonzero(self.rng.random(len(records)) < shares)
-            few = replace(self, records=records[chosen])
-            for _ in range(_RARE_EVERY):
-                few._exchange(moves, np.full(len(moves.keys), len(chosen)), turns, temperature)
-            records[chosen] = few.records
+            urgency = in_full + _BYSTANDERS
+            self._exchange_some(moves, urgency * _POLISHED / urgency.sum())
+
+    def _exchange_some(self, moves: Moves, chances: Floats) -> None:
+        """Offer every move, at the last temperature, to a sample of the records with these chances."""
+        chosen = np.flatnonzero(self.rng.random(len(self.records)) < chances)
+        if not len(chosen):
+            return
+        few = replace(self, records=self.records[chosen])
+        temperature = self._temperatures()[-1]
+        turns = count()
+        for _ in range(_RARE_EVERY):
+            few._exchange(moves, np.full(len(moves.keys), len(chosen)), turns, temperature)
+        self.records[chosen] = few.records
 
     def _exchange(self, moves: Moves, found: Ints, turns: Iterator[int], temperature: float) -> float:
         """A round of two swaps, the usual trades and some rare ones. A swap stands in for a dropped trade."""
