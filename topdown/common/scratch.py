@@ -1,6 +1,5 @@
 """A working folder: its lock, and the files that carry arrays from one task to another."""
 
-import errno
 import fcntl
 import os
 from collections.abc import Iterable, Sequence
@@ -99,8 +98,6 @@ def try_file_system(folder: Path) -> None:
         step = "make a hard link"
         second.hardlink_to(first)
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise
         raise UserError(_unfit(folder, step, error)) from None
     finally:
         for path in first, second:

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
@@ -40,16 +40,18 @@ _log = logging.getLogger("topdown")
 
 
 def processes_for(costs: Costs, asked: int | None) -> int:
-    if asked is None and costs.core_seconds < SMALL_JOB_SECONDS:
-        return 1
-    return workers_that_fit(costs.main_bytes, costs.worker_bytes) if asked is None else worker_count(asked)
+    small = asked is None and costs.core_seconds < SMALL_JOB_SECONDS
+    return 1 if small else workers_that_fit(asked, costs.memory_bytes)
 
 
-def workers_that_fit(main_bytes: int, worker_bytes: int) -> int:
-    """One for each core, as far as the memory goes. Dask knows a container's limits on both."""
+def workers_that_fit(asked: int | None, memory_bytes: Callable[[int], int]) -> int:
+    """By default one for each core, as far as the memory goes. Dask knows a container's limits on both."""
+    if asked is not None:
+        return worker_count(asked)
     from distributed.system import memory_limit
 
-    return max(min(worker_count(None), (memory_limit() - main_bytes) // worker_bytes), 1)
+    limit, counts = memory_limit(), range(1, worker_count(None) + 1)
+    return max((count for count in counts if memory_bytes(count) <= limit), default=1)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import hashlib
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
 from pathlib import Path
@@ -22,7 +22,7 @@ from topdown.common.schedule import worker_count
 from topdown.engine import resuming
 from topdown.engine.attempt import Attempt, PreparedRun
 from topdown.engine.cluster import open_scheduler, processes_for
-from topdown.engine.costs import check_disk, check_memory, estimate_costs, spare_addresses
+from topdown.engine.costs import Costs, check_disk, check_memory, estimate_costs, spare_addresses
 from topdown.engine.counting import Counted
 from topdown.engine.history import History
 from topdown.engine.origins import FromInput, FromRelease, Origin
@@ -186,6 +186,7 @@ class WholeRun:
         if not self.pending:
             return releases
         with self.prepare(workers, address) as prepared:
+            threads = self._processes(workers)  # Each holds a batch as it verifies.
             self._measure(prepared)
             for each in prepared:
                 if each.attempt.waits:
@@ -200,15 +201,12 @@ class WholeRun:
     def prepare(self, workers: int | None, address: str | None) -> Iterator[list[PreparedRun]]:
         """Make every refusal of any product, the cheapest first. The scheduler stays open in the block."""
         self._bill.check()
-        costs, prepared = {}, []
-        for each in self.pending:
-            with about(each.name):
-                costs[each] = estimate_costs(each.origin.design, each.batched)
+        costs, prepared = self._costs, []
         last = self.pending[-1]  # Its scratch folder lasts the longest.
         check_disk(
             last.workspace.folder, sum(own.disk_bytes for each, own in costs.items() if not each.earlier)
         )
-        processes = max(processes_for(own, workers) for own in costs.values())
+        processes = self._processes(workers)
         public = all(each.origin.reads_public for each in self.pending)
         addresses = spare_addresses()
         with open_scheduler(processes, address, last.run.folder, public=public) as scheduler:
@@ -222,6 +220,20 @@ class WholeRun:
                         )
                         check_memory(known, processes, addresses)
             yield prepared
+
+    @cached_property
+    def _costs(self) -> dict[Attempt, Costs]:
+        costs = {}
+        for each in self.pending:
+            with about(each.name):
+                costs[each] = estimate_costs(each.origin.design, each.batched)
+        return costs
+
+    def _processes(self, workers: int | None) -> int:
+        """One cluster serves the longest of the products, and must fit the largest."""
+        largest = max(self._costs.values(), key=lambda own: own.worker_bytes)
+        seconds = max(own.core_seconds for own in self._costs.values())
+        return processes_for(replace(largest, core_seconds=seconds), workers)
 
     @cached_property
     def _runs(self) -> list[Run]:

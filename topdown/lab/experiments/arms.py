@@ -40,8 +40,6 @@ from topdown.release.reader import Release
 
 _ATTACK_SECONDS = 0.004
 """About what rebuilding one smallest area takes."""
-_COPIES = 4
-"""Of the counts in a trial: the true and the published ones, each as a list and as the tables scored."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,7 +136,7 @@ def _arm(variant: Variant, recipe: Recipe, data: Data) -> Arm:
         data,
         digest=_hash(facts, simulator.borrowed),
         seconds=costs.core_seconds + attacking,
-        memory_bytes=costs.memory_bytes(1) + _COPIES * sum(column.nbytes for column in data.truth),
+        memory_bytes=costs.memory_bytes(1),
         statement=statement_for(design, [Release.open(each.release) for each in design.rules.borrowed]),
         epsilon=float(budget.epsilon),
         delta=float(budget.delta),

@@ -43,8 +43,8 @@ def run_missing(
         _log.info("Runs already done: %d. Left: %d", done, len(runs))
     small = workers is None and sum(arm.seconds + _SCORING_SECONDS for arm, _ in runs) < SMALL_JOB_SECONDS
     failures: dict[str, str] = {}
-    largest = max(1, *(arm.memory_bytes for arm in arms))
-    processes = 1 if small else min(workers or workers_that_fit(largest, largest), len(runs))
+    largest = max(arm.memory_bytes for arm in arms)  # Each worker makes a whole run.
+    processes = 1 if small else min(workers_that_fit(workers, lambda count: count * largest), len(runs))
     with open_scheduler(processes, address, public=public) as scheduler:
         for (arm, seed), outcome in scheduler.each(
             "Running the variants",
@@ -127,7 +127,6 @@ def experiment(
         study = Study(arms, finished, failures, criteria, settings.seeds)
 
         def run(arm: Arm, seeds: Sequence[int]) -> Trials:
-            """So few runs seldom repay a cluster's start, even if `workers` allows one."""
             processes = 1 if arm.seconds * len(seeds) < SMALL_JOB_SECONDS else workers
             if failed := run_missing([arm], seeds, store, processes, scheduler, public=not confidential):
                 raise UserError(f"{arm.variant.name} failed: {failed[arm.digest]}")
@@ -171,7 +170,5 @@ def _write(study: Study, folder: Path, confidential: bool) -> Experiment:
     with progress("Drawing the report"):
         report = report_on(study, folder.resolve().name, confidential, warnings)
         (folder / MATCHES).unlink(missing_ok=True)  # An earlier one's would outlast its methods.
-        report.write(
-            folder, {name: table for name, table in tables.items() if name != MATCHES or study.matches}
-        )
+        report.write(folder, {name: tables[name] for name in tables if name != MATCHES or study.matches})
     return Experiment(tables[RESULTS], tables[VARIANTS], tables[MATCHES], folder, confidential, report)

@@ -47,7 +47,6 @@ def report_on(study: Study, name: str, confidential: bool, warnings: Sequence[st
     report = Report("experiment", f"Experiment {name}", confidential, _summary(study), overview, warnings)
     if study.others:
         _side_by_side(report, study)
-        _matching(report, study)
         _attacks(report, study)
     if study.ours:
         for chapter in _targets, _variants, _against_epsilon, _splits, _bias, _risk:
@@ -105,38 +104,18 @@ def _verdict(study: Study) -> str:
 
 
 def _others(study: Study) -> str:
-    sentences = ["The other methods have no ε: nothing limits what an attacker can learn from them."]
+    text = "The other methods have no ε: nothing limits what an attacker can learn from them."
     for method, ours, failure in study.matches:
-        if ours is None:
-            sentences.append(f"“{method.name}” is not matched: {failure}.")
-            continue
-        sentence = f"“{method.name}” is matched at ε = {_epsilon(ours.arm)}"
-        if not math.isnan(method.risks[0]):
-            sentence += f", where our risk is {_risks(ours)} and its own {_risks(method)}"
-        sentences.append(f"{sentence}.")
-    return " ".join(sentences)
-
-
-def _risks(trials: Trials) -> str:
-    risk, guess = trials.risks
-    return f"{percent(risk)} (a guess: {percent(guess)})"
-
-
-def _matching(report: Report, study: Study) -> None:
-    report.chapter(
-        "At equal accuracy",
-        f"For each other method, the least ε, to within 6%, at which “{study.arms[0].variant.series}” has no "
-        "larger mean error. Each table of each area counts once, so the smallest areas weigh most, and "
-        "the errors in any one geography may still differ widely. The larger an ε, the less it promises.",
-    )
-    rows = []
-    for method, ours, _ in study.matches:
-        for each in filter(None, [method, ours]):
-            errors = [each.error, *(each.means.value(name, TABLE_ERROR) for name in study.geographies)]
-            label = each.name if each is method else f"matched by ε = {_epsilon(each.arm)}"
-            rows.append([label, *map(percent, each.risks), *map(number, errors)])
-    headings = ["method", "risk", "its own guess", "mean error", *map(spaced, study.geographies)]
-    report.add(TextTable("Risk, and the mean error of a table in all and in each geography.", headings, rows))
+        text += f" “{method.name}” is " + (
+            f"matched at ε = {_epsilon(ours.arm)}" if ours else f"not matched: {failure}"
+        )
+        if ours and ours.arm.recipe.reconstruction:
+            risks = [
+                f"{percent(each.risks[0])} (a guess: {percent(each.risks[1])})" for each in (ours, method)
+            ]
+            text += f", where our risk is {risks[0]} and its own {risks[1]}"
+        text += "."
+    return text
 
 
 def _methods(study: Study) -> TextTable:
@@ -183,22 +162,19 @@ def _side_by_side(report: Report, study: Study) -> None:
         mean, worst = trials.means.value(name, TABLE_ERROR), trials.means.value(name, WORST_ENTRY)
         return f"{number(mean)} ({number(worst, figures=1)})"
 
-    rows = [[each.name, *(errors(each, name) for name in study.geographies)] for each in study.finished]
-    caption = "Mean error of a table, and in brackets the largest error of any one figure."
-    report.add(TextTable(caption, ["variant", *map(spaced, study.geographies)], rows))
-    if study.ours:
-        caption = f"Where each method beats “{study.featured.name}” on mean error, and where it does not."
-        report.table(caption, [_wins(study, each) for each in study.others], labels=3)
-
-
-def _wins(study: Study, method: Trials) -> dict[str, str]:
-    theirs, ours = method.means.value, study.featured.means.value
-    gaps = {spaced(name): theirs(name, TABLE_ERROR) - ours(name, TABLE_ERROR) for name in study.geographies}
-    return {
-        "method": method.name,
-        "more accurate in": listed([name for name, gap in gaps.items() if gap < 0]) or "none",
-        "less accurate in": listed([name for name, gap in gaps.items() if gap > 0]) or "none",
-    }
+    matched, rows = {each.method: each.ours for each in study.matches}, []
+    for first in study.finished:
+        for each in filter(None, [first, matched.get(first)]):
+            label = each.name if each is first else f"matched by {each.name}"
+            figures = [*map(percent, each.risks), number(each.error)]
+            rows.append([label, *figures, *(errors(each, name) for name in study.geographies)])
+    caption = (
+        "Mean error of a table, and in brackets the largest error of any one figure. Under each other method "
+        "is topdown at the least ε, to within 6%, that is as accurate in all. There each table of each area "
+        "counts once, so the smallest areas weigh most. The larger an ε, the less it promises."
+    )
+    headings = ["variant", "risk", "a guess", "error in all", *map(spaced, study.geographies)]
+    report.add(TextTable(caption, headings, rows))
 
 
 def _risk_against_error(study: Study) -> Lines:
