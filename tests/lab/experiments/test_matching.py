@@ -1,5 +1,7 @@
 """The ε at which topdown is as accurate as another method."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,7 +10,7 @@ from reports import Report
 import topdown
 from topdown.lab.experiments import experiment as command
 from topdown.lab.experiments import matching
-from topdown.lab.experiments.trials import TrialOutcome
+from topdown.lab.experiments.trials import OVERALL_ERROR, TrialOutcome
 from topdown.lab.reports import plots
 from topdown.release.manifest import public_pipeline
 
@@ -110,6 +112,17 @@ def test_a_pure_epsilon_stays_pure(tmp_path, trials, privacy):
     (match,) = conduct(tmp_path, privacy, {"tens": METHODS["tens"]}).matches.itertuples()
     assert match.topdown_error <= match.error and not match.failure
     assert {each.pipeline.privacy.delta for each in trials} == {None}
+
+
+@pytest.mark.parametrize("luck", [0.8, 1, 1.2])
+def test_a_lucky_or_unlucky_first_seed_does_not_move_the_match(monkeypatch, luck):
+    def run(epsilon, seeds):
+        return SimpleNamespace(epsilon=epsilon, error=(luck if len(seeds) == 1 else 1) / epsilon)
+
+    monkeypatch.setattr(matching, "at_epsilon", lambda arm, epsilon, attacked: epsilon)
+    ours = SimpleNamespace(arm=None, means=SimpleNamespace(areas={OVERALL_ERROR: 10**6}))
+    (match,) = matching.find_matches(ours, [SimpleNamespace(error=0.101)], range(10), run)
+    assert match.ours.epsilon == 10
 
 
 def test_a_method_that_no_budget_matches_is_said_to_be_so(tmp_path, monkeypatch):

@@ -19,25 +19,28 @@ from topdown.lab.experiments.trials import OVERALL_ERROR
 LADDER = [Fraction(f"{10 ** (step / 40):.3g}") for step in range(-80, 121)]
 """Values of ε from 0.01 to 1,000, each 6% above the last. Eight halvings find one."""
 _ENOUGH_TABLES = 2_500
-"""The mean error of so many is known to about a third of a rung, so large inputs are searched on one seed."""
+"""The mean error of so many is steady enough to halve by, so a large input needs one seed for that."""
 
 
 def find_matches(
     ours: Trials, others: Sequence[Trials], seeds: Sequence[int], run: Callable[[Arm, Sequence[int]], Trials]
 ) -> list[Match]:
     """`run` gives an arm's trials, or raises a `UserError` that says why it failed."""
-    tables = ours.means.areas.get(OVERALL_ERROR, 1)
-    few_seeds = seeds[: math.ceil(_ENOUGH_TABLES / tables)]
+    few = math.ceil(_ENOUGH_TABLES / ours.means.areas[OVERALL_ERROR])
 
     @cache
-    def tried(epsilon: Fraction, in_full: bool) -> Trials:
-        return run(at_epsilon(ours.arm, epsilon, in_full), seeds if in_full else few_seeds)
+    def error_at(epsilon: Fraction, count: int) -> float:
+        return run(at_epsilon(ours.arm, epsilon, attacked=False), seeds[:count]).error
 
     def match(method: Trials) -> Match:
         try:
-            least = bisect_left(LADDER, True, key=lambda epsilon: tried(epsilon, False).error <= method.error)
-            for epsilon in LADDER[least:]:  # The mean of all the seeds may need a rung more.
-                if (trials := tried(epsilon, True)).error <= method.error:
+            least = bisect_left(LADDER, True, key=lambda epsilon: error_at(epsilon, few) <= method.error)
+            # The mean of all the seeds may put it a rung or two lower, or higher.
+            while least and error_at(LADDER[least - 1], len(seeds)) <= method.error:
+                least -= 1
+            for epsilon in LADDER[least:]:
+                trials = run(at_epsilon(ours.arm, epsilon, attacked=True), seeds)
+                if trials.error <= method.error:
                     return Match(method, trials)
         except UserError as error:
             return Match(method, None, str(error))

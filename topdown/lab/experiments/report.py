@@ -183,7 +183,7 @@ def _risk_against_error(study: Study) -> Lines:
         budgets = ", ".join(_epsilon(each.arm) for each in sorted(members, key=lambda each: each.error))
         series[f"{name}: ε = {budgets}"] = members
     series |= {each.name: [each] for each in study.others}
-    if matched := list(dict.fromkeys(each.ours for each in study.matches if each.ours)):
+    if matched := [each.ours for each in study.matches if each.ours]:
         series["topdown where it matches a method"] = sorted(matched, key=lambda each: each.error)
     risk, guess = attack_key(study.level, CERTAINTY), attack_key(study.level, GUESSED)
     return Lines(
