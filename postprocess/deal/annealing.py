@@ -35,7 +35,7 @@ _RARE_EVERY = 6
 """The moves other than the usual ones only free what those leave stuck, so each has a turn in so many."""
 _FEW_PAIRS = 0.03
 """A move that finds partners for a smaller part of the records is not worth its time, and is dropped."""
-_STUCK, _PATIENCE = 10, 10
+_STUCK, _PATIENCE = 10, 25
 """Polishing is for entries so many σ too full, and ends when so many turns running gain under 1% of that."""
 _POLISHED, _BYSTANDERS = 4_000, 0.02
 """About how many records a turn takes, and the relative chance of a record that is in no such entry."""

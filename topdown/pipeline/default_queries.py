@@ -149,6 +149,18 @@ def needed_tables(pipeline: Draft) -> list[Needed]:
         (name, "_count", Table.model_construct(by=(*each.by, name), geographies=total.geographies))
         for name, each in pipeline.member_counts.items()
     ]
+    # Where a top-coded household's further members belong would be a parent's guess, and bind its children.
+    named += [
+        (
+            f"tie_{k}",
+            "_count",
+            Table.model_construct(
+                by=(*tie.by, *tie.among), geographies=total.geographies, weight=_JOINT_SHARE
+            ),
+        )
+        for k, tie in enumerate(pipeline.ties, 1)
+        if tie.at_least and tie.by and not tie.of_some_members
+    ]
     # A median is shown only where somebody is known to be in its group.
     named += [
         (f"median_{each.attribute}", "_count", Table.model_construct(by=each.by, geographies=each.levels))
