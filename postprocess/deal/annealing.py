@@ -4,6 +4,7 @@ A move that raises the error by `d` is made with probability exp(−d / temperat
 Gelatt and Vecchi (1983). A *round* offers the records each kind of move once.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -33,6 +34,8 @@ _COOLING = 10
 leaves them a tenth of that."""
 _RARE_EVERY = 6
 """The moves other than the usual ones only free what those leave stuck, so each has a turn in so many."""
+_MOST_RARE = 16
+"""In a round. Each query brings such a move and slows all the others, so time would go with their square."""
 _FEW_PAIRS = 0.03
 """A move that finds partners for a smaller part of the records is not worth its time, and is dropped."""
 _STUCK, _PATIENCE = 10, 25
@@ -138,7 +141,9 @@ class Annealing:
         shuffle(self.records, self._seed())
         useful = found > _FEW_PAIRS * len(self.records)
         usual = np.flatnonzero(moves.usual)
-        rare = np.flatnonzero(useful & ~moves.usual)[next(turns) % _RARE_EVERY :: _RARE_EVERY]
+        rare = np.flatnonzero(useful & ~moves.usual)
+        every = max(_RARE_EVERY, math.ceil(len(rare) / _MOST_RARE))
+        rare = rare[next(turns) % every :: every]
         chosen = np.concatenate([[0], np.where(useful[usual], usual, 0), rare])
         step = 1 + _AT_ONCE // len(self.records)
         return sum(

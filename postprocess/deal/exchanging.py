@@ -8,7 +8,7 @@ The loops' indices are unsigned where they can be, which spares Numba a test for
 """
 
 from collections.abc import Iterator, Sequence
-from functools import partial
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -55,16 +55,18 @@ def plan_moves(
     nor any area's counts by the `fixed` axes."""
     sizes = [len(classes) for classes in zeros.classes]
     moves: dict[bytes, Moves] = {}
+    axes = list(dict.fromkeys(axis for margin in (*queries, *kept) for axis in margin.axes))
+    in_queries, in_kept = _having(queries, axes), _having(kept, axes)
     for attributes, agreed, usual in _candidates(queries, kept, fixed, zeros):
         inside = [axis for axis in (*fixed, *agreed) if axis.attribute in attributes]
-        alters = partial(_alters, attributes, classes_by(sizes, inside))
+        classes = classes_by(sizes, inside)
+        changing = np.array([_alters(attributes, classes, axis) for axis in axes], bool)
         # The two records exchange their entries of a margin that the move alters only if they agree on
         # the rest of its axes.
-        outside = [
-            axis for each in filter(alters, kept) for axis in each.axes if axis.attribute not in attributes
-        ]
+        beside = compress(axes, (in_kept @ changing) @ in_kept)
+        outside = [axis for axis in beside if axis.attribute not in attributes]
         keys, keyed = _keys(classes_by(sizes, inside + outside))
-        altered = [alters(margin) for margin in queries]
+        altered = (in_queries @ changing).tolist()
         if any(altered):
             exchanged = np.array([a in attributes for a in range(len(sizes))] + altered)
             moves.setdefault(keys.tobytes() + bytes(altered), Moves(keys, keyed, exchanged, np.array(usual)))
@@ -112,10 +114,16 @@ def classes_by(sizes: Sequence[int], axes: Sequence[Axis]) -> list[Ints]:
     ]
 
 
-def _alters(attributes: set[int], agreed: Sequence[Ints], margin: Margin) -> bool:
-    """Whether exchanging these attributes within their agreed classes can change a record's entry."""
-    axes = (axis for axis in margin.axes if axis.attribute in attributes)
-    return not all(follows_from(np.array(axis.codes), agreed[axis.attribute]) for axis in axes)
+def _having(margins: Sequence[Margin], axes: Sequence[Axis]) -> Bools:
+    """Which of the axes each margin has: `(margins, axes)`."""
+    return np.array([[axis in each.axes for axis in axes] for each in margins], bool).reshape(
+        len(margins), len(axes)
+    )
+
+
+def _alters(attributes: set[int], agreed: Sequence[Ints], axis: Axis) -> bool:
+    """Whether exchanging these attributes within their agreed classes can change a record's value."""
+    return axis.attribute in attributes and not follows_from(np.array(axis.codes), agreed[axis.attribute])
 
 
 _CHUNK = 1024

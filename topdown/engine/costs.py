@@ -227,7 +227,7 @@ class _Level:
         queries = list(design.informed(self.depth).values())
         entries = [margin.size for margin in queries]
         room = _ROWS_PER_BUNDLE * capacity(family, queries) if design.dealt else family * cells
-        crowded = min(_CROWDING * likely * areas / self.areas, room * math.ceil(areas / family))
+        crowded = min(likely * min(_CROWDING * areas / self.areas, 1), room * math.ceil(areas / family))
         rows = min(max(crowded, min(room, _CROWDED_ROWS)), most, areas * design.pipeline.cells.size)
         numbers = areas * (2 * self.numbers if batches[0].children else cells)
         fitting = _BYTES["row"] * rows + _BYTES["unknown"] * family * min(

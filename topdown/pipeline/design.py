@@ -264,6 +264,8 @@ def _chain(core: Core, atoms: Ints, levels: tuple[tuple[Query, ...], ...]) -> In
     `levels` has the queries of a level and of those below it. Cells that none of them tells apart are
     rounded together, since the fit shares a whole count among them in arbitrary fractions.
     """
+    if len(atoms) == 1:
+        return np.zeros((1, 1), np.int64)
     told_apart = atoms
     for query in {query.name: query for level in levels for query in level}.values():
         told_apart = _common(told_apart, core.restrict(query.margin).index)
