@@ -62,7 +62,7 @@ class Bayes:
         tables = [Table.of(*each, families, batch.parents) for each in zip(margins, estimates, strict=True)]
         if not _in_doubt(tables):
             return batch.deal(batch.estimates)
-        totals = np.bincount(batch.core.areas, batch.core.counts, len(families))
+        totals = np.bincount(batch.core.areas, batch.core.counts, len(families)).astype(np.float64)
         exact = Pooled(totals[:, None], np.zeros((len(families), 1)))
         final = Table.of(replace(margins[0], axes=()), exact, families, batch.parents)
         rake([final, *tables], families, totals, independent=True)
