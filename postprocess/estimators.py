@@ -27,7 +27,7 @@ class Estimator(Protocol):
     pools_children: bool
     """Whether an area's estimate draws on its children's even where its own measurements would do."""
     has_prior: bool
-    """Whether it assumes anything of the counts. An experiment's attacker tries each one that does."""
+    """If so, an experiment's attacker tries it, and replicates do without it."""
     relative_work: float
     """About how many times as long as `full` it spends in least squares."""
 

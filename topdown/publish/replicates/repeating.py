@@ -20,6 +20,7 @@ from topdown.common.errors import UserError
 from topdown.common.schedule import Scheduler
 from topdown.engine.driver import Driver, Pass
 from topdown.engine.sum_fitting import sum_tables
+from topdown.postprocess.estimators import ESTIMATORS
 from topdown.privacy.proposal import Draw
 from topdown.publish.inference.totals import share_totals
 from topdown.publish.replicates import folder as stored
@@ -118,13 +119,12 @@ class Original:
         raise UserError(f"{self.release.folder} cannot be replicated: {fault}")
 
     def _published(self, place: Workplace) -> Published:
-        """Before version 0.3, `bayes` was `full` above the smallest areas, and nearer to it in those.
+        """A release with a prior is repeated without it.
 
-        Replicates under today's prior would have less error than such a release has.
+        Its tables are what the prior expects, so they would not show what it does to those that are not.
         """
-        release = self.release
-        pipeline, made_by = release.manifest["pipeline"], release.manifest["versions"]["topdown-dp"]
-        if release.pipeline.postprocess.estimator == "bayes" and made_by.startswith(("0.1.", "0.2.")):
+        release, pipeline = self.release, self.release.manifest["pipeline"]
+        if ESTIMATORS[release.pipeline.postprocess.estimator].has_prior:
             pipeline = pipeline | {"postprocess": pipeline.get("postprocess", {}) | {"estimator": "full"}}
         workspace = place.shared / release.identity
         return Published(release.folder.resolve(), workspace, json.dumps(pipeline), release.format_version)
