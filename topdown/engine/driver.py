@@ -167,8 +167,11 @@ def _bound_populated(store: BatchStore, batch: Batch) -> None:
     _bound(store, batch, None if batch.children else store.work.load(f"least-{batch.key}")[0])
 
 
-def _estimate(store: BatchStore, batch: Batch) -> None:
-    """A batch's sums are a third of a run's scratch files, so they are removed once its parent is merged."""
+def estimate(store: BatchStore, batch: Batch, answers: Ints | None = None) -> None:
+    """A batch's sums are a third of a run's scratch files, so they are removed once its parent is merged.
+
+    A step that holds the batch's `answers` may call this ahead of `Driver.fit`.
+    """
     work = store.work
     if batch.children:
         done = work.has(f"merged-{batch.key}")
@@ -179,9 +182,8 @@ def _estimate(store: BatchStore, batch: Batch) -> None:
     if store.design.rules.has_weighted_sums:
         weighted_fitting.gather(store, batch)
     children = [steps.Summed.from_arrays(work.load(f"estimates-{key}")) for key in batch.child_keys]
-    sums, known = steps.estimate(
-        store.design, store.facts(batch), store.answers("measurements", batch), children
-    )
+    answers = store.answers("measurements", batch) if answers is None else answers
+    sums, known = steps.estimate(store.design, store.facts(batch), answers, children)
     work.save(f"estimates-{batch.key}", sums.arrays())
     if known:
         work.save(f"merged-{batch.key}", known.arrays())
@@ -209,7 +211,7 @@ def _split(store: BatchStore, batch: Batch) -> Counter[str]:
 
 FITS: dict[Draw, StatisticFit] = {
     "measurements": StatisticFit(
-        [Pass("Estimating", _estimate, "upward"), Pass("Fitting and rounding", _split, "downward")],
+        [Pass("Estimating", estimate, "upward"), Pass("Fitting and rounding", _split, "downward")],
         lambda store, areas, counts: {COUNTS: counts},
     ),
     "medians": StatisticFit([], median_tables),

@@ -67,10 +67,7 @@ class Simulator:
         return self.levels[batch.depth].between(batch.start, batch.stop)
 
     def _answers(self, seed: int, draw: Draw, batch: Batch) -> Ints:
-        layout = MeasurementLayout(self.design, self.batched.areas(batch), draw=draw)
-        truth = self._truth(batch)
-        amounts = true_members(self.design, truth) if draw == "members" else {}
-        return layout.dense(seeded_draw(layout, draw, batch, seed, truth, amounts))
+        return seeded_answers(self.design, self.batched.areas(batch), draw, seed, self._truth(batch), {})
 
     def _facts(self, areas: Areas) -> Facts:
         batch, rules = areas.batch, self.design.rules
@@ -89,20 +86,22 @@ def _side_by_side(batch: Batch, answers: Iterable[Ints]) -> Ints:
     return np.hstack([np.zeros((len(batch), 0), np.int64), *answers])
 
 
-def seeded_draw(
-    layout: MeasurementLayout, draw: Draw, batch: Batch, seed: int, truth: Counts, amounts: Tables
-) -> list[Ints]:
-    """Each query's answers, as a run with this seed draws them. A query of an amount reads `amounts`."""
+def seeded_answers(design: Design, areas: Areas, draw: Draw, seed: int, truth: Counts, sums: Tables) -> Ints:
+    """What a run with this seed would store of a batch. `sums` are the centred truth of a draw of those."""
+    batch, layout = areas.batch, MeasurementLayout(design, areas, draw=draw)
+    amounts = _true_members(design, truth) if draw == "members" else sums
     randomness, noisy = streams(seed, draw, batch.depth, batch.start, layout.queries), []
     for query, stream, mask in zip(layout.queries, randomness, layout.masks, strict=True):
         if query.amount:
             noisy.append(query.noise.draw(amounts[query.name].dense(len(batch), query.margin.size), stream))
         else:
             noisy.append(measure([truth], len(batch), query, stream, mask))
-    return noisy
+    if draw == "measurements" and all(np.abs(each).max(initial=0) < 2**31 for each in noisy):
+        noisy = [each.astype(np.int32) for each in noisy]  # As a run reads them, in half the room.
+    return layout.dense(noisy)
 
 
-def true_members(design: Design, truth: Counts) -> Tables:
+def _true_members(design: Design, truth: Counts) -> Tables:
     """The `member_counts` of households that hold no more than their top codes say."""
     weights = member_weights(design.pipeline, truth.cells)[0].T
     return {

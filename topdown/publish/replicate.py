@@ -118,8 +118,9 @@ def _complete(original: Original, job: _Job, runs: int, workers: int | None, add
         return
     costs = estimate_costs(release.design, release.batched)
     if not any(job.scratch.iterdir()):
-        check_disk(job.scratch, costs.disk_bytes)
+        check_disk(job.scratch, costs.scratch_bytes)
     processes = processes_for(replace(costs, core_seconds=costs.core_seconds * len(missing)), workers)
+    processes = min(processes, max(len(missing), costs.batches))
     with open_scheduler(processes, address, job.scratch, public=original.private) as scheduler:
         place = Workplace(job.scratch, job.scratch / "release", scheduler)
         original.prepare(place)

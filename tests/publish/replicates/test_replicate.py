@@ -42,20 +42,24 @@ def test_runs_differ_from_the_release_and_each_other_but_keep_its_invariants(rel
 def test_an_interrupted_folder_is_refused_and_then_finished_without_repeating_work(
     release, replicates, tmp_path, monkeypatch
 ):
-    draw, drawn = steps.seeded_draw, []
+    draw, tops, smallest = steps.seeded_answers, [], []
 
-    def interrupted(layout, kind, batch, seed, *truth):
-        drawn.append((seed, batch))
-        if len({seed for seed, _ in drawn}) == 2 and not batch.depth and drawn.count(drawn[-1]) == 1:
-            raise KeyboardInterrupt
-        return draw(layout, kind, batch, seed, *truth)
+    def interrupted(design, areas, kind, seed, *truth):
+        if not areas.batch.depth:
+            tops.append(seed)
+            if len(tops) == 2:
+                raise KeyboardInterrupt
+        elif not areas.batch.children:
+            smallest.append(seed)
+        return draw(design, areas, kind, seed, *truth)
 
-    monkeypatch.setattr(steps, "seeded_draw", interrupted)
+    monkeypatch.setattr(steps, "seeded_answers", interrupted)
     command = ["replicate", str(release), "--out", str(tmp_path / "out"), "--runs", "3"]
     assert main(command) == 130
     with pytest.raises(UserError, match="is unfinished"):
         tabulate(release, "region", replicates=tmp_path / "out")
-    assert main(command) == 0 and len(drawn) == len(set(drawn)) + 1
+    assert main(command) == 0 and len(tops) == 4
+    assert len(smallest) == 6  # For each run, once on the way up and once on the way down.
     assert files(tmp_path / "out") == files(replicates)
 
 

@@ -38,13 +38,14 @@ class _ByClass(Observed):
     grams: Floats
 
     @staticmethod
-    def summing(design: Design, observed: Observed) -> "_ByClass":
-        size, answers, first = len(_roots(design)), narrow_or_float(observed.values), 0
+    def summing(design: Design, observed: Observed, allowed: Bools) -> "_ByClass":
+        """Only the classes that are `allowed` in an area get a value."""
+        size, answers, first = allowed.shape[1], narrow_or_float(observed.values), 0
         values, grams = np.zeros((len(answers), size)), np.zeros((len(observed.margins), 1, size, size))
         for q, margin in enumerate(observed.margins):
-            query, sums = _transposed(design, margin), np.empty(values.shape)
-            _sum_columns(answers, query.indptr, (query.indices + first).astype(np.uint64), query.data, sums)
-            values += observed.weights[:, [q]] * sums
+            query, weights = _transposed(design, margin), observed.weights[:, [q]] * allowed
+            columns = (query.indices + first).astype(np.uint64)
+            _add_product(answers, query.indptr, columns, query.data, weights, values)
             grams[q] = (query @ query.T).toarray()
             first += margin.size
         return _ByClass(observed.margins, values, observed.weights, grams)
@@ -69,14 +70,16 @@ def gather_totals(store: BatchStore, facts: Facts, answers: Ints) -> None:
     else:
         noisy = observe(design, areas, answers)
     margins = list(design.rules.invariants[batch.depth].values())
-    own = _ByClass.summing(design, noisy)
-    exact = _ByClass.summing(design, Observed.of(margins, facts.invariants, [1.0] * len(margins)))
+    allowed = np.ones((len(areas), len(symmetry.classes)), bool)
+    if not (batch.children or design.dealt):
+        allowed = allowed_classes(design, areas)
+    own = _ByClass.summing(design, noisy, allowed)
+    exact = _ByClass.summing(design, Observed.of(margins, facts.invariants, [1.0] * len(margins)), allowed)
     if batch.children:
         parts = [store.work.load(f"unbiased-families-{key}") for key in batch.child_keys]
         below = Estimate(*map(np.concatenate, zip(*parts, strict=True)))
         estimate, kinds = merge(symmetry, below, own, exact)[0], np.arange(len(areas))
     else:
-        allowed = np.ones((len(areas), 1), bool) if design.dealt else allowed_classes(design, areas)
         estimate, kinds = _smallest(symmetry, allowed, own, exact)
     members = tally(areas.families, kinds, areas.family_count, len(estimate.free))
     sums = [combine(members, operators) for operators in estimate[1:]]
@@ -84,6 +87,10 @@ def gather_totals(store: BatchStore, facts: Facts, answers: Ints) -> None:
     store.work.save(
         f"unbiased-families-{batch.key}", [sum_rows(estimate.mean, areas.families, areas.family_count), *sums]
     )
+
+
+def is_gathered(store: BatchStore, batch: Batch) -> bool:
+    return store.work.has(f"unbiased-families-{batch.key}")
 
 
 def share_totals(store: BatchStore, batch: Batch) -> Floats | None:
@@ -137,16 +144,20 @@ def _transposed(design: Design, margin: Margin) -> csr_array:
 
 
 @compiled
-def _sum_columns(
-    answers: NDArray[Any], starts: Ints, columns: NDArray[np.uint64], weights: Floats, sums: Floats
+def _add_product(
+    answers: NDArray[Any],
+    starts: Ints,
+    columns: NDArray[np.uint64],
+    factors: Floats,
+    weights: Floats,
+    sums: Floats,
 ) -> None:
-    """`answers` times a sparse matrix. SciPy would transpose them first, which takes far longer."""
-    for i in range(len(answers)):
-        for k in range(len(starts) - 1):
-            total = 0.0
-            for j in range(np.uint64(starts[k]), np.uint64(starts[k + 1])):
-                total += weights[j] * answers[i, columns[j]]
-            sums[i, k] = total
+    """Add `weights * (answers @ sparse.T)`. SciPy would transpose the answers, which takes far longer."""
+    for i, k in np.argwhere(weights):
+        total = 0.0
+        for j in range(np.uint64(starts[k]), np.uint64(starts[k + 1])):
+            total += factors[j] * answers[i, columns[j]]
+        sums[i, k] += weights[i, k] * total
 
 
 def _no_symmetry(size: int) -> Symmetry:

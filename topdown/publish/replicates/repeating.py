@@ -95,9 +95,10 @@ class Original:
             release.checked(release.folder / name)
         published.work.folder.mkdir(parents=True, exist_ok=True)
         published.share_areas(release.batched)
-        Driver(published, release.batched, place.scheduler).run(
-            Pass("Reading the release", steps.stage_truth, "light")
-        )
+        driver = Driver(published, release.batched, place.scheduler)
+        driver.run(Pass("Reading the release", steps.stage_truth, "light"))
+        if not self.sources:
+            driver.bound()
 
     def totals(self, place: Workplace) -> tuple[Ints, Floats]:
         """Each smallest area's total, and its unbiased estimate from the release's own measurements."""
@@ -141,11 +142,14 @@ class Original:
             seed = self._seed(draw)
             store = ReplicateStore(self._published(place), place.own / str(seed), seed)
             store.folder.mkdir(parents=True, exist_ok=True)
+            driver = Driver(store, release.batched, place.scheduler)
             if sources:
                 store.borrow(release.batched, borrow(release.design.rules, release.geography, sources))
-            driver = Driver(store, release.batched, place.scheduler)
-            driver.bound()
-            driver.run(Pass("Measuring", steps.measure, "upward"))
+                driver.bound()
+            else:  # The bounds are then the release's own.
+                for name in (f"bounds-{batch.key}" for batch in release.batched.all):
+                    shutil.copyfile(store.original.work.folder / name, store.folder / name)
+            driver.run(Pass("Measuring and estimating", steps.measure, "upward"))
             draws: list[Draw] = ["measurements", "sums"]
             driver.fit(draws if with_sums and release.pipeline.sums else draws[:1])
             if (number := self._totals_source) is None:

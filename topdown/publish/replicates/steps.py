@@ -1,6 +1,6 @@
 """The driver's stores for a release and for one of its replicates, and the steps that only replicates take.
 
-A replicate's noise protects nothing and can be drawn again, so it has no receipts, hashes or journal.
+A replicate's noise protects nothing and is quicker to draw again than to store, so it has no files.
 """
 
 import shutil
@@ -12,15 +12,15 @@ import numpy as np
 
 from topdown.common.arrays import Counts, Ints
 from topdown.common.scratch import Scratch
-from topdown.engine.simulation import seeded_draw, true_members
+from topdown.engine.driver import estimate
+from topdown.engine.simulation import seeded_answers
 from topdown.engine.storage import Job
 from topdown.geography.batches import Areas, Batch, BatchedGeography
 from topdown.pipeline.design import Design
 from topdown.pipeline.rules import Facts
 from topdown.privacy.proposal import Draw
-from topdown.publish.inference.totals import gather_totals
+from topdown.publish.inference.totals import gather_totals, is_gathered
 from topdown.publish.replicates.folder import write_table
-from topdown.release.measurements import MeasurementLayout
 from topdown.release.parts import Parts, Tables, read_counts
 from topdown.release.sum_parts import read_sum_tables
 
@@ -83,14 +83,12 @@ class ReplicateStore:
             self.work.save(f"borrowed-{batch.key}", [answers])
 
     def answers(self, draw: Draw, batch: Batch) -> Ints:
-        layout = MeasurementLayout(self.design, self.areas(batch), draw=draw)
-        if draw == "measurements":
-            return _dense(layout, self.work.load(f"noisy-{batch.key}"))
-        truth = self.original.truth(batch)
-        amounts = self.original.centred_sums(batch) if draw == "sums" else true_members(self.design, truth)
-        answers = layout.dense(seeded_draw(layout, draw, batch, self.seed, truth, amounts))
+        sums = self.original.centred_sums(batch) if draw == "sums" else {}
+        answers = seeded_answers(
+            self.design, self.areas(batch), draw, self.seed, self.original.truth(batch), sums
+        )
         if draw == "members":  # An exact number is the release's own, which top-coded tables do not show.
-            exact = [query.is_invariant for query in layout.queries]
+            exact = [query.is_invariant for query in self.design.budget.queries(draw, batch.depth)]
             return np.where(exact, self.original.answers(draw, batch), answers)
         return answers
 
@@ -131,28 +129,19 @@ def spread_sums(sums: Counts, records: Counts, official: Ints, size: int) -> Cou
 
 
 def gather_published(release: Published, batch: Batch) -> None:
-    gather_totals(release, release.facts(batch), release.answers("measurements", batch))
+    if not is_gathered(release, batch):
+        gather_totals(release, release.facts(batch), release.answers("measurements", batch))
 
 
 def measure(store: ReplicateStore, batch: Batch) -> None:
-    """Draw a batch's noise, and keep the answers in the fewest bytes that hold them."""
-    if not store.work.has(f"noisy-{batch.key}"):
-        facts, truth = store.facts(batch), store.original.truth(batch)
-        layout = MeasurementLayout(store.design, facts.areas)
-        noisy = [
-            each.astype(np.min_scalar_type(-1 - np.abs(each).max(initial=0)))
-            for each in seeded_draw(layout, "measurements", batch, store.seed, truth, {})
-        ]
-        gather_totals(store, facts, _dense(layout, noisy))
-        store.work.save(f"noisy-{batch.key}", noisy)
+    """Draw a batch's noise, and do all that the way up needs it for."""
+    if not is_gathered(store, batch):
+        answers = store.answers("measurements", batch)
+        estimate(store, batch, answers)
+        gather_totals(store, store.facts(batch), answers)
 
 
 def write(store: ReplicateStore, batch: Batch) -> None:
     if not batch.children:
         counts = Counts(*store.work.load(f"tables-{batch.key}"))
         write_table(store.draft, store.design, store.areas(batch), counts)
-
-
-def _dense(layout: MeasurementLayout, noisy: list[Ints]) -> Ints:
-    widest = np.result_type(np.int32, *noisy)
-    return layout.dense([each.astype(widest) for each in noisy])
