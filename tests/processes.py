@@ -167,6 +167,7 @@ def _execute(arguments, fault, output, state):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it ignored.
     for descriptor in (1, 2):
         os.dup2(output.fileno(), descriptor)
+    sys.stdout = os.fdopen(1, "w", closefd=False)  # The old one still takes it for a file that can seek.
     if fault:
         fault()
     sys.argv = ["topdown", *arguments]

@@ -129,7 +129,7 @@ def _methods(study: Study) -> TextTable:
                 "ε": _epsilon(each.arm),
                 "risk": percent(each.risks[0]),
                 "a guess": percent(each.risks[1]),
-                "mean error": number(value(study.level, TABLE_ERROR)),
+                "mean error": number(each.error),
                 "worst figure": number(value(study.level, WORST_ENTRY)),
                 "withheld": percent(value(study.level, WITHHELD)),
                 "not adding up": percent(value(study.level, NOT_ADDING_UP)),
@@ -137,8 +137,8 @@ def _methods(study: Study) -> TextTable:
             }
         )
     caption = (
-        f"The {spaced(study.level)} tables under each method. The last column is the largest share of tables "
-        "that do not add up in any larger geography."
+        f"The {spaced(study.level)} tables under each method, but the mean error is that of all published "
+        "tables. The last column is the largest share of tables that do not add up in any larger geography."
     )
     return TextTable.of(caption, rows)
 
