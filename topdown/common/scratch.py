@@ -58,8 +58,11 @@ class Scratch:
             writer.add(chunk)
         writer.flush()
 
+    def terms(self, name: str, start: int, stop: int) -> Runs:
+        return Runs(self.folder / name, own_key(), range(start, stop))
+
     def gather(self, name: str, start: int, stop: int) -> Counts:
-        return Counts.join(list(Runs(self.folder / name, own_key(), range(start, stop)))).summed()
+        return Counts.join(list(self.terms(name, start, stop))).summed()
 
 
 def _one_row(array: NDArray[Any]) -> pa.Array:

@@ -46,6 +46,8 @@ class Breakdown:
 
     def entries(self, cells: Ints) -> Ints:
         """The entry that each cell counts towards, or -1."""
+        if len(cells) > self.schema.size:  # Looking them up is quicker.
+            return self.entries(np.arange(self.schema.size))[cells]
         entries = np.zeros(len(cells), np.int64)
         for axis, shown in zip(self.axes, self.shown, strict=True):
             entries = entries * len(shown) + np.searchsorted(shown, self.schema.positions(axis, cells))

@@ -125,7 +125,8 @@ class ExportJob:
 
     def _counts(self, table: Table, geography: str) -> Figures:
         if geography not in self._added_up:
-            self._added_up[geography] = GroupTables(self._source, self.publication.groups(geography))
+            groups = self.publication.groups(geography)
+            self._added_up[geography] = GroupTables(self._source, groups, self._added_up.values())
         whole = Breakdown(self.publication.pipeline.cells, table.by, table.where)
         return Figures(self._added_up[geography], whole.margins(leading=True) if table.totals else [whole])
 

@@ -54,6 +54,10 @@ class Source:
         )
         return Source(release, determined(release), replicates, used, folder)
 
+    @cached_property
+    def by_rules(self) -> Determined:
+        return Determined.by_rules(self.release.design, self.release.geography)
+
     @property
     def runs(self) -> range:
         """The release, which is 0, and its replicates."""
@@ -88,6 +92,8 @@ class Source:
     def _projected(self, counts: Counts) -> Counts:
         """Each cell is moved to the first value of the attributes that no table uses."""
         shape = self.release.pipeline.cells.shape
+        if len(self.attributes) == len(shape):
+            return counts
         cells = np.zeros_like(counts.cells)
         for attribute in self.attributes:
             stride = math.prod(shape[attribute + 1 :])
@@ -101,6 +107,8 @@ class GroupTables:
 
     source: Source
     groups: Groups
+    others: Iterable["GroupTables"] = ()
+    """Of the same source, and needed anyway. Some may add up to these."""
 
     @cached_property
     def bias(self) -> Bias | None:
@@ -113,7 +121,20 @@ class GroupTables:
 
     @cached_property
     def stored(self) -> Scratch:
-        return self.source.spilled(partial(self.source.counts, groups=self.groups), self.source.runs)
+        """From the fewest other groups that add up to these, so that each replicate is read only once."""
+        terms: Callable[[int], Iterable[Counts]] = partial(self.source.counts, groups=self.groups)
+        for finer in sorted(self.others, key=lambda each: len(each.groups)):
+            if (
+                len(finer.groups) > len(self.groups)
+                and (holders := finer.groups.within(self.groups)) is not None
+            ):
+                terms = partial(_into, finer.stored, holders)
+                break
+        return self.source.spilled(terms, self.source.runs)
+
+
+def _into(stored: Scratch, holders: Ints, run: int) -> Iterator[Counts]:
+    return (each._replace(areas=holders[each.areas]) for each in stored.terms(str(run), 0, len(holders)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,11 +168,21 @@ class Figures:
         return (slice(start, min(start + step, count)) for start in range(0, max(count, 1), step))
 
     def read(self, rows: slice) -> "Block":
+        if self._kept.has(name := f"{rows.start}-{rows.stop}"):
+            tallies, totals = (each.astype(np.int64) for each in self._kept.load(name))
+            self._kept.remove(name)
+            return Block(self, rows, tallies, totals)
         return Block(self, rows, *self.gather(self.tables.stored, self.tables.source.runs, rows))
+
+    @cached_property
+    def _kept(self) -> Scratch:
+        """The blocks that `typical_errors` has read, until they are shown."""
+        return Scratch(Path(mkdtemp(dir=self.tables.source.folder)))
 
     def gather(self, stored: Scratch, runs: range, rows: slice) -> tuple[Ints, Ints]:
         """The `columns` of what `Source.spilled` stored."""
-        return self.columns((stored.gather(str(run), rows.start, rows.stop) for run in runs), rows)
+        terms = (Counts.join(list(stored.terms(str(run), rows.start, rows.stop))) for run in runs)
+        return self.columns(terms, rows)
 
     def columns(self, runs: Iterable[Counts], rows: slice) -> tuple[Ints, Ints]:
         """Each run's table as `(runs, groups, columns)`, and its totals as `(runs, groups, 1)`."""
@@ -199,7 +230,10 @@ class Figures:
         sums = np.zeros((4, self.width))
         listed = self.tables.groups.listed_count
         for rows in self.slices():
-            sums += column_errors(self.read(rows).tallies[:, : max(listed - rows.start, 0)])
+            block = self.read(rows)
+            sums += column_errors(block.tallies[:, : max(listed - rows.start, 0)])
+            narrow = np.min_scalar_type(block.totals.max(initial=0))
+            self._kept.save(f"{rows.start}-{rows.stop}", [block.tallies.astype(narrow), block.totals])
         edges = np.cumsum([part.size for part in self.parts])[:-1]
         by_part = zip(np.split(sums, edges, axis=1), np.split(self._fixed, edges), strict=True)
         return np.concatenate([small_errors(own, fixed) for own, fixed in by_part])
@@ -208,8 +242,7 @@ class Figures:
     def _fixed(self) -> Bools:
         """The columns that invariants, ties and structural zeros give in all the groups."""
         fixed = []
-        release = self.tables.source.release
-        by_rules = Determined.by_rules(release.design, release.geography)
+        by_rules = self.tables.source.by_rules
         for part, support in zip(self.parts, self.supports, strict=True):
             entries = np.broadcast_to(by_rules.depths(support.wanted), support.wanted.size)
             fixed.append(entries[part.in_margin(np.arange(part.size))] >= support.needed)

@@ -12,6 +12,7 @@ _SWEEPS = 8
 """The fit only guides HiGHS, so it need not converge."""
 _LEAST_FIT = 0.01
 """A cell that is expected to hold less is taken as empty, which keeps the linear program small."""
+_TOLERANCE = 1e-6
 _FIT_COST, _CHANGE_COST, _BREACH_COST = 0.5, 1.0, 10.0
 """Per record of distance from the fit, from a published figure, and from that figure's bounds."""
 
@@ -79,15 +80,33 @@ def _solve(rows: Ints, totals: Ints, random: np.random.Generator) -> Ints:
     rounded: Ints = np.rint(fit).astype(np.int64)
     if _has_margins(rounded, rows, totals):
         return rounded
-    program = _nearest(fit, rows, totals, random)
-    for integer in False, True:  # The linear program is far quicker, and its answer is usually whole.
-        point = minimise(program, integer)
-        if point is not None:
-            counts: Ints = np.rint(point.reshape(3, -1).sum(axis=0)).astype(np.int64)
-            if _has_margins(counts, rows, totals):
-                return counts
+    if (counts := _dive(fit, rows, totals, random)) is not None:
+        return counts
+    if (point := minimise(_nearest(fit, rows, totals, random), integer=True)) is not None:
+        counts = np.rint(point.reshape(3, -1).sum(axis=0)).astype(np.int64)
+        if _has_margins(counts, rows, totals):
+            return counts
     logging.getLogger("topdown").warning("HiGHS gave up on one area, so its records fit only roughly")
     return rounded
+
+
+def _dive(fit: Floats, rows: Ints, totals: Ints, random: np.random.Generator) -> Ints | None:
+    """Keep the whole part of a linear program's answer, and solve again for the few records that are left.
+
+    It is far quicker than a search, but may come to a dead end.
+    """
+    counts, left = np.zeros(len(fit), np.int64), totals
+    while left.any():
+        cells = _possible(rows, left)
+        point = minimise(_nearest((fit - counts)[cells].clip(0), rows[:, cells], left, random), integer=False)
+        if point is None:
+            return None
+        found = point.reshape(3, -1).sum(axis=0)
+        whole = np.floor(found + _TOLERANCE).astype(np.int64)
+        whole[found.argmax()] = max(whole.max(), 1)
+        counts[cells] += whole
+        left = totals - np.bincount(rows.ravel(), np.tile(counts, len(rows))).astype(np.int64)
+    return counts
 
 
 def _has_margins(counts: Ints, rows: Ints, totals: Ints) -> bool:

@@ -17,6 +17,7 @@ from topdown.release.outputs import new_folder, refuse_existing, staged
 
 MARK = "NOT_PRIVATE"
 """The last column of every file that is made from a seeded release."""
+_FORMULA, _FEW_TEXTS = r"^(\s*[-=+@])", 8
 
 
 def write_rows(path: Path, tables: Iterable[pa.Table], private: bool, *, quoted: bool = True) -> None:
@@ -74,7 +75,12 @@ def inert(column: pa.ChunkedArray | pa.Array) -> pa.Array:
         return pa.DictionaryArray.from_arrays(column.indices, inert(column.dictionary))
     if column.type not in (pa.string(), pa.large_string()):
         return column
-    guarded = pc.replace_substring_regex(column, r"^(\s*[-=+@])", r"'\1")
+    # Arrow compiles a pattern anew for each column, and a wide table has thousands with a few flags each.
+    if len(column) <= _FEW_TEXTS and not any(re.match(_FORMULA, text or "") for text in column.to_pylist()):
+        return column
+    guarded = pc.replace_substring_regex(column, _FORMULA, r"'\1")
+    if guarded.equals(column):
+        return column
     return pc.if_else(pc.match_substring_regex(column, r"^[-+]?[0-9]+$"), column, guarded)
 
 

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from topdown.common import limits
 from topdown.common.errors import UserError
+from topdown.common.schedule import progress
 from topdown.publish.breakdown import Outline
 from topdown.publish.exports.files import DICTIONARY, MARK, Destination, distinct, plain_name, write_rows
 from topdown.publish.exports.notes import DictionaryEntry, condition, write_notes
@@ -72,12 +73,14 @@ def export_csv(
 ) -> None:
     entries, private = [], all(each.private for each in releases)
     names = distinct([plain_name(table.name) for table in tables], [Path(DICTIONARY).stem], most=60)
-    for name, grid in zip(names, map(wide_grid, tables), strict=True):
-        path = destination.folder / f"{name}.csv"
-        headings = grid.headings
-        write_rows(path, (pa.table(block, headings) for block in grid.blocks()), private)
-        entries += [DictionaryEntry(path.name, "", text) for text in (grid.title, *grid.notes)]
-        entries += grid.entries(path.name)
+    with progress("Writing", len(tables), "table") as advance:
+        for name, grid in zip(names, map(wide_grid, tables), strict=True):
+            path = destination.folder / f"{name}.csv"
+            headings = grid.headings
+            write_rows(path, (pa.table(block, headings) for block in grid.blocks()), private)
+            entries += [DictionaryEntry(path.name, "", text) for text in (grid.title, *grid.notes)]
+            entries += grid.entries(path.name)
+            advance()
     write_notes(destination, releases, about_grids(tables[0].showing), entries)
 
 
