@@ -75,20 +75,21 @@ class Replicated:
 
 def column_errors(counts: Ints) -> Floats:
     """Sums over areas for `small_errors`, as `(4, columns)`. `counts` is `(1 + runs, areas, columns)`."""
-    small, above_zero = counts[0] < SMALL, counts[0] > 0
+    small, weights = counts[0] < SMALL, np.square(np.minimum(counts[0] / SMALL, 1))
     errors = np.square(counts[1:] - counts[0], dtype=np.float64).mean(axis=0)
-    return np.array([each.sum(axis=0) for each in (errors * small, small, errors * above_zero, above_zero)])
+    return np.array([each.sum(axis=0) for each in (errors * small, small, errors * weights, weights)])
 
 
 def small_errors(sums: Floats, fixed: Bools) -> Floats:
     """For each column of a table, the mean squared error of its small counts.
 
     Noise can wipe out a group, which then stays at zero in every replicate. So a column that no rule has
-    `fixed` gets at least a part of the error of the table's counts above zero. That part shrinks as
-    the column has more areas of its own to go by.
+    `fixed` gets at least a part of the error of the table's counts above zero. The small among those have
+    little weight, as clipping hides most of their noise. The part shrinks as the column has more areas of
+    its own to go by.
     """
-    of_small, small, of_above_zero, above_zero = sums
-    lost = _LOST_GROUP * of_above_zero.sum() / max(above_zero.sum(), 1)
+    of_small, small, weighted, weights = sums
+    lost = _LOST_GROUP * _divided(weighted.sum(), weights.sum())
     lost = lost * _FEW_AREAS / np.maximum(small, _FEW_AREAS)
     return np.asarray(np.maximum(of_small / np.maximum(small, 1), np.where(fixed, 0, lost)))
 
