@@ -4,7 +4,7 @@ from user_files import AREAS, frame
 
 from topdown.common import limits
 from topdown.common.errors import UserError
-from topdown.pipeline.sources import GeographySource
+from topdown.reading.sources import GeographySource
 
 BOUND = [{"where": {"sex": "male"}, "max": {"column": "homes"}}]
 DISTRICTS = "BLOCKID|DISTRICT\n11001|B\n01001|A\n02001|A\n"

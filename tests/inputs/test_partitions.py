@@ -2,9 +2,9 @@
 
 import pandas as pd
 
-from topdown.inputs.chunks import read_table
 from topdown.inputs.partitions import partitioned, rounds
-from topdown.pipeline.sources import TableFile
+from topdown.reading.chunks import read_table
+from topdown.reading.sources import TableFile
 
 
 def test_rows_that_are_set_aside_are_encrypted_in_a_file_with_no_name(tmp_path):

@@ -8,10 +8,10 @@ from worlds import SHARED_DATA
 
 from topdown.common import limits
 from topdown.common.errors import UserError
-from topdown.inputs.formats import plain, typed
 from topdown.inputs.geography import read_geography
 from topdown.inputs.records import read_records
 from topdown.pipeline.model import load_pipeline
+from topdown.reading.formats import plain, typed
 
 WIDE = "id,age,Male,female\n01001,7,3,0\n01002,0,0,1250\n11001,9,2,0\n"
 BY_SEX = {"input__count": None, "input__wide": "sex"}

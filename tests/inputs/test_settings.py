@@ -6,7 +6,7 @@ import pytest
 from user_files import AREAS, COUNTED, COUNTS, frame
 
 from topdown.common.errors import UserError
-from topdown.inputs.formats import plain
+from topdown.reading.formats import plain
 
 HEADER, *ROWS = COUNTS.splitlines()
 BY_SEX = {"input__count": None, "input__wide": "sex"}

@@ -18,10 +18,10 @@ from topdown.common.margins import Axis
 from topdown.common.terminal import Displayed
 from topdown.geography.batches import Areas
 from topdown.geography.tree import Geography
-from topdown.pipeline.fields import Where, boxes
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.rules import Rules, first_broken
 from topdown.privacy.measure import InputRows
+from topdown.reading.fields import Where, boxes
 
 Hashes = NDArray[np.uint64]
 _MOST_VALUES_SHOWN = 30

@@ -27,8 +27,8 @@ from topdown.inputs.layout import as_chosen_before
 from topdown.pipeline.design import Design
 from topdown.pipeline.everybody import counting_everybody
 from topdown.pipeline.model import Pipeline
-from topdown.pipeline.sources import Joined, TableFile
 from topdown.privacy.proposal import DRAWS
+from topdown.reading.sources import Joined, TableFile
 from topdown.release import manifest
 from topdown.release.ancestry import statement_of
 from topdown.release.checks import is_clutter

@@ -17,16 +17,16 @@ from topdown.common.arrays import Bools, Floats, Ints
 from topdown.common.errors import UserError, unknown
 from topdown.common.schema import Schema
 from topdown.geography.tree import ranked
-from topdown.inputs.chunks import Chunk, read_headings
-from topdown.inputs.columns import Column, stated_numbers
-from topdown.inputs.formats.text import composed, flags, fold, folded, matches
 from topdown.pipeline.attributes import Attribute
 from topdown.pipeline.budget import amounts_of
 from topdown.pipeline.everybody import counting_everybody
 from topdown.pipeline.households import attribute_columns, sum_columns, with_joined
 from topdown.pipeline.model import Pipeline
-from topdown.pipeline.sources import Input, TableFile
 from topdown.pipeline.statistics import Sum
+from topdown.reading.chunks import Chunk, read_headings
+from topdown.reading.columns import Column, stated_numbers
+from topdown.reading.formats.text import composed, flags, fold, folded, matches
+from topdown.reading.sources import Input, TableFile
 
 _MISSING = np.iinfo(np.int64).min
 _FARTHEST = 2**53  # Far past any end, so that cutting an amount here changes no clipped one.

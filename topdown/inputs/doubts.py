@@ -11,13 +11,13 @@ from topdown.common.arrays import Counts, Floats, Ints, run_starts
 from topdown.common.errors import UserError
 from topdown.geography.tree import Geography, changes, ranked
 from topdown.inputs.cells import stride
-from topdown.inputs.chunks import Chunk, check_total, read_table, table_name
-from topdown.inputs.columns import Column
-from topdown.inputs.formats.text import TOTAL, fold
-from topdown.inputs.ids import id_lengths
 from topdown.pipeline.model import Pipeline
-from topdown.pipeline.sources import EVERY_COLUMN, Input, LevelSource
 from topdown.privacy.measure import InputRows
+from topdown.reading.chunks import Chunk, check_total, read_table, table_name
+from topdown.reading.columns import Column
+from topdown.reading.formats.text import TOTAL, fold
+from topdown.reading.ids import id_lengths
+from topdown.reading.sources import EVERY_COLUMN, Input, LevelSource
 
 _COUNT = r"n|counts?|freq(uency)?|pop(ulation)?|people|obs_value|anzahl|a?antal"
 _COUNT_OR_ANSWER = r"persons|total|number|value"

@@ -10,13 +10,13 @@ from topdown.common.arrays import Floats, Ints
 from topdown.common.errors import UserError
 from topdown.geography.overlays import cut_up
 from topdown.geography.tree import PIECE, Geography, Positions, TreeError, as_column, from_table, name_column
-from topdown.inputs.chunks import share_rows
-from topdown.inputs.columns import Column, coordinates, sizes, whole_numbers
 from topdown.inputs.doubts import check_own_ancestors
-from topdown.inputs.formats.text import SPREADSHEET_ERROR, flags, matches
 from topdown.inputs.smallest import GeographyColumns, first_conflict
 from topdown.pipeline.model import Pipeline
-from topdown.pipeline.sources import GeographySource
+from topdown.reading.chunks import share_rows
+from topdown.reading.columns import Column, coordinates, sizes, whole_numbers
+from topdown.reading.formats.text import SPREADSHEET_ERROR, flags, matches
+from topdown.reading.sources import GeographySource
 
 _DIVIDED = 2 / 3
 """Codes restart in a level if more than this share of its areas have both a number 1 and a number 2."""

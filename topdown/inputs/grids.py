@@ -18,12 +18,12 @@ from topdown.common import limits
 from topdown.common.arrays import Floats, Ints
 from topdown.common.errors import UserError, unknown
 from topdown.geography.tree import Geography, flat
-from topdown.inputs.chunks import Chunk, matching
-from topdown.inputs.columns import Column, coordinates
-from topdown.inputs.formats.header import Request
-from topdown.inputs.ids import AreaIndex, area_column, read_whole
 from topdown.pipeline.model import Pipeline
-from topdown.pipeline.sources import GeographySource
+from topdown.reading.chunks import Chunk, matching
+from topdown.reading.columns import Column, coordinates
+from topdown.reading.formats.header import Request
+from topdown.reading.ids import AreaIndex, area_column, read_whole
+from topdown.reading.sources import GeographySource
 
 _BOUNDARIES = (".gpkg", ".geojson", ".json", ".shp", ".zip", ".fgb")
 _CELL_ID = r"^(?P<system>(?:[A-Z]{2}_)?CRS\d+)RES(?P<size>[1-9]\d{0,8})mN(?P<y>-?\d{1,9})E(?P<x>-?\d{1,9})$"

@@ -10,14 +10,14 @@ import numpy as np
 from topdown.common.arrays import Bools, Ints
 from topdown.common.errors import UserError
 from topdown.inputs.cells import CellReader, household_columns, read_amounts, with_marks
-from topdown.inputs.chunks import Chunk, Slips, matching, read_table, table_name
-from topdown.inputs.columns import Column
 from topdown.inputs.grids import Locator
 from topdown.inputs.partitions import Fields, Partitioned
-from topdown.pipeline.fields import Where
 from topdown.pipeline.households import attribute_columns, attributes_in, sum_columns, tied_head
 from topdown.pipeline.model import Pipeline
-from topdown.pipeline.sources import Choice, TableFile
+from topdown.reading.chunks import Chunk, Slips, matching, read_table, table_name
+from topdown.reading.columns import Column
+from topdown.reading.fields import Where
+from topdown.reading.sources import Choice, TableFile
 
 NO_AREA = -1
 """The `area` of every row of a file that has no columns for it."""

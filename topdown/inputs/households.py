@@ -19,13 +19,13 @@ from topdown.geography.tree import Geography
 from topdown.inputs.cells import counted_amounts, in_units, stride
 from topdown.inputs.grids import Locator
 from topdown.inputs.household_files import NO_AREA, Join
-from topdown.inputs.ids import hashes
 from topdown.inputs.partitions import Keyed, partitioned, rounds
 from topdown.pipeline.budget import amounts_of
 from topdown.pipeline.households import member_amounts, sum_columns
 from topdown.pipeline.model import Pipeline
 from topdown.privacy.measure import InputRows
 from topdown.privacy.sensitivity import within_cap
+from topdown.reading.ids import hashes
 
 
 def read_joined(

@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 
 from topdown.common.arrays import Bools, Ints
 from topdown.common.runs import Key
-from topdown.inputs.columns import Column
-from topdown.inputs.formats.text import matches
-from topdown.inputs.ids import bare_digits, hashes, in_full, refuse_rounded
+from topdown.reading.columns import Column
+from topdown.reading.formats.text import matches
+from topdown.reading.ids import bare_digits, hashes, in_full, refuse_rounded
 
 _PART_BITS = 7  # 128 parts, so that one part of a nation has under three million persons.
 _PARTS = 1 << _PART_BITS

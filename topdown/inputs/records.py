@@ -13,15 +13,15 @@ from topdown.common.arrays import Counts, Ints
 from topdown.common.errors import UserError
 from topdown.geography.tree import Geography
 from topdown.inputs.cells import CellReader, InputLayout, counted_amounts, read_amounts, with_marks
-from topdown.inputs.chunks import Chunk, read_table, table_name
-from topdown.inputs.columns import whole_numbers
 from topdown.inputs.doubts import Doubts, Subtotals, refusing_clipped
 from topdown.inputs.grids import Locator
 from topdown.inputs.households import read_joined
 from topdown.pipeline.households import sum_columns
 from topdown.pipeline.model import Pipeline
-from topdown.pipeline.sources import Input
 from topdown.privacy.measure import InputRows
+from topdown.reading.chunks import Chunk, read_table, table_name
+from topdown.reading.columns import whole_numbers
+from topdown.reading.sources import Input
 
 
 def read_input(pipeline: Pipeline, geography: Geography, scratch: Path | None = None) -> Iterator[InputRows]:

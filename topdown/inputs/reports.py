@@ -20,15 +20,15 @@ from topdown.common.arrays import Counts, Ints
 from topdown.common.errors import UserError
 from topdown.geography.tree import Geography
 from topdown.inputs.cells import CellReader
-from topdown.inputs.chunks import read_table
-from topdown.inputs.columns import Column
-from topdown.inputs.formats.text import matches
 from topdown.inputs.grids import Locator
 from topdown.pipeline.budget import allocate
 from topdown.pipeline.model import Pipeline, PipelineSource, load_pipeline
-from topdown.pipeline.sources import Input, TableFile
 from topdown.privacy.measure import respond
 from topdown.privacy.mechanisms import Response
+from topdown.reading.chunks import read_table
+from topdown.reading.columns import Column
+from topdown.reading.formats.text import matches
+from topdown.reading.sources import Input, TableFile
 
 _BITS = 1 << 22  # Unpacked at once, which bounds the memory.
 Overrides = Mapping[str, Any] | None

@@ -10,12 +10,12 @@ import pyarrow.compute as pc
 from topdown.common.arrays import Bools, Ints
 from topdown.common.errors import UserError, unknown
 from topdown.geography.tree import coded, ranked
-from topdown.inputs.chunks import table_name
-from topdown.inputs.columns import Column
 from topdown.inputs.doubts import ALL_AREAS, LEAVE_OUT
-from topdown.inputs.formats.text import NOTE, SPREADSHEET_ERROR, TOTAL, flags, matches
 from topdown.inputs.grids import Cells, read_pieces, take_rows
-from topdown.inputs.ids import (
+from topdown.reading.chunks import table_name
+from topdown.reading.columns import Column
+from topdown.reading.formats.text import NOTE, SPREADSHEET_ERROR, TOTAL, flags, matches
+from topdown.reading.ids import (
     AreaIndex,
     checked_ids,
     distinct_ids,
@@ -27,7 +27,7 @@ from topdown.inputs.ids import (
     refuse_twins,
     without_marks,
 )
-from topdown.pipeline.sources import GeographySource, Ids, LevelSource, Lookup, id_columns
+from topdown.reading.sources import GeographySource, Ids, LevelSource, Lookup, id_columns
 
 _log = logging.getLogger(__name__)
 _MOST_NOTES = 10  # More rows than this that lack a code are a second kind of id.

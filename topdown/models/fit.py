@@ -20,8 +20,6 @@ from topdown.engine.history import Claim, History
 from topdown.engine.resuming import is_there
 from topdown.engine.workspace import make_private
 from topdown.inputs.cells import Decoder
-from topdown.inputs.chunks import read_table
-from topdown.inputs.columns import Column, stated_numbers
 from topdown.models.fitted import MODEL, Fitted, read_model
 from topdown.models.learner import RegressionLearner
 from topdown.models.settings import Number, Regression, Variable
@@ -29,6 +27,8 @@ from topdown.pipeline.model import PathName, PipelineSource, open_document
 from topdown.privacy import ledger
 from topdown.privacy.gradients import Trainer
 from topdown.privacy.store import Run, private_folder
+from topdown.reading.chunks import read_table
+from topdown.reading.columns import Column, stated_numbers
 from topdown.release import outputs
 from topdown.release.summary import SEEDED
 

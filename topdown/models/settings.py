@@ -12,12 +12,12 @@ from topdown.common.errors import UserError, unknown
 from topdown.common.margins import Margin
 from topdown.pipeline.attributes import Attribute
 from topdown.pipeline.budget import guarantee_of, noisy_query
-from topdown.pipeline.fields import Exact, KeyProblem, Positive, Section, Values
 from topdown.pipeline.moments import variance_of
 from topdown.pipeline.privacy import Privacy
-from topdown.pipeline.sources import TableFile
 from topdown.privacy.proposal import Budget
 from topdown.privacy.sensitivity import Amount, Person
+from topdown.reading.fields import Exact, KeyProblem, Positive, Section, Values
+from topdown.reading.sources import TableFile
 
 _Values = TypeVar("_Values", float, Floats)
 

@@ -1,10 +1,9 @@
 """The pipeline file, and all that follows from it by public facts alone. Read it in this order.
 
 Reading a file
-    `fields`: the kinds of value that keys take.
     `document`: YAML, overrides, and errors that name their line.
 Its sections, each of which checks itself
-    `sources`, `attributes`, `privacy`, `constraints`, `statistics` and `tables`.
+    `attributes`, `privacy`, `constraints`, `statistics` and `tables`.
 The whole
     `draft`: the sections together, as they were written.
     `households`, `default_queries`: what a draft leaves to be worked out.

@@ -15,7 +15,7 @@ from topdown.common.arrays import Floats, Ints
 from topdown.common.errors import UserError, unknown
 from topdown.common.margins import Axis, Value
 from topdown.common.schema import Schema, follows_from
-from topdown.pipeline.fields import KeyProblem, Section, Source, Values, at, typed_values
+from topdown.reading.fields import KeyProblem, Section, Source, Values, at, typed_values
 
 NOT_STATED = "not stated"
 """The value that `""` stands for in a list of values."""
@@ -35,7 +35,7 @@ class Attribute(Section):
     not_stated: Annotated[str, Field(min_length=1)] | None = None
     """The value that an empty cell is read as. It follows the others, unless it is one of them."""
     path: Source | None = None
-    """The file of its tree, which `inputs/trees.py` has read by now."""
+    """The file of its tree, which `reading/trees.py` has read by now."""
     levels: tuple[str, ...] = ()
     """The recodes that are the levels of its tree, from the top."""
 

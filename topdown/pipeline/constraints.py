@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from topdown.common import limits
 from topdown.common.schema import Schema
 from topdown.pipeline.crosstabs import Crosstab
-from topdown.pipeline.fields import Location, Section, Weight, Where, optional
+from topdown.reading.fields import Location, Section, Weight, Where, optional
 
 PAST_CAP = "past_cap"
 """The attribute that is 1 for a person who is counted, but not by what a household's members share."""

@@ -21,11 +21,11 @@ from topdown.pipeline.approximation import partition_of
 from topdown.pipeline.attributes import Recode
 from topdown.pipeline.crosstabs import Crosstab, coarsest_axis
 from topdown.pipeline.draft import AnyDraft, Draft
-from topdown.pipeline.fields import KeyProblem
 from topdown.pipeline.households import KEPT
 from topdown.pipeline.moments import MANY_TERMS
 from topdown.pipeline.privacy import LevelSplit
 from topdown.pipeline.tables import TOTAL, Table
+from topdown.reading.fields import KeyProblem
 
 _NOT_COUNTED = "(not counted)"
 _JOINT_SHARE = Fraction(1, 50)

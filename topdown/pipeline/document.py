@@ -13,7 +13,7 @@ from pydantic_core import ErrorDetails
 
 from topdown.common import limits
 from topdown.common.errors import UserError
-from topdown.pipeline.fields import KeyProblem
+from topdown.reading.fields import KeyProblem
 
 Keys = tuple[str | int, ...]
 

@@ -10,16 +10,16 @@ from pydantic import Field, ModelWrapValidatorHandler, ValidationInfo, field_val
 from topdown.common import limits
 from topdown.common.schema import Schema
 from topdown.geography.overlays import measured_levels
-from topdown.inputs.trees import refuse_confidential, tree_files, with_tree
 from topdown.pipeline.attributes import Attribute, Recode, build_schema
 from topdown.pipeline.constraints import Bound, Constraint, MemberCount, Tie
-from topdown.pipeline.fields import Section, optional
 from topdown.pipeline.privacy import LevelSplit, Privacy
-from topdown.pipeline.sources import GeographySource, Input, Joined
 from topdown.pipeline.statistics import MediansSection, Statistic, Sum
 from topdown.pipeline.tables import Table, Target, Text
 from topdown.postprocess.estimators import ESTIMATORS
 from topdown.privacy.proposal import POPULATED
+from topdown.reading.fields import Section, optional
+from topdown.reading.sources import GeographySource, Input, Joined
+from topdown.reading.trees import refuse_confidential, tree_files, with_tree
 
 
 class Postprocess(Section):

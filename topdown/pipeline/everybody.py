@@ -13,9 +13,9 @@ from topdown.pipeline.attributes import Attribute
 from topdown.pipeline.constraints import PAST_CAP, Constraint, Tie
 from topdown.pipeline.default_queries import with_default_queries
 from topdown.pipeline.draft import AnyDraft, Draft
-from topdown.pipeline.fields import Where
 from topdown.pipeline.households import KEPT, attributes_in, tied_head, with_zeros, within_the_cap
 from topdown.pipeline.tables import Table
+from topdown.reading.fields import Where
 
 _PAST: Where = {PAST_CAP: (1,)}
 

@@ -9,8 +9,6 @@ from topdown.common.arrays import Bools, Ints
 from topdown.common.errors import UserError
 from topdown.pipeline.constraints import PAST_CAP, Bound, Constraint
 from topdown.pipeline.draft import AnyDraft, Draft
-from topdown.pipeline.fields import KeyProblem, Where, at, known
-from topdown.pipeline.sources import Choice, Joined, TableFile
 from topdown.privacy.sensitivity import (
     AllMembers,
     Amount,
@@ -24,6 +22,8 @@ from topdown.privacy.sensitivity import (
     promoted_columns,
     shared_columns,
 )
+from topdown.reading.fields import KeyProblem, Where, at, known
+from topdown.reading.sources import Choice, Joined, TableFile
 
 KEPT: Where = {PAST_CAP: (0,)}
 _LARGEST_HOUSEHOLD = 10**7

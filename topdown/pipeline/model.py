@@ -15,8 +15,8 @@ from topdown.pipeline.constraints import Bound, Constraint
 from topdown.pipeline.default_queries import with_default_queries
 from topdown.pipeline.document import Document, with_frames
 from topdown.pipeline.draft import AnyDraft, Draft
-from topdown.pipeline.fields import KeyProblem, at, known, repeated
 from topdown.pipeline.households import check_households, with_joined
+from topdown.reading.fields import KeyProblem, at, known, repeated
 
 PathName = str | PathLike[str]
 PipelineSource = PathName | Mapping[str, Any]

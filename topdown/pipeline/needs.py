@@ -15,7 +15,6 @@ from topdown.common.arrays import Bools
 from topdown.common.errors import UserError
 from topdown.pipeline.constraints import MemberCount, Tie
 from topdown.pipeline.everybody import with_queries_anew
-from topdown.pipeline.fields import Where, boxes
 from topdown.pipeline.households import (
     attribute_columns,
     head_columns,
@@ -25,8 +24,9 @@ from topdown.pipeline.households import (
 )
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.rules import Core
-from topdown.pipeline.sources import Choice
 from topdown.postprocess.deal.zeros import Zero, Zeros
+from topdown.reading.fields import Where, boxes
+from topdown.reading.sources import Choice
 
 _MEMBERS_SHARE = Fraction(1, 8)
 """Of the households' budget for counts, for each tied count. It is about that of one more table."""

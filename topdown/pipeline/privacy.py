@@ -5,8 +5,8 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from topdown.pipeline.fields import KeyProblem, Location, Positive, Section, Weight
 from topdown.privacy.ledger import Terms
+from topdown.reading.fields import KeyProblem, Location, Positive, Section, Weight
 
 
 class LevelSplit(Section):

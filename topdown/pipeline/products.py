@@ -15,11 +15,11 @@ from topdown.common.errors import UserError, unknown
 from topdown.pipeline.budget import allocate, guarantee_of
 from topdown.pipeline.constraints import Constraint, Tie
 from topdown.pipeline.document import Document, with_frames
-from topdown.pipeline.fields import FileName, KeyProblem, Positive, Section, repeated
 from topdown.pipeline.households import contribution_of, household_sources
 from topdown.pipeline.model import Pipeline, PipelineSource, open_document
 from topdown.pipeline.needs import with_needs
 from topdown.privacy.statement import cost_to, own_terms
+from topdown.reading.fields import FileName, KeyProblem, Positive, Section, repeated
 
 PLAIN = ""
 """The name of the one product of a file that has no `products`. So `out / name` is always a release."""

@@ -15,12 +15,12 @@ from topdown.common.margins import Axis, Margin
 from topdown.common.schema import Bounds, Rule, Schema, common_classes, follows_from
 from topdown.geography.batches import Areas
 from topdown.pipeline.constraints import Bound, Constraint, Tie
-from topdown.pipeline.fields import Where
 from topdown.pipeline.model import Pipeline
 from topdown.postprocess.deal.zeros import Zero, Zeros
 from topdown.postprocess.estimate.observed import Observed
 from topdown.postprocess.groups import sum_rows
 from topdown.privacy.proposal import Budget
+from topdown.reading.fields import Where
 
 
 @dataclass(frozen=True, eq=False)

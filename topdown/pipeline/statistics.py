@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, ValidatorFunctionWrapHandler, WrapV
 from topdown.common import limits
 from topdown.common.arrays import Counts, Ints
 from topdown.common.schema import Schema
-from topdown.pipeline.fields import Exact, KeyProblem, Positive, Section, Where, at, known, repeated
+from topdown.reading.fields import Exact, KeyProblem, Positive, Section, Where, at, known, repeated
 
 _MOST_SUM_ENTRIES = 2_000
 """Entries in a sum's margin. A batch of areas then holds each of its arrays in 64 MiB."""

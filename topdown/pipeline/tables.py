@@ -11,7 +11,7 @@ from pydantic import Field, NonNegativeInt, PlainSerializer, PlainValidator, Typ
 from topdown.common import limits
 from topdown.common.errors import UserError, unknown
 from topdown.common.schema import Schema
-from topdown.pipeline.fields import Exact, KeyProblem, Positive, Section, Where, at, optional, repeated
+from topdown.reading.fields import Exact, KeyProblem, Positive, Section, Where, at, optional, repeated
 
 Text = Annotated[str, Field(min_length=1, max_length=2000)]
 

@@ -13,7 +13,7 @@ from topdown.common.arrays import Bools, Ints
 from topdown.common.errors import UserError
 from topdown.common.margins import Axis, Margin, Value
 from topdown.common.schema import Schema, parents, stand_in
-from topdown.pipeline.fields import Where
+from topdown.reading.fields import Where
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,22 +15,22 @@ from pydantic import Field, model_validator
 from topdown.common.arrays import Ints
 from topdown.common.errors import UserError
 from topdown.geography.tree import Geography
-from topdown.inputs.chunks import read_headings, table_name
-from topdown.inputs.columns import Column
-from topdown.inputs.formats.text import fold
 from topdown.inputs.geography import read_geography
-from topdown.inputs.ids import AreaIndex, larger_ids, read_whole
 from topdown.pipeline.attributes import Recode
 from topdown.pipeline.document import Document
 from topdown.pipeline.everybody import narrowed
-from topdown.pipeline.fields import Section, Where, at
 from topdown.pipeline.households import within_the_cap
 from topdown.pipeline.model import PathName, Pipeline, PipelineSource, open_document
-from topdown.pipeline.sources import GeographySource, TableSource
 from topdown.pipeline.tables import Table
 from topdown.postprocess.groups import tally
 from topdown.publish.breakdown import Breakdown
 from topdown.publish.groups import Groups
+from topdown.reading.chunks import read_headings, table_name
+from topdown.reading.columns import Column
+from topdown.reading.fields import Section, Where, at
+from topdown.reading.formats.text import fold
+from topdown.reading.ids import AreaIndex, larger_ids, read_whole
+from topdown.reading.sources import GeographySource, TableSource
 from topdown.release.reader import GEOGRAPHY, Release
 
 _WHOLE_LIST = "all"

@@ -13,10 +13,10 @@ from topdown.common.schema import Schema, parents
 from topdown.geography.batches import Batch
 from topdown.geography.tree import Geography
 from topdown.pipeline.constraints import PAST_CAP
-from topdown.pipeline.fields import Where
 from topdown.pipeline.households import within_the_cap
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.rules import Borrowed, Rules
+from topdown.reading.fields import Where
 from topdown.release.reader import Release
 
 

@@ -11,10 +11,10 @@ from topdown.common.errors import CheckError
 from topdown.geography.batches import Areas
 from topdown.pipeline.budget import variances
 from topdown.pipeline.design import Design
-from topdown.pipeline.fields import Where
 from topdown.pipeline.households import member_amounts, member_weights
 from topdown.pipeline.moments import could_report, variance_of
 from topdown.pipeline.rules import first_broken, split_columns
+from topdown.reading.fields import Where
 from topdown.release.measurements import MeasurementLayout, read_measurements
 from topdown.release.parts import Tables, difference, read_counts, write_counts
 from topdown.release.reader import Release

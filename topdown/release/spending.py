@@ -13,10 +13,10 @@ from pydantic import TypeAdapter, ValidationError
 
 from topdown.common.errors import UserError
 from topdown.common.terminal import Displayed, printable, table
-from topdown.pipeline.fields import Positive
 from topdown.privacy.accounting import REPORTING_DELTA, epsilon_for, figure, shortened, surprise_of
 from topdown.privacy.inversion import decay
 from topdown.privacy.ledger import Account, Charge, read
+from topdown.reading.fields import Positive
 
 _PRECISION = 128  # Bits of the bounds on exp and on a root, far more than the 12 digits that are kept.
 

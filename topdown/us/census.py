@@ -13,7 +13,7 @@ from topdown.common.arrays import Bools, Ints
 from topdown.common.errors import UserError
 from topdown.common.margins import Axis, Margin, Value
 from topdown.common.schema import Schema
-from topdown.inputs.formats.text import matches
+from topdown.reading.formats.text import matches
 from topdown.release.reader import Release
 
 RACE_NAMES = (

@@ -17,14 +17,14 @@ from topdown.common.errors import UserError
 from topdown.common.files import owner_only
 from topdown.common.scratch import Scratch
 from topdown.inputs.cells import Decoder
-from topdown.inputs.chunks import Chunk, read_table
-from topdown.inputs.columns import Column, whole_numbers
-from topdown.inputs.formats.text import matches
-from topdown.inputs.ids import area_column
 from topdown.pipeline.attributes import Attribute
 from topdown.pipeline.model import PathName
-from topdown.pipeline.sources import TableFile
 from topdown.publish.exports.files import METHODS, row_writer
+from topdown.reading.chunks import Chunk, read_table
+from topdown.reading.columns import Column, whole_numbers
+from topdown.reading.formats.text import matches
+from topdown.reading.ids import area_column
+from topdown.reading.sources import TableFile
 from topdown.release.outputs import new_folder
 from topdown.us.census import (
     ATTRIBUTES,

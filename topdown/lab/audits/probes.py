@@ -31,11 +31,11 @@ from topdown.inputs.households import read_joined
 from topdown.pipeline.design import Design
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.rules import split_columns
-from topdown.pipeline.sources import Input, Joined
 from topdown.privacy.curator import Curator, store_input
 from topdown.privacy.measure import InputRows, answer
 from topdown.privacy.proposal import DRAWS, Query
 from topdown.privacy.store import Run
+from topdown.reading.sources import Input, Joined
 from topdown.release.manifest import public_pipeline, restore_pipeline
 from topdown.release.measurements import read_measurements
 from topdown.release.median_parts import read_medians

@@ -14,9 +14,9 @@ from topdown.lab.evaluation.metrics import Score
 from topdown.lab.evaluation.slices import SlicedRecords
 from topdown.lab.reports.words import labelled, spaced
 from topdown.pipeline.constraints import Bound
-from topdown.pipeline.fields import Where
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.rules import show
+from topdown.reading.fields import Where
 
 IMPOSSIBLE, IMPLAUSIBLE = "impossible", "implausible"
 _MOST_VALUES = 200

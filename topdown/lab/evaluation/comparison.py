@@ -13,7 +13,7 @@ from topdown.common.arrays import Bools, Counts, Floats, Ints
 from topdown.common.margins import Margin
 from topdown.common.schema import Schema
 from topdown.geography.tree import Geography
-from topdown.pipeline.fields import Where
+from topdown.reading.fields import Where
 
 Table: TypeAlias = "csr_array[np.int64, tuple[int, int]]"
 """Counts `(areas, entries)`, with no stored zeros."""

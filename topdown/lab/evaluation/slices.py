@@ -17,7 +17,7 @@ from topdown.common.runs import Runs, RunWriter, own_key
 from topdown.common.schema import Schema
 from topdown.geography.tree import Geography
 from topdown.lab.evaluation.comparison import Comparison
-from topdown.pipeline.fields import Where
+from topdown.reading.fields import Where
 
 _ENTRIES = 250_000
 """Of both tables in a slice, unless one area has more."""

@@ -28,12 +28,12 @@ from topdown.lab.experiments.methods import MOST_RECORDS, Swapping
 from topdown.lab.experiments.trials import Data, Published, Recipe
 from topdown.pipeline.budget import allocate
 from topdown.pipeline.design import Design
-from topdown.pipeline.fields import Section
 from topdown.pipeline.model import Pipeline
-from topdown.pipeline.sources import TableSource
 from topdown.pipeline.tables import Table
 from topdown.privacy.proposal import POPULATED
 from topdown.privacy.statement import Statement
+from topdown.reading.fields import Section
+from topdown.reading.sources import TableSource
 from topdown.release.ancestry import statement_for
 from topdown.release.manifest import public_pipeline, versions
 from topdown.release.reader import Release

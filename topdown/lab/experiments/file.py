@@ -14,8 +14,8 @@ from topdown.inputs.cells import with_headings
 from topdown.inputs.layout import is_open, read_and_choose
 from topdown.lab.experiments.methods import MethodSettings
 from topdown.pipeline.document import Document
-from topdown.pipeline.fields import KeyProblem, Section
 from topdown.pipeline.model import Pipeline, open_document
+from topdown.reading.fields import KeyProblem, Section
 
 MOST_VARIANTS = 500
 MOST_RUNS = 10_000

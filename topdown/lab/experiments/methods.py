@@ -12,14 +12,14 @@ from topdown.common.arrays import Counts, Ints
 from topdown.common.errors import UserError, unknown
 from topdown.common.schema import Schema
 from topdown.geography.tree import Geography
-from topdown.inputs.chunks import read_table
-from topdown.inputs.columns import numbers
 from topdown.lab.evaluation.metrics import Axes
 from topdown.lab.experiments.perturbing import CellKey, RandomRounding, Suppression, even_changes
-from topdown.pipeline.fields import KeyProblem, Location, Positive, Section
 from topdown.pipeline.model import Pipeline
-from topdown.pipeline.sources import TableFile
 from topdown.pipeline.tables import Share
+from topdown.reading.chunks import read_table
+from topdown.reading.columns import numbers
+from topdown.reading.fields import KeyProblem, Location, Positive, Section
+from topdown.reading.sources import TableFile
 
 MOST_RECORDS = 100_000_000
 """Each record is held on its own, in about 50 bytes."""

@@ -16,7 +16,7 @@ from topdown.common.arrays import Counts, Floats, Ints
 from topdown.common.schema import Schema
 from topdown.geography.tree import Geography
 from topdown.lab.evaluation.comparison import Comparison, Records
-from topdown.pipeline.fields import Where
+from topdown.reading.fields import Where
 
 _KEYS = 4096
 """The keys in a table of changes that we make. Its chances are right to one part in so many."""

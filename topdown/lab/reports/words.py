@@ -4,11 +4,11 @@ import math
 import re
 from collections.abc import Sequence
 
-from topdown.pipeline.fields import Where
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.tables import Target
 from topdown.privacy.accounting import figure
 from topdown.privacy.statement import Statement
+from topdown.reading.fields import Where
 from topdown.release.wording import invariants
 
 MET, MISSED = "met", "missed"

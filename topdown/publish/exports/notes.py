@@ -8,13 +8,13 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from topdown.pipeline.constraints import PAST_CAP, Bound, Constraint, Tie
-from topdown.pipeline.fields import Where
 from topdown.pipeline.households import member_amounts
 from topdown.pipeline.model import Pipeline
 from topdown.privacy.accounting import figure
 from topdown.privacy.proposal import POPULATED
 from topdown.privacy.statement import Statement
 from topdown.publish.exports.files import DICTIONARY, MARK, METHODS, Destination, write_rows
+from topdown.reading.fields import Where
 from topdown.release import wording
 from topdown.release.ancestry import statement_of, whole_statement
 from topdown.release.determination import determined

@@ -16,13 +16,13 @@ from pydantic import Field, TypeAdapter, field_validator
 
 from topdown.common.errors import UserError
 from topdown.common.schema import stand_in
-from topdown.inputs.chunks import share_rows
-from topdown.inputs.columns import Column
-from topdown.inputs.formats.paths import reading
-from topdown.inputs.formats.text import SPREADSHEET_ERROR, TOTAL, matches
-from topdown.inputs.ids import ABSENT, checked_ids, distinct_ids, read_whole, refuse_rounded, without_marks
-from topdown.pipeline.fields import KeyProblem, at, known, repeated
-from topdown.pipeline.sources import Ids, Input, LevelSource, TableSource
+from topdown.reading.chunks import share_rows
+from topdown.reading.columns import Column
+from topdown.reading.fields import KeyProblem, at, known, repeated
+from topdown.reading.formats.paths import reading
+from topdown.reading.formats.text import SPREADSHEET_ERROR, TOTAL, matches
+from topdown.reading.ids import ABSENT, checked_ids, distinct_ids, read_whole, refuse_rounded, without_marks
+from topdown.reading.sources import Ids, Input, LevelSource, TableSource
 
 
 class TreeFile(TableSource):

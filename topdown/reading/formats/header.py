@@ -11,8 +11,8 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from topdown.common.errors import UserError, unknown
-from topdown.inputs.formats.text import NOTE, TOTAL, fold, matches
-from topdown.pipeline.sources import TableFile
+from topdown.reading.formats.text import NOTE, TOTAL, fold, matches
+from topdown.reading.sources import TableFile
 
 TITLE_ROWS = 50
 """How far down a file the header is looked for."""

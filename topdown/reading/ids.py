@@ -13,10 +13,10 @@ from topdown.common import limits
 from topdown.common.arrays import Bools, Ints
 from topdown.common.errors import UserError
 from topdown.geography.tree import ranked, run_numbers
-from topdown.inputs.chunks import Chunk, read_table, table_name
-from topdown.inputs.columns import Column, in_ascii, shows_every_digit
-from topdown.inputs.formats.text import GROUPED, SPREADSHEET_ERROR, composed, flags, folded, matches
-from topdown.pipeline.sources import EVERY_COLUMN, Ids, TableSource, id_columns
+from topdown.reading.chunks import Chunk, read_table, table_name
+from topdown.reading.columns import Column, in_ascii, shows_every_digit
+from topdown.reading.formats.text import GROUPED, SPREADSHEET_ERROR, composed, flags, folded, matches
+from topdown.reading.sources import EVERY_COLUMN, Ids, TableSource, id_columns
 
 _MASKS = np.array([256**size - 1 for size in range(9)], np.uint64)  # Each keeps so many bytes.
 _ODD = np.uint64(0x9E3779B97F4A7C15)  # Multiplying by it spreads any change over the upper bits.

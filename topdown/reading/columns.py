@@ -14,10 +14,10 @@ from topdown.common import limits
 from topdown.common.arrays import Bools, Floats, Ints
 from topdown.common.errors import UserError
 from topdown.geography.tree import changes, ranked, run_numbers
-from topdown.inputs.formats.header import Request
-from topdown.inputs.formats.text import GROUPED, among, as_texts, flags, matches
-from topdown.inputs.formats.typed import Codebook
-from topdown.pipeline.sources import EVERY_COLUMN
+from topdown.reading.formats.header import Request
+from topdown.reading.formats.text import GROUPED, among, as_texts, flags, matches
+from topdown.reading.formats.typed import Codebook
+from topdown.reading.sources import EVERY_COLUMN
 
 Place = Callable[[int], str]
 """Names a row for a message, as in `persons.csv, line 7`. It may read the file again to do so."""

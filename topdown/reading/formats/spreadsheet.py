@@ -11,7 +11,7 @@ import pyarrow as pa
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, CellError
 
 from topdown.common.errors import UserError, unknown
-from topdown.inputs.formats.header import (
+from topdown.reading.formats.header import (
     TITLE_ROWS,
     Header,
     Request,
@@ -21,8 +21,8 @@ from topdown.inputs.formats.header import (
     note_hint,
     refuse_skipped_data,
 )
-from topdown.inputs.formats.paths import File
-from topdown.inputs.formats.text import cell_text, float_text, shape
+from topdown.reading.formats.paths import File
+from topdown.reading.formats.text import cell_text, float_text, shape
 
 SUFFIXES = {".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"}
 _OPEN_XML = {".xlsx", ".xlsm"}

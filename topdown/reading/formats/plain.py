@@ -14,9 +14,9 @@ import pyarrow.csv
 
 from topdown.common import limits
 from topdown.common.errors import UserError
-from topdown.inputs.formats.header import Header, Request, Row, columns_of, note_hint, refuse_skipped_data
-from topdown.inputs.formats.paths import File
-from topdown.inputs.formats.text import filled, shape
+from topdown.reading.formats.header import Header, Request, Row, columns_of, note_hint, refuse_skipped_data
+from topdown.reading.formats.paths import File
+from topdown.reading.formats.text import filled, shape
 
 OPEN_QUOTE = "a quote opens here and takes in the rows below; close it or remove it"
 _BATCH_VALUES = 1 << 18  # Held as Python objects at once.

@@ -20,7 +20,7 @@ from pydantic import (
 from topdown.common.errors import unknown
 from topdown.geography.overlays import Cut
 from topdown.geography.tree import PIECE, name_column
-from topdown.pipeline.fields import (
+from topdown.reading.fields import (
     FileName,
     KeyProblem,
     Section,

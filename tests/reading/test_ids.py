@@ -3,7 +3,7 @@ import pyarrow as pa
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from topdown.inputs import ids
+from topdown.reading import ids
 
 TEXTS = st.text("01é\0", max_size=20)
 

@@ -16,9 +16,9 @@ import pyarrow.parquet as pq
 from topdown.common.arrays import Bools
 from topdown.common.errors import UserError
 from topdown.geography.tree import flat
-from topdown.inputs.formats.header import Request
-from topdown.inputs.formats.paths import File
-from topdown.inputs.formats.text import among, as_texts, cell_text, fold, matches
+from topdown.reading.formats.header import Request
+from topdown.reading.formats.paths import File
+from topdown.reading.formats.text import among, as_texts, cell_text, fold, matches
 
 PARQUET = {".parquet", ".parq", ".pq"}
 PACKAGES = {

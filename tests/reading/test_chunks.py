@@ -9,7 +9,7 @@ import pytest
 from user_files import COUNTED, COUNTS, frame
 
 from topdown.common.errors import UserError
-from topdown.inputs.formats import plain, typed
+from topdown.reading.formats import plain, typed
 
 HEADER, *ROWS = COUNTS.splitlines()
 

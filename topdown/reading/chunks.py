@@ -16,13 +16,13 @@ import pyarrow.compute as pc
 
 from topdown.common.arrays import Bools
 from topdown.common.errors import UserError, unknown
-from topdown.inputs.columns import Column, Place, ages, stated_numbers
-from topdown.inputs.formats import spreadsheet, typed
-from topdown.inputs.formats.header import Request
-from topdown.inputs.formats.paths import File, list_files, reading
-from topdown.inputs.formats.plain import DelimitedFile, FixedWidthFile
-from topdown.inputs.formats.text import SPREADSHEET_ERROR, among, filled, flags, fold, matches
-from topdown.pipeline.sources import EVERY_COLUMN, Choice, Input, Skip, TableFile
+from topdown.reading.columns import Column, Place, ages, stated_numbers
+from topdown.reading.formats import spreadsheet, typed
+from topdown.reading.formats.header import Request
+from topdown.reading.formats.paths import File, list_files, reading
+from topdown.reading.formats.plain import DelimitedFile, FixedWidthFile
+from topdown.reading.formats.text import SPREADSHEET_ERROR, among, filled, flags, fold, matches
+from topdown.reading.sources import EVERY_COLUMN, Choice, Input, Skip, TableFile
 
 _FEW_ROWS = 100
 """A shorter table may lack any value by chance."""
