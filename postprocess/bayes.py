@@ -20,8 +20,8 @@ from topdown.postprocess.downward import Fitting
 from topdown.postprocess.estimate.crossing import answers_of
 from topdown.postprocess.estimate.observed import Observed
 from topdown.postprocess.estimate.upward import entry_variances
-from topdown.postprocess.expectation import Table, Totals, rake
-from topdown.postprocess.fit.evidence import Terms
+from topdown.postprocess.expectation import DoubtfulEntries, Totals, rake
+from topdown.postprocess.fit.evidence import SumTerms
 from topdown.postprocess.groups import distinct_rows, tally
 from topdown.postprocess.pooling import Pooled
 from topdown.postprocess.shrinkage import LEAST_NOISE, Noisy, Posterior, posterior
@@ -59,12 +59,15 @@ class Bayes:
             return batch.deal(batch.estimates)
         margins, families = batch.dealer.queries, batch.areas.families
         estimates = _each_query(batch.estimates, margins)
-        tables = [Table.of(*each, families, batch.parents) for each in zip(margins, estimates, strict=True)]
+        tables = [
+            DoubtfulEntries.of(*each, families, batch.parents)
+            for each in zip(margins, estimates, strict=True)
+        ]
         if not _in_doubt(tables):
             return batch.deal(batch.estimates)
         totals = np.bincount(batch.core.areas, batch.core.counts, len(families)).astype(np.float64)
         exact = Pooled(totals[:, None], np.zeros((len(families), 1)))
-        final = Table.of(replace(margins[0], axes=()), exact, families, batch.parents)
+        final = DoubtfulEntries.of(replace(margins[0], axes=()), exact, families, batch.parents)
         rake([final, *tables], families, totals, independent=True)
         aims = [Pooled(np.zeros(each.means.shape), each.variances / _SHARPENING) for each in estimates]
         for table, aim in zip(tables, aims, strict=True):
@@ -74,7 +77,7 @@ class Bayes:
         return batch.deal(Pooled.side_by_side(aims))
 
 
-def _in_doubt(tables: Sequence[Table]) -> bool:
+def _in_doubt(tables: Sequence[DoubtfulEntries]) -> bool:
     return any((table.variances > LEAST_NOISE).any() for table in tables)
 
 
@@ -82,7 +85,7 @@ def _each_query(estimates: Pooled, margins: Sequence[Margin]) -> list[Pooled]:
     return list(estimates.by_query({str(q): margin for q, margin in enumerate(margins)}).values())
 
 
-def _core_tables(batch: Fitting) -> Iterator[Table]:
+def _core_tables(batch: Fitting) -> Iterator[DoubtfulEntries]:
     """The smallest areas' answers or, above them, the measured margins of each area's estimate."""
     known, rows = batch.known, batch.rows
     if isinstance(known, Observed):
@@ -101,12 +104,12 @@ def _core_tables(batch: Fitting) -> Iterator[Table]:
             rows.atoms[rows.allowed], margin.index[rows.allowed], open_atoms.shape[1], margin.size
         )
         is_open = (open_atoms[examples] @ members > 0)[kinds]
-        yield Table.of(margin, own, batch.areas.families, batch.parents, is_open)
+        yield DoubtfulEntries.of(margin, own, batch.areas.families, batch.parents, is_open)
 
 
-def _finest(tables: Sequence[Table]) -> list[Table]:
+def _finest(tables: Sequence[DoubtfulEntries]) -> list[DoubtfulEntries]:
     """The prior on a table speaks of its margins too, which would otherwise count it twice."""
-    finest: list[Table] = []
+    finest: list[DoubtfulEntries] = []
     for table in sorted(tables, key=lambda table: -table.margin.size):
         coarse = table.margin.index
         if table.margin.size > 1 and not any(follows_from(coarse, each.margin.index) for each in finest):
@@ -114,7 +117,7 @@ def _finest(tables: Sequence[Table]) -> list[Table]:
     return finest
 
 
-def _terms(batch: Fitting, totals: Totals, tables: Sequence[Table]) -> Terms:
+def _terms(batch: Fitting, totals: Totals, tables: Sequence[DoubtfulEntries]) -> SumTerms:
     """The prior on each area's total, and on the entries of these tables."""
     starts = np.cumsum([1, *(table.margin.size for table in tables)])
     columns = np.zeros((len(starts), len(batch.rows.allowed)), np.int64)
@@ -128,10 +131,10 @@ def _terms(batch: Fitting, totals: Totals, tables: Sequence[Table]) -> Terms:
     for number, table in enumerate(tables):
         columns[number + 1] = starts[number] + table.margin.index
         terms[:, table.areas, starts[number] + table.entries] = np.multiply(_table_terms(table), _TRUST)
-    return Terms(columns, *terms)
+    return SumTerms(columns, *terms)
 
 
-def _table_terms(table: Table) -> tuple[Floats, Floats]:
+def _table_terms(table: DoubtfulEntries) -> tuple[Floats, Floats]:
     noisy = Noisy(table.values, table.variances, table.expected)
     return _prior_part(noisy, posterior(noisy))
 

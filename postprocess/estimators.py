@@ -15,7 +15,7 @@ from topdown.postprocess.deal.dealer import Dealing
 from topdown.postprocess.downward import Fitting
 from topdown.postprocess.estimate.observed import LEAST_VARIANCE
 from topdown.postprocess.estimate.upward import Merged, total_variance
-from topdown.postprocess.fit.evidence import Terms
+from topdown.postprocess.fit.evidence import SumTerms
 
 
 class Estimator(Protocol):
@@ -64,7 +64,7 @@ class Classic(Full):
             variances = total_variance(batch.symmetry, known.covariance)[:, None]
             weights, totals = 1 / np.maximum(variances, LEAST_VARIANCE), known.mean.sum(axis=1, keepdims=True)
             every_cell = np.zeros((1, known.mean.shape[1]), np.int64)
-            evidence = replace(evidence, first=Terms(every_cell, weights, weights * totals))
+            evidence = replace(evidence, first=SumTerms(every_cell, weights, weights * totals))
         return batch.fit(evidence)
 
 

@@ -27,7 +27,7 @@ _REWEIGHTINGS = 4
 
 
 @dataclass(frozen=True, eq=False)
-class Table:
+class DoubtfulEntries:
     """The entries of one margin that are in doubt in a batch's areas: `(counts,)` each."""
 
     margin: Margin
@@ -45,7 +45,7 @@ class Table:
         families: Ints,
         parents: Counts | None,
         is_open: Bools | bool = True,
-    ) -> "Table":
+    ) -> "DoubtfulEntries":
         """It leaves out an only child, what a parent lacks, and what is not open, `(areas, entries)`."""
         if parents:
             above = parents._replace(cells=margin.entries(parents.cells)).dense(families[-1] + 1, margin.size)
@@ -60,7 +60,9 @@ class Table:
             expected = above.ravel()[sources] / np.bincount(sources)[sources]
         else:
             expected = np.maximum(np.bincount(areas, values)[areas] / np.bincount(areas)[areas], _TINY)
-        return Table(margin, areas, entries, values, np.maximum(variances, LEAST_VARIANCE), expected)
+        return DoubtfulEntries(
+            margin, areas, entries, values, np.maximum(variances, LEAST_VARIANCE), expected
+        )
 
     def slots(self, axis: Axis | None) -> Ints:
         """Each count's place in the flat table `(areas, values of the axis)`. No axis gives the totals."""
@@ -78,7 +80,7 @@ class Totals(NamedTuple):
     noisy: Noisy
 
 
-def rake(tables: Sequence[Table], families: Ints, hints: Floats, independent: bool) -> Totals:
+def rake(tables: Sequence[DoubtfulEntries], families: Ints, hints: Floats, independent: bool) -> Totals:
     """Scale what the tables expect to their totals, and then to each one-way margin.
 
     A rough pass finds where each area's records lie, so that the second can pass over the noise of the
@@ -120,7 +122,7 @@ def _roughly_shrunk(noisy: Noisy) -> Floats:
 class _Margin:
     """The totals or a one-way margin, in the tables that hold it. Only the slots `kept` have any count."""
 
-    tables: list[Table]
+    tables: list[DoubtfulEntries]
     slots: list[Ints]
     """For each table, the number among `kept` of each count's slot."""
     kept: Ints
@@ -129,7 +131,7 @@ class _Margin:
     independent: bool
 
     @staticmethod
-    def of(tables: Sequence[Table], axis: Axis | None, areas: int, independent: bool) -> "_Margin":
+    def of(tables: Sequence[DoubtfulEntries], axis: Axis | None, areas: int, independent: bool) -> "_Margin":
         holding = [table for table in tables if axis is None or axis in table.margin.axes]
         slots, width = [table.slots(axis) for table in holding], len(axis.values) if axis else 1
         used = np.zeros(areas * width, bool)

@@ -15,7 +15,7 @@ from topdown.postprocess.groups import distinct_rows, narrow_or_float
 
 
 @dataclass(frozen=True, eq=False)
-class Terms:
+class SumTerms:
     """½ weights * s² − linear * s, for some sums s of each area's cells: `(areas, sums)` each.
 
     Cell `c` counts towards the sums `columns[:, c]`.
@@ -58,9 +58,9 @@ class Evidence:
     weights: Floats
     columns: Ints
     guess: Ints
-    prior: Terms | None = None
+    prior: SumTerms | None = None
     """Weighed together with the rest."""
-    first: Terms | None = None
+    first: SumTerms | None = None
     """The totals are fitted to this alone, before the cells."""
 
     @staticmethod

@@ -38,7 +38,7 @@ def read_and_choose(pipeline: Pipeline) -> tuple[Pipeline, Geography]:
     with progress("Reading the geography"):
         geography = read_geography(pipeline)
     if overlays := _open_overlays(pipeline):
-        for cuts in reversed(list(_Search(pipeline, geography).improvements(overlays))):
+        for cuts in reversed(list(_CutSearch(pipeline, geography).improvements(overlays))):
             measured = cut_up(geography, cuts)
             chosen = choose_split(_with_cuts(pipeline, cuts), measured).pipeline
             if _can_run(chosen, measured):
@@ -98,7 +98,7 @@ class _Beginning(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class _Search:
+class _CutSearch:
     pipeline: Pipeline
     geography: Geography
     _divided: dict[tuple[int, str], bool] = field(default_factory=dict)

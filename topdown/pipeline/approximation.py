@@ -68,7 +68,7 @@ class Approximation:
         exposures = {place: _exposure(geography, place) for place in {each.place for each in wanted}}
         return Approximation(
             gains=csr_array(gains[contrasts.margins(queries)].T),
-            loads=csr_array(gains.multiply(contrasts.sizes).multiply(1 / contrasts.entries[:, None])),
+            loads=csr_array(csr_array(gains * contrasts.sizes) * (1 / contrasts.entries[:, None])),
             free=np.array([gains[contrasts.margins(own)].sum(axis=0) == 0 for own in whole]),
             fan_outs=[np.quantile(np.bincount(level.parents), _FAN_OUTS) for level in geography.levels[1:]],
             margins=contrasts.margins(tables),

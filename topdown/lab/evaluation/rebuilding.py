@@ -83,9 +83,9 @@ def _solve(rows: Ints, totals: Ints, random: np.random.Generator) -> Ints:
     if (counts := _dive(fit, rows, totals, random)) is not None:
         return counts
     if (point := minimise(_nearest(fit, rows, totals, random), integer=True)) is not None:
-        counts = np.rint(point.reshape(3, -1).sum(axis=0)).astype(np.int64)
-        if _has_margins(counts, rows, totals):
-            return counts
+        nearest: Ints = np.rint(point.reshape(3, -1).sum(axis=0)).astype(np.int64)
+        if _has_margins(nearest, rows, totals):
+            return nearest
     logging.getLogger("topdown").warning("HiGHS gave up on one area, so its records fit only roughly")
     return rounded
 

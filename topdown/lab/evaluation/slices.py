@@ -64,7 +64,7 @@ def _spill(folder: Path, chunks: Iterable[Counts], entries: Ints) -> None:
     writer.flush()
 
 
-class _Figures(Comparison):
+class _StoredComparison(Comparison):
     """What a comparison says of each area, without its tables."""
 
     def __init__(self, areas: int, slices: Iterable[Comparison]) -> None:
@@ -92,7 +92,7 @@ class SlicedRecords:
         self._summed = {geography.levels[-1].name: self._smallest}
 
     def table(self, name: str, by: tuple[str, ...], where: Where | None = None) -> Comparison:
-        return _Figures(len(self.geography.areas_of(name)[0]), self.slices(name, by, where))
+        return _StoredComparison(len(self.geography.areas_of(name)[0]), self.slices(name, by, where))
 
     def slices(self, name: str, by: tuple[str, ...], where: Where | None = None) -> Iterator[Comparison]:
         """The table, in the order of its areas."""
