@@ -212,8 +212,14 @@ def tie_of_some_members(census):
     members.pipeline["invariants"] = {str(census.rng.choice(LEVELS)): ["total"]}
     for product in homes, members:
         product.pipeline["share"] = "1/2"
-        product.refusable = True  # Beside further rules, the ties cannot be guaranteed.
     return [homes, members]
+
+
+def _members_may_be_refused(scenario):
+    """Exact members cannot be guaranteed beside `if_any`, other levels' invariants, or a cut of theirs."""
+    homes, members = (set(product.pipeline.get("invariants", ())) for product in scenario.products)
+    conflicting = {"if_any", "align", "cuts"} if "district" in members else {"if_any"}
+    return bool(homes - members or conflicting & set(scenario.features))
 
 
 def borrowed_bounds(census):
@@ -419,4 +425,6 @@ def draw_scenario(seed, without=()):
             option(rng, scenario.products)
         if before != repr([product.pipeline for product in scenario.products]):
             scenario.features.append(option.__name__)
+    if form is tie_of_some_members:  # One file is refused as a whole, at its first product.
+        scenario.products[0].refusable = _members_may_be_refused(scenario)
     return scenario
