@@ -23,7 +23,7 @@ from tabulate import tabulate
 import topdown
 from topdown.common.arrays import Counts, Floats
 from topdown.engine.simulation import Simulator
-from topdown.inputs.geography import read_geography
+from topdown.inputs.layout import read_and_choose
 from topdown.inputs.records import read_truth
 from topdown.pipeline.design import Design
 from topdown.pipeline.model import load_pipeline
@@ -121,7 +121,8 @@ def sizes(args: argparse.Namespace, _: Path) -> None:
     aimed = {"queries": {"size_type": ["size", "type"]}, "sums": None}
     for title, changes, share in ("as written", {}, 1 / 4), ("these tables alone", aimed, 1):
         pipeline = load_pipeline(args.data / "semcog-households" / "households.yaml", changes)
-        geography, margin = read_geography(pipeline), pipeline.cells.margin(["size", "type"])
+        pipeline, geography = read_and_choose(pipeline)
+        margin = pipeline.cells.margin(["size", "type"])
         truth = read_truth(pipeline, geography)
         simulator = Simulator.of(Design.of(pipeline), geography, truth)
         runs = [simulator.run(seed) for seed in range(args.runs)]

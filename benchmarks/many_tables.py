@@ -21,7 +21,7 @@ import topdown
 from topdown.common.arrays import Counts
 from topdown.common.margins import Margin
 from topdown.engine.simulation import Simulator
-from topdown.inputs.geography import read_geography
+from topdown.inputs.layout import read_and_choose
 from topdown.inputs.records import read_truth
 from topdown.pipeline.design import Design
 from topdown.pipeline.model import Pipeline, load_pipeline
@@ -33,7 +33,7 @@ Errors = dict[int, list[float]]
 
 
 def simulator_of(pipeline: Pipeline) -> Simulator:
-    geography = read_geography(pipeline)
+    pipeline, geography = read_and_choose(pipeline)
     return Simulator.of(Design.of(pipeline), geography, read_truth(pipeline, geography))
 
 
