@@ -72,7 +72,9 @@ class Bench:
 
     def real(self, name: str, *settings: str, workers: int = 2) -> Usage:
         pipeline = self.data / name / "pipeline.yaml"
-        return self.run(" ".join([name, *settings]), pipeline, *settings, workers=workers)
+        return self.run(
+            " ".join([name, *settings]), pipeline, "input.public=true", *settings, workers=workers
+        )
 
     def side_by_side(self, blocks: int, scored: bool) -> None:
         pipeline, usages = self.country(blocks), []
