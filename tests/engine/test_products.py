@@ -243,3 +243,27 @@ def test_other_input_is_not_taken_for_public(census):
     shutil.copy("people.csv", "real.csv")
     census["products"]["second"]["input"]["public"] = True
     assert not topdown.check(census, overrides={"products.second.input.path": "real.csv"})["second"].public
+
+
+def test_a_tied_products_own_rules_are_refused_before_any_product_is_drawn(tmp_path):
+    (tmp_path / "people.csv").write_text("ward,age\nA,1\nA,1\nB,1\nB,2\n")
+    (tmp_path / "wards.csv").write_text("ward\nA\nB\n")
+    product = {
+        "input": {"path": str(tmp_path / "people.csv"), "area": "ward"},
+        "attributes": {"age": [1, 2]},
+        "tables": {"ages": {"by": ["age"]}},
+    }
+    conflict = {
+        "invariants": {"ward": ["ages"]},
+        "constraints": [{"if_any": {"age": [1]}, "then_some": {"age": [2]}}],
+        "ties": [{"product": "first", "by": []}],
+    }
+    levels = {"town": {}, "ward": {"column": "ward"}}
+    census = {
+        "geography": {"path": str(tmp_path / "wards.csv"), "area": "ward", "levels": levels},
+        "privacy": {"rho": 1},
+        "products": {"first": product | {"invariants": {"ward": ["total"]}}, "second": product | conflict},
+    }
+    with pytest.raises(topdown.UserError, match="cannot be met in ward A"):
+        topdown.run(census, tmp_path / "out", workers=1)
+    assert not list(tmp_path.rglob("measurements"))

@@ -130,6 +130,8 @@ class Attempt:
             reviewed = origin.review(batched.geography, resumed=bool(earlier))
         if not self.waits:
             stages.bound()
+        elif not earlier:
+            self._bound_own_rules(stages)
         self.outcome.manifest |= reviewed
         self.outcome.geography = batched.geography
         head = {
@@ -142,6 +144,16 @@ class Attempt:
             "batches": journal.batches,
         }
         return PreparedRun(self, journal, stages, counter, head)
+
+    def _bound_own_rules(self, stages: Stages) -> None:
+        """Refuse rules that conflict whatever is borrowed. Those never give way after the draw."""
+        *_, alone = giving_way(self.origin.design.pipeline)
+        try:
+            Design.of(alone)
+        except UserError:  # It rests on what it borrows, and so cannot be tried alone.
+            return
+        job = replace(stages.job, pipeline=json.dumps(manifest.public_pipeline(alone)))
+        replace(stages, job=job, waits=False).bound()
 
     def may_repeat(self, journal: Journal) -> bool:
         """Whether the run may draw although the history holds a draw like it."""
