@@ -15,7 +15,7 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
-from topdown.common.arrays import Bools, Ints
+from topdown.common.arrays import Bools, Counts, Ints
 from topdown.common.schema import Bounds, Rule
 from topdown.postprocess.clusters import Clusters, Implied, Narrowing, incidence
 
@@ -79,6 +79,15 @@ class Rows:
     def open_atoms(self, bounds: Bounds) -> Bools:
         """`(areas, atoms)`: false where some row that holds the atom must be empty."""
         return np.asarray((bounds.high == 0) @ self.atoms_of_rows == 0)
+
+    def only_tables(self, bounds: Bounds) -> Counts | None:
+        """The areas' tables if the bounds fix every cell, as a tie by the whole core does."""
+        cells = np.flatnonzero(self.allowed)
+        if self.clusters.members.shape[0] < len(cells) or not np.array_equal(*bounds):
+            return None
+        tables = bounds.low.take(self.layers[0, self.atoms[cells]], axis=1)
+        areas, filled = np.nonzero(tables > 0)
+        return Counts(areas, cells[filled], tables[areas, filled].astype(np.int64))
 
     def bound(self, inherited: Bounds, given: Sequence[Bounds]) -> tuple[Bounds, Ints]:
         """The areas' bounds, from the sums of their children's and the values of the level's own rules.

@@ -18,7 +18,8 @@ from topdown.common import limits
 from topdown.common.arrays import Bools, Ints
 from topdown.common.errors import UserError
 from topdown.common.schema import Bounds, Rule
-from topdown.postprocess.groups import tally
+from topdown.postprocess.compiled import compiled
+from topdown.postprocess.groups import narrow_or_float, tally
 
 Cluster = tuple[Ints, ...]
 """The cells of each atom."""
@@ -106,7 +107,7 @@ class Narrowing:
     clusters: Clusters
     """The new clusters."""
     carried: sparse.csr_array
-    """`(old rows, new rows)`: the old rows that each new row is made of."""
+    """`(new rows, old rows)`: the old rows that each new row is made of."""
     unbounded: Bools
     """`(new rows,)`: those that also hold cells with no old bound."""
     sets: Ints
@@ -141,28 +142,42 @@ class Narrowing:
         return Narrowing(new, carried, np.concatenate(unbounded), np.array(sets), *decided)
 
     def apply(self, old: Bounds, given: Bounds) -> tuple[Bounds, Bools]:
-        """The bounds on the new rows, and the areas that cannot meet them.
-
-        A subset of a bounded set holds at least the set's least, less the most that the rest can hold.
-        """
-        low, high = old.low @ self.carried, old.high @ self.carried
-        high[:, self.unbounded] = np.inf
-        sets, rest = self._row_sets, self._complements
-        least = np.where(sets < 0, -np.inf, given.low[:, sets])
-        most = np.where(sets < 0, np.inf, given.high[:, sets])
-        new = Bounds(np.maximum(low, least - high[:, rest]), np.minimum(high, most - low[:, rest]))
+        """The bounds on the new rows, and the areas that cannot meet them."""
+        new = Bounds(*np.empty((2, len(given.low), len(self.unbounded))))
+        sides = (Bounds(*map(narrow_or_float, each)) for each in (old, given))
+        starts = np.array(self.clusters.starts)
+        _narrow(*sides, self.carried.indptr, self.carried.indices, self.unbounded, starts, self.sets, new)
         values = given.low @ self.deciding
         broken = (values < old.low[:, self.decided]) | (values > old.high[:, self.decided])
         return new, broken.any(axis=1) | (new.low > new.high).any(axis=1)
 
-    @cached_property
-    def _row_sets(self) -> Ints:
-        return np.repeat(self.sets, np.diff(self.clusters.starts))
 
-    @cached_property
-    def _complements(self) -> Ints:
-        starts = np.array(self.clusters.starts)
-        return np.asarray(np.repeat(starts[:-1] + starts[1:] - 1, np.diff(starts)) - np.arange(starts[-1]))
+@compiled
+def _narrow(
+    old: Bounds,
+    given: Bounds,
+    firsts: Ints,
+    carried: Ints,
+    unbounded: Bools,
+    starts: Ints,
+    sets: Ints,
+    new: Bounds,
+) -> None:
+    """A subset of a bounded set holds at least the set's least, less the most that the rest can hold."""
+    low, high = np.empty(len(unbounded)), np.empty(len(unbounded))
+    for area in range(len(new.low)):
+        for row in range(len(unbounded)):
+            low[row], high[row] = 0, np.inf if unbounded[row] else 0
+            for k in range(firsts[row], firsts[row + 1]):
+                low[row] += old.low[area, carried[k]]
+                high[row] += old.high[area, carried[k]]
+        for cluster, own in enumerate(sets):
+            least = given.low[area, own] if own >= 0 else -np.inf
+            most = given.high[area, own] if own >= 0 else np.inf
+            for row in range(starts[cluster], starts[cluster + 1]):
+                rest = starts[cluster] + starts[cluster + 1] - 1 - row
+                new.low[area, row] = max(low[row], least - high[rest])
+                new.high[area, row] = min(high[row], most - low[rest])
 
 
 def incidence(
@@ -238,7 +253,7 @@ def _carried(old: Clusters, new: Clusters, members: Sequence[Sequence[int]]) -> 
             old_rows.append(old.starts[k] + row_of(held[:, :atoms]))
             new_rows.append(np.arange(new.starts[n], new.starts[n + 1]))
             held = held[:, atoms:]
-    return incidence(old_rows, new_rows, old.starts[-1], new.starts[-1])
+    return incidence(new_rows, old_rows, new.starts[-1], old.starts[-1])
 
 
 def _decided(old: Clusters, rule: Rule, refined: Sequence[int]) -> tuple[Ints, sparse.csr_array]:
