@@ -9,8 +9,7 @@ from topdown.common import limits
 from topdown.common.errors import UserError
 from topdown.pipeline.model import load_pipeline
 from topdown.us.census import FACILITY_COLUMNS, PREFIXES
-from topdown.us.country import draw_country
-from topdown.us.synth import synth
+from topdown.us.synth import draw_country, synth
 
 ROOT = Path(__file__).parents[2]
 

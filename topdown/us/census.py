@@ -1,6 +1,6 @@
 """The 2020 US census: its schema, its codes and ids, and the layouts of its files."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from itertools import combinations
@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from topdown.common.arrays import Bools, Ints
+from topdown.common.arrays import Bools, Counts, Ints
 from topdown.common.errors import UserError
 from topdown.common.margins import Axis, Margin, Value
 from topdown.common.schema import Schema
@@ -37,7 +37,9 @@ SHAPE = tuple(len(values) for values in ATTRIBUTES.values())
 FACILITY_COLUMNS = tuple(f"gq_{kind}" for kind in ATTRIBUTES["gq_type"][1:])
 """Geography columns: a block's occupied group quarters of each type."""
 
-PREFIXES = {"state": 2, "county": 5, "tract": 11, "block_group": 12, "block": 15}
+ID_PARTS = {"state": (0, 2), "county": (2, 5), "tract": (5, 11), "block_group": (11, 12), "block": (11, 15)}
+"""Where each level's own code starts and stops in a block's id."""
+PREFIXES = {level: stop for level, (_, stop) in ID_PARTS.items()}
 """How many leading digits of a block's id name its area at each level."""
 
 
@@ -46,17 +48,18 @@ def padded(numbers: Ints, width: int = PREFIXES["block"]) -> pa.Array:
     return pc.ascii_lpad(pa.array(numbers).cast(pa.string()), width, "0")
 
 
-def counts_table(geoids: pa.Array, cells: Ints, counts: Ints, *, gq_type: bool = True) -> pa.Table:
-    """Rows of a counts file. `cells` are positions in `SHAPE`, or without `gq_type` in `SHAPE[1:]`."""
+def counts_table(ids: pa.Array, people: Counts, attributes: Mapping[str, range] = ATTRIBUTES) -> pa.Table:
+    """Rows of a counts file. The areas are positions in `ids`, and the cells are those of `attributes`."""
+    positions = np.unravel_index(people.cells, [len(values) for values in attributes.values()])
     columns = {
-        name: (positions + values.start).astype(np.int8)
-        for (name, values), positions in zip(ATTRIBUTES.items(), np.unravel_index(cells, SHAPE), strict=True)
-        if gq_type or name != "gq_type"
+        name: (own + values.start).astype(np.int8)
+        for (name, values), own in zip(attributes.items(), positions, strict=True)
     }
-    return pa.table({"geoid": geoids, **columns, "count": counts})
+    return pa.table({"geoid": ids.take(people.areas), **columns, "count": people.counts})
 
 
-ENCODING = "latin-1"
+FILE_PARTS = ("geo", "00001", "00002", "00003")
+"""What tells apart the names of a state's summary files: the geographic header, and three segments."""
 SUMMARY_LEVELS = {"state": "040", "county": "050", "tract": "140", "block_group": "150", "block": "750"}
 SEGMENT_KEYS = ("FILEID", "STUSAB", "CHARITER", "CIFSN", "LOGRECNO")
 SEGMENTS = {1: ("P1", "P2"), 2: ("P3", "P4", "H1"), 3: ("P5",)}
@@ -81,30 +84,20 @@ OVERLAY_FIELDS = {
 }
 """An overlay's id is the state's two digits, then this field of the geographic header."""
 
+OVERLAY_WIDTHS = {
+    "place": 5,
+    "congressional_district": 2,
+    "senate_district": 3,
+    "house_district": 3,
+    "district": 3,
+}
+"""The overlays that a list of blocks may have, and the length of each one's codes within a state."""
+
 IN_NONE = "99999|999|Z*"
 """A pattern for what the Bureau puts in such a field for a block in no such area: 9s, Zs or nothing."""
 
-OCCUPANCY = ("vacant", "occupied")
-"""The values of `occupancy`, the one attribute of a housing-unit release."""
-
-PPMF_FILE = "ppmf.csv"
-"""The records in a folder that `export` wrote."""
-
-PPMF_AREA = {"TABBLKST": 2, "TABBLKCOU": 3, "TABTRACTCE": 6, "TABBLK": 4}
-"""The parts of a block's id, and their widths. TABBLKGRPCE repeats the first digit of TABBLK."""
-
-PPMF_OLD_SPELLINGS = {"TABTRACT": "TABTRACTCE", "TABBLKGRP": "TABBLKGRPCE"}
-"""The headings of the 2010 demonstration files, and what they became in 2020."""
-
-PPMF_ATTRIBUTES = {
-    "gq_type": "GQTYPE_PL",
-    "voting_age": "VOTING_AGE",
-    "hispanic": "CENHISP",
-    "race": "CENRACE",
-}
-
-
-VALUES: dict[str, Sequence[Value]] = {**ATTRIBUTES, "occupancy": OCCUPANCY}
+VALUES: dict[str, Sequence[Value]] = {**ATTRIBUTES, "occupancy": ("vacant", "occupied")}
+"""A housing-unit release has `occupancy` as its one attribute."""
 LABELS = {
     "gq_type": (
         "In a household",
@@ -197,7 +190,9 @@ TABLES = {table.name: table for table in _summary_tables()}
 
 
 def segment_fields(segment: int) -> list[str]:
-    """The columns of a segment's file, which has no header."""
+    """The columns of a segment's file, which has no headings. Segment 0 is the geographic header."""
+    if not segment:
+        return list(GEO_FIELDS)
     return [*SEGMENT_KEYS, *(field for table in SEGMENTS[segment] for field in TABLES[table].fields)]
 
 

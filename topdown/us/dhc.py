@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from numpy.random import Generator
 
 from topdown.common.arrays import Counts, Floats, Ints
-from topdown.us.census import ATTRIBUTES, PREFIXES
+from topdown.us.census import ATTRIBUTES, PREFIXES, counts_table
 
 OLDEST = 115
 VOTING_AGE = 18
@@ -82,8 +82,8 @@ RELGQ = (
 )
 """By code. The values of one `gq_type` stand together."""
 
-SHAPE = {"relgq": len(RELGQ), "sex": 2, "age": OLDEST + 1, "hispanic": 2, "race": len(ATTRIBUTES["race"])}
-_FIRST_CODES = (0, 1, 0, 1, 1)  # Sex 1 is male and 2 is female.
+_ATTRIBUTES = {"relgq": range(len(RELGQ)), "sex": range(1, 3), "age": range(OLDEST + 1)}  # Sex 2 is female.
+_ATTRIBUTES |= {name: ATTRIBUTES[name] for name in ("hispanic", "race")}
 _AGES = np.arange(OLDEST + 1)
 _GQ_TYPES = np.array([each.gq_type for each in RELGQ])
 _AGE_EFFECT = 0.2  # The standard deviation of a block group's effect, which moves its median age by 5 years.
@@ -103,14 +103,9 @@ def detailed_counts(counts: pa.Table, rng: Generator) -> pa.Table:
     age, relgq = _ages_and_relationships(kind, voting_age, quantiles)
     female = np.array([each.female for each in RELGQ])[relgq] + _WOMEN_OUTLIVE * np.maximum(age - 65, 0)
     sex = rng.random(len(rows)) < female
-    cells = np.ravel_multi_index((relgq, sex, age, hispanic, race), tuple(SHAPE.values()))
-    table = Counts(block, cells, np.ones(len(rows), np.int64)).summed()
-    positions = np.unravel_index(table.cells, tuple(SHAPE.values()))
-    columns = {
-        name: (position + first).astype(np.int8)
-        for name, position, first in zip(SHAPE, positions, _FIRST_CODES, strict=True)
-    }
-    return pa.table({"geoid": blocks.dictionary.take(table.areas), **columns, "count": table.counts})
+    cells = np.ravel_multi_index((relgq, sex, age, hispanic, race), list(map(len, _ATTRIBUTES.values())))
+    people = Counts(block, cells, np.ones(len(rows), np.int64)).summed()
+    return counts_table(blocks.dictionary, people, _ATTRIBUTES)
 
 
 def _draw_facilities(blocks: int, rng: Generator) -> Ints:

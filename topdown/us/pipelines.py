@@ -4,28 +4,20 @@ Only names of ours go into the templates, never text from a user's files.
 """
 
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
 
 import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from topdown.us.census import FACILITY_COLUMNS, PREFIXES, RACE_NAMES
+from topdown.us.census import FACILITY_COLUMNS, OVERLAY_WIDTHS, PREFIXES, RACE_NAMES
 from topdown.us.dhc import RELGQ
 
 PIPELINE = "pipeline.yaml"
 
-_LEVEL_WEIGHTS = {
-    "nation": 104,
-    "state": 1440,
-    "county": 447,
-    "tract": 687,
-    "block_group": 1256,
-    "block": 165,
-}
-_QUERY_WEIGHTS = {  # At each level, in the order above.
+_LEVEL_WEIGHTS = dict(zip(["nation", *PREFIXES], (104, 1440, 447, 687, 1256, 165), strict=True))
+_QUERY_WEIGHTS = {  # At each level, from the top.
     "total": (0, 3773, 3126, 1567, 1705, 5),
     "race": (52, 6, 10, 8, 3, 9),
     "hispanic": (26, 6, 10, 5, 3, 5),
@@ -42,35 +34,31 @@ _WITHOUT_GQ_TYPE = {"institution": "total", "gq_type": "total", "age_hispanic_ra
 """The queries that become the same as another when `gq_type` is summed out."""
 
 
-@dataclass(frozen=True)
-class InputFiles:
-    """What a template must know of the files that its pipeline will read."""
-
-    columns: list[str]
-    """Those of the areas file. They decide which bounds are written."""
-    overlays: tuple[str, ...] = ()
-    gq_type: bool = True
-    suffix: str = "parquet"
-    detailed: bool = False
-    """Whether detailed tables will be tied to the release."""
-    public: bool = False
-
-    def write_pipeline(self, path: Path, template: str) -> None:
-        environment = Environment(
-            loader=PackageLoader("topdown.us", ""),
-            undefined=StrictUndefined,
-            trim_blocks=True,
-            keep_trailing_newline=True,
-        )
-        text = environment.get_template(f"{template}.yaml.jinja").render(
-            **asdict(self),
-            prefixes=PREFIXES,
-            races=RACE_NAMES,
-            relgq=list(enumerate(RELGQ)),
-            facilities=[name for name in FACILITY_COLUMNS if name in self.columns],
-            split=_split({} if self.gq_type else _WITHOUT_GQ_TYPE),
-        )
-        path.write_text(text, encoding="utf-8")
+def write_pipeline(
+    path: Path, template: str, columns: Sequence[str], suffix: str = "parquet", **facts: bool
+) -> None:
+    """`columns` are those of the areas file, which decide the overlays and the bounds. `facts` are what else
+    the template asks, such as whether the input is `public`."""
+    environment = Environment(
+        loader=PackageLoader("topdown.us", ""),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    gq_type = template != "pl94"  # Summary files do not cross group quarters with anything.
+    text = environment.get_template(f"{template}.yaml.jinja").render(
+        facts,
+        columns=columns,
+        suffix=suffix,
+        overlays=[name for name in OVERLAY_WIDTHS if name in columns],
+        facilities=[name for name in FACILITY_COLUMNS if name in columns],
+        gq_type=gq_type,
+        split=_split({} if gq_type else _WITHOUT_GQ_TYPE),
+        prefixes=PREFIXES,
+        races=RACE_NAMES,
+        relgq=list(enumerate(RELGQ)),
+    )
+    path.write_text(text, encoding="utf-8")
 
 
 def write_census(folder: Path, pipelines: Mapping[str, str]) -> None:

@@ -1,8 +1,10 @@
-"""Releases as PL 94-171 summary files in the 2020 layout."""
+"""Releases as PL 94-171 summary files in the 2020 layout.
+
+The areas are those that the smallest areas' ids imply, whatever levels were measured.
+"""
 
 import logging
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -10,35 +12,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
-from scipy import sparse
+from scipy.sparse import csr_array
 
-from topdown.common.arrays import Counts, Ints
+from topdown.common.arrays import Ints
 from topdown.common.errors import UserError
-from topdown.common.margins import Margin
 from topdown.common.scratch import Scratch
 from topdown.geography.tree import members_of
 from topdown.pipeline.crosstabs import Crosstab
-from topdown.pipeline.determined import Determined
 from topdown.publish.exports.files import Destination
 from topdown.publish.exports.notes import DictionaryEntry, listed, write_notes
 from topdown.release.determination import determined
 from topdown.release.reader import Release
-from topdown.us.census import (
-    GEO_FIELDS,
-    OVERLAY_FIELDS,
-    POSTAL_CODES,
-    PREFIXES,
-    SEGMENT_KEYS,
-    SEGMENTS,
-    SUMMARY_LEVELS,
-    TABLES,
-    SummaryTable,
-    bureau_margin,
-    geoids,
-    needed,
-    padded,
-    segment_fields,
-)
+from topdown.us import census
+from topdown.us.census import OVERLAY_FIELDS, PREFIXES, SUMMARY_LEVELS, TABLES, padded
 
 _MEANINGS = {
     "FILEID": "PLST",
@@ -58,73 +44,149 @@ _MEANINGS = {
     "POP100": "The same as P0010001",
     "HU100": "The same as H0010001",
 }
+_CODE_FIELDS = dict(
+    zip(["STATE", "COUNTY", "TRACT", "BLKGRP", "BLOCK"], census.ID_PARTS.values(), strict=True)
+)
+_RECORDS_AT_ONCE = 2_000_000 // sum(len(table.cells) for table in TABLES.values())
+"""So that their fields take 16 MB."""
+_PIPES = pyarrow.csv.WriteOptions(include_header=False, delimiter="|", quoting_style="none")
+_log = logging.getLogger("topdown")
 
 
-def describe_files(present: Collection[str]) -> list[DictionaryEntry]:
-    """Every field of the four files, in order. The tables that are not `present` are empty."""
-    entries = [DictionaryEntry("xxgeo2020.pl", name, _MEANINGS.get(name, "Empty")) for name in GEO_FIELDS]
-    for segment, tables in SEGMENTS.items():
-        file = f"xx{segment:05}2020.pl"
-        entries += [DictionaryEntry(file, name, _MEANINGS[name]) for name in SEGMENT_KEYS]
-        for table in (TABLES[name] for name in tables):
-            title = table.title if table.name in present else f"{table.title} (empty)"
-            named = zip(table.fields, table.cells, strict=True)
-            entries += [DictionaryEntry(file, field, f"{title}: {label}") for field, label in named]
-    return entries
+class _Source:
+    """A release, and those of the tables `names` that its schema can give."""
+
+    def __init__(self, release: Release, names: Sequence[str]) -> None:
+        margins = {name: census.bureau_margin(release.pipeline.cells, TABLES[name].by) for name in names}
+        self.margins = {name: margin for name, margin in margins.items() if margin}
+        if not self.margins:
+            needed = "; or ".join(dict.fromkeys(census.needed(TABLES[name].by) for name in names))
+            raise UserError(f"{release.folder} gives none of {', '.join(names)}, which need {needed}")
+        self.release = release
+        self.ids = census.geoids(release, list(PREFIXES.values()))
+        self.order = pc.sort_indices(self.ids)
+        self._known = determined(release)
+        self._lowest = len(release.pipeline.levels) - 1
+        self._field_depths = {name: self._depths_of(name) for name in self.margins}
+
+    def _depths_of(self, table: str) -> Ints:
+        """The lowest level of the release at which each field is determined: `(fields,)`."""
+        conditions, schema = TABLES[table].conditions, self.release.pipeline.cells
+        if self._known.depths(Crosstab.of_margin(self.margins[table])).min() == self._lowest:
+            return np.full(len(conditions), self._lowest)
+        return np.array([self._known.depths(Crosstab.of(schema, (), where))[0] for where in conditions])
+
+    def add_up(self, folder: Path) -> None:
+        """Sum the counts by summary level, sorted on disk, so that any run of records can be written."""
+        folder.mkdir()
+        self._scratch = Scratch(folder)
+        self.areas: dict[str, Ints] = {}  # Each level's ids as numbers, in order.
+        self._area_depths: dict[str, Ints] = {}  # The release's level at which their figures must be known.
+        all_known = all(depths.min() == self._lowest for depths in self._field_depths.values())
+        for level in (level for level, length in PREFIXES.items() if length <= len(self.ids[0].as_py())):
+            numbers = pc.utf8_slice_codeunits(self.ids, 0, PREFIXES[level]).cast(pa.int64())
+            self.areas[level], rows = np.unique(numbers, return_inverse=True)
+            size = len(self.areas[level])
+            self._area_depths[level] = (
+                np.broadcast_to(0, size) if all_known else self._known.area_depths(members_of(rows, size))
+            )
+            parts = (each._replace(areas=rows[each.areas]) for each in self.release.smallest_counts())
+            self._scratch.spill(level, parts)
+
+    def fields(self, level: str, part: slice) -> Iterator[tuple[str, pa.Array]]:
+        """Every field of the tables, for a run of one level's areas."""
+        areas, cells, counts = self._scratch.gather(level, part.start, part.stop)
+        area_depths = self._area_depths[level][part]
+        for name, margin in self.margins.items():
+            entries = csr_array((counts, (areas, margin.entries(cells))), (len(area_depths), margin.size))
+            columns = (entries @ csr_array(TABLES[name].members.T)).toarray().T
+            for field, own, depth in zip(TABLES[name].fields, columns, self._field_depths[name], strict=True):
+                yield field, pa.array(own, mask=area_depths > depth)
+
+    def gaps(self) -> Iterator[str]:
+        """A sentence for each table that has empty figures."""
+        for name, depths in self._field_depths.items():
+            if levels := [level for level, own in self._area_depths.items() if own.max() > depths.min()]:
+                yield (
+                    f"The release did not measure all of {name} in every {listed(levels)}, so those figures "
+                    "are empty, which does not mean zero."
+                )
 
 
-SEEDED_NAME = "NOT PRIVATE (seeded)"
-_PARTS = {"STATE": (0, 2), "COUNTY": (2, 5), "TRACT": (5, 11), "BLKGRP": (11, 12), "BLOCK": (11, 15)}
+def export_pl94(release: Release, housing: Release | None, destination: Destination) -> None:
+    sources = _with_housing(release, housing) if housing else [_Source(release, list(TABLES))]
+    with TemporaryDirectory(dir=destination.folder) as scratch:
+        for number, source in enumerate(sources):
+            source.add_up(Path(scratch, str(number)))
+        for state in sources[0].areas["state"].tolist():
+            _write_state(sources, state, destination.folder)
+    present = [name for source in sources for name in source.margins]
+    about = f"These are PL 94-171 summary files in the 2020 layout, with the tables {listed(present)}."
+    if absent := [name for name in TABLES if name not in present]:
+        _log.info("The release does not give %s, so those fields are empty.", listed(absent))
+        about += f" The fields of {listed(absent)} are empty, which does not mean zero."
+    for gap in (gap for source in sources for gap in source.gaps()):
+        _log.warning("%s", gap)
+        about += f" {gap}"
+    write_notes(destination, [source.release for source in sources], about, _dictionary(present))
 
 
-@dataclass(frozen=True, eq=False)
-class SummaryAreas:
-    """The areas of each summary level that the smallest areas' ids imply, whatever levels were measured."""
-
-    levels: dict[str, Ints]
-    """Each level's ids as numbers, in order."""
-    order: Ints
-    """The row in the release's geography of each area of the last level."""
-
-    @staticmethod
-    def of(ids: pa.Array) -> "SummaryAreas":
-        names = [name for name, length in PREFIXES.items() if length <= len(ids[0].as_py())]
-        return SummaryAreas(
-            {name: np.unique(_numbers(ids, name)) for name in names}, pc.sort_indices(ids).to_numpy()
+def _with_housing(release: Release, housing: Release) -> list[_Source]:
+    sources = [_Source(release, [name for name in TABLES if name != "H1"]), _Source(housing, ["H1"])]
+    if not sources[0].ids.sort().equals(sources[1].ids.sort()):
+        raise UserError(f"{release.folder} and {housing.folder} must list the same smallest areas")
+    used = {tie["manifest_sha256"] for tie in release.manifest["ties"]}
+    if used and housing.identity not in used:
+        _log.warning(
+            f"{release.folder} is tied to other releases than {housing.folder}. "
+            "Check that the two belong together."
         )
+    return sources
 
-    @property
-    def states(self) -> list[str]:
-        return [f"{number:02}" for number in self.levels["state"]]
 
-    def rows_of(self, level: str, ids: pa.Array) -> Ints:
-        """The position in a level of the area that holds each of these smallest areas."""
-        return np.searchsorted(self.levels[level], _numbers(ids, level))
-
-    def in_state(self, level: str, state: str) -> range:
+def _write_state(sources: Sequence[_Source], state: int, folder: Path) -> None:
+    postal, written = census.POSTAL_CODES.get(f"{state:02}", f"{state:02}"), 0
+    for level, numbers in sources[0].areas.items():
         scale = 10 ** (PREFIXES[level] - PREFIXES["state"])
-        return range(*np.searchsorted(self.levels[level], [int(state) * scale, (int(state) + 1) * scale]))
+        first, stop = np.searchsorted(numbers, [state * scale, (state + 1) * scale])
+        for start in range(first, stop, _RECORDS_AT_ONCE):
+            size = min(_RECORDS_AT_ONCE, stop - start)
+            fields = _fields(sources, level, slice(start, start + size))
+            fields |= {
+                "STUSAB": pa.repeat(postal, size),
+                "LOGRECNO": padded(written + 1 + np.arange(size), 7),
+            }
+            empty = pa.nulls(size, pa.string())
+            for segment, part in enumerate(census.FILE_PARTS):
+                fields["CIFSN"] = pa.repeat(f"{segment:02}", size)
+                table = pa.table({name: fields.get(name, empty) for name in census.segment_fields(segment)})
+                with (folder / f"{postal.lower()}{part}2020.pl").open("ab") as file:
+                    pyarrow.csv.write_csv(table, file, _PIPES)
+            written += size
 
 
-def header_fields(
-    areas: SummaryAreas, level: str, part: slice, release: Release, private: bool
-) -> dict[str, pa.Array]:
-    """The fields that follow from the ids and overlays of a run of one level's areas."""
-    codes = padded(areas.levels[level][part], PREFIXES[level])
-    constants = {"SUMLEV": SUMMARY_LEVELS[level], "GEOVAR": "00", "GEOCOMP": "00"}
-    if not private:
-        constants["NAME"] = SEEDED_NAME
-    fields = {name: pa.repeat(text, len(codes)) for name, text in constants.items()}
-    fields["GEOCODE"] = codes
-    fields["GEOID"] = pc.binary_join_element_wise(f"{SUMMARY_LEVELS[level]}0000US", codes, "")
-    for name, (start, stop) in _PARTS.items():
+def _fields(sources: Sequence[_Source], level: str, part: slice) -> dict[str, pa.Array]:
+    """Those that follow from the ids, overlays and counts of a run of one level's areas."""
+    main = sources[0]
+    ids = padded(main.areas[level][part], PREFIXES[level])
+    constants = {name: _MEANINGS[name] for name in ("FILEID", "GEOVAR", "GEOCOMP", "CHARITER")}
+    constants["SUMLEV"] = SUMMARY_LEVELS[level]
+    if not all(source.release.private for source in sources):
+        constants["NAME"] = "NOT PRIVATE (seeded)"
+    fields = {name: pa.repeat(text, len(ids)) for name, text in constants.items()}
+    fields["GEOCODE"] = ids
+    fields["GEOID"] = pc.binary_join_element_wise(f"{SUMMARY_LEVELS[level]}0000US", ids, "")
+    for name, (start, stop) in _CODE_FIELDS.items():
         if stop <= PREFIXES[level]:
-            fields[name] = pc.utf8_slice_codeunits(codes, start, stop)
-    if level == list(areas.levels)[-1]:
-        for name in OVERLAY_FIELDS.keys() & release.pipeline.geography.overlays:
-            ids = release.geography.table[name].take(areas.order[part]).combine_chunks().cast(pa.string())
-            fields[OVERLAY_FIELDS[name]] = _overlay_codes(name, ids, fields["STATE"])
-    return fields
+            fields[name] = pc.utf8_slice_codeunits(ids, start, stop)
+    if level == list(main.areas)[-1]:
+        for name in OVERLAY_FIELDS.keys() & main.release.pipeline.geography.overlays:
+            own = main.release.geography.table[name].take(main.order[part]).combine_chunks()
+            fields[OVERLAY_FIELDS[name]] = _overlay_codes(name, own.cast(pa.string()), fields["STATE"])
+    for source in sources:
+        fields.update(source.fields(level, part))
+    totals = {"POP100": "P0010001", "HU100": "H0010001"}
+    return fields | {name: fields[total] for name, total in totals.items() if total in fields}
 
 
 def _overlay_codes(name: str, ids: pa.Array, states: pa.Array) -> pa.Array:
@@ -138,174 +200,14 @@ def _overlay_codes(name: str, ids: pa.Array, states: pa.Array) -> pa.Array:
     return pc.if_else(fits, pc.utf8_slice_codeunits(ids, 2), "").fill_null(in_none)
 
 
-def _numbers(ids: pa.Array, level: str) -> Ints:
-    return np.asarray(pc.utf8_slice_codeunits(ids, 0, PREFIXES[level]).cast(pa.int64()))
-
-
-@dataclass(frozen=True, eq=False)
-class _MeasuredTable:
-    layout: SummaryTable
-    margin: Margin
-    depths: Ints
-    """The lowest level of the release at which each field is determined: `(fields,)`."""
-
-    @staticmethod
-    def of(layout: SummaryTable, margin: Margin, known: Determined) -> "_MeasuredTable":
-        schema, lowest = known.design.pipeline.cells, len(known.geography.levels) - 1
-        depths = np.full(len(layout.cells), lowest)
-        if known.depths(Crosstab.of_margin(margin)).min() < lowest:
-            depths = np.array(
-                [known.depths(Crosstab.of(schema, (), where))[0] for where in layout.conditions]
-            )
-        return _MeasuredTable(layout, margin, depths)
-
-    def cells(self, counts: Counts, rows: int) -> Ints:
-        """`(rows, fields)`."""
-        places = counts.areas, self.margin.entries(counts.cells)
-        table = sparse.csr_array((counts.counts, places), shape=(rows, self.margin.size))
-        return np.asarray((table @ sparse.csr_array(self.layout.members.T.astype(np.int64))).toarray())
-
-
-@dataclass(frozen=True, eq=False)
-class SummarySource:
-    """A release, its smallest areas' ids, and the tables that its schema can give."""
-
-    release: Release
-    ids: pa.Array
-    known: Determined
-    tables: dict[str, _MeasuredTable]
-
-    @staticmethod
-    def of(release: Release, names: Sequence[str]) -> "SummarySource":
-        known, tables = determined(release), {}
-        for name in names:
-            if margin := bureau_margin(release.pipeline.cells, TABLES[name].by):
-                tables[name] = _MeasuredTable.of(TABLES[name], margin, known)
-        if not tables:
-            margins = dict.fromkeys(needed(TABLES[name].by) for name in names)
-            raise UserError(
-                f"{release.folder} gives none of {', '.join(names)}, which need {'; or '.join(margins)}"
-            )
-        return SummarySource(release, geoids(release, list(PREFIXES.values())), known, tables)
-
-    def area_depths(self, areas: SummaryAreas, level: str) -> Ints:
-        """For each area of a summary level, the level of the release at which its figures must be known."""
-        size, lowest = len(areas.levels[level]), len(self.release.pipeline.levels) - 1
-        if all(table.depths.min() == lowest for table in self.tables.values()):
-            return np.broadcast_to(lowest, size)  # Every figure is known, so the areas need not be looked at.
-        return self.known.area_depths(members_of(areas.rows_of(level, self.ids), size))
-
-    def fields(self, counts: Counts, area_depths: Ints) -> dict[str, pa.Array]:
-        """Every field of the tables, for a run of areas."""
-        fields = {}
-        for table in self.tables.values():
-            cells = table.cells(counts, len(area_depths)).T
-            for name, column, depth in zip(table.layout.fields, cells, table.depths, strict=True):
-                fields[name] = pa.array(column, mask=area_depths > depth)
-        return fields
-
-    def gaps(self, area_depths: Mapping[str, Ints]) -> Iterator[str]:
-        """A sentence for each table that has empty figures."""
-        for name, table in self.tables.items():
-            if levels := [level for level, own in area_depths.items() if own.max() > table.depths.min()]:
-                yield (
-                    f"The release did not measure all of {name} in every {listed(levels)}, so those figures "
-                    "are empty, which does not mean zero."
-                )
-
-
-_RECORDS_AT_ONCE = 2_000_000 // sum(len(segment_fields(segment)) for segment in SEGMENTS)
-"""So that their fields take 16 MB."""
-_log = logging.getLogger("topdown")
-_PIPES = pyarrow.csv.WriteOptions(include_header=False, delimiter="|", quoting_style="none")
-
-
-def export_pl94(release: Release, housing: Release | None, destination: Destination) -> None:
-    sources = _sources(release, housing)
-    with TemporaryDirectory(dir=destination.folder) as scratch:
-        writer = _SummaryWriter(sources, Scratch(Path(scratch)))
-        for state in writer.areas.states:
-            writer.write(state, destination.folder)
-    present = [name for source in sources for name in source.tables]
-    about = f"These are PL 94-171 summary files in the 2020 layout, with the tables {listed(present)}."
-    if absent := [name for name in TABLES if name not in present]:
-        _log.info("The release does not give %s, so those fields are empty.", listed(absent))
-        about += f" The fields of {listed(absent)} are empty, which does not mean zero."
-    for source in sources:
-        for gap in source.gaps(writer.depths[source]):
-            _log.warning("%s", gap)
-            about += f" {gap}"
-    write_notes(destination, [source.release for source in sources], about, describe_files(present))
-
-
-def _sources(release: Release, housing: Release | None) -> list[SummarySource]:
-    if housing is None:
-        return [SummarySource.of(release, list(TABLES))]
-    sources = [
-        SummarySource.of(release, [name for name in TABLES if name != "H1"]),
-        SummarySource.of(housing, ["H1"]),
+def _dictionary(present: Collection[str]) -> list[DictionaryEntry]:
+    """Every field of the four files, in order. The tables that are not `present` are empty."""
+    meanings = dict(_MEANINGS)
+    for name, table in TABLES.items():
+        title = table.title if name in present else f"{table.title} (empty)"
+        meanings.update(zip(table.fields, (f"{title}: {label}" for label in table.cells), strict=True))
+    return [
+        DictionaryEntry(f"xx{part}2020.pl", field, meanings.get(field, "Empty"))
+        for segment, part in enumerate(census.FILE_PARTS)
+        for field in census.segment_fields(segment)
     ]
-    if not sources[0].ids.sort().equals(sources[1].ids.sort()):
-        raise UserError(f"{release.folder} and {housing.folder} must list the same smallest areas")
-    used = {tie["manifest_sha256"] for tie in release.manifest["ties"]}
-    if used and housing.identity not in used:
-        _log.warning(
-            "%s is tied to other releases than %s. Check that the two belong together.",
-            release.folder,
-            housing.folder,
-        )
-    return sources
-
-
-class _SummaryWriter:
-    """Adds up each release by summary level, sorted on disk, so that any run of records can be written."""
-
-    def __init__(self, sources: Sequence[SummarySource], scratch: Scratch) -> None:
-        self._sources = sources
-        self._scratch = scratch
-        self.areas = SummaryAreas.of(sources[0].ids)
-        self.depths = {
-            source: {level: source.area_depths(self.areas, level) for level in self.areas.levels}
-            for source in sources
-        }
-        for number, source in enumerate(sources):
-            for level in self.areas.levels:
-                rows = self.areas.rows_of(level, source.ids)
-                parts = (each._replace(areas=rows[each.areas]) for each in source.release.smallest_counts())
-                scratch.spill(f"{level}-{number}", parts)
-
-    def write(self, state: str, folder: Path) -> None:
-        """Write a state's header, which is its file 0, and its three segments."""
-        postal, written = POSTAL_CODES.get(state, state), 0
-        for level in self.areas.levels:
-            rows = self.areas.in_state(level, state)
-            for start in rows[::_RECORDS_AT_ONCE]:
-                size = min(_RECORDS_AT_ONCE, rows.stop - start)
-                fields = self._fields(level, slice(start, start + size))
-                for name, text in {"FILEID": "PLST", "STUSAB": postal, "CHARITER": "000"}.items():
-                    fields[name] = pa.repeat(text, size)
-                fields["LOGRECNO"] = pc.ascii_lpad(
-                    pa.array(written + 1 + np.arange(size)).cast(pa.string()), 7, "0"
-                )
-                for number in 0, *SEGMENTS:
-                    fields["CIFSN"] = pa.repeat(f"{number:02}", size)
-                    part, names = (f"{number:05}", segment_fields(number)) if number else ("geo", GEO_FIELDS)
-                    _append(folder / f"{postal.lower()}{part}2020.pl", names, fields)
-                written += size
-
-    def _fields(self, level: str, part: slice) -> dict[str, pa.Array]:
-        private = all(source.release.private for source in self._sources)
-        fields = header_fields(self.areas, level, part, self._sources[0].release, private)
-        for number, source in enumerate(self._sources):
-            counts = self._scratch.gather(f"{level}-{number}", part.start, part.stop)
-            fields |= source.fields(counts, self.depths[source][level][part])
-        totals = {"POP100": "P0010001", "HU100": "H0010001"}
-        return fields | {name: fields[total] for name, total in totals.items() if total in fields}
-
-
-def _append(path: Path, names: Sequence[str], fields: Mapping[str, pa.Array]) -> None:
-    empty = pa.nulls(len(fields["LOGRECNO"]), pa.string())
-    with path.open("ab") as file:
-        pyarrow.csv.write_csv(
-            pa.table([fields.get(name, empty) for name in names], list(names)), file, _PIPES
-        )
