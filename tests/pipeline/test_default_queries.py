@@ -10,9 +10,8 @@ from topdown import UserError, run
 from topdown.inputs.geography import read_geography
 from topdown.pipeline.default_queries import with_earlier_choice
 from topdown.pipeline.design import Design
-from topdown.pipeline.determined import Determined
+from topdown.pipeline.determined import Determined, table_warnings
 from topdown.pipeline.model import load_pipeline
-from topdown.pipeline.table_warnings import table_warnings
 from topdown.release.manifest import public_pipeline, restore_pipeline
 
 AREAS = pd.DataFrame({"id": ["11", "12", "21", "22"], "place": ["p", "q", "q", "q"]})

@@ -9,10 +9,9 @@ from worlds import make_world, random_where
 import topdown
 from topdown.inputs.geography import read_geography
 from topdown.pipeline.design import Design
-from topdown.pipeline.determined import Determined
+from topdown.pipeline.determined import Determined, table_warnings
 from topdown.pipeline.model import load_pipeline
 from topdown.pipeline.split import GROWTH, choose_split
-from topdown.pipeline.table_warnings import table_warnings
 from topdown.release.manifest import public_pipeline, restore_pipeline
 from topdown.release.reader import Release
 

@@ -2,9 +2,8 @@ import pandas as pd
 
 from topdown.inputs.geography import read_geography
 from topdown.pipeline.design import Design
-from topdown.pipeline.determined import Determined
+from topdown.pipeline.determined import Determined, table_warnings
 from topdown.pipeline.model import load_pipeline
-from topdown.pipeline.table_warnings import table_warnings
 
 SETTINGS = {
     "geography": {"area": "id", "levels": {"country": {}, "ward": {"prefix": 1}}},

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from topdown.common.errors import UserError
-from topdown.pipeline.privacy import LedgerSettings, Privacy
+from topdown.pipeline.draft import LedgerSettings, Privacy
 from topdown.privacy.ledger import Charge, charge, check
 from topdown.release.spending import ledger
 

@@ -35,9 +35,8 @@ from topdown.inputs.geography import read_geography
 from topdown.inputs.records import read_input
 from topdown.inputs.reports import read_reports
 from topdown.pipeline.design import Design
-from topdown.pipeline.determined import Determined
+from topdown.pipeline.determined import Determined, table_warnings
 from topdown.pipeline.model import Pipeline
-from topdown.pipeline.table_warnings import table_warnings
 from topdown.privacy.curator import Curator
 from topdown.privacy.measure import InputRows
 from topdown.privacy.statement import Statement

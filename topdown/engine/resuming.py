@@ -25,7 +25,7 @@ from topdown.inputs.cells import with_household_columns
 from topdown.inputs.geography import read_geography
 from topdown.inputs.layout import as_chosen_before
 from topdown.pipeline.design import Design
-from topdown.pipeline.everybody import counting_everybody
+from topdown.pipeline.households import counting_everybody
 from topdown.pipeline.model import Pipeline
 from topdown.privacy.proposal import DRAWS
 from topdown.reading.sources import Joined, TableFile

@@ -19,8 +19,7 @@ from topdown.common.schema import Schema
 from topdown.geography.tree import ranked
 from topdown.pipeline.attributes import Attribute
 from topdown.pipeline.budget import amounts_of
-from topdown.pipeline.everybody import counting_everybody
-from topdown.pipeline.households import attribute_columns, sum_columns, with_joined
+from topdown.pipeline.households import attribute_columns, counting_everybody, sum_columns, with_joined
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.statistics import Sum
 from topdown.reading.chunks import Chunk, read_headings

@@ -12,8 +12,8 @@ from topdown.common.errors import UserError, unknown
 from topdown.common.margins import Margin
 from topdown.pipeline.attributes import Attribute
 from topdown.pipeline.budget import guarantee_of, noisy_query
+from topdown.pipeline.draft import Privacy
 from topdown.pipeline.moments import variance_of
-from topdown.pipeline.privacy import Privacy
 from topdown.privacy.proposal import Budget
 from topdown.privacy.sensitivity import Amount, Person
 from topdown.reading.fields import Exact, KeyProblem, Positive, Section, Values

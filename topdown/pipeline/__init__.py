@@ -3,7 +3,7 @@
 Reading a file
     `document`: YAML, overrides, and errors that name their line.
 Its sections, each of which checks itself
-    `attributes`, `privacy`, `constraints`, `statistics` and `tables`.
+    `attributes`, `constraints`, `statistics` and `tables`.
 The whole
     `draft`: the sections together, as they were written.
     `households`, `default_queries`: what a draft leaves to be worked out.
@@ -14,5 +14,5 @@ What follows from it
     `split`: the best shares once the geography is known, by the closed form of `approximation`.
     `rules`: invariants, ties and constraints as sets of cells.
     `design`: both, with the method and the batches. `zeros`: the entries that need no noise.
-    `determined`, `table_warnings`: the figures that a release supports, found with `crosstabs`.
+    `determined`: the figures that a release supports, found with `crosstabs`.
 """

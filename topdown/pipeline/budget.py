@@ -12,10 +12,10 @@ import numpy as np
 from topdown.common.arrays import Floats, Ints
 from topdown.common.errors import UserError
 from topdown.common.margins import Margin
+from topdown.pipeline.draft import LevelSplit, Privacy
 from topdown.pipeline.households import contribution_of, member_amounts
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.moments import spread_of, variance_of
-from topdown.pipeline.privacy import LevelSplit, Privacy
 from topdown.privacy import accounting
 from topdown.privacy.accounting import REPORTING_DELTA, epsilon_for
 from topdown.privacy.mechanisms import (

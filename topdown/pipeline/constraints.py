@@ -12,6 +12,7 @@ from topdown.reading.fields import Location, Section, Weight, Where, optional
 
 PAST_CAP = "past_cap"
 """The attribute that is 1 for a person who is counted, but not by what a household's members share."""
+KEPT: Where = {PAST_CAP: (0,)}
 
 
 class Bound(Section):

@@ -19,11 +19,10 @@ from topdown.common import limits
 from topdown.common.schema import Schema
 from topdown.pipeline.approximation import partition_of
 from topdown.pipeline.attributes import Recode
+from topdown.pipeline.constraints import KEPT
 from topdown.pipeline.crosstabs import Crosstab, coarsest_axis
-from topdown.pipeline.draft import AnyDraft, Draft
-from topdown.pipeline.households import KEPT
+from topdown.pipeline.draft import AnyDraft, Draft, LevelSplit
 from topdown.pipeline.moments import MANY_TERMS
-from topdown.pipeline.privacy import LevelSplit
 from topdown.pipeline.tables import TOTAL, Table
 from topdown.reading.fields import KeyProblem
 

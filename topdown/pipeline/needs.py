@@ -14,12 +14,12 @@ import numpy as np
 from topdown.common.arrays import Bools
 from topdown.common.errors import UserError
 from topdown.pipeline.constraints import MemberCount, Tie
-from topdown.pipeline.everybody import with_queries_anew
 from topdown.pipeline.households import (
     attribute_columns,
     head_columns,
     members_counted,
     with_joined,
+    with_queries_anew,
     with_zeros,
 )
 from topdown.pipeline.model import Pipeline

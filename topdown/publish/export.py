@@ -14,8 +14,7 @@ from topdown.common import limits
 from topdown.common.errors import UserError, unknown
 from topdown.common.schedule import progress
 from topdown.pipeline.constraints import PAST_CAP
-from topdown.pipeline.everybody import narrowed
-from topdown.pipeline.households import attribute_columns
+from topdown.pipeline.households import attribute_columns, narrowed
 from topdown.pipeline.model import PathName, PipelineSource
 from topdown.pipeline.products import about
 from topdown.pipeline.statistics import Sum

@@ -18,8 +18,7 @@ from topdown.geography.tree import Geography
 from topdown.inputs.geography import read_geography
 from topdown.pipeline.attributes import Recode
 from topdown.pipeline.document import Document
-from topdown.pipeline.everybody import narrowed
-from topdown.pipeline.households import within_the_cap
+from topdown.pipeline.households import narrowed, within_the_cap
 from topdown.pipeline.model import PathName, Pipeline, PipelineSource, open_document
 from topdown.pipeline.tables import Table
 from topdown.postprocess.groups import tally

@@ -15,10 +15,10 @@ from topdown.common import limits
 from topdown.common.arrays import Bools, Floats, Ints
 from topdown.common.errors import UserError
 from topdown.common.margins import Axis
-from topdown.pipeline.constraints import PAST_CAP
-from topdown.pipeline.households import KEPT, left_out_note
+from topdown.pipeline.constraints import KEPT, PAST_CAP
+from topdown.pipeline.determined import swamped
+from topdown.pipeline.households import left_out_note
 from topdown.pipeline.model import PathName, Pipeline
-from topdown.pipeline.table_warnings import swamped
 from topdown.pipeline.tables import Table
 from topdown.publish.breakdown import Outline
 from topdown.publish.exports.notes import condition, listed, spoken, title_of

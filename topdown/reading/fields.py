@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import numpy as np
 import pandas as pd
@@ -78,6 +78,10 @@ class Section(BaseModel):
             return given
         known("key", given, [each.alias or name for name, each in cls.model_fields.items()])
         return {key: value for key, value in given.items() if value is not None}
+
+    def replacing(self, **keys: Any) -> Self:
+        """A copy in which these keys have other values, which are not validated."""
+        return self.model_copy(update=keys)
 
 
 def _fraction(given: Any) -> Fraction:

@@ -23,8 +23,7 @@ from topdown.geography.tree import Geography, members_of
 from topdown.pipeline.constraints import Tie
 from topdown.pipeline.crosstabs import Crosstab
 from topdown.pipeline.design import Design
-from topdown.pipeline.determined import NOWHERE, Determined, Guess, Tied
-from topdown.pipeline.table_warnings import refuse_wrong_tables
+from topdown.pipeline.determined import NOWHERE, Determined, Guess, Tied, refuse_wrong_tables
 from topdown.release.borrowing import Link
 from topdown.release.reader import Release
 

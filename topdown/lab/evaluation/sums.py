@@ -11,8 +11,8 @@ from topdown.common.errors import UserError
 from topdown.geography.tree import Geography
 from topdown.inputs.records import read_left_out, read_true_sums
 from topdown.lab.evaluation.metrics import ALL, Score
-from topdown.pipeline.constraints import PAST_CAP
-from topdown.pipeline.households import KEPT, is_marked
+from topdown.pipeline.constraints import KEPT, PAST_CAP
+from topdown.pipeline.households import is_marked
 from topdown.pipeline.model import Pipeline
 from topdown.release.reader import Release
 from topdown.release.sum_parts import level_sums

@@ -26,11 +26,11 @@ from topdown.lab.planning.losses import find_losses
 from topdown.lab.planning.needs import find_needs
 from topdown.lab.planning.result import Plan, PlannedLevel, PlannedMedian, PlannedSum, Plans
 from topdown.pipeline.design import Design
+from topdown.pipeline.determined import table_warnings
 from topdown.pipeline.model import PipelineSource
 from topdown.pipeline.moments import variance_of
 from topdown.pipeline.products import PLAIN, about, load_products
 from topdown.pipeline.rules import Facts
-from topdown.pipeline.table_warnings import table_warnings
 from topdown.privacy.proposal import Query
 from topdown.publish.inference.strata import alike_bounds
 from topdown.release import ancestry

@@ -26,11 +26,10 @@ from topdown.lab.tuning.search import Changes, Search, rounds_for
 from topdown.lab.tuning.solving import Aim
 from topdown.pipeline.default_queries import joint_names
 from topdown.pipeline.design import Design
-from topdown.pipeline.determined import Determined
+from topdown.pipeline.determined import Determined, table_warnings
 from topdown.pipeline.document import Document
 from topdown.pipeline.model import PathName, Pipeline, PipelineSource, open_document
 from topdown.pipeline.split import GROWTH
-from topdown.pipeline.table_warnings import table_warnings
 from topdown.pipeline.tables import Target
 from topdown.privacy.accounting import figure
 from topdown.release.outputs import check_folder, staged
