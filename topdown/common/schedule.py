@@ -1,6 +1,5 @@
-"""Dask graphs over batches, the schedulers that run them, and signs of life from a long stage."""
+"""Tasks over batches, the schedulers that run them, and signs of life from a long stage."""
 
-import itertools
 import logging
 import secrets
 import shutil
@@ -11,7 +10,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from itertools import islice
+from typing import Any, Literal, Protocol, TypeVar
 
 import dask
 import dask.local
@@ -23,7 +23,12 @@ from tqdm import tqdm
 
 from topdown.common.errors import UserError
 
-Graph = dict[str, Any]
+Order = Literal["any", "downward", "upward", "light", "merging"]
+"""`downward` takes parents first, and the last three take children first.
+
+`light` is for work that takes little longer than scheduling it, so the lowest batches run in their parent's
+task. `merging` gives a task its children's results as further arguments, and keeps only those of the top.
+"""
 Key = TypeVar("Key")
 Result = TypeVar("Result")
 
@@ -38,7 +43,7 @@ _log = logging.getLogger("topdown")
 
 
 class Node(Protocol):
-    """What a graph needs to know of a batch. The geography has the class itself."""
+    """What a scheduler needs to know of a batch. The geography has the class itself."""
 
     @property
     def depth(self) -> int: ...
@@ -59,55 +64,6 @@ def worker_count(asked: int | None) -> int:
     return asked or int(CPU_COUNT)
 
 
-def flat_graph(stage: str, batches: Sequence[AnyBatch], task: Callable[..., Any], shared: object) -> Graph:
-    """`task(shared, batch)` for each batch, in any order. Its key is the stage, a dash and the batch's."""
-    return _graph(stage, {batch: [] for batch in batches}, task, shared)
-
-
-def upward_graph(
-    stage: str,
-    batches: Sequence[AnyBatch],
-    task: Callable[..., Any],
-    shared: object,
-    pass_results: bool = False,
-) -> Graph:
-    """As `flat_graph`, with children first. Their results are further arguments if `pass_results`."""
-    return _graph(stage, {batch: batch.child_keys for batch in batches}, task, shared, pass_results)
-
-
-def downward_graph(
-    stage: str, batches: Sequence[AnyBatch], task: Callable[..., Any], shared: object
-) -> Graph:
-    """As `flat_graph`, with parents first."""
-    parents = {batch: [batch.parent_key] if batch.depth else [] for batch in batches}
-    return _graph(stage, parents, task, shared)
-
-
-def _graph(
-    stage: str,
-    needs: Mapping[AnyBatch, list[str]],
-    task: Callable[..., Any],
-    shared: object,
-    pass_results: bool = False,
-) -> Graph:
-    graph: Graph = {"shared": DataNode("shared", shared)}
-    for batch, others in needs.items():
-        key = f"{stage}-{batch.key}"
-        before = [TaskRef(f"{stage}-{other}") for other in others]
-        graph[key] = Task(key, _call, task, pass_results, TaskRef("shared"), batch, *before)
-    return graph
-
-
-def _call(task: Callable[..., Any], pass_results: bool, shared: object, batch: AnyBatch, *before: Any) -> Any:
-    return task(shared, batch, *(before if pass_results else ()))
-
-
-def _in_turn(
-    task: Callable[..., Any], shared: object, batches: list[AnyBatch], *_: Any
-) -> list[tuple[AnyBatch, Any]]:
-    return [(batch, task(shared, batch)) for batch in batches]
-
-
 @dataclass(frozen=True)
 class Scheduler:
     """A `distributed.Client`, or else threads of this process."""
@@ -115,16 +71,39 @@ class Scheduler:
     client: Any = None
     threads: int = 1
 
-    def run(self, title: str, graph: Graph, keys: Sequence[str] | None = None) -> dict[str, Any]:
-        """The results of `keys`, which by default are all the tasks."""
-        tasks = [key for key, node in graph.items() if isinstance(node, Task)]
-        keys = tasks if keys is None else list(keys)
-        with progress(title, len(keys if self.client else tasks)) as advance:
-            if self.client:
-                results = _run_graph(self.client, graph, keys, advance)
-            else:
-                results = self._here(graph, keys, advance)
-        return dict(zip(keys, results, strict=True))
+    def over(
+        self,
+        title: str,
+        batches: Sequence[AnyBatch],
+        task: Callable[..., Result],
+        shared: object,
+        order: Order = "any",
+    ) -> dict[AnyBatch, Result]:
+        """The result of `task(shared, batch)` for each batch."""
+        # A shared scheduler would answer a key that it has seen, from another run, with the old result.
+        stage, token = title.split()[0].lower(), secrets.token_hex(8)
+        common = DataNode(("shared", token), shared)
+        lowest = {
+            each.key: each for each in batches if order == "light" and each.depth and not each.child_keys
+        }
+        graph: dict[Any, Any] = {common.key: common}
+        wanted = {}
+        for batch in batches:
+            if batch.key in lowest:
+                continue
+            key = stage, token, batch.key
+            own = [*(lowest[child] for child in batch.child_keys if child in lowest), batch]
+            before = [TaskRef((stage, token, each)) for each in _before(batch, order) if each not in lowest]
+            graph[key] = Task(key, _in_turn, task, common.ref(), own, order == "merging", *before)
+            if order != "merging" or not batch.depth:
+                wanted[key] = own
+        with progress(title, len(graph) - 1) as advance:
+            results = self._compute(graph, list(wanted), advance)
+        return {
+            batch: result
+            for own, done in zip(wanted.values(), results, strict=True)
+            for batch, result in zip(own, done, strict=True)
+        }
 
     def each(
         self,
@@ -140,17 +119,16 @@ class Scheduler:
         just before a call starts. A call that ends every worker that tries it is an error, unless
         `if_killed` gives its result.
         """
-        wanted = ((key, arguments) for key, arguments in calls.items() if not skip(key))
         if self.client:
-            results = _run_calls(self.client, task, wanted, skip, if_killed)
+            results = _each_on_cluster(self.client, task, calls, skip, if_killed)
         else:
-            results = ((key, task(*arguments)) for key, arguments in wanted)
+            results = ((key, task(*arguments)) for key, arguments in calls.items() if not skip(key))
         with progress(title, len(calls), "run") as advance:
             for result in results:
                 yield result
                 advance()
 
-    def warm_up(self, task: Callable[..., None], *arguments: object) -> None:
+    def warm_up(self, task: Callable[..., object], *arguments: object) -> None:
         """Have each worker of a cluster call this, while we go on. Nothing may depend on it."""
         if self.client:
             from distributed import fire_and_forget
@@ -159,120 +137,84 @@ class Scheduler:
                 placing = {"workers": [worker], "allow_other_workers": True}
                 fire_and_forget(self.client.submit(task, *arguments, pure=False, **placing))
 
-    def run_light(
-        self, title: str, stage: str, batches: Sequence[AnyBatch], task: Callable[..., Any], shared: object
-    ) -> dict[AnyBatch, Any]:
-        """Each batch's result, children first, for work that takes little longer than scheduling it.
+    def _compute(self, graph: dict[Any, Any], keys: list[Any], advance: Callable[[], object]) -> Any:
+        """The results of `keys`. After a failure, closing the client drops the tasks that are left."""
+        if not self.client:
+            callbacks = [Callback(posttask=lambda *_: advance())._callback]
+            if self.threads == 1:
+                return dask.local.get_sync(graph, keys, callbacks=callbacks)
+            return dask.threaded.get(graph, keys, callbacks=callbacks, num_workers=self.threads)
+        from distributed import as_completed
 
-        So the lowest batches have no tasks of their own, and run in their parent's.
-        """
-        lowest = {batch.key: batch for batch in batches if batch.depth and not batch.child_keys}
-        graph: Graph = {"shared": DataNode("shared", shared)}
-        for batch in batches:
-            if batch.key not in lowest:
-                key = f"{stage}-{batch.key}"
-                own = [lowest[k] for k in batch.child_keys if k in lowest]
-                before = [TaskRef(f"{stage}-{k}") for k in batch.child_keys if k not in lowest]
-                graph[key] = Task(key, _in_turn, task, TaskRef("shared"), [*own, batch], *before)
-        return {batch: result for done in self.run(title, graph).values() for batch, result in done}
-
-    def _here(self, graph: Graph, keys: list[str], advance: Callable[[], object]) -> Any:
-        callbacks = [Callback(posttask=lambda *_: advance())._callback]
-        if self.threads == 1:
-            return dask.local.get_sync(graph, keys, callbacks=callbacks)
-        return dask.threaded.get(graph, keys, callbacks=callbacks, num_workers=self.threads)
+        with _explained():
+            futures = self.client.get(graph, keys, sync=False)
+            for future in as_completed(futures, loop=self.client.loop):
+                if future.status != "finished":
+                    future.result()
+                advance()
+            return self.client.gather(futures)
 
 
-def _run_graph(client: Any, graph: dict[str, Any], keys: list[str], advance: Callable[[], object]) -> Any:
-    """The results of `keys`. After a failure, closing the client drops the tasks that are left."""
-    from distributed import as_completed
-
-    # A shared scheduler would answer a key that it has seen, from another run, with the old result.
-    run = secrets.token_hex(8)
-    names = {key: (key.split("-")[0], run, key) for key in graph}
-    renamed = {names[key]: node.substitute(names, key=names[key]) for key, node in graph.items()}
-    with _explained():
-        futures = client.get(renamed, [names[key] for key in keys], sync=False)
-        for future in as_completed(futures, loop=client.loop):
-            if future.status != "finished":
-                future.result()
-            advance()
-        return client.gather(futures)
+def _before(batch: Node, order: Order) -> list[str]:
+    if order == "downward":
+        return [batch.parent_key] if batch.depth else []
+    return [] if order == "any" else batch.child_keys
 
 
-def _run_calls(
+def _in_turn(
+    task: Callable[..., Result], shared: object, batches: list[Node], merging: bool, *before: list[Result]
+) -> list[Result]:
+    children = [result for (result,) in before] if merging else []
+    return [task(shared, batch, *children) for batch in batches]
+
+
+def _each_on_cluster(
     client: Any,
     task: Callable[..., Result],
-    calls: Iterator[tuple[Key, Sequence[object]]],
+    calls: Mapping[Key, Sequence[object]],
     skip: Callable[[Key], bool],
     if_killed: Callable[[Key], Result] | None,
 ) -> Iterator[tuple[Key, Result]]:
     """See `Scheduler.each`. Dask blames all the tasks of a dead worker, so each is then tried alone."""
     from distributed import KilledWorker, as_completed
 
-    submitter, waiting = _Submitter(client, task), as_completed(loop=client.loop)
-    started: dict[Any, tuple[Key, Sequence[object]]] = {}
-    blamed: list[tuple[Key, Sequence[object]]] = []
+    sent: dict[int, Any] = {}
+    started: dict[Any, Key] = {}
+    blamed: list[Key] = []
+    fresh, ending = (key for key in calls if not skip(key)), as_completed(loop=client.loop)
+
+    def start(key: Key) -> None:
+        shared, *others = calls[key]
+        # It goes as a task, which Dask can repeat. Scattered data would be lost with its workers.
+        if id(shared) not in sent or sent[id(shared)].status == "error":
+            with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1TB"}):
+                sent[id(shared)] = client.submit(lambda: shared, key=f"send-{secrets.token_hex(8)}")
+        future = client.submit(task, sent[id(shared)], *others, pure=False)
+        started[future] = key
+        ending.add(future)
+
     with _explained():
         while True:
-            at_once = max(_CALLS_PER_THREAD * sum(client.nthreads().values()), 1)  # A cluster may grow.
-            for key, arguments in itertools.islice(calls, 0 if blamed else max(at_once - len(started), 0)):
-                future = submitter.submit(*arguments)
-                started[future] = key, arguments
-                waiting.add(future)
-            if started:
-                future = next(waiting)
-                key, arguments = started.pop(future)
-                try:
-                    yield key, future.result()
-                except KilledWorker:
-                    blamed.append((key, arguments))
-            elif blamed:
-                key, arguments = blamed.pop(0)
-                if not skip(key):
-                    yield key, _alone(submitter, key, arguments, if_killed)
-            else:
+            blamed = [key for key in blamed if not skip(key)]
+            if alone := bool(blamed and not started):
+                start(blamed.pop(0))
+            elif not blamed:
+                at_once = max(_CALLS_PER_THREAD * sum(client.nthreads().values()), 1)  # A cluster may grow.
+                for key in islice(fresh, max(at_once - len(started), 0)):
+                    start(key)
+            if not started:
                 return
-
-
-class _Submitter:
-    def __init__(self, client: Any, task: Callable[..., Any]) -> None:
-        self._client = client
-        self._task = task
-        self._sent: dict[int, Any] = {}
-
-    def submit(self, shared: object, *arguments: object) -> Any:
-        """`shared` goes as a task, which Dask can repeat. Scattered data would be lost with its workers."""
-        if id(shared) not in self._sent or self._sent[id(shared)].status == "error":
-            with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1TB"}):
-                self._sent[id(shared)] = self._client.submit(
-                    _Held(shared), key=f"send-{secrets.token_hex(8)}"
-                )
-        return self._client.submit(self._task, self._sent[id(shared)], *arguments, pure=False)
-
-
-class _Held:
-    """A task that returns a value. As an argument, Dask would search the value for keys and rebuild it."""
-
-    def __init__(self, value: object) -> None:
-        self._value = value
-
-    def __call__(self) -> object:
-        return self._value
-
-
-def _alone(
-    submitter: _Submitter, key: Key, arguments: Sequence[object], if_killed: Callable[[Key], Result] | None
-) -> Result:
-    from distributed import KilledWorker
-
-    try:
-        result: Result = submitter.submit(*arguments).result()
-    except KilledWorker:
-        if if_killed is None:
-            raise
-        result = if_killed(key)
-    return result
+            future = next(ending)
+            key = started.pop(future)
+            try:
+                yield key, future.result()
+            except KilledWorker:
+                if not alone:
+                    blamed.append(key)
+                elif if_killed:
+                    yield key, if_killed(key)
+                else:
+                    raise
 
 
 @contextmanager

@@ -9,14 +9,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from topdown.common.arrays import Bools, Counts, Ints
 from topdown.common.errors import UserError
-from topdown.common.schedule import Scheduler, downward_graph, upward_graph
+from topdown.common.schedule import Order, Scheduler
 from topdown.common.schema import Bounds
 from topdown.engine import steps, sum_fitting, weighted_fitting
 from topdown.engine.median_fitting import median_tables
@@ -37,8 +37,7 @@ class Pass:
     title: str
     step: Callable[[Any, Batch], Any]
     """A function of the store and a batch."""
-    order: Literal["upward", "light", "downward"]
-    """`light` is upward, for steps that take little longer than scheduling them."""
+    order: Order
 
 
 @dataclass(frozen=True)
@@ -89,14 +88,8 @@ class Driver:
             ordered = batches if each.order == "downward" else self._children_first(self.batched.batches[0])
             with thread_pools().limit(limits=1):
                 return {batch: each.step(store, batch) for batch in ordered}
-        name = each.step.__name__.lstrip("_")
-        if each.order == "light":
-            return self.scheduler.run_light(each.title, name, batches, each.step, store)
-        graph = upward_graph if each.order == "upward" else downward_graph
-        results = self.scheduler.run(
-            each.title, graph(name, batches, partial(_on_one_thread, each.step), store)
-        )
-        return {batch: results[f"{name}-{batch.key}"] for batch in batches}
+        step = each.step if each.order == "light" else partial(_on_one_thread, each.step)
+        return self.scheduler.over(each.title, batches, step, store, each.order)
 
     def _children_first(self, batches: Sequence[Batch]) -> Iterator[Batch]:
         """Depth first, so that few results wait for their parent."""

@@ -13,7 +13,6 @@ import numpy as np
 from topdown.common.arrays import Counts
 from topdown.common.errors import CheckError
 from topdown.common.files import replacing
-from topdown.common.schedule import flat_graph
 from topdown.engine.counting import check_input_bounds, meets_input_bounds
 from topdown.engine.stages import Stages
 from topdown.engine.storage import Job
@@ -56,7 +55,7 @@ def partitions(batched: BatchedGeography) -> list[Partition]:
 def add_up(stages: Stages, curator: Curator, source: str) -> None:
     """Add the input up the tree, and refuse it if it breaks its constraints."""
     job, batched = stages.job, stages.batched
-    met = stages.scheduler.run_light("Adding up", "tally", batched.all, tally, (job, curator))
+    met = stages.scheduler.over("Adding up", batched.all, tally, (job, curator), "light")
     for batch in batched.batches[-1]:
         if not met[batch]:  # The message quotes a count, so it is made here and not on a worker.
             check_input_bounds(
@@ -67,9 +66,8 @@ def add_up(stages: Stages, curator: Curator, source: str) -> None:
 def draw_all(stages: Stages, measurer: Measurer) -> dict[Path, str]:
     """Commit all that is drawn, and return the hash of each part."""
     parts = stages.drawn_parts()
-    graph = flat_graph("measure", stages.batched.all, measure, (stages.job, measurer))
-    hashes = stages.scheduler.run("Measuring", graph)
-    return {part: hashes[f"measure-{batch.key}"][kind] for (kind, batch), part in parts.items()}
+    hashes = stages.scheduler.over("Measuring", stages.batched.all, measure, (stages.job, measurer))
+    return {part: hashes[batch][kind] for (kind, batch), part in parts.items()}
 
 
 def tally(shared: tuple[Job, Curator], batch: Batch) -> bool:

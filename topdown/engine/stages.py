@@ -15,7 +15,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 
 from topdown.common.files import create_exclusively, flush, hash_file, replacing
-from topdown.common.schedule import Scheduler, flat_graph, progress
+from topdown.common.schedule import Scheduler, progress
 from topdown.engine.driver import FITS, Driver, Pass, published_counts
 from topdown.engine.median_fitting import mark_determined
 from topdown.engine.storage import Job
@@ -54,8 +54,7 @@ class Stages:
             shutil.rmtree(self.job.work.folder / "borrowed", ignore_errors=True)
             self.job.work.spill("borrowed", borrow(self.job.design.rules, self.batched.geography, sources))
             # Only this process has the key to what it has spilt.
-            graph = flat_graph("borrow", self.batched.batches[-1], _stage_borrowed, self.job)
-            Scheduler().run("Borrowing", graph)
+            Scheduler().over("Borrowing", self.batched.batches[-1], _stage_borrowed, self.job)
 
     def adopt_facts(self, other: Release) -> None:
         """Take the invariants and borrowed counts from the release whose measurements are used again."""

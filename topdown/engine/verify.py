@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from topdown.common.errors import CheckError, UserError
-from topdown.common.schedule import flat_graph, worker_count
+from topdown.common.schedule import worker_count
 from topdown.engine.cluster import open_scheduler, processes_for
 from topdown.engine.costs import check_disk, estimate_costs
 from topdown.engine.stages import Stages
@@ -171,9 +171,9 @@ def _replay_distances(release: Release, workers: int | None) -> dict[str, int]:
             except UserError as error:
                 raise CheckError(f"{release.folder} cannot be replayed: {error}") from None
             stages.postprocess(release.manifest)
-            distances = scheduler.run("Comparing", flat_graph("compare", batched.all, _distance, job))
+            distances = scheduler.over("Comparing", batched.all, _distance, job)
     return {
-        level: sum(distances[f"compare-{batch.key}"] for batch in batches)
+        level: sum(distances[batch] for batch in batches)
         for level, batches in zip(release.pipeline.levels, batched.batches, strict=True)
     }
 

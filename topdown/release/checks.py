@@ -8,7 +8,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from topdown.common.errors import CheckError, UserError
-from topdown.common.schedule import Scheduler, upward_graph
+from topdown.common.schedule import Scheduler
 from topdown.common.terminal import printable
 from topdown.geography.batches import Batch
 from topdown.privacy.measure import populated
@@ -82,10 +82,7 @@ def check_release(release: Release, workers: int) -> None:
     try:
         _check_claims(release)
         _check_listing(release)
-        graph = upward_graph("verify", release.batched.all, _check_batch, release, pass_results=True)
-        Scheduler(threads=workers).run(
-            "Verifying", graph, [f"verify-{batch.key}" for batch in release.batched.batches[0]]
-        )
+        Scheduler(threads=workers).over("Verifying", release.batched.all, _check_batch, release, "merging")
         _check_populated(release)
     except (KeyError, IndexError, TypeError, ValueError, ArithmeticError, pa.ArrowException) as error:
         raise CheckError(f"{release.folder} is malformed: {type(error).__name__}: {error}") from error
