@@ -6,7 +6,7 @@ sum of its children's estimates. Going down, a parent's sum is shared among its 
 
 import numpy as np
 
-from topdown.common.arrays import Floats, Ints, run_starts
+from topdown.common.arrays import Counts, Floats, Ints, run_starts
 from topdown.postprocess.pooling import Pooled
 
 _LEAST_VARIANCE = 1e-9  # At a huge budget a variance underflows to 0, which has no inverse.
@@ -32,6 +32,19 @@ def fit_sums(estimate: Pooled, low: Ints, high: Ints, families: Ints, parents: I
     carried = np.rint(np.cumsum(fitted - floors, axis=0))
     rounded = (floors + np.diff(carried, axis=0, prepend=0)).astype(np.int64).clip(low, high)
     return _settle(rounded, low, high, families, parents)
+
+
+def spread_sums(sums: Counts, records: Counts, official: Ints, size: int) -> Counts:
+    """Share the sums of `official` areas among their pieces, evenly by record. Both have `size` entries."""
+    entries, firsts, rows = np.unique(
+        official[records.areas] * size + records.cells, return_index=True, return_inverse=True
+    )
+    totals = np.zeros(len(entries), np.int64)
+    totals[np.searchsorted(entries, sums.areas * size + sums.cells)] = sums.counts
+    means, left = np.divmod(totals, np.bincount(rows, records.counts, len(entries)).astype(np.int64))
+    shares = means[rows] * records.counts
+    shares[firsts] += left
+    return records._replace(counts=shares)
 
 
 def _project(estimate: Pooled, low: Ints, high: Ints, families: Ints, parents: Ints) -> Floats:

@@ -14,11 +14,11 @@ from topdown.engine import stages
 from topdown.inputs.geography import read_geography
 from topdown.inputs.records import read_true_sums
 from topdown.pipeline.model import load_pipeline
+from topdown.postprocess.sums import spread_sums
 from topdown.publish.replicates.folder import Replicates
-from topdown.publish.replicates.steps import spread_sums
 from topdown.release.parts import difference
 from topdown.release.reader import Release
-from topdown.release.sum_parts import level_sums
+from topdown.statistics.sums import lowest_sums, replicated_sums
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "households"
 AREAS = pd.DataFrame(
@@ -103,10 +103,12 @@ def test_replicates_of_sums_lie_as_far_from_the_release_as_that_does_from_the_tr
     replicates = Replicates.open(topdown.replicate(noisy[1], tmp_path / "out", runs=3), release)
     for name, truth in read_true_sums(pipeline, release.geography).items():
         depth = pipeline.sums[name].depth(pipeline.levels)
-        stored = {name: level_sums(release, name, depth)}
+        stored = {name: lowest_sums(release, name)}
         rows = release.geography.areas_of(pipeline.levels[depth])[1]
         error = sum_distance(stored, {name: truth.into(rows)})
-        theirs = np.mean([sum_distance(stored, {name: replicates.sums(run, name)}) for run in (1, 2, 3)])
+        theirs = np.mean(
+            [sum_distance(stored, {name: replicated_sums(replicates, run, name)}) for run in (1, 2, 3)]
+        )
         assert error / 2 < theirs < 2 * error
 
 

@@ -14,7 +14,7 @@ def query(low, high, privacy):
         "sums": {"pay": {"from": low, "to": high, "levels": ["zone"], "share": "1/2"}},
         "privacy": privacy,
     }
-    return allocate(load_pipeline(content)).sums[0][0]
+    return allocate(load_pipeline(content)).queries("sums", 0)[0]
 
 
 @pytest.mark.parametrize(

@@ -107,7 +107,7 @@ def test_no_neighbour_moves_a_query_by_more_than_its_sensitivity(record, protect
 
 def test_a_count_of_members_costs_a_household_what_the_total_of_persons_does():
     budget, found = answers_of_each_household("household", {"protect": "person"})
-    for query in budget.members[0]:
+    for query in budget.queries("members", 0):
         assert budget.contribution.sensitivity(query.margin, query.amount) == Sensitivity(2, 2)
     assert found["members counted in size"][0, (0, 0, 1, 1)] == 4  # Past the top code too.
 
@@ -214,7 +214,7 @@ def test_a_count_that_reads_the_heads_mark_allows_for_the_member_who_is_promoted
         }
         pipeline = load_pipeline(settings, geography=pd.DataFrame({"zone": ["y", "z"]}))
         budget, (rows,) = allocate(pipeline), read_input(pipeline, read_geography(pipeline))
-        (query,) = budget.members[0]
+        (query,) = budget.queries("members", 0)
         found.append(answer([rows.weighted(query.amount)], 2, query.margin).sum())
     assert found == [2, 0]
     assert budget.contribution.sensitivity(query.margin, query.amount) == Sensitivity(2, 4)

@@ -19,7 +19,7 @@ from topdown.privacy import ledger
 from topdown.privacy.curator import Curator, store_input
 from topdown.privacy.measure import InputRows, Mask, respond, streams
 from topdown.privacy.mechanisms import Exact, Gaussian, Geometric, RandomisedResponse, Refused
-from topdown.privacy.proposal import DRAWS, Budget, Partition, Query, check_budget
+from topdown.privacy.proposal import Budget, Partition, Query, check_budget
 from topdown.privacy.sensitivity import AllMembers, Amount, Person, PersonInHousehold
 from topdown.privacy.statement import own_terms
 from topdown.privacy.store import Run
@@ -34,6 +34,7 @@ LEVELS = [
     Partition(np.array([0, 0]), [range(2)]),
     Partition(np.array([0, 0, 1, 1]), [range(2), range(2, 4)]),
 ]
+DRAWS = ("measurements", "medians", "sums", "members")
 
 
 def proposal(epsilon=2, **changes):
@@ -46,8 +47,6 @@ def proposal(epsilon=2, **changes):
         Person(),
         {"town": {"total": TOTAL}, "ward": {}},
         ((query,), (query,)),
-        ((), ()),
-        ((), ()),
     )
 
 
@@ -141,7 +140,7 @@ def test_areas_that_are_not_a_partition_are_refused(tmp_path, parents, batches, 
 
 def test_an_exact_amount_is_stated_as_an_invariant_or_refused():
     exact = Query("members", TOTAL, Fraction(0), Exact(Fraction(0)), Amount("members", 0, 9))
-    budget = replace(proposal(), invariants={"town": {}, "ward": {}}, members=((), (exact,)))
+    budget = replace(proposal(), invariants={"town": {}, "ward": {}}, statistics={"members": ((), (exact,))})
     check_budget(budget)
     assert own_terms(budget)["invariants"] == {"ward": ["members"]}
     assert "add-remove" not in own_terms(budget)["costs"]
@@ -248,7 +247,7 @@ def test_a_mask_withholds_entries_and_moves_no_count(tmp_path):
 
 def test_the_kernel_clips_and_centres_amounts_whatever_the_reader_gives(tmp_path):
     query = Query("pay", TOTAL, HALF, Geometric(Fraction(1, 1000)), Amount("pay", 10, 30))
-    budget = replace(proposal(10**6), levels=((), ()), sums=((query,), ()))
+    budget = replace(proposal(10**6), levels=((), ()), statistics={"sums": ((query,), ())})
     rows = InputRows(RECORDS, {"pay": np.array([10**15, 21, -5, 20])})
     assert drawn(tmp_path, curate(tmp_path, budget, records=rows), "sums", 0, 0) == [[[10 - 2 * 10], [4]]]
 

@@ -10,6 +10,7 @@ from processes import contents
 import topdown
 from topdown.release.manifest import FORMAT_VERSION, read_manifest, restore_pipeline
 from topdown.release.reader import Release
+from topdown.statistics.medians import Medians
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -64,7 +65,7 @@ def test_version_2_opens_with_its_lone_median_its_replicates_and_its_ledger(tmp_
     assert topdown.verify(out).medians == ("region", "ward")
     assert topdown.ledger(tmp_path / "ledger.db").spent == 4
     release = Release.open(out)
-    (medians,) = release.medians(release.batched.areas(release.batched.batches[-1][0]))
+    (medians,) = Medians("medians").drawn(release, release.batched.areas(release.batched.batches[-1][0]))
     assert medians.ravel().tolist() == [2, 2, 1, 3, 1, 2, 2, 2]
 
     before = contents(replicates / "run-002")

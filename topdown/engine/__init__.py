@@ -7,7 +7,6 @@ counting, measuring          the stages that touch true counts
 stages                       the stages that put the release's folder together
 driver, storage              the passes that make the tables, over files or in memory
 steps, observing             one batch's turn in those passes, for the counts
-sum_fitting, median_fitting  the same for the statistics that follow the counts
 simulation, verify           the driver's other users: trials and replays
 cluster, forking, preload    where the tasks execute
 costs                        what a run will take

@@ -157,7 +157,9 @@ class _Level:
     def sums(self) -> int:
         pipeline = self.design.pipeline
         return self.areas * sum(
-            pipeline.cells.margin(each.by).size for each in pipeline.sums_at(self.depth).values()
+            pipeline.cells.margin(each.by).size
+            for each in pipeline.sums.values()
+            if self.depth <= each.depth(pipeline.levels)
         )
 
     @property

@@ -18,16 +18,13 @@ from topdown.common.arrays import Bools, Counts, Ints
 from topdown.common.errors import UserError
 from topdown.common.schedule import Order, Scheduler
 from topdown.common.schema import Bounds
-from topdown.engine import steps, sum_fitting, weighted_fitting
-from topdown.engine.median_fitting import median_tables
+from topdown.engine import steps, weighted_fitting
 from topdown.engine.populated import must_have_somebody
 from topdown.engine.storage import BatchStore, MemoryStore
 from topdown.geography.batches import Areas, Batch, BatchedGeography
 from topdown.pipeline.design import Design
 from topdown.pipeline.rules import Facts
 from topdown.privacy.proposal import Draw
-from topdown.release.count_parts import COUNTS
-from topdown.release.parts import Tables
 
 thread_pools = cache(ThreadpoolController)
 
@@ -38,15 +35,6 @@ class Pass:
     step: Callable[[Any, Batch], Any]
     """A function of the store and a batch."""
     order: Order
-
-
-@dataclass(frozen=True)
-class StatisticFit:
-    """How a statistic's noisy answers become its published tables."""
-
-    passes: Sequence[Pass]
-    tables: Callable[[BatchStore, Areas, Counts], Tables]
-    """A batch's tables by official area, after the passes and given its published counts."""
 
 
 @dataclass(frozen=True)
@@ -66,20 +54,15 @@ class Driver:
         if self.store.design.pipeline.populated:
             must_have_somebody(self.store, self.batched, measured=False)
 
-    def fit(self, draws: Sequence[Draw]) -> Counter[str]:
-        """Fit these statistics, after `bound`. Returns the count of unusual events."""
-        events = Counter[str]()
+    def fit(self) -> Counter[str]:
+        """Fit the counts, after `bound`. Returns the count of unusual events."""
         if self.store.design.pipeline.populated:
             least = must_have_somebody(self.store, self.batched, measured=True)
             for batch in self.batched.batches[-1]:
                 self.store.work.save(f"least-{batch.key}", [least[batch.start : batch.stop]])
             self.run(Pass("Bounding the populated areas", _bound_populated, "light"))
-        for draw, fitting in FITS.items():
-            if draw in draws:
-                for each in fitting.passes:
-                    for own in self.run(each).values():
-                        events.update(own or ())
-        return events
+        self.run(Pass("Estimating", estimate, "upward"))
+        return sum(self.run(Pass("Fitting and rounding", _split, "downward")).values(), Counter())
 
     def run(self, each: Pass) -> dict[Batch, Any]:
         """What the step gave for each batch. More threads than one would only compete for the cores."""
@@ -121,10 +104,10 @@ def postprocess(design: Design, batched: BatchedGeography, measured: Measured) -
 
 
 def fit_in_memory(store: MemoryStore) -> Counts:
-    """Fit every statistic that the store has, and return the tables of the smallest areas."""
+    """Fit the counts, and return the tables of the smallest areas."""
     driver = Driver(store, store.batched)
     driver.bound()
-    driver.fit(list(store.draws))
+    driver.fit()
     parts = []
     for batch in store.batched.batches[-1]:
         counts = Counts(*store.work.load(f"tables-{batch.key}"))
@@ -200,20 +183,3 @@ def _split(store: BatchStore, batch: Batch) -> Counter[str]:
         work.save(f"tables-{batch.key}", counts)
         work.save(f"events-{batch.key}", [np.frombuffer(json.dumps(events).encode(), np.uint8)])
     return Counter(json.loads(work.load(f"events-{batch.key}")[0].tobytes()))
-
-
-FITS: dict[Draw, StatisticFit] = {
-    "measurements": StatisticFit(
-        [Pass("Estimating", estimate, "upward"), Pass("Fitting and rounding", _split, "downward")],
-        lambda store, areas, counts: {COUNTS: counts},
-    ),
-    "medians": StatisticFit([], median_tables),
-    "sums": StatisticFit(
-        [
-            Pass("Estimating the sums", sum_fitting.estimate_sums, "light"),
-            Pass("Fitting the sums", sum_fitting.split_sums, "downward"),
-        ],
-        lambda store, areas, counts: sum_fitting.sum_tables(store, areas),
-    ),
-}
-"""In the order in which they are fitted: a sum rests on its published count."""

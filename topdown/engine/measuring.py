@@ -21,7 +21,7 @@ from topdown.privacy.curator import Curator, Measurer, store_input
 from topdown.privacy.measure import InputRows
 from topdown.privacy.proposal import Budget, Draw, Partition
 from topdown.release.parts import encode_answers
-from topdown.release.statistics import drawn_statistics
+from topdown.release.statistics import stored
 
 _Result = TypeVar("_Result")
 
@@ -88,8 +88,8 @@ def measure(shared: tuple[Job, Measurer], batch: Batch) -> dict[Draw, str]:
     """Commit each of a batch's draws, unless it is committed already, and return their hashes."""
     job, measurer = shared
     areas, hashes = job.areas(batch), {}
-    for statistic in drawn_statistics(job.design.budget, batch):
-        draw, how = statistic.draw, statistic.encoding(job.design, areas, job.format_version)
+    for draw in job.design.budget.draws(batch.depth):
+        how = stored(job.design.pipeline)[draw].encoding(job.design, areas, job.format_version)
         commit = partial(measurer.commit, draw, batch.depth, batch.number, job.published.path(draw, batch))
         hashes[draw] = _censored(partial(commit, how.encode, how.masks, how.groups))
     return hashes

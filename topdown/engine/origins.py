@@ -28,14 +28,13 @@ from topdown.engine.measuring import add_up, draw_all, partitions, store_with_fi
 from topdown.engine.populated import with_populated
 from topdown.engine.stages import Stages
 from topdown.engine.storage import Job
-from topdown.engine.sum_fitting import refuse_unfit_sums
 from topdown.geography.batches import BatchedGeography
 from topdown.geography.tree import Geography
 from topdown.inputs.geography import read_geography
 from topdown.inputs.records import read_input
 from topdown.inputs.reports import read_reports
 from topdown.pipeline.design import Design
-from topdown.pipeline.determined import Determined, table_warnings
+from topdown.pipeline.determined import Determined, refuse_unfit_statistics, table_warnings
 from topdown.pipeline.model import Pipeline
 from topdown.privacy.curator import Curator
 from topdown.privacy.measure import InputRows
@@ -113,7 +112,7 @@ class FromInput:
 
     def batched(self) -> BatchedGeography:
         geography = self.geography or read_geography(self.design.pipeline)
-        refuse_unfit_sums(self.design, geography)
+        refuse_unfit_statistics(self.design, geography)
         return self.design.batched(geography)
 
     def read(self, job: Job, batched: BatchedGeography, counter: InputCounter) -> dict[str, str]:
@@ -168,7 +167,7 @@ class FromInput:
         parts = tied_parts(self.design, geography, self.earlier)
         determined = with_ties(self.design, geography, parts)
         if not resumed:
-            refuse_unfit_sums(self.design, geography, determined)
+            refuse_unfit_statistics(self.design, geography, determined)
             refuse_wrong_figures(determined, self.earlier)
         _warn_of_tables(determined)
         return manifest_entries(parts)
@@ -326,7 +325,7 @@ def _questions(origin: FromInput, rho: Fraction) -> list[object]:
         "rho": str(rho),
         "neighbours": pipeline.privacy.neighbours,
         "levels with invariants": [bool(pipeline.invariants.get(name)) for name in pipeline.geography.levels],
-        "medians": sorted(each.name for each in pipeline.medians),
+        "medians": sorted(each.name for each in pipeline.section("medians")),
         "sources": sorted({figures_of(release.manifest) for release in origin.outside}),
     }
     queries = [json.dumps(sorted(axes)) for axes in pipeline.queries.values()]

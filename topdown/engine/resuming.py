@@ -27,7 +27,6 @@ from topdown.inputs.layout import as_chosen_before
 from topdown.pipeline.design import Design
 from topdown.pipeline.households import counting_everybody
 from topdown.pipeline.model import Pipeline
-from topdown.privacy.proposal import DRAWS
 from topdown.reading.sources import Joined, TableFile
 from topdown.release import manifest
 from topdown.release.ancestry import statement_of
@@ -283,8 +282,7 @@ def all_drawn(workspace: Workspace, journal: Journal, design: Design) -> bool:
     return all(
         workspace.run(journal).receipt(draw, depth, number).exists()
         for depth, starts in enumerate(journal.batches)
-        for draw in DRAWS
-        if draw == "measurements" or design.budget.queries(draw, depth)
+        for draw in design.budget.draws(depth)
         for number in range(len(starts))
     )
 

@@ -16,18 +16,16 @@ import pyarrow.parquet as pq
 
 from topdown.common.files import create_exclusively, flush, hash_file, replacing
 from topdown.common.schedule import Scheduler, progress
-from topdown.engine.driver import FITS, Driver, Pass, published_counts
-from topdown.engine.median_fitting import mark_determined
+from topdown.engine.driver import Driver, Pass, published_counts
 from topdown.engine.storage import Job
 from topdown.geography.batches import Batch, BatchedGeography
 from topdown.privacy.store import Run, commit_once
 from topdown.release import manifest
 from topdown.release.borrowing import borrow
 from topdown.release.checks import check_release
-from topdown.release.determination import determined
 from topdown.release.manifest import list_files
 from topdown.release.parts import Kind, encode_answers
-from topdown.release.reader import GEOGRAPHY, Release, drawn_kinds, exact_kinds
+from topdown.release.reader import GEOGRAPHY, Release, exact_kinds
 from topdown.release.statistics import fitted_at
 
 
@@ -43,7 +41,7 @@ class Stages:
         """Lay out the scratch folders, and share the geography."""
         job = self.job
         for depth, batches in enumerate(self.batched.batches):
-            fitted = [each.kind for each in fitted_at(job.design, depth, job.format_version).values()]
+            fitted = [each.fitted for each in fitted_at(job.design, depth, job.format_version)]
             for kind in *fitted, *exact_kinds(job.design.rules, batches[0]):
                 job.staged.path(kind, batches[0]).parent.mkdir(parents=True, exist_ok=True)
         job.share_areas(self.batched)
@@ -72,18 +70,18 @@ class Stages:
         Driver(self.job, self.batched, self.scheduler).bound()
 
     def drawn_parts(self) -> dict[tuple[Kind, Batch], Path]:
-        """Where the measurements and medians go. Their folders are made."""
+        """Where the draws go. Their folders are made."""
         parts: dict[tuple[Kind, Batch], Path] = {
             (kind, batch): self.job.published.path(kind, batch)
             for batch in self.batched.all
-            for kind in drawn_kinds(self.job.design.budget, batch)
+            for kind in self.job.design.budget.draws(batch.depth)
         }
         for folder in {part.parent for part in parts.values()}:
             folder.mkdir(parents=True, exist_ok=True)
         return parts
 
     def adopt_draws(self, other: Release, run: Run) -> dict[Path, str]:
-        """Commit copies of another release's measurements and medians, and return their hashes."""
+        """Commit copies of another release's draws, and return their hashes."""
         parts, hashes = self.drawn_parts(), {}
         with progress("Taking the measurements", len(parts), "file") as advance:
             for (kind, batch), part in parts.items():
@@ -95,11 +93,9 @@ class Stages:
     def postprocess(self, measured: manifest.Manifest) -> Counter[str]:
         """Make and stage the tables of what the manifest says was measured. Returns the unusual events."""
         job, driver = self.job, Driver(self.job, self.batched, self.scheduler)
-        events = driver.fit(list(fitted_at(job.design, 0, job.format_version)))
-        if job.design.pipeline.medians:
-            mark_determined(
-                job, self.batched, determined(self._as_release({**measured, "fallbacks": events}))
-            )
+        events = driver.fit()
+        for kind in job.design.pipeline.kinds:
+            kind.fit(driver, self._as_release({**measured, "fallbacks": events}))
         driver.run(Pass("Writing tables", _publish, "light"))
         return events
 
@@ -171,12 +167,12 @@ def _stage_borrowed(job: Job, batch: Batch) -> None:
 def _publish(job: Job, batch: Batch) -> None:
     """Stage a batch's tables of every statistic."""
     fitted = fitted_at(job.design, batch.depth, job.format_version)
-    if not all(job.staged.path(each.kind, batch).exists() for each in fitted.values()):
+    if not all(job.staged.path(each.fitted, batch).exists() for each in fitted):
         areas = job.areas(batch)
         counts = published_counts(job, areas)
-        for draw, each in fitted.items():
-            with replacing(job.staged.path(each.kind, batch)) as path:
-                each.write(path, job.design, areas, FITS[draw].tables(job, areas, counts))
+        for each in fitted:
+            with replacing(job.staged.path(each.fitted, batch)) as path:
+                each.write(path, job, areas, counts)
 
 
 def _read_part(release: Release, kind: Kind, batch: Batch) -> bytes:

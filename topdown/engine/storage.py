@@ -20,7 +20,7 @@ from topdown.privacy.proposal import Draw
 from topdown.release.manifest import FORMAT_VERSION, restore_pipeline
 from topdown.release.parts import Parts
 from topdown.release.reader import load_facts
-from topdown.release.statistics import STATISTICS
+from topdown.release.statistics import stored
 
 Arrays = Sequence[NDArray[Any]]
 
@@ -141,7 +141,8 @@ class Job:
         return load_facts(self.areas(batch), self.design.rules, lambda kind: self.staged.path(kind, batch))
 
     def answers(self, draw: Draw, batch: Batch) -> Ints:
-        return STATISTICS[draw].read(self.published.path(draw, batch), self.design, self.areas(batch))
+        path = self.published.path(draw, batch)
+        return stored(self.design.pipeline)[draw].read_draw(path, self.design, self.areas(batch))
 
 
 @lru_cache(maxsize=2)

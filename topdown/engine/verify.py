@@ -181,9 +181,9 @@ def _replay_distances(release: Release, workers: int | None) -> dict[str, int]:
 def _distance(job: Job, batch: Batch) -> int:
     """How far a batch's staged tables are from the release's. Sums count in units, medians in places."""
     design, areas, distance = job.design, job.areas(batch), 0
-    for fitted in fitted_at(design, batch.depth, job.format_version).values():
-        published = fitted.read(job.published.path(fitted.kind, batch), design, areas)
-        replayed = fitted.read(job.staged.path(fitted.kind, batch), design, areas)
+    for each in fitted_at(design, batch.depth, job.format_version):
+        published = each.read(job.published.path(each.fitted, batch), design, areas)
+        replayed = each.read(job.staged.path(each.fitted, batch), design, areas)
         for name, table in published.items():
             distance += int(np.abs(difference(table, replayed[name]).counts).sum())
     return distance

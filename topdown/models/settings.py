@@ -149,10 +149,11 @@ class Regression(Section):
         unit = Person(self.privacy.neighbours, self.privacy.records_per_person)
         scalings = SCALING_EPOCHS if any(each.number for each in self.variables) else 0
         share = (1 - scalings * _SCALING_SHARE) / self.training.epochs
-        budget = Budget(*guarantee_of(self.privacy), unit, {"model": {}}, ((),), ((),), ((),))
+        budget = Budget(*guarantee_of(self.privacy), unit, {"model": {}}, ((),))
         try:
             scaling = noisy_query(budget, "model", "scales", Margin((), ()), _SCALING_SHARE, _GRADIENT)
             epoch = noisy_query(budget, "model", "epoch", Margin((), ()), share, _GRADIENT)
         except UserError:
             raise UserError("privacy: the budget is too small for any noise that can be drawn") from None
-        return replace(budget, sums=((scaling,) * scalings + (epoch,) * self.training.epochs,))
+        queries = (scaling,) * scalings + (epoch,) * self.training.epochs
+        return replace(budget, statistics={"sums": (queries,)})

@@ -22,7 +22,6 @@ from topdown.privacy.mechanisms import (
     Exact,
     Gaussian,
     Geometric,
-    Median,
     RandomisedResponse,
     Rappor,
     Response,
@@ -33,7 +32,7 @@ from topdown.privacy.sensitivity import Amount
 
 
 class _Measurement(NamedTuple):
-    """A margin of counts, or a statistic, with its share of the budget at each level that measures it."""
+    """A margin of counts, or of members, with its share of the budget at each level that measures it."""
 
     name: str
     axes: Sequence[str]
@@ -49,7 +48,7 @@ def allocate(pipeline: Pipeline) -> Budget:
         for level in pipeline.levels
     }
     contribution = contribution_of(pipeline)
-    unspent = Budget(*guarantee_of(pipeline.privacy), contribution, invariants, nothing, nothing, nothing)
+    unspent = Budget(*guarantee_of(pipeline.privacy), contribution, invariants, nothing)
     unspent = replace(unspent, populated=pipeline.populated)
     if pipeline.privacy.local:
         return _spent_on_reports(pipeline, unspent)
@@ -67,17 +66,11 @@ def allocate(pipeline: Pipeline) -> Budget:
             for level in pipeline.levels
         )
 
-    amounts = amounts_of(pipeline)
+    statistics = {kind.draw: kind.proposal(pipeline, unspent) for kind in pipeline.kinds}
+    if pipeline.member_counts:
+        statistics["members"] = by_level(_member_counts(pipeline), _member_query)
     counts = [_Measurement(name, pipeline.queries[name], own) for name, own in _shares(pipeline).items()]
-    medians = [_Measurement(each.name, each.axes, each.shares) for each in pipeline.medians]
-    sums = [_Measurement(name, each.axes, each.shares, amounts[name]) for name, each in pipeline.sums.items()]
-    return replace(
-        unspent,
-        levels=by_level(counts, noisy_query),
-        medians=by_level(medians, _median_query),
-        sums=by_level(sums, noisy_query),
-        members=by_level(_member_counts(pipeline), _member_query) if pipeline.member_counts else (),
-    )
+    return replace(unspent, levels=by_level(counts, noisy_query), statistics=statistics)
 
 
 def _member_counts(pipeline: Pipeline) -> list[_Measurement]:
@@ -133,20 +126,6 @@ def noisy_query(
             f"{MAX_STD:,}; give it more, or {'a larger unit' if amount else 'a weight of 0'}"
         )
     return Query(name, margin, share, noise, amount)
-
-
-def _median_query(budget: Budget, level: str, name: str, margin: Margin, share: Fraction, _: None) -> Query:
-    """A query whose exponential mechanism spends its share, or a trace less."""
-    part = share * budget.whole
-    epsilon = part if budget.pure else _root_below(8 * part)  # Its bounded range makes it ε²/8-zCDP.
-    noise = Median(epsilon / budget.contribution.sensitivity(margin).l1, margin.shape[-1])
-    return Query(name, margin, share, noise)
-
-
-def _root_below(square: Fraction) -> Fraction:
-    """The square root, exact if it is a fraction, and otherwise less by under a part in 10^12."""
-    scale = square.denominator * 10**12
-    return Fraction(math.isqrt(int(square * scale**2)), scale)
 
 
 def variances(queries: Sequence[Query], answers: Ints) -> Floats:

@@ -23,6 +23,7 @@ from topdown.pipeline.constraints import KEPT
 from topdown.pipeline.crosstabs import Crosstab, coarsest_axis
 from topdown.pipeline.draft import AnyDraft, Draft, LevelSplit
 from topdown.pipeline.moments import MANY_TERMS
+from topdown.pipeline.statistics import KINDS
 from topdown.pipeline.tables import TOTAL, Table
 from topdown.reading.fields import KeyProblem
 
@@ -115,9 +116,7 @@ def with_earlier_choice(pipeline: AnyDraft, earlier: Draft) -> AnyDraft:
 
 def _grounds(pipeline: Draft, recodes: set[str]) -> tuple[list[str], dict[str, Any]]:
     """What the choice is made from. A table's title and notes are no part of it."""
-    keys: dict[str, Any] = dict.fromkeys(
-        ["attributes", "invariants", "sums", "medians", "member_counts"], True
-    )
+    keys: dict[str, Any] = dict.fromkeys(["attributes", "invariants", *KINDS, "member_counts"], True)
     keys |= {"recodes": recodes, "tables": {"__all__": {"by", "where", "geographies"}}}
     return pipeline.levels, pipeline.model_dump(mode="json", include=keys)
 
@@ -127,13 +126,16 @@ def joint_names(pipeline: Draft) -> list[str]:
     return [_unused(f"joint_{level}", pipeline.tables) for level in pipeline.levels]
 
 
-def records_of_sums(pipeline: Draft) -> dict[str, Table]:
-    """The counts to which each sum is fitted, unless that is the total."""
-    return {
-        name: Table.model_construct(by=each.by, where=each.where, geographies=each.levels)
-        for name, each in pipeline.sums.items()
-        if each.by or each.where
-    }
+def records_of_statistics(pipeline: Draft) -> list[tuple[str, Table]]:
+    """The counts on which each statistic rests, unless that is the total."""
+    return [
+        (
+            each.records_name(name),
+            Table.model_construct(by=each.by, where=each.counted, geographies=each.levels),
+        )
+        for name, each in pipeline.named_statistics
+        if each.by or each.counted
+    ]
 
 
 def needed_tables(pipeline: Draft) -> list[Needed]:
@@ -143,7 +145,7 @@ def needed_tables(pipeline: Draft) -> list[Needed]:
         (name, "_all" * bool(table.where.keys() - KEPT.keys()), table)
         for name, table in pipeline.tables.items()
     ]
-    named += [(name, "_count", table) for name, table in records_of_sums(pipeline).items()]
+    named += [(name, "_count", table) for name, table in records_of_statistics(pipeline)]
     named += [
         (name, "_count", Table.model_construct(by=(*each.by, name), geographies=total.geographies))
         for name, each in pipeline.member_counts.items()
@@ -159,12 +161,6 @@ def needed_tables(pipeline: Draft) -> list[Needed]:
         )
         for k, tie in enumerate(pipeline.ties, 1)
         if tie.at_least and tie.by and not tie.of_some_members
-    ]
-    # A median is shown only where somebody is known to be in its group.
-    named += [
-        (f"median_{each.attribute}", "_count", Table.model_construct(by=each.by, geographies=each.levels))
-        for each in pipeline.medians
-        if each.by
     ]
     needed, taken = [Needed(TOTAL, TOTAL, total, declared=False)], {TOTAL, *pipeline.tables}
     for name, suffix, table in named:

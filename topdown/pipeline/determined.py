@@ -428,3 +428,9 @@ def _variance(determined: Determined, name: str, depth: int) -> float:
         if query.name == name
     )
     return 1 / precision if precision else math.inf
+
+
+def refuse_unfit_statistics(design: Design, geography: Geography, known: Determined | None = None) -> None:
+    """Before the draw. `known` also says what the sources of ties left undetermined."""
+    for kind in design.pipeline.kinds:
+        kind.refuse_unfit(design, geography, known)

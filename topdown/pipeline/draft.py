@@ -19,7 +19,7 @@ from topdown.common.schema import Schema
 from topdown.geography.overlays import measured_levels
 from topdown.pipeline.attributes import Attribute, Recode, build_schema
 from topdown.pipeline.constraints import Bound, Constraint, MemberCount, Tie
-from topdown.pipeline.statistics import MediansSection, Statistic, Sum
+from topdown.pipeline.statistics import WithStatistics
 from topdown.pipeline.tables import Table, Target, Text
 from topdown.postprocess.estimators import ESTIMATORS
 from topdown.privacy.ledger import Terms
@@ -119,7 +119,7 @@ class Postprocess(Section):
     solver: Literal["native", "cvxpy"] = "native"
 
 
-class Draft(Section):
+class Draft(WithStatistics):
     version: int = Field(default=1, ge=1, le=1)
     input: Input | None = None
     geography: GeographySource
@@ -130,8 +130,6 @@ class Draft(Section):
     queries: dict[str, tuple[str, ...]] = Field(default_factory=dict)
     """If there are none, validation chooses those that the tables need."""
     privacy: Privacy
-    medians: MediansSection = optional(tuple)
-    sums: dict[str, Sum] = optional(dict)
     member_counts: dict[str, MemberCount] = optional(dict)
     """By the attribute that each is."""
     invariants: dict[str, tuple[str, ...]] = Field(default_factory=dict)
@@ -204,11 +202,6 @@ class Draft(Section):
         return [*self.geography.levels, *self.geography.overlays]
 
     @property
-    def statistics(self) -> list[Statistic]:
-        """All that is measured beside the counts."""
-        return [*self.medians, *self.sums.values()]
-
-    @property
     def share_of_counts(self) -> Fraction:
         """The part of the budget that the statistics leave."""
         return (
@@ -231,10 +224,6 @@ class Draft(Section):
     def populated_column(self) -> str | None:
         """The geography's column that is 0 in the smallest areas which `populated` shows to be empty."""
         return f"{self.populated[-1]}.{POPULATED}" if self.populated else None
-
-    def sums_at(self, depth: int) -> dict[str, Sum]:
-        """The sums that are published at a level."""
-        return {name: each for name, each in self.sums.items() if depth <= each.depth(self.levels)}
 
     def labels_of(self, name: str) -> list[str]:
         """The heading of each value of an attribute or a recode."""

@@ -12,6 +12,7 @@ from topdown.pipeline.attributes import Attribute
 from topdown.pipeline.constraints import KEPT, PAST_CAP, Bound, Constraint, Tie
 from topdown.pipeline.default_queries import with_default_queries
 from topdown.pipeline.draft import AnyDraft, Draft
+from topdown.pipeline.statistics import Sum
 from topdown.pipeline.tables import Table
 from topdown.privacy.sensitivity import (
     AllMembers,
@@ -283,8 +284,9 @@ def counting_everybody(pipeline: AnyDraft) -> AnyDraft:
     joined = pipeline.joined
     if not joined or joined.record != "member" or joined.everybody or pipeline.privacy.protect == "household":
         return pipeline
-    if any(attributes_in(pipeline, median.axes) & set(joined.shared) for median in pipeline.medians):
-        return pipeline  # A median is of all the records in its group.
+    for each in pipeline.statistics:
+        if not isinstance(each, Sum) and attributes_in(pipeline, each.axes) & set(joined.shared):
+            return pipeline  # Only an amount can leave out some of the records in its group.
     if PAST_CAP in pipeline.attributes or PAST_CAP in pipeline.recodes:
         raise UserError(f"{PAST_CAP!r} is the name of an output column; give yours another")
     pipeline = pipeline.model_copy(update={"joined": joined.model_copy(update={"everybody": True})})
@@ -325,7 +327,7 @@ def _sections(pipeline: Draft) -> dict[str, Any]:
     return {
         "queries": {name: (*by, *within_the_cap(pipeline, by, {})) for name, by in pipeline.queries.items()},
         "tables": narrowed(pipeline, pipeline.tables),
-        "sums": sums,
+        **(pipeline.with_sums(sums).model_extra or {}),
         "constraints": _constraints(pipeline),
         "ties": tuple(_ties(pipeline)),
     }

@@ -116,9 +116,8 @@ def _check_local(pipeline: Draft) -> None:
         if source and source.reports:
             raise KeyProblem("reports need privacy.neighbours: local", "input", "reports")
         return
-    for key in ("medians", "sums"):
-        if getattr(pipeline, key):
-            raise KeyProblem(f"{key} need true records, so they cannot go with neighbours: local", key)
+    for key in (kind.draw for kind in pipeline.kinds):
+        raise KeyProblem(f"{key} need true records, so they cannot go with neighbours: local", key)
     for key in ("members", "households"):
         if source and getattr(source, key):
             raise KeyProblem(
@@ -127,27 +126,12 @@ def _check_local(pipeline: Draft) -> None:
 
 
 def _check_statistics(pipeline: Draft) -> None:
-    schema, source = pipeline.cells, pipeline.input
-    asked = set()
-    for number, median in enumerate(pipeline.medians):
-        with at("medians", number) if len(pipeline.medians) > 1 else at("medians"):
-            median.check(schema, pipeline.levels)
-            for level in median.levels:
-                if (question := (median.attribute, frozenset(median.by), level)) in asked:
-                    raise KeyProblem(f"the median of {median.name} in each {level} is asked for twice")
-                asked.add(question)
-    for name, each in pipeline.sums.items():
-        with at("sums", name):
-            each.check(schema, pipeline.levels)
-    if pipeline.sums and source and (source.count or source.wide):
-        raise KeyProblem(
-            "each amount is clipped, so sums need a row for each record and not a table of counts. A survey "
-            "weight is a sum of its own, and not input.count",
-            "sums",
-        )
+    for kind in pipeline.kinds:
+        with at(kind.draw):
+            kind.check_declared(pipeline)
     if pipeline.share_of_counts <= 0:
         problem = f"the shares sum to {1 - pipeline.share_of_counts}, which leaves the tables no budget"
-        raise KeyProblem(problem, "sums" if pipeline.sums else "medians")
+        raise KeyProblem(problem, pipeline.kinds[0].draw if pipeline.kinds else "member_counts")
 
 
 def _check_rules(pipeline: Draft) -> None:

@@ -1,16 +1,26 @@
-"""The `sums` and `medians` sections: what is measured beside the counts."""
+"""The table of the kinds of statistic, and what a pipeline declares of any: its groups, levels and share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
-from typing import Annotated, Any, ClassVar, Self
+from functools import cache
+from pkgutil import resolve_name
+from types import GenericAlias
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
-from pydantic import BeforeValidator, Field, ValidatorFunctionWrapHandler, WrapValidator, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationInfo, model_validator
 
-from topdown.common import limits
 from topdown.common.arrays import Counts, Ints
 from topdown.common.schema import Schema
 from topdown.reading.fields import Exact, KeyProblem, Positive, Section, Where, at, known, repeated
 
+if TYPE_CHECKING:
+    from topdown.statistics import StatisticKind
+
+KINDS = {
+    "sums": "topdown.statistics.sums:Sums",
+    "medians": "topdown.statistics.medians:Medians",
+}
+"""By their keys in a pipeline file. Each uses the rooms above this one, so it is loaded on first use."""
 _MOST_SUM_ENTRIES = 2_000
 """Entries in a sum's margin. A batch of areas then holds each of its arrays in 64 MiB."""
 _MOST_UNITS = 10**12
@@ -47,9 +57,17 @@ class Statistic(Section):
         return list(self.by)
 
     @property
-    def shares(self) -> dict[str, Fraction]:
-        """The share of each of its levels."""
-        return dict.fromkeys(self.levels, self.share / len(self.levels))
+    def level_share(self) -> Fraction:
+        return self.share / len(self.levels)
+
+    @property
+    def counted(self) -> Where:
+        """The cells whose records count."""
+        return {}
+
+    def records_name(self, name: str) -> str:
+        """For the query that counts its records, if the queries are chosen by default."""
+        return name
 
     def depth(self, levels: Sequence[str]) -> int:
         """That of the lowest level which is measured."""
@@ -62,43 +80,12 @@ class Statistic(Section):
             schema.margin(self.axes)
 
 
-class Medians(Statistic):
-    """The median of an attribute or a recode. To have one for each of many groups costs no more."""
-
-    output_columns = ("of", "median")
-
-    attribute: str
-
-    @property
-    def axes(self) -> list[str]:
-        return [*self.by, self.attribute]
-
-    @property
-    def name(self) -> str:
-        return f"{self.attribute} by {', '.join(self.by)}" if self.by else self.attribute
-
-    def check(self, schema: Schema, levels: Sequence[str]) -> None:
-        with at("attribute"):
-            schema.axis(self.attribute)
-        super().check(schema, levels)
-        if (size := schema.margin(self.axes).size) > limits.ENTRIES:
-            raise KeyProblem(f"its groups times its values are {size:,}; the limit is {limits.ENTRIES:,}")
-
-
-def _one_or_many(given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
-    return validate(given) if isinstance(given, list | tuple) else (Medians.model_validate(given),)
-
-
-MediansSection = Annotated[tuple[Medians, ...], WrapValidator(_one_or_many)]
-"""One entry, or a list of them."""
-
-
 def _by_mark(given: Any) -> Any:
     return given if isinstance(given, dict) else {"": given}
 
 
 class Sum(Statistic):
-    """The sum of a column. It is published at its lowest level and at every level above."""
+    """A statistic that sums an amount. The readers give the kernel each record's, from a column."""
 
     output_columns = ("sum", "value", "mean")
 
@@ -135,6 +122,10 @@ class Sum(Statistic):
             raise KeyProblem(problem, "by")
 
     @property
+    def counted(self) -> Where:
+        return self.where
+
+    @property
     def ends(self) -> tuple[int, int]:
         """What an amount is clipped to, in whole units."""
         return int(self.low / self.unit), int(self.high / self.unit)
@@ -158,3 +149,66 @@ class Sum(Statistic):
         if self.unit.denominator == 1:
             return units * self.unit.numerator
         return units * float(self.unit.numerator) / self.unit.denominator
+
+
+class WithStatistics(Section):
+    """A mapping that may also have a section for each of the `KINDS`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any, info: ValidationInfo) -> Any:
+        if not isinstance(given, dict):
+            return given
+        known("key", given, [*cls.model_fields, *KINDS])
+        content = {key: value for key, value in given.items() if value is not None and key not in KINDS}
+        for key in KINDS:
+            if given.get(key) is not None:
+                sections = _reader(key).validate_python({key: given[key]}, context=info.context)
+                content |= sections if sections[key] else {}
+        return content
+
+    def section(self, key: str) -> Any:
+        return (self.model_extra or {}).get(key, {})
+
+    @property
+    def kinds(self) -> "list[StatisticKind[Any]]":
+        """Those of which it declares a statistic."""
+        return [_kind(key) for key in KINDS if self.section(key)]
+
+    @property
+    def statistics(self) -> list[Statistic]:
+        """All that is measured beside the counts."""
+        return [each for _, each in self.named_statistics]
+
+    @property
+    def named_statistics(self) -> list[tuple[str, Statistic]]:
+        return [each for kind in self.kinds for each in kind.declared(self)]
+
+    @property
+    def sums(self) -> dict[str, Sum]:
+        """The statistics, of whatever kind, that sum an amount."""
+        return {name: each for name, each in self.named_statistics if isinstance(each, Sum)}
+
+    def with_sums(self, sums: Mapping[str, Sum]) -> Self:
+        """A copy with these in place of the `sums` of the same names, and without the others."""
+        sections = {
+            kind.draw: {name: sums[name] for name in self.section(kind.draw) if name in sums}
+            for kind in self.kinds
+            if any(isinstance(each, Sum) for _, each in kind.declared(self))
+        }
+        return self.model_copy(update=sections)
+
+
+@cache
+def _kind(key: str) -> "StatisticKind[Any]":
+    kind: type[StatisticKind[Any]] = resolve_name(KINDS[key])
+    return kind(key)
+
+
+@cache
+def _reader(key: str) -> TypeAdapter[dict[str, Any]]:
+    """It reads the section under its key, so that a fault has its whole path."""
+    section: Any = GenericAlias(dict, (str, _kind(key).section))
+    return TypeAdapter(section)

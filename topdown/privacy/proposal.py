@@ -1,10 +1,9 @@
 """What a run asks of the kernel, as plain data, and the checks that it must pass."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from itertools import pairwise
-from typing import Literal, get_args
 
 import numpy as np
 
@@ -14,8 +13,8 @@ from topdown.privacy.accounting import epsilon_for
 from topdown.privacy.mechanisms import Exact, Mechanism, Refused, Response
 from topdown.privacy.sensitivity import Amount, Member, ProtectedUnit
 
-Draw = Literal["measurements", "medians", "sums", "members"]
-DRAWS: tuple[Draw, ...] = get_args(Draw)
+Draw = str
+"""The name of a set of queries that are drawn together: "measurements", or a key of `Budget.statistics`."""
 POPULATED = "populated"
 
 
@@ -45,12 +44,10 @@ class Budget:
     invariants: Mapping[str, Mapping[str, Margin]]
     """For the name of every level, from the top, the margins that are published exactly."""
     levels: tuple[tuple[Query, ...], ...]
-    medians: tuple[tuple[Query, ...], ...]
-    sums: tuple[tuple[Query, ...], ...]
+    statistics: Mapping[Draw, tuple[tuple[Query, ...], ...]] = field(default_factory=dict)
+    """Level by level, all else that is drawn, such as sums."""
     populated: tuple[str, ...] = ()
     """The geographies for which it is published exactly which areas have a record."""
-    members: tuple[tuple[Query, ...], ...] = ()
-    """Sums over households of their counts of members. It has no levels if there are none."""
 
     @property
     def exact(self) -> dict[str, list[str]]:
@@ -75,12 +72,16 @@ class Budget:
         return next((q.noise for q in self.levels[-1] if isinstance(q.noise, Response)), None)
 
     def queries(self, draw: Draw, depth: int) -> tuple[Query, ...]:
-        levels = (self.levels, self.medians, self.sums, self.members)[DRAWS.index(draw)]
+        levels = self.levels if draw == "measurements" else self.statistics.get(draw)
         return levels[depth] if levels else ()
+
+    def draws(self, depth: int) -> list[Draw]:
+        """Those that a level has a part for. It has one for the counts even if it measures none."""
+        return ["measurements", *(draw for draw, levels in self.statistics.items() if levels[depth])]
 
     def at(self, depth: int) -> Iterator[Query]:
         """All that is drawn at one level."""
-        return (query for draw in DRAWS for query in self.queries(draw, depth))
+        return (query for levels in (self.levels, *self.statistics.values()) for query in levels[depth])
 
     @property
     def every_query(self) -> list[Query]:
@@ -93,10 +94,12 @@ class Budget:
         return {amount: f"amount{k}" for k, amount in enumerate(amounts)}
 
     @property
-    def shares(self) -> list[list[str]]:
-        """The share that each kind of draw takes at each level, as exact text."""
-        depths, draws = range(len(self.levels)), DRAWS if self.members else DRAWS[:-1]
-        return [[str(sum(q.share for q in self.queries(draw, depth))) for draw in draws] for depth in depths]
+    def shares(self) -> list[dict[Draw, str]]:
+        """The share that each draw takes at each level, as exact text."""
+        return [
+            {draw: str(sum(query.share for query in self.queries(draw, depth))) for draw in self.draws(depth)}
+            for depth in range(len(self.levels))
+        ]
 
     def cost(self, query: Query, contribution: ProtectedUnit | None = None) -> Fraction:
         """What a query spends of `whole`, or would spend if the neighbours were others."""

@@ -17,18 +17,17 @@ from topdown.pipeline.constraints import PAST_CAP
 from topdown.pipeline.households import attribute_columns, narrowed
 from topdown.pipeline.model import PathName, PipelineSource
 from topdown.pipeline.products import about
-from topdown.pipeline.statistics import Sum
 from topdown.pipeline.tables import Table
 from topdown.publish.breakdown import Breakdown
 from topdown.publish.exports.files import AREAS, DICTIONARY, METHODS, Destination, distinct, open_destination
 from topdown.publish.exports.microdata import export_microdata
-from topdown.publish.exports.notes import about_sum, spoken, title_of
+from topdown.publish.exports.notes import spoken
 from topdown.publish.exports.sdmx import export_sdmx
 from topdown.publish.exports.wide import export_csv
 from topdown.publish.exports.workbook import export_xlsx
 from topdown.publish.figures import Figures, GroupTables, Source
 from topdown.publish.questions import Publication
-from topdown.publish.statistics import CountFigures, MedianFigures, SumFigures
+from topdown.publish.statistics import CountFigures
 from topdown.publish.table import PublishedTable, Showing, TablePart
 from topdown.release.products import open_products
 from topdown.release.reader import Release
@@ -39,7 +38,6 @@ from topdown.us.ppmf_export import export_ppmf
 _DEFAULT_CELLS = 64
 """A larger query makes too wide a table to publish unasked, if it is there only to inform the others."""
 _FILES_NAMED = 8
-_ABOUT_MEDIANS = "Medians are drawn at random near the true ones, and may disagree with the counts."
 _log = logging.getLogger("topdown")
 
 
@@ -60,8 +58,8 @@ class ExportJob:
         return self.publication.release
 
     def tables(self) -> list[PublishedTable]:
-        """The tables of counts, then of each sum, then of each median. Their warnings are logged."""
-        tables = [*self._of_counts(), *self._of_sums(), *self._of_medians()]
+        """The tables of counts, then of each statistic. Their warnings are logged."""
+        tables = [*self._of_counts(), *self._of_statistics()]
         for table in tables:
             for warning in table.warnings:
                 _log.warning("%s: %s", table.name, warning)
@@ -74,9 +72,8 @@ class ExportJob:
     @cached_property
     def _source(self) -> Source:
         pipeline = self.publication.pipeline
-        asked: list[Table | Sum] = [*self._counted.values(), *pipeline.sums.values()]
-        used = [Breakdown(pipeline.cells, each.by, each.where) for each in asked]
-        used += [Breakdown(pipeline.cells, each.by) for each in pipeline.medians]
+        used = [Breakdown(pipeline.cells, each.by, each.where) for each in self._counted.values()]
+        used += [Breakdown(pipeline.cells, each.by, each.counted) for each in pipeline.statistics]
         return Source.of(self.release, self.showing.replicates, used, self.scratch)
 
     def _of_counts(self) -> Iterator[PublishedTable]:
@@ -90,37 +87,12 @@ class ExportJob:
                 parts = [part for part in parts if not part.reason] or parts
             yield PublishedTable(name, table, self.publication.pipeline, parts)
 
-    def _of_sums(self) -> Iterator[PublishedTable]:
-        """Each is in the geographies that are made of the areas that have it."""
+    def _of_statistics(self) -> Iterator[PublishedTable]:
         pipeline = self.publication.pipeline
-        for name, declared in pipeline.sums.items():
-            title = title_of(f"Sum and mean of {spoken(name)}", declared.by)
-            table = Table(title=title, by=declared.by, where=declared.where, note=about_sum(pipeline, name))
-            parts = []
-            for geography in self.publication.geographies:
-                sums = SumFigures(self._counts(table, geography), name)
-                if sums.reaches_all:
-                    parts.append(TablePart(geography, [sums], self.showing))
-            yield PublishedTable(name, table, pipeline, parts, amount=name)
-
-    def _of_medians(self) -> Iterator[PublishedTable]:
-        """Each is in the words of the first table that labels its values, if any does."""
-        pipeline, budget = self.publication.pipeline, self.release.design.budget
-        labels: dict[str, dict[str, str]] = {}
-        for table in self.publication.tables.values():
-            labels = table.labels | labels
-        medians = {each.name: each for each in pipeline.medians}
-        for name, declared in medians.items():
-            title = title_of(f"Median {spoken(declared.attribute)}", declared.by)
-            table = Table(title=title, by=declared.by, labels=labels, totals=False, note=_ABOUT_MEDIANS)
-            parts = [
-                TablePart(level, [MedianFigures(self._counts(table, level), depth, number)], self.showing)
-                for depth, level in enumerate(pipeline.levels)
-                for number, query in enumerate(budget.medians[depth])
-                if query.name == name
-            ]
-            own_name = "medians" if len(medians) == 1 else f"median {name}"
-            yield PublishedTable(own_name, table, pipeline, parts, amount=declared.attribute)
+        for kind in pipeline.kinds:
+            for name, table, figures in kind.exported(self.publication, self._counts):
+                parts = [TablePart(geography, [each], self.showing) for geography, each in figures.items()]
+                yield PublishedTable(name, table, pipeline, parts, parts[0].statistics[0].amount)
 
     def _counts(self, table: Table, geography: str) -> Figures:
         if geography not in self._added_up:

@@ -20,6 +20,7 @@ from topdown.pipeline.attributes import Recode
 from topdown.pipeline.document import Document
 from topdown.pipeline.households import narrowed, within_the_cap
 from topdown.pipeline.model import PathName, Pipeline, PipelineSource, open_document
+from topdown.pipeline.statistics import KINDS
 from topdown.pipeline.tables import Table
 from topdown.postprocess.groups import tally
 from topdown.publish.breakdown import Breakdown
@@ -169,7 +170,7 @@ class Publication:
                         table.check(schema, list(dict.fromkeys([*pipeline.geographies, *new, *listed])))
                 return self
 
-        others = dict.fromkeys(Pipeline.model_fields.keys() - Tables.model_fields.keys())
+        others = dict.fromkeys({*Pipeline.model_fields, *KINDS} - Tables.model_fields.keys())
         read = open_document(given).changed(others).validate(Tables)
         extended = read.extended()
         return Publication(release, extended, narrowed(extended, read.tables), areas, read.geography)

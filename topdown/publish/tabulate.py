@@ -26,12 +26,11 @@ from topdown.publish.statistics import (
     CountFigures,
     ShareFigures,
     StatisticFigures,
-    SumFigures,
-    summed_records,
 )
 from topdown.publish.table import PublishedTable, Showing, TablePart
 from topdown.release.reader import Release
 from topdown.release.summary import SEEDED
+from topdown.statistics.sums import SumFigures, summed_records
 
 _ENDINGS = (".csv", ".csv.gz", ".parquet", ".xlsx")
 _log = logging.getLogger("topdown")

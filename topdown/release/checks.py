@@ -11,14 +11,15 @@ from topdown.common.errors import CheckError, UserError
 from topdown.common.schedule import Scheduler
 from topdown.common.terminal import printable
 from topdown.geography.batches import Batch
+from topdown.pipeline.statistics import KINDS
 from topdown.privacy.measure import populated
 from topdown.privacy.mechanisms import Refused
 from topdown.privacy.proposal import check_budget
 from topdown.privacy.statement import state
 from topdown.release.manifest import NAME, list_files
 from topdown.release.parts import Parts, Tables
-from topdown.release.reader import GEOGRAPHY, Release, drawn_kinds, exact_kinds
-from topdown.release.statistics import STATISTICS, declare, fitted_at
+from topdown.release.reader import GEOGRAPHY, Release, exact_kinds
+from topdown.release.statistics import declare, fitted_at, stored
 
 
 def _check_claims(release: Release) -> None:
@@ -33,7 +34,7 @@ def _check_claims(release: Release) -> None:
             raise CheckError(
                 f"{NAME}: the noise of {wanted['level']} {wanted['query']} is not the pipeline's"
             )
-    for key in (statistic.key for statistic in STATISTICS.values() if statistic.key != "queries"):
+    for key in (*KINDS, "members"):
         if manifest.get(key) != expected.get(key):
             raise CheckError(f"{NAME}: the noise of the {key} is not the pipeline's")
     try:
@@ -104,9 +105,9 @@ def _check_listing(release: Release) -> None:
     expected = {GEOGRAPHY}
     for batch in release.batched.all:
         kinds = [
-            *drawn_kinds(release.design.budget, batch),
+            *release.design.budget.draws(batch.depth),
             *exact_kinds(rules, batch),
-            *(each.kind for each in fitted_at(release.design, batch.depth, release.format_version).values()),
+            *(each.fitted for each in fitted_at(release.design, batch.depth, release.format_version)),
         ]
         expected |= {parts.path(kind, batch).as_posix() for kind in kinds}
     found = _pass_over_clutter(release.folder, list_files(release.folder)) - {NAME}
@@ -126,5 +127,5 @@ def _check_batch(release: Release, batch: Batch, *children: dict[str, Tables]) -
     areas = release.batched.areas(batch)
     return {
         statistic.draw: statistic.check(release, areas, [child[statistic.draw] for child in children])
-        for statistic in STATISTICS.values()
+        for statistic in stored(release.pipeline).values()
     }

@@ -1,7 +1,6 @@
 """A release's files of counts, the noisy ones in `measurements/` and the fitted ones in `counts/`."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import SupportsInt
 
 import numpy as np
@@ -10,25 +9,16 @@ from topdown.common.arrays import Counts, Ints
 from topdown.common.errors import CheckError
 from topdown.geography.batches import Areas
 from topdown.pipeline.budget import variances
-from topdown.pipeline.design import Design
 from topdown.pipeline.households import member_amounts, member_weights
-from topdown.pipeline.moments import could_report, variance_of
+from topdown.pipeline.moments import could_report
 from topdown.pipeline.rules import first_broken, split_columns
 from topdown.reading.fields import Where
 from topdown.release.measurements import MeasurementLayout, read_measurements
-from topdown.release.parts import Tables, difference, read_counts, write_counts
+from topdown.release.parts import Tables, difference
 from topdown.release.reader import Release
 
 COUNTS = "counts"
 """The name of the one table that counts have."""
-
-
-def write_count_tables(path: Path, design: Design, areas: Areas, tables: Tables) -> None:
-    write_counts(path, areas.official[0], design.pipeline.cells, tables[COUNTS])
-
-
-def read_count_tables(path: Path, design: Design, areas: Areas) -> Tables:
-    return {COUNTS: read_counts(path, areas.official[0], design.pipeline.cells)}
 
 
 def check_counts(release: Release, areas: Areas, children: Sequence[Tables]) -> Tables:
@@ -90,14 +80,12 @@ def _check_rules(release: Release, areas: Areas, counts: Counts) -> None:
 
 def _check_members(release: Release, areas: Areas, counts: Counts) -> None:
     """An exact number of members is what the households imply, or more if one of them is top-coded."""
-    layout = MeasurementLayout(release.design, areas, release.format_version, "members")
-    if not layout.queries:
+    if not (queries := release.design.budget.queries("members", areas.batch.depth)):
         return
     path = release.part("members", areas.batch)
-    layout.check(path, np.tile([variance_of(query.noise) for query in layout.queries], (len(areas), 1)))
     names = [amount.name for amount in member_amounts(release.pipeline).values()]
     weights = member_weights(release.pipeline, counts.cells)
-    for query, exact in zip(layout.queries, read_measurements(path, len(areas)).T, strict=True):
+    for query, exact in zip(queries, read_measurements(path, len(areas)).T, strict=True):
         k = names.index(query.name)
         implied, top_coded = (
             np.bincount(counts.areas, own[:, k] * counts.counts, len(areas)) for own in weights

@@ -18,20 +18,11 @@ from topdown.common.schema import Schema
 from topdown.geography.batches import Batch
 from topdown.geography.tree import FURTHER
 from topdown.privacy.measure import Mask
-from topdown.privacy.proposal import DRAWS
 
 Kind = str
 """What a part holds: a statistic's draw or its fitted tables, or the exact "invariants" or "ties"."""
 Tables = Mapping[str, Counts]
 """A statistic's tables `(areas, entries)`, by name."""
-_FOLDERS = {
-    "sums": "sum_measurements",
-    "fitted_sums": "sums",
-    "members": "member_measurements",
-    "medians": "median_measurements",
-    "fitted_medians": "medians",
-}
-"""The kernel's draws are raw, and users look for the published figures under the plain name."""
 FITTED_MEDIANS_SINCE = 3
 """The format version. Before it, `medians/` held the draw itself."""
 _ROWS = 2**18
@@ -50,7 +41,7 @@ class Parts:
     def path(self, kind: Kind, batch: Batch) -> Path:
         """A further level's fitted tables lie apart, as they are not of areas that anybody declared."""
         level = self.levels[batch.depth]
-        apart = FURTHER in level and kind not in (*DRAWS, "invariants")
+        apart = FURTHER in level and (kind in ("counts", "ties") or kind.startswith("fitted_"))
         folder = (self.folder / "pieces" if apart else self.folder) / folder_name(kind, self.format_version)
         return folder / f"{level}.parquet" / f"part-{batch.number:06}.parquet"
 
@@ -65,9 +56,12 @@ class Encoding:
 
 
 def folder_name(kind: Kind, format_version: int) -> str:
+    """Users look for the published figures under the plain name, so the draw "sums" is `sum_measurements`."""
+    if kind in ("measurements", "counts", "invariants", "ties") or kind.startswith("fitted_"):
+        return kind.removeprefix("fitted_")
     if kind == "medians" and format_version < FITTED_MEDIANS_SINCE:
         return kind
-    return _FOLDERS.get(kind, kind)
+    return f"{kind.removesuffix('s')}_measurements"
 
 
 def encode_answers(
@@ -172,6 +166,12 @@ def positions_in(path: Path, table: pa.Table, column: str, values: pa.Array) -> 
     if positions.null_count:
         raise CheckError(f"{path}: the column {column} holds a missing or unknown value")
     return np.array(positions, np.int64)
+
+
+def every_entry(table: Ints) -> Counts:
+    """A dense table `(areas, entries)` with a row for each entry, even one of 0."""
+    areas, entries = np.indices(table.shape).reshape(2, -1)
+    return Counts(areas, entries, table.ravel())
 
 
 def difference(first: Counts, second: Counts) -> Counts:

@@ -17,10 +17,8 @@ from topdown.geography.tree import Geography, from_table
 from topdown.pipeline.design import Design
 from topdown.pipeline.model import PathName, Pipeline
 from topdown.pipeline.rules import Facts, Rules
-from topdown.privacy.proposal import DRAWS, Budget, Draw
 from topdown.release.manifest import NAME, Manifest, read_manifest, restore_pipeline
 from topdown.release.measurements import read_measurements
-from topdown.release.median_parts import read_medians
 from topdown.release.parts import Kind, Parts, read_answers, read_counts
 
 GEOGRAPHY = "geography.parquet"
@@ -107,22 +105,8 @@ class Release:
         """The noisy answers `(areas, entries)`, query after query, with 0 where nothing was drawn."""
         return read_measurements(self.part("measurements", batch), len(batch))
 
-    def medians(self, areas: Areas) -> list[Ints]:
-        """Each of the level's medians as drawn, by position on its attribute: `(official areas, groups)`."""
-        queries = self.design.budget.medians[areas.batch.depth]
-        if not queries:
-            return []
-        return read_medians(
-            self.part("medians", areas.batch), areas.official[0], queries, self.format_version
-        )
-
     def facts(self, areas: Areas) -> Facts:
         return load_facts(areas, self.design.rules, lambda kind: self.part(kind, areas.batch))
-
-
-def drawn_kinds(budget: Budget, batch: Batch) -> list[Draw]:
-    """The kinds of part that hold a batch's random draws, each of which is committed once."""
-    return [draw for draw in DRAWS if draw == "measurements" or budget.queries(draw, batch.depth)]
 
 
 def exact_kinds(rules: Rules, batch: Batch) -> list[Kind]:

@@ -1,163 +1,144 @@
-"""The statistics that a release can hold. The engine and the checks know them through this list alone."""
+"""How a release holds each thing that was drawn: counts, member counts and each kind of statistic."""
 
 import hashlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from topdown.common.arrays import Ints
-from topdown.common.errors import CheckError
-from topdown.geography.batches import Areas, Batch
+import numpy as np
+
+from topdown.common.arrays import Counts, Ints
+from topdown.geography.batches import Areas
 from topdown.pipeline.design import Design
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.moments import variance_of
+from topdown.pipeline.rules import split_columns
 from topdown.privacy.proposal import Budget, Draw, Query
-from topdown.release.count_parts import check_counts, read_count_tables, write_count_tables
+from topdown.release.count_parts import COUNTS, check_counts
 from topdown.release.manifest import Manifest, public_pipeline
 from topdown.release.measurements import MeasurementLayout, read_measurements
-from topdown.release.median_parts import (
-    UNDETERMINED,
-    median_encoding,
-    read_drawn_medians,
-    read_median_tables,
-    to_publish,
-    write_median_tables,
-)
-from topdown.release.parts import FITTED_MEDIANS_SINCE, Encoding, Kind, Tables, folder_name
-from topdown.release.reader import Release, drawn_kinds
-from topdown.release.sum_parts import (
-    check_sums,
-    read_sum_tables,
-    write_sum_tables,
-)
+from topdown.release.parts import Encoding, Kind, Tables, folder_name, read_counts, write_counts
+from topdown.release.reader import Release
+
+if TYPE_CHECKING:
+    from topdown.engine.storage import BatchStore
 
 
 @dataclass(frozen=True)
-class FittedParts:
-    """The files that are published of a statistic. Their areas are a batch's official ones."""
+class Stored:
+    """A draw, and the tables that are published of it. By default, noise is added to each entry."""
 
-    kind: Kind
-    is_at: Callable[[Design, int], bool]
-    """Whether the level at a depth has them."""
-    write: Callable[[Path, Design, Areas, Tables], None]
-    read: Callable[[Path, Design, Areas], Tables]
-    since: int = 1
-    """The first format version that has them."""
-
-
-@dataclass(frozen=True)
-class StoredStatistic:
     draw: Draw
-    """The kernel's name for it, and the kind of its noisy parts."""
-    key: str
-    """The manifest's list of its noise."""
-    subject: str
-    """What an entry of that list calls its query."""
-    encoding: Callable[[Design, Areas, int], Encoding]
-    """Of a batch's draw, in a format version."""
-    read: Callable[[Path, Design, Areas], Ints]
-    """A drawn part's answers, `(areas, entries)`, query after query."""
-    check: Callable[[Release, Areas, Sequence[Tables]], Tables]
-    """Raises a `CheckError` at a batch's first fault. It is given what it returned for the child batches."""
-    fitted: FittedParts
+    subject: ClassVar[str]
+    """What the manifest calls one of its queries."""
+
+    @property
+    def fitted(self) -> Kind:
+        """The kind of the parts that hold its tables."""
+        return f"fitted_{self.draw}"
+
+    def queries(self, design: Design, areas: Areas) -> tuple[Query, ...]:
+        return design.budget.queries(self.draw, areas.batch.depth)
+
+    def width(self, query: Query) -> int:
+        """How many answers a query has in one area."""
+        return query.margin.size
+
+    def by_query(self, queries: Sequence[Query], answers: Ints) -> list[Ints]:
+        return split_columns(answers, [self.width(query) for query in queries])
+
+    def encoding(self, design: Design, areas: Areas, version: int) -> Encoding:
+        """Of a batch's draw, in a format version."""
+        layout = MeasurementLayout(design, areas, version, self.draw)
+        return Encoding(layout.encode, layout.masks)
+
+    def read_draw(self, path: Path, design: Design, areas: Areas) -> Ints:
+        """A drawn part's answers, `(areas, entries)`, query after query."""
+        return read_measurements(path, len(areas), narrow=True)
+
+    def drawn(self, release: Release, areas: Areas) -> list[Ints]:
+        """Each query's answers in a batch of a release."""
+        if not (queries := self.queries(release.design, areas)):
+            return []
+        path = release.part(self.draw, areas.batch)
+        return self.by_query(queries, self.read_draw(path, release.design, areas))
+
+    def has_tables(self, design: Design, depth: int, version: int) -> bool:
+        return bool(design.budget.queries(self.draw, depth))
+
+    def write(self, path: Path, store: "BatchStore", areas: Areas, counts: Counts) -> None:
+        """Its tables of a batch's official areas, whose published `counts` these are."""
+        raise NotImplementedError
+
+    def read(self, path: Path, design: Design, areas: Areas) -> Tables:
+        raise NotImplementedError
+
+    def published(self, release: Release, areas: Areas) -> Tables:
+        return self.read(release.part(self.fitted, areas.batch), release.design, areas)
+
+    def check(self, release: Release, areas: Areas, children: Sequence[Tables]) -> Tables:
+        """Raise a `CheckError` at a batch's first fault. `children` is what it returned for those below."""
+        self.check_draw(release, areas)
+        return {}
+
+    def check_draw(self, release: Release, areas: Areas) -> None:
+        layout = MeasurementLayout(release.design, areas, release.format_version, self.draw)
+        if layout.queries:
+            variances = [variance_of(query.noise) for query in layout.queries]
+            layout.check(release.part(self.draw, areas.batch), np.tile(variances, (len(areas), 1)))
 
 
-def _answer_encoding(design: Design, areas: Areas, version: int, draw: Draw = "measurements") -> Encoding:
-    layout = MeasurementLayout(design, areas, version, draw)
-    return Encoding(layout.encode, layout.masks)
+class _Counts(Stored):
+    subject = "query"
+    fitted = COUNTS
+
+    def has_tables(self, design: Design, depth: int, version: int) -> bool:
+        return True
+
+    def write(self, path: Path, store: "BatchStore", areas: Areas, counts: Counts) -> None:
+        write_counts(path, areas.official[0], store.design.pipeline.cells, counts)
+
+    def read(self, path: Path, design: Design, areas: Areas) -> Tables:
+        return {COUNTS: read_counts(path, areas.official[0], design.pipeline.cells)}
+
+    def check(self, release: Release, areas: Areas, children: Sequence[Tables]) -> Tables:
+        return check_counts(release, areas, children)
 
 
-def _read_answers(path: Path, design: Design, areas: Areas) -> Ints:
-    return read_measurements(path, len(areas), narrow=True)
+class _Members(Stored):
+    """The counts are fitted to these, and checked against them. They have no tables of their own."""
+
+    subject = "count"
+
+    def has_tables(self, design: Design, depth: int, version: int) -> bool:
+        return False
 
 
-def _check_medians(release: Release, areas: Areas, children: Sequence[Tables]) -> Tables:
-    """Each published median is the drawn one, unless it is of too few. Medians do not add up.
-
-    A later version may find more or less to be determined, so that reason is taken on trust.
-    """
-    drawn, design = release.medians(areas), release.design
-    if drawn and release.format_version >= FITTED_MEDIANS_SINCE:
-        path = release.part("fitted_medians", areas.batch)
-        tables, counts = read_median_tables(path, design, areas), release.counts(areas)
-        for query, own in zip(design.budget.queries("medians", areas.batch.depth), drawn, strict=True):
-            published = tables[query.name].counts.reshape(own.shape)
-            if (published != to_publish(query, own, counts, published != UNDETERMINED)).any():
-                raise CheckError(f"{path}: a median of {query.name} does not follow from its draw and count")
-    return {}
+def stored(pipeline: Pipeline) -> dict[Draw, Stored]:
+    return {each.draw: each for each in (_Members("members"), _Counts("measurements"), *pipeline.kinds)}
 
 
-_COUNTS = FittedParts("counts", lambda design, depth: True, write_count_tables, read_count_tables)
-_MEDIANS = FittedParts(
-    "fitted_medians",
-    lambda design, depth: bool(design.budget.queries("medians", depth)),
-    write_median_tables,
-    read_median_tables,
-    FITTED_MEDIANS_SINCE,
-)
-_SUMS = FittedParts(
-    "fitted_sums",
-    lambda design, depth: bool(design.pipeline.sums_at(depth)),
-    write_sum_tables,
-    read_sum_tables,
-)
-STATISTICS = {
-    each.draw: each
-    for each in (
-        StoredStatistic(
-            "measurements", "queries", "query", _answer_encoding, _read_answers, check_counts, _COUNTS
-        ),
-        StoredStatistic(
-            "medians", "medians", "attribute", median_encoding, read_drawn_medians, _check_medians, _MEDIANS
-        ),
-        StoredStatistic(
-            "sums", "sums", "sum", partial(_answer_encoding, draw="sums"), _read_answers, check_sums, _SUMS
-        ),
-        # The counts are fitted to these, and checked against them. They have no tables of their own.
-        StoredStatistic(
-            "members",
-            "members",
-            "count",
-            partial(_answer_encoding, draw="members"),
-            _read_answers,
-            lambda release, areas, children: {},
-            replace(_SUMS, is_at=lambda design, depth: False),
-        ),
-    )
-}
-
-
-def drawn_statistics(budget: Budget, batch: Batch) -> list[StoredStatistic]:
-    return [STATISTICS[draw] for draw in drawn_kinds(budget, batch)]
-
-
-def fitted_at(design: Design, depth: int, version: int) -> dict[Draw, FittedParts]:
-    return {
-        draw: each.fitted
-        for draw, each in STATISTICS.items()
-        if version >= each.fitted.since and each.fitted.is_at(design, depth)
-    }
+def fitted_at(design: Design, depth: int, version: int) -> list[Stored]:
+    return [each for each in stored(design.pipeline).values() if each.has_tables(design, depth, version)]
 
 
 def declare(pipeline: Pipeline, budget: Budget) -> Manifest:
     """The manifest's entries that follow from the pipeline alone."""
     declared: Manifest = {"queries": []}
-    for statistic in STATISTICS.values():
+    for draw, each in stored(pipeline).items():
         for depth, level in enumerate(pipeline.levels):
-            for query in budget.queries(statistic.draw, depth):
-                entry = {"level": level, statistic.subject: query.name, **_noise(query, statistic.draw)}
-                declared.setdefault(statistic.key, []).append(entry)
+            for query in budget.queries(draw, depth):
+                entry = {"level": level, each.subject: query.name, **_noise(query, draw)}
+                declared.setdefault("queries" if draw == "measurements" else draw, []).append(entry)
     return declared | {"pipeline": public_pipeline(pipeline)}
 
 
 def figures_of(manifest: Manifest) -> str:
     """A hash of all that a release took from its input, which re-processing leaves as it is."""
-    folders = tuple(
-        f"{folder_name(kind, manifest['format_version'])}/" for kind in ("invariants", *STATISTICS)
-    )
-    hashes = [digest for name, digest in sorted(manifest["files"].items()) if name.startswith(folders)]
+    endings = ("invariants", "measurements", folder_name("medians", manifest["format_version"]))
+    files = sorted(manifest["files"].items())
+    hashes = [digest for name, digest in files if name.partition("/")[0].endswith(endings)]
     return hashlib.sha256("".join(hashes).encode()).hexdigest()
 
 

@@ -8,6 +8,7 @@ import pandas as pd
 
 from topdown.common.terminal import Displayed, printable
 from topdown.pipeline.products import PLAIN
+from topdown.pipeline.statistics import KINDS
 from topdown.privacy.statement import Statement
 from topdown.release.ancestry import statement_of, whole_statement
 from topdown.release.reader import Release
@@ -38,14 +39,17 @@ class Summary(Displayed):
     invariants: tuple[str, ...]
     levels: tuple[str, ...]
     checks: tuple[str, ...]
-    medians: tuple[str, ...] = ()
-    """The levels that have medians."""
-    sums: tuple[str, ...] = ()
-    """The levels at which sums were measured."""
+    statistics: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """For each kind of statistic, such as `sums`, the levels that measured it. Each is also an attribute."""
     statement: Statement = field(default_factory=dict, repr=False)
     """The manifest's privacy statement. Its `combined` is the loss of a tied release with its sources."""
     products: Mapping[str, "Summary"] = field(default_factory=dict, repr=False)
     """The summary of each product, if there are several. The other fields are then of the whole."""
+
+    def __getattr__(self, key: str) -> tuple[str, ...]:
+        if key not in KINDS:
+            raise AttributeError(f"a summary has no {key!r}")
+        return self.statistics.get(key, ())
 
     def __str__(self) -> str:
         return titled(self._lines())
@@ -60,7 +64,7 @@ class Summary(Displayed):
             ("Ledger", LEDGER[self.statement["ledger_charged"]]),
         ]
         for each in self.products.values() or [self]:
-            for name, levels in {"counts": each.levels, "medians": each.medians, "sums": each.sums}.items():
+            for name, levels in {"counts": each.levels, **each.statistics}.items():
                 if levels:
                     title = "Tables" if name == "counts" else name.capitalize()
                     lines.append((title, f"{each.folder / name}: {_files(levels)}"))
@@ -73,10 +77,10 @@ def titled(lines: Iterable[tuple[str, str]]) -> str:
 
 def summarise(release: Release, checks: tuple[str, ...]) -> Summary:
     statement = statement_of(release)
-    medians, sums = (
-        tuple(dict.fromkeys(each["level"] for each in release.manifest.get(key, [])))
-        for key in ("medians", "sums")
-    )
+    statistics = {
+        kind.draw: tuple(dict.fromkeys(each["level"] for each in release.manifest[kind.draw]))
+        for kind in release.pipeline.kinds
+    }
     return Summary(
         release.folder,
         release.private,
@@ -87,8 +91,7 @@ def summarise(release: Release, checks: tuple[str, ...]) -> Summary:
         tuple(invariants(statement)),
         tuple(release.pipeline.geography.levels),
         checks,
-        medians,
-        sums,
+        statistics,
         statement,
     )
 
@@ -106,8 +109,7 @@ def summarise_all(folder: Path, releases: Mapping[str, Release], parts: Mapping[
         rho=statement["rho"],
         epsilon=statement["epsilon"],
         invariants=tuple(invariants(statement)),
-        medians=(),
-        sums=(),
+        statistics={},
         statement=statement,
         products=parts,
     )

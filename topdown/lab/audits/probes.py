@@ -30,16 +30,14 @@ from topdown.geography.tree import Geography, from_table
 from topdown.inputs.households import read_joined
 from topdown.pipeline.design import Design
 from topdown.pipeline.model import Pipeline
-from topdown.pipeline.rules import split_columns
+from topdown.pipeline.statistics import KINDS
 from topdown.privacy.curator import Curator, store_input
 from topdown.privacy.measure import InputRows, answer
-from topdown.privacy.proposal import DRAWS, Query
+from topdown.privacy.proposal import Query
 from topdown.privacy.store import Run
 from topdown.reading.sources import Input, Joined
 from topdown.release.manifest import public_pipeline, restore_pipeline
-from topdown.release.measurements import read_measurements
-from topdown.release.median_parts import read_medians
-from topdown.release.parts import read_answers
+from topdown.release.statistics import stored
 
 TARGET, SIBLING, ORIGIN = 0, 1, -1
 """Positions among a trial's areas of one level."""
@@ -139,9 +137,6 @@ def _beyond(low: int, high: int) -> tuple[int, int]:
     return 2 * low - high, 2 * high - low
 
 
-_TITLES = {"measurements": "", "medians": "median of ", "sums": "sum of "}
-
-
 @dataclass(frozen=True, eq=False)
 class Claimed:
     """One query at one level, and its true answers on the first two inputs: `(2, areas, entries)`."""
@@ -154,11 +149,10 @@ class Claimed:
 
 def probed(pipeline: Pipeline) -> Design:
     """The same schema, levels and budget. Rules are dropped, as they are outside the guarantee."""
-    public = public_pipeline(pipeline)
-    sections = ("attributes", "recodes", "queries", "privacy", "medians", "joined")
+    sums = {name: each.model_copy(update={"where": {}}) for name, each in pipeline.sums.items()}
+    public = public_pipeline(pipeline.with_sums(sums))
+    sections = ("attributes", "recodes", "queries", "privacy", *KINDS, "joined")
     kept: dict[str, Any] = {key: public[key] for key in sections if key in public}
-    if "sums" in public:
-        kept["sums"] = {name: each | {"where": {}} for name, each in public["sums"].items()}
     levels = [{"name": level, "column": level} for level in pipeline.geography.levels]
     areas: dict[str, Any] = {"area": pipeline.levels[-1], "levels": levels}
     areas["overlays"] = pipeline.geography.overlays
@@ -180,10 +174,11 @@ class Probe:
     @cached_property
     def queries(self) -> list[Claimed]:
         """In the order of `measure`."""
+        titles = {kind.draw: f"{kind.singular} of " for kind in self.design.pipeline.kinds}
         return [
-            Claimed(level, _TITLES[draw] + query.name, query, self._truth(depth, query))
+            Claimed(level, titles.get(draw, "") + query.name, query, self._truth(depth, query))
             for depth, level in enumerate(self.design.pipeline.levels)
-            for draw in DRAWS
+            for draw in self.design.budget.draws(depth)
             for query in self.design.budget.queries(draw, depth)
         ]
 
@@ -209,14 +204,9 @@ class Probe:
 
     def _read(self, job: Job, batch: Batch) -> list[Ints]:
         tables = []
-        for draw in DRAWS:
-            queries, path = self.design.budget.queries(draw, batch.depth), job.published.path(draw, batch)
-            sizes = [query.margin.size for query in queries]
-            if queries and draw == "medians":
-                tables += read_medians(path, self._batched.areas(batch).ids, queries)
-            elif queries:
-                read = read_measurements if draw == "measurements" else read_answers
-                tables += split_columns(read(path, len(batch)), sizes)
+        for draw, each in stored(self.design.pipeline).items():
+            if queries := self.design.budget.queries(draw, batch.depth):
+                tables += each.by_query(queries, job.answers(draw, batch).astype(np.int64))
         return tables
 
     def _truth(self, depth: int, query: Query) -> Floats:

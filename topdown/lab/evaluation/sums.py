@@ -15,7 +15,7 @@ from topdown.pipeline.constraints import KEPT, PAST_CAP
 from topdown.pipeline.households import is_marked
 from topdown.pipeline.model import Pipeline
 from topdown.release.reader import Release
-from topdown.release.sum_parts import level_sums
+from topdown.statistics.sums import lowest_sums
 
 SUM, CAP = "sum", "cap"
 LEFT_OUT, LEFT_OUT_SHARE = "left_out", "left_out_share"
@@ -30,7 +30,7 @@ def sum_rows(
     whole = read_true_sums(pipeline, geography, clipped=False)
     for name, each in pipeline.sums.items():
         depth = release.pipeline.sums[name].depth(release.pipeline.levels)
-        sums = level_sums(release, name, depth)
+        sums = lowest_sums(release, name)
         smallest = _first_members(release, depth, geography)
         tables = {
             "clipped": clipped[name],

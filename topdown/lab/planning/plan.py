@@ -17,21 +17,18 @@ from topdown.common.errors import UserError
 from topdown.common.schedule import progress, worker_count
 from topdown.common.schema import Bounds
 from topdown.engine.driver import thread_pools
-from topdown.engine.sum_fitting import refuse_unfit_sums
 from topdown.geography.batches import Areas, BatchedGeography
 from topdown.inputs.cells import with_headings
 from topdown.inputs.layout import read_and_choose
 from topdown.lab.planning.accuracy import find_errors, find_waste
 from topdown.lab.planning.losses import find_losses
 from topdown.lab.planning.needs import find_needs
-from topdown.lab.planning.result import Plan, PlannedLevel, PlannedMedian, PlannedSum, Plans
+from topdown.lab.planning.result import Plan, PlannedLevel, Plans
 from topdown.pipeline.design import Design
-from topdown.pipeline.determined import table_warnings
+from topdown.pipeline.determined import refuse_unfit_statistics, table_warnings
 from topdown.pipeline.model import PipelineSource
-from topdown.pipeline.moments import variance_of
 from topdown.pipeline.products import PLAIN, about, load_products
 from topdown.pipeline.rules import Facts
-from topdown.privacy.proposal import Query
 from topdown.publish.inference.strata import alike_bounds
 from topdown.release import ancestry
 from topdown.release.ancestry import sources_of, statement_for
@@ -102,7 +99,7 @@ def _plan(
     own.geography = batched.geography
     own.manifest |= manifest_entries(parts)
     determined = with_ties(design, batched.geography, parts)
-    refuse_unfit_sums(design, batched.geography, determined)
+    refuse_unfit_statistics(design, batched.geography, determined)
     refuse_wrong_figures(determined, earlier)
     smallest = len(batched.geography.table)
     with progress("Working out the variances"), thread_pools().limit(limits=1):
@@ -117,7 +114,7 @@ def _plan(
         queries=queries,
         overlays=overlays,
         cuts=list(design.pipeline.geography.layout),
-        medians=_medians(design),
+        statistics={kind: kind.plan(design) for kind in design.pipeline.kinds},
         losses=find_losses(design, groups),
         respondents=(respondents or smallest) if design.budget.response else None,
         costs=find_needs(design, batched, earlier, workers, records or respondents),
@@ -128,7 +125,6 @@ def _plan(
         ],
         method="dealt" if design.dealt else "dense",
         method_reason=design.method_reason,
-        sums=_sums(design),
         sensitivities=_sensitivities(design),
     )
 
@@ -208,38 +204,6 @@ def _levels(design: Design, batched: BatchedGeography) -> list[PlannedLevel]:
         )
         for depth, level in enumerate(batched.geography.levels)
     ]
-
-
-def _medians(design: Design) -> list[PlannedMedian]:
-    """A median's last axis is its attribute."""
-    return [
-        PlannedMedian(level, _axes(query)[-1], *_terms(query), _axes(query)[:-1])
-        for level, queries in zip(design.pipeline.levels, design.budget.medians, strict=True)
-        for query in queries
-    ]
-
-
-def _sums(design: Design) -> list[PlannedSum]:
-    units = {name: float(each.unit) for name, each in design.pipeline.sums.items()}
-    return [
-        PlannedSum(
-            level,
-            query.name,
-            *_terms(query),
-            _axes(query),
-            units[query.name] * variance_of(query.noise) ** 0.5,
-        )
-        for level, queries in zip(design.pipeline.levels, design.budget.sums, strict=True)
-        for query in queries
-    ]
-
-
-def _terms(query: Query) -> tuple[float, str, str]:
-    return float(query.share), query.noise.name, str(query.noise.parameter)
-
-
-def _axes(query: Query) -> list[str]:
-    return [axis.name for axis in query.margin.axes]
 
 
 def _sensitivities(design: Design) -> dict[str, float]:

@@ -3,7 +3,8 @@
 import math
 import textwrap
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from types import SimpleNamespace
 from typing import Any
 
 import pandas as pd
@@ -14,10 +15,12 @@ from topdown.geography.tree import FURTHER
 from topdown.lab.planning.accuracy import DeclaredTable, LevelQuery, Overlay, percent
 from topdown.lab.planning.losses import Loss, Losses
 from topdown.lab.planning.needs import Needs
+from topdown.pipeline.statistics import KINDS
 from topdown.privacy.accounting import figure
 from topdown.release import wording
 from topdown.release.products import ByProduct
 from topdown.release.summary import privacy_lines, titled
+from topdown.statistics import StatisticKind
 
 _WIDTH = 100
 _LABEL_WIDTH = 12
@@ -42,29 +45,6 @@ class PlannedLevel:
     share: float
 
 
-@dataclass(frozen=True)
-class PlannedMedian:
-    level: str
-    attribute: str
-    share: float
-    mechanism: str
-    parameter: str
-    by: list[str]
-
-
-@dataclass(frozen=True)
-class PlannedSum:
-    """`noise` is the standard deviation of what is added to one entry, in the units of the input's column."""
-
-    level: str
-    sum: str
-    share: float
-    mechanism: str
-    parameter: str
-    by: list[str]
-    noise: float
-
-
 @dataclass(frozen=True, repr=False)
 class Plan(Displayed):
     """The manual describes each field. Printed, it opens with the warnings and the expected errors."""
@@ -76,7 +56,8 @@ class Plan(Displayed):
     queries: list[LevelQuery]
     overlays: list[Overlay]
     cuts: list[Cut]
-    medians: list[PlannedMedian]
+    statistics: "dict[StatisticKind[Any], list[SimpleNamespace]]"
+    """Each kind's entries are also an attribute and a key of the JSON, such as `sums`."""
     losses: Losses
     respondents: int | None
     costs: Needs
@@ -84,19 +65,27 @@ class Plan(Displayed):
     method: str
     """`dense` or `dealt`."""
     method_reason: str
-    sums: list[PlannedSum]
     sensitivities: dict[str, float]
     """Of each query: its L1 sensitivity if the budget is pure, and otherwise its L2 sensitivity."""
 
+    def __getattr__(self, key: str) -> list[SimpleNamespace]:
+        if key not in KINDS:
+            raise AttributeError(f"a plan has no {key!r}")
+        return next((own for kind, own in self.statistics.items() if kind.draw == key), [])
+
     def as_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
-        return asdict(self)
+        content = asdict(replace(self, statistics={}))
+        del content["statistics"]
+        return content | {key: [dict(vars(each)) for each in getattr(self, key)] for key in KINDS}
 
     @property
     def frames(self) -> dict[str, pd.DataFrame]:
         """The lists as DataFrames, and the standard errors: `std_errors` by query, `tables` by table."""
-        names = "levels", "queries", "overlays", "medians", "sums"
-        frames = {name: pd.json_normalize(list(map(asdict, getattr(self, name)))) for name in names}
+        content = self.as_dict()
+        frames = {
+            name: pd.json_normalize(content[name]) for name in ("levels", "queries", "overlays", *KINDS)
+        }
         errors: dict[str, dict[str, float | None]] = {}
         for each in self.queries:
             errors.setdefault(each.level, {})[each.query] = each.std_error
@@ -108,7 +97,7 @@ class Plan(Displayed):
 
     def text(self, details: bool = False) -> str:
         """What the command prints, with or without `--details`."""
-        sections = [_attention, _expected_errors, _medians_and_sums, _summary, _cuts, _levels, _shares]
+        sections = [_attention, _expected_errors, _statistics, _summary, _cuts, _levels, _shares]
         if details:
             sections += [_method, _sensitivities, _noise, _query_errors, _overlays, _losses, _curve]
         parts = [section(self) for section in sections]
@@ -199,18 +188,17 @@ def _by_level(plan: Plan, show: Callable[[LevelQuery], str]) -> dict[tuple[str, 
     return {(each.query, each.level): show(each) for each in plan.queries}
 
 
-def _medians_and_sums(plan: Plan) -> str:
-    def by(axes: list[str]) -> str:
-        return f" by {', '.join(axes)}" if axes else ""
-
-    rows = [[f"median {q.attribute}{by(q.by)}", q.level, _share(q.share), "-"] for q in plan.medians]
-    rows += [[f"sum {q.sum}{by(q.by)}", q.level, _share(q.share), _number(q.noise)] for q in plan.sums]
-    notes = (
-        ["A mean's noise is about its sum's, divided by the number of records in it."] if plan.sums else []
-    )
-    return _table(
-        "Medians and sums", ["of", "level", "share", "standard deviation of the noise"], rows, notes
-    )
+def _statistics(plan: Plan) -> str:
+    rows = []
+    for kind, entries in plan.statistics.items():
+        for each in entries:
+            name = f"{kind.singular} {getattr(each, kind.subject)}"
+            by = f" by {', '.join(each.by)}" if each.by else ""
+            noise = _number(each.noise) if hasattr(each, "noise") else "-"
+            rows.append([name + by, each.level, _share(each.share), noise])
+    title = " and ".join(sorted(kind.draw for kind in plan.statistics)).capitalize()
+    notes = [kind.advice for kind in plan.statistics if kind.advice]
+    return _table(title, ["of", "level", "share", "standard deviation of the noise"], rows, notes)
 
 
 def _facts(plan: Plan) -> dict[str, str]:
@@ -258,7 +246,7 @@ def _labelled(facts: Mapping[str, str]) -> str:
 
 
 def _levels(plan: Plan) -> str:
-    others = {name: own for name, own in (("medians", plan.medians), ("sums", plan.sums)) if own}
+    others = {kind.draw: own for kind, own in plan.statistics.items()}
     rows = []
     for each in plan.levels:
         areas = f"{each.areas:,}"

@@ -20,7 +20,7 @@ from topdown.lab.planning.accuracy import margin_of
 from topdown.lab.tuning.solving import ClosedForm
 from topdown.pipeline.approximation import Approximation, WantedTable
 from topdown.pipeline.crosstabs import Crosstab, finest
-from topdown.pipeline.default_queries import records_of_sums
+from topdown.pipeline.default_queries import records_of_statistics
 from topdown.pipeline.design import Design
 from topdown.pipeline.determined import Determined
 from topdown.pipeline.model import Pipeline
@@ -188,10 +188,10 @@ def _finest(design: Design, queries: list[Crosstab]) -> Floats:
 
 
 def _declared(design: Design, geography: Geography, queries: list[Crosstab]) -> Floats:
-    """Each declared table's own query, and each sum's, at the level that each of its geographies needs."""
+    """The own query of each declared table and statistic, at the level that each geography needs."""
     pipeline, determined = design.pipeline, Determined.of(design, geography)
     kept = np.zeros((len(pipeline.levels), len(queries)))
-    for table in [*pipeline.tables.values(), *records_of_sums(pipeline).values()]:
+    for table in [*pipeline.tables.values(), *(table for _, table in records_of_statistics(pipeline))]:
         for place in table.geographies or pipeline.geographies:
             support = determined.support(table.by, table.where, place)
             if not support.exact and (number := _most_direct(queries, support.wanted)) is not None:

@@ -15,7 +15,6 @@ from pydantic import BaseModel
 from topdown.common.errors import UserError
 from topdown.common.terminal import printable
 from topdown.engine.driver import thread_pools
-from topdown.engine.sum_fitting import refuse_unfit_sums
 from topdown.geography.tree import Geography
 from topdown.inputs.cells import with_headings
 from topdown.inputs.layout import read_and_choose
@@ -26,7 +25,7 @@ from topdown.lab.tuning.search import Changes, Search, rounds_for
 from topdown.lab.tuning.solving import Aim
 from topdown.pipeline.default_queries import joint_names
 from topdown.pipeline.design import Design
-from topdown.pipeline.determined import Determined, table_warnings
+from topdown.pipeline.determined import Determined, refuse_unfit_statistics, table_warnings
 from topdown.pipeline.document import Document
 from topdown.pipeline.model import PathName, Pipeline, PipelineSource, open_document
 from topdown.pipeline.split import GROWTH
@@ -73,7 +72,7 @@ def optimize(
     chosen, areas = read_and_choose(declared)
     design, kept = Design.of(chosen), _choices(declared, chosen)
     design.batched(areas)  # It refuses what a run would.
-    refuse_unfit_sums(design, areas)
+    refuse_unfit_statistics(design, areas)
     with thread_pools().limit(limits=1):
         evaluator = _evaluator(design, areas, trials)
         targets = design.pipeline.targets or _table_limits(design, areas, evaluator, trials or TRIALS)

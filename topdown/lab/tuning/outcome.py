@@ -196,7 +196,7 @@ def _notes(goals: Goals, after: Candidate) -> Iterator[str]:
         yield "For a target with `within`, the error is the tolerance that its share of the areas reaches."
     if any((goal.target.share or 1) == 1 for goal in tolerances):
         yield "A target for every area is taken as met if it holds in 9 releases of 10."
-    if design.pipeline.sums or design.pipeline.medians:
+    if design.pipeline.kinds:
         yield "Medians and sums keep their shares of the budget. No target covers them."
     if seeds:
         yield f"Errors are those of the published tables, in {len(seeds)} runs on new seeds."

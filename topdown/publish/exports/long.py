@@ -16,7 +16,7 @@ from topdown.common.errors import UserError
 from topdown.pipeline.households import left_out_note
 from topdown.publish.breakdown import Breakdown
 from topdown.publish.exports.files import MARK, distinct
-from topdown.publish.exports.notes import about_sum, spoken
+from topdown.publish.exports.notes import spoken
 from topdown.publish.exports.wide import NOTE, Grid, GridColumn, longest
 from topdown.publish.exports.workbook import ROWS_PER_SHEET, write_workbook
 from topdown.publish.inference.unbiased import Unbiased
@@ -109,8 +109,7 @@ class LongTable:
             yield f"The release's own measurements give no unbiased estimate for {count:,} of the counts."
         if self._noticed["share of nobody"]:
             yield "A share is left empty where the release counts nobody in the area."
-        if table.amount:
-            yield about_sum(pipeline, table.amount)
+        yield from (each.about for each in self.part.statistics if each.about)
         if self.unbiased:
             outside = self._noticed["outside"]
             ties = ", which ignores the ties" if pipeline.ties else ""

@@ -120,18 +120,6 @@ def condition(where: Where) -> str:
     return " and ".join(parts)
 
 
-def about_sum(pipeline: Pipeline, name: str) -> str:
-    """Clipping is part of what a sum means."""
-    declared = pipeline.sums[name]
-    low, high = (f"{float(end):,.15g}" for end in (declared.low, declared.high))
-    among = f", and only records where {condition(declared.where)} are counted" if declared.where else ""
-    return (
-        f"Each amount of {spoken(name)} was clipped to between {low} and {high} before it was summed{among}. "
-        "Sums and means have noise, and no margin of error covers what clipping took away. A mean is left "
-        "empty where the release counts nobody."
-    )
-
-
 def _making(release: Release) -> Iterator[str]:
     pipeline = release.pipeline
     noise = (
@@ -155,13 +143,8 @@ def _making(release: Release) -> Iterator[str]:
             "fit the noisy tables, and were dealt among the areas. That leaves a small error even with "
             "little noise."
         )
-    yield from (about_sum(pipeline, name) for name in pipeline.sums)
-    if medians := dict.fromkeys(query.name for level in release.design.budget.medians for query in level):
-        yield (
-            f"The medians of {spoken(listed(medians))} were drawn at random, favouring values near the true "
-            "median. They do not come from the published counts and may disagree with them. Where the "
-            "release counts nobody, or too few for a median to be more than chance, it is left empty."
-        )
+    for kind in pipeline.kinds:
+        yield from kind.methods(pipeline)
 
 
 def _supported(release: Release) -> Iterator[str]:

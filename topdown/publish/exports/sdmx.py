@@ -214,7 +214,7 @@ def _flow(own: str, table: PublishedTable, areas: _CodeList, ids: Mapping[str, s
     if not private:
         columns[MARK] = None
     del columns["OBS_VALUE"]
-    measure = _code_list(table, Outline(schema.levels(table.amount))) if "median" in kinds else None
+    measure = _code_list(table, Outline(schema.levels(table.amount))) if table.statistic.axis else None
     return _Flow(own, table, dimensions, measure, columns)
 
 

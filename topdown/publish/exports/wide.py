@@ -16,7 +16,6 @@ from topdown.publish.breakdown import Outline
 from topdown.publish.exports.files import DICTIONARY, MARK, Destination, distinct, plain_name, write_rows
 from topdown.publish.exports.notes import DictionaryEntry, condition, write_notes
 from topdown.publish.groups import IN_NONE
-from topdown.publish.statistics import MedianFigures, SumFigures
 from topdown.publish.table import MODELLED, UNRELIABLE, UNRELIABLE_MEANS, PublishedTable, Showing, TablePart
 from topdown.release.reader import Release
 
@@ -134,9 +133,9 @@ def _stubs(parts: Sequence[TablePart]) -> dict[str, GridColumn]:
 
 def _figure_columns(table: PublishedTable) -> Iterator[GridColumn]:
     """For each entry, a column for each kind of figure."""
-    outlines, amount = table.outlines, table.amount
+    outlines = table.outlines
     labels = [_headings(table, outline) for outline in outlines]
-    median_width = longest(_median_values(table)) if isinstance(table.statistic, MedianFigures) else 0
+    width = longest(_values(table)) if table.statistic.axis else 0
     for key in table.keys[table.order].tolist():
         where = dict(table.declared.where)
         fixed = []
@@ -148,15 +147,8 @@ def _figure_columns(table: PublishedTable) -> Iterator[GridColumn]:
             is_subtotal |= code.axis is not outline.levels[-1]
         headings = (*fixed, "Total") if is_total else tuple(fixed)
         among = f" where {condition(where)}" if where else ""
-        if isinstance(table.statistic, MedianFigures):
-            meaning = f"The middle value of {amount}{among}, in the order in which its values are listed"
-            yield GridColumn((f"Median {amount}", *fixed), meaning, width=median_width)
-        elif isinstance(table.statistic, SumFigures):
-            yield GridColumn((*headings, "sum"), f"The sum of {amount}{among}", "sum")
-            yield GridColumn((*headings, "mean"), f"The mean of {amount}{among}, if there is any", "mean")
-        else:
-            meaning = f"The count{among}" if where else "The total count"
-            yield GridColumn(headings, meaning, "total" if is_subtotal else "number")
+        for whole, meaning, style in table.statistic.columns(headings, among):
+            yield GridColumn(whole, meaning, style or ("total" if is_subtotal else "number"), width=width)
 
 
 def _headings(table: PublishedTable, outline: Outline) -> list[str]:
@@ -170,8 +162,8 @@ def _headings(table: PublishedTable, outline: Outline) -> list[str]:
     return headings
 
 
-def _median_values(table: PublishedTable) -> pa.Array:
-    """What a median may be. Numbers stay numbers, unless they have labels."""
+def _values(table: PublishedTable) -> pa.Array:
+    """What a figure may be, if it is a position on an axis. Numbers stay numbers, unless they have labels."""
     axis = table.pipeline.cells.axis(table.amount)
     labels = table.labels(axis)
     return pa.array(axis.values if labels == list(map(str, axis.values)) else labels)
@@ -195,8 +187,8 @@ def _blocks(table: PublishedTable, part: TablePart, stubs: Sequence[str]) -> Ite
         arrays = []
         for kind in run.kinds:
             figures = run.figures(kind)
-            if kind == "median":
-                figures = _median_values(table).take(figures.cast(pa.int64()))
+            if table.statistic.axis:
+                figures = _values(table).take(figures.cast(pa.int64()))
             arrays.append(figures)
             if table.has_margins:
                 arrays.append(run.margins(kind))

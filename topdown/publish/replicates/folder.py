@@ -5,13 +5,12 @@ totals.parquet      each smallest area's total in the release, and the unbiased 
 run-001/
     counts.parquet/ the smallest areas' tables, laid out as the release's are
     totals.parquet
-    sum-1.parquet   the first declared sum, if any, at its lowest level
+    ...             whatever the kinds of statistic add
 """
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +25,8 @@ from topdown.geography.batches import Areas, Batch
 from topdown.pipeline.design import Design
 from topdown.pipeline.model import PathName
 from topdown.release.manifest import list_files
-from topdown.release.parts import Tables, read_counts, write_counts
+from topdown.release.parts import read_counts, write_counts
 from topdown.release.reader import Release
-from topdown.release.sum_parts import read_sums, sum_rows
 
 FORMAT_VERSION = 1
 NAME = "replicates.json"
@@ -55,25 +53,17 @@ class Replicates:
         """As `Release.smallest_counts`, for one of the runs, which are numbered from 1."""
         batched = self.release.batched
         for batch in batched.batches[-1]:
-            path = self._checked(_part(run_folder(self.folder, run), batch))
+            path = self.checked(_part(run_folder(self.folder, run), batch))
             counts = read_counts(path, batched.areas(batch).ids, self.release.pipeline.cells)
             yield counts._replace(areas=counts.areas + batch.start)
 
-    def sums(self, run: int, name: str) -> Counts:
-        """As `level_sums`, at the sum's lowest level."""
-        path = self._checked(_sum_path(run_folder(self.folder, run), self.release, name))
-        pipeline = self.release.pipeline
-        depth = pipeline.sums[name].depth(pipeline.levels)
-        alone = pipeline.model_copy(update={"sums": {name: pipeline.sums[name]}})
-        return read_sums(path, self.release.geography.official(depth)[0], alone, depth)[name]
-
     def totals(self, run: int) -> tuple[Ints, Floats]:
         """Each smallest area's total and its unbiased estimate. Run 0 is the release."""
-        path = self._checked((run_folder(self.folder, run) if run else self.folder) / TOTALS)
+        path = self.checked((run_folder(self.folder, run) if run else self.folder) / TOTALS)
         table = pq.read_table(path, columns=["count", "estimate"], partitioning=None)
         return np.array(table["count"]), np.array(table["estimate"], np.float64)
 
-    def _checked(self, path: Path) -> Path:
+    def checked(self, path: Path) -> Path:
         if not path.is_file():
             raise CheckError(f"{path} is missing")
         if hash_file(path) != self.files.get(path.relative_to(self.folder).as_posix()):
@@ -131,17 +121,6 @@ def write_table(folder: Path, design: Design, areas: Areas, counts: Counts) -> N
         write_counts(path, areas.ids, design.pipeline.cells, counts)
 
 
-def write_sum(folder: Path, release: Release, name: str, tables: Callable[[Areas], Tables]) -> None:
-    """One sum at its lowest level, from each batch's `tables`."""
-    batched, pipeline = release.batched, release.pipeline
-    batches = map(batched.areas, batched.batches[pipeline.sums[name].depth(pipeline.levels)])
-    parts = (sum_rows(areas.official[0], pipeline, {name: tables(areas)[name]}) for areas in batches)
-    first = next(parts)
-    with pq.ParquetWriter(_sum_path(folder, release, name), first.schema, compression="zstd") as writer:
-        for part in chain([first], parts):
-            writer.write_table(part)
-
-
 def write_totals(path: Path, release: Release, totals: Ints, estimates: Floats) -> None:
     ids = release.geography.levels[-1].ids.cast(pa.string())
     pq.write_table(pa.table({"area": ids, "count": totals, "estimate": estimates}), path, compression="zstd")
@@ -149,7 +128,3 @@ def write_totals(path: Path, release: Release, totals: Ints, estimates: Floats) 
 
 def _part(folder: Path, batch: Batch) -> Path:
     return folder / "counts.parquet" / f"part-{batch.number:06}.parquet"
-
-
-def _sum_path(folder: Path, release: Release, name: str) -> Path:
-    return folder / f"sum-{list(release.pipeline.sums).index(name) + 1}.parquet"

@@ -9,7 +9,7 @@ import json
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -19,9 +19,7 @@ from topdown.common.arrays import Counts, Floats, Ints
 from topdown.common.errors import UserError
 from topdown.common.schedule import Scheduler
 from topdown.engine.driver import Driver, Pass
-from topdown.engine.sum_fitting import sum_tables
 from topdown.postprocess.estimators import ESTIMATORS
-from topdown.privacy.proposal import Draw
 from topdown.publish.inference.totals import share_totals
 from topdown.publish.replicates import folder as stored
 from topdown.publish.replicates import steps
@@ -57,8 +55,8 @@ class Replica(Release):
         store = self.driver.store
         assert isinstance(store, ReplicateStore)
         replace(self.driver, store=replace(store, draft=folder)).run(Pass("Writing", steps.write, "light"))
-        for name in self.pipeline.sums:
-            stored.write_sum(folder, self, name, partial(sum_tables, store))
+        for kind in self.pipeline.kinds:
+            kind.replicate(self.driver, self, folder)
         stored.write_totals(folder / stored.TOTALS, self, _totals_of(self), self.estimates)
 
 
@@ -113,7 +111,7 @@ class Original:
         """After `prepare`. A `run` always gives the same tables, and takes up any work that it left."""
         for attempt in range(_ATTEMPTS if self.sources else 1):
             try:
-                return self._repeat(f"{run} {attempt}", place, {}, with_sums=True)
+                return self._repeat(f"{run} {attempt}", place, {})
             except UserError as error:
                 fault = error
                 shutil.rmtree(place.own, ignore_errors=True)
@@ -134,11 +132,11 @@ class Original:
         """The noise protects nothing, as its truth is published. So anybody may make it again."""
         return int.from_bytes(hashlib.sha256(f"{self.release.identity} {draw}".encode()).digest()[:7])
 
-    def _repeat(self, draw: str, place: Workplace, made: dict[str, Replica], with_sums: bool) -> Replica:
-        """A release that several others borrow from is `made` once. Nothing borrows its sums."""
+    def _repeat(self, draw: str, place: Workplace, made: dict[str, Replica]) -> Replica:
+        """A release that several others borrow from is `made` once."""
         release, identity = self.release, self.release.identity
         if identity not in made:
-            sources = [source._repeat(draw, place, made, with_sums=False) for source in self.sources]
+            sources = [source._repeat(draw, place, made) for source in self.sources]
             seed = self._seed(draw)
             store = ReplicateStore(self._published(place), place.own / str(seed), seed)
             store.folder.mkdir(parents=True, exist_ok=True)
@@ -150,8 +148,7 @@ class Original:
                 for name in (f"bounds-{batch.key}" for batch in release.batched.all):
                     shutil.copyfile(store.original.work.folder / name, store.folder / name)
             driver.run(Pass("Measuring and estimating", steps.measure, "upward"))
-            draws: list[Draw] = ["measurements", "sums"]
-            driver.fit(draws if with_sums and release.pipeline.sums else draws[:1])
+            driver.fit()
             if (number := self._totals_source) is None:
                 estimates = _estimates(driver)
             else:

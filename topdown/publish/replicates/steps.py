@@ -21,8 +21,7 @@ from topdown.pipeline.rules import Facts
 from topdown.privacy.proposal import Draw
 from topdown.publish.inference.totals import gather_totals, is_gathered
 from topdown.publish.replicates.folder import write_table
-from topdown.release.parts import Parts, Tables, read_counts
-from topdown.release.sum_parts import read_sum_tables
+from topdown.release.parts import Parts, read_counts
 
 
 class Published(Job):
@@ -34,17 +33,6 @@ class Published(Job):
 
     def truth(self, batch: Batch) -> Counts:
         return Counts(*self.work.load(f"truth-{batch.key}"))
-
-    def centred_sums(self, batch: Batch) -> Tables:
-        """What the kernel would add noise to."""
-        pipeline, truth, tables = self.design.pipeline, self.truth(batch), {}
-        for query in self.design.budget.queries("sums", batch.depth):
-            assert query.amount
-            sums = Counts(*self.work.load(f"sum{list(pipeline.sums).index(query.name)}-truth-{batch.key}"))
-            counts = pipeline.sums[query.name].entries(pipeline.cells, truth)
-            centres = counts._replace(counts=-query.amount.centre * counts.counts)
-            tables[query.name] = Counts.join([sums, centres])
-        return tables
 
 
 @dataclass(frozen=True)
@@ -83,9 +71,8 @@ class ReplicateStore:
             self.work.save(f"borrowed-{batch.key}", [answers])
 
     def answers(self, draw: Draw, batch: Batch) -> Ints:
-        sums = self.original.centred_sums(batch) if draw == "sums" else {}
         answers = seeded_answers(
-            self.design, self.areas(batch), draw, self.seed, self.original.truth(batch), sums
+            self.design, self.areas(batch), draw, self.seed, self.original.truth(batch), {}
         )
         if draw == "members":  # An exact number is the release's own, which top-coded tables do not show.
             exact = [query.is_invariant for query in self.design.budget.queries(draw, batch.depth)]
@@ -94,38 +81,15 @@ class ReplicateStore:
 
 
 def stage_truth(release: Published, batch: Batch) -> None:
-    """A batch's counts and sums by measured area. They come from below, as pieces are not published."""
-    design, work, areas = release.design, release.work, release.areas(batch)
-    pipeline = design.pipeline
-
-    def stage(name: str, own: Counts | None) -> Counts:
-        own = own or Counts.join([Counts(*work.load(f"{name}-summed-{key}")) for key in batch.child_keys])
-        work.save(f"{name}-{batch.key}", own)
-        work.save(f"{name}-summed-{batch.key}", own.into(areas.parents))
-        return own
-
-    path = release.published.path("counts", batch)
-    truth = stage("truth", None if batch.children else read_counts(path, areas.ids, pipeline.cells).summed())
-    for name, each in pipeline.sums_at(batch.depth).items():
-        spread = None
-        if batch.depth == each.depth(pipeline.levels):
-            sums = read_sum_tables(release.published.path("fitted_sums", batch), design, areas)[name]
-            records = each.entries(pipeline.cells, truth).summed()
-            spread = spread_sums(sums, records, areas.official[1], pipeline.cells.margin(each.by).size)
-        stage(f"sum{list(pipeline.sums).index(name)}-truth", spread)
-
-
-def spread_sums(sums: Counts, records: Counts, official: Ints, size: int) -> Counts:
-    """Share the sums of `official` areas among their pieces, evenly by record. Both have `size` entries."""
-    entries, firsts, rows = np.unique(
-        official[records.areas] * size + records.cells, return_index=True, return_inverse=True
-    )
-    totals = np.zeros(len(entries), np.int64)
-    totals[np.searchsorted(entries, sums.areas * size + sums.cells)] = sums.counts
-    means, left = np.divmod(totals, np.bincount(rows, records.counts, len(entries)).astype(np.int64))
-    shares = means[rows] * records.counts
-    shares[firsts] += left
-    return records._replace(counts=shares)
+    """A batch's counts by measured area. They come from below, as pieces are not published."""
+    work, areas = release.work, release.areas(batch)
+    if batch.children:
+        truth = Counts.join([Counts(*work.load(f"truth-summed-{key}")) for key in batch.child_keys])
+    else:
+        path = release.published.path("counts", batch)
+        truth = read_counts(path, areas.ids, release.design.pipeline.cells).summed()
+    work.save(f"truth-{batch.key}", truth)
+    work.save(f"truth-summed-{batch.key}", truth.into(areas.parents))
 
 
 def gather_published(release: Published, batch: Batch) -> None:

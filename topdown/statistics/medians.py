@@ -1,0 +1,352 @@
+"""Medians. Each is drawn by the exponential mechanism, and stands unless its count shows it to be chance.
+
+Those drawn are in `median_measurements/`, and those to publish in `medians/`. A file has a row for each
+official area, median and group: `area`, `of`, a column for each attribute that makes groups, and `median` as
+text. To publish, a median that says nothing is null, and a `note` says why. Here a median is
+`(areas, groups)`, of positions among its attribute's values.
+
+Before format version 3 there was only the draw, and a lone median had only `area` and `median`, not as text.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from pydantic import ValidatorFunctionWrapHandler, WrapValidator
+
+from topdown.common import limits
+from topdown.common.arrays import Bools, Counts, Floats, Ints
+from topdown.common.errors import CheckError
+from topdown.common.margins import Axis
+from topdown.common.schema import Schema
+from topdown.common.scratch import Scratch
+from topdown.engine.driver import Driver
+from topdown.engine.storage import BatchStore
+from topdown.geography.batches import Areas
+from topdown.pipeline.design import Design
+from topdown.pipeline.draft import Draft
+from topdown.pipeline.model import Pipeline
+from topdown.pipeline.statistics import Statistic, WithStatistics
+from topdown.pipeline.tables import Table
+from topdown.privacy import mechanisms
+from topdown.privacy.proposal import Budget, Query
+from topdown.publish.breakdown import example_cells
+from topdown.publish.exports.notes import listed, spoken, title_of
+from topdown.publish.figures import Block
+from topdown.publish.questions import Publication
+from topdown.publish.replicates.margins import Replicated
+from topdown.publish.statistics import FigureColumn, StatisticFigures
+from topdown.reading.fields import KeyProblem, at
+from topdown.release.determination import determined
+from topdown.release.parts import FITTED_MEDIANS_SINCE, Encoding, Tables, every_entry, key_columns, read_part
+from topdown.release.reader import Release
+from topdown.statistics import CountsOf, Exported, StatisticKind
+
+TOO_FEW, UNDETERMINED = -1, -2
+"""What stands for the position of a median that is left null."""
+NOTES = {
+    TOO_FEW: "Left empty: the release counts nobody there, or too few for a median to be more than chance",
+    UNDETERMINED: "Left empty: the release does not determine how many are there, so there may be nobody",
+}
+_ABOUT = "Medians are drawn at random near the true ones, and may disagree with the counts."
+_LEAST_LOG_ODDS = 2
+"""With lower odds of the true median against the farthest value, a draw is nearly uniform."""
+
+
+class DeclaredMedian(Statistic):
+    """The median of an attribute or a recode. To have one for each of many groups costs no more."""
+
+    output_columns = ("of", "median")
+
+    attribute: str
+
+    @property
+    def axes(self) -> list[str]:
+        return [*self.by, self.attribute]
+
+    @property
+    def name(self) -> str:
+        return f"{self.attribute} by {', '.join(self.by)}" if self.by else self.attribute
+
+    def records_name(self, name: str) -> str:
+        return f"median_{self.attribute}"
+
+    def check(self, schema: Schema, levels: Sequence[str]) -> None:
+        with at("attribute"):
+            schema.axis(self.attribute)
+        super().check(schema, levels)
+        if (size := schema.margin(self.axes).size) > limits.ENTRIES:
+            raise KeyProblem(f"its groups times its values are {size:,}; the limit is {limits.ENTRIES:,}")
+
+
+def _one_or_many(given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    return validate(given) if isinstance(given, list | tuple) else (DeclaredMedian.model_validate(given),)
+
+
+class Medians(StatisticKind[DeclaredMedian]):
+    section = Annotated[tuple[DeclaredMedian, ...], WrapValidator(_one_or_many)]
+    subject = "attribute"
+
+    def declared(self, pipeline: WithStatistics) -> list[tuple[str, DeclaredMedian]]:
+        """Two may have one name, at different levels."""
+        return [(each.name, each) for each in pipeline.section(self.draw)]
+
+    def check_declared(self, pipeline: Draft) -> None:
+        medians, asked = self.declared(pipeline), set()
+        for number, (name, median) in enumerate(medians):
+            with at(number) if len(medians) > 1 else at():
+                median.check(pipeline.cells, pipeline.levels)
+                for level in median.levels:
+                    if (question := (median.attribute, frozenset(median.by), level)) in asked:
+                        raise KeyProblem(f"the median of {name} in each {level} is asked for twice")
+                    asked.add(question)
+
+    def propose(
+        self, pipeline: Pipeline, budget: Budget, level: str, name: str, each: DeclaredMedian
+    ) -> Query:
+        """Its exponential mechanism spends its share, or a trace less."""
+        margin, part = pipeline.cells.margin(each.axes), each.level_share * budget.whole
+        epsilon = part if budget.pure else _root_below(8 * part)  # Its bounded range makes it ε²/8-zCDP.
+        noise = mechanisms.Median(epsilon / budget.contribution.sensitivity(margin).l1, margin.shape[-1])
+        return Query(name, margin, each.level_share, noise)
+
+    def planned(self, pipeline: Pipeline, query: Query) -> dict[str, Any]:
+        *by, attribute = (axis.name for axis in query.margin.axes)
+        return {"attribute": attribute, "by": by}
+
+    def width(self, query: Query) -> int:
+        return math.prod(query.margin.shape[:-1])
+
+    def encoding(self, design: Design, areas: Areas, version: int) -> Encoding:
+        """Medians are of official areas, as those of pieces could not be put together."""
+        return Encoding(partial(self._encode, design, areas, version), groups=areas.official[1])
+
+    def read_draw(self, path: Path, design: Design, areas: Areas) -> Ints:
+        keys, table = self._keys(design, areas), read_part(path)
+        if _is_lone(self.queries(design, areas)) and "of" not in table.column_names:
+            keys = keys.drop_columns("of")
+        _check_keys(path, table, keys, ["median"])
+        return np.hstack(self._positions(path, design, areas, table["median"], np.zeros(len(keys), np.int64)))
+
+    def has_tables(self, design: Design, depth: int, version: int) -> bool:
+        return version >= FITTED_MEDIANS_SINCE and super().has_tables(design, depth, version)
+
+    def fit(self, driver: Driver, release: Release) -> None:
+        """Tell each batch which of its groups have counts that are no guess. That takes all the geography."""
+        known = determined(release)
+        for depth, level in enumerate(release.pipeline.levels):
+            if not (queries := release.design.budget.queries(self.draw, depth)):
+                continue
+            groups = ([axis.name for axis in query.margin.axes[:-1]] for query in queries)
+            supports = [known.support(by, None, level) for by in groups]
+            official = release.geography.official(depth)[1]
+            for batch in release.batched.batches[depth]:
+                rows = slice(official[batch.start], official[batch.stop - 1] + 1)
+                marks = [np.ones(1, bool) if each.complete else each.figures(rows) for each in supports]
+                driver.store.work.save(f"median-determined-{batch.key}", marks)
+
+    def write(self, path: Path, store: BatchStore, areas: Areas, counts: Counts) -> None:
+        queries = self.queries(store.design, areas)
+        drawn = self.by_query(queries, store.answers(self.draw, areas.batch))
+        marks = store.work.load(f"median-determined-{areas.batch.key}")
+        positions = [_to_publish(counts, *each) for each in zip(queries, drawn, marks, strict=True)]
+        reasons = pc.index_in(np.concatenate(positions, axis=None), pa.array(list(NOTES)))
+        table = self._rows(store.design, areas, positions)
+        table = table.append_column(_note_heading(table), pa.array(list(NOTES.values())).take(reasons))
+        pq.write_table(table, path, compression="zstd")
+
+    def read(self, path: Path, design: Design, areas: Areas) -> Tables:
+        keys, table = self._keys(design, areas), read_part(path)
+        note = _note_heading(keys)
+        _check_keys(path, table, keys, ["median", note])
+        reasons = pa.array(list(NOTES)).take(pc.index_in(table[note], pa.array(list(NOTES.values()))))
+        positions = self._positions(path, design, areas, table["median"], np.array(reasons.fill_null(0)))
+        names = [query.name for query in self.queries(design, areas)]
+        return dict(zip(names, map(every_entry, positions), strict=True))
+
+    def check(self, release: Release, areas: Areas, children: Sequence[Tables]) -> Tables:
+        """Each published median is the drawn one, unless it is of too few. Medians do not add up.
+
+        A later version may find more or less to be determined, so that reason is taken on trust.
+        """
+        design, batch = release.design, areas.batch
+        drawn = self.drawn(release, areas)
+        if self.has_tables(design, batch.depth, release.format_version):
+            path = release.part(self.fitted, batch)
+            tables, counts = self.read(path, design, areas), release.counts(areas)
+            for query, own in zip(self.queries(design, areas), drawn, strict=True):
+                published = tables[query.name].counts.reshape(own.shape)
+                if (published != _to_publish(counts, query, own, published != UNDETERMINED)).any():
+                    problem = f"a median of {query.name} does not follow from its draw and count"
+                    raise CheckError(f"{path}: {problem}")
+        return {}
+
+    def exported(self, publication: Publication, counts: CountsOf) -> Iterator[Exported]:
+        """Each is in the words of the first table that labels its values, if any does."""
+        pipeline, budget = publication.pipeline, publication.release.design.budget
+        labels: dict[str, dict[str, str]] = {}
+        for table in publication.tables.values():
+            labels = table.labels | labels
+        medians = dict(self.declared(pipeline))
+        for name, each in medians.items():
+            title = title_of(f"Median {spoken(each.attribute)}", each.by)
+            table = Table(title=title, by=each.by, labels=labels, totals=False, note=_ABOUT)
+            figures: dict[str, StatisticFigures] = {
+                level: MedianFigures(counts(table, level), each.attribute, self, depth, query)
+                for depth, level in enumerate(pipeline.levels)
+                for query in budget.queries(self.draw, depth)
+                if query.name == name
+            }
+            yield "medians" if len(medians) == 1 else f"median {name}", table, figures
+
+    def methods(self, pipeline: Pipeline) -> Iterator[str]:
+        yield (
+            f"The medians of {spoken(listed(dict(self.declared(pipeline))))} were drawn at random, favouring "
+            "values near the true median. They do not come from the published counts and may disagree with "
+            "them. Where the release counts nobody, or too few for a median to be more than chance, it is "
+            "left empty."
+        )
+
+    def _encode(self, design: Design, areas: Areas, version: int, positions: Sequence[Ints]) -> bytes:
+        queries, sink = self.queries(design, areas), pa.BufferOutputStream()
+        table = self._rows(design, areas, positions)
+        if version < FITTED_MEDIANS_SINCE and _is_lone(queries):  # The run's other parts may be so already.
+            table = pa.table({"area": table["area"], "median": _values(queries[0]).take(positions[0][:, 0])})
+        pq.write_table(table, sink, compression="zstd")
+        return bytes(sink.getvalue().to_pybytes())
+
+    def _rows(self, design: Design, areas: Areas, positions: Sequence[Ints]) -> pa.Table:
+        texts = [
+            _values(query).cast(pa.string()).take(pa.array(own.ravel(), mask=own.ravel() < 0))
+            for query, own in zip(self.queries(design, areas), positions, strict=True)
+        ]
+        return self._keys(design, areas).append_column("median", pa.concat_arrays(texts))
+
+    def _keys(self, design: Design, areas: Areas) -> pa.Table:
+        """The columns that say which median a row holds."""
+        ids, tables = areas.official[0], []
+        for query in self.queries(design, areas):
+            *by, of = query.margin.axes
+            rows = every_entry(np.zeros((len(ids), self.width(query)), np.int64))
+            table = pa.table(key_columns(ids, by, rows))
+            tables.append(table.add_column(1, "of", pa.repeat(of.name, len(table))))
+        return pa.concat_tables(tables, promote_options="default")
+
+    def _positions(
+        self, path: Path, design: Design, areas: Areas, medians: pa.ChunkedArray, reasons: Ints
+    ) -> list[Ints]:
+        """`reasons` is 0 for each row that must have a median, and otherwise says why it must not."""
+        found, start, count = [], 0, len(areas.official[0])
+        for query in self.queries(design, areas):
+            rows = slice(start, start + count * self.width(query))
+            texts, empty = medians[rows].cast(pa.string()), reasons[rows] < 0
+            positions = np.array(pc.index_in(texts, _values(query).cast(pa.string())).fill_null(-1), np.int64)
+            if (positions[~empty] < 0).any():
+                raise CheckError(f"{path}: a median is not a value of {query.margin.axes[-1].name}")
+            if texts.null_count != empty.sum():
+                raise CheckError(f"{path}: a median is given where its note says that it is left empty")
+            found.append(np.where(empty, reasons[rows], positions).reshape(count, -1))
+            start = rows.stop
+        return found
+
+
+@dataclass(frozen=True, eq=False)
+class MedianFigures(StatisticFigures):
+    """The median that `query` drew at `depth`, as a position among its attribute's values."""
+
+    kind: Medians
+    depth: int
+    query: Query
+    kinds = ("median",)
+    fitted = False
+    why_empty = NOTES[TOO_FEW]
+
+    @property
+    def axis(self) -> Axis:
+        return self.query.margin.axes[-1]
+
+    @property
+    def reason(self) -> str:
+        return f"{self.counts.reason}, so a group may have nobody" if self.counts.reason else ""
+
+    def columns(self, headings: tuple[str, ...], among: str) -> list[FigureColumn]:
+        meaning = f"The middle value of {self.amount}{among}, in the order in which its values are listed"
+        group = headings if self.query.margin.axes[:-1] else ()
+        return [FigureColumn((f"Median {self.amount}", *group), meaning, "number")]
+
+    def figures(self, block: Block) -> dict[str, Replicated]:
+        known = self.counts.determined(block.rows)
+        ranks, _ = self.counts.gather(self._stored, range(1), block.rows)
+        positions = np.where(known & _too_few(self.query, block.tallies[0]), np.nan, ranks - 1)
+        return {"median": Replicated(positions, known)}
+
+    @cached_property
+    def _stored(self) -> Scratch:
+        """Each median is stored as a count of its group: its position, from 1."""
+        release = self.source.release
+        cells = example_cells(release.pipeline.cells.margin(self.counts.parts[-1].by))
+        number = release.design.budget.queries(self.kind.draw, self.depth).index(self.query)
+
+        def terms(run: int) -> Iterator[Counts]:
+            start, rows = 0, np.argsort(release.geography.declared_order(release.pipeline.levels[self.depth]))
+            for batch in release.batched.batches[self.depth]:
+                positions = self.kind.drawn(release, release.batched.areas(batch))[number]
+                areas, groups, ranks = every_entry(positions + 1)
+                yield Counts(rows[start + areas], cells[groups], ranks)
+                start += len(positions)
+
+        return self.source.spilled(terms, range(1))
+
+
+def _too_few(query: Query, records: Ints | Floats) -> Bools:
+    """Which medians say nothing, given the published numbers of their records.
+
+    Every group gets a median, or the draw would show who is there. So the published counts must tell which
+    are of nobody. Noise may put a few records in an empty group, but so few would not move the draw
+    either: the values' scores differ by about half the records.
+    """
+    return np.asarray(records / 2 * float(query.noise.parameter) < _LEAST_LOG_ODDS)
+
+
+def _to_publish(counts: Counts, query: Query, drawn: Ints, known: Bools) -> Ints:
+    """`counts` are the areas' published tables, and `known` says for which groups they are no guess."""
+    groups = query.margin.entries(counts.cells) // query.margin.shape[-1]
+    records = counts._replace(cells=groups).dense(*drawn.shape)
+    return np.where(known, np.where(_too_few(query, records), TOO_FEW, drawn), UNDETERMINED)
+
+
+def _root_below(square: Fraction) -> Fraction:
+    """The square root, exact if it is a fraction, and otherwise less by under a part in 10^12."""
+    scale = square.denominator * 10**12
+    return Fraction(math.isqrt(int(square * scale**2)), scale)
+
+
+def _check_keys(path: Path, table: pa.Table, keys: pa.Table, others: Sequence[str]) -> None:
+    """The file must hold `keys` and then the `others` columns."""
+    names = keys.column_names
+    if table.column_names != [*names, *others] or not table.select(names).cast(keys.schema).equals(keys):
+        raise CheckError(f"{path} does not give each of its areas one median")
+
+
+def _note_heading(keys: pa.Table) -> str:
+    """An attribute may be called note."""
+    heading = "note"
+    while heading in keys.column_names:
+        heading += "_"
+    return heading
+
+
+def _values(query: Query) -> pa.Array:
+    return pa.array(query.margin.axes[-1].values)
+
+
+def _is_lone(queries: Sequence[Query]) -> bool:
+    return len(queries) == 1 and len(queries[0].margin.axes) == 1
