@@ -13,8 +13,7 @@ from topdown.privacy.accounting import epsilon_for
 from topdown.privacy.mechanisms import Exact, Mechanism, Refused, Response
 from topdown.privacy.sensitivity import Amount, Member, ProtectedUnit
 
-Draw = str
-"""The name of a set of queries that are drawn together: "measurements", or a key of `Budget.statistics`."""
+Draw = str  # Of queries that are drawn together: "measurements", or a key of `Budget.statistics`.
 POPULATED = "populated"
 
 
@@ -94,12 +93,10 @@ class Budget:
         return {amount: f"amount{k}" for k, amount in enumerate(amounts)}
 
     @property
-    def shares(self) -> list[dict[Draw, str]]:
+    def shares(self) -> dict[Draw, list[str]]:
         """The share that each draw takes at each level, as exact text."""
-        return [
-            {draw: str(sum(query.share for query in self.queries(draw, depth))) for draw in self.draws(depth)}
-            for depth in range(len(self.levels))
-        ]
+        draws = {**self.statistics, "measurements": self.levels}
+        return {draw: [str(sum(q.share for q in own)) for own in levels] for draw, levels in draws.items()}
 
     def cost(self, query: Query, contribution: ProtectedUnit | None = None) -> Fraction:
         """What a query spends of `whole`, or would spend if the neighbours were others."""
