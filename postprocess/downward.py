@@ -68,6 +68,8 @@ class Fitting:
 
     def fit(self, evidence: Evidence) -> Counts:
         """The whole-number tables nearest to the evidence that add up to the parents and meet the rules."""
+        if (fixed := self.rows.only_tables(self.bounds)) is not None:
+            return fixed
         counts = self._split(evidence, self._provided(evidence, self.parents) if self.parents else None)
         if self.areas.batch.children:
             return counts

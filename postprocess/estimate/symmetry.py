@@ -63,7 +63,7 @@ class Symmetry:
     """`(parts, parts)`: 1 where the row's part is a subset of the column's."""
     everything: Layout
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, int, int]:
         return len(self.parts), len(self.examples), len(self.examples)
 

@@ -101,7 +101,8 @@ class Fractions(NamedTuple):
     def _margins(self, chain: Ints, settled: float) -> tuple[Floats, Ints, Floats, Floats]:
         """What the chain adds to each choice's cost, and its rows with their bounds, from row 0 on."""
         children = self.floors.shape[1]
-        rows = 1 + chain[:, self.cells] * children + self.children
+        entries = np.unique(chain, return_inverse=True)[1].reshape(chain.shape)  # A sparse table has few.
+        rows = 1 + entries[:, self.cells] * children + self.children
         sizes = np.bincount(rows.ravel(), minlength=1)
         fractions = _sums(rows, self.values, len(sizes))
         slopes = 1 - 2 * (fractions % 1)

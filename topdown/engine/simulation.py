@@ -96,9 +96,7 @@ def seeded_answers(design: Design, areas: Areas, draw: Draw, seed: int, truth: C
             noisy.append(query.noise.draw(amounts[query.name].dense(len(batch), query.margin.size), stream))
         else:
             noisy.append(measure([truth], len(batch), query, stream, mask))
-    if draw == "measurements" and all(np.abs(each).max(initial=0) < 2**31 for each in noisy):
-        noisy = [each.astype(np.int32) for each in noisy]  # As a run reads them, in half the room.
-    return layout.dense(noisy)
+    return layout.dense(noisy, narrow=draw == "measurements")
 
 
 def _true_members(design: Design, truth: Counts) -> Tables:

@@ -5,26 +5,79 @@ leave out the counts that public rules make zero, and each row says in `entries`
 "0-251,504-755". Their rows come query after query, as they are drawn.
 """
 
-from collections.abc import Sequence
-from functools import lru_cache
+import re
+from collections.abc import Iterable, Sequence
+from functools import cached_property, lru_cache
+from itertools import starmap
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from topdown.common.arrays import Bools, Floats, Ints
+from topdown.common.arrays import Floats, Ints
 from topdown.common.errors import CheckError
 from topdown.geography.batches import Areas
 from topdown.pipeline import zeros
 from topdown.pipeline.budget import variances
 from topdown.pipeline.design import Design
-from topdown.privacy.measure import Mask
+from topdown.postprocess.compiled import compiled
 from topdown.privacy.proposal import Draw
 from topdown.release.manifest import FORMAT_VERSION
 from topdown.release.parts import encode_answers, encode_rows, lists_of, read_answers
 
-_NARROW = np.iinfo(np.int32)
+_VALUES_AT_ONCE = 2**18
+"""Parquet's lists are decoded twice as fast in pieces that stay in the processor's cache."""
+
+
+class _Entries(NamedTuple):
+    """The entries that a part's rows hold: those of area `i` in query `q` are `texts[choices[q, i]]`."""
+
+    texts: list[str]
+    choices: Ints
+    sizes: list[int]
+    """Of the queries."""
+
+    @property
+    def lengths(self) -> Ints:
+        """`(queries, areas)`."""
+        return np.array([np.diff(_stretches(text)).sum() for text in self.texts], np.int64)[self.choices]
+
+    def spread(self, pieces: Iterable[Ints], dtype: type) -> Ints:
+        """The answers `(areas, entries)`, from the rows' values in pieces of whole rows.
+
+        Raises an `OverflowError` if they do not fit the type.
+        """
+        each, areas, width = list(map(_stretches, self.texts)), self.choices.shape[1], sum(self.sizes)
+        stretches, firsts = np.concatenate([_stretches(""), *each]), np.cumsum([0, *map(len, each)])
+        origins = np.add.outer(np.cumsum([0, *self.sizes])[:-1], np.arange(areas) * width).ravel()
+        texts, answers, row = self.choices.ravel().astype(np.int64), np.zeros(areas * width, dtype), 0
+        for values in pieces:
+            values = values.astype(np.int64, copy=False).view()
+            values.flags.writeable = False  # As Arrow's are, so that the loop is compiled once.
+            if (row := _spread(values, row, texts, firsts, stretches, origins, answers)) < 0:
+                raise OverflowError
+        return answers.reshape(areas, width)
+
+
+@compiled
+def _spread(
+    values: Ints, row: int, texts: Ints, firsts: Ints, stretches: Ints, origins: Ints, answers: Ints
+) -> int:
+    """Put the values of `row` and of those after it in their places. Returns the next row, or -1 if some
+    value is too large. Text `t` names `stretches[firsts[t] : firsts[t + 1]]`."""
+    done = lost = 0
+    while done < len(values):
+        for k in range(firsts[texts[row]], firsts[texts[row] + 1]):
+            places = answers[origins[row] + stretches[k, 0] : origins[row] + stretches[k, 1]]
+            own = values[done:]
+            for j in range(len(places)):
+                places[j] = own[j]
+                lost |= places[j] ^ own[j]
+            done += len(places)
+        row += 1
+    return -1 if lost else row
 
 
 class MeasurementLayout:
@@ -45,15 +98,18 @@ class MeasurementLayout:
         if self._full:
             sizes = {query.name: query.margin.size for query in self.queries}
             return encode_answers(self._areas.ids, sizes, self.dense(noisy), variance)
-        values = np.concatenate([np.zeros(0, np.int64), *(each.ravel() for each in noisy)])
+        lists = [lists_of(each.ravel(), own) for each, own in zip(noisy, self._entries.lengths, strict=True)]
         labels = self._labels()
         columns = {name: labels.pop(name) for name in ("area", "query")}
-        columns |= {"values": lists_of(values, self._lengths()), "variance": self._by_row(variance)}
-        return encode_rows(columns | labels, noisy=True)
+        columns["values"] = pa.chunked_array(lists or [lists_of(first.ravel(), first.ravel())])
+        return encode_rows(columns | {"variance": self._by_row(variance.T)} | labels, noisy=True)
 
-    def dense(self, noisy: Sequence[Ints]) -> Ints:
+    def dense(self, noisy: Sequence[Ints], narrow: bool = False) -> Ints:
         """What `read_measurements` would give of that part."""
-        return _side_by_side(len(self._areas), [q.margin.size for q in self.queries], self.masks, noisy)
+        try:
+            return self._entries.spread((each.ravel() for each in noisy), np.int32 if narrow else np.int64)
+        except OverflowError:
+            return self.dense(noisy)
 
     def check(self, path: Path, variance: Floats) -> None:
         """Raise a `CheckError` unless the part has this layout and `variance`, `(areas, queries)`."""
@@ -66,41 +122,35 @@ class MeasurementLayout:
             (table[name].combine_chunks(), column.dictionary_decode()) for name, column in labels.items()
         )
         # Parquet counts an empty list as one value.
-        if values != self._lengths().clip(1).sum() or not all(ours.equals(its) for its, ours in found):
+        if values != self._entries.lengths.clip(1).sum() or not all(ours.equals(its) for its, ours in found):
             raise CheckError(f"{path} does not measure each of its areas, queries and cells once")
-        if not np.allclose(table["variance"], self._by_row(variance), rtol=1e-9, atol=1e-300):
+        if not np.allclose(table["variance"], self._by_row(variance.T), rtol=1e-9, atol=1e-300):
             raise CheckError(f"{path}: a variance is not that of the manifest's noise")
 
     def _labels(self) -> dict[str, pa.DictionaryArray]:
-        area, query = map(self._by_row, np.indices((len(self._areas), len(self.queries)), np.int32))
+        query, area = map(self._by_row, np.indices((len(self.queries), len(self._areas)), np.int32))
         labels = {
             "area": (area, self._areas.ids.cast(pa.string())),
             "query": (query, pa.array([each.name for each in self.queries], pa.string())),
         }
         if not self._full:
-            labels["size"] = query, pa.array([each.margin.size for each in self.queries], pa.int64())
-            labels["entries"] = self._entries()
+            labels["size"] = query, pa.array(self._entries.sizes, pa.int64())
+            labels["entries"] = self._entries.choices.ravel(), pa.array(self._entries.texts, pa.string())
         return {name: pa.DictionaryArray.from_arrays(*each) for name, each in labels.items()}
 
-    def _entries(self) -> tuple[Ints, pa.Array]:
-        """Each row's text, as a position among the distinct ones."""
+    @cached_property
+    def _entries(self) -> _Entries:
         texts: dict[str, int] = {}
-        positions = np.empty((len(self._areas), len(self.queries)), np.int32)
+        choices = np.empty((len(self.queries), len(self._areas)), np.int32)
         for k, (query, mask) in enumerate(zip(self.queries, self.masks, strict=True)):
             patterns = mask.patterns if mask else np.ones((1, query.margin.size), bool)
             own = np.array([texts.setdefault(_text(each.tobytes()), len(texts)) for each in patterns])
-            positions[:, k] = own[mask.kinds] if mask else own
-        return self._by_row(positions), pa.array(list(texts), pa.string())
-
-    def _lengths(self) -> Ints:
-        lengths = np.empty((len(self._areas), len(self.queries)), np.int64)
-        for k, (query, mask) in enumerate(zip(self.queries, self.masks, strict=True)):
-            lengths[:, k] = mask.patterns.sum(axis=1)[mask.kinds] if mask else query.margin.size
-        return self._by_row(lengths)
+            choices[k] = own[mask.kinds] if mask else own
+        return _Entries(list(texts), choices, [query.margin.size for query in self.queries])
 
     def _by_row(self, table: np.ndarray) -> np.ndarray:
-        """From `(areas, queries)`, in the order of the part's rows."""
-        return (table if self._full else table.T).ravel()
+        """From `(queries, areas)`, in the order of the part's rows."""
+        return (table.T if self._full else table).ravel()
 
 
 def read_measurements(path: Path, areas: int, narrow: bool = False) -> Ints:
@@ -111,41 +161,34 @@ def read_measurements(path: Path, areas: int, narrow: bool = False) -> Ints:
     if "entries" not in pq.read_metadata(path).schema.names:
         return read_answers(path, areas)
     with pq.ParquetFile(path, read_dictionary=["entries"]) as file:
-        table = file.read(["values", "size", "entries"], use_threads=False).unify_dictionaries()
-    lists, sizes, entries = (_whole(column) for column in table.columns)
+        entries = _read_entries(path, file.read(["size", "entries"], use_threads=False), areas)
+        lengths = entries.lengths.ravel()
+        at_once = 1 + _VALUES_AT_ONCE * len(lengths) // max(int(lengths.sum()), 1)
+
+        def checked(number: int, rows: pa.RecordBatch) -> Ints:
+            lists = rows.column(0)
+            if not np.array_equal(np.diff(lists.offsets.to_numpy()), lengths[number * at_once :][:at_once]):
+                raise CheckError(f"{path}: a row has other than one value for each of its entries")
+            return np.asarray(lists.flatten().to_numpy())
+
+        batches = file.iter_batches(at_once, columns=["values"], use_threads=False)
+        try:
+            return entries.spread(starmap(checked, enumerate(batches)), np.int32 if narrow else np.int64)
+        except OverflowError:
+            return read_measurements(path, areas)
+
+
+def _read_entries(path: Path, table: pa.Table, areas: int) -> _Entries:
     if len(table) % areas:
         raise CheckError(f"{path} leaves out some area or query")
-    texts, positions = entries.dictionary.to_pylist(), entries.indices.to_numpy().reshape(-1, areas)
-    sizes, lengths = sizes.to_numpy()[::areas].tolist(), lists.value_lengths().to_numpy().reshape(-1, areas)
-    masks = [_mask(texts, *each) for each in zip(positions, sizes, strict=True)]
-    for mask, size, own in zip(masks, sizes, lengths, strict=True):
-        if (own != (mask.patterns.sum(axis=1)[mask.kinds] if mask else size)).any():
-            raise CheckError(f"{path}: a row has other than one value for each of its entries")
-    values = lists.flatten().to_numpy()
-    if narrow and _NARROW.min <= values.min(initial=0) and values.max(initial=0) <= _NARROW.max:
-        values = values.astype(np.int32)
-    return _side_by_side(areas, sizes, masks, np.split(values, lengths.sum(axis=1).cumsum())[:-1])
-
-
-def _whole(column: pa.ChunkedArray) -> pa.Array:
-    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()  # Which always copies.
-
-
-def _side_by_side(areas: int, sizes: list[int], masks: Sequence[Mask | None], noisy: Sequence[Ints]) -> Ints:
-    answers, start = np.zeros((areas, sum(sizes)), noisy[0].dtype if noisy else np.int64), 0
-    for size, mask, values in zip(sizes, masks, noisy, strict=True):
-        if mask:
-            answers[:, start : start + size][mask.patterns[mask.kinds]] = values
-        else:
-            answers[:, start : start + size] = values.reshape(areas, size)
-        start += size
-    return answers
-
-
-def _mask(texts: list[str], positions: Ints, size: int) -> Mask | None:
-    distinct, kinds = np.unique(positions, return_inverse=True)
-    patterns = np.array([_pattern(texts[each], size) for each in distinct])
-    return None if patterns.all() else Mask(patterns, kinds)
+    column = table["entries"].combine_chunks()
+    texts, choices = column.dictionary.to_pylist(), column.indices.to_numpy().reshape(-1, areas)
+    sizes = table["size"].to_numpy()[::areas]
+    # Otherwise the compiled loop could reach outside its arrays.
+    ends = np.array([_stretches(text).max(initial=0) for text in texts])
+    if (ends[choices] > sizes[:, None]).any() or any((np.diff(_stretches(text)) < 1).any() for text in texts):
+        raise CheckError(f"{path}: a row names entries that its query does not have")
+    return _Entries(texts, choices, sizes.tolist())
 
 
 @lru_cache(maxsize=256)  # A country has few kinds of area, and they come again in every batch.
@@ -155,9 +198,6 @@ def _text(pattern: bytes) -> str:
 
 
 @lru_cache(maxsize=256)
-def _pattern(text: str, size: int) -> Bools:
-    pattern = np.zeros(size, bool)
-    for stretch in filter(None, text.split(",")):
-        first, last = map(int, stretch.split("-"))
-        pattern[first : last + 1] = True
-    return pattern
+def _stretches(text: str) -> Ints:
+    """The start and the stop of each stretch that a text names: `(stretches, 2)`."""
+    return np.array(re.findall(r"(\d+)-(\d+)", text), np.int64).reshape(-1, 2) + np.array([0, 1])
