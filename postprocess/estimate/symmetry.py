@@ -91,9 +91,13 @@ class Symmetry:
         flat = operators.reshape(*operators.shape[:-2], -1)
         return np.asarray((self.differences @ flat).reshape(operators.shape) / self.scale)
 
-    def apply(self, operators: Floats, tables: Floats) -> Floats:
-        """Each area's operator times its table, `(areas, cells)`. One operator may serve all areas."""
+    def apply(self, operators: Floats, tables: Floats, kinds: Ints | None = None) -> Floats:
+        """Each area's operator times its table, `(areas, cells)`.
+
+        There is one operator for all areas, or one for each, or one for each of their `kinds`.
+        """
         coefficients = self.coefficients(operators).reshape(-1, *self.shape)
+        kinds = np.arange(len(tables)) % len(coefficients) if kinds is None else kinds.astype(np.int64)
         nonzero = np.asarray(coefficients.any(axis=1))
         tables = np.ascontiguousarray(tables, np.float64)
         touched = np.asarray(nonzero.any(axis=1) | nonzero.any(axis=2))
@@ -102,8 +106,7 @@ class Symmetry:
         scratch = np.empty(len(self.classes), np.uint64), np.zeros(sums), np.zeros(sums)
         at_once = 1 + _STEPS_AT_ONCE // self.keys.size
         for some in (slice(first, first + at_once) for first in range(0, len(tables), at_once)):
-            own = some if len(coefficients) > 1 else slice(None)
-            _apply(coefficients[own], touched[own], tables[some], self.everything, *scratch, products[some])
+            _apply(coefficients, touched, kinds[some], tables[some], self.everything, scratch, products[some])
         return products
 
     def layout(self, cells: Ints) -> Layout:
@@ -232,23 +235,26 @@ def _layout(keys: Ints, classes: int) -> Layout:
 def _apply(
     coefficients: Floats,
     touched: Bools,
+    kinds: Ints,
     tables: Floats,
     layout: Layout,
-    cells: NDArray[np.uint64],
-    sums: Floats,
-    mixed: Floats,
+    scratch: tuple[NDArray[np.uint64], Floats, Floats],
     products: Floats,
 ) -> None:
-    """Fill in `products`, on the classes that each operator has `touched`. The three before are scratch.
+    """Fill in `products`, on the classes that each operator has `touched`.
 
     Unsigned indices spare a test for negative ones, which halves the time.
     """
     entry, classes, start, stop = layout
+    cells, sums, mixed = scratch
+    count = 0
     for i in range(len(tables)):
-        own, count = i % len(coefficients), 0
-        for c in range(tables.shape[1]):
-            cells[count] = c
-            count += touched[own, np.uint64(classes[np.uint64(entry[0, c])])]
+        own = np.uint64(kinds[i])
+        if i == 0 or kinds[i] != kinds[i - 1]:
+            count = 0
+            for c in range(tables.shape[1]):
+                cells[count] = c
+                count += touched[own, np.uint64(classes[np.uint64(entry[0, c])])]
         for t in range(len(entry)):
             for k in range(count):
                 e = np.uint64(entry[t, cells[k]])

@@ -89,9 +89,16 @@ class Smallest:
         own, exact = (each.pooled(members, areas[examples]) for each in (self.own, self.exact))
         copies = np.bincount(pools)[:, None, None, None]
         for some in _slices(self.symmetry, len(examples)):
-            blank = Estimate.blank(self.symmetry, self.allowed[areas[examples[some]]])
-            mean, *operators = merge(self.symmetry, blank, own[some], exact[some])[0]
-            yield examples[some], Estimate(mean, *(copies[some] * each for each in operators))
+            pooled = Smallest(self.symmetry, self.allowed[areas[examples[some]]], own[some], exact[some])
+            (mean, *operators), kinds = pooled.by_kind()
+            yield examples[some], Estimate(mean, *(copies[some] * each[kinds] for each in operators))
+
+    def by_kind(self) -> tuple[Estimate, Ints]:
+        """The estimates, with a mean for each area but operators for each kind, and the areas' kinds."""
+        examples, kinds = distinct_rows(np.column_stack([self.allowed, self.own.weights]))
+        blank = Estimate.blank(self.symmetry, self.allowed[examples])
+        nothing = blank._replace(mean=np.zeros((len(kinds), len(self.symmetry.classes))))
+        return merge(self.symmetry, nothing, self.own, self.exact, kinds)[0], kinds
 
 
 def merge_upper(
@@ -116,31 +123,36 @@ def merge_upper(
     return sums, merged
 
 
-def merge(symmetry: Symmetry, below: Estimate, own: Observed, exact: Observed) -> tuple[Estimate, Floats]:
+def merge(
+    symmetry: Symmetry, below: Estimate, own: Observed, exact: Observed, kinds: Ints | None = None
+) -> tuple[Estimate, Floats]:
     """Combine the sums of the children's estimates with the areas' own measurements and invariants.
 
     Also returns the precision H, such that (x − mean)ᵀ H (x − mean) is the weighted squared error of
     everything measured in the subtree, for any table x that has the exactly known parts right.
+    If the areas are of some `kinds`, the operators that come and go are one for each kind.
     """
+    kinds = np.arange(len(below.mean)) if kinds is None else kinds
+    examples = np.unique(kinds, return_index=True)[1]
     free = span(below.free)
-    allowed = (np.einsum("atkk->ak", free) > 1e-9).take(symmetry.classes, axis=1)
+    allowed = (np.einsum("atkk->ak", free) > 1e-9).take(symmetry.classes, axis=1)[kinds]
     informed = free - span(below.unknown) if below.unknown.any() else free
     inherited = inverse_on(below.covariance, informed)
-    start, pull = below.mean, np.zeros_like(below.mean)
+    start, pull = below.mean, np.zeros(1)
     if exact.margins:
-        stated = free @ exact.precision(symmetry) @ free
+        stated = free @ exact.precision(symmetry, exact.weights[examples]) @ free
         fixed = span(stated)
-        shift = symmetry.apply(inverse_on(stated, fixed), exact.pull(start, allowed))
+        shift = symmetry.apply(inverse_on(stated, fixed), exact.pull(start, allowed), kinds)
         start = start + shift
-        pull = -symmetry.apply(inherited, shift)
+        pull = -symmetry.apply(inherited, shift, kinds)
         free = span(free - fixed)
     if informed is not free:
         measured = own.precision(symmetry, np.ones((1, len(own.margins))))
         complete = np.linalg.eigvalsh(measured).min() > 1e-6
         informed = free if complete else span(free @ (measured + informed) @ free)
-    precision = own.precision(symmetry) + inherited
+    precision = own.precision(symmetry, own.weights[examples]) + inherited
     covariance = inverse_on(precision, informed)
-    mean = start + symmetry.apply(covariance, pull + own.pull(start, allowed))
+    mean = start + symmetry.apply(covariance, pull + own.pull(start, allowed), kinds)
     return Estimate(mean, covariance, free, free - informed), precision
 
 

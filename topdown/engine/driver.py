@@ -71,7 +71,7 @@ class Driver:
             ordered = batches if each.order == "downward" else self._children_first(self.batched.batches[0])
             with thread_pools().limit(limits=1):
                 return {batch: each.step(store, batch) for batch in ordered}
-        step = each.step if each.order == "light" else partial(_on_one_thread, each.step)
+        step = each.step if each.order == "light" else partial(on_one_thread, each.step)
         return self.scheduler.over(each.title, batches, step, store, each.order)
 
     def _children_first(self, batches: Sequence[Batch]) -> Iterator[Batch]:
@@ -124,7 +124,7 @@ def published_counts(store: BatchStore, areas: Areas) -> Counts:
     return counts.into(areas.official[1])
 
 
-def _on_one_thread(step: Callable[[BatchStore, Batch], Any], store: BatchStore, batch: Batch) -> Any:
+def on_one_thread(step: Callable[[BatchStore, Batch], Any], store: BatchStore, batch: Batch) -> Any:
     with thread_pools().limit(limits=1):
         return step(store, batch)
 

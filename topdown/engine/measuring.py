@@ -3,24 +3,26 @@
 import hashlib
 import os
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 
-from topdown.common.arrays import Counts
+from topdown.common.arrays import Counts, Ints
 from topdown.common.errors import CheckError
 from topdown.common.files import replacing
 from topdown.engine.counting import check_input_bounds, meets_input_bounds
+from topdown.engine.driver import estimate, on_one_thread
 from topdown.engine.stages import Stages
 from topdown.engine.storage import Job
 from topdown.geography.batches import Batch, BatchedGeography
 from topdown.privacy.curator import Curator, Measurer, store_input
 from topdown.privacy.measure import InputRows
 from topdown.privacy.proposal import Budget, Draw, Partition
-from topdown.release.parts import encode_answers
+from topdown.release.measurements import MeasurementLayout
+from topdown.release.parts import Encoding, encode_answers
 from topdown.release.statistics import stored
 
 _Result = TypeVar("_Result")
@@ -66,7 +68,9 @@ def add_up(stages: Stages, curator: Curator, source: str) -> None:
 def draw_all(stages: Stages, measurer: Measurer) -> dict[Path, str]:
     """Commit all that is drawn, and return the hash of each part."""
     parts = stages.drawn_parts()
-    hashes = stages.scheduler.over("Measuring", stages.batched.all, measure, (stages.job, measurer))
+    hashes = stages.scheduler.over(
+        "Measuring", stages.batched.all, measure, (stages.job, measurer, stages.waits)
+    )
     return {part: hashes[batch][kind] for (kind, batch), part in parts.items()}
 
 
@@ -84,14 +88,28 @@ def tally(shared: tuple[Job, Curator], batch: Batch) -> bool:
     return _censored(lambda: meets_input_bounds(curator.smallest_counts(batch.number), areas, rules))
 
 
-def measure(shared: tuple[Job, Measurer], batch: Batch) -> dict[Draw, str]:
-    """Commit each of a batch's draws, unless it is committed already, and return their hashes."""
-    job, measurer = shared
-    areas, hashes = job.areas(batch), {}
-    for draw in job.design.budget.draws(batch.depth):
-        how = stored(job.design.pipeline)[draw].encoding(job.design, areas, job.format_version)
+def measure(shared: tuple[Job, Measurer, bool], batch: Batch) -> dict[Draw, str]:
+    """Commit each of a batch's draws, unless it is committed already, and return their hashes.
+
+    The smallest areas are then estimated, unless their ties are yet to come, which spares reading their part
+    once. That takes the noisy answers in hand only if they are the ones that were committed.
+    """
+    job, measurer, waits = shared
+    design, areas, hashes = job.design, job.areas(batch), {}
+    offered: dict[str, Sequence[Ints]] = {}
+
+    def encode(how: Encoding, noisy: Sequence[Ints]) -> bytes:
+        content = how.encode(noisy)
+        offered[hashlib.sha256(content).hexdigest()] = noisy
+        return content
+
+    for draw in design.budget.draws(batch.depth):
+        how = stored(design.pipeline)[draw].encoding(design, areas, job.format_version)
         commit = partial(measurer.commit, draw, batch.depth, batch.number, job.published.path(draw, batch))
-        hashes[draw] = _censored(partial(commit, how.encode, how.masks, how.groups))
+        hashes[draw] = _censored(partial(commit, partial(encode, how), how.masks, how.groups))
+    if not (batch.children or waits) and (noisy := offered.get(hashes["measurements"])):
+        answers = MeasurementLayout(design, areas, job.format_version).dense(noisy, narrow=True)
+        on_one_thread(partial(estimate, answers=answers), job, batch)
     return hashes
 
 
