@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from topdown.common.errors import UserError
-from topdown.inputs import partitions
+from topdown.inputs import household_files
 from topdown.inputs.cells import with_headings, with_household_columns
 from topdown.inputs.geography import read_geography
 from topdown.inputs.records import read_input, read_left_out
@@ -90,7 +90,7 @@ def test_both_kinds_of_record_equal_a_plain_join(seed):
 def test_a_join_in_many_rounds_on_disk_gives_the_same_and_leaves_no_file(tmp_path, monkeypatch):
     content = settings(*country(0), cap=3)
     expected = records(content)
-    monkeypatch.setattr(partitions, "_ROWS_AT_ONCE", 20)
+    monkeypatch.setattr(household_files, "_ROWS_AT_ONCE", 20)
     assert records(content, scratch=tmp_path) == expected and not list(tmp_path.iterdir())
 
 

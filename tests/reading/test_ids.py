@@ -16,6 +16,6 @@ def test_an_index_agrees_with_a_list(known, others):
     assert found.tolist() == [known.index(text) if text in known else -1 for text in asked]
 
 
-def test_equalhashes_are_not_taken_for_equal_texts(monkeypatch):
+def test_equal_hashes_are_not_taken_for_equal_texts(monkeypatch):
     monkeypatch.setattr(ids, "hashes", lambda texts: ~np.zeros(len(texts), np.uint64))
     assert ids.TextIndex(pa.array(list("acd"))).find(pa.array(list("badc"))).tolist() == [-1, 0, 2, 1]

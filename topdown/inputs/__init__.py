@@ -1,8 +1,8 @@
 """From the tables that `reading` gives to checked areas and records. Read it in this order:
 
-grids, smallest, geography                  the public areas
-layout                                      the cuts and the split, which are chosen once those are read
-cells, doubts, records                      the confidential records, from one table
-partitions, household_files, households     the same from persons joined to their households
-reports                                     the local model's input
+grids, geography              the public areas
+layout                        the cuts and the split, which are chosen once those are read
+cells, doubts, records        the confidential records, from one table
+household_files, households   the same from persons joined to their households
+reports                       the local model's input
 """

@@ -11,13 +11,13 @@ from topdown.common.arrays import Counts, Floats, Ints, run_starts
 from topdown.common.errors import UserError
 from topdown.geography.tree import Geography, changes, ranked
 from topdown.inputs.cells import stride
+from topdown.inputs.geography import ALL_AREAS, LEAVE_OUT
 from topdown.pipeline.model import Pipeline
 from topdown.privacy.measure import InputRows
 from topdown.reading.chunks import Chunk, check_total, read_table, table_name
-from topdown.reading.columns import Column
 from topdown.reading.formats.text import TOTAL, fold
 from topdown.reading.ids import id_lengths
-from topdown.reading.sources import EVERY_COLUMN, Input, LevelSource
+from topdown.reading.sources import EVERY_COLUMN, Input
 
 _COUNT = r"n|counts?|freq(uency)?|pop(ulation)?|people|obs_value|anzahl|a?antal"
 _COUNT_OR_ANSWER = r"persons|total|number|value"
@@ -33,8 +33,6 @@ _FEWEST_REPEATS = 20
 """A table that was put together by hand may repeat a few cells."""
 _LEAST_WEIGHT = 10
 """A column that is headed as counts is believed, unless they vary and none is smaller than this."""
-LEAVE_OUT = "Leave such rows out with geography.where"
-ALL_AREAS = "If every row is an area, set geography.all_areas to true"
 _MOST_AREAS = 2**20
 """The rows of a worksheet. A longer list of areas comes from a database, and is not searched for sums."""
 _MOST_IN_RUNS = 2**16
@@ -140,8 +138,7 @@ class Doubts:
         """The sample's text in some unread columns. They are read only now, as few inputs raise a doubt."""
         parts, rows = [], 0
         for chunk in read_table(self._source, self._read, "input", optional=headings):
-            texts = {name: chunk.column(name).texts().to_pandas() for name in chunk.arrays}
-            parts.append(pd.DataFrame(texts, index=range(len(chunk)), columns=list(headings)))
+            parts.append(chunk.texts().reindex(columns=list(headings)))
             if (rows := rows + len(chunk)) >= _SAMPLE:
                 break
         return pd.concat(parts, ignore_index=True).iloc[:_SAMPLE].fillna("").astype(str)
@@ -167,20 +164,6 @@ def _columns(headings: Sequence[str]) -> str:
     if len(headings) > _MOST_LISTED:
         listed += ", ..."
     return f"the column {listed} is" if len(headings) == 1 else f"the columns {listed} are"
-
-
-def check_own_ancestors(ids: Column, ancestors: Column, level: LevelSource) -> None:
-    """Look for smallest areas that have siblings, and the id of their ancestor at this level."""
-    if pc.max(pc.binary_length(ancestors.values)).as_py() < pc.min(pc.binary_length(ids.values)).as_py():
-        return
-    own = np.asarray(pc.index_in(ids.values, ancestors.values).fill_null(-1))[ids.codes] == ancestors.codes
-    families = np.bincount(ancestors.codes) > 1
-    if not len(rows := np.flatnonzero(own & families[ancestors.codes])):
-        return
-    # Now and then a district is named after its town.
-    if level.prefix or (len(rows) > 1 and 2 * len(rows) > families.sum()):
-        cause = f"is also the id of its {ancestors.name}, so this row looks like a total"
-        raise ids.error(int(rows[0]), f"{cause}. {LEAVE_OUT}. {ALL_AREAS}")
 
 
 def refusing_clipped(pipeline: Pipeline, chunks: Iterable[InputRows]) -> Iterator[InputRows]:

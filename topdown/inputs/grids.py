@@ -5,7 +5,7 @@ southern edges, and is known by its south-western corner.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from topdown.geography.tree import Geography, flat
 from topdown.pipeline.model import Pipeline
 from topdown.reading.chunks import Chunk, matching
 from topdown.reading.columns import Column, coordinates
-from topdown.reading.formats.header import Request
+from topdown.reading.formats.tables import Request
 from topdown.reading.ids import AreaIndex, area_column, read_whole
 from topdown.reading.sources import GeographySource
 
@@ -81,12 +81,7 @@ def read_pieces(
     rows, x, y = _touched(shapes, size, source.buffer)
     if len(lacking := np.setdiff1d(ids.codes, ids.codes[rows])):
         raise ids.error(int(np.argmax(ids.codes == lacking[0])), "has no polygon for its boundary")
-    read = {name: take_rows(features.column(name), rows) for name in columns}
-    return take_rows(ids, rows), read, Cells(system, x, y)
-
-
-def take_rows(column: Column, rows: Ints) -> Column:
-    return replace(column, codes=column.codes[rows], place=lambda row: column.place(int(rows[row])))
+    return ids.take(rows), {name: features.column(name).take(rows) for name in columns}, Cells(system, x, y)
 
 
 def _read_boundaries(source: GeographySource, columns: Sequence[str]) -> tuple[Chunk, Any, str]:
@@ -180,7 +175,7 @@ class Locator:
 
     def __init__(self, pipeline: Pipeline, geography: Geography) -> None:
         assert pipeline.input
-        self._source = pipeline.input
+        self._source, self.columns = pipeline.input, pipeline.input.area_columns
         self._settings = settings = pipeline.geography
         ids, areas = geography.areas_of(settings.area_level)
         self._areas = AreaIndex(ids)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from datetime import date
 
 import numpy as np
@@ -14,9 +14,16 @@ from topdown.common import limits
 from topdown.common.arrays import Bools, Floats, Ints
 from topdown.common.errors import UserError
 from topdown.geography.tree import changes, ranked, run_numbers
-from topdown.reading.formats.header import Request
-from topdown.reading.formats.text import GROUPED, among, as_texts, flags, matches
-from topdown.reading.formats.typed import Codebook
+from topdown.reading.formats.tables import Codebook, Request
+from topdown.reading.formats.text import (
+    GROUPED,
+    SPREADSHEET_ERROR,
+    all_digits,
+    among,
+    as_texts,
+    flags,
+    matches,
+)
 from topdown.reading.sources import EVERY_COLUMN
 
 Place = Callable[[int], str]
@@ -29,6 +36,7 @@ _LIKE_MISSING = r"^-[0-9]+$|^9+[6-9]$"
 _ISO_DATE = r"^([0-9]{4})[-/.]?([0-9]{2})[-/.]?([0-9]{2})([ T][0-9:.]+)?$"
 _THOUSANDS = {",": r"\.", r"\.": ",", r"[\p{Z}'\x{2019}]": "[.,]"}
 """The pattern of each mark between thousands, and that of the decimal mark which goes with it."""
+_NO_SETTINGS = Request()
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +50,7 @@ class Column:
     values: pa.Array
     codes: Ints
     place: Place
-    request: Request = field(default_factory=Request)
+    request: Request = _NO_SETTINGS
     """The settings of the table that it is from."""
     labels: pa.Array | None = None
     """Where `values` are the codes of a statistical package's file, the label of each, or else its code."""
@@ -50,22 +58,25 @@ class Column:
     """Which `values` such a file declares missing."""
 
     @staticmethod
-    def of(name: str, array: pa.Array, place: Place, runs: bool = False) -> "Column":
+    def of(
+        name: str, array: pa.Array, place: Place, request: Request = _NO_SETTINGS, runs: bool = False
+    ) -> "Column":
         """With `runs`, only neighbouring rows share a value, which is quicker where most values differ."""
         try:
-            if pa.types.is_dictionary(array.type):
-                array = array.dictionary_decode()
-            if runs and not array.null_count:
-                first = changes(array)
-                return Column(name, as_texts(array.filter(first)), run_numbers(first), place)
-            values, codes = _encoded(array)
-            return Column(name, as_texts(values), codes, place)
+            values, codes = _encoded(array, runs)
+            return Column(name, as_texts(values), codes, place, request)
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
             raise UserError(f"{place(0)}: {name} holds {array.type}, not text, numbers or dates") from None
 
     @staticmethod
-    def join(parts: "Sequence[Column]", place: Place) -> "Column":
+    def join(parts: "Sequence[Column]") -> "Column":
         """The rows of all the parts, one after another."""
+        places, firsts = [part.place for part in parts], np.cumsum([0, *(len(part.codes) for part in parts)])
+
+        def place(row: int) -> str:
+            part = int(np.searchsorted(firsts, row, "right")) - 1
+            return places[part](row - int(firsts[part]))
+
         starts = np.cumsum([0, *(len(part.values) for part in parts[:-1])], dtype=np.int32)
         codes = np.concatenate([part.codes + start for part, start in zip(parts, starts, strict=True)])
         values = pa.concat_arrays([part.values for part in parts])
@@ -79,7 +90,14 @@ class Column:
         """The column with what its file says of the codes. The setting `codes` leaves it one reading."""
         settled = self.request.file.codes
         by_codes = settled.get(self.name, settled.get(EVERY_COLUMN))
-        column = replace(self, missing=codebook.is_missing(self.values))
+        missing = self.matches(r"^\.[a-zA-Z_]$")  # Lettered codes, such as `.a`.
+        for first, last in codebook.missing:
+            if isinstance(first, int | float):
+                numbers = pd.to_numeric(self.values.to_pandas(), errors="coerce").to_numpy(float)
+                missing = missing | ((first <= numbers) & (numbers <= last))
+            else:
+                missing = missing | among(self.values, [str(first)])
+        column = replace(self, missing=missing)
         if by_codes or not codebook.labels:
             return column
         labels = [codebook.labels.get(code) or code for code in self.values.to_pylist()]
@@ -89,38 +107,49 @@ class Column:
     def by_labels(self) -> "Column":
         return replace(self, values=self.labels or self.values, labels=None)
 
+    def refuse_labelled(self, bad: Bools, cause: str) -> None:
+        if (row := self.first(bad)) is not None:
+            raise self.error(row, f"is labelled {self.by_labels().text(row)!r:.80}{cause}")
+
     def refuse_two_readings(self, doubtful: Bools) -> None:
         """Raise for the first row that holds one of these `values`, whose code or label may be meant."""
-        if (row := self.first(doubtful)) is not None:
-            raise self.error(
-                row,
-                f"is labelled {self.by_labels().text(row)!r:.80}, and either might be meant. Set "
-                f"{self.request.key}.codes to {{{self.name}: true}} for the codes, or false for the labels",
-            )
+        hint = f"Set {self.request.key}.codes to {{{self.name}: true}} for the codes, or false for the labels"
+        self.refuse_labelled(doubtful, f", and either might be meant. {hint}")
 
-    def marked(self, marks: Mapping[str, Sequence[str]]) -> Bools:
-        """Which `values` are among the marks for this column, or for every column, by code or by label."""
-        own = [*marks.get(EVERY_COLUMN, ()), *marks.get(self.name, ())]
-        if not own:
-            return np.zeros(len(self.values), bool)
-        by_code = among(self.values, own)
-        if self.labels is None:
+    @property
+    def empty(self) -> Bools:
+        return flags(pc.equal(self.values, ""))
+
+    def matches(self, pattern: str) -> Bools:
+        return matches(self.values, pattern)
+
+    def listed(self, texts: Sequence[str]) -> Bools:
+        """Which `values` are among the texts, by code or by label."""
+        by_code = among(self.values, texts) if texts else np.zeros(len(self.values), bool)
+        if self.labels is None or not texts:
             return by_code
-        by_label = among(self.labels, own)
+        by_label = among(self.labels, texts)
         self.refuse_two_readings(by_label & ~by_code & among(self.labels, self.values.to_pylist()))
         return by_code | by_label
+
+    def marked(self, marks: Mapping[str, Sequence[str]]) -> Bools:
+        """Which `values` are among the marks for this column, or for every column."""
+        return self.listed([*marks.get(EVERY_COLUMN, ()), *marks.get(self.name, ())])
 
     def declared(self) -> Bools:
         """Which `values` the file itself declares missing."""
         return np.zeros(len(self.values), bool) if self.missing is None else self.missing
 
+    def marked_not_stated(self) -> Bools:
+        """By the settings or by the file."""
+        return self.marked(self.request.file.not_stated) | self.declared()
+
     def unstated(self) -> Bools:
-        """Which `values` are empty, or are marks for not stated, by the settings or by the file."""
-        return flags(pc.equal(self.values, "")) | self.marked(self.request.file.not_stated) | self.declared()
+        return self.empty | self.marked_not_stated()
 
     def blanking(self, blank: Bools) -> "Column":
         """The column with those `values` emptied."""
-        return self.holding(pc.if_else(blank, "", self.values))
+        return self.holding(pc.if_else(blank, "", self.values)) if blank.any() else self
 
     def holding(self, values: pa.Array) -> "Column":
         return replace(self, values=values)
@@ -129,6 +158,9 @@ class Column:
         """The same rows, with `values` sorted and none repeated."""
         values, ranks = ranked(self.values)
         return replace(self, values=values, codes=ranks[self.codes], labels=None, missing=None)
+
+    def take(self, rows: Ints) -> "Column":
+        return replace(self, codes=self.codes[rows], place=lambda row: self.place(int(rows[row])))
 
     def texts(self) -> pa.Array:
         """The text of every row."""
@@ -152,14 +184,22 @@ class Column:
         if (row := self.first(bad)) is not None:
             raise self.error(row, cause)
 
+    def refuse_errors(self, among: Bools | bool = True) -> None:
+        self.refuse(among & self.matches(SPREADSHEET_ERROR), "is a spreadsheet's error")
+
     def require(self) -> None:
         """Refuse missing values."""
-        if (row := self.first(pc.equal(self.values, ""))) is not None:
+        if (row := self.first(self.empty)) is not None:
             raise UserError(f"{self.place(row)}: {self.name} is missing")
 
 
-def _encoded(array: pa.Array) -> tuple[pa.Array, Ints]:
-    """The distinct values, and each row's position among them. Small codes are counted, not hashed."""
+def _encoded(array: pa.Array, runs: bool) -> tuple[pa.Array, Ints]:
+    """The values, and each row's position among them. Small codes are counted, not hashed."""
+    if pa.types.is_dictionary(array.type):
+        array = array.dictionary_decode()
+    if runs and not array.null_count:
+        first = changes(array)
+        return array.filter(first), run_numbers(first)
     if pa.types.is_signed_integer(array.type) and len(array) and not array.null_count:
         numbers = array.to_numpy()
         if numbers.min() >= 0 and numbers.max() < _SMALL_CODES:
@@ -176,8 +216,8 @@ def parsed(column: Column, thousands: str | None = None) -> Floats:
     """
     texts, file = column.values, column.request.file
     if file.zero:
-        texts = pc.if_else(column.marked({EVERY_COLUMN: file.zero}), "0", texts)
-    if not pc.all(pc.ascii_is_decimal(texts)).as_py():
+        texts = pc.if_else(column.listed(file.zero), "0", texts)
+    if not all_digits(texts):
         texts = _plain(column, in_ascii(texts), file.thousands or thousands)
     values: Floats = texts.cast(pa.float64()).to_numpy(zero_copy_only=False)
     if places := file.decimals.get(column.name):
@@ -189,22 +229,17 @@ def parsed(column: Column, thousands: str | None = None) -> Floats:
 
 def stated_numbers(column: Column, apart: Bools | bool = False) -> Floats:
     """Each of `values` as a number, but NaN for a mark for not stated, and for those that are set `apart`."""
-    apart = apart | column.marked(column.request.file.not_stated) | column.declared()
+    apart, key = apart | column.marked_not_stated(), column.request.key
     if column.labels is not None:  # Stata cannot declare a number missing, so there 99 is only labelled so.
-        worded = ~apart & matches(column.values, _LIKE_MISSING) & ~matches(column.labels, "[0-9]")
-        if (row := column.first(worded)) is not None:
-            key = column.request.key
-            raise column.error(
-                row,
-                f"is labelled {column.by_labels().text(row)!r:.80}. If it is no number, list it in "
-                f"{key}.not_stated; if it is, set {key}.codes to {{{column.name}: true}}",
-            )
+        worded = ~apart & column.matches(_LIKE_MISSING) & ~matches(column.labels, "[0-9]")
+        hint = f"list it in {key}.not_stated; if it is, set {key}.codes to {{{column.name}: true}}"
+        column.refuse_labelled(worded, f". If it is no number, {hint}")
     return np.where(apart, np.nan, parsed(column.blanking(apart)))
 
 
 def ages(column: Column, day: date) -> Column:
     """Dates of birth as completed years on `day`. Somebody who is born later has an age below 0."""
-    file, unstated = column.request.file, column.unstated()
+    file, key, unstated = column.request.file, column.request.key, column.unstated()
     iso = pc.replace_substring_regex(column.values, _ISO_DATE, r"\1-\2-\3")
     born = pd.to_datetime(iso.to_pandas(), format="%Y-%m-%d", errors="coerce")
     if file.date_format:
@@ -213,11 +248,9 @@ def ages(column: Column, day: date) -> Column:
             texts = pc.utf8_lpad(texts, len("DDMMYYYY"), "0")
         own = pd.to_datetime(texts.to_pandas(), format=file.date_format, errors="coerce")
         born = own.where(own.notna(), born.where(~flags(pc.ascii_is_decimal(texts))))
-    key = f"{column.request.key}.date_format"
-    cause = f"is not a date such as {day:{file.date_format or '%Y-%m-%d'}}. Set {key}, as in '%d.%m.%Y'"
-    column.refuse(
-        born.isna().to_numpy() & ~unstated, f"{cause}, or list it in {column.request.key}.not_stated"
-    )
+    hint = f"Set {key}.date_format, as in '%d.%m.%Y', or list it in {key}.not_stated"
+    example = day.strftime(file.date_format or "%Y-%m-%d")
+    column.refuse(born.isna().to_numpy() & ~unstated, f"is not a date such as {example}. {hint}")
     before_birthday = 100 * born.dt.month + born.dt.day > 100 * day.month + day.day
     years = as_texts(pa.array((day.year - born.dt.year - before_birthday).mask(unstated)))
     # The marks were for the dates, and must not be taken to mean ages.
@@ -241,10 +274,8 @@ def _plain(column: Column, texts: pa.Array, thousands: str | None) -> pa.Array:
         column.refuse(doubtful, cause)
     decimal = doubtful & ~flags(pc.match_substring(texts, thousands or ""))
     for mark, point in _THOUSANDS.items():  # India groups by twos above the first thousand.
-        grouped = matches(
-            texts, rf"^[-+]?[1-9][0-9]{{0,2}}({mark}[0-9]{{2,3}})*{mark}[0-9]{{3}}({point}[0-9]*)?$"
-        )
-        if grouped.any():
+        pattern = rf"^[-+]?[1-9][0-9]{{0,2}}({mark}[0-9]{{2,3}})*{mark}[0-9]{{3}}({point}[0-9]*)?$"
+        if (grouped := matches(texts, pattern)).any():
             texts = pc.if_else(grouped & ~decimal, pc.replace_substring_regex(texts, mark, ""), texts)
     texts = pc.replace_substring(texts, ",", ".")
     return pc.if_else(matches(texts, _NUMBER), texts, None)
@@ -252,15 +283,14 @@ def _plain(column: Column, texts: pa.Array, thousands: str | None) -> pa.Array:
 
 def numbers(column: Column, thousands: str | None = None) -> Floats:
     """Each of the column's `values` as a finite number. Anything else is refused."""
-    own = {column.name: column.request.file.not_stated.get(column.name, ())}  # A count may well be 99.
-    column.refuse(column.declared() | column.marked(own), "is a mark for not stated, and not a number")
+    own = column.request.file.not_stated.get(column.name, ())  # A count may well be 99.
+    column.refuse(column.declared() | column.listed(own), "is a mark for not stated, and not a number")
     values = parsed(column, thousands)
     if "" not in column.request.file.zero:
         column.require()
     if (unread := ~np.isfinite(values)).any():
-        marks = matches(column.values, r"^[^\pL\pN]+$")
         hint = f"If it stands for 0, list it in {column.request.key}.zero"
-        column.refuse(unread & marks, f"is not a number. {hint}")
+        column.refuse(unread & column.matches(r"^[^\pL\pN]+$"), f"is not a number. {hint}")
         column.refuse(unread, "is not a number")
     return values
 
@@ -269,7 +299,7 @@ def whole_numbers(column: Column) -> Ints:
     """Each row as a count."""
     values = _within_limits(column, numbers(column))
     column.refuse(values % 1 != 0, "is not a whole number")
-    rounded = matches(column.values, _ROUNDED) & ~shows_every_digit(column.values)
+    rounded = column.matches(_ROUNDED) & ~shows_every_digit(column.values)
     column.refuse(rounded, "may have lost digits to scientific notation")
     return values.astype(np.int64).take(column.codes)
 
@@ -296,7 +326,7 @@ def coordinates(column: Column) -> Floats:
 
 def _evident_thousands(column: Column) -> str | None:
     """In a public column that is read whole, a `2.5` settles what `1.234` means."""
-    pointed = matches(column.values, r"^[^,.]*\.[^,.]*$") & ~matches(column.values, GROUPED)
+    pointed = column.matches(r"^[^,.]*\.[^,.]*$") & ~column.matches(GROUPED)
     return "," if pointed.any() else None
 
 

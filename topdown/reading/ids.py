@@ -15,7 +15,15 @@ from topdown.common.errors import UserError
 from topdown.geography.tree import ranked, run_numbers
 from topdown.reading.chunks import Chunk, read_table, table_name
 from topdown.reading.columns import Column, in_ascii, shows_every_digit
-from topdown.reading.formats.text import GROUPED, SPREADSHEET_ERROR, composed, flags, folded, matches
+from topdown.reading.formats.text import (
+    GROUPED,
+    SPREADSHEET_ERROR,
+    all_digits,
+    composed,
+    flags,
+    folded,
+    matches,
+)
 from topdown.reading.sources import EVERY_COLUMN, Ids, TableSource, id_columns
 
 _MASKS = np.array([256**size - 1 for size in range(9)], np.uint64)  # Each keeps so many bytes.
@@ -26,9 +34,7 @@ _SCIENTIFIC = r"^[0-9]([.,][0-9]+)?[eE]\+[0-9]+$"
 _SHORTENED = r"^[1-9](\.[0-9]*[1-9])?e\+[0-9]{2}$|^[1-9][0-9]*e([3-9]|1[0-9])$"
 """How R writes a number that ends in zeros: `1e+05`, or `12e4`."""
 _SURE_DIGITS = 15
-_LOST_DIGITS = (
-    "has lost digits, to scientific notation or by being stored as a number; save the column as text"
-)
+_LOST_DIGITS = "has lost digits, to scientific notation or a numeric type; save the column as text"
 ABSENT = r"^(NA|(?i:n/a|nan|null|<na>|\\n))$"
 """What programs write for a missing value."""
 _NONE = rf"{ABSENT}|^((?i:none)|Z{{2,}}|X{{3,}}|9{{3,}}|-[0-9]+|[^\pL\pN]+)$"
@@ -64,9 +70,9 @@ def joined(parts: Sequence[Column], ids: Ids) -> Column:
 def _part(column: Column, width: int) -> Column:
     """One part of an id, padded to its `width` unless that is 0."""
     refuse_rounded(column)
-    if not pc.all(pc.ascii_is_decimal(column.values)).as_py():
+    if not all_digits(column.values):
         # A US tract written 101.00 has the code 010100, and 000101 is another tract.
-        twofold = matches(column.values, r"^[0-9]+[.,]00+$") & (id_lengths(column.values) - 1 <= width)
+        twofold = column.matches(r"^[0-9]+[.,]00+$") & (id_lengths(column.values) - 1 <= width)
         column.refuse(
             twofold, f"has decimals, which may or may not be among its {width} digits; write the code"
         )
@@ -81,7 +87,7 @@ def _part(column: Column, width: int) -> Column:
 def in_full(column: Column) -> Column:
     """Numeric ids with their exponents written out, where no digit can have been lost to them."""
     values = column.values
-    if pc.all(pc.ascii_is_decimal(values)).as_py() or not matches(values, "^[0-9.]+[eE]").any():
+    if all_digits(values) or not matches(values, "^[0-9.]+[eE]").any():
         return column
     whole = shows_every_digit(values)
     short = whole | matches(values, _SHORTENED)
@@ -121,12 +127,12 @@ def padded(ids: pa.Array, width: int) -> pa.Array:
 
 
 def refuse_rounded(column: Column, among: Bools | bool = True) -> None:
-    column.refuse(among & matches(column.values, _SCIENTIFIC), _LOST_DIGITS)
+    column.refuse(among & column.matches(_SCIENTIFIC), _LOST_DIGITS)
 
 
 def distinct_ids(column: Column) -> Column:
     column = in_full(column)
-    if matches(column.values, r"^([0-9]+[.,]0)?$").all():  # Else 1.0 may be an id, like 1.1.
+    if column.matches(r"^([0-9]+[.,]0)?$").all():  # Else 1.0 may be an id, like 1.1.
         column = column.holding(_without_decimals(column.values))
     return column.distinct()
 
@@ -136,17 +142,14 @@ def without_marks(column: Column, doubtful: str = _NONE) -> Column:
     marks, key = column.request.file.none, f"{column.request.key}.none"
     column = distinct_ids(column.blanking(column.marked(marks) | column.declared()))
     cause = f"looks like a mark for a missing value. If it is, list it in {key}"
-    column.refuse(matches(column.values, SPREADSHEET_ERROR), cause)
+    column.refuse(column.matches(SPREADSHEET_ERROR), cause)
     if column.name in marks or marks.get(EVERY_COLUMN) == ():
         return column
     cause += f"; if it is a real code, set {key} to {{{column.name}: []}}"
-    column.refuse(matches(column.values, doubtful) & ~_end_a_series(column.values), cause)
+    # 999 is an ordinary code where 998 is one too.
+    follows = flags(pc.is_in(pc.replace_substring_regex(column.values, "9$", "8"), column.values))
+    column.refuse(column.matches(doubtful) & ~(follows & column.matches("^9+$")), cause)
     return column
-
-
-def _end_a_series(ids: pa.Array) -> Bools:
-    """999 is an ordinary code where 998 is one too."""
-    return flags(pc.is_in(pc.replace_substring_regex(ids, "9$", "8"), ids)) & matches(ids, "^9+$")
 
 
 def larger_ids(column: Column) -> Column:
@@ -188,17 +191,15 @@ class AreaIndex:
 
     def positions(self, column: Column, wider: bool = False) -> Ints:
         """Each row's position among the areas. Another area is refused or, if `wider`, is -1."""
-        positions = self._find(column.values)
+        positions, key = self._find(column.values), column.request.key
         if (lost := positions < 0).any():
             positions[lost] = self._find(bare_digits(column.holding(column.values.filter(lost))))
-        if (lost := positions < 0).any():
-            refuse_rounded(column, lost)
-            if not wider:
-                hint = f"If the row is a total, leave it out with {column.request.key}.where"
-                if column.labels is not None:
-                    key = f"{column.request.key}.codes"
-                    hint += f". If the labels are the ids, set {key} to {{{column.name}: false}}"
-                column.refuse(lost, f"is not one of the geography's smallest areas. {hint}")
+            refuse_rounded(column, positions < 0)
+        if not wider:
+            hint = f"If the row is a total, leave it out with {key}.where"
+            if column.labels is not None:
+                hint += f". If the labels are the ids, set {key}.codes to {{{column.name}: false}}"
+            column.refuse(positions < 0, f"is not one of the geography's smallest areas. {hint}")
         return positions[column.codes]
 
     def _find(self, ids: pa.Array) -> Ints:
@@ -221,13 +222,7 @@ def read_whole(
             column.append(chunk.column(name))
     if not ids:
         raise UserError(f"{table_name(source.path, key)}: lists no areas")
-    places, starts = [part.place for part in ids], np.cumsum([0, *(len(part.codes) for part in ids)])
-
-    def place(row: int) -> str:
-        part = int(np.searchsorted(starts, row, "right")) - 1
-        return places[part](row - int(starts[part]))
-
-    return Column.join(ids, place), {name: Column.join(parts.pop(name), place) for name in list(parts)}
+    return Column.join(ids), {name: Column.join(parts.pop(name)) for name in list(parts)}
 
 
 class TextIndex:
@@ -262,11 +257,7 @@ class TextIndex:
         return positions
 
     def _slots(self, texts: pa.Array) -> Ints:
-        slots = np.empty(len(texts), np.int64)
-        for start in range(0, len(texts), _BATCH):
-            batch = slice(start, start + _BATCH)
-            slots[batch] = hashes(texts[batch]) >> np.uint64(64 - self._bits)
-        return slots
+        return (hashes(texts) >> np.uint64(64 - self._bits)).view(np.int64)
 
     def _next(self, slots: Ints) -> Ints:
         return (slots + 1) & (len(self._table) - 1)
@@ -274,12 +265,12 @@ class TextIndex:
 
 def hashes(texts: pa.Array) -> NDArray[np.uint64]:
     """A hash of each text. It mixes in eight bytes of every text at a time, from the array's buffers."""
+    if len(texts) > _BATCH:
+        return np.concatenate([hashes(texts[at : at + _BATCH]) for at in range(0, len(texts), _BATCH)])
     _, offsets, data = texts.buffers()
     bounds = np.frombuffer(offsets, np.int32)[texts.offset :][: len(texts) + 1]
-    padded = np.concatenate(
-        [np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]], np.zeros(8, np.uint8)]
-    )
-    words = np.ndarray(len(padded) - 7, "<u8", padded, strides=(1,))
+    content = np.pad(np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]], (0, 8))
+    words = np.ndarray(len(content) - 7, "<u8", content, strides=(1,))
     starts, left = bounds[:-1] - bounds[0], np.diff(bounds)
     mixes = left.astype(np.uint64)
     rows: slice | Ints = slice(None)

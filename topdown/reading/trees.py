@@ -11,16 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 from pydantic import Field, TypeAdapter, field_validator
 
 from topdown.common.errors import UserError
 from topdown.common.schema import stand_in
-from topdown.reading.chunks import share_rows
+from topdown.reading.chunks import is_confidential, reading
 from topdown.reading.columns import Column
 from topdown.reading.fields import KeyProblem, at, known, repeated
-from topdown.reading.formats.paths import reading
-from topdown.reading.formats.text import SPREADSHEET_ERROR, TOTAL, matches
+from topdown.reading.formats.text import TOTAL
 from topdown.reading.ids import ABSENT, checked_ids, distinct_ids, read_whole, refuse_rounded, without_marks
 from topdown.reading.sources import Ids, Input, LevelSource, TableSource
 
@@ -101,11 +99,8 @@ def with_tree(content: Mapping[str, Any], name: str, file: TreeFile) -> dict[str
 
 
 def refuse_confidential(files: Mapping[str, TreeFile], source: Input | None) -> None:
-    if source is None or source.public:
-        return
-    confidential = [each for each in (source, source.members, source.households) if each]
     for name, file in files.items():
-        if "same_file" not in file.intended and any(share_rows(own, file) for own in confidential):
+        if is_confidential(file, source):
             problem = (
                 "this is the confidential input, or a copy of it. A tree is published exactly, and so would "
                 "disclose which codes somebody has. Take it from a public list of all the codes"
@@ -118,10 +113,10 @@ def _read_table(name: str, file: TreeFile) -> _Rows:
     wanted = [*filter(None, (level.column for level in file.levels.values())), *file.names.values()]
     codes, columns = read_whole(file, list(dict.fromkeys(wanted)), f"attributes.{name}")
     for column in codes, *columns.values():
-        column.refuse(matches(column.values, SPREADSHEET_ERROR), "is a spreadsheet's error")
+        column.refuse_errors()
     refuse_rounded(codes)
     codes = distinct_ids(codes)
-    codes.refuse(matches(codes.values, TOTAL), f"is a total. Leave it out with attributes.{name}.where")
+    codes.refuse(codes.matches(TOTAL), f"is a total. Leave it out with attributes.{name}.where")
     leaves = codes.texts().to_pylist()
     levels = {}
     for level, source in file.levels.items():
@@ -146,7 +141,7 @@ def _check_zeros(codes: Column, leaves: Sequence[str], prefix: int) -> None:
         raise codes.error(
             0, f"is shorter than the prefix {prefix}, as all are. Have they lost leading zeros?"
         )
-    are_numbers = pc.all(pc.match_substring_regex(codes.values, "^[1-9][0-9]*$")).as_py()
+    are_numbers = codes.matches("^[1-9][0-9]*$").all()
     short_first = lengths == sorted(lengths) and lengths[0] + 1 == lengths[-1]
     if are_numbers and short_first and leaves != sorted(leaves):
         raise codes.error(

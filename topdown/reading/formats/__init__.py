@@ -1,4 +1,4 @@
-"""The kinds of file. `paths`, `text` and `header` serve them all; `plain`, `spreadsheet` and `typed` read.
+"""The kinds of file. `text` and `tables` serve them all; `plain`, `spreadsheet` and `typed` read.
 
-A new format is a class like `chunks.TableReader`, and one line in `chunks._open`.
+A new format is a subclass of `tables.Table`, and one line in `chunks._open`.
 """

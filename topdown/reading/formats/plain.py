@@ -2,116 +2,146 @@
 
 import csv
 import io
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.csv
 
 from topdown.common import limits
 from topdown.common.errors import UserError
-from topdown.reading.formats.header import Header, Request, Row, columns_of, note_hint, refuse_skipped_data
-from topdown.reading.formats.paths import File
-from topdown.reading.formats.text import filled, shape
+from topdown.reading.formats.tables import (
+    Batch,
+    File,
+    Header,
+    Request,
+    Row,
+    TitledTable,
+    batch_of,
+    find_header,
+)
+from topdown.reading.formats.text import filled, matches, shape
 
-OPEN_QUOTE = "a quote opens here and takes in the rows below; close it or remove it"
+_OPEN_QUOTE = "a quote opens here and takes in the rows below; close it or remove it"
 _BATCH_VALUES = 1 << 18  # Held as Python objects at once.
 _DELIMITERS = ",;\t|"
 _BLOCK_BYTES = limits.LINE
+_R_FILES = {".rda", ".rdata", ".rds"}
+_TAR_MARK = slice(257, 262)
+_RENAME, _CONVERT = "End its name in", "Save the table as CSV or Parquet"
+_SIGNATURES = {
+    b"PK\x03\x04": f"a zip archive or a workbook. {_RENAME} .zip, .xlsx or .ods",
+    b"\x1f\x8b": f"compressed with gzip. {_RENAME} .gz",
+    b"BZh91": f"compressed with bzip2. {_RENAME} .bz2",
+    b"\x28\xb5\x2f\xfd": f"compressed with Zstandard. {_RENAME} .zst",
+    b"PAR1\x15": f"a Parquet file. {_RENAME} .parquet",
+    b"\xd0\xcf\x11\xe0": f"an old or encrypted Office file. {_RENAME} .xls if it is an Excel 97 workbook",
+    b"<stata_dta>": f"a Stata file. {_RENAME} .dta",
+    b"$FL2@": f"an SPSS file. {_RENAME} .sav",
+    bytes(12) + b"\xc2\xea\x81\x60": f"a SAS file. {_RENAME} .sas7bdat",
+    b"HEADER RECORD*": f"a SAS transport file. {_RENAME} .xpt",
+    b"\xfd7zXZ": "compressed with xz. Unpack it",
+    b"7z\xbc\xaf": "a 7-Zip archive. Unpack it",
+    b"Rar!\x1a": "a RAR archive. Unpack it",
+    b"%PDF-": f"a PDF document. {_CONVERT}",
+    b"SQLite format 3": f"an SQLite database. {_CONVERT}",
+    b"\x00\x01\x00\x00Standard": f"an Access database. {_CONVERT}",
+    b"ARROW1\x00": f"an Arrow or Feather file. {_CONVERT}",
+    b"\x00\x00\x27\x0a": f"a shapefile. {_CONVERT}",
+    b"\x03": f"a dBase file. {_CONVERT}",
+    b"<?xml": f"an XML document. {_CONVERT}",
+    b'{"': f"a JSON document. {_CONVERT}",
+    b'[{"': f"a JSON document. {_CONVERT}",
+}
+"""How files begin that are taken for text because of their names, and what to tell the user."""
 
 
-class TextFile(ABC):
-    """Rows that all have `_width` values. They are numbered from zero, leaving out the blank ones."""
+def require_text(file: File) -> None:
+    """Refuse a file that is plainly in another format, for which no encoding would help."""
+    problem = f"{file}: this is not a text table"
+    if file.suffix in _R_FILES:  # They are compressed, so their first bytes would mislead.
+        raise UserError(f"{problem}, but an R data file. {_CONVERT}")
+    with file.stream() as stream:
+        start = stream.read(_TAR_MARK.stop)
+    if start[_TAR_MARK] == b"ustar":
+        raise UserError(f"{problem}, but a tar archive. Unpack it")
+    for signature in filter(start.startswith, _SIGNATURES):
+        raise UserError(f"{problem}, but {_SIGNATURES[signature]}")
+    if bytes(8) in start.partition(b"\n")[0]:  # No encoding of text has so many zeros in a row.
+        raise UserError(f"{problem}, nor a format that is read. {_CONVERT}")
 
-    _header: Header
-    _width: int
-    found: dict[str, int]
 
-    def __init__(self, file: File, request: Request) -> None:
-        file.require_text()
-        self._file, self._request = file, request
-        self._name = f"{file}, line"
-        self._encoding = request.file.encoding or "utf-8"
+def _lines(file: File, request: Request) -> Iterator[str]:
+    number, encoding = 1, request.file.encoding or "utf-8"
+    with io.TextIOWrapper(file.stream(), encoding, errors="surrogateescape", newline="") as text:
+        try:
+            while line := text.readline(limits.LINE):
+                if len(line) == limits.LINE:
+                    raise UserError(f"{file}, line {number}: over the limit of {limits.LINE:,} characters")
+                line.encode()  # Fails on an escaped byte, now that its line is known.
+                yield line.removeprefix("\ufeff") if number == 1 else line
+                number += 1
+        except UnicodeError:
+            raise _wrong_encoding(f"{file}, line {number}: this is not", request) from None
 
-    @property
-    def headings(self) -> list[str]:
-        return self._header.headings
+
+def _wrong_encoding(problem: str, request: Request) -> UserError:
+    hint = f"Set {request.key}.encoding to the file's encoding, such as utf-8, cp1252 or utf-16"
+    return UserError(f"{problem} {request.file.encoding or 'utf-8'} text. {hint}")
+
+
+def _encoding_hint(cells: list[str], request: Request) -> str:
+    """The wrong one-byte encoding raises no error but garbles accents, so name it beside them."""
+    doubtful = request.file.encoding and not "".join(cells).isascii()
+    return f" (read as {request.file.encoding}, by {request.key}.encoding)" if doubtful else ""
+
+
+class TextFile(TitledTable):
+    """The rows must be like the first."""
+
+    def __init__(self, file: File, request: Request, name: str, header: Header) -> None:
+        super().__init__(request, name, header, f"{file}, line")
+        self._file = file
+        self._first = next(self._body(self._rows()), None)
+        self._width = len(self.headings)
 
     def place(self, row: int) -> str:
-        found = next(islice(self._body(), row, None), None)
+        found = next(islice(self._body(self._rows()), row, None), None)
         return self._place(found) if found else f"{self._file}, row {row + 1}"
 
-    def batches(self) -> Iterator[dict[int, pa.Array]]:
-        skipped: list[Row] = []
-        rows = map(self._checked, self._header.body(self._rows(), self._request, skipped))
+    def batches(self) -> Iterator[Batch]:
+        rows = map(self._checked, self._body(self._rows()))
         while batch := list(islice(rows, _BATCH_VALUES // self._width + 1)):
-            yield columns_of(batch, self._width)
-        refuse_skipped_data(skipped, self.found, self._request, self._name)
+            yield batch_of(batch, self._width)
+
+    def _place(self, row: Row, hint: str = "") -> str:
+        return super()._place(row, _encoding_hint(row.cells, self.request))
 
     @abstractmethod
     def _rows(self) -> Iterator[Row]:
         """All the rows of the file that are not blank."""
 
-    def _body(self) -> Iterator[Row]:
-        return self._header.body(self._rows(), self._request)
-
-    def _checked(self, row: Row) -> Row:
-        if len(row.cells) != self._width:
-            cause = f"the header has {len(self.headings)} columns but this row has {len(row.cells)}"
-            if self._width != len(self.headings):
-                cause += f", and the first has {self._width}"
-            cause = OPEN_QUOTE if row.last_line > row.line else f"{cause}: {row.cells!r:.80}"
-            raise UserError(f"{self._place(row)}: {cause}")
-        return row
-
-    def _lines(self) -> Iterator[str]:
-        number = 1
-        with self._file.stream() as stream:
-            text = io.TextIOWrapper(stream, self._encoding, errors="surrogateescape", newline="")
-            try:
-                while line := text.readline(limits.LINE):
-                    if len(line) == limits.LINE:
-                        raise UserError(
-                            f"{self._name} {number}: over the limit of {limits.LINE:,} characters"
-                        )
-                    line.encode()  # Fails on an escaped byte, now that its line is known.
-                    yield line.removeprefix("\ufeff") if number == 1 else line
-                    number += 1
-            except UnicodeError:
-                raise self._wrong_encoding(
-                    f"{self._name} {number}: this is not {self._encoding} text"
-                ) from None
-
-    def _wrong_encoding(self, problem: str) -> UserError:
-        key = f"{self._request.key}.encoding"
-        return UserError(f"{problem}. Set {key} to the file's encoding, such as utf-8, cp1252 or utf-16")
-
-    def _encoding_hint(self, cells: list[str]) -> str:
-        """The wrong one-byte encoding raises no error but garbles accents, so name it beside them."""
-        doubtful = self._request.file.encoding and not "".join(cells).isascii()
-        return f" (read as {self._encoding}, by {self._request.key}.encoding)" if doubtful else ""
-
-    def _place(self, row: Row) -> str:
-        hint = note_hint(row, self._width, self._request) or self._encoding_hint(row.cells)
-        return f"{self._name} {row.line}{hint}"
+    @abstractmethod
+    def _checked(self, row: Row) -> Row: ...
 
 
 class FixedWidthFile(TextFile):
     def __init__(self, file: File, request: Request) -> None:
-        super().__init__(file, request)
-        positions = request.file.positions
-        self._header = Header(list(positions), missing=0, line=0, last_line=request.file.skip.above)
-        self._width = len(positions)
-        self.found = request.locate(self.headings, f"{request.key}.positions")
-        self._first = next(self._body(), None)
+        header = Header(list(request.file.positions), last_line=request.file.skip.above)
+        super().__init__(file, request, f"{request.key}.positions", header)
+
+    def _rows(self) -> Iterator[Row]:
+        spans = [slice(first - 1, last) for first, last in self.request.file.positions.values()]
+        for number, line in enumerate(_lines(self._file, self.request), 1):
+            if not line.isspace():
+                yield Row(number, number, [line[span] for span in spans], len(line.rstrip("\r\n")))
 
     def _checked(self, row: Row) -> Row:
-        first, key = self._first or row, self._request.key
-        if row.length != first.length and "ragged_lines" not in self._request.file.intended:
+        first, key = self._first or row, self.request.key
+        if row.length != first.length and "ragged_lines" not in self.request.file.intended:
             raise UserError(
                 f"{self._place(row)}: has {row.length} characters, and line {first.line} has {first.length}, "
                 f"so it is cut short or its columns are shifted. If {key}.positions count bytes, which an "
@@ -120,88 +150,106 @@ class FixedWidthFile(TextFile):
             )
         return row
 
-    def _rows(self) -> Iterator[Row]:
-        spans = [slice(first - 1, last) for first, last in self._request.file.positions.values()]
-        for number, line in enumerate(self._lines(), 1):
-            if not line.isspace():
-                yield Row(number, number, [line[span] for span in spans], len(line.rstrip("\r\n")))
-
 
 class _OverlongError(UserError):
     """A value is longer than the csv module allows."""
+
+
+def _split(file: File, request: Request, delimiter: str) -> Iterator[Row]:
+    reader, line = csv.reader(_lines(file, request), delimiter=delimiter), 1
+    try:
+        for cells in reader:
+            if "".join(cells).strip():
+                yield Row(line, reader.line_num, cells)
+            line = reader.line_num + 1
+    except csv.Error:
+        raise _OverlongError(f"{file}, line {line}: a value runs on too long; is a quote open?") from None
 
 
 class DelimitedFile(TextFile):
     """The delimiter is the one under which a header has the most of the wanted columns."""
 
     def __init__(self, file: File, request: Request) -> None:
-        super().__init__(file, request)
+        def readable(delimiter: str) -> Iterator[Row]:
+            with suppress(_OverlongError):  # Under the wrong delimiter, a quote may never close.
+                yield from _split(file, request, delimiter)
+
         csv.field_size_limit(max(csv.field_size_limit(), limits.LINE))  # An area's boundary may be a value.
-        headers = {each: header for each in _DELIMITERS if (header := self._header_under(each))}
+        headers = {each: header for each in _DELIMITERS if (header := find_header(readable(each), request))}
         if not headers:
             raise UserError(f"{file}: no header is found; is the file empty, or a quote left open?")
         self._delimiter = min(headers, key=lambda each: (headers[each].missing, -len(headers[each].headings)))
-        self._header = headers[self._delimiter]
-        text = "".join(self.headings)
+        header = headers[self._delimiter]
+        text = "".join(header.headings)
         garbled = "\0" in text or (request.file.encoding and not any(map(str.isascii, text)))
-        if garbled and self._header.missing == len(request.wanted):
-            raise self._wrong_encoding(f"{file}: no header is found in it as {self._encoding} text")
-        self.found = self._header.locate(request, self._name, self._encoding_hint(request.wanted))
-        self._first = next(self._body(), None)
-        self._width = _common_width(self.headings, self._first.cells if self._first else self.headings)
-        self._quotes_checked = False
+        if garbled and header.missing == len(request.wanted):
+            raise _wrong_encoding(f"{file}: no header is found in it as", request)
+        name = f"{file}, line {header.line}{_encoding_hint(request.wanted, request)}"
+        super().__init__(file, request, name, header)
+        # Some programs end the header with a delimiter, and others every row but the header.
+        first = self._first.cells if self._first else self.headings
+        shorter, longer = sorted([self.headings, first], key=len)
+        if len(longer) == len(shorter) + 1 and not longer[-1].strip():
+            self._width = len(first)
+            self.headings = self.headings[: self._width]
 
-    def batches(self) -> Iterator[dict[int, pa.Array]]:
+    def batches(self) -> Iterator[Batch]:
         """pyarrow cannot stop short of the end, so it leaves a table with notes below to the csv module."""
-        for batch in super().batches() if self._request.file.skip.below else self._parsed():
-            if not self._quotes_checked and any(map(_has_line_break, batch.values())):
+        quotes_checked = False
+        for batch in super().batches() if self.request.file.skip.below else self._parsed():
+            if not quotes_checked and any(map(_has_line_break, batch.values())):
                 self._check_quotes()
+                quotes_checked = True
             if self._width > len(self.headings) and filled(batch[self._width - 1]).any():
-                self._check_widths()
+                self._check_rows()
             yield batch
 
-    def _parsed(self) -> Iterator[dict[int, pa.Array]]:
+    def _parsed(self) -> Iterator[Batch]:
         if self._first is None:  # pyarrow takes a file without rows for a fault.
             return
+        names = [str(position) for position in range(self._width)]
+        reading = pyarrow.csv.ReadOptions(
+            column_names=names,
+            skip_rows=self._first.line - 1,
+            encoding=self.request.file.encoding or "utf-8",
+            block_size=_BLOCK_BYTES,
+            use_threads=False,
+        )
+        parsing = pyarrow.csv.ParseOptions(
+            delimiter=self._delimiter, newlines_in_values=True, invalid_row_handler=self._skip_if_blank
+        )
+        types = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
         try:
-            with self._file.stream() as stream, self._reader(stream, self._first.line - 1) as reader:
-                for batch in map(_without_blank_rows, reader):
+            with self._file.stream() as stream, pyarrow.csv.open_csv(stream, reading, parsing, types) as rows:
+                for batch in map(_without_blank_rows, rows):
                     yield dict(enumerate(batch.columns))
         except (pa.ArrowInvalid, UnicodeError) as error:
-            self._check_widths()  # pyarrow names no line, so look for the fault again.
+            self._check_rows()  # pyarrow names no line, so look for the fault again.
             raise UserError(f"{self._file}: {error}") from None
 
-    def _reader(self, stream: pa.NativeFile, skip: int) -> pyarrow.csv.CSVStreamingReader:
-        names = [str(position) for position in range(self._width)]
-        return pyarrow.csv.open_csv(
-            stream,
-            pyarrow.csv.ReadOptions(
-                column_names=names,
-                skip_rows=skip,
-                encoding=self._encoding,
-                block_size=_BLOCK_BYTES,
-                use_threads=False,
-            ),
-            pyarrow.csv.ParseOptions(
-                delimiter=self._delimiter,
-                newlines_in_values=True,
-                invalid_row_handler=lambda row: "skip" if self._is_blank(row.text) else "error",
-            ),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
-        )
+    def _skip_if_blank(self, row: pyarrow.csv.InvalidRow) -> str:
+        return "error" if row.text.replace(self._delimiter, "").replace('""', "").strip() else "skip"
 
-    def _is_blank(self, line: str) -> bool:
-        return not line.replace(self._delimiter, "").replace('""', "").strip()
+    def _rows(self) -> Iterator[Row]:
+        return _split(self._file, self.request, self._delimiter)
 
-    def _check_widths(self) -> None:
-        for row in map(self._checked, self._body()):
+    def _checked(self, row: Row) -> Row:
+        if len(row.cells) != self._width:
+            cause = f"the header has {len(self.headings)} columns but this row has {len(row.cells)}"
+            if self._width != len(self.headings):
+                cause += f", and the first has {self._width}"
+            cause = _OPEN_QUOTE if row.last_line > row.line else f"{cause}: {row.cells!r:.80}"
+            raise UserError(f"{self._place(row)}: {cause}")
+        return row
+
+    def _check_rows(self) -> None:
+        for row in map(self._checked, self._body(self._rows())):
             if (extra := "".join(row.cells[len(self.headings) :])).strip():
                 raise UserError(f"{self._place(row)}: the value {extra!r:.80} stands under no heading")
 
     def _check_quotes(self) -> None:
         """A stray quote turns the rows after it into one value, which a lenient parser does not notice."""
-        self._quotes_checked = True
-        reader, line = csv.reader(self._lines(), delimiter=self._delimiter, strict=True), 0
+        reader, line = csv.reader(_lines(self._file, self.request), delimiter=self._delimiter, strict=True), 0
         while True:
             try:
                 stray = self._holds_rows(next(reader))
@@ -210,44 +258,20 @@ class DelimitedFile(TextFile):
             except StopIteration:
                 return
             if stray and line >= self._header.last_line:
-                raise UserError(f"{self._name} {line + 1}: {OPEN_QUOTE}")
+                raise UserError(f"{self._prefix} {line + 1}: {_OPEN_QUOTE}")
             line = reader.line_num
 
     def _holds_rows(self, cells: list[str]) -> bool:
         """Whether the row would be several whole rows that begin alike, but for its quotes."""
-        lines = [line for line in self._delimiter.join(cells).splitlines() if line.strip()]
-        if len(lines) < 2 or any(line.count(self._delimiter) != self._width - 1 for line in lines):
-            return False
-        starts = {shape(line.split(self._delimiter)[0]) for line in lines}
-        return len(starts) == 1
-
-    def _header_under(self, delimiter: str) -> Header | None:
-        def readable() -> Iterator[Row]:
-            with suppress(_OverlongError):  # Under the wrong delimiter, a quote may never close.
-                yield from self._rows(delimiter)
-
-        return Header.find(readable(), self._request)
-
-    def _rows(self, delimiter: str | None = None) -> Iterator[Row]:
-        reader, line = csv.reader(self._lines(), delimiter=delimiter or self._delimiter), 1
-        try:
-            for cells in reader:
-                if "".join(cells).strip():
-                    yield Row(line, reader.line_num, cells)
-                line = reader.line_num + 1
-        except csv.Error:
-            raise _OverlongError(f"{self._name} {line}: a value runs on too long; is a quote open?") from None
-
-
-def _common_width(headings: list[str], first: list[str]) -> int:
-    """Some programs end the header with a delimiter, and others every row but the header."""
-    shorter, longer = sorted([headings, first], key=len)
-    return len(first) if len(longer) == len(shorter) + 1 and not longer[-1].strip() else len(headings)
+        lines = self._delimiter.join(cells).splitlines()
+        rows = [line.split(self._delimiter) for line in lines if line.strip()]
+        whole = len(rows) > 1 and all(len(row) == self._width for row in rows)
+        return whole and len({shape(row[0]) for row in rows}) == 1
 
 
 def _has_line_break(column: pa.Array) -> bool:
     controls = np.frombuffer(column.buffers()[2] or b"", np.uint8).min(initial=255) <= ord("\r")
-    return bool(controls and pc.any(pc.match_substring_regex(column, r"[\r\n]")).as_py())
+    return bool(controls and matches(column, r"[\r\n]").any())
 
 
 def _without_blank_rows(batch: pa.RecordBatch) -> pa.RecordBatch:

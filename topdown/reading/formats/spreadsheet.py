@@ -4,28 +4,17 @@ import io
 import re
 import string
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from xml.etree.ElementTree import XML, ParseError, iterparse
 
-import pyarrow as pa
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, CellError
 
 from topdown.common.errors import UserError, unknown
-from topdown.reading.formats.header import (
-    TITLE_ROWS,
-    Header,
-    Request,
-    Row,
-    columns_of,
-    could_be_data,
-    note_hint,
-    refuse_skipped_data,
-)
-from topdown.reading.formats.paths import File
+from topdown.reading.formats import tables
+from topdown.reading.formats.tables import Batch, File, Header, Request, Row, TitledTable, find_header
 from topdown.reading.formats.text import cell_text, float_text, shape
 
 SUFFIXES = {".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"}
-_OPEN_XML = {".xlsx", ".xlsm"}
 _FORMULA = re.compile(rb"<(?:\w+:)?f[ >/]")
 _NO_VALUE = "\0formula"
 """Stands for a formula that was never calculated. No cell can hold this text."""
@@ -35,142 +24,121 @@ _Grid = list[list[str]]
 
 
 def worksheets(file: File, request: Request) -> "list[Worksheet]":
-    """The sheets that the request names, or else the only one with the wanted columns.
+    """The sheets that the request names, or else the only one with the wanted columns."""
+    try:
+        with CalamineWorkbook.from_object(file.seekable()) as book:
+            for stray in (name for name in request.file.sheets if name not in book.sheet_names):
+                raise UserError(f"{file}: {unknown('sheet', stray, book.sheet_names)}")
+            names, merges = request.file.sheets or book.sheet_names, file.suffix != ".ods"
+            sheets = {name: book.get_sheet_by_name(name, load_merged_cells=merges) for name in names}
+        return _chosen(file, sheets, request)
+    except (CalamineError, ParseError, StopIteration) as error:
+        raise UserError(f"{file}: not a readable workbook: {str(error) or 'a part is missing'}") from None
 
-    A later sheet that has no header goes on under the headings of the one before.
-    """
-    sheets = _sheets(file, request.file.sheets)
-    grids = {name: _grid(sheet) for name, sheet in sheets.items()}
-    tables: list[Worksheet] = []
-    for name in request.file.sheets or [_choose_sheet(file, grids, request)]:
-        header = Header.find(_rows(grids[name]), request)
-        if header is None:
+
+def _chosen(file: File, sheets: dict[str, CalamineSheet], request: Request) -> "list[Worksheet]":
+    """A later sheet that has no header goes on under the headings of the one before."""
+    key, grids = f"{request.key}.sheet", {name: _grid(sheet) for name, sheet in sheets.items()}
+    headers = {name: each for name, grid in grids.items() if (each := find_header(_rows(grid), request))}
+    whole = [name for name, header in headers.items() if not header.missing]
+    if len(whole) > 1 and not request.file.sheets:
+        raise UserError(
+            f"{file}: the sheets {whole} all have the columns; choose with {key}, or list several"
+        )
+    # If no sheet has them all, the nearest is read, so that a message can name what it lacks.
+    nearest = min(headers, key=lambda name: headers[name].missing, default=next(iter(sheets)))
+    found: list[Worksheet] = []
+    for name in request.file.sheets or [nearest]:
+        if name not in headers:
             raise UserError(f"{file}: the sheet {name!r} is empty; it needs at least a header")
-        if tables and header.missing == len(request.wanted):
-            header = Header(tables[-1].headings, missing=0, line=0, last_line=0)
-        tables.append(Worksheet(file, request, sheets[name], grids.pop(name), header))
+        goes_on = found and headers[name].missing == len(request.wanted)
+        header = Header(found[-1].headings) if goes_on else headers[name]
+        found.append(Worksheet(file, request, sheets[name], grids.pop(name), header))
     for other, grid in grids.items():
-        if tables[0].goes_on_in(grid):
+        if found[0].goes_on_in(grid):
             raise UserError(
-                f"{file}: the rows of the sheet {name!r} seem to go on in {other!r}. List both in "
-                f"{request.key}.sheet or, if they do not, only {name!r}"
+                f"{file}: the rows of the sheet {name!r} seem to go on in {other!r}. List both in {key} or, "
+                f"if they do not, only {name!r}"
             )
     if sheets[name].height == (2**16 if file.suffix == ".xls" else 2**20):
         raise UserError(
             f"{file}: the sheet {name!r} is full, so rows may have been cut off. List the sheet where they "
-            f"go on in {request.key}.sheet, or save the table from its source as CSV"
+            f"go on in {key}, or save the table from its source as CSV"
         )
-    return tables
+    return found
 
 
-class Worksheet:
+class Worksheet(TitledTable):
     """One sheet. `grid` is the text of its cells."""
 
-    def __init__(
-        self, file: File, request: Request, sheet: CalamineSheet, grid: _Grid, header: Header
-    ) -> None:
-        self._name = f"{file}, sheet {sheet.name!r}, row"
-        self._request = request
-        self.headings = header.headings
-        self.found = header.locate(request, self._name)
+    def __init__(self, file: File, request: Request, sheet: CalamineSheet, grid: _Grid, header: Header):
+        prefix, width = f"{file}, sheet {sheet.name!r}, row", len(header.headings)
+        key = request.key
+        super().__init__(request, f"{prefix} {header.line}", header, prefix)
         for cells in grid:  # A sheet that continues another may leave its last columns empty.
-            cells.extend([""] * (len(self.headings) - len(cells)))
-        if file.suffix in _OPEN_XML:
-            try:
-                self._mark(grid, _uncalculated(file, sheet.name))
-            except (ParseError, StopIteration) as error:
-                raise UserError(f"{file}: not a readable workbook: {error!r}") from None
-        skipped: list[Row] = []
-        self._rows = list(header.body(_rows(grid), request, skipped))
-        refuse_skipped_data(skipped, self.found, request, self._name)
-        for first, last in () if file.suffix == ".ods" else sheet.merged_cell_ranges:
-            self._spread(grid, range(first[0], last[0] + 1), range(first[1], last[1] + 1))
-        self._check_values(blanks_sure="empty_cells" in request.file.intended or _blanks_are_empty(file))
+            cells.extend([""] * (width - len(cells)))
+        for row, column in _uncalculated(file, sheet.name) if file.suffix in (".xlsx", ".xlsm") else ():
+            # calamine takes such cells for empty, so they may lie below its last row.
+            grid.extend([""] * width for _ in range(row + 1 - len(grid)))
+            if column < width:
+                grid[row][column] = _NO_VALUE
+        self._rows = list(self._body(_rows(grid)))
+        self._refuse(
+            _NO_VALUE,
+            "is a formula with no stored value. Open the workbook in a spreadsheet program, recalculate it "
+            "and save it",
+        )
+        if file.suffix != ".ods":
+            for first, last in sheet.merged_cell_ranges:
+                self._spread(grid, range(first[0], last[0] + 1), range(first[1], last[1] + 1))
+        elif "empty_cells" not in request.file.intended and _may_hide_cells(file):
+            self._refuse(
+                "",
+                "is read as empty. In this format, so is an error such as #N/A, and a merged cell may be. "
+                f"Save the workbook as .xlsx or, if such cells are empty, add empty_cells to {key}.intended",
+            )
+
+    def place(self, row: int) -> str:
+        return self._place(self._rows[row])
+
+    def batches(self) -> Iterator[Batch]:
+        yield tables.batch_of(self._rows, len(self.headings))
 
     def goes_on_in(self, grid: _Grid) -> bool:
         """Whether another sheet begins with no header, but with a row like one of this sheet's."""
-        first = next((row for row in _rows(grid) if could_be_data(row, self.found)), None)
+        first = next(filter(self._could_be_data, _rows(grid)), None)
         if first is None or len(first.cells) > len(self.headings):
             return False
-        columns = self.found.values()
-        shapes = [shape(first.cells[at]) for at in columns]
-        return any([shape(row.cells[at]) for at in columns] == shapes for row in self._rows[-TITLE_ROWS:])
-
-    def place(self, row: int) -> str:
-        own = self._rows[row]
-        return f"{self._name} {own.line}{note_hint(own, len(self.headings), self._request)}"
-
-    def batches(self) -> Iterator[dict[int, pa.Array]]:
-        yield columns_of(self._rows, len(self.headings))
-
-    def _mark(self, grid: _Grid, uncalculated: list[tuple[int, int]]) -> None:
-        """calamine takes such cells for empty, so they may lie below its last row."""
-        for row, column in uncalculated:
-            grid.extend([""] * len(self.headings) for _ in range(row + 1 - len(grid)))
-            if column < len(self.headings):
-                grid[row][column] = _NO_VALUE
+        rows = [first, *self._rows[-tables.TITLE_ROWS :]]
+        shapes = [[shape(row.cells[at]) for at in self.found.values()] for row in rows]
+        return shapes[0] in shapes[1:]
 
     def _spread(self, grid: _Grid, rows: range, columns: range) -> None:
         """A cell that is merged down one column stands for each of its rows, unless it is added up."""
         if not self._rows or not self._rows[0].line <= rows.start + 1 <= self._rows[-1].line:
             return
         for name in (name for name, column in self.found.items() if column in columns):
-            value = grid[rows.start][columns.start]
-            if self.found[name] > columns.start or (len(rows) > 1 and name in self._request.numbers):
+            if self.found[name] > columns.start or (len(rows) > 1 and name in self.request.numbers):
                 raise UserError(
-                    f"{self._name} {rows.start + 1}: the cell of {name} is merged with others, so its value "
-                    f"is not known. Unmerge it, or leave out a note with {self._request.key}.skip"
+                    f"{self._prefix} {rows.start + 1}: the cell of {name} is merged with others, so its "
+                    f"value is not known. Unmerge it, or leave out a note with {self.request.key}.skip"
                 )
             for cells in grid[rows.start : rows.stop]:
-                cells[columns.start] = value
+                cells[columns.start] = grid[rows.start][columns.start]
 
-    def _check_values(self, blanks_sure: bool) -> None:
+    def _refuse(self, text: str, cause: str) -> None:
         for name, column in self.found.items():
-            texts = [row.cells[column] for row in self._rows]
-            if _NO_VALUE in texts:
-                raise UserError(
-                    f"{self._name} {self._rows[texts.index(_NO_VALUE)].line}: {name} is a formula with no "
-                    "stored value. Open the workbook in a spreadsheet program, recalculate it and save it"
-                )
-            if not blanks_sure and "" in texts:
-                raise UserError(
-                    f"{self._name} {self._rows[texts.index('')].line}: {name} is read as empty. In this "
-                    "format, so is an error such as #N/A, and a merged cell may be. Save the workbook as "
-                    f".xlsx or, if such cells are empty, add empty_cells to {self._request.key}.intended"
-                )
+            for row in self._rows:
+                if row.cells[column] == text:
+                    raise UserError(f"{self._prefix} {row.line}: {name} {cause}")
 
 
-def _blanks_are_empty(file: File) -> bool:
-    """Whether no error or merged cell can lie behind a cell that is read as empty."""
-    if file.suffix != ".ods":
-        return True
+def _may_hide_cells(file: File) -> bool:
+    """Whether an open document may have errors or merged cells, which calamine reads as empty."""
     with zipfile.ZipFile(file.seekable()) as archive:
-        return not re.search(rb':formula=|value-type="error"|covered-table-cell', archive.read("content.xml"))
-
-
-def _sheets(file: File, names: Sequence[str]) -> dict[str, CalamineSheet]:
-    merges = file.suffix != ".ods"  # calamine cannot tell them there.
-    try:
-        with CalamineWorkbook.from_object(file.seekable()) as book:
-            if strays := [name for name in names if name not in book.sheet_names]:
-                raise UserError(f"{file}: {unknown('sheet', strays[0], book.sheet_names)}")
-            names = names or book.sheet_names
-            return {name: book.get_sheet_by_name(name, load_merged_cells=merges) for name in names}
-    except CalamineError as error:
-        raise UserError(f"{file}: not a readable workbook: {error}") from None
-
-
-def _choose_sheet(file: File, grids: dict[str, _Grid], request: Request) -> str:
-    """The one sheet that has the wanted columns or, so that a message can name what it lacks, the nearest."""
-    headers = {name: each for name, grid in grids.items() if (each := Header.find(_rows(grid), request))}
-    if not headers:
-        raise UserError(f"{file}: the sheet is empty; it needs at least a header")
-    if len(rivals := [name for name, header in headers.items() if not header.missing]) > 1:
-        key = f"{request.key}.sheet"
-        raise UserError(
-            f"{file}: the sheets {rivals} all have the columns; choose with {key}, or list several"
+        return bool(
+            re.search(rb':formula=|value-type="error"|covered-table-cell', archive.read("content.xml"))
         )
-    return min(headers, key=lambda name: headers[name].missing)
 
 
 def _grid(sheet: CalamineSheet) -> _Grid:

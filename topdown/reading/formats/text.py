@@ -33,6 +33,11 @@ def matches(texts: pa.Array, pattern: str) -> Bools:
     return flags(pc.match_substring_regex(texts, pattern))
 
 
+def all_digits(texts: pa.Array) -> bool:
+    """Whether the texts are plain whole numbers, which saves a search for any other form."""
+    return bool(pc.all(pc.ascii_is_decimal(texts)).as_py())
+
+
 def filled(texts: pa.Array) -> Bools:
     """Whether each text holds more than spaces."""
     return ~flags(pc.or_(pc.equal(texts, ""), pc.utf8_is_space(texts)))
