@@ -1,4 +1,4 @@
-"""Independent calls, in this process and on a local cluster."""
+"""Tasks over batches and independent calls, in this process and on a local cluster."""
 
 import logging
 import os
@@ -11,6 +11,20 @@ from processes import wait_until
 from topdown.common import schedule
 from topdown.common.schedule import Scheduler
 from topdown.engine.cluster import open_scheduler
+from topdown.geography.batches import Batch
+
+TOP, FIRST, SECOND = Batch(0, 0, 0, 1, None, range(2)), *(Batch(1, k, k, k + 1, 0, range(0)) for k in (0, 1))
+
+
+@pytest.mark.parametrize("order", ["downward", "upward", "light"])
+@pytest.mark.parametrize("given", [[TOP, FIRST, SECOND], [TOP, SECOND], [FIRST, SECOND], [TOP], []])
+def test_the_batches_that_are_given_are_taken_once_and_in_order(order, given):
+    depths = []
+    results = Scheduler().over(
+        "Trying", given, lambda _, batch: depths.append(batch.depth) or batch.key, 0, order
+    )
+    assert results == {batch: batch.key for batch in given}
+    assert depths == sorted((batch.depth for batch in given), reverse=order != "downward")
 
 
 def test_a_call_is_skipped_on_what_earlier_calls_gave():

@@ -79,13 +79,16 @@ class Scheduler:
         shared: object,
         order: Order = "any",
     ) -> dict[AnyBatch, Result]:
-        """The result of `task(shared, batch)` for each batch."""
+        """The result of `task(shared, batch)` for each batch. Those that are not given count as done."""
+        if not batches:
+            return {}
         # A shared scheduler would answer a key that it has seen, from another run, with the old result.
         stage, token = title.split()[0].lower(), secrets.token_hex(8)
         common = DataNode(("shared", token), shared)
-        lowest = {
-            each.key: each for each in batches if order == "light" and each.depth and not each.child_keys
-        }
+        given = {batch.key for batch in batches}
+        light = (each for each in batches if order == "light" and not each.child_keys)
+        lowest = {each.key: each for each in light if each.parent_key in given}
+        tasks = given - lowest.keys()
         graph: dict[Any, Any] = {common.key: common}
         wanted = {}
         for batch in batches:
@@ -93,11 +96,11 @@ class Scheduler:
                 continue
             key = stage, token, batch.key
             own = [*(lowest[child] for child in batch.child_keys if child in lowest), batch]
-            before = [TaskRef((stage, token, each)) for each in _before(batch, order) if each not in lowest]
+            before = [TaskRef((stage, token, each)) for each in _before(batch, order) if each in tasks]
             graph[key] = Task(key, _in_turn, task, common.ref(), own, order == "merging", *before)
             if order != "merging" or not batch.depth:
                 wanted[key] = own
-        with progress(title, len(graph) - 1) as advance:
+        with progress(title, len(tasks)) as advance:
             results = self._compute(graph, list(wanted), advance)
         return {
             batch: result
@@ -157,7 +160,7 @@ class Scheduler:
 
 def _before(batch: Node, order: Order) -> list[str]:
     if order == "downward":
-        return [batch.parent_key] if batch.depth else []
+        return [batch.parent_key]
     return [] if order == "any" else batch.child_keys
 
 
