@@ -22,7 +22,7 @@ from topdown.engine.workspace import make_private
 from topdown.inputs.cells import Decoder
 from topdown.models.fitted import MODEL, Fitted, read_model
 from topdown.models.learner import RegressionLearner
-from topdown.models.settings import Number, Regression, Variable
+from topdown.models.settings import Regression, Variable
 from topdown.pipeline.model import PathName, PipelineSource, open_document
 from topdown.privacy import ledger
 from topdown.privacy.gradients import Trainer
@@ -86,7 +86,10 @@ def _train(settings: Regression, run: Run, seed: int | None, history: History, d
     may_repeat = draw_again or terms is not None
     if seed is None and not may_repeat:
         history.refuse_repeat(claim)
-    _begin(run)
+    with suppress(FileExistsError):  # The token is kept, so that the next attempt has the same charge.
+        create_exclusively(_token_file(run.out), run.token)
+    make_private(run.folder.parent)
+    run.receipts.mkdir(parents=True, exist_ok=True)
     if seed is None:
         history.record(claim, may_repeat)
     run.out.mkdir(exist_ok=True)
@@ -136,14 +139,6 @@ def _open_run(folder: Path, unprotected: bool) -> Iterator[Run]:
                 shutil.rmtree(token.parent)
 
 
-def _begin(run: Run) -> None:
-    """Keep the token, so that the next attempt has the same charge, and make a place for the receipt."""
-    with suppress(FileExistsError):
-        create_exclusively(_token_file(run.out), run.token)
-    make_private(run.folder.parent)
-    run.receipts.mkdir(parents=True, exist_ok=True)
-
-
 def _token_file(folder: Path) -> Path:
     return private_folder(folder).with_suffix(".topdown-fit") / "fit-1"
 
@@ -165,15 +160,11 @@ def _read_variables(model: Regression) -> Floats:
 def _values(name: str, variable: Variable, column: Column) -> Floats | Ints:
     if variable.categories:
         return Decoder(name, variable.categories).positions(column).take(column.codes)
-    assert variable.number
-    return _scaled(column, variable.number).take(column.codes)
-
-
-def _scaled(column: Column, number: Number) -> Floats:
-    values = stated_numbers(column)
+    number, values = variable.number, stated_numbers(column)
+    assert number
     missing = column.unstated()
     if number.missing is None:
         column.refuse(missing, "is missing. Give its number a missing value, or choose rows with input.where")
     values = np.where(missing, float(number.missing or 0), values)
     column.refuse(~np.isfinite(values), "is not a number")
-    return number.position(values.clip(float(number.low), float(number.high)))
+    return number.position(values.clip(float(number.low), float(number.high))).take(column.codes)

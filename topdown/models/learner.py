@@ -1,7 +1,6 @@
 """Linear and logistic regression by Adam, on gradients that the kernel clips, sums and adds noise to."""
 
 import math
-from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -10,7 +9,7 @@ from scipy.special import expit
 
 from topdown.common.arrays import Floats
 from topdown.models.fitted import encode_model
-from topdown.models.settings import SCALING_EPOCHS, Number, Regression
+from topdown.models.settings import SCALING_EPOCHS, Regression
 
 _DISTANCES = 2.0 ** np.arange(-63, 1)
 _KNOTS = np.concatenate([-_DISTANCES[::-1], [0], _DISTANCES])
@@ -23,35 +22,24 @@ _LEAST_NOISE = 0.01
 _MOMENTUM, _MEMORY = 0.9, 0.999  # Adam's usual rates of forgetting (Kingma and Ba, 2015).
 
 
-@dataclass(frozen=True)
-class Scale:
-    """Of one number, in the units of `Number.position`."""
-
-    centre: float
-    reach: float
-    """How far from the centre the values lie, but for as few as the noise hides."""
-    spread: float
-    """How far most of them lie: two standard deviations, and at most the reach."""
-
-    @staticmethod
-    def declared(number: Number) -> "Scale":
-        return Scale(number.position(float(number.low + number.high) / 2), 1 / 2, 1 / 2)
-
-
 class Scaling:
-    """Finds where the numbers lie within their declared ends: `scales`, by their columns in the records.
+    """Finds where the numbers lie within their declared ends, by column and in units of `Number.position`.
+
+    Values lie within the `reach` of the `centre`, but for as few as the noise hides. Most lie within the
+    `spread`, which is two standard deviations, and at most the reach.
 
     Gradient descent crawls on a number that fills little of its scale. So the first epochs each draw one
-    histogram of every number, whose knots lie at doubling distances from its present centre. A record is
+    histogram of every number, whose knots lie at doubling distances from its present middle. A record is
     shared between the two knots beside it, which keeps the mean. The next histogram is centred on that mean,
     and the last gives the scale. To the kernel these sums of short vectors are gradients like any others.
     """
 
     def __init__(self, model: Regression) -> None:
         self._numbers = {k: each.number for k, each in enumerate(model.variables) if each.number}
-        self.scales = {k: Scale.declared(number) for k, number in self._numbers.items()}
-        # The knots are densest at the centre, and numbers in too wide a range are usually near zero.
-        self._centres = dict.fromkeys(self._numbers, 0.0)
+        self.centre = {k: own.position(float(own.low + own.high) / 2) for k, own in self._numbers.items()}
+        self.reach, self.spread = np.full((2, len(model.variables)), 1 / 2)
+        # The knots are densest in the middle, and numbers in too wide a range are usually near zero.
+        self._middles = dict.fromkeys(self._numbers, 0.0)
         self._batches = model.training.batches
         self._steps = 0
         self._counts = np.zeros((len(self._numbers), len(_KNOTS)))
@@ -65,8 +53,8 @@ class Scaling:
     def gradients(self, records: Floats) -> Floats:
         """`(records, numbers * knots)`: each record's part in the histograms."""
         shares, rows = np.zeros((len(records), *self._counts.shape)), np.arange(len(records))
-        for k, (column, centre) in enumerate(self._centres.items()):
-            place = np.interp(records[:, column].astype(float) - centre, _KNOTS, np.arange(len(_KNOTS)))
+        for k, (column, middle) in enumerate(self._middles.items()):
+            place = np.interp(records[:, column].astype(float) - middle, _KNOTS, np.arange(len(_KNOTS)))
             below = np.minimum(place.astype(int), len(_KNOTS) - 2)
             shares[rows, k, below] = (below + 1 - place) / self._length
             shares[rows, k, below + 1] = (place - below) / self._length
@@ -89,13 +77,22 @@ class Scaling:
         knots, weights, number = _KNOTS[held], counts[held], self._numbers[column]
         low, high = number.position(float(number.low)), number.position(float(number.high))
         mean = float(np.average(knots, weights=weights))
-        centre = self._centres[column] = min(max(self._centres[column] + mean, low), high)
+        centre = min(max(self._middles[column] + mean, low), high)
+        self.centre[column] = self._middles[column] = centre
+        # Two neighbouring knots may hold one common value, which says nothing of the others' spread.
         if np.ptp(np.flatnonzero(significant)) > 1:
-            reach = min(float(np.abs(knots - mean).max()), max(high - centre, centre - low))
+            self.reach[column] = min(np.abs(knots - mean).max(), max(high - centre, centre - low))
             deviation = math.sqrt(np.average((knots - mean) ** 2, weights=weights))
-            self.scales[column] = Scale(centre, reach, min(2 * deviation, reach))
-        else:  # Two neighbouring knots may hold one common value, which says nothing of the others' spread.
-            self.scales[column] = replace(self.scales[column], centre=centre)
+            self.spread[column] = min(2 * deviation, self.reach[column])
+
+    def scaled(self, records: Floats, column: int) -> Floats:
+        return np.asarray((records[:, column].astype(float) - self.centre[column]) / self.reach[column])
+
+    def in_own_units(self, column: int) -> tuple[float, float]:
+        """A number's centre and reach. Categories are not scaled."""
+        if not (number := self._numbers.get(column)):
+            return 0.0, 1.0
+        return number.origin + self.centre[column] * number.width, float(self.reach[column]) * number.width
 
 
 class RegressionLearner:
@@ -115,6 +112,8 @@ class RegressionLearner:
         self._weights, self._mean, self._square, self._sum = np.zeros((4, model.terms))
         self._averaged_from = model.training.epochs * model.training.batches // 4
         self._scaling = Scaling(model)
+        self._sizes = [len(variable.labels) or 1 for variable in model.predictors.values()]
+        self._firsts = np.cumsum([1, *self._sizes[:-1]])  # Of each predictor's terms, after the intercept.
         averaged_steps = 3 * self._averaged_from + 1
         self._ridge = np.full(model.terms, model.noise(epoch=-1) / math.sqrt(averaged_steps))
         self._ridge[0] = 0  # The intercept is free.
@@ -131,7 +130,7 @@ class RegressionLearner:
             is_event = np.isin(outcome.labels, list(map(str, outcome.event)))
             predicted, observed = expit(predicted), is_event[records[:, 0].astype(int)]
         else:
-            observed = self._scaled(records, 0)
+            observed = self._scaling.scaled(records, 0)
         terms *= ((predicted - observed) / self._longest)[:, None]
         return terms
 
@@ -157,53 +156,34 @@ class RegressionLearner:
 
         The intercept comes first, and each predictor's first category is its reference.
         """
-        weights = iter((self._typical * self._sum / (self._steps - self._averaged_from)).tolist())
-        intercept, rows = next(weights), []
+        weights = self._typical * self._sum / (self._steps - self._averaged_from)
+        (intercept,), *by_predictor = (own.tolist() for own in np.split(weights, self._firsts))
+        shift, scale = self._scaling.in_own_units(0)
+        rows = []
         for column, (name, variable) in enumerate(self._model.predictors.items(), 1):
+            own = by_predictor[column - 1]
             if variable.number:
-                centre, reach = self._in_own_units(column, variable.number)
-                slope = next(weights) / reach
-                intercept -= slope * centre
-                rows.append((name, "", slope))
+                centre, reach = self._scaling.in_own_units(column)
+                intercept -= own[0] / reach * centre
+                rows.append((name, "", own[0] / reach * scale))
             else:
-                effects = [next(weights) for _ in variable.labels]
-                intercept += effects[0]
-                rows += [
-                    (name, label, each - effects[0])
-                    for label, each in zip(variable.labels, effects, strict=True)
-                ]
-        number = self._model.outcome.number
-        shift, scale = self._in_own_units(0, number) if number else (0.0, 1.0)
-        return [
-            ("(intercept)", "", intercept * scale + shift),
-            *((name, label, each * scale) for name, label, each in rows),
-        ]
+                intercept += own[0]
+                rows += [(name, label, (own[k] - own[0]) * scale) for k, label in enumerate(variable.labels)]
+        return [("(intercept)", "", intercept * scale + shift), *rows]
 
     @cached_property
     def _typical(self) -> Floats:
         """`(terms,)`: the unit of each weight, which sets Adam's steps and the ridge. It is a typical effect:
         one unit of log odds or the outcome's spread, for a category or for a number's spread."""
-        filled = {column: scale.spread / scale.reach for column, scale in self._scaling.scales.items()}
-        outcome, *predictors = (filled.get(column, 1.0) for column in range(len(self._model.variables)))
-        sizes = [len(variable.labels) or 1 for variable in self._model.predictors.values()]
-        return np.asarray(outcome / np.repeat([1.0, *predictors], [1, *sizes]))
-
-    def _in_own_units(self, column: int, number: Number) -> tuple[float, float]:
-        """A number's centre and reach."""
-        scale = self._scaling.scales[column]
-        return number.origin + scale.centre * number.width, scale.reach * number.width
-
-    def _scaled(self, records: Floats, column: int) -> Floats:
-        scale = self._scaling.scales[column]
-        return np.asarray((records[:, column].astype(float) - scale.centre) / scale.reach)
+        outcome, *predictors = self._scaling.spread / self._scaling.reach
+        return np.asarray(outcome / np.repeat([1.0, *predictors], [1, *self._sizes]))
 
     def _terms(self, records: Floats) -> Floats:
-        terms, start = np.zeros((len(records), self._model.terms)), 1
+        terms = np.zeros((len(records), self._model.terms))
         terms[:, 0] = 1
-        for column, variable in enumerate(self._model.predictors.values(), 1):
-            if variable.number:
-                terms[:, start] = self._scaled(records, column)
+        for column, first in enumerate(self._firsts, 1):
+            if self._model.variables[column].number:
+                terms[:, first] = self._scaling.scaled(records, column)
             else:
-                terms[np.arange(len(records)), start + records[:, column].astype(int)] = 1
-            start += len(variable.labels) or 1
+                terms[np.arange(len(records)), first + records[:, column].astype(int)] = 1
         return terms
