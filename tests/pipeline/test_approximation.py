@@ -4,8 +4,8 @@ import pytest
 from worlds import make_world
 
 from topdown.inputs.geography import read_geography
-from topdown.lab.tuning.evaluators import ExactVariances
-from topdown.lab.tuning.goals import Goals, allocation_of
+from topdown.lab.tuning.goals import Goals
+from topdown.lab.tuning.solving import ClosedForm, allocation_of
 from topdown.pipeline.approximation import Contrasts
 from topdown.pipeline.crosstabs import Crosstab
 from topdown.pipeline.design import Design
@@ -34,9 +34,9 @@ def test_is_exact_on_an_even_tree_for_levels_and_overlays(privacy):
         "targets": targets,
     }
     design = Design.of(load_pipeline(world.settings, changes, geography=areas))
-    goals = Goals.of(design.pipeline, read_geography(design.pipeline), design.pipeline.targets)
-    exact = ExactVariances(design)(design, goals, 1).errors
-    assert goals.closed_form(design).errors(allocation_of(design)) == pytest.approx(exact, rel=1e-3, abs=1e-6)
+    goals = Goals(design, read_geography(design.pipeline), design.pipeline.targets, None)
+    exact = goals.trial(design).errors
+    assert ClosedForm(goals).errors(allocation_of(design)) == pytest.approx(exact, rel=1e-3, abs=1e-6)
 
 
 def contrasts_of(queries):

@@ -55,3 +55,12 @@ def test_compiling_is_counted_where_nothing_can_be_cached(world, monkeypatch):
     uncached = costs(world).seconds
     monkeypatch.setattr(needs, "_is_cached", lambda loop: True)
     assert uncached - costs(world).seconds > 5
+
+
+def test_the_memory_is_bounded_for_any_input_and_a_number_of_records_narrows_it(world):
+    blind, told = (
+        plan(world.settings, overrides=WIDE, geography=world.areas, records=n) for n in (None, 1000)
+    )
+    assert blind.costs.memory_bytes >= costs(world, WIDE, records=10**9).memory_bytes
+    assert told.costs.likely_memory_bytes == told.costs.memory_bytes < min(2**31, blind.costs.memory_bytes)
+    assert "for any input" in str(blind) and "for any input" not in str(told)

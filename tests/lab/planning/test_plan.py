@@ -233,7 +233,7 @@ def test_a_wide_schema_is_dealt_and_its_errors_are_those_of_each_query_alone(wor
     assert (result.method, planned(world).method) == ("dealt", "dense")
     assert "93,750,000,000 cells" in result.method_reason and "Dealing adds an error" in str(result)
     assert all(0 < each.std_error**2 < each.variance == 6 for each in result.queries)
-    assert result.costs.memory_bytes < 2**31 and result.costs.disk_bytes < 2**26
+    assert result.costs.likely_memory_bytes < 2**31 and result.costs.disk_bytes < 2**26
 
 
 def test_declared_tables_are_warned_of_in_place_of_queries(world):

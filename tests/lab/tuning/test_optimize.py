@@ -12,10 +12,10 @@ from topdown.inputs.geography import read_geography
 from topdown.inputs.layout import is_open, read_and_choose
 from topdown.inputs.records import read_truth
 from topdown.lab.evaluation.metrics import mean_error
-from topdown.lab.tuning import evaluators
-from topdown.lab.tuning.goals import RESERVE, Goals
+from topdown.lab.tuning.goals import FIRST_SEED, Goals
 from topdown.lab.tuning.optimize import optimize
-from topdown.lab.tuning.solving import Aim, Problem, Surrogate, without_negligible
+from topdown.lab.tuning.search import RESERVE
+from topdown.lab.tuning.solving import Aim, ClosedForm, Problem
 from topdown.pipeline.design import Design
 from topdown.pipeline.model import load_pipeline
 
@@ -97,12 +97,11 @@ def test_no_random_or_nearby_split_is_better_on_an_uneven_tree(seed, budget):
     }
     optimum = optimize(world.settings, geography=world.areas)
     pipeline = load_pipeline(optimum.pipeline, geography=world.areas)
-    evaluator = evaluators.ExactVariances(Design.of(pipeline))
-    goals = Goals.of(pipeline, read_geography(pipeline), pipeline.targets)
+    goals = Goals(Design.of(pipeline), read_geography(pipeline), pipeline.targets, None)
 
     def worst(split):
         design = Design.of(load_pipeline(world.settings, {"privacy.split": split}, geography=world.areas))
-        return (evaluator(design, goals, 1).errors / optimum.errors["target"]).max()
+        return (goals.trial(design).errors / optimum.errors["target"]).max()
 
     def nearby(level):
         if level == "0":
@@ -187,7 +186,7 @@ def test_simulation_finds_a_far_smaller_budget_for_sparse_tables_which_holds_on_
     optimum = optimize(given, smallest_budget=True, trials=12, overrides={"input.public": True}, **frames)
     assert optimum.met
     assert optimum.budgets.loc["after", "rho"] < closed.budgets.loc["after", "rho"] / 4
-    assert min(optimum.seeds) > evaluators.FIRST_SEED + 12
+    assert min(optimum.seeds) > FIRST_SEED + 12
     pipeline = load_pipeline(optimum.pipeline, **frames)
     geography = read_geography(pipeline)
     truth = read_truth(pipeline, geography)
@@ -225,11 +224,9 @@ def test_starts_from_a_split_that_does_not_measure_a_target(public):
 
 def test_a_tiny_amount_is_dropped_unless_a_target_depends_on_it():
     pipeline = load_pipeline(settings(("tract", "total", 9)), geography=AREAS)
-    goals = Goals.of(pipeline, read_geography(pipeline), pipeline.targets)
-    surrogate = Surrogate.of(goals.closed_form(Design.of(pipeline)), goals.limits, [])
-    kept = without_negligible(
-        Problem(surrogate, np.zeros((2, 2)), Aim.BUDGET, 1), np.array([[1e-3, 1e-6], [1e-7, 1]])
-    )
+    form = ClosedForm(Goals(Design.of(pipeline), read_geography(pipeline), pipeline.targets, None))
+    problem = Problem(form, form.corrected([]), np.zeros((2, 2)), Aim.BUDGET, 1)
+    kept = problem.without_negligible(np.array([[1e-3, 1e-6], [1e-7, 1]]))
     assert kept.tolist() == [[1e-3, 0], [0, 1]]
 
 

@@ -1,23 +1,20 @@
 """The standard errors that a pipeline will give, and warnings of budget that it wastes."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 
-from topdown.common.arrays import Bools, Ints
+from topdown.common.arrays import Bools, Floats
 from topdown.common.margins import Axis, Margin
-from topdown.common.schema import Schema
 from topdown.geography.overlays import off_spine_distances
 from topdown.geography.tree import Geography
 from topdown.pipeline.crosstabs import Crosstab
 from topdown.pipeline.design import Design
 from topdown.pipeline.moments import variance_of
-from topdown.privacy.proposal import Query
-from topdown.publish.inference.variances import Variances
+from topdown.publish.inference.variances import Variances, noise_variances
 
 _LEAST_WEIGHT = 0.02
 """A measurement with less than this weight in its own estimate hardly changes any estimate."""
@@ -36,9 +33,9 @@ class LevelQuery:
     query: str
     variance: float | None
     std_error: float | None
-    share: float
-    mechanism: str | None
-    parameter: str | None
+    share: float = 0.0
+    mechanism: str | None = None
+    parameter: str | None = None
 
 
 @dataclass(frozen=True)
@@ -62,149 +59,116 @@ class DeclaredTable:
     std_errors: dict[str, float | None]
 
 
-class Accuracy(NamedTuple):
-    tables: list[DeclaredTable]
-    queries: list[LevelQuery]
-    overlays: list[Overlay]
+class TableVariances:
+    """The variances of some tables' unbiased estimates in some levels and overlays, under any split."""
+
+    def __init__(
+        self, design: Design, geography: Geography, places: Sequence[str], tables: Iterable[Crosstab]
+    ) -> None:
+        schema = design.pipeline.cells
+        positions: dict[tuple[Axis, ...], int] = {}  # Tables that tell the same cells apart share a margin.
+        self._entries: dict[Crosstab, tuple[int, Bools]] = {}
+        for table in tables:
+            axes, counted = [], np.ones(1, bool)
+            for attribute, groups in table.groups.items():
+                left_out = len(groups)  # The cells that the table leaves out are a further, last value.
+                values, codes = np.unique(np.where(groups < 0, left_out, groups), return_inverse=True)
+                name = schema.attributes[attribute].name
+                axes.append(Axis(name, tuple(range(len(values))), attribute, tuple(codes.tolist())))
+                counted = np.outer(counted, values != left_out).ravel()
+            self._entries[table] = positions.setdefault(tuple(axes), len(positions)), counted
+        self._variances = Variances(design, geography, places, [Margin(by, schema.shape) for by in positions])
+
+    def under(self, design: Design) -> dict[tuple[str, Crosstab], Floats]:
+        """For each place and table, the variance of each entry, on average over the areas."""
+        return {
+            (place, table): own[position][counted]
+            for place, own in self._variances.mean(noise_variances(design)).items()
+            for table, (position, counted) in self._entries.items()
+        }
 
 
-def find_errors(design: Design, geography: Geography, scale: float) -> Accuracy:
+def find_errors(
+    design: Design, geography: Geography, scale: float
+) -> tuple[list[DeclaredTable], list[LevelQuery], list[Overlay]]:
     """Of the declared tables, and of every query everywhere. Variances are multiplied by `scale`."""
-    pipeline, schema = design.pipeline, design.pipeline.cells
-    margins = {name: schema.margin(axes) for name, axes in pipeline.queries.items()}
-    margins |= {query.name: query.margin for query in design.budget.levels[-1]}  # The local model's own.
-    declared = {
-        name: margin_of(schema, Crosstab.of(schema, table.by, table.where))
-        for name, table in pipeline.tables.items()
-    }
-    every = [*margins.values(), *(margin for margin, _ in declared.values())]
-    distinct = {_grouping(margin): margin for margin in every}
+    pipeline = design.pipeline
+    reports = {each.name: Crosstab.of_margin(each.margin) for each in design.budget.levels[-1]}
+    asked = reports | design.queries  # The local model has a query of its own.
+    declared = {name: Crosstab.of(pipeline.cells, own.by, own.where) for name, own in pipeline.tables.items()}
     everywhere = [*pipeline.levels, *pipeline.geography.overlays]
-    means = Variances(design, geography, everywhere, list(distinct.values())).mean()
-    variances = {place: dict(zip(distinct, own, strict=True)) for place, own in means.items()}
-
-    def std_error(place: str, margin: Margin, entries: Bools | slice = slice(None)) -> float | None:
-        own = variances[place][_grouping(margin)][entries]
-        return math.sqrt(scale * own.mean()) if np.isfinite(own).all() else None
-
+    variances = TableVariances(design, geography, everywhere, [*asked.values(), *declared.values()])
+    errors = {
+        key: math.sqrt(scale * own.mean()) if np.isfinite(own).all() else None
+        for key, own in variances.under(design).items()
+    }
     queries = []
     for level, own in zip(pipeline.levels, design.budget.levels, strict=True):
-        measured = {query.name: query for query in own}
-        for name in dict.fromkeys([*pipeline.queries, *measured]):
-            queries.append(_level_query(level, name, std_error(level, margins[name]), measured.get(name)))
-    overlays = []
-    for name in pipeline.geography.overlays:
-        distances = off_spine_distances(geography, name)[1]
-        distance = _summary(distances) if len(distances) else {}
-        errors = {query: std_error(name, margins[query]) for query in pipeline.queries if len(distances)}
-        aligned = any(name in each.along for each in pipeline.geography.layout)
-        overlays.append(Overlay(name, len(distances), aligned, distance, errors))
-    empty = {each.overlay for each in overlays if not each.areas}
-    tables = []
+        rows = {name: LevelQuery(level, name, None, errors[level, asked[name]]) for name in pipeline.queries}
+        for each in own:
+            error, noise = errors[level, asked[each.name]], each.noise
+            terms = float(each.share), noise.name, str(noise.parameter)
+            rows[each.name] = LevelQuery(level, each.name, variance_of(noise), error, *terms)
+        queries += rows.values()
+    overlays = [
+        _overlay(design, geography, name, {query: errors[name, asked[query]] for query in pipeline.queries})
+        for name in pipeline.geography.overlays
+    ]
+    empty, tables = {each.overlay for each in overlays if not each.areas}, []
     for name, table in pipeline.tables.items():
         places = [place for place in table.geographies or pipeline.geographies if place not in empty]
-        errors = {place: std_error(place, *declared[name]) for place in places}
-        tables.append(DeclaredTable(name, table.title, errors))
-    return Accuracy(tables, queries, overlays)
+        by_place = {place: errors[place, declared[name]] for place in places}
+        tables.append(DeclaredTable(name, table.title, by_place))
+    return tables, queries, overlays
 
 
-def margin_of(schema: Schema, table: Crosstab) -> tuple[Margin, Bools]:
-    """The table as a margin of all cells, and which of the margin's entries are the table's.
-
-    An axis has a further, last value for the cells that the table leaves out, if there are any.
-    """
-    axes, counted = [], np.ones(1, bool)
-    for attribute, groups in table.groups.items():
-        left_out = len(groups)
-        values, codes = np.unique(np.where(groups < 0, left_out, groups), return_inverse=True)
-        name = schema.attributes[attribute].name
-        axes.append(Axis(name, tuple(range(len(values))), attribute, tuple(codes.tolist())))
-        counted = np.outer(counted, values != left_out).ravel()
-    return Margin(tuple(axes), schema.shape), counted
+def _overlay(design: Design, geography: Geography, name: str, errors: dict[str, float | None]) -> Overlay:
+    aligned = any(name in each.along for each in design.pipeline.geography.layout)
+    steps = off_spine_distances(geography, name)[1]
+    if not len(steps):
+        return Overlay(name, 0, aligned, {}, {})
+    distance = {"mean": float(steps.mean()), "median": float(np.median(steps)), "max": int(steps.max())}
+    return Overlay(name, len(steps), aligned, distance, errors)
 
 
-def _grouping(margin: Margin) -> tuple[object, ...]:
-    """Equal for margins that differ only in their names, as a table does from its own query."""
-    return tuple((axis.attribute, axis.codes) for axis in margin.axes)
-
-
-def _summary(distances: Ints) -> dict[str, float]:
-    return {
-        "mean": float(distances.mean()),
-        "median": float(np.median(distances)),
-        "max": int(distances.max()),
-    }
-
-
-def _level_query(level: str, name: str, error: float | None, query: Query | None) -> LevelQuery:
-    if query is None:
-        return LevelQuery(level, name, None, error, 0.0, None, None)
-    noise = query.noise
-    return LevelQuery(
-        level, name, variance_of(noise), error, float(query.share), noise.name, str(noise.parameter)
-    )
-
-
-def find_waste(design: Design, geography: Geography, queries: Sequence[LevelQuery]) -> list[str]:
+def find_waste(design: Design, geography: Geography, queries: Sequence[LevelQuery]) -> Iterator[str]:
     """Warnings of budget that buys nothing or next to nothing, and of queries that nothing determines."""
-    warnings = [] if design.budget.response else [*_exact(design, queries), *_outweighed(queries)]
-    if design.budget.pure:
-        warnings += _repeated(design, geography)
-    # Where tables are declared, they say what is wanted, and have warnings of their own.
-    return warnings if design.pipeline.tables else [*warnings, *_undetermined(queries)]
-
-
-def percent(share: float) -> str:
-    return f"{100 * share:.3g}%"
-
-
-def _exact(design: Design, queries: Sequence[LevelQuery]) -> Iterator[str]:
-    levels = design.pipeline.levels
-    exact = {(each.level, each.query) for each in queries if each.std_error == 0}
-    # An exact official area says nothing of its measured pieces.
-    measured_as = {each.level: levels[-1] for each in design.pipeline.geography.layout if not each.further}
-    for each in queries:
-        if each.share and (measured_as.get(each.level, each.level), each.query) in exact:
-            yield f"{_gets(each)}, which is wasted: the invariants give it exactly. {_remedy(each)}"
-
-
-def _outweighed(queries: Sequence[LevelQuery]) -> Iterator[str]:
-    for each in queries:
-        if each.share >= _NOTABLE_SHARE and each.variance and each.std_error:
-            weight = each.std_error**2 / each.variance
-            if weight < _LEAST_WEIGHT:
-                yield (
-                    f"{_gets(each)}, which is nearly wasted: it has {percent(weight)} of the weight in its "
-                    f"own estimate, as the rest give that far better. {_remedy(each)}"
-                )
-
-
-def _repeated(design: Design, geography: Geography) -> Iterator[str]:
-    """Geometric noise has a variance near 1/ε², so two measurements at ε/2 are half as good as one at ε."""
-    levels = zip(geography.levels, design.budget.levels, strict=True)
-    for above, below in pairwise(level for level, queries in levels if queries):
-        if len(above) == len(below):
+    if not design.budget.response:
+        yield from _needless(design, queries)
+    # Geometric noise has a variance near 1/ε², so two measurements at ε/2 are half as good as one at ε.
+    measured = [level for level, own in zip(geography.levels, design.budget.levels, strict=True) if own]
+    for above, below in pairwise(measured):
+        if design.budget.pure and len(above) == len(below):
             yield (
                 f"{above.name} and {below.name} are the same areas. With a pure epsilon, measuring them "
                 "twice wastes budget: give one of them both weights"
             )
+    for level in design.pipeline.levels:
+        lost = [each.query for each in queries if each.level == level and each.std_error is None]
+        if lost and not design.pipeline.tables:  # Those say what is wanted, and have warnings of their own.
+            yield (
+                f"At the level {level}, the measurements do not determine {', '.join(lost)}. Tables leave "
+                "such figures empty, unless they are asked for as modelled"
+            )
 
 
-def _undetermined(queries: Sequence[LevelQuery]) -> Iterator[str]:
-    lost: dict[str, list[str]] = {}
+def _needless(design: Design, queries: Sequence[LevelQuery]) -> Iterator[str]:
+    exact = {(each.level, each.query) for each in queries if each.std_error == 0}
+    # An exact official area says nothing of its measured pieces.
+    cut = {each.level for each in design.pipeline.geography.layout if not each.further}
     for each in queries:
-        if each.std_error is None:
-            lost.setdefault(each.level, []).append(each.query)
-    for level, names in lost.items():
-        yield (
-            f"At the level {level}, the measurements do not determine {', '.join(names)}. Tables leave "
-            "such figures empty, unless they are asked for as modelled"
-        )
+        gets = f"{each.level} {each.query} gets {percent(each.share)} of the budget"
+        remedy = f"Give it a weight of 0 in privacy.split.{each.level}"
+        weight = each.std_error**2 / each.variance if each.std_error and each.variance else 1
+        level = design.pipeline.levels[-1] if each.level in cut else each.level
+        if each.share and (level, each.query) in exact:
+            yield f"{gets}, which is wasted: the invariants give it exactly. {remedy}"
+        elif each.share >= _NOTABLE_SHARE and weight < _LEAST_WEIGHT:
+            yield (
+                f"{gets}, which is nearly wasted: it has {percent(weight)} of the weight in its own "
+                f"estimate, as the rest give that far better. {remedy}"
+            )
 
 
-def _gets(each: LevelQuery) -> str:
-    return f"{each.level} {each.query} gets {percent(each.share)} of the budget"
-
-
-def _remedy(each: LevelQuery) -> str:
-    return f"Give it a weight of 0 in privacy.split.{each.level}"
+def percent(share: float) -> str:
+    return f"{100 * share:.3g}%"

@@ -7,7 +7,7 @@ from fractions import Fraction
 from topdown.common.margins import Margin
 from topdown.pipeline.design import Design
 from topdown.privacy.accounting import epsilon_for, round_up
-from topdown.privacy.proposal import Query
+from topdown.privacy.proposal import Budget, Query
 from topdown.privacy.sensitivity import Neighbours
 
 _DELTAS = [Fraction(1, 10**power) for power in (3, 5, 6, 8, 10, 12)]
@@ -40,81 +40,72 @@ class Losses:
 
 
 def find_losses(design: Design, groups: Sequence[int]) -> Losses:
-    pipeline, budget = design.pipeline, design.budget
-    drawn = [list(budget.at(depth)) for depth in range(len(pipeline.levels))]
-    every = [query for level in drawn for query in level]
+    pipeline, budget, unit = design.pipeline, design.budget, design.budget.contribution
     # A change to one member of a household may change the attributes of the household, and of the others.
-    unit = budget.contribution
-    movable = (
-        list(pipeline.geography.levels)[:-1] if unit.record == "person" or unit.protect == "household" else []
-    )
-    changeable = pipeline.attributes if unit.record == "person" else {}
+    changeable = list(pipeline.attributes) if unit.record == "person" else []
+    movable = list(pipeline.geography.levels)[:-1] if changeable or unit.protect == "household" else []
     return Losses(
-        curve=_curve(design, every),
-        levels={name: _loss(design, level) for name, level in zip(pipeline.levels, drawn, strict=True)},
-        within={name: _within(design, drawn, name) for name in movable},
-        attributes={name: _attribute(design, every, number) for number, name in enumerate(changeable)},
-        groups={size: _group(design, size) for size in groups},
-        neighbours=_neighbours(design, every),
+        curve=_curve(budget),
+        levels={name: _loss(budget, budget.at(depth)) for depth, name in enumerate(pipeline.levels)},
+        within={name: _within(design, name) for name in movable},
+        attributes={name: _attribute(design, number) for number, name in enumerate(changeable)},
+        groups={size: _of(budget, budget.whole * (size if budget.pure else size**2)) for size in groups},
+        neighbours=_neighbours(budget),
     )
 
 
-def _group(design: Design, size: int) -> Loss:
-    budget = design.budget
-    return _of(design, size * budget.epsilon if budget.pure else size**2 * budget.rho)
-
-
-def _within(design: Design, drawn: Sequence[Sequence[Query]], level: str) -> Loss | None:
+def _within(design: Design, level: str) -> Loss | None:
     # Staying within an official area may still mean moving from one of its pieces to another.
     # Those may lie in different pieces of every cut above.
-    levels, cuts = design.pipeline.levels, design.pipeline.geography.layout
-    depths = {each.name: levels.index(each.name) for each in cuts}
-    first = min(depths.values()) if level in depths else levels.index(level) + 1
-    if any(design.rules.invariants[first:]) or design.budget.populated:  # A move may leave an area empty.
+    levels, budget = design.pipeline.levels, design.budget
+    cuts = [each.name for each in design.pipeline.geography.layout]
+    first = min(map(levels.index, cuts)) if level in cuts else levels.index(level) + 1
+    if any(design.rules.invariants[first:]) or budget.populated:  # A move may leave an area empty.
         return None
-    return _loss(design, (query for own in drawn[first:] for query in own), "replace")
+    moved = [query for depth in range(first, len(levels)) for query in budget.at(depth)]
+    return _loss(budget, moved, "replace")
 
 
-def _attribute(design: Design, queries: Sequence[Query], attribute: int) -> Loss | None:
+def _attribute(design: Design, attribute: int) -> Loss | None:
     def shows(margin: Margin) -> bool:
         return any(axis.attribute == attribute and len(axis.values) > 1 for axis in margin.axes)
 
     if any(shows(margin) for level in design.rules.invariants for margin in level.values()):
         return None
     # A sum may be of the very column that the attribute is read from.
-    return _loss(design, (query for query in queries if query.amount or shows(query.margin)), "replace")
+    moved = [query for query in design.budget.every_query if query.amount or shows(query.margin)]
+    return _loss(design.budget, moved, "replace")
 
 
-def _neighbours(design: Design, queries: Sequence[Query]) -> dict[str, Loss | None]:
-    if design.budget.response:
-        return {"local": _loss(design, queries), "replace": None, "add-remove": None}
-    replaced, added = _loss(design, queries, "replace"), _loss(design, queries, "add-remove")
-    if design.budget.exact:
+def _neighbours(budget: Budget) -> dict[str, Loss | None]:
+    queries = budget.every_query
+    if budget.response:
+        return {"local": _loss(budget, queries), "replace": None, "add-remove": None}
+    replaced, added = _loss(budget, queries, "replace"), _loss(budget, queries, "add-remove")
+    if budget.exact:
         return {"replace": replaced, "add-remove": None, "add-remove-without-invariants": added}
     return {"replace": replaced, "add-remove": added}
 
 
-def _loss(design: Design, queries: Iterable[Query], neighbours: Neighbours | None = None) -> Loss:
-    budget, unit = design.budget, design.budget.contribution
+def _loss(budget: Budget, queries: Iterable[Query], neighbours: Neighbours | None = None) -> Loss:
+    unit = budget.contribution
     if neighbours and unit.neighbours != "local":
         unit = replace(unit, neighbours=neighbours)
-    return _of(design, sum((budget.cost(query, unit) for query in queries), Fraction()))
+    return _of(budget, sum((budget.cost(query, unit) for query in queries), Fraction()))
 
 
-def _of(design: Design, cost: Fraction) -> Loss:
+def _of(budget: Budget, cost: Fraction) -> Loss:
     """From an ε if the budget is pure, and otherwise from a ρ."""
-    if design.budget.pure:
-        return Loss(round_up(cost**2 / 2), round_up(cost))
-    return Loss(round_up(cost), round_up(epsilon_for(cost, design.budget.delta)))
-
-
-def _curve(design: Design, queries: Sequence[Query]) -> list[dict[str, float]]:
-    """A pure budget's queries are each ε²/2-zCDP, and the sum of those is often the tighter bound."""
-    budget = design.budget
-    rho = budget.rho
     if budget.pure:
-        rho = sum((budget.cost(query) ** 2 / 2 for query in queries), Fraction())
-    curve = []
+        return Loss(round_up(cost**2 / 2), round_up(cost))
+    return Loss(round_up(cost), round_up(epsilon_for(cost, budget.delta)))
+
+
+def _curve(budget: Budget) -> list[dict[str, float]]:
+    """A pure budget's queries are each ε²/2-zCDP, and the sum of those is often the tighter bound."""
+    rho, curve = budget.rho, []
+    if budget.pure:
+        rho = sum((budget.cost(query) ** 2 / 2 for query in budget.every_query), Fraction())
     for delta in sorted({*_DELTAS, budget.delta}, reverse=True):
         bounds = [epsilon_for(rho, delta)] if delta else []
         if delta >= budget.delta:

@@ -1,14 +1,16 @@
 """The time, memory and disk that a run will need on this machine."""
 
 import math
-import time
-from collections.abc import Sequence
+import timeit
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import numpy as np
 
+from topdown.common import limits
 from topdown.engine.cluster import processes_for
 from topdown.engine.costs import estimate_costs, likely_records
 from topdown.geography.batches import BatchedGeography
@@ -46,43 +48,38 @@ class Needs:
     release_bytes: int
     seconds_range: list[float]
     """The least and the most, for as few and as many records as are likely."""
+    likely_memory_bytes: int
+    """`memory_bytes` is a bound for any input, or for any of the given number of records."""
 
 
 def find_needs(
-    design: Design,
-    batched: BatchedGeography,
-    earlier: Sequence[Release],
-    workers: int | None,
-    records: int | None,
+    design: Design, batched: BatchedGeography, tied: list[Release], workers: int | None, records: int | None
 ) -> Needs:
-    """`workers` and `records` are None where the user has not said."""
-    fewest, most = (records, records) if records else _records(design, batched, earlier)
-    low = estimate_costs(design, batched, fewest, 1 / _VARIETY)
-    middle = estimate_costs(design, batched, math.sqrt(fewest * most), 1)
-    high = estimate_costs(design, batched, most, _VARIETY)
-    blind = estimate_costs(design, batched)
+    """`tied` are the releases that it rests on. `workers` and `records` are None if the user has not said."""
+    costs = partial(estimate_costs, design, batched)
+    fewest, most = (records, records) if records else _records(design, batched, tied)
+    low, middle, high = costs(fewest, 1 / _VARIETY), costs(math.sqrt(fewest * most)), costs(most, _VARIETY)
+    blind = costs()
     workers = processes_for(blind, workers)  # As `run` decides it.
-    slowness, compiling = machine_slowness(), _compiling_seconds(design)
+    # Where no folder is writable, every run is a first one, and waits for these loops to be compiled.
+    loops: list[Any] = [descend, exchange] if design.dealt else [descend]
+    slowness, compiling = machine_slowness(), _COMPILING_SECONDS * sum(not _is_cached(each) for each in loops)
     least, likely, longest = (slowness * (each.seconds(workers) + compiling) for each in (low, middle, high))
     return Needs(
-        middle.values,
-        workers,
-        likely,
-        (high if records else blind).memory_bytes(workers),
-        middle.disk_bytes,
-        middle.release_bytes,
-        [least / _MODEL_ERROR, longest * _MODEL_ERROR],
+        noisy_values=middle.values,
+        workers=workers,
+        seconds=likely,
+        memory_bytes=(high if records else costs(limits.POPULATION)).memory_bytes(workers),
+        disk_bytes=middle.disk_bytes,
+        release_bytes=middle.release_bytes,
+        seconds_range=[least / _MODEL_ERROR, longest * _MODEL_ERROR],
+        likely_memory_bytes=(high if records else blind).memory_bytes(workers),
     )
 
 
 def machine_slowness() -> float:
     """How many times longer work takes here and now than on the reference machine. Nothing is stored."""
-    seconds = []
-    for _ in range(_SAMPLES):
-        start = time.perf_counter()
-        _sample_work()
-        seconds.append(time.perf_counter() - start)
-    return float(np.median(seconds)) / _REFERENCE_SECONDS
+    return median(timeit.repeat(_sample_work, number=1, repeat=_SAMPLES)) / _REFERENCE_SECONDS
 
 
 def _sample_work() -> None:
@@ -93,20 +90,14 @@ def _sample_work() -> None:
     sorted({str(key): key for key in range(2**15)})
 
 
-def _records(design: Design, batched: BatchedGeography, earlier: Sequence[Release]) -> tuple[float, float]:
+def _records(design: Design, batched: BatchedGeography, tied: list[Release]) -> tuple[float, float]:
     """A tie's source has published how many there are."""
-    if not design.pipeline.ties or isinstance(earlier[0], Promised):
+    if not design.pipeline.ties or isinstance(tied[0], Promised):
         return likely_records(design, batched.geography)
-    tie, source = design.pipeline.ties[0], earlier[0]
+    tie, source = design.pipeline.ties[0], tied[0]
     tables = (source.counts(source.batched.areas(batch)) for batch in source.batched.batches[0])
     total = max(sum(int(each.counts.sum()) for each in tables), 1)
     return total * (_LEAST_PART if tie.where else 1), total * (_HOUSEHOLD if tie.persons else 1)
-
-
-def _compiling_seconds(design: Design) -> float:
-    """What a first run waits for. Where no folder is writable, every run is a first one."""
-    loops: list[Any] = [descend, exchange] if design.dealt else [descend]
-    return _COMPILING_SECONDS * sum(not _is_cached(loop) for loop in loops)
 
 
 def _is_cached(loop: Any) -> bool:

@@ -1,6 +1,5 @@
 """`topdown plan`: check a pipeline and say what it will give, without reading any record."""
 
-import math
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -18,11 +17,12 @@ from topdown.common.schedule import progress, worker_count
 from topdown.common.schema import Bounds
 from topdown.engine.driver import thread_pools
 from topdown.geography.batches import Areas, BatchedGeography
+from topdown.geography.tree import Geography
 from topdown.inputs.cells import with_headings
 from topdown.inputs.layout import read_and_choose
 from topdown.lab.planning.accuracy import find_errors, find_waste
 from topdown.lab.planning.losses import find_losses
-from topdown.lab.planning.needs import find_needs
+from topdown.lab.planning.needs import Needs, find_needs
 from topdown.lab.planning.result import Plan, PlannedLevel, Plans
 from topdown.pipeline.design import Design
 from topdown.pipeline.determined import refuse_unfit_statistics, table_warnings
@@ -30,8 +30,7 @@ from topdown.pipeline.model import PipelineSource
 from topdown.pipeline.products import PLAIN, about, load_products
 from topdown.pipeline.rules import Facts
 from topdown.publish.inference.strata import alike_bounds
-from topdown.release import ancestry
-from topdown.release.ancestry import sources_of, statement_for
+from topdown.release.ancestry import Bill, run_of, sources_of, statement_for
 from topdown.release.borrowing import borrowed_answers
 from topdown.release.determination import manifest_entries, refuse_wrong_figures, tied_parts, with_ties
 from topdown.release.products import Promised, check_fit
@@ -59,26 +58,24 @@ def plan(
     `respondents` that are expected in all.
     """
     products = load_products(pipeline, Path("this release").absolute(), overrides, geography=geography)
-    plans, promised = Plans(), dict[Path, Release]()
+    worker_count(workers)
+    numbers = [("respondents", respondents), ("records", records), *(("group", size) for size in groups)]
+    for option, number in numbers:
+        if number is not None and not 1 <= number <= limits.POPULATION:
+            raise UserError(f"--{option}: must be from 1 to {limits.POPULATION:,}, not {number}")
+    plans, promised, runs = Plans(), dict[Path, Release](), []
     for name, settings in products.with_shares(products.shares).items():
         with about(name):
             chosen, measured = read_and_choose(with_headings(settings))
-            design = Design.of(chosen)
-            _check_options(design, workers, groups, respondents, records)
-            earlier = sources_of(design, promised)
-            own = Promised.of(
-                products.out / name,
-                design,
-                statement_for(design, earlier),
-                all(each.private for each in earlier),
-            )
-            plans[name] = _plan(own, design.batched(measured), earlier, workers, groups, respondents, records)
-            promised[own.folder] = own
-    runs = [
-        ancestry.run_of(each.design, secrets.token_hex(16), each.folder, each.private, not products.plain)
-        for each in promised.values()
-    ]
-    bill = ancestry.Bill.of(list(promised.values()), runs)
+            design, folder = Design.of(chosen), products.out / name
+            batched, earlier = design.batched(measured), sources_of(design, promised)
+            private = all(each.private for each in earlier)
+            own = promised[folder] = Promised.of(folder, design, statement_for(design, earlier), private)
+            _check_rules(design, batched, earlier)
+            costs = find_needs(design, batched, earlier, workers, records or respondents)
+            plans[name] = _plan(own, batched.geography, earlier, groups, respondents, costs)
+            runs.append(run_of(design, secrets.token_hex(16), folder, private, not products.plain))
+    bill = Bill.of(list(promised.values()), runs)
     bill.check()
     plans.privacy = bill.statement
     return plans[PLAIN] if products.plain else plans
@@ -86,46 +83,46 @@ def plan(
 
 def _plan(
     own: Promised,
-    batched: BatchedGeography,
+    geography: Geography,
     earlier: list[Release],
-    workers: int | None,
     groups: Sequence[int],
     respondents: int | None,
-    records: int | None,
+    costs: Needs,
 ) -> Plan:
-    design = own.design
-    _check_rules(design, batched, earlier)
-    parts = tied_parts(design, batched.geography, earlier)
-    own.geography = batched.geography
+    design, budget, smallest = own.design, own.design.budget, len(geography.table)
+    if respondents and not budget.response:
+        raise UserError("--respondents needs privacy.neighbours: local; other noise does not depend on it")
+    parts = tied_parts(design, geography, earlier)
+    own.geography = geography
     own.manifest |= manifest_entries(parts)
-    determined = with_ties(design, batched.geography, parts)
-    refuse_unfit_statistics(design, batched.geography, determined)
+    determined = with_ties(design, geography, parts)
+    refuse_unfit_statistics(design, geography, determined)
     refuse_wrong_figures(determined, earlier)
-    smallest = len(batched.geography.table)
     with progress("Working out the variances"), thread_pools().limit(limits=1):
-        tables, queries, overlays = find_errors(
-            design, batched.geography, (respondents or smallest) / smallest
-        )
+        tables, queries, overlays = find_errors(design, geography, (respondents or smallest) / smallest)
+    warnings = [*_caveats(design, earlier, respondents), *table_warnings(determined)]
+    levels = []
+    for depth, level in enumerate(geography.levels):
+        share = float(sum(query.share for query in budget.levels[depth]))
+        levels.append(PlannedLevel(level.name, len(geography.official(depth)[0]), len(level), share))
+    margins = {query.name: query.margin for level in budget.levels for query in level if query.share}
+    moves = {name: budget.contribution.sensitivity(margin) for name, margin in margins.items()}
     return Plan(
         privacy=own.manifest["privacy"],
         cells=design.pipeline.cells.size,
-        levels=_levels(design, batched),
+        levels=levels,
         tables=tables,
         queries=queries,
         overlays=overlays,
         cuts=list(design.pipeline.geography.layout),
         statistics={kind: kind.plan(design) for kind in design.pipeline.kinds},
         losses=find_losses(design, groups),
-        respondents=(respondents or smallest) if design.budget.response else None,
-        costs=find_needs(design, batched, earlier, workers, records or respondents),
-        warnings=[
-            *_caveats(design, earlier, respondents),
-            *table_warnings(determined),
-            *find_waste(design, batched.geography, queries),
-        ],
+        respondents=(respondents or smallest) if budget.response else None,
+        costs=costs,
+        warnings=[*warnings, *find_waste(design, geography, queries)],
         method="dealt" if design.dealt else "dense",
         method_reason=design.method_reason,
-        sensitivities=_sensitivities(design),
+        sensitivities={name: by.l1 if budget.pure else by.l2_squared**0.5 for name, by in moves.items()},
     )
 
 
@@ -145,22 +142,6 @@ def _caveats(design: Design, earlier: Sequence[Release], respondents: int | None
         )
 
 
-def _check_options(
-    design: Design, workers: int | None, groups: Sequence[int], respondents: int | None, records: int | None
-) -> None:
-    worker_count(workers)
-    for option, numbers in (
-        ("--group", groups),
-        ("--respondents", [] if respondents is None else [respondents]),
-        ("--records", [] if records is None else [records]),
-    ):
-        for number in numbers:
-            if not 1 <= number <= limits.POPULATION:
-                raise UserError(f"{option}: must be from 1 to {limits.POPULATION:,}, not {number}")
-    if respondents and not design.budget.response:
-        raise UserError("--respondents needs privacy.neighbours: local; other noise does not depend on it")
-
-
 def _check_rules(design: Design, batched: BatchedGeography, earlier: list[Release]) -> None:
     """Refuse bounds and ties that no table can meet in some smallest area, whatever the invariants are."""
     if any(isinstance(each, Promised) for each in earlier):
@@ -173,9 +154,8 @@ def _check_rules(design: Design, batched: BatchedGeography, earlier: list[Releas
         areas = alike_bounds(design, batched.geography)[0]
         for start in range(0, len(areas), _AREAS_AT_ONCE):
             rows = areas.table[start : start + _AREAS_AT_ONCE]
-            _check_areas(
-                design, Areas(replace(areas.batch, stop=len(rows)), rows), np.zeros((len(rows), 0), np.int64)
-            )
+            some = Areas(replace(areas.batch, stop=len(rows)), rows)
+            _check_areas(design, some, np.zeros((len(rows), 0), np.int64))
 
 
 def _check_areas(design: Design, areas: Areas, borrowed: Ints) -> None:
@@ -186,29 +166,8 @@ def _check_areas(design: Design, areas: Areas, borrowed: Ints) -> None:
     nothing = np.zeros((len(areas), 0))
     first = replace(rows, steps=rows.steps[: len(public)])
     failed = first.bound(Bounds(nothing, nothing), values[: len(public)])[1]
-    if (failed >= 0).any():
-        area = int(np.argmax(failed >= 0))
+    for area in np.flatnonzero(failed >= 0).tolist():
         raise UserError(
             f"{public[failed[area]].name} cannot be met in {design.pipeline.levels[-1]} {areas.ids[area]}, "
             "given the other rules, whatever the input"
         )
-
-
-def _levels(design: Design, batched: BatchedGeography) -> list[PlannedLevel]:
-    return [
-        PlannedLevel(
-            level.name,
-            len(batched.geography.official(depth)[0]),
-            len(level),
-            float(sum(query.share for query in design.budget.levels[depth])),
-        )
-        for depth, level in enumerate(batched.geography.levels)
-    ]
-
-
-def _sensitivities(design: Design) -> dict[str, float]:
-    budget = design.budget
-    each = {
-        q.name: budget.contribution.sensitivity(q.margin) for own in budget.levels for q in own if q.share
-    }
-    return {name: own.l1 if budget.pure else math.sqrt(own.l2_squared) for name, own in each.items()}

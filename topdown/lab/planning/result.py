@@ -1,8 +1,10 @@
 """What `plan` returns, and how it reads in a terminal."""
 
 import math
+import sys
 import textwrap
-from collections.abc import Callable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from types import SimpleNamespace
 from typing import Any
@@ -11,10 +13,10 @@ import pandas as pd
 
 from topdown.common.terminal import Displayed, printable, table
 from topdown.geography.overlays import Cut
-from topdown.geography.tree import FURTHER
 from topdown.lab.planning.accuracy import DeclaredTable, LevelQuery, Overlay, percent
 from topdown.lab.planning.losses import Loss, Losses
 from topdown.lab.planning.needs import Needs
+from topdown.lab.reports.words import counted
 from topdown.pipeline.statistics import KINDS
 from topdown.privacy.accounting import figure
 from topdown.release import wording
@@ -22,6 +24,8 @@ from topdown.release.products import ByProduct
 from topdown.release.summary import privacy_lines, titled
 from topdown.statistics import StatisticKind
 
+Grid = Mapping[str, Mapping[str, float | None]]
+"""Figures by query or table, and then by level or overlay."""
 _WIDTH = 100
 _LABEL_WIDTH = 12
 _TITLE_WIDTH = 45
@@ -32,6 +36,7 @@ _CHANGES = {
     "add-remove": "one {} is added or removed",
     "add-remove-without-invariants": "the same, if there were no invariants",
 }
+_BRIEF = "Budget", "With ties", "Invariants", "Time"
 _METHODS = {"dense": "the whole table is fitted", "dealt": "the core is fitted and records are dealt"}
 
 
@@ -83,38 +88,24 @@ class Plan(Displayed):
     def frames(self) -> dict[str, pd.DataFrame]:
         """The lists as DataFrames, and the standard errors: `std_errors` by query, `tables` by table."""
         content = self.as_dict()
-        frames = {
-            name: pd.json_normalize(content[name]) for name in ("levels", "queries", "overlays", *KINDS)
-        }
-        errors: dict[str, dict[str, float | None]] = {}
-        for each in self.queries:
-            errors.setdefault(each.level, {})[each.query] = each.std_error
-        errors |= {each.overlay: each.std_errors for each in self.overlays}
-        frames["std_errors"] = pd.DataFrame(errors, dtype=float).rename_axis("query")
-        rows, index = [each.std_errors for each in self.tables], [each.table for each in self.tables]
-        frames["tables"] = pd.DataFrame(rows, index, list(errors), dtype=float).rename_axis("table")
+        frames = {key: pd.json_normalize(content[key]) for key in ("levels", "queries", "overlays", *KINDS)}
+        declared = {each.table: each.std_errors for each in self.tables}
+        for name, axis, rows in ("std_errors", "query", _query_errors(self)), ("tables", "table", declared):
+            frames[name] = pd.DataFrame(list(rows.values()), pd.Index(rows, name=axis), _places(self), float)
         return frames
 
     def text(self, details: bool = False) -> str:
         """What the command prints, with or without `--details`."""
-        sections = [_attention, _expected_errors, _statistics, _summary, _cuts, _levels, _shares]
-        if details:
-            sections += [_method, _sensitivities, _noise, _query_errors, _overlays, _losses, _curve]
-        parts = [section(self) for section in sections]
-        if not details:
-            parts.append("--details adds the noise, and the privacy loss at other deltas and for groups.")
-        return "\n\n".join(filter(None, parts))
+        hint = "--details adds the noise, and the privacy loss at other deltas and for groups."
+        rest = [*_noise(self), *_losses(self)] if details else [hint]
+        return "\n\n".join(filter(None, [*_outlook(self), _statistics(self), *_spending(self), *rest]))
 
     def __str__(self) -> str:
         return self.text()
 
     def _brief(self) -> tuple[str, pd.DataFrame]:
-        lines, facts = [], _facts(self)
-        if self.warnings:
-            lines.append(f"Needs attention (1 of {len(self.warnings)}): {self.warnings[0]}.")
-        lines += [
-            f"{key}: {facts[key]}" for key in ("Budget", "With ties", "Invariants", "Time") if key in facts
-        ]
+        lines = [f"Needs attention (1 of {len(self.warnings)}): {first}." for first in self.warnings[:1]]
+        lines += [f"{key}: {text}" for key, text in _facts(self).items() if key in _BRIEF]
         lines.append("Standard errors follow. print() shows more.")
         errors = self.frames["tables" if self.tables else "std_errors"]
         return "\n".join(lines), errors.reset_index(allow_duplicates=True)
@@ -136,24 +127,33 @@ class Plans(ByProduct[Plan]):
         return self.text()
 
 
-def _attention(plan: Plan) -> str:
-    if not plan.warnings:
-        return "Nothing needs attention."
-    return "\n".join(["Needs attention", *(_wrapped(f"- {each}.", indent=2) for each in plan.warnings)])
+def _places(plan: Plan) -> list[str]:
+    return [*(each.level for each in plan.levels), *(each.overlay for each in plan.overlays)]
 
 
-def _expected_errors(plan: Plan) -> str:
-    """Of the declared tables. With none, the queries say what is wanted."""
-    if plan.tables:
-        levels = [each.level for each in plan.levels if FURTHER not in each.level]
-        places = [*levels, *(each.overlay for each in plan.overlays)]
-        cells = {
-            (_title(each), place): _number(each.std_errors[place]) if place in each.std_errors else "-"
-            for each in plan.tables
-            for place in places
-        }
-    else:
-        cells = _query_error_cells(plan)
+def _query_errors(plan: Plan) -> Grid:
+    errors: dict[str, dict[str, float | None]] = defaultdict(dict)
+    for each in plan.queries:
+        errors[each.query][each.level] = each.std_error
+    for overlay in plan.overlays:
+        for query, error in overlay.std_errors.items():
+            errors[query][overlay.overlay] = error
+    return errors
+
+
+def _measured(plan: Plan, figure_of: Callable[[LevelQuery], float]) -> Grid:
+    figures: dict[str, dict[str, float]] = {each.query: {} for each in plan.queries}
+    for each in plan.queries:
+        if each.share:
+            figures[each.query][each.level] = figure_of(each)
+    return figures
+
+
+def _outlook(plan: Plan) -> Iterator[str]:
+    """The warnings, and the errors of the declared tables. With none, the queries say what is wanted."""
+    warnings = [f"{each}." for each in plan.warnings]
+    yield _bullets("Needs attention", warnings) if warnings else "Nothing needs attention."
+    errors = {_title(each): each.std_errors for each in plan.tables} or _query_errors(plan)
     title = "Expected error of one count"
     if plan.respondents:
         title += f", for {plan.respondents:,} respondents"
@@ -161,31 +161,13 @@ def _expected_errors(plan: Plan) -> str:
         "These are standard errors of the unbiased estimate. A large count is within twice this of the truth "
         "about 19 times in 20. Counts near zero are usually nearer, but tend to be too high."
     ]
-    if "unknown" in cells.values():
+    if any(None in row.values() for row in errors.values()):
         notes.append("Where it is unknown, what this release measures gives no estimate of some count.")
     if plan.method == "dealt":
         notes.append(
             "Dealing adds an error of its own, which no budget removes. It shows where these are under 1."
         )
-    return _grid(title, "table" if plan.tables else "query", cells, notes)
-
-
-def _title(declared: DeclaredTable) -> str:
-    if not declared.title:
-        return declared.table
-    title = declared.title if len(declared.title) <= _TITLE_WIDTH else f"{declared.title[:_TITLE_WIDTH]}..."
-    return f"{declared.table}: {title}"
-
-
-def _query_error_cells(plan: Plan) -> dict[tuple[str, str], str]:
-    cells = _by_level(plan, lambda each: _number(each.std_error))
-    for each in plan.overlays:
-        cells |= {(query, each.overlay): _number(error) for query, error in each.std_errors.items()}
-    return cells
-
-
-def _by_level(plan: Plan, show: Callable[[LevelQuery], str]) -> dict[tuple[str, str], str]:
-    return {(each.query, each.level): show(each) for each in plan.queries}
+    yield _grid(plan, title, errors, _number, "table" if plan.tables else "query", notes)
 
 
 def _statistics(plan: Plan) -> str:
@@ -201,6 +183,12 @@ def _statistics(plan: Plan) -> str:
     return _table(title, ["of", "level", "share", "standard deviation of the noise"], rows, notes)
 
 
+def _title(declared: DeclaredTable) -> str:
+    title = declared.title or ""
+    shown = title if len(title) <= _TITLE_WIDTH else f"{title[:_TITLE_WIDTH]}..."
+    return f"{declared.table}: {shown}" if shown else declared.table
+
+
 def _facts(plan: Plan) -> dict[str, str]:
     privacy, costs = plan.privacy, plan.costs
     facts = {"Budget": wording.budget_text(privacy)}
@@ -214,130 +202,85 @@ def _facts(plan: Plan) -> dict[str, str]:
         facts["Guarantee"] += f"; at most {privacy['max_persons']} persons of a household count"
         facts["Guarantee"] += " by its attributes" if privacy.get("counts_everybody") else ""
     invariants = wording.invariants(privacy)
-    workers = "1 worker" if costs.workers == 1 else f"{costs.workers} workers"
-    likely = _duration(costs.seconds)
-    least, most = map(_duration, costs.seconds_range)
+    workers = counted(costs.workers, "worker")
+    likely, least, most = map(_duration, [costs.seconds, *costs.seconds_range])
+    memory = f"up to {_size(costs.memory_bytes)}"
+    if costs.memory_bytes > costs.likely_memory_bytes:
+        memory = f"about {_size(costs.likely_memory_bytes)}; {memory} for any input. --records narrows that"
     return facts | {
         "Invariants": f"{', '.join(invariants)} (exact, outside the guarantee)" if invariants else "none",
         "Time": f"about {likely} with {workers}; from {least} to {most}, depending on the input",
-        "Memory": f"up to {_size(costs.memory_bytes)}",
+        "Memory": memory,
         "Disk": f"about {_size(costs.disk_bytes)}, of which the release keeps {_size(costs.release_bytes)}",
     }
 
 
-def _summary(plan: Plan) -> str:
-    return _labelled(_facts(plan))
-
-
-def _method(plan: Plan) -> str:
-    mechanism = next(each.mechanism for each in plan.queries if each.share)
-    noise = str(mechanism).replace("_", " ").replace("gaussian", "Gaussian")
-    return _labelled(
-        {
-            "Method": f"{plan.method}: {_METHODS[plan.method]}, because {plan.method_reason}",
-            "Noise": f"{noise}; {plan.costs.noisy_values:,} values, for {plan.cells:,} cells an area",
-        }
-    )
-
-
-def _labelled(facts: Mapping[str, str]) -> str:
-    lines = (f"{label:<{_LABEL_WIDTH}}{printable(text)}" for label, text in facts.items())
-    return "\n".join(_wrapped(line, _LABEL_WIDTH) for line in lines)
-
-
-def _levels(plan: Plan) -> str:
-    others = {kind.draw: own for kind, own in plan.statistics.items()}
-    rows = []
-    for each in plan.levels:
-        areas = f"{each.areas:,}"
-        if each.measured_areas > each.areas:
-            areas += f" in {each.measured_areas:,} pieces"
-        shares = [
-            each.share,
-            *(sum(q.share for q in own if q.level == each.level) for own in others.values()),
-        ]
-        rows.append([each.level, areas, *map(_share, shares), *_loss(plan.losses.levels[each.level])])
-    return _table("Budget by level", ["level", "areas", "tables", *others, "rho", "epsilon"], rows)
-
-
-def _cuts(plan: Plan) -> str:
-    if not plan.overlays:
-        return ""
-    lines = [
-        f"- {each.level} is cut along {' and '.join(each.along)}, and its pieces are measured "
+def _spending(plan: Plan) -> Iterator[str]:
+    yield _labelled(_facts(plan))
+    cuts = [
+        f"{each.level} is cut along {' and '.join(each.along)}, and its pieces are measured "
         + (f"too, as the further level {each.name}." if each.further else "in its place.")
         for each in plan.cuts
     ]
-    return "\n".join(["Layout", *(_wrapped(printable(line), 2) for line in lines or ["- No level is cut."])])
+    if plan.overlays:
+        yield _bullets("Layout", cuts or ["No level is cut."])
+    others = {kind.draw: own for kind, own in plan.statistics.items()}
+    rows = []
+    for each in plan.levels:
+        pieces = f" in {each.measured_areas:,} pieces" if each.measured_areas > each.areas else ""
+        shares = [_share(sum(q.share for q in own if q.level == each.level)) for own in others.values()]
+        loss = _loss(plan.losses.levels[each.level])
+        rows.append([each.level, f"{each.areas:,}{pieces}", _share(each.share), *shares, *loss])
+    yield _table("Budget by level", ["level", "areas", "tables", *others, "rho", "epsilon"], rows)
+    measured = _measured(plan, lambda each: each.share)
+    yield _grid(plan, "What is measured, and its share of the budget", measured, percent)
 
 
-def _shares(plan: Plan) -> str:
-    cells = _by_level(plan, lambda each: _share(each.share))
-    return _grid("What is measured, and its share of the budget", "query", cells)
-
-
-def _sensitivities(plan: Plan) -> str:
-    if len(set(plan.sensitivities.values())) < 2:
-        return ""
-    rows = [[name, _number(sensitivity)] for name, sensitivity in plan.sensitivities.items()]
-    title = f"Sensitivity (how far one {plan.privacy['protect']} can move a query; the noise grows with it)"
-    return _table(title, ["query", "L2" if plan.privacy["delta"] else "L1"], rows)
-
-
-def _noise(plan: Plan) -> str:
-    def deviation(each: LevelQuery) -> str:
-        if not each.share:
-            return "-"
-        return _number(math.sqrt(each.variance)) if each.variance else "<0.01"  # Too small for a float.
-
-    title = "Standard deviation of the noise"
-    if plan.respondents:
-        title += ", for one respondent"
-    return _grid(title, "query", _by_level(plan, deviation))
-
-
-def _query_errors(plan: Plan) -> str:
-    """With no declared tables, these have been shown as the expected errors."""
-    title = "Standard error of the unbiased estimate (root mean square over areas and entries)"
-    return _grid(title, "query", _query_error_cells(plan)) if plan.tables else ""
-
-
-def _overlays(plan: Plan) -> str:
-    keys, rows = ["mean", "median", "max"], []
+def _noise(plan: Plan) -> Iterator[str]:
+    mechanism = next(str(each.mechanism) for each in plan.queries if each.share)
+    noise = mechanism.replace("_", " ").replace("gaussian", "Gaussian")
+    noise += f"; {plan.costs.noisy_values:,} values, for {plan.cells:,} cells an area"
+    method = f"{plan.method}: {_METHODS[plan.method]}, because {plan.method_reason}"
+    yield _labelled({"Method": method, "Noise": noise})
+    if len(set(plan.sensitivities.values())) > 1:
+        unit = plan.privacy["protect"]
+        title = f"Sensitivity (how far one {unit} can move a query; the noise grows with it)"
+        rows = [[name, _number(sensitivity)] for name, sensitivity in plan.sensitivities.items()]
+        yield _table(title, ["query", "L2" if plan.privacy["delta"] else "L1"], rows)
+    # A variance of 0 is one that is too small for a float.
+    deviations = _measured(plan, lambda each: math.sqrt(each.variance or sys.float_info.min))
+    title = "Standard deviation of the noise" + (", for one respondent" if plan.respondents else "")
+    yield _grid(plan, title, deviations, _number)
+    if plan.tables:  # Otherwise these have been shown as the expected errors.
+        title = "Standard error of the unbiased estimate (root mean square over areas and entries)"
+        yield _grid(plan, title, _query_errors(plan), _number)
+    rows = []
     for each in plan.overlays:
-        distances = [f"{each.distance[key]:,.1f}".removesuffix(".0") if each.areas else "-" for key in keys]
-        rows.append(
-            [f"{each.overlay} (aligned)" if each.aligned else each.overlay, f"{each.areas:,}", *distances]
-        )
+        name = f"{each.overlay} (aligned)" if each.aligned else each.overlay
+        distances = [f"{steps:,.1f}".removesuffix(".0") for steps in each.distance.values()]
+        rows.append([name, f"{each.areas:,}", *(distances or ["-", "-", "-"])])
     title = "Distance from the hierarchy (the fewest measured areas to add or subtract to form an area)"
-    return _table(title, ["overlay", "areas", *keys], rows)
+    yield _table(title, ["overlay", "areas", "mean", "median", "max"], rows)
 
 
-def _losses(plan: Plan) -> str:
-    losses, unit = plan.losses, plan.privacy["protect"]
+def _losses(plan: Plan) -> Iterator[str]:
+    losses, unit, tied = plan.losses, plan.privacy["protect"], "combined" in plan.privacy
     units = "people" if unit == "person" else "households"
-    changes = {}
-    for name, loss in losses.neighbours.items():
-        change = _CHANGES[name].format(unit)
-        changes[f"{change} (declared)" if name == plan.privacy["neighbours"] else change] = loss
+    changes = {
+        _CHANGES[name].format(unit) + (" (declared)" if name == plan.privacy["neighbours"] else ""): loss
+        for name, loss in losses.neighbours.items()
+    }
     changes |= {f"one person's {name} changes": loss for name, loss in losses.attributes.items()}
     changes |= {f"one {unit} moves within one {name}": loss for name, loss in losses.within.items()}
     changes |= {f"{size:,} {units} change at once": loss for size, loss in losses.groups.items()}
-    title = "Privacy loss, apart from the exact disclosures"
-    if "combined" in plan.privacy:
-        title += " and the ties"
+    title = "Privacy loss, apart from the exact disclosures" + (" and the ties" if tied else "")
     notes = ["There is no bound on a change that an exact count shows."] if None in changes.values() else []
     rows = [[change, *_loss(loss)] for change, loss in changes.items()]
-    return _table(title, ["if", "rho", "epsilon"], rows, notes)
-
-
-def _curve(plan: Plan) -> str:
-    title = "The same guarantee at other deltas"
-    if "combined" in plan.privacy:
-        title += ", apart from the ties"
-    deltas = [f"{point['delta']:g}" for point in plan.losses.curve]
-    epsilons = [figure(point["epsilon"]) for point in plan.losses.curve]
-    return _table(title, ["delta", *deltas], [["epsilon", *epsilons]])
+    yield _table(title, ["if", "rho", "epsilon"], rows, notes)
+    title = "The same guarantee at other deltas" + (", apart from the ties" if tied else "")
+    epsilons = [figure(point["epsilon"]) for point in losses.curve]
+    deltas = [f"{point['delta']:g}" for point in losses.curve]
+    yield _table(title, ["delta", *deltas], [["epsilon", *epsilons]])
 
 
 def _table(title: str, headings: list[str], rows: list[list[str]], notes: Iterable[str] = ()) -> str:
@@ -345,14 +288,22 @@ def _table(title: str, headings: list[str], rows: list[list[str]], notes: Iterab
     return "\n".join([title, table(rows, headings, right_from=1), *map(_wrapped, notes)]) if rows else ""
 
 
-def _grid(title: str, corner: str, cells: Mapping[tuple[str, str], str], notes: Iterable[str] = ()) -> str:
-    """From the text for each row and column. Those that hold nothing but dashes are left out."""
-    filled = [key for key, text in cells.items() if text != "-"]
-    filled_rows, filled_columns = {row for row, _ in filled}, {column for _, column in filled}
-    names = dict.fromkeys(row for row, _ in cells if row in filled_rows)
-    columns = dict.fromkeys(column for _, column in cells if column in filled_columns)
-    rows = [[name, *(cells.get((name, column), "-") for column in columns)] for name in names]
-    return _table(title, [corner, *columns], rows, notes)
+def _grid(
+    plan: Plan, title: str, grid: Grid, show: Callable[..., str], of: str = "query", notes: Iterable[str] = ()
+) -> str:
+    """Rows and places that have no figure are left out."""
+    places = [place for place in _places(plan) if any(place in row for row in grid.values())]
+    filled = {name: row for name, row in grid.items() if row}
+    rows = [[name, *(show(row[at]) if at in row else "-" for at in places)] for name, row in filled.items()]
+    return _table(title, [of, *places], rows, notes)
+
+
+def _bullets(title: str, lines: Iterable[str]) -> str:
+    return "\n".join([title, *(_wrapped(f"- {line}", indent=2) for line in lines)])
+
+
+def _labelled(facts: Mapping[str, str]) -> str:
+    return "\n".join(_wrapped(titled([fact]), _LABEL_WIDTH) for fact in facts.items())
 
 
 def _wrapped(text: str, indent: int = 0) -> str:

@@ -4,6 +4,8 @@ import logging
 import re
 from collections.abc import Mapping
 from fractions import Fraction
+from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +20,10 @@ from topdown.engine.driver import thread_pools
 from topdown.geography.tree import Geography
 from topdown.inputs.cells import with_headings
 from topdown.inputs.layout import read_and_choose
-from topdown.lab.tuning.evaluators import Evaluator, ExactVariances, Simulation
-from topdown.lab.tuning.goals import Goals, published_tables
-from topdown.lab.tuning.outcome import Optimum, other_tables, summarise
+from topdown.lab.tuning.goals import Goals, Simulation
+from topdown.lab.tuning.outcome import Optimum, other_tables
 from topdown.lab.tuning.search import Changes, Search, rounds_for
-from topdown.lab.tuning.solving import Aim
+from topdown.lab.tuning.solving import Aim, ClosedForm
 from topdown.pipeline.default_queries import joint_names
 from topdown.pipeline.design import Design
 from topdown.pipeline.determined import Determined, refuse_unfit_statistics, table_warnings
@@ -73,20 +74,22 @@ def optimize(
     design, kept = Design.of(chosen), _choices(declared, chosen)
     design.batched(areas)  # It refuses what a run would.
     refuse_unfit_statistics(design, areas)
+    # A split that was tuned on confidential input would itself disclose something about it.
+    simulated = trials and declared.input and declared.input.public
     with thread_pools().limit(limits=1):
-        evaluator = _evaluator(design, areas, trials)
-        targets = design.pipeline.targets or _table_limits(design, areas, evaluator, trials or TRIALS)
-        goals = Goals.of(design.pipeline, areas, targets)
-        search = Search(document.changed(kept), design, goals, evaluator, aim)
-        _check_goals(search)
-        before, after = search.run(trials or TRIALS)
-        others = other_tables(before.design, after.design, areas, targets, evaluator)
+        goals_for = partial(Goals, design, areas, simulation=Simulation(design, areas) if simulated else None)
+        published = _published_tables(design, areas)
+        goals = goals_for(design.pipeline.targets or _table_limits(goals_for(published), trials or TRIALS))
+        search = Search(document.changed(kept), goals, aim)
+        _check_goals(goals, search.form, document.name)
+        before, after, changes = search.run(trials or TRIALS)
+        others = other_tables(goals_for(_untargeted(published, goals)), before.design, after.design)
     # That a DataFrame is public says nothing of the file that the written pipeline reads.
     unmarked = {} if input is None else {"input.public": None}
-    tuned = open_document(pipeline, overrides).changed(kept | after.changes | unmarked)
+    tuned = open_document(pipeline, overrides).changed(kept | changes | unmarked)
     if file:
-        _write(file, _settings(tuned, file.parent))
-    optimum = summarise(goals, before, after, others, _settings(tuned, None), file)
+        _write(file, _settings(tuned, file.parent.resolve()))
+    optimum = Optimum(goals, before, after, others, _settings(tuned, None), file)
     _advise(optimum, after.design, areas, aim)
     return optimum
 
@@ -102,12 +105,6 @@ def _choices(declared: Pipeline, chosen: Pipeline) -> Changes:
     if chosen.privacy.split != declared.privacy.split:
         choices["privacy.split"] = content["privacy"]["split"]
     return choices
-
-
-def _evaluator(design: Design, geography: Geography, trials: int) -> Evaluator:
-    """A split that was tuned on confidential input would itself disclose something about it."""
-    source = design.pipeline.input
-    return Simulation(design, geography) if trials and source and source.public else ExactVariances(design)
 
 
 def _check_request(pipeline: Pipeline, name: str, trials: int, smallest_budget: bool) -> None:
@@ -126,13 +123,29 @@ def _check_request(pipeline: Pipeline, name: str, trials: int, smallest_budget: 
         raise UserError(f"--trials must be from 0 to {MOST_TRIALS}, not {trials}")
 
 
-def _table_limits(design: Design, geography: Geography, evaluator: Evaluator, trials: int) -> list[Target]:
+def _published_tables(design: Design, geography: Geography) -> list[Target]:
+    """Each declared table in each of its geographies or, with none, each query where it is measured.
+
+    They take the form of targets in order to be evaluated, and their limit of 1 means nothing.
+    """
+    pipeline, target = design.pipeline, partial(Target, error=Fraction(1))
+    if not pipeline.tables:
+        levels = zip(pipeline.levels, design.budget.levels, strict=True)
+        return [target(geography=level, query=each.name) for level, own in levels for each in own]
+    places = [place for place in pipeline.geographies if len(geography.areas_of(place)[0])]
+    return [
+        target(geography=place, table=name)
+        for (name, table), place in product(pipeline.tables.items(), places)
+        if place in (table.geographies or places)
+    ]
+
+
+def _table_limits(tables: Goals, trials: int) -> list[Target]:
     """A target for each declared table and geography that has an error now: to do little worse."""
-    tables = published_tables(design, geography)
-    errors = evaluator(design, Goals.of(design.pipeline, geography, tables), rounds_for(trials)).errors
+    errors = tables.trial(tables.design, rounds_for(trials)).errors
     targets = [
-        table.model_copy(update={"error": Fraction(GROWTH * error)})
-        for table, error in zip(tables, errors.tolist(), strict=True)
+        table.target.model_copy(update={"error": Fraction(GROWTH * error)})
+        for table, error in zip(tables.each, errors.tolist(), strict=True)
         if 0 < error < np.inf
     ]
     if not targets:
@@ -140,24 +153,31 @@ def _table_limits(design: Design, geography: Geography, evaluator: Evaluator, tr
     return targets
 
 
-def _check_goals(search: Search) -> None:
+def _untargeted(published: list[Target], goals: Goals) -> list[Target]:
+    """What has no target that covers all of it."""
+    targets = [goal.target for goal in goals.each]
+    covered = {(own.name, own.geography) for own in targets if not (own.where or own.areas or own.min_total)}
+    return [each for each in published if (each.name, each.geography) not in covered]
+
+
+def _check_goals(goals: Goals, form: ClosedForm, name: str) -> None:
     """Refuse targets that no split can serve, or that any would."""
-    pipeline, name = search.design.pipeline, search.document.name
+    pipeline = goals.design.pipeline
     everything = np.ones((len(pipeline.levels), len(pipeline.queries)))
-    measured = search.form.approximation.measures(everything)
-    for number, goal in enumerate(search.goals.each):
+    measured = form.approximation.measures(everything)
+    for number, goal in enumerate(goals.each):
         if not measured[number]:
             by, where = goal.target.subject(pipeline.queries, pipeline.tables)
             raise UserError(
                 f"{name}: targets.{number}: no query measures {goal.target.name} by "
                 f"[{', '.join(dict.fromkeys([*by, *where]))}], so no split can serve it; add one"
             )
-        if goal.percent and not goal.target.min_total and not search.evaluator.noisy:
+        if goal.percent and not goal.target.min_total and not goals.simulation:
             raise UserError(
                 f"{name}: targets.{number}: a percentage needs the sizes of the areas, which are not public. "
                 "Give a min_total, or use stand-in data with input.public: true"
             )
-    if not search.form.errors(everything).any():
+    if not form.errors(everything).any():
         raise UserError(f"{name}: targets: the invariants make every one exact, so any budget meets them")
 
 
@@ -204,31 +224,20 @@ def _settings(document: Document, folder: Path | None) -> dict[str, Any]:
 
 
 def _write(out: Path, content: Mapping[str, Any]) -> None:
-    """All of the file or none of it."""
-    sections = (
-        yaml.dump(
-            {key: value},
-            Dumper=_Dumper,
-            sort_keys=False,
-            allow_unicode=True,
-            width=110,
-            default_flow_style=None if isinstance(value, dict | list) else False,
-        )
-        for key, value in content.items()
-    )
+    """All of the file or none of it, with an empty line between its sections."""
+    style: dict[str, Any] = {"sort_keys": False, "allow_unicode": True, "default_flow_style": None}
+    text = re.sub(r"\n(?=\w)", "\n\n", yaml.dump(content, Dumper=_Dumper, width=110, **style))
     out = out.resolve()
     with staged(out.parent, replace=True) as scratch:
-        (scratch / out.name).write_text(HEADER + "\n".join(sections), encoding="utf-8")
+        (scratch / out.name).write_text(HEADER + text, encoding="utf-8")
 
 
 def _path(given: Path, old: Path, new: Path | None) -> str:
     """A path stays as it is in its own folder. Elsewhere it is relative only if it leads downward."""
-    if given.expanduser().is_absolute() or (new and new.resolve() == old.resolve()):
+    if given.expanduser().is_absolute() or new == old.resolve():
         return given.as_posix()
     whole = (old / given.parent).resolve() / given.name
-    return (
-        whole.relative_to(new.resolve()) if new and whole.is_relative_to(new.resolve()) else whole
-    ).as_posix()
+    return (whole.relative_to(new) if new and whole.is_relative_to(new) else whole).as_posix()
 
 
 class _Dumper(yaml.SafeDumper):

@@ -1,8 +1,8 @@
 """What `optimize` reports."""
 
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +10,10 @@ import numpy as np
 import pandas as pd
 
 from topdown.common.terminal import Displayed, table
-from topdown.geography.tree import Geography
 from topdown.lab.planning.accuracy import percent
-from topdown.lab.tuning.evaluators import Evaluator
-from topdown.lab.tuning.goals import Goals, published_tables
-from topdown.lab.tuning.search import Candidate
+from topdown.lab.tuning.goals import Goals, Trial
+from topdown.lab.tuning.solving import allocation_of
 from topdown.pipeline.design import Design
-from topdown.pipeline.tables import Target
 from topdown.privacy.accounting import figure, round_up
 
 _QUERIES_WIDTH = 70
@@ -24,38 +21,55 @@ _WORSE = 1.5
 """A table with no target is named if its error grows by this factor, which one run's chance seldom does."""
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Optimum(Displayed):
-    """A tuned pipeline, and what it achieves."""
+    """A tuned pipeline, and what it achieves.
 
-    pipeline: dict[str, Any]
-    """Its content, with absolute paths. `run` takes it as it is."""
-    file: Path | None
-    budgets: pd.DataFrame
-    """The rows `before` and `after`, with the columns `rho`, `epsilon` and `delta`."""
-    split: pd.DataFrame
-    """`level`, `query`, and its share of the tables' budget `before` and `after`."""
-    errors: pd.DataFrame
-    """`geography`, `query`, `target`, the errors `before` and `after`, the latter's `std_error`, its `ratio`
-    to the target, and the target in `words`. Under `within`, an error is the tolerance reached."""
-    seeds: tuple[int, ...]
-    """Those of the simulated runs behind `after`. There are none if the errors are in closed form."""
-    others: pd.DataFrame
-    """`table`, `geography`, and the mean L1 errors `before` and `after`, of what has no target."""
-    notes: tuple[str, ...]
-    """What the errors are, and what they leave out."""
+    pipeline  Its content, with absolute paths. `run` takes it as it is.
+    budgets   The rows `before` and `after`, with the columns `rho`, `epsilon` and `delta`.
+    split     `level`, `query`, and its share of the tables' budget `before` and `after`.
+    errors    `geography`, `query`, `target`, the errors `before` and `after`, the latter's `std_error`, its
+              `ratio` to the target, and the target in `words`. Under `within`, an error is a tolerance.
+    seeds     Those of the simulated runs behind `after`. There are none if the errors are in closed form.
+    others    `table`, `geography`, and the mean L1 errors `before` and `after`, of what has no target.
+    notes     What the errors are, and what they leave out.
+    """
 
-    @property
-    def worst_ratio(self) -> float:
-        """The largest ratio of an error to its target."""
-        return float(self.errors["ratio"].max())
-
-    @property
-    def met(self) -> bool:
-        return self.worst_ratio <= 1
+    def __init__(
+        self,
+        goals: Goals,
+        before: Trial,
+        after: Trial,
+        others: pd.DataFrame,
+        content: dict[str, Any],
+        file: Path | None,
+    ) -> None:
+        self.pipeline, self.file, self.others, self.seeds = content, file, others, after.seeds
+        self.notes = tuple(_notes(goals, after))
+        self.worst_ratio = float(after.ratios.max())
+        self.met = self.worst_ratio <= 1
+        pipeline, targets = after.design.pipeline, [goal.target for goal in goals.each]
+        self.budgets = pd.DataFrame(columns=["rho", "epsilon", "delta"], dtype=float)
+        self.split = pd.DataFrame(product(pipeline.levels, pipeline.queries), columns=["level", "query"])
+        rows = [(target.geography, target.name, float(target.limit)) for target in targets]
+        self.errors = pd.DataFrame(rows, columns=["geography", "query", "target"])
+        whole = [goal.whole for goal in goals.each]
+        for side, trial in ("before", before), ("after", after):
+            self.budgets.loc[side] = [round_up(getattr(trial.design.budget, unit)) for unit in self.budgets]
+            allocation = allocation_of(trial.design).ravel()
+            self.split[side] = allocation / allocation.sum()
+            self.errors[side] = np.where(whole, trial.errors.round(), trial.errors)
+        words = [str(each) if pipeline.targets else f"{each.name} in {each.geography}" for each in targets]
+        self.errors = self.errors.assign(std_error=after.std_errors, ratio=after.ratios, words=words)
+        # Each table with no target whose error grows much, in the geography where it grows most.
+        growth = others["after"] / np.maximum(others["before"], 1)
+        order = growth[growth > _WORSE].sort_values(ascending=False, kind="stable").index
+        self._worse = others.loc[order].drop_duplicates("table")
 
     def __str__(self) -> str:
-        parts = [self._budget_lines(), self._split_table(), self._error_table(), self._worse_table()]
+        parts = [self._budget_lines(), self._split_table(), self._error_table()]
+        if len(self._worse):
+            title = "These have no target, and get worse (a table's error per area, where it grows most)"
+            parts.append(f"{title}\n{_before_and_after(self._worse)}")
         parts += ["\n".join([*self.notes, self._conclusion()]), f"Wrote {self.file}" if self.file else ""]
         return "\n\n".join(filter(None, parts))
 
@@ -89,8 +103,7 @@ class Optimum(Displayed):
 
     def _error_table(self) -> str:
         if not self.pipeline.get("targets"):
-            errors = self.errors[["query", "geography", "before", "after"]].to_numpy()
-            return table(_error_rows(errors), list(self.others.columns), right_from=2)
+            return _before_and_after(self.errors[["query", "geography", "before", "after"]])
         rows = []
         for row in self.errors.to_dict("records"):
             after = _number(row["after"])
@@ -100,23 +113,9 @@ class Optimum(Displayed):
             rows.append([row["words"], _number(row["before"]), after, f"{row['ratio']:.2f}", verdict])
         return table(rows, ["target", "before", "after", "ratio", ""], right_from=1)
 
-    @property
-    def _worse(self) -> pd.DataFrame:
-        """Each table with no target whose error grows much, in the geography where it grows most."""
-        growth = self.others["after"] / np.maximum(self.others["before"], 1)
-        order = growth[growth > _WORSE].sort_values(ascending=False, kind="stable").index
-        return self.others.loc[order].drop_duplicates("table")
-
-    def _worse_table(self) -> str:
-        rows = _error_rows(self._worse.to_numpy())
-        title = "These have no target, and get worse (a table's error per area, where it grows most)"
-        return f"{title}\n{table(rows, list(self.others.columns), right_from=2)}" if rows else ""
-
     def _conclusion(self) -> str:
         worse = ", ".join(self._worse["table"])
-        caveat = ""
-        if worse:
-            caveat = f"\nWhat has no target gets worse: {worse}. Give a target to all that matters."
+        caveat = worse and f"\nWhat has no target gets worse: {worse}. Give a target to all that matters."
         if not self.pipeline.get("targets"):
             before, after = self.errors["before"], self.errors["after"]
             return (
@@ -132,65 +131,16 @@ class Optimum(Displayed):
         )
 
 
-def other_tables(
-    before: Design, after: Design, geography: Geography, targets: Sequence[Target], evaluator: Evaluator
-) -> pd.DataFrame:
-    """The errors of what is published and has no target that covers all of it."""
-    whole = [each for each in targets if not (each.where or each.areas or each.min_total)]
-    covered = {(each.name, each.geography) for each in whole}
-    tables = [
-        each for each in published_tables(before, geography) if (each.name, each.geography) not in covered
-    ]
-    frame = pd.DataFrame([(each.name, each.geography) for each in tables], columns=["table", "geography"])
-    goals = Goals.of(before.pipeline, geography, tables)
-    if not tables:
-        return frame.assign(before=np.zeros(0), after=np.zeros(0))
-    old = evaluator(before, goals, 1).errors
-    return frame.assign(before=old, after=old if after is before else evaluator(after, goals, 1).errors)
+def other_tables(tables: Goals, before: Design, after: Design) -> pd.DataFrame:
+    """The errors of what is published and has no target."""
+    rows = [(each.target.name, each.place) for each in tables.each]
+    old = tables.trial(before).errors if rows else np.zeros(0)
+    new = tables.trial(after).errors if rows and after is not before else old
+    return pd.DataFrame(rows, columns=["table", "geography"]).assign(before=old, after=new)
 
 
-def summarise(
-    goals: Goals,
-    before: Candidate,
-    after: Candidate,
-    others: pd.DataFrame,
-    content: dict[str, Any],
-    file: Path | None,
-) -> Optimum:
-    pipeline = after.design.pipeline
-    sides = {"before": before, "after": after}
-    units = ["rho", "epsilon", "delta"]
-    budgets = [[round_up(getattr(each.design.budget, unit)) for unit in units] for each in sides.values()]
-    split = pd.MultiIndex.from_product([pipeline.levels, list(pipeline.queries)], names=["level", "query"])
-    return Optimum(
-        content,
-        file,
-        pd.DataFrame(budgets, list(sides), units),
-        split.to_frame(index=False).assign(**{side: _shares(each) for side, each in sides.items()}),
-        _errors(goals, before, after),
-        after.trial.seeds,
-        others,
-        tuple(_notes(goals, after)),
-    )
-
-
-def _errors(goals: Goals, before: Candidate, after: Candidate) -> pd.DataFrame:
-    targets = [goal.target for goal in goals.each]
-    whole = [goal.margin_for_rounding > 0 for goal in goals.each]
-    old, new = (np.where(whole, each.trial.errors.round(), each.trial.errors) for each in (before, after))
-    stated = after.design.pipeline.targets
-    rows = [(target.geography, target.name, float(target.limit)) for target in targets]
-    return pd.DataFrame(rows, columns=["geography", "query", "target"]).assign(
-        before=old,
-        after=new,
-        std_error=after.trial.std_errors,
-        ratio=after.ratios,
-        words=[str(each) if stated else f"{each.name} in {each.geography}" for each in targets],
-    )
-
-
-def _notes(goals: Goals, after: Candidate) -> Iterator[str]:
-    design, seeds = after.design, after.trial.seeds
+def _notes(goals: Goals, after: Trial) -> Iterator[str]:
+    design, seeds = after.design, after.seeds
     tolerances = [goal for goal in goals.each if goal.target.within is not None]
     if tolerances:
         yield "For a target with `within`, the error is the tolerance that its share of the areas reaches."
@@ -210,13 +160,9 @@ def _notes(goals: Goals, after: Candidate) -> Iterator[str]:
     yield "with `input.public: true`."
 
 
-def _shares(candidate: Candidate) -> list[float]:
-    allocation = candidate.trial.allocation.ravel()
-    return list(allocation / allocation.sum())
-
-
-def _error_rows(rows: Iterable[Sequence[Any]]) -> list[list[str]]:
-    return [[name, place, *map(_number, errors)] for name, place, *errors in rows]
+def _before_and_after(errors: pd.DataFrame) -> str:
+    rows = [[name, place, _number(old), _number(new)] for name, place, old, new in errors.to_numpy()]
+    return table(rows, ["table", "geography", "before", "after"], right_from=2)
 
 
 def _number(error: float, digits: int = 4) -> str:

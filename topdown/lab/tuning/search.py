@@ -4,32 +4,29 @@ import logging
 from dataclasses import replace
 from decimal import ROUND_CEILING, ROUND_HALF_EVEN, Context, Decimal
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from topdown.common.arrays import Floats
+from topdown.common.arrays import Bools, Floats
 from topdown.inputs.cells import with_headings
-from topdown.lab.tuning.evaluators import Evaluator
-from topdown.lab.tuning.goals import Goals, allocation_of, find_floors
-from topdown.lab.tuning.solving import (
-    Aim,
-    Problem,
-    Surrogate,
-    Trial,
-    first_allocation,
-    rearrange,
-    rebalance,
-    score_noise,
-    without_negligible,
-)
+from topdown.lab.tuning.goals import Goals, Trial
+from topdown.lab.tuning.solving import Aim, ClosedForm, Problem, allocation_of
+from topdown.pipeline.crosstabs import Crosstab, finest
+from topdown.pipeline.default_queries import records_of_statistics
 from topdown.pipeline.design import Design
+from topdown.pipeline.determined import Determined
 from topdown.pipeline.document import Document
 from topdown.pipeline.model import Pipeline
 from topdown.privacy.accounting import epsilon_for, figure
 
 Changes = dict[str, Any]
 """Dotted keys of a pipeline, and their new values."""
+RESERVE = 0.01
+"""The share that the finest queries keep between them, each at the lowest level that measured it."""
+TABLE_RESERVE = 0.05
+"""The share that the declared tables keep between them. A table then has at most √20 times the noise that
+it would have if all tables shared the whole budget equally."""
 _SCATTER = 0.35, 0.15
 """How far the first and the last simulated trial stray from the best guess, in the logs of the amounts."""
 _SETTLED = 1e-3
@@ -43,100 +40,96 @@ _CAUTION = 0.5
 _log = logging.getLogger("topdown")
 
 
-class Candidate(NamedTuple):
-    changes: Changes
-    design: Design
-    trial: Trial
-    ratios: Floats
-    """Of each goal's error to its limit."""
-
-    @property
-    def worst(self) -> float:
-        return float(self.ratios.max())
-
-
 class Search:
     """For the split, or the budget and split, with which the `document` best serves the goals."""
 
-    def __init__(
-        self, document: Document, design: Design, goals: Goals, evaluator: Evaluator, aim: Aim
-    ) -> None:
-        self.document = document
-        self.design = design
-        self.goals = goals
-        self.evaluator = evaluator
-        self.aim = aim
-        self.form = goals.closed_form(design)
-        self._floors = find_floors(design, goals.geography)
-        self._budget = float(allocation_of(design).sum())
-        self._smallest = aim is Aim.BUDGET
+    def __init__(self, document: Document, goals: Goals, aim: Aim) -> None:
+        self.form = ClosedForm(goals)
+        self._document, self._goals, self._aim = document, goals, aim
+        self._smallest, self._noisy = aim is Aim.BUDGET, bool(goals.simulation)
         self._trials: list[Trial] = []
+        budget = float(allocation_of(goals.design).sum())
+        self._uncorrected = Problem(self.form, self.form.corrected([]), _floors(goals), aim, budget)
 
-    def run(self, trials: int) -> tuple[Candidate, Candidate]:
-        """The pipeline as it is and the best one found, each evaluated on seeds that did not choose it."""
-        rounds = rounds_for(trials)
-        before = self._evaluated({}, rounds)
-        _log.info("As it is: the worst error is %.3g times its limit", before.worst)
-        after = self._confirm(self._explore(trials), rounds)
-        return before, min(before, after, key=self._rank)
+    def run(self, trials: int) -> tuple[Trial, Trial, Changes]:
+        """The pipeline as it is and the best one found, each tried on seeds that did not choose it."""
+        before = self._try({}, rounds_for(trials), "As it is")
+        after, changes = self._confirm(self._explore(trials), rounds_for(trials))
+        return (before, after, changes) if self._rank(after) < self._rank(before) else (before, before, {})
 
-    def _rank(self, candidate: Candidate) -> tuple[float, Fraction]:
-        if self.aim is Aim.SUM:
-            return float(candidate.trial.errors.sum()), Fraction()
+    def _rank(self, trial: Trial) -> tuple[float, Fraction]:
+        if self._aim is Aim.SUM:
+            return float(trial.errors.sum()), Fraction()
         # Of two that meet every target, the smaller budget wins.
-        worst = max(candidate.worst, 1) if self._smallest else candidate.worst
-        return worst, candidate.design.budget.rho
+        return max(trial.ratios.max(), 1 if self._smallest else 0), trial.design.budget.rho
+
+    def _start(self) -> Floats:
+        """The better of two: each goal's query at every level that bears on it, or where it weighs most."""
+        # The approximation gives a fair split, but for sparse tables a budget up to ten times too large.
+        problem = self._problem(caution=0) if self._smallest else self._uncorrected
+        exposures = self.form.approximation.exposures
+        bearing = np.logical_or.accumulate(exposures[:, ::-1] > 0, axis=1)[:, ::-1]
+        lowest = bearing & ~np.c_[bearing[:, 1:], np.zeros(len(bearing), bool)]
+        heaviest = (exposures == exposures.max(axis=1, keepdims=True)) & bearing
+        direct = np.array([_most_direct(self._goals.design, goal.table) for goal in self._goals.each])
+        direct[~direct.any(axis=1)] = True  # A table that is no query's margin may need them all.
+        starts = (levels.T @ direct + problem.floors for levels in (bearing, heaviest | lowest))
+        return min((problem.rearrange(problem.budget * own / own.sum()) for own in starts), key=problem.cost)
 
     def _explore(self, trials: int) -> Floats:
         """Simulated trials are scattered, because the surrogate learns its slopes from their differences."""
-        scatter = np.linspace(*_SCATTER, trials) if self.evaluator.noisy else np.zeros(trials)
-        random = np.random.default_rng(0)
-        # The approximation gives a fair split, but for sparse tables a budget up to ten times too large.
-        first = Surrogate.of(self.form, self.goals.limits, self._trials if self._smallest else [])
-        direct = self.goals.direct_queries(self.design)
-        best = first_allocation(Problem(first, self._floors, self.aim, self._budget), direct)
+        scatter = np.linspace(*_SCATTER, trials) if self._noisy else np.zeros(trials)
+        best, random = self._start(), np.random.default_rng(0)
         for number, spread in enumerate(scatter, 1):
             tried = best * np.exp(spread * random.standard_normal(best.shape))
-            trial = self._evaluated(self._changes(tried), 1)
-            _log.info("Trial %d of %d: %s", number, trials, _progress(trial))
-            due = not self.evaluator.noisy or (number % _REARRANGE_EVERY == 0 and number < trials)
-            best = (rearrange if due else rebalance)(self._problem(), best)
-            if not self.evaluator.noisy and np.abs(best - tried).sum() < _SETTLED * best.sum():
+            self._try(self._changes(tried), 1, f"Trial {number} of {trials}")
+            problem = self._problem(_CAUTION if self._noisy else 0)
+            due = not self._noisy or (number % _REARRANGE_EVERY == 0 and number < trials)
+            best = problem.rearrange(best) if due else problem.rebalance(best)
+            if not self._noisy and np.abs(best - tried).sum() < _SETTLED * best.sum():
                 break
         return best
 
-    def _confirm(self, best: Floats, rounds: int) -> Candidate:
+    def _confirm(self, best: Floats, rounds: int) -> tuple[Trial, Changes]:
         """A smallest budget has a margin for chance. If a target is missed even so, the search goes on."""
-        last, limits = self._trials[-1], self.goals.limits
-        noise = score_noise(np.maximum(last.errors, limits), last.std_errors, limits) / np.sqrt(rounds)
+        last = self._trials[-1]
+        noise = self.form.score_noise(np.maximum(last.errors, self.form.limits), last.std_errors)
         for attempt in range(_CONFIRMATIONS):
-            problem = self._problem()
             if self._smallest:
                 # Two standard deviations at first. Exact trials need only allow for rounded weights.
-                caution = (2 + attempt) * (1 if self.evaluator.noisy else 0.25)
-                problem = replace(problem, caution=caution, noise=noise)
-            best = without_negligible(problem, rearrange(problem, best, add=False))
-            after = self._evaluated(self._changes(best), rounds)
-            _log.info("Check: %s", _progress(after))
-            if after.worst <= 1 or not self._smallest:
+                problem = self._problem((2 + attempt) * (1 if self._noisy else 0.25), noise / np.sqrt(rounds))
+            else:
+                problem = self._problem(_CAUTION if self._noisy else 0)
+            best = problem.without_negligible(problem.rearrange(best, add=False))
+            changes = self._changes(best)
+            after = self._try(changes, rounds, "Check")
+            if after.ratios.max() <= 1 or not self._smallest:
                 break
-        return after
+        return after, changes
 
-    def _evaluated(self, changes: Changes, rounds: int) -> Candidate:
-        design = Design.of(with_headings(self.document.changed(changes).validate(Pipeline)))
-        trial = self.evaluator(design, self.goals, rounds)
-        if self.form.approximation.measures(trial.allocation).all() and np.isfinite(trial.errors).all():
+    def _problem(self, caution: float, noise: Floats | float = 0) -> Problem:
+        surrogate = self.form.corrected(self._trials)
+        return replace(self._uncorrected, surrogate=surrogate, caution=caution, noise=noise)
+
+    def _try(self, changes: Changes, rounds: int, name: str) -> Trial:
+        design = Design.of(with_headings(self._document.changed(changes).validate(Pipeline)))
+        trial = self._goals.trial(design, rounds)
+        if self.form.approximation.measures(allocation_of(design)).all() and np.isfinite(trial.errors).all():
             self._trials.append(trial)
-        return Candidate(changes, design, trial, trial.errors / self.goals.limits)
+        amount = f"{'epsilon' if design.budget.pure else 'rho'} {figure(design.budget.whole, digits=4)}"
+        _log.info("%s: at %s, the worst error is %.3g times its limit", name, amount, trial.ratios.max())
+        return trial
 
     def _changes(self, allocation: Floats) -> Changes:
-        budget = _budget_for(self.design, allocation) if self._smallest else {}
-        return _split_for(self.design.pipeline, allocation) | budget
-
-    def _problem(self) -> Problem:
-        surrogate = Surrogate.of(self.form, self.goals.limits, self._trials)
-        caution = _CAUTION if self.evaluator.noisy else 0.0
-        return Problem(surrogate, self._floors, self.aim, self._budget, caution)
+        """Weights in percent, of three digits. A level's weight is the exact sum of its queries'."""
+        design = self._goals.design
+        split: dict[str, Any] = dict.fromkeys(design.pipeline.levels, "0")
+        for level, row in zip(design.pipeline.levels, 100 * allocation / allocation.sum(), strict=True):
+            percents = zip(design.pipeline.queries, map(Fraction, row), strict=True)
+            if weights := {name: _short(each, 3, ROUND_HALF_EVEN) for name, each in percents if each}:
+                queries = {name: _text(weight) for name, weight in weights.items()}
+                split[level] = {"weight": _text(sum(weights.values(), Decimal())), "queries": queries}
+        return {"privacy.split": split} | (_budget_for(design, allocation) if self._smallest else {})
 
 
 def rounds_for(trials: int) -> int:
@@ -144,26 +137,29 @@ def rounds_for(trials: int) -> int:
     return max(2, trials // 4)
 
 
-def _progress(candidate: Candidate) -> str:
-    budget = candidate.design.budget
-    amount = f"{'epsilon' if budget.pure else 'rho'} {figure(budget.whole, digits=4)}"
-    return f"at {amount}, the worst error is {candidate.worst:.3g} times its limit"
+def _floors(goals: Goals) -> Floats:
+    """`(levels, queries)`: the least shares, which keep the search from starving what no target names."""
+    design, pipeline, queries = goals.design, goals.design.pipeline, list(goals.design.queries.values())
+    detailed, declared = np.zeros((2, len(pipeline.levels), len(queries)), bool)
+    # A query that was measured nowhere is kept in the smallest areas, and those always keep one.
+    lowest = {query.name: depth for depth, own in enumerate(design.budget.levels) for query in own}
+    for number in map(queries.index, finest(queries)):
+        detailed[lowest.get(list(pipeline.queries)[number], -1), number] = True
+    if not detailed[-1].any():
+        detailed[-1, np.argmin([query.size for query in queries])] = True
+    # So is the own query of each declared table and statistic, at the level that each geography needs.
+    determined = Determined.of(design, goals.geography)
+    for table in [*pipeline.tables.values(), *(table for _, table in records_of_statistics(pipeline))]:
+        for place in table.geographies or pipeline.geographies:
+            if not (support := determined.support(table.by, table.where, place)).exact:
+                declared[support.needed] |= _most_direct(design, support.wanted)
+    return np.asarray(RESERVE * detailed / detailed.sum() + TABLE_RESERVE * declared / max(declared.sum(), 1))
 
 
-def _split_for(pipeline: Pipeline, allocation: Floats) -> Changes:
-    """Weights in percent, of three digits. A level's weight is the exact sum of its queries'."""
-    split: dict[str, Any] = {}
-    for level, row in zip(pipeline.levels, 100 * allocation / allocation.sum(), strict=True):
-        weights = {
-            name: _short(Fraction(percent), 3, ROUND_HALF_EVEN)
-            for name, percent in zip(pipeline.queries, row, strict=True)
-            if percent
-        }
-        queries = {name: _text(weight) for name, weight in weights.items()}
-        split[level] = (
-            {"weight": _text(sum(weights.values(), Decimal())), "queries": queries} if queries else "0"
-        )
-    return {"privacy.split": split}
+def _most_direct(design: Design, table: Crosstab) -> Bools:
+    """`(queries,)`: marks the query of which the table is the shortest sums, if it is any one's margin."""
+    terms = [each.terms(table) if each.covers(table) else np.inf for each in design.queries.values()]
+    return np.asarray((np.arange(len(terms)) == np.argmin(terms)) & np.isfinite(terms))
 
 
 def _budget_for(design: Design, allocation: Floats) -> Changes:

@@ -8,21 +8,22 @@ measurements. Which ones to make is not a convex choice: geometric noise, and an
 rewards a few large amounts over many small ones. So that set is changed one measurement at a time.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from fractions import Fraction
 from functools import cache, lru_cache
-from typing import NamedTuple
 
 import numpy as np
 from scipy.interpolate import PchipInterpolator
 from scipy.optimize import Bounds, minimize
 from scipy.spatial.distance import cdist
-from scipy.special import logsumexp, softmax
 
-from topdown.common.arrays import Bools, Floats
-from topdown.pipeline.approximation import Approximation
+from topdown.common.arrays import Floats
+from topdown.lab.tuning.goals import Goals, Trial
+from topdown.pipeline.approximation import Approximation, WantedTable
+from topdown.pipeline.crosstabs import Crosstab
+from topdown.pipeline.design import Design
 from topdown.pipeline.moments import variance_of
 from topdown.postprocess.estimate.observed import LEAST_VARIANCE
 from topdown.privacy.mechanisms import Gaussian, Geometric
@@ -61,23 +62,71 @@ _PASSES = 4
 _BINDING = 20
 """A goal whose score is 0.1 below the worst counts e² times less in ranking the additions."""
 
+Surrogate = Callable[[Floats], tuple[Floats, Floats]]
+"""The means and variances of the scores `(allocations, goals)`, from `(allocations, levels, queries)`."""
 
-class ClosedForm(NamedTuple):
+
+def allocation_of(design: Design) -> Floats:
+    """`(levels, queries)`: the ρ, or the pure ε, of each measurement. Medians and sums are not part of it."""
+    shares = [{query.name: query.share for query in level} for level in design.budget.levels]
+    table = [[level.get(name, 0) for name in design.pipeline.queries] for level in shares]
+    return np.asarray(np.array(table) * design.budget.whole, float)
+
+
+class ClosedForm:
     """The approximation for allocations, with the variances of the discrete noise that they buy."""
 
-    approximation: Approximation
-    sensitivities: Floats
-    """`(queries,)`: the noise's parameter is this over the allocation. So it is L1, or half of L2 squared."""
-    pure: bool
+    def __init__(self, goals: Goals) -> None:
+        design, self.limits, self._pure = goals.design, goals.limits, goals.design.budget.pure
+        exact = [list(map(Crosstab.of_margin, level.values())) for level in design.rules.invariants]
+        wanted = [WantedTable(goal.table, goal.place, goal.scale()) for goal in goals.each]
+        self.approximation = Approximation.of(list(design.queries.values()), exact, goals.geography, wanted)
+        margins = map(design.pipeline.cells.margin, design.pipeline.queries.values())
+        moves = map(design.budget.contribution.sensitivity, margins)
+        # The parameter of a query's noise is this over its allocation.
+        self._sensitivities = np.array([each.l1 if self._pure else each.l2_squared / 2 for each in moves])
 
     def variances(self, allocation: Floats) -> Floats:
         measured, precisions = allocation > 0, np.zeros(allocation.shape)
-        parts = np.log((allocation / self.sensitivities)[measured]).clip(*_LOG_PARTS[[0, -1]])
-        precisions[measured] = np.exp(_log_precision(self.pure)(parts))
+        parts = np.log((allocation / self._sensitivities)[measured]).clip(*_LOG_PARTS[[0, -1]])
+        precisions[measured] = np.exp(_log_precision(self._pure)(parts))
         return self.approximation.variances(precisions)
 
     def errors(self, allocation: Floats) -> Floats:
         return self.approximation.errors(self.variances(allocation))
+
+    def corrected(self, trials: Sequence[Trial]) -> Surrogate:
+        """With a Gaussian process for the *residuals*: measured scores less approximate ones.
+
+        The process is over the logs of the approximate standard errors. That pools the noise of many trials,
+        and far from all of them it leaves the closed form's shape.
+        """
+        prior = _OFFSET**2 + sum(height**2 for height, _ in _KERNELS)
+        if not trials:
+            return lambda allocations: (self._scores(self.errors(allocations)), np.array(prior))
+        tried = self.variances(np.array([allocation_of(trial.design) for trial in trials]))
+        errors = np.array([trial.errors for trial in trials])
+        residuals = self._scores(errors) - self._scores(self.approximation.errors(tried))
+        noise = self.score_noise(errors, np.array([trial.std_errors for trial in trials])) ** 2 + _JITTER**2
+        known = _features(tried)
+        inverses = np.linalg.inv(_covariance(known, known) + noise.T[:, None] * np.eye(len(trials)))
+
+        def scores(allocations: Floats) -> tuple[Floats, Floats]:
+            variances = self.variances(allocations)
+            near = _covariance(_features(variances), known)
+            weights = near @ inverses  # `(goals, allocations, trials)`
+            means = self._scores(self.approximation.errors(variances))
+            posterior = prior - np.einsum("gat,at->ag", weights, near)
+            return means + np.einsum("gat,tg->ag", weights, residuals), np.maximum(posterior, 0)
+
+        return scores
+
+    def score_noise(self, errors: Floats, std_errors: Floats) -> Floats:
+        """The standard errors of measured scores."""
+        return std_errors / (errors + _FLOOR * self.limits)
+
+    def _scores(self, errors: Floats) -> Floats:
+        return np.log((errors / self.limits + _FLOOR) / (1 + _FLOOR))
 
 
 @cache
@@ -85,71 +134,6 @@ def _log_precision(pure: bool) -> PchipInterpolator:
     noises = ((Geometric if pure else Gaussian)(1 / Fraction(part)) for part in np.exp(_LOG_PARTS))
     variances = np.array([variance_of(noise) for noise in noises])
     return PchipInterpolator(_LOG_PARTS, -np.log(np.hypot(variances, LEAST_VARIANCE)))
-
-
-class Trial(NamedTuple):
-    """An allocation, and each goal's measured error with its Monte Carlo standard error: `(goals,)`."""
-
-    allocation: Floats
-    errors: Floats
-    std_errors: Floats
-    seeds: tuple[int, ...] = ()
-    """Of the simulated runs, if there were any."""
-
-
-@dataclass(frozen=True, eq=False)
-class Surrogate:
-    """The closed form with a Gaussian process for its *residuals*: measured scores less approximate ones.
-
-    The process is over the logs of the approximate standard errors. That pools the noise of many trials,
-    and far from all of them it leaves the closed form's shape.
-    """
-
-    form: ClosedForm
-    limits: Floats
-    """`(goals,)`"""
-    features: Floats
-    """`(trials, features)`"""
-    residuals: Floats
-    """`(goals, trials)`"""
-    inverses: Floats
-    """`(goals, trials, trials)`: of the covariance of the residuals."""
-
-    @staticmethod
-    def of(form: ClosedForm, limits: Floats, trials: Sequence[Trial]) -> "Surrogate":
-        approximation = form.approximation
-        if not trials:
-            no_features = np.zeros((0, len(approximation.free) * approximation.loads.shape[0]))
-            goals = len(limits)
-            return Surrogate(form, limits, no_features, np.zeros((goals, 0)), np.zeros((goals, 0, 0)))
-        allocations = np.array([trial.allocation for trial in trials])
-        errors = np.array([trial.errors for trial in trials])
-        std_errors = np.array([trial.std_errors for trial in trials])
-        variances = form.variances(allocations)
-        features = _features(variances)
-        residuals = _scores(errors, limits) - _scores(approximation.errors(variances), limits)
-        noise = score_noise(errors, std_errors, limits) ** 2 + _JITTER**2
-        inverses = np.linalg.inv(_covariance(features, features) + noise.T[:, None] * np.eye(len(trials)))
-        return Surrogate(form, limits, features, residuals.T, inverses)
-
-    def scores(self, allocations: Floats) -> tuple[Floats, Floats]:
-        """The means and variances `(allocations, goals)`, from `(allocations, levels, queries)`."""
-        variances = self.form.variances(allocations)
-        near = _covariance(_features(variances), self.features)
-        weights = near @ self.inverses
-        means = _scores(self.form.approximation.errors(variances), self.limits)
-        prior = _OFFSET**2 + sum(height**2 for height, _ in _KERNELS)
-        posterior = prior - np.einsum("tsn,sn->st", weights, near)
-        return means + np.einsum("tsn,tn->st", weights, self.residuals), np.maximum(posterior, 0)
-
-
-def score_noise(errors: Floats, std_errors: Floats, limits: Floats) -> Floats:
-    """The standard errors of measured scores."""
-    return std_errors / (errors + _FLOOR * limits)
-
-
-def _scores(errors: Floats, limits: Floats) -> Floats:
-    return np.log((errors / limits + _FLOOR) / (1 + _FLOOR))
 
 
 def _features(variances: Floats) -> Floats:
@@ -174,6 +158,7 @@ class Problem:
     """Scores count as `caution` standard deviations worse than expected. Those are the surrogate's own
     doubt together with `noise`, the standard error with which each score will be confirmed."""
 
+    form: ClosedForm
     surrogate: Surrogate
     floors: Floats
     """`(levels, queries)`: the least share of each measurement."""
@@ -184,150 +169,101 @@ class Problem:
     noise: Floats | float = 0.0
 
     def scores(self, allocations: Floats) -> Floats:
-        means, variances = self.surrogate.scores(allocations)
+        means, variances = self.surrogate(allocations)
         return np.asarray(means + self.caution * np.sqrt(variances + np.square(self.noise)))
 
     def cost(self, allocation: Floats) -> float:
         scores = self.scores(allocation[None])[0]
-        ceiling = self.ceiling_price * max(scores.max(), self.lowest_ceiling)
-        return float(self.budget_price * np.log(allocation.sum()) + ceiling + self.overall(scores)[0])
+        return float(self._costs(scores, np.log(allocation.sum()), max(scores.max(), self._lowest_ceiling)))
 
-    def overall(self, scores: Floats) -> tuple[float, Floats]:
-        """The part of the cost that all goals share in, and its slope in each score."""
-        if self.aim is Aim.SUM:
-            logs = scores + np.log(self.surrogate.limits)
-            return float(logsumexp(logs)), softmax(logs)
-        weights = np.full(len(scores), _TIE_BREAK / len(scores) if self.aim is Aim.WORST else 0.0)
-        return float(weights @ scores), weights
+    def _costs(self, scores: Floats, log_budgets: Floats, ceilings: Floats) -> Floats:
+        """No score `(..., goals)` is above its ceiling."""
+        if self.aim is Aim.WORST:
+            return np.asarray(ceilings + _TIE_BREAK * scores.mean(axis=-1))
+        log_sums = np.logaddexp.reduce(scores + np.log(self.form.limits), axis=-1)
+        return np.asarray((log_sums if self.aim is Aim.SUM else log_budgets) + _MISSING * ceilings)
 
     @property
-    def budget_price(self) -> float:
-        """The cost per unit of the log of the budget."""
-        return 1.0 if self.aim is Aim.BUDGET else 0.0
-
-    @property
-    def ceiling_price(self) -> float:
-        """The cost per unit of the worst score, down to `lowest_ceiling`."""
-        return 1.0 if self.aim is Aim.WORST else _MISSING
-
-    @property
-    def lowest_ceiling(self) -> float:
+    def _lowest_ceiling(self) -> float:
         return -np.inf if self.aim is Aim.WORST else 0.0
 
+    def rearrange(self, start: Floats, add: bool = True) -> Floats:
+        """Drop measurements, the smallest first, and `add` others, for as long as that helps."""
 
-def first_allocation(problem: Problem, direct: Bools) -> Floats:
-    """From two starts: each goal's query at every level that bears on it, and only where it weighs most.
+        def price(allocation: Floats) -> float:
+            return self.cost(allocation) + _WORTH * np.count_nonzero(allocation)
 
-    `direct` is `(goals, queries)`, and marks those queries.
-    """
-    exposures = problem.surrogate.form.approximation.exposures
-    bearing = np.logical_or.accumulate(exposures[:, ::-1] > 0, axis=1)[:, ::-1]
-    lowest = bearing & ~np.c_[bearing[:, 1:], np.zeros(len(bearing), bool)]
-    heaviest = (exposures == exposures.max(axis=1, keepdims=True)) & bearing
-    starts = (levels.T @ direct + problem.floors for levels in (bearing, heaviest | lowest))
-    return min(
-        (rearrange(problem, problem.budget * start / start.sum()) for start in starts), key=problem.cost
-    )
+        best = self.rebalance(start)
+        for _ in range(_PASSES):
+            before = best = min(best, self.without_negligible(best), key=price)
+            drops = sorted(map(tuple, np.argwhere((self.floors == 0) & (best > 0))), key=best.item)
+            for switch in drops[:_SWITCHES] + (self._additions(best) if add else []):
+                other = _switched(best, switch)
+                if self.form.approximation.measures(other).all():
+                    other = self.rebalance(other)
+                    if price(other) < price(best) - _WORTH / 10:
+                        best = other
+            if best is before:
+                break
+        return best
 
+    def _additions(self, allocation: Floats) -> list[tuple[int, ...]]:
+        """The measurements not made that would do most for the worst goals, if they were free."""
+        absent = list(map(tuple, np.argwhere(allocation == 0)))
+        scores = self.scores(np.array([allocation, *(_switched(allocation, each) for each in absent)]))
+        gains = (scores[0] - scores[1:]) @ np.exp(_BINDING * (scores[0] - scores[0].max()))
+        return [absent[k] for k in np.argsort(-gains, kind="stable")[:_SWITCHES] if gains[k] > _WORTH]
 
-def rearrange(problem: Problem, start: Floats, add: bool = True) -> Floats:
-    """Drop measurements, and `add` others, for as long as that helps."""
+    def without_negligible(self, allocation: Floats) -> Floats:
+        """Drop tiny amounts that change no approximate error. Caution keeps them, since trials had them."""
+        errors = self.form.errors(allocation)
+        tiny = (allocation > 0) & (allocation < _NEGLIGIBLE_SHARE * allocation.sum()) & (self.floors == 0)
+        for small in np.argwhere(tiny):
+            other = _switched(allocation, tuple(small))
+            if (self.form.errors(other) <= errors * (1 + _WORTH)).all():
+                allocation = other
+        return allocation
 
-    def price(allocation: Floats) -> float:
-        return problem.cost(allocation) + _WORTH * np.count_nonzero(allocation)
+    def rebalance(self, start: Floats) -> Floats:
+        """The best amounts for the measurements that `start` makes.
 
-    best = rebalance(problem, start)
-    for _ in range(_PASSES):
-        before = best = min(best, without_negligible(problem, best), key=price)
-        for switch in _drops(problem, best) + (_additions(problem, best) if add else []):
-            other = _switched(best, switch)
-            if problem.surrogate.form.approximation.measures(other).all():
-                other = rebalance(problem, other)
-                if price(other) < price(best) - _WORTH / 10:
-                    best = other
-        if best is before:
-            break
-    return best
+        A *point* has the logs of their shares, the log of the budget, and a ceiling on the scores.
+        """
+        made = start > 0
+        totals = np.log(_BUDGETS if self.aim is Aim.BUDGET else [self.budget] * 2)
+        low = np.r_[np.log(np.maximum(self.floors[made], _LEAST_SHARE)), totals[0], self._lowest_ceiling]
+        high = np.r_[np.zeros(made.sum()), totals[1], np.inf]
+        steps = _STEP * np.eye(len(low) + 1, len(low), -1)  # No step, and then one in each variable.
 
+        def allocations(points: Floats) -> Floats:
+            amounts = np.zeros((len(points), *made.shape))
+            amounts[:, made] = np.exp(points[:, :-2] + points[:, -2:-1])
+            return amounts
 
-def without_negligible(problem: Problem, allocation: Floats) -> Floats:
-    """Drop the tiny amounts that change no approximate error. Caution keeps them, since trials had them."""
-    errors = problem.surrogate.form.errors(allocation)
-    tiny = (allocation > 0) & (allocation < _NEGLIGIBLE_SHARE * allocation.sum()) & (problem.floors == 0)
-    for small in np.argwhere(tiny):
-        other = _switched(allocation, tuple(small))
-        if (problem.surrogate.form.errors(other) <= errors * (1 + _WORTH)).all():
-            allocation = other
-    return allocation
+        @lru_cache(1)
+        def linearised(*point: float) -> tuple[Floats, Floats]:
+            """The cost, and then the slack of each score and of the sum of the shares; and their slopes."""
+            near = point + steps
+            scores, spent = self.scores(allocations(near)), np.logaddexp.reduce(near[:, :-2], axis=1)
+            values = np.c_[self._costs(scores, near[:, -2], near[:, -1]), near[:, -1:] - scores, -spent]
+            return values[0], np.ascontiguousarray((values[1:] - values[0]).T / _STEP)
 
-
-def rebalance(problem: Problem, start: Floats) -> Floats:
-    """The best amounts for the measurements that `start` makes.
-
-    The variables are the logs of their shares, the log of the total, and a ceiling on the scores.
-    """
-    made = start > 0
-    count = int(made.sum())
-    least = np.maximum(problem.floors[made], _LEAST_SHARE)
-    totals = np.log(_BUDGETS if problem.aim is Aim.BUDGET else [problem.budget] * 2)
-    low, high = np.r_[np.log(least), totals[0]], np.r_[np.zeros(count), totals[1]]
-    point = np.log(np.r_[start[made] / start.sum(), start.sum()]).clip(low, high)
-    steps = _STEP * np.eye(count + 2, count + 1, -1)  # No step, and then one in each variable.
-
-    @lru_cache(1)
-    def linearised(logs: tuple[float, ...]) -> tuple[Floats, Floats]:
-        """The scores `(goals,)` and their gradients `(goals, variables)`."""
-        scores = problem.scores(_allocations(logs + steps, made))
-        return scores[0], np.c_[(scores[1:] - scores[0]).T / _STEP, np.zeros(scores.shape[1])]
-
-    def cost(x: Floats) -> tuple[float, Floats]:
-        scores, slopes = linearised(tuple(x[:-1]))
-        prices = np.r_[np.zeros(count), problem.budget_price, problem.ceiling_price]
-        overall, weights = problem.overall(scores)
-        return prices @ x + overall, prices + weights @ slopes
-
-    def slack(x: Floats) -> Floats:
-        return np.asarray(np.r_[x[-1] - linearised(tuple(x[:-1]))[0], -np.log(np.exp(x[:count]).sum())])
-
-    def slack_slopes(x: Floats) -> Floats:
-        shares = np.exp(x[:count])
-        ceiling = np.eye(1, count + 2, count + 1) - linearised(tuple(x[:-1]))[1]
-        return np.vstack([ceiling, np.r_[-shares / shares.sum(), 0, 0]])
-
-    lowest = problem.lowest_ceiling
-    found = minimize(  # type: ignore[call-overload]  # The stubs know only scalar constraints.
-        cost,
-        np.r_[point, max(linearised(tuple(point))[0].max(), lowest)],
-        jac=True,
-        method="SLSQP",
-        bounds=Bounds(np.r_[low, lowest], np.r_[high, np.inf]),
-        constraints={"type": "ineq", "fun": slack, "jac": slack_slopes},
-        options={"ftol": 1e-6, "maxiter": 80},
-    )
-    # Whatever SLSQP's status, both points are allocations, and the cost says which is better.
-    points = np.array([point, found.x[:-1]])
-    points[:, :count] -= np.log(np.exp(points[:, :count]).sum(axis=1, keepdims=True))
-    return np.asarray(min(_allocations(points, made), key=problem.cost))
-
-
-def _allocations(logs: Floats, made: Bools) -> Floats:
-    allocations = np.zeros((len(logs), *made.shape))
-    allocations[:, made] = np.exp(logs[:, :-1] + logs[:, -1:])
-    return allocations
-
-
-def _drops(problem: Problem, allocation: Floats) -> list[tuple[int, ...]]:
-    """The smallest measurements that have no floor."""
-    optional = np.argwhere((problem.floors == 0) & (allocation > 0))
-    return list(map(tuple, optional[np.argsort(allocation[*optional.T], kind="stable")[:_SWITCHES]]))
-
-
-def _additions(problem: Problem, allocation: Floats) -> list[tuple[int, ...]]:
-    """The measurements not made that would do most for the worst goals, if they were free."""
-    absent = list(map(tuple, np.argwhere(allocation == 0)))
-    scores = problem.scores(np.array([allocation, *(_switched(allocation, each) for each in absent)]))
-    gains = (scores[0] - scores[1:]) @ np.exp(_BINDING * (scores[0] - scores[0].max()))
-    return [absent[k] for k in np.argsort(-gains, kind="stable")[:_SWITCHES] if gains[k] > _WORTH]
+        first = np.log(np.r_[start[made] / start.sum(), start.sum(), 1]).clip(low, high)
+        first[-1] = max(self.scores(allocations(first[None])).max(), self._lowest_ceiling)
+        slack = {"fun": lambda x: linearised(*x)[0][1:], "jac": lambda x: linearised(*x)[1][1:]}
+        found = minimize(  # type: ignore[call-overload]  # The stubs know only scalar constraints.
+            lambda x: linearised(*x)[0][0],
+            first,
+            jac=lambda x: linearised(*x)[1][0],
+            method="SLSQP",
+            bounds=Bounds(low, high),
+            constraints={"type": "ineq", **slack},
+            options={"ftol": 1e-6, "maxiter": 80},
+        )
+        # Whatever SLSQP's status, both points are allocations, and the cost says which is better.
+        points = np.array([first, found.x])
+        points[:, :-2] -= np.logaddexp.reduce(points[:, :-2], axis=1, keepdims=True)
+        return np.asarray(min(allocations(points), key=self.cost))
 
 
 def _switched(allocation: Floats, switch: tuple[int, ...]) -> Floats:
