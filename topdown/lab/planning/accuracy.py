@@ -102,7 +102,7 @@ def find_errors(
         key: math.sqrt(scale * own.mean()) if np.isfinite(own).all() else None
         for key, own in variances.under(design).items()
     }
-    queries = []
+    queries: list[LevelQuery] = []
     for level, own in zip(pipeline.levels, design.budget.levels, strict=True):
         rows = {name: LevelQuery(level, name, None, errors[level, asked[name]]) for name in pipeline.queries}
         for each in own:

@@ -16,6 +16,7 @@ from topdown.lab.tuning.solving import allocation_of
 from topdown.pipeline.design import Design
 from topdown.privacy.accounting import figure, round_up
 
+_UNITS = ["rho", "epsilon", "delta"]
 _QUERIES_WIDTH = 70
 _WORSE = 1.5
 """A table with no target is named if its error grows by this factor, which one run's chance seldom does."""
@@ -48,13 +49,13 @@ class Optimum(Displayed):
         self.worst_ratio = float(after.ratios.max())
         self.met = self.worst_ratio <= 1
         pipeline, targets = after.design.pipeline, [goal.target for goal in goals.each]
-        self.budgets = pd.DataFrame(columns=["rho", "epsilon", "delta"], dtype=float)
+        self.budgets = pd.DataFrame(columns=_UNITS, dtype=float)
         self.split = pd.DataFrame(product(pipeline.levels, pipeline.queries), columns=["level", "query"])
         rows = [(target.geography, target.name, float(target.limit)) for target in targets]
         self.errors = pd.DataFrame(rows, columns=["geography", "query", "target"])
         whole = [goal.whole for goal in goals.each]
         for side, trial in ("before", before), ("after", after):
-            self.budgets.loc[side] = [round_up(getattr(trial.design.budget, unit)) for unit in self.budgets]
+            self.budgets.loc[side] = [round_up(getattr(trial.design.budget, unit)) for unit in _UNITS]
             allocation = allocation_of(trial.design).ravel()
             self.split[side] = allocation / allocation.sum()
             self.errors[side] = np.where(whole, trial.errors.round(), trial.errors)

@@ -77,7 +77,8 @@ class ClosedForm:
     """The approximation for allocations, with the variances of the discrete noise that they buy."""
 
     def __init__(self, goals: Goals) -> None:
-        design, self.limits, self._pure = goals.design, goals.limits, goals.design.budget.pure
+        self.limits: Floats = goals.limits
+        design, self._pure = goals.design, goals.design.budget.pure
         exact = [list(map(Crosstab.of_margin, level.values())) for level in design.rules.invariants]
         wanted = [WantedTable(goal.table, goal.place, goal.scale()) for goal in goals.each]
         self.approximation = Approximation.of(list(design.queries.values()), exact, goals.geography, wanted)
@@ -174,9 +175,9 @@ class Problem:
 
     def cost(self, allocation: Floats) -> float:
         scores = self.scores(allocation[None])[0]
-        return float(self._costs(scores, np.log(allocation.sum()), max(scores.max(), self._lowest_ceiling)))
+        return float(self._costs(scores, np.log(allocation.sum()), scores.max(initial=self._lowest_ceiling)))
 
-    def _costs(self, scores: Floats, log_budgets: Floats, ceilings: Floats) -> Floats:
+    def _costs(self, scores: Floats, log_budgets: Floats, ceilings: Floats | float) -> Floats:
         """No score `(..., goals)` is above its ceiling."""
         if self.aim is Aim.WORST:
             return np.asarray(ceilings + _TIE_BREAK * scores.mean(axis=-1))
@@ -249,7 +250,7 @@ class Problem:
             return values[0], np.ascontiguousarray((values[1:] - values[0]).T / _STEP)
 
         first = np.log(np.r_[start[made] / start.sum(), start.sum(), 1]).clip(low, high)
-        first[-1] = max(self.scores(allocations(first[None])).max(), self._lowest_ceiling)
+        first[-1] = self.scores(allocations(first[None])).max(initial=self._lowest_ceiling)
         slack = {"fun": lambda x: linearised(*x)[0][1:], "jac": lambda x: linearised(*x)[1][1:]}
         found = minimize(  # type: ignore[call-overload]  # The stubs know only scalar constraints.
             lambda x: linearised(*x)[0][0],
