@@ -16,6 +16,7 @@ import pyarrow as pa
 import pyarrow.csv
 from scipy import sparse
 from scipy.linalg import block_diag
+from scipy.sparse.linalg import spsolve
 from tqdm import tqdm
 
 from topdown.common.arrays import Counts
@@ -125,9 +126,9 @@ def _read_state(files: Sequence[Path], empty: set[str]) -> tuple[pa.Table, pa.Ta
             f"disagree. They leave {persons.counts[entry]} {'' if hispanic else 'non-'}Hispanic "
             f"{'adults' if adult else 'minors'} of race {race + 1}"
         )
-    if pd.notna(population) and population != persons.counts.sum():
+    if pd.notna(population) and population != (total := persons.counts.sum()):
         _log.warning(
-            f"{files[0]}: the state's row counts {population:,} people and its blocks {cells.sum():,}. "
+            f"{files[0]}: the state's row counts {population:,} people and its blocks {total:,}. "
             "Only blocks are imported, so every larger area will be the sum of those."
         )
     geoids, homes = pa.array(blocks.GEOCODE, pa.string()), entries[:, _HOMES].toarray()
@@ -224,8 +225,9 @@ def _layout() -> tuple[pd.DataFrame, pd.DataFrame]:
     members = pd.DataFrame(block_diag(np.vstack(persons), quarters, homes), fields, dtype=float)
     single = [len(where[table.by[-1]]) == 1 for table in tables for where in table.conditions]
     finest = members.loc[single].drop_duplicates(keep="last")  # The six races have a subtotal of their own.
-    inverse = pd.DataFrame(np.linalg.pinv(finest).T.round(), finest.index)
-    return members, inverse.reindex(fields, fill_value=0)
+    sums = sparse.csc_array(finest.to_numpy())
+    inverse = spsolve((sums @ sums.T).tocsc(), sums).toarray().round()
+    return members, pd.DataFrame(inverse, finest.index).reindex(fields, fill_value=0)
 
 
 def _batches(path: Path, segment: int, types: dict[str, pa.DataType]) -> Iterator[pa.RecordBatch]:
