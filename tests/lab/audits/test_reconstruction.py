@@ -13,7 +13,7 @@ from topdown.cli.entry import main
 from topdown.common.arrays import Counts
 from topdown.inputs.geography import read_geography
 from topdown.lab.audits.reconstruction import audit_reconstruction
-from topdown.lab.evaluation.attack import Attack, Resolution, default_margins, match_rates
+from topdown.lab.evaluation.attack import Attack, Resolution, default_margins
 from topdown.pipeline.model import load_pipeline
 
 TINY = {
@@ -35,8 +35,8 @@ def test_rates_agree_with_a_count_by_hand():
     # x holds three people in cell 0 and one in cell 1, and y one in cell 3, who is published in cell 2.
     truth = Counts(np.array([0, 0, 1]), np.array([0, 1, 3]), np.array([3, 1, 1]))
     published = truth._replace(cells=np.array([0, 1, 2]))
-    attack = Attack.of(Resolution.of(pipeline), read_geography(pipeline), 0)
-    assert match_rates(attack, truth, published) == {
+    attack = Attack(Resolution.of(pipeline), read_geography(pipeline), 0)
+    assert attack.match_rates(truth, published, attack.rebuilt(published)) == {
         "match_rate": 4 / 5,
         "unique_match_rate": 1 / 2,
         "unique_precision": 1 / 2,

@@ -6,11 +6,16 @@ import numpy as np
 import pytest
 from scipy.sparse import csr_array
 
+from topdown.lab.evaluation import rebuilding
 from topdown.lab.evaluation.rebuilding import rebuild
 from topdown.lab.evaluation.risk import Clues, certainty
 
 
-def test_rebuilt_records_have_exactly_the_given_margins():
+@pytest.mark.parametrize("per_record", [None, 10, 0.5, 0])
+def test_rebuilt_records_have_exactly_the_given_margins(monkeypatch, per_record):
+    if per_record is not None:  # Even a sample of the cells that is too small must lose no record.
+        monkeypatch.setattr(rebuilding, "_MANY_CELLS", 0)
+        monkeypatch.setattr(rebuilding, "_CELLS_PER_RECORD", per_record)
     rng, cell = np.random.default_rng(0), np.indices((3, 3, 3)).reshape(3, -1)
     entries = np.array([9 * k + 3 * cell[k] + cell[(k + 1) % 3] for k in range(3)])
     for _ in range(40):

@@ -43,7 +43,11 @@ def scored(**target):
 def test_a_target_is_scored_as_it_reads(target, errors, value, met):
     score = scored(**target)
     assert (score.errors.tolist(), score.value, score.met) == (errors, pytest.approx(value), met)
-    assert (score.reached <= score.target.limit) == met
+    share = score.target.share or 1
+    reached = (
+        np.quantile(errors, float(share), method="inverted_cdf") if "within" in target else np.mean(errors)
+    )
+    assert (reached <= score.target.limit) == met
 
 
 def test_a_target_that_covers_no_area_is_neither_met_nor_missed():

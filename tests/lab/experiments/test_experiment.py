@@ -13,13 +13,14 @@ from reports import HOSTILE, Report, save, village
 
 from topdown.cli.entry import main
 from topdown.common.errors import UserError
+from topdown.common.scratch import lock
 from topdown.engine.run import run
 from topdown.lab.evaluation.evaluate import evaluate
 from topdown.lab.experiments import arms, trials
 from topdown.lab.experiments import experiment as running
 from topdown.lab.experiments.experiment import experiment
 from topdown.lab.experiments.file import ExperimentFile, expand
-from topdown.lab.experiments.results import KEYS, dominates, open_store
+from topdown.lab.experiments.results import KEYS, dominates
 from topdown.lab.reports import plots
 from topdown.pipeline.document import Document
 
@@ -247,7 +248,8 @@ def test_a_setting_that_the_grid_would_replace_is_refused(tmp_path):
 
 
 def test_a_folder_that_is_busy_or_holds_another_report_is_refused(tmp_path):
-    with open_store(tmp_path), pytest.raises(UserError, match="another experiment"):
+    (tmp_path / ".runs").mkdir()
+    with lock(tmp_path / ".runs" / "lock", "busy"), pytest.raises(UserError, match="another experiment"):
         conduct(tmp_path)
     release = run(SETTINGS, tmp_path / "release", **FRAMES).folder
     evaluate(SETTINGS, release, tmp_path, **FRAMES)

@@ -9,7 +9,7 @@ from reports import Report
 
 import topdown
 from topdown.lab.experiments import experiment as command
-from topdown.lab.experiments import matching
+from topdown.lab.experiments import results
 from topdown.lab.experiments.trials import OVERALL_ERROR, TrialOutcome
 from topdown.lab.reports import plots
 from topdown.release.manifest import public_pipeline
@@ -87,7 +87,7 @@ def test_a_release_at_the_matching_epsilon_is_as_accurate_and_one_at_a_rung_less
     result = conduct(tmp_path / "tried", {"rho": 1})
     keys, tens = result.matches.itertuples()
     assert keys.epsilon > tens.epsilon and list(result.variants["variant"]) == ["base", *METHODS]
-    below = max(float(each) for each in matching.LADDER if float(each) < keys.epsilon)
+    below = max(float(each) for each in results.LADDER if float(each) < keys.epsilon)
     chosen = trials[0].pipeline
     assert chosen.geography.cuts
     assert error_of_releases(tmp_path, chosen, keys.epsilon) == pytest.approx(keys.topdown_error)
@@ -119,14 +119,14 @@ def test_a_lucky_or_unlucky_first_seed_does_not_move_the_match(monkeypatch, luck
     def run(epsilon, seeds):
         return SimpleNamespace(epsilon=epsilon, error=(luck if len(seeds) == 1 else 1) / epsilon)
 
-    monkeypatch.setattr(matching, "at_epsilon", lambda arm, epsilon, attacked: epsilon)
-    ours = SimpleNamespace(arm=None, means=SimpleNamespace(areas={OVERALL_ERROR: 10**6}))
-    (match,) = matching.find_matches(ours, [SimpleNamespace(error=0.101)], range(10), run)
+    monkeypatch.setattr(results, "at_epsilon", lambda arm, epsilon, attacked: epsilon)
+    ours = SimpleNamespace(arm=None, areas={OVERALL_ERROR: 10**6})
+    match = results.find_match(ours, SimpleNamespace(error=0.101), range(10), run)
     assert match.ours.epsilon == 10
 
 
 def test_a_method_that_no_budget_matches_is_said_to_be_so(tmp_path, monkeypatch):
-    monkeypatch.setattr(matching, "LADDER", matching.LADDER[:1] + matching.LADDER[80:81])
+    monkeypatch.setattr(results, "LADDER", results.LADDER[:1] + results.LADDER[80:81])
     result = conduct(tmp_path, {"rho": 1}, {"keys": METHODS["keys"]})
     assert result.matches["epsilon"].isna().all() and "no ε up to 1 is" in " ".join(str(result).split())
 

@@ -16,18 +16,24 @@ from topdown.lab.evaluation.evaluate import evaluate
 from topdown.lab.evaluation.metrics import Queries
 from topdown.lab.evaluation.risk import certainty
 from topdown.lab.experiments.experiment import experiment
-from topdown.lab.experiments.methods import CellKeySettings, Swapping
-from topdown.lab.experiments.perturbing import CellKey, Perturbed, RandomRounding, Suppression, even_changes
+from topdown.lab.experiments.methods import (
+    CellKey,
+    Perturbed,
+    RandomRounding,
+    Suppression,
+    Swapping,
+    even_changes,
+)
 from topdown.lab.experiments.trials import flaw_rows
 from topdown.lab.reports import plots
 from topdown.pipeline.model import load_pipeline
 
 METHODS = [
-    CellKey(even_changes(2, 1.0), 0),
-    CellKey(even_changes(3, 0.3), 5),
-    RandomRounding(5),
-    Suppression(3, False),
-    Suppression(4, True),
+    CellKey(max_change=2, variance=1),
+    CellKey(max_change=3, variance="0.3", threshold=5),
+    RandomRounding(base=5),
+    Suppression(threshold=3),
+    Suppression(threshold=4, zeros=True),
 ]
 
 
@@ -58,9 +64,9 @@ def test_cell_keys_give_the_table_of_the_ons_package(tmp_path):
     ptable.sample(frac=1, random_state=0).to_csv(tmp_path / "ptable.csv", index=False)
     pipeline, geography, truth = opened(settings, frames | {"input": people[["id", "age", "n"]]})
     keys = people.groupby(["id", people["age"] == "adult"])["key"].sum().to_numpy()
-    read = CellKeySettings(method="cell-key", ptable=tmp_path / "ptable.csv").prepared(pipeline)
     for level, column, threshold in ("block", "id", 0), ("block", "id", 10), ("ward", "ward", 0):
-        tables = Perturbed.of(CellKey(read.changes, threshold), pipeline.cells, geography, truth, keys, 0)
+        method = CellKey(ptable=tmp_path / "ptable.csv", threshold=threshold)
+        tables = Perturbed(method, pipeline.cells, geography, truth, keys, 0)
         ours = tables.table(level, ("age",)).published.toarray()
         theirs = ons.create_perturbed_table(people, ptable, [column], ["age"], "key", threshold=threshold)
         theirs = theirs.pivot_table("count", column, "age", dropna=False)[["child", "adult"]].fillna(0)
@@ -74,7 +80,7 @@ def test_cell_keys_give_the_table_of_the_ons_package(tmp_path):
 def test_a_faulty_table_of_changes_is_refused(tmp_path, rows, message):
     (tmp_path / "p.csv").write_text(f"pcv,ckey,pvalue\n{rows}\n")
     with pytest.raises(UserError, match=message):
-        CellKeySettings(method="cell-key", ptable=tmp_path / "p.csv").prepared(None)
+        _ = CellKey(ptable=tmp_path / "p.csv").changes
 
 
 @pytest.mark.parametrize(("most", "variance"), [(1, 0.14), (2, 1), (8, 3)])
@@ -86,7 +92,9 @@ def test_our_table_of_changes_has_no_bias_and_the_variance_asked_for(most, varia
 
 def test_random_rounding_has_no_bias():
     counts = np.tile(np.arange(1, 11), (20_000, 1))
-    rounded = RandomRounding(5).protect(counts.ravel(), None, np.random.default_rng(0)).reshape(counts.shape)
+    rounded = (
+        RandomRounding(base=5).protect(counts.ravel(), None, np.random.default_rng(0)).reshape(counts.shape)
+    )
     assert not (rounded % 5).any() and np.abs(rounded.mean(axis=0) - counts[0]).max() < 0.06
 
 
@@ -122,7 +130,7 @@ def test_swapping_moves_rare_records_first_and_keeps_what_it_promises(country):
     assert (true == 1).sum() > 0.1 * true.sum() and set(true[published < true]) == {1}
 
 
-def test_gaps_and_sums_that_fail_are_counted_by_hand():
+def test_gaps_and_sums_that_fail_are_counted_by_hand(tmp_path):
     pipeline, geography, truth = opened(*village())
 
     def flaws(method):
@@ -132,10 +140,11 @@ def test_gaps_and_sums_that_fail_are_counted_by_hand():
             for row in flaw_rows(pipeline, tables, Queries.of(pipeline))
         }
 
-    suppressed = flaws(Suppression(3, False))
+    suppressed = flaws(Suppression(threshold=3))
     assert suppressed["block", "withheld_share"] == 3 / 10  # a1's children, and b2's total and adults.
     assert suppressed["ward", "not_adding_up_share"] == suppressed["block", "not_adding_up_share"] == 0
-    one_more = flaws(CellKey(np.ones((1, 1), int), 0))
+    (tmp_path / "p.csv").write_text("pcv,ckey,pvalue\n1,0,1\n")
+    one_more = flaws(CellKey(ptable=tmp_path / "p.csv"))
     assert one_more["block", "not_adding_up_share"] == 2 / 8  # Two blocks have two ages, and so gain twice.
     assert one_more["ward", "not_adding_up_share"] == 1
 
@@ -145,12 +154,12 @@ def test_the_attack_reads_through_suppression_and_gains_from_crossing_rounded_ta
     margins = list(Queries.of(pipeline).published("level2").values())
 
     def rates(method, margins):
-        attack = Attack.of(Resolution.of(pipeline), geography, 0, 40)
+        attack = Attack(Resolution.of(pipeline), geography, 0, 40)
         rebuilt, _ = attack.from_figures(method.publish(pipeline.cells, geography, truth, 0), margins)
         return attack.rates(truth, rebuilt)
 
-    assert rates(Suppression(3, False), margins)["match_rate"] > 0.97
-    crossed, alone = (rates(RandomRounding(3), each) for each in (margins, [(), ("a", "b", "c")]))
+    assert rates(Suppression(threshold=3), margins)["match_rate"] > 0.97
+    crossed, alone = (rates(RandomRounding(base=3), each) for each in (margins, [(), ("a", "b", "c")]))
     assert crossed["match_rate"] > alone["match_rate"] > 0.6
 
 
@@ -166,7 +175,7 @@ def test_differencing_finds_the_sliver_and_is_certain_only_of_exact_tables(count
         certainty(risk.differences(tables, Queries.of(pipeline), slivers))
         for tables in (
             Records.of(pipeline.cells, geography, truth, truth),
-            RandomRounding(3).publish(pipeline.cells, geography, truth, 0),
+            RandomRounding(base=3).publish(pipeline.cells, geography, truth, 0),
         )
     )
     assert exact == 1 and 0 < rounded < 0.3

@@ -15,7 +15,7 @@ from topdown.engine.simulation import Simulator
 from topdown.inputs.cells import with_headings
 from topdown.inputs.layout import as_chosen_before, read_and_choose
 from topdown.inputs.records import read_truth
-from topdown.lab.evaluation.attack import AREAS, Attack, Resolution, match_rates
+from topdown.lab.evaluation.attack import AREAS, Attack, Resolution
 from topdown.lab.reports.builder import Report, Reported, TextTable
 from topdown.lab.reports.words import listed, percent, spaced, table_title
 from topdown.pipeline.design import Design
@@ -89,18 +89,19 @@ def audit_reconstruction(
     truth = read_truth(own.pipeline, tree)
 
     def rates(published: Counts) -> dict[str, float]:
-        return match_rates(Attack.of(resolution, tree, seed, areas), truth, published)
+        attack = Attack(resolution, tree, seed, areas)
+        return attack.match_rates(truth, published, attack.rebuilt(published))
 
-    rows = []
+    with progress("Rebuilding records from the exact tables"):
+        rows = [{"epsilon": math.inf, **rates(truth)}]
     for budget, design in sorted(designs.items(), reverse=True):
         with progress(f"Simulating releases at epsilon {figure(budget, digits=4)}"):
             simulator = Simulator.of(design, tree, truth)
             rows += [{"epsilon": float(budget), **rates(simulator.run(seed + k))} for k in range(replicates)]
-    table = pd.DataFrame([{"epsilon": math.inf, **rates(truth)}, *rows])
     confidential = not own.pipeline.input.public
     if confidential:
         logging.getLogger("topdown").warning("The result is as confidential as the input.")
-    means = table.groupby("epsilon", sort=False).mean().reset_index()
+    means = pd.DataFrame(rows).groupby("epsilon", sort=False).mean().reset_index()
     attributes = tuple(resolution.attributes)
     sampled = min(areas, len(tree.levels[-1]))
     report = _report(means, resolution, sampled, confidential)

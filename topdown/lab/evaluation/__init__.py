@@ -2,5 +2,5 @@
 
 Read `comparison`, which sets the two sides beside each other, and `metrics`, which turns them into scores.
 `targets`, `areas` and `sums` add further scores. `rebuilding`, `attack` and `risk` are the attacker.
-`evaluate` is the command, and `report` presents what it found. `slices` keeps its tables out of memory.
+`evaluate` is the command, and `report` presents what it found.
 """

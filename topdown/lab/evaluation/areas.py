@@ -1,7 +1,6 @@
 """Which areas are wrong: the error of each one's total, and those that cannot exist, or hardly can."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -9,9 +8,8 @@ import pyarrow as pa
 
 from topdown.common.arrays import Bools, Floats, Ints
 from topdown.geography.tree import Geography
-from topdown.lab.evaluation.comparison import Comparison
+from topdown.lab.evaluation.comparison import Comparison, SlicedRecords
 from topdown.lab.evaluation.metrics import Score
-from topdown.lab.evaluation.slices import SlicedRecords
 from topdown.lab.reports.words import labelled, spaced
 from topdown.pipeline.constraints import Bound
 from topdown.pipeline.model import Pipeline
@@ -21,18 +19,8 @@ from topdown.reading.fields import Where
 IMPOSSIBLE, IMPLAUSIBLE = "impossible", "implausible"
 _MOST_VALUES = 200
 """An attribute with more values than this is not searched for uniform areas."""
-
-
-class AreaCheck(NamedTuple):
-    """`marked` is `(2, smallest areas)`: those that it finds in the truth, and in the release.
-
-    `name` has the pipeline's own names and values, for metrics.csv. `label` says the same for a reader.
-    """
-
-    breakdown: str
-    name: str
-    label: str
-    marked: Bools
+_Check = tuple[str, str, Bools]
+"""Its name for metrics.csv, the same for a reader, and what it finds on each side: `(2, smallest areas)`."""
 
 
 def area_errors(pipeline: Pipeline, records: SlicedRecords) -> pd.DataFrame:
@@ -51,48 +39,44 @@ def area_errors(pipeline: Pipeline, records: SlicedRecords) -> pd.DataFrame:
 
 def check_areas(pipeline: Pipeline, records: SlicedRecords) -> Iterator[tuple[Score, str]]:
     """How many areas each check finds on each side, with the check's label."""
-    for checks in _impossible(pipeline, records), _implausible(pipeline, records):
-        for breakdown, name, label, marked in checks:
+    for breakdown, checks in (IMPOSSIBLE, _impossible), (IMPLAUSIBLE, _implausible):
+        for name, label, marked in checks(pipeline, records):
             for metric, areas in zip(("true_areas", "published_areas"), marked, strict=True):
                 count = int(areas.sum())
                 yield Score(pipeline.levels[-1], "", breakdown, name, metric, len(areas), count), label
 
 
-def _impossible(pipeline: Pipeline, records: SlicedRecords) -> Iterator[AreaCheck]:
+def _impossible(pipeline: Pipeline, records: SlicedRecords) -> Iterator[_Check]:
     """Areas that break a constraint."""
 
-    def check(words: str, marked: Bools, *conditions: Where) -> AreaCheck:
-        name = words.format(*map(show, conditions))
-        label = words.format(*(show(labelled(pipeline, where)) for where in conditions))
-        return AreaCheck(IMPOSSIBLE, name, label, marked)
+    def named(words: str, *conditions: Where) -> tuple[str, str]:
+        labels = (labelled(pipeline, where) for where in conditions)
+        return words.format(*map(show, conditions)), words.format(*map(show, labels))
 
     for number, rule in enumerate((each for each in pipeline.constraints if each.if_any is None), 1):
         counts = _counts(records, rule.where)
         low, high = _limit(rule.min, records.geography, 0), _limit(rule.max, records.geography, np.inf)
-        yield check(f"breaks constraint {number} (where {{}})", (counts < low) | (counts > high), rule.where)
+        yield *named(f"breaks constraint {number} (where {{}})", rule.where), (counts < low) | (counts > high)
     for rule in pipeline.constraints:
         if rule.if_any is not None and rule.then_some is not None:
             broken = (_counts(records, rule.if_any) > 0) & (_counts(records, rule.then_some) == 0)
-            yield check("has somebody whose {}, but nobody whose {}", broken, rule.if_any, rule.then_some)
+            yield *named("has somebody whose {}, but nobody whose {}", rule.if_any, rule.then_some), broken
 
 
-def _implausible(pipeline: Pipeline, records: SlicedRecords) -> Iterator[AreaCheck]:
+def _implausible(pipeline: Pipeline, records: SlicedRecords) -> Iterator[_Check]:
     """Areas that are empty, at odds with the size hint, or uniform, such as those of children alone."""
     inhabited, level = _counts(records, None) > 0, pipeline.levels[-1]
-    patterns = {"empty": ~inhabited}
+    yield "empty", "empty", ~inhabited
     if hint := pipeline.geography.size:
         expected = np.array(records.geography.table[hint]) > 0
-        patterns[f"inhabited, but {hint} is 0"] = inhabited & ~expected
-        patterns[f"empty, but {hint} is above 0"] = ~inhabited & expected
-    for name, marked in patterns.items():
-        yield AreaCheck(IMPLAUSIBLE, name, spaced(name), marked)
+        yield f"inhabited, but {hint} is 0", f"inhabited, but {spaced(hint)} is 0", inhabited & ~expected
+        yield f"empty, but {hint} is above 0", f"empty, but {spaced(hint)} is above 0", ~inhabited & expected
     for axis in pipeline.cells.attributes + pipeline.cells.recodes:
         if 1 < len(axis.values) <= _MOST_VALUES:
             only = np.hstack([_only_values(each) for each in records.slices(level, (axis.name,))])
             for position, label in enumerate(pipeline.labels_of(axis.name)):
                 name = f"everyone has {axis.name} {axis.values[position]}"
-                words = f"everyone's {spaced(axis.name)} is {label}"
-                yield AreaCheck(IMPLAUSIBLE, name, words, only == position)
+                yield name, f"everyone's {spaced(axis.name)} is {label}", only == position
 
 
 def _only_values(table: Comparison) -> Ints:

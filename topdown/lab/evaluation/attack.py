@@ -1,7 +1,7 @@
 """An attacker's guesses at the records of some smallest areas, and how many of them are right."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
@@ -13,13 +13,17 @@ from topdown.common.errors import UserError
 from topdown.common.margins import Axis, Margin
 from topdown.common.schema import Schema
 from topdown.geography.tree import Geography
-from topdown.lab.evaluation.comparison import ProtectedTables, Table, ones_of, sparse
+from topdown.lab.evaluation import rebuilding
+from topdown.lab.evaluation.comparison import Records, Table, ones_at, sparse
 from topdown.lab.evaluation.metrics import FULL_TABLE_CELLS, Axes, Queries
-from topdown.lab.evaluation.rebuilding import AreaFigures, proportional_fit, rebuild, rebuild_near
 from topdown.pipeline.model import Pipeline
 
 _DEFAULT_KINDS = 30_000
 """In a wide schema, margins are taken in order until they tell so many kinds of record apart."""
+AREAS = 2000
+"""By default, a geography with more smallest areas than this is sampled."""
+_FLOOR = 1e-3
+"""Added to a larger area's figures before they serve as a prior, since a zero may have been a small count."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,10 +59,6 @@ class Resolution:
     @property
     def attributes(self) -> list[str]:
         return [axis.name for axis in self.kinds.axes]
-
-    def coarsened(self, counts: Counts) -> Counts:
-        """A table of cells as a table of kinds."""
-        return counts._replace(cells=self.kinds.entries(counts.cells)).summed()
 
     def shows(self, axes: Axes) -> bool:
         """Whether a record's kind decides its entry in this margin."""
@@ -99,7 +99,11 @@ def default_margins(pipeline: Pipeline) -> tuple[Axes, ...]:
     """
     schema = pipeline.cells
     if schema.size > FULL_TABLE_CELLS:
-        return _first_measured(pipeline)
+        chosen: list[Axes] = []
+        for axes in filter(None, Queries.of(pipeline).published(pipeline.levels[-1]).values()):
+            if not chosen or _refinement(schema, [*chosen, axes]).size <= _DEFAULT_KINDS:
+                chosen.append(axes)
+        return tuple(chosen or [()])
     partial = [axes for axes in pipeline.queries.values() if schema.margin(axes).size < schema.size]
     margins = {frozenset(axes): axes for axes in [*partial, *((name,) for name in pipeline.attributes)]}
 
@@ -109,14 +113,6 @@ def default_margins(pipeline: Pipeline) -> tuple[Axes, ...]:
 
     widest = [axes for key, axes in margins.items() if not any(contains(each, key) for each in margins)]
     return tuple(widest or [()])
-
-
-def _first_measured(pipeline: Pipeline) -> tuple[Axes, ...]:
-    chosen: list[Axes] = []
-    for axes in filter(None, Queries.of(pipeline).published(pipeline.levels[-1]).values()):
-        if not chosen or _refinement(pipeline.cells, [*chosen, axes]).size <= _DEFAULT_KINDS:
-            chosen.append(axes)
-    return tuple(chosen or [()])
 
 
 def _refinement(schema: Schema, margins: Sequence[Axes]) -> Margin:
@@ -131,28 +127,17 @@ def _refinement(schema: Schema, margins: Sequence[Axes]) -> Margin:
     return Margin(tuple(refined), schema.shape)
 
 
-AREAS = 2000
-"""By default, a geography with more smallest areas than this is sampled."""
-_FLOOR = 1e-3
-"""Added to a larger area's figures before they serve as a prior, since a zero may have been a small count."""
-
-
-@dataclass(frozen=True, eq=False)
 class Attack:
-    """A guess is a table `(sampled areas, kinds)`. Only `rates` sees the truth."""
+    """A guess is a table `(sampled areas, kinds)`. The seed chooses the sample, and breaks ties."""
 
-    resolution: Resolution
-    geography: Geography
-    areas: Ints
-    random: np.random.Generator
-
-    @staticmethod
-    def of(resolution: Resolution, geography: Geography, seed: int, areas: int = AREAS) -> "Attack":
-        """The seed chooses the sample, and breaks ties."""
-        random = np.random.default_rng(seed)
-        count = len(geography.levels[-1])
-        sample = np.sort(random.choice(count, min(areas, count), replace=False))
-        return Attack(resolution, geography, sample, random)
+    def __init__(self, resolution: Resolution, geography: Geography, seed: int, areas: int = AREAS) -> None:
+        self.resolution = resolution
+        self.geography = geography
+        self._random = np.random.default_rng(seed)
+        count, levels = len(geography.levels[-1]), geography.declared
+        self.areas = np.sort(self._random.choice(count, min(areas, count), replace=False))
+        # Each smallest area's published parent. A geography of one level counts as one family.
+        self._parents = geography.areas_of(levels[-2])[1] if len(levels) > 1 else geography.levels[0].parents
 
     @property
     def needed(self) -> Ints:
@@ -166,39 +151,31 @@ class Attack:
         return groups
 
     def as_published(self, records: Counts) -> Table:
-        """Protected records, taken as they stand."""
-        positions = np.full(len(self.geography.levels[-1]), -1)
-        positions[self.areas] = np.arange(len(self.areas))
-        kept = positions[records.areas] >= 0
-        sample = Counts(positions[records.areas[kept]], records.cells[kept], records.counts[kept])
-        return sparse(self.resolution.coarsened(sample), self._shape)
+        """Records, taken as they stand."""
+        return self._by_kind(records)[self.areas]
 
     def baseline(self, records: Counts) -> Table:
         """Each area's total, shared out in its parent's proportions. It uses none of the area's detail."""
-        kept = np.isin(self._parents[records.areas], self._parents[self.areas])
-        parents = self.resolution.coarsened(Counts(*(each[kept] for each in records)).into(self._parents))
+        parents = self._by_kind(records._replace(areas=self._parents[records.areas]))
         totals: Ints = self.as_published(records).sum(axis=1)
-        tables = (parents.between(parent, parent + 1) for parent in self._parents[self.areas])
-        return self._joined(
-            (table.cells, _share_out(int(total), table.counts))
-            for total, table in zip(totals, tables, strict=True)
-        )
+        rows = []
+        for total, parent in zip(totals, self._parents[self.areas], strict=True):
+            kinds, counts = _row(parents, parent)
+            rows.append(_occupied(kinds, _share_out(int(total), counts)))
+        return self._guess(rows)
 
     def rebuilt(self, records: Counts) -> Table:
         """Records with exactly the margins that the protected ones have."""
         possible = self.resolution.possible
         entries, size = self.resolution.entries(self.resolution.margins)
-        tables = self.as_published(records)[:, possible]
+        tables, rows = self.as_published(records)[:, possible], []
+        for area in range(len(self.areas)):
+            kinds, counts = _row(tables, area)
+            totals = rebuilding.margins_of(entries[:, kinds], counts, size)
+            rows.append(_occupied(possible, rebuilding.rebuild(entries, totals, self._random)))
+        return self._guess(rows)
 
-        def guess(area: int) -> Ints:
-            row = slice(*tables.indptr[area : area + 2])
-            weights = np.tile(tables.data[row], len(entries))
-            totals = np.bincount(entries[:, tables.indices[row]].ravel(), weights, size)
-            return rebuild(entries, totals.astype(np.int64), self.random)
-
-        return self._joined((possible, guess(area)) for area in range(len(self.areas)))
-
-    def from_figures(self, publication: ProtectedTables, margins: Sequence[Axes]) -> tuple[Table, Table]:
+    def from_figures(self, publication: Records, margins: Sequence[Axes]) -> tuple[Table, Table]:
         """Records rebuilt from published tables alone, and the baseline from the same tables.
 
         The margins must include the total. The parent's tables give the prior.
@@ -213,18 +190,21 @@ class Attack:
         @lru_cache(maxsize=1)  # Siblings stand together.
         def shares(parent: int) -> Floats:
             """One record more, spread as in all areas together, orders the kinds that the parent lacks."""
-            sums = everywhere / everywhere[0] + (_row(above, parent) if len(levels) > 1 else 0)
-            fit = proportional_fit(entries, sums, sums, np.ones(len(possible)))
+            sums = everywhere / everywhere[0] + (above[[parent]].toarray()[0] if len(levels) > 1 else 0)
+            fit = rebuilding.proportional_fit(entries, sums, sums, np.ones(len(possible)))
             return np.asarray(fit / fit.sum())
 
         rebuilt, baseline = [], []
-        for area, parent in zip(self.areas, self._parents[self.areas], strict=True):
-            values = _row(own, area)
-            figures = AreaFigures(values, *publication.bounds(values), np.isin(values, publication.withheld))
-            prior = shares(parent) * max(values[0], _FLOOR)
-            rebuilt.append(_occupied(possible, rebuild_near(entries, figures, prior, self.random)))
+        for area in self.areas:
+            values = own[[area]].toarray()[0]
+            withheld = np.isin(values, publication.withheld)
+            figures = rebuilding.AreaFigures(values, *publication.bounds(values), withheld)
+            prior = shares(self._parents[area]) * max(values[0], _FLOOR)
+            rebuilt.append(
+                _occupied(possible, rebuilding.rebuild_near(entries, figures, prior, self._random))
+            )
             baseline.append(_occupied(possible, _share_out(int(values[0]), prior)))
-        return self._joined(rebuilt), self._joined(baseline)
+        return self._guess(rebuilt), self._guess(baseline)
 
     def rates(self, truth: Counts, guess: Table) -> dict[str, float]:
         """Shares of the true records that are matched on area and kind, one to one.
@@ -241,49 +221,43 @@ class Attack:
         }
         return {name: float(part / whole) if whole else math.nan for name, (part, whole) in shares.items()}
 
-    @property
-    def _shape(self) -> tuple[int, int]:
-        return len(self.areas), self.resolution.kinds.size
+    def match_rates(self, truth: Counts, published: Counts, rebuilt: Table) -> dict[str, float]:
+        """The `rates` of the records `rebuilt` from margins of `published`, and the two match rates of the
+        baseline and of the `full_table`, which is `published` itself."""
+        rates = self.rates(truth, rebuilt)
+        for name, guess in ("baseline", self.baseline), ("full_table", self.as_published):
+            own = self.rates(truth, guess(published))
+            rates |= {f"{name}_{rate}": own[rate] for rate in ("match_rate", "unique_match_rate")}
+        return rates
 
-    @cached_property
-    def _parents(self) -> Ints:
-        """Each smallest area's published parent. A geography of one level counts as one family."""
-        levels = self.geography.declared
-        return self.geography.areas_of(levels[-2])[1] if len(levels) > 1 else self.geography.levels[0].parents
+    def _by_kind(self, records: Counts) -> Table:
+        kinds = self.resolution.kinds
+        return sparse(records._replace(cells=kinds.entries(records.cells)), (len(self._parents), kinds.size))
 
-    def _joined(self, rows: Iterable[tuple[Ints, Ints]]) -> Table:
-        """A guess, from each sampled area's kinds and their counts."""
-        occupied = (_occupied(*row) for row in rows)
-        parts = [Counts(np.full(len(kinds), k), kinds, counts) for k, (kinds, counts) in enumerate(occupied)]
-        return sparse(Counts.join(parts), self._shape)
-
-
-def match_rates(attack: Attack, truth: Counts, published: Counts) -> dict[str, float]:
-    """`Attack.rates` of the records rebuilt from margins of `published`, and the two match rates of the
-    baseline and of the `full_table`, which is `published` itself."""
-    rates = attack.rates(truth, attack.rebuilt(published))
-    guesses = {"baseline": attack.baseline(published), "full_table": attack.as_published(published)}
-    for name, guess in guesses.items():
-        own = attack.rates(truth, guess)
-        rates |= {f"{name}_{rate}": own[rate] for rate in ("match_rate", "unique_match_rate")}
-    return rates
+    def _guess(self, rows: Sequence[tuple[Ints, Ints]]) -> Table:
+        """From each sampled area's kinds and their counts."""
+        parts = [Counts(np.full(len(kinds), k), kinds, counts) for k, (kinds, counts) in enumerate(rows)]
+        return sparse(Counts.join(parts), (len(self.areas), self.resolution.kinds.size))
 
 
-def _side_by_side(publication: ProtectedTables, level: str, margins: Sequence[Axes]) -> Table:
+def ones_of(table: Table) -> Table:
+    """The table with only its counts of 1."""
+    alone = table.data == 1
+    return ones_at(table.tocoo().row[alone], table.indices[alone], table.shape)
+
+
+def _side_by_side(publication: Records, level: str, margins: Sequence[Axes]) -> Table:
     """A level's published figures `(areas, entries)`, margin after margin."""
     parts = []
     for table in (publication.table(level, axes) for axes in margins):
-        own = table.published
-        parts.append(
-            csr_array((own.data, table.entries[own.indices], own.indptr), (own.shape[0], table.size))
-        )
+        columns = len(table.entries)
+        parts.append(table.published @ ones_at(np.arange(columns), table.entries, (columns, table.size)))
     return csr_array(hstack(parts))
 
 
-def _row(table: Table, area: int) -> Ints:
-    row, own = np.zeros(table.shape[1], np.int64), slice(*table.indptr[area : area + 2])
-    row[table.indices[own]] = table.data[own]
-    return row
+def _row(table: Table, row: int) -> tuple[Ints, Ints]:
+    stored = slice(*table.indptr[row : row + 2])
+    return table.indices[stored], table.data[stored]
 
 
 def _occupied(kinds: Ints, counts: Ints) -> tuple[Ints, Ints]:

@@ -12,6 +12,8 @@ _SWEEPS = 8
 """The fit only guides HiGHS, so it need not converge."""
 _LEAST_FIT = 0.01
 """A cell that is expected to hold less is taken as empty, which keeps the linear program small."""
+_MANY_CELLS, _CELLS_PER_RECORD = 1000, 10
+"""Of more cells, HiGHS is first offered a sample. With so many for each record, that nearly always serves."""
 _TOLERANCE = 1e-6
 _FIT_COST, _CHANGE_COST, _BREACH_COST = 0.5, 1.0, 10.0
 """Per record of distance from the fit, from a published figure, and from that figure's bounds."""
@@ -26,16 +28,20 @@ class AreaFigures(NamedTuple):
     withheld: Bools
 
 
+def margins_of(entries: Ints, counts: Ints, size: int) -> Ints:
+    """The `size` totals of these counts. Cell `c` counts towards `entries[m, c]` for each margin `m`."""
+    return np.bincount(entries.ravel(), np.tile(counts, len(entries)), size).astype(np.int64)
+
+
 def rebuild(entries: Ints, totals: Ints, random: np.random.Generator) -> Ints:
     """Whole counts `(cells,)` with these margins, as near as can be to the margins' most even table.
 
-    Cell `c` counts towards `totals[entries[m, c]]` for each margin `m`. `random` breaks ties.
+    `random` breaks ties.
     """
-    counts = np.zeros(entries.shape[1], np.int64)
-    possible = _possible(entries, totals)
+    counts, possible = np.zeros(entries.shape[1], np.int64), _possible(entries, totals)
     if len(possible):
-        used, rows = np.unique(entries[:, possible], return_inverse=True)
-        counts[possible] = _solve(rows.reshape(len(entries), -1), totals[used], random)
+        rows = np.cumsum(totals > 0)[entries[:, possible]] - 1
+        counts[possible] = _solve(rows, totals[totals > 0], random)
     return counts
 
 
@@ -50,10 +56,9 @@ def rebuild_near(entries: Ints, figures: AreaFigures, prior: Floats, random: np.
     likely, fit = possible[fit >= _LEAST_FIT], fit[fit >= _LEAST_FIT]
     if len(likely):
         used, rows = np.unique(entries[:, likely], return_inverse=True)
-        own = AreaFigures(*(each[used] for each in figures))  # type: ignore[arg-type]
-        exact = _nearest(fit, rows.reshape(len(entries), -1), own.values, random)
-        point = minimise(_loosened(exact, own), False)
-        counts[likely] = np.rint(fit if point is None else point[: 3 * len(fit)].reshape(3, -1).sum(axis=0))
+        own = AreaFigures._make(each[used] for each in figures)
+        found = _nearest(fit, rows.reshape(len(entries), -1), own.values, random, loosened=own)
+        counts[likely] = np.rint(fit if found is None else found)
     return counts
 
 
@@ -69,23 +74,22 @@ def proportional_fit(rows: Ints, low: Ints | Floats, high: Ints | Floats, start:
 
 def _possible(entries: Ints, most: Ints) -> Ints:
     """The cells that no margin shows to be empty."""
-    cells = np.arange(entries.shape[1])
-    for margin in entries:
+    cells = np.flatnonzero((most > 0)[entries[0]])
+    for margin in entries[1:]:
         cells = cells[most[margin[cells]] > 0]
     return cells
 
 
 def _solve(rows: Ints, totals: Ints, random: np.random.Generator) -> Ints:
+    """The fit itself if it rounds to the margins, or else a dive's answer, or else a search's."""
     fit = proportional_fit(rows, totals, totals, np.ones(rows.shape[1]))
     rounded: Ints = np.rint(fit).astype(np.int64)
-    if _has_margins(rounded, rows, totals):
+    if np.array_equal(margins_of(rows, rounded, len(totals)), totals):
         return rounded
     if (counts := _dive(fit, rows, totals, random)) is not None:
         return counts
-    if (point := minimise(_nearest(fit, rows, totals, random), integer=True)) is not None:
-        nearest: Ints = np.rint(point.reshape(3, -1).sum(axis=0)).astype(np.int64)
-        if _has_margins(nearest, rows, totals):
-            return nearest
+    if (found := _nearest(fit, rows, totals, random, integer=True)) is not None:
+        return np.rint(found).astype(np.int64)
     logging.getLogger("topdown").warning("HiGHS gave up on one area, so its records fit only roughly")
     return rounded
 
@@ -97,30 +101,40 @@ def _dive(fit: Floats, rows: Ints, totals: Ints, random: np.random.Generator) ->
     """
     counts, left = np.zeros(len(fit), np.int64), totals
     while left.any():
-        cells = _possible(rows, left)
-        point = minimise(_nearest((fit - counts)[cells].clip(0), rows[:, cells], left, random), integer=False)
-        if point is None:
+        offers = [possible := _possible(rows, left)]
+        if len(possible) > _MANY_CELLS:
+            offers.insert(0, possible[random.random(len(possible)) < _CELLS_PER_RECORD * fit[possible]])
+        for cells in offers:
+            if (found := _nearest((fit - counts)[cells].clip(0), rows[:, cells], left, random)) is not None:
+                break
+        else:
             return None
-        found = point.reshape(3, -1).sum(axis=0)
         whole = np.floor(found + _TOLERANCE).astype(np.int64)
         whole[found.argmax()] = max(whole.max(), 1)
         counts[cells] += whole
-        left = totals - np.bincount(rows.ravel(), np.tile(counts, len(rows))).astype(np.int64)
+        left = left - margins_of(rows[:, cells], whole, len(left))
     return counts
 
 
-def _has_margins(counts: Ints, rows: Ints, totals: Ints) -> bool:
-    return np.array_equal(np.bincount(rows.ravel(), np.tile(counts, len(rows))), totals)
-
-
-def _nearest(fit: Floats, rows: Ints, totals: Ints, random: np.random.Generator) -> Program:
-    """The least L1 distance from `fit`. A count is three parts: up to its floor, one more, and the rest."""
+def _nearest(
+    fit: Floats,
+    rows: Ints,
+    totals: Ints,
+    random: np.random.Generator,
+    integer: bool = False,
+    loosened: AreaFigures | None = None,
+) -> Floats | None:
+    """The counts at the least L1 distance from `fit`. Each is three parts: its floor, one more, the rest."""
     floor, ones = np.floor(fit), np.ones(len(fit))
     cost = np.concatenate([-ones, 1 - 2 * (fit - floor), ones]) + np.tile(random.random(len(fit)), 3) / 1000
-    indices = np.tile(rows.T.ravel(), 3).astype(np.int32)
+    most = np.concatenate([floor, ones, np.inf * ones])
+    parts = np.flatnonzero(most)
+    cells, sums = parts % len(fit), totals.astype(np.float64)
+    indices = rows[:, cells].T.ravel().astype(np.int32)
     starts = np.arange(0, len(indices) + 1, len(rows), dtype=np.int32)
-    most, sums = np.concatenate([floor, ones, np.inf * ones]), totals.astype(np.float64)
-    return Program(cost, most, starts, indices, np.ones(len(indices)), sums, sums)
+    program = Program(cost[parts], most[parts], starts, indices, np.ones(len(indices)), sums, sums)
+    point = minimise(_loosened(program, loosened) if loosened else program, integer)
+    return None if point is None else np.asarray(np.bincount(cells, point[: len(cells)]), float)
 
 
 def _loosened(exact: Program, figures: AreaFigures) -> Program:

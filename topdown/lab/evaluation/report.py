@@ -3,30 +3,20 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import pandas as pd
 
-from topdown.common.arrays import Ints
 from topdown.inputs.grids import Cells
+from topdown.lab.evaluation import metrics
 from topdown.lab.evaluation.areas import IMPLAUSIBLE, IMPOSSIBLE
 from topdown.lab.evaluation.attack import Resolution
 from topdown.lab.evaluation.comparison import ProtectedTables, membership
-from topdown.lab.evaluation.metrics import (
-    ALL,
-    BIAS,
-    ERROR,
-    QUERY_ERROR,
-    RELIABLE_SIZE,
-    WORST_ENTRY,
-    Queries,
-    Scores,
-    key_of,
-)
+from topdown.lab.evaluation.metrics import ALL, BIAS, ERROR, RELIABLE_SIZE, Queries, Scores, key_of
 from topdown.lab.evaluation.risk import attack_sentence
 from topdown.lab.evaluation.sums import CAP, LEFT_OUT, LEFT_OUT_SHARE, SUM
-from topdown.lab.evaluation.targets import REACHED, is_met, shown, target_values
+from topdown.lab.evaluation.targets import REACHED, TargetResult, target_results
 from topdown.lab.reports import words
 from topdown.lab.reports.builder import Report, TextTable
 from topdown.lab.reports.plots import Bars, Lines, Map, Series
@@ -41,7 +31,6 @@ _FEWEST_AREAS = 10
 """A level with fewer areas than this is not plotted by band."""
 _WORST_AREAS, _MOST_GROUPS = 5, 10
 """So many rows are listed, of each geography's areas and of groups or patterns. The files have them all."""
-_MAP_KEY = "too few  ←  error of the total  →  too many"
 _LAND_POINTS = 10_000
 """So many points show a country's shape, and are quick to draw."""
 
@@ -78,6 +67,10 @@ class Findings:
         fewest = min(_FEWEST_AREAS, max(self.geographies.values()))
         return [name for name, areas in self.geographies.items() if areas >= fewest]
 
+    @property
+    def targets(self) -> list[tuple[str, TargetResult]]:
+        return target_results(self.pipeline, self.scores)
+
     def title(self, query: str) -> str:
         return words.table_title(self.pipeline, self.queries.axes[query])
 
@@ -96,8 +89,12 @@ def opening(found: Findings, warnings: Sequence[str]) -> Report:
 
 
 def add_chapters(report: Report, found: Findings, records: ProtectedTables) -> None:
-    _targets(report, found)
-    _errors(report, found)
+    report.chapter("Targets", "What the pipeline asks for, and what was reached.")
+    rows = [[name, words.verdict(each.met), str(each)] for name, each in found.targets]
+    report.add(TextTable(REACHED, ["target", "result", "reached"], rows, labels=2, verdicts=True))
+    report.chapter("Errors", f"{words.TABLE_ERROR} metrics.csv has every measure.")
+    report.add(report.overview)
+    report.add(_by_table(found, "Mean error per area, by table.", ERROR, number))
     _areas(report, found, records)
     for chapter in _cap, _sums, _size, _diversity, _reliability, _impossible, _zeros:
         chapter(report, found)
@@ -160,16 +157,14 @@ def _accuracy(found: Findings) -> str:
 
 
 def _verdict(found: Findings) -> str:
-    verdicts = [
-        (words.target(found.pipeline, target), is_met(target, value))
-        for target, value in target_values(found.pipeline, found.scores)
-    ]
-    if not verdicts:
+    if not found.targets:
         return "The pipeline sets no targets."
-    sentences = [f"Targets met: {sum(met is True for _, met in verdicts)} of {len(verdicts)}."]
+    sentences = [
+        f"Targets met: {sum(each.met is True for _, each in found.targets)} of {len(found.targets)}."
+    ]
     for heading, outcome in ("Missed", False), ("Covering no area", None):
-        if targets := [target for target, met in verdicts if met is outcome]:
-            sentences.append(f"{heading}: {'; '.join(targets)}.")
+        if names := [name for name, each in found.targets if each.met is outcome]:
+            sentences.append(f"{heading}: {'; '.join(names)}.")
     return " ".join(sentences)
 
 
@@ -198,27 +193,12 @@ def _overview(found: Findings) -> TextTable:
             "mean %": percent(value(name, "mean_absolute_percentage_error", total) / 100),
             "99% within": number(value(name, "p99_error", total)),
             "worst": number(value(name, "max_error", total)),
-            "tables: mean": number(value(name, QUERY_ERROR)),
-            "worst figure": number(value(name, WORST_ENTRY)),
+            "tables: mean": number(value(name, metrics.QUERY_ERROR)),
+            "worst figure": number(value(name, metrics.WORST_ENTRY)),
         }
         for name, areas in found.geographies.items()
     ]
     return TextTable.of("Errors per area: of its total, and of the tables that are measured there.", rows)
-
-
-def _targets(report: Report, found: Findings) -> None:
-    report.chapter("Targets", "What the pipeline asks for, and what was reached.")
-    rows = [
-        [words.target(found.pipeline, target), words.verdict(is_met(target, value)), shown(target, value)]
-        for target, value in target_values(found.pipeline, found.scores)
-    ]
-    report.add(TextTable(REACHED, ["target", "result", "reached"], rows, labels=2, verdicts=True))
-
-
-def _errors(report: Report, found: Findings) -> None:
-    report.chapter("Errors", f"{words.TABLE_ERROR} metrics.csv has every measure.")
-    report.add(report.overview)
-    report.add(_by_table(found, "Mean error per area, by table.", ERROR, number))
 
 
 def _areas(report: Report, found: Findings, records: ProtectedTables) -> None:
@@ -258,14 +238,11 @@ def _maps(pipeline: Pipeline, records: ProtectedTables) -> Iterator[Map]:
     land = points[known][:: 1 + len(points) // _LAND_POINTS]
     for name in pipeline.geographies:
         members = membership(records.geography, name)[:, np.flatnonzero(known)]
-        counts: Ints = members.sum(axis=1)
+        counts = np.diff(members.indptr)
         placed = counts > 0
         x, y = (members @ points[known])[placed].T / counts[placed]
-        errors = records.table(name, ()).signed[placed].astype(float)
-        left_off = (
-            "" if placed.all() else f" ({np.count_nonzero(~placed):,} without coordinates are left off)"
-        )
-        yield Map(spaced(name) + left_off, x, y, errors, _MAP_KEY, land)
+        note = "" if placed.all() else f" ({np.count_nonzero(~placed):,} without coordinates are left off)"
+        yield Map(spaced(name) + note, x, y, records.table(name, ()).signed[placed], land)
 
 
 def _grid_maps(pipeline: Pipeline, records: ProtectedTables) -> Iterator[Map]:
@@ -277,8 +254,9 @@ def _grid_maps(pipeline: Pipeline, records: ProtectedTables) -> Iterator[Map]:
         ids, areas = records.geography.areas_of(name)
         if len(ids) > 1:
             x, y = cells.x[areas >= 0].astype(float), cells.y[areas >= 0].astype(float)
-            errors = records.table(name, ()).signed[areas[areas >= 0]].astype(float)
-            yield Map(spaced(name), x, y, errors, _MAP_KEY, np.c_[x, y], side)
+            yield Map(
+                spaced(name), x, y, records.table(name, ()).signed[areas[areas >= 0]], np.c_[x, y], side
+            )
 
 
 def _cap(report: Report, found: Findings) -> None:
@@ -332,15 +310,12 @@ def _diversity(report: Report, found: Findings) -> None:
         "Inhabited areas are put in fifths by their true diversity.",
     )
     _bands(report, found, "diversity", "true diversity")
+    means = partial(found.scores.value, query=found.groups)
     rows = [
-        {
-            "geography": spaced(name),
-            "true": number(found.scores.value(name, "true_diversity", found.groups)),
-            "published": number(found.scores.value(name, "published_diversity", found.groups)),
-        }
+        [spaced(name), number(means(name, "true_diversity")), number(means(name, "published_diversity"))]
         for name in found.geographies
     ]
-    report.table("Mean diversity, weighted by population.", rows)
+    report.add(TextTable("Mean diversity, weighted by population.", ["geography", "true", "published"], rows))
 
 
 def _bands(report: Report, found: Findings, breakdown: str, label: str) -> None:
@@ -350,6 +325,7 @@ def _bands(report: Report, found: Findings, breakdown: str, label: str) -> None:
     banded = [name for name in found.plotted if len(bias[name]) > 1]
     charts = [Bars(spaced(name), bias[name], "published less true", label) for name in banded]
     report.charts("The total's mean error, with its sign.", charts)
+    heading = f"mean error of “{found.title(detailed)}”"
     rows = [
         {
             "geography": spaced(name),
@@ -357,9 +333,7 @@ def _bands(report: Report, found: Findings, breakdown: str, label: str) -> None:
             "areas": number(scores.areas[name, total, breakdown, band, BIAS]),
             "bias": number(signed, signed=True),
             "mean error of the total": number(scores.value(name, ERROR, total, breakdown, band)),
-            f"mean error of “{found.title(detailed)}”": number(
-                scores.value(name, ERROR, detailed, breakdown, band)
-            ),
+            heading: number(scores.value(name, ERROR, detailed, breakdown, band)),
         }
         for name, bands in bias.items()
         for band, signed in bands.items()

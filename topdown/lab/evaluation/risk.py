@@ -10,13 +10,19 @@ from scipy.sparse import csr_array
 
 from topdown.common.arrays import Counts, Ints
 from topdown.geography.tree import Geography
-from topdown.lab.evaluation.attack import Attack
-from topdown.lab.evaluation.comparison import ProtectedTables, Table, membership, ones_of, sparse
+from topdown.lab.evaluation.attack import Attack, ones_of
+from topdown.lab.evaluation.comparison import Records, Table, membership, ones_at
 from topdown.lab.evaluation.metrics import ALL, Key, Queries, Score, Scores, key_of
 from topdown.lab.reports.words import counted, listed, percent, spaced
 
 _WIDEST = 15
 """Values further from zero than this are pooled, since each alone is too rare to learn from."""
+ATTACK = "attack"
+CERTAINTY, GUESSED = "unique_certainty", "baseline_unique_certainty"
+UNIQUE, DIFFERENCING = "unique_records", "differencing_certainty"
+FOUND, PRECISION = "unique_found_share", "unique_claims_right_share"
+_MANY = 3
+"""To tell whether a count is 1, a guess of more than this says no more than a guess of this."""
 
 
 class Clues(NamedTuple):
@@ -46,14 +52,6 @@ def _histogram(values: Table, size: int) -> Ints:
     counts = np.bincount(np.clip(values.data, -_WIDEST, _WIDEST) + _WIDEST, minlength=2 * _WIDEST + 1)
     counts[_WIDEST] += size - len(values.data)
     return counts
-
-
-ATTACK = "attack"
-CERTAINTY, GUESSED = "unique_certainty", "baseline_unique_certainty"
-UNIQUE = "unique_records"
-FOUND, PRECISION = "unique_found_share", "unique_claims_right_share"
-_MANY = 3
-"""To tell whether a count is 1, a guess of more than this says no more than a guess of this."""
 
 
 def attack_key(level: str, metric: str, group: str = ALL) -> Key:
@@ -111,6 +109,19 @@ class Slivers(NamedTuple):
     parts: Table
 
 
+def differencing_rows(attack: Attack, publication: Records, queries: Queries) -> Iterator[Score]:
+    """The certainty that subtracting tables gives, in each of the two ways."""
+    geography = attack.geography
+    ways = {
+        "overlays": list(between_overlays(geography, attack.resolution.pipeline.geography.overlays)),
+        "siblings": list(between_siblings(geography, attack.areas)),
+    }
+    for group, slivers in ways.items():
+        count = sum(each.wholes.shape[0] for each in slivers)
+        sure = certainty(differences(publication, queries, slivers))
+        yield Score(*attack_key(geography.levels[-1].name, DIFFERENCING, group), count, sure)
+
+
 def between_overlays(geography: Geography, overlays: Sequence[str]) -> Iterator[Slivers]:
     """Such as a town less the tracts inside it, and a tract less the towns inside it."""
     larger = [*geography.declared[:-1], *overlays]
@@ -121,7 +132,7 @@ def between_overlays(geography: Geography, overlays: Sequence[str]) -> Iterator[
             inside = shared.data == members[inner].sum(axis=1)[shared.col]
             covered = np.bincount(shared.row[inside], shared.data[inside], shared.shape[0])
             cut = np.flatnonzero((covered > 0) & (covered < members[outer].sum(axis=1)))
-            parts = _ones(shared.row[inside], shared.col[inside], shared.shape)
+            parts = ones_at(shared.row[inside], shared.col[inside], shared.shape)
             yield Slivers(outer, inner, _chosen(cut, shared.shape[0]), parts[cut])
 
 
@@ -134,9 +145,7 @@ def between_siblings(geography: Geography, areas: Ints) -> Iterator[Slivers]:
         yield Slivers(above, level.name, parents, parents @ children - _chosen(areas, len(level)))
 
 
-def differences(
-    publication: ProtectedTables, queries: Queries, slivers: Sequence[Slivers]
-) -> Iterator[Clues]:
+def differences(publication: Records, queries: Queries, slivers: Sequence[Slivers]) -> Iterator[Clues]:
     """The slivers' tables, found by subtraction, for each query that both of their geographies publish."""
     for each in slivers:
         for _, axes in queries.published(each.outer).items() & queries.published(each.inner).items():
@@ -146,8 +155,4 @@ def differences(
 
 
 def _chosen(areas: Ints, count: int) -> Table:
-    return _ones(np.arange(len(areas)), areas, (len(areas), count))
-
-
-def _ones(rows: Ints, columns: Ints, shape: tuple[int, int]) -> Table:
-    return sparse(Counts(rows, columns, np.ones_like(rows)), shape)
+    return ones_at(np.arange(len(areas)), areas, (len(areas), count))

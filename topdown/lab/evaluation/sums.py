@@ -4,12 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
-import pyarrow.compute as pc
 
 from topdown.common.arrays import Counts, Ints
-from topdown.common.errors import UserError
 from topdown.geography.tree import Geography
 from topdown.inputs.records import read_left_out, read_true_sums
+from topdown.lab.evaluation.comparison import rows_in
 from topdown.lab.evaluation.metrics import ALL, Score
 from topdown.pipeline.constraints import KEPT, PAST_CAP
 from topdown.pipeline.households import is_marked
@@ -25,13 +24,14 @@ def sum_rows(
     pipeline: Pipeline, geography: Geography, release: Release, truth: Counts, published: Counts
 ) -> Iterator[Score]:
     """Each sum's errors from the clipped truth, in every level and overlay in which it is published."""
-    _check_sums(pipeline, release)
     clipped = read_true_sums(pipeline, geography, clipped=True)
     whole = read_true_sums(pipeline, geography, clipped=False)
     for name, each in pipeline.sums.items():
         depth = release.pipeline.sums[name].depth(release.pipeline.levels)
         sums = lowest_sums(release, name)
-        smallest = _first_members(release, depth, geography)
+        # The first of an area's smallest areas carries its sums.
+        members = release.geography.areas_of(release.pipeline.levels[depth])[1]
+        smallest = rows_in(geography, release.geography)[np.unique(members, return_index=True)[1]]
         tables = {
             "clipped": clipped[name],
             "whole": whole[name],
@@ -51,8 +51,6 @@ def sum_rows(
 
 def cap_rows(pipeline: Pipeline, geography: Geography, kept: Counts) -> Iterator[Score]:
     """How many persons are left out, and what share they are: in all, and of each group that loses any."""
-    if not (pipeline.joined and pipeline.joined.max_persons):
-        return
     lost, schema = read_left_out(pipeline, geography), pipeline.cells
     kept = kept._replace(counts=kept.counts * schema.matches(KEPT if is_marked(pipeline) else {}, kept.cells))
     groups = [(ALL, lost.counts.sum(), kept.counts.sum())]
@@ -89,19 +87,3 @@ def _summed(table: Counts, positions: Ints) -> "pd.Series[float]":
     inside = positions[table.areas] >= 0
     keys = [positions[table.areas[inside]], table.cells[inside]]
     return pd.Series(table.counts[inside], dtype=float).groupby(keys).sum()
-
-
-def _first_members(release: Release, depth: int, geography: Geography) -> Ints:
-    """For each area of a level of the release, a row of `geography` that lies in it, to carry its sums."""
-    firsts = np.unique(release.geography.areas_of(release.pipeline.levels[depth])[1], return_index=True)[1]
-    ids = release.geography.levels[-1].ids.take(firsts)
-    ours = geography.levels[-1].ids
-    return np.array(pc.index_in(ids.cast(ours.type), ours), np.int64)
-
-
-def _check_sums(pipeline: Pipeline, release: Release) -> None:
-    for name, ours in pipeline.sums.items():
-        theirs = release.pipeline.sums.get(name)
-        terms = ("by", "where", "unit", "low", "high")
-        if theirs is None or any(getattr(ours, term) != getattr(theirs, term) for term in terms):
-            raise UserError(f"sums.{name}: {release.folder} has no sum with this name, margin, ends and unit")

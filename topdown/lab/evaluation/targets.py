@@ -12,7 +12,7 @@ from topdown.common.errors import UserError, unknown
 from topdown.geography.tree import Geography
 from topdown.lab.evaluation.comparison import ProtectedTables, Records
 from topdown.lab.evaluation.metrics import ERROR, Key, Score, Scores
-from topdown.lab.reports.words import number, percent
+from topdown.lab.reports import words
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.tables import Target
 
@@ -21,51 +21,37 @@ REACHED = "The share of areas that are within the tolerance, or the mean error."
 
 
 @dataclass(frozen=True, eq=False)
-class TargetScore:
-    """`errors` has a value for each area that the target covers, in the unit of `target.limit`.
-
-    It is the area's L1 error for an `error` target, and that of its worst entry for a `within` target.
-    Several runs are scored together by joining their `errors`.
-    """
+class TargetResult:
+    """`value` is as `REACHED` says, in one run or as a mean over several. It is NaN if no area is covered."""
 
     target: Target
-    errors: Floats
-
-    @property
-    def reached(self) -> float:
-        """The least limit that would be met: the mean error, or the tolerance that the share is within."""
-        if not len(self.errors):
-            return math.nan
-        if self.target.within is None:
-            return float(self.errors.mean())
-        return float(np.sort(self.errors)[math.ceil((self.target.share or 1) * len(self.errors)) - 1])
-
-    @property
-    def value(self) -> float:
-        """What is reported: the mean error, or the share of the areas that are within the tolerance."""
-        if self.target.within is None or not len(self.errors):
-            return self.reached
-        return float(np.mean(self.errors <= float(self.target.limit)))
+    value: float
 
     @property
     def met(self) -> bool | None:
-        return is_met(self.target, self.value)
+        """A target that covers no area is neither met nor missed."""
+        if math.isnan(self.value):
+            return None
+        if self.target.within is None:
+            return self.value <= float(self.target.limit)
+        share = float(self.target.share or 1)
+        return self.value >= share or math.isclose(self.value, share, rel_tol=1e-12)
+
+    def __str__(self) -> str:
+        """A share is rounded down, so that a near miss does not look met."""
+        if self.target.within is None or math.isnan(self.value):
+            return words.number(self.value)
+        return words.percent(math.floor(round(1000 * self.value, 6)) / 1000)
 
 
-def is_met(target: Target, value: float) -> bool | None:
-    """By a score's `value`, or its mean over runs. A target that covers no area is neither met nor missed."""
-    if math.isnan(value):
-        return None
-    if target.within is None:
-        return value <= float(target.limit)
-    return value >= float(target.share or 1) or math.isclose(value, target.share or 1, rel_tol=1e-12)
+@dataclass(frozen=True, eq=False)
+class TargetScore(TargetResult):
+    """That of one run. `errors` has a value for each area that is covered, in the unit of `target.limit`.
 
+    It is the area's L1 error for an `error` target, and that of its worst entry for a `within` target.
+    """
 
-def shown(target: Target, value: float) -> str:
-    """A score's `value` as text. A share is rounded down, so that a near miss does not look met."""
-    if target.within is None or math.isnan(value):
-        return number(value)
-    return percent(math.floor(round(1000 * value, 6)) / 1000)
+    errors: Floats
 
 
 def score_targets(
@@ -83,7 +69,10 @@ def score_target(target: Target, pipeline: Pipeline, publication: ProtectedTable
     # Nothing is a percentage of nobody, so such a target leaves out empty areas.
     areas = areas[table.sizes[areas] >= max(target.min_total or 0, int(relative))]
     errors = (table.absolute if target.within is None else table.worst)[areas].astype(float)
-    return TargetScore(target, 100 * errors / table.sizes[areas] if relative else errors)
+    if relative:
+        errors = 100 * errors / table.sizes[areas]
+    outcomes = errors if target.within is None else errors <= float(target.limit)
+    return TargetScore(target, float(outcomes.mean()) if len(areas) else math.nan, errors)
 
 
 def target_rows(pipeline: Pipeline, publication: ProtectedTables) -> Iterator[Score]:
@@ -94,10 +83,11 @@ def target_rows(pipeline: Pipeline, publication: ProtectedTables) -> Iterator[Sc
             yield Score(*target_key(position, target), len(score.errors), score.value)
 
 
-def target_values(pipeline: Pipeline, scores: Scores) -> list[tuple[Target, float]]:
-    """Each target, and the value that `target_rows` gave it."""
+def target_results(pipeline: Pipeline, scores: Scores) -> list[tuple[str, TargetResult]]:
+    """Each target in a reader's words, with the value that `target_rows` gave it."""
     return [
-        (target, scores.at(target_key(position, target))) for position, target in enumerate(pipeline.targets)
+        (words.target(pipeline, target), TargetResult(target, scores.at(target_key(position, target))))
+        for position, target in enumerate(pipeline.targets)
     ]
 
 

@@ -3,8 +3,8 @@
 import hashlib
 import json
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, is_dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
 from uuid import uuid4
@@ -16,15 +16,14 @@ from topdown.common.arrays import Counts
 from topdown.common.errors import UserError
 from topdown.engine.costs import estimate_costs
 from topdown.engine.simulation import Simulator
-from topdown.geography.tree import Geography
 from topdown.inputs.geography import read_geography
 from topdown.inputs.records import read_truth
 from topdown.lab.evaluation.attack import Resolution
-from topdown.lab.evaluation.comparison import reordered
+from topdown.lab.evaluation.comparison import rows_in
 from topdown.lab.evaluation.metrics import Queries, require_truth
 from topdown.lab.evaluation.targets import named_areas
 from topdown.lab.experiments.file import Reconstruction, Variant
-from topdown.lab.experiments.methods import MOST_RECORDS, Swapping
+from topdown.lab.experiments.methods import MOST_RECORDS, CellKey, Swapping
 from topdown.lab.experiments.trials import Data, Published, Recipe
 from topdown.pipeline.budget import allocate
 from topdown.pipeline.design import Design
@@ -58,21 +57,20 @@ class Arm:
     epsilon: float = math.nan
     delta: float = math.nan
     rho: float = math.nan
-    shares: Mapping[str, float] = field(default_factory=dict)
-    """Each level's share of the budget."""
     kind: str = ""
     """Budgets are comparable only where this is equal: the input, the neighbours and the invariants."""
 
 
-def prepare(variants: Sequence[Variant], reconstruction: Reconstruction | None) -> list[Arm]:
+def prepare(variants: Sequence[Variant], attack: Reconstruction | None) -> list[Arm]:
     """Raises a `UserError` that names the first variant that `topdown run` would refuse."""
     compared = any(variant.method for variant in variants)
-    reader = _DataReader()
+    inputs: dict[str, dict[str, Data]] = {}
     arms = []
     for variant in variants:
         try:
-            recipe = _recipe(variant, variants[0].pipeline, reconstruction, compared)
-            arms.append(_arm(variant, recipe, reader.read(variant.pipeline)))
+            recipe = _recipe(variant, variants[0].pipeline, attack, compared)
+            data = _data(variant.pipeline, inputs.setdefault(_input_key(variant.pipeline), {}))
+            arms.append(_arm(variant, recipe, data))
         except UserError as error:
             raise UserError(f"{variant.place}: {error}") from None
     return arms
@@ -80,15 +78,15 @@ def prepare(variants: Sequence[Variant], reconstruction: Reconstruction | None) 
 
 def _recipe(variant: Variant, first: Pipeline, attack: Reconstruction | None, compared: bool) -> Recipe:
     """All variants of one schema are scored on the first one's queries, whichever they measure."""
-    pipeline = variant.pipeline
+    pipeline, method = variant.pipeline, variant.method
     require_truth(pipeline)
     Resolution.of(pipeline, attack.margins if attack else ())  # Refuses margins that cannot be attacked.
     scored = first if first.cells == pipeline.cells else pipeline
     queries = Queries.of(scored)
-    areas = pipeline.geography.model_copy(update={"path": None, "lookups": ()})
-    public = pipeline.model_copy(update={"input": None, "geography": areas})
-    method = variant.method.prepared(pipeline) if variant.method else None
+    public = pipeline.replacing(input=None, geography=pipeline.geography.replacing(path=None, lookups=()))
     published = _published(scored, queries, pipeline.geographies) if compared else {}
+    if isinstance(method, Swapping):
+        method = method.prepared(pipeline)
     return Recipe(public, queries, attack, published, method)
 
 
@@ -106,11 +104,9 @@ def _published(pipeline: Pipeline, queries: Queries, geographies: Sequence[str])
 
 def at_epsilon(arm: Arm, epsilon: Fraction, attacked: bool) -> Arm:
     """The arm with another ε, at the same δ."""
-    recipe = arm.recipe
-    budget = {"epsilon": epsilon, "rho": None, "delta": allocate(recipe.pipeline).delta or None}
-    pipeline = recipe.pipeline.model_copy(
-        update={"privacy": recipe.pipeline.privacy.model_copy(update=budget)}
-    )
+    recipe, pipeline = arm.recipe, arm.recipe.pipeline
+    delta = allocate(pipeline).delta or None
+    pipeline = pipeline.replacing(privacy=pipeline.privacy.replacing(epsilon=epsilon, rho=None, delta=delta))
     attack = recipe.reconstruction if attacked else None
     recipe = replace(recipe, pipeline=pipeline, reconstruction=attack, identity=uuid4())
     return _arm(replace(arm.variant, name=f"{arm.variant.series}, ε = {float(epsilon):g}"), recipe, arm.data)
@@ -120,7 +116,7 @@ def _arm(variant: Variant, recipe: Recipe, data: Data) -> Arm:
     pipeline, asked = variant.pipeline, recipe.reconstruction
     for target in pipeline.targets:
         named_areas(target, data.geography)
-    facts = json.dumps([_settings(recipe), data.fingerprint, versions()], default=_plain)
+    facts = _key(_settings(recipe), data.fingerprint, versions())
     attacking = _ATTACK_SECONDS * min(asked.areas, len(data.geography.levels[-1])) if asked else 0
     if isinstance(recipe.method, Swapping) and data.truth.counts.sum() > MOST_RECORDS:
         raise UserError(f"swapping is limited to {MOST_RECORDS:,} records; try a part of the country")
@@ -129,7 +125,6 @@ def _arm(variant: Variant, recipe: Recipe, data: Data) -> Arm:
     design = Design.of(recipe.pipeline)
     simulator = Simulator.of(design, data.geography, data.truth)
     budget, costs = design.budget, estimate_costs(design, simulator.batched)
-    shares = [float(sum(query.share for query in queries)) for queries in budget.levels]
     return Arm(
         variant,
         recipe,
@@ -141,7 +136,6 @@ def _arm(variant: Variant, recipe: Recipe, data: Data) -> Arm:
         epsilon=float(budget.epsilon),
         delta=float(budget.delta),
         rho=float(budget.rho),
-        shares=dict(zip(pipeline.levels, shares, strict=True)),
         kind=_kind(pipeline),
     )
 
@@ -161,28 +155,24 @@ def _settings(recipe: Recipe) -> list[Any]:
     settings["privacy"].pop("ledger", None)
     if not recipe.pipeline.targets:
         settings["tables"] = None
-    return [settings, recipe.queries, recipe.reconstruction, recipe.compared, recipe.method]
+    changes = recipe.method.changes.tolist() if isinstance(recipe.method, CellKey) else None
+    return [settings, vars(recipe.queries), recipe.reconstruction, recipe.compared, recipe.method, changes]
 
 
-@dataclass
-class _DataReader:
-    """Reads each input once. Aligning a geography reorders its areas, and the truth then follows."""
-
-    inputs: dict[str, Data] = field(default_factory=dict)
-    geographies: dict[str, Geography] = field(default_factory=dict)
-    pairs: dict[tuple[str, str], Data] = field(default_factory=dict)
-
-    def read(self, pipeline: Pipeline) -> Data:
-        source, tree = _input_key(pipeline), _key(pipeline.geography, pipeline.bound_columns)
-        if tree not in self.geographies:
-            self.geographies[tree] = read_geography(pipeline)
-        geography = self.geographies[tree]
-        if source not in self.inputs:
-            self.inputs[source] = Data(geography, read_truth(pipeline, geography))
-        if (source, tree) not in self.pairs:
-            truth = reordered(self.inputs[source].truth, self.inputs[source].geography, geography)
-            self.pairs[source, tree] = Data(geography, truth, _hash(_columns(geography), truth))
-        return self.pairs[source, tree]
+def _data(pipeline: Pipeline, trees: dict[str, Data]) -> Data:
+    """`trees` keeps one input in each geography that it has had, so that it is read only once."""
+    tree = _key(pipeline.geography, pipeline.bound_columns)
+    if tree not in trees:
+        geography = read_geography(pipeline)
+        if other := next(iter(trees.values()), None):
+            truth = other.truth.into(rows_in(geography, other.geography))  # Aligning reorders the areas.
+        else:
+            truth = read_truth(pipeline, geography)
+        digest = hashlib.sha256()
+        for batch in geography.table.to_batches(100_000):
+            digest.update(pd.util.hash_pandas_object(batch.to_pandas(), index=False).to_numpy().tobytes())
+        trees[tree] = Data(geography, truth, _hash(digest.hexdigest(), truth))
+    return trees[tree]
 
 
 def _input_key(pipeline: Pipeline) -> str:
@@ -202,18 +192,9 @@ def _plain(value: Any) -> Any:
     """What JSON cannot hold. A DataFrame stands for itself."""
     if isinstance(value, pd.DataFrame):
         return id(value)
-    if is_dataclass(value) and not isinstance(value, type):
-        return [type(value).__name__, asdict(value)]
-    if isinstance(value, np.ndarray):
-        return value.tolist()
-    return dict(value) if isinstance(value, Section) else str(value)
-
-
-def _columns(geography: Geography) -> str:
-    digest = hashlib.sha256()
-    for batch in geography.table.to_batches(100_000):
-        digest.update(pd.util.hash_pandas_object(batch.to_pandas(), index=False).to_numpy().tobytes())
-    return digest.hexdigest()
+    if isinstance(value, Section):
+        return {name: getattr(value, name) for name in type(value).model_fields}
+    return str(value)
 
 
 def _hash(text: str, counts: Counts) -> str:

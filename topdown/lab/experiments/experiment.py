@@ -1,5 +1,6 @@
 """`topdown experiment`: variants of a pipeline over replicates, with common seeds."""
 
+import json
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,57 +10,25 @@ from typing import Any
 import pandas as pd
 
 from topdown.common.errors import UserError, unknown
+from topdown.common.files import owner_only, replacing
 from topdown.common.schedule import progress, worker_count
+from topdown.common.scratch import lock
 from topdown.engine.cluster import SMALL_JOB_SECONDS, open_scheduler, workers_that_fit
+from topdown.lab.evaluation.metrics import Score
 from topdown.lab.experiments.arms import Arm, prepare
-from topdown.lab.experiments.file import Criterion, ExperimentFile, expand
-from topdown.lab.experiments.matching import find_matches
+from topdown.lab.experiments.file import Criterion, ExperimentFile, expand, place_of
 from topdown.lab.experiments.report import report_on
-from topdown.lab.experiments.results import ScoreStore, Study, Trials, open_store
+from topdown.lab.experiments.results import Study, Trials, find_match
 from topdown.lab.experiments.trials import TrialOutcome, attempt
 from topdown.lab.reports.builder import CONFIDENTIAL, Report, Reported, check_folder
-from topdown.pipeline.document import Document
+from topdown.pipeline.document import Document, with_frames
 from topdown.pipeline.model import PathName
 
+_FORMAT_VERSION = 1
+"""That of a stored run."""
 _SCORING_SECONDS = 0.2
 """About what scoring one small run takes."""
 _KILLED = "it ended every worker that tried it, which usually means too little memory"
-
-
-def run_missing(
-    arms: Sequence[Arm],
-    seeds: Sequence[int],
-    store: ScoreStore,
-    workers: int | None,
-    address: str | None,
-    public: bool,
-) -> dict[str, str]:
-    """Store the scores of every arm and seed. Returns why some arms failed, by their digests."""
-    distinct = {arm.digest: arm for arm in arms}.values()
-    runs = [(arm, seed) for arm in distinct for seed in seeds if store.load(arm.digest, seed) is None]
-    if not runs:
-        return {}
-    if done := len(distinct) * len(seeds) - len(runs):
-        _log.info("Runs already done: %d. Left: %d", done, len(runs))
-    small = workers is None and sum(arm.seconds + _SCORING_SECONDS for arm, _ in runs) < SMALL_JOB_SECONDS
-    failures: dict[str, str] = {}
-    largest = max(arm.memory_bytes for arm in arms)  # Each worker makes a whole run.
-    processes = 1 if small else min(workers_that_fit(workers, lambda count: count * largest), len(runs))
-    with open_scheduler(processes, address, public=public) as scheduler:
-        for (arm, seed), outcome in scheduler.each(
-            "Running the variants",
-            attempt,
-            {(arm, seed): (arm.data, arm.recipe, seed) for arm, seed in runs},
-            skip=lambda run: run[0].digest in failures,
-            if_killed=lambda run: TrialOutcome(failure=f"seed {run[1]}: {_KILLED}"),
-        ):
-            if outcome.failure:
-                failures.setdefault(arm.digest, outcome.failure)
-            else:
-                store.save(arm.digest, seed, outcome.scores)
-    return failures
-
-
 RESULTS, VARIANTS, MATCHES = "results.csv", "variants.csv", "matches.csv"
 DISCLOSURE = (
     f"{CONFIDENTIAL}: the input is not public. These results are computed from it without noise, and "
@@ -108,9 +77,7 @@ def experiment(
     if replicates is not None:
         document = document.changed({"replicates": replicates})
     settings = document.validate(ExperimentFile)
-    frames = {"input.path": input, "geography.path": geography}
-    changes = {**(overrides or {}), **{key: frame for key, frame in frames.items() if frame is not None}}
-    variants = expand(settings, document, changes)
+    variants = expand(settings, document, with_frames(overrides, input, geography))
     folder = Path(out)
     worker_count(workers)  # Refuses a bad number before any work is done.
     check_folder(folder, "experiment", {RESULTS: "variant", VARIANTS: "variant", MATCHES: "method"})
@@ -121,20 +88,75 @@ def experiment(
     if confidential:
         _log.warning(DISCLOSURE)
     folder.mkdir(0o700 if confidential else 0o777, parents=True, exist_ok=True)
-    with open_store(folder) as store:
-        failures = run_missing(arms, settings.seeds, store, workers, scheduler, public=not confidential)
-        finished = [Trials.load(arm, settings.seeds, store) for arm in arms if arm.digest not in failures]
-        study = Study(arms, finished, failures, criteria, settings.seeds)
-
-        def run(arm: Arm, seeds: Sequence[int]) -> Trials:
-            processes = 1 if arm.seconds * len(seeds) < SMALL_JOB_SECONDS else workers
-            if failed := run_missing([arm], seeds, store, processes, scheduler, public=not confidential):
-                raise UserError(f"{arm.variant.name} failed: {failed[arm.digest]}")
-            return Trials.load(arm, seeds, store)
-
+    runner = _Runner(folder / ".runs", workers, scheduler, public=not confidential)
+    runner.folder.mkdir(0o700, exist_ok=True)
+    with lock(runner.folder / "lock", f"another experiment is working in {folder}"):
+        seeds = settings.seeds
+        failures = runner.run_missing(arms, seeds)
+        finished = [runner.trials(arm, seeds) for arm in arms if arm.digest not in failures]
+        study = Study(arms, finished, failures, criteria, seeds)
         if study.others and finished[0].arm is arms[0]:
-            study = replace(study, matches=find_matches(finished[0], study.others, settings.seeds, run))
+            with progress("Finding the ε that matches each method", len(study.others), "method") as advance:
+                for method in study.others:
+                    study.matches.append(find_match(finished[0], method, seeds, runner.trials))
+                    advance()
         return _write(study, folder, confidential)
+
+
+@dataclass(frozen=True)
+class _Runner:
+    """Keeps each run in `folder`, named by the digest of all that decides it, so a stale one is not found."""
+
+    folder: Path
+    workers: int | None
+    address: str | None
+    public: bool
+
+    def trials(self, arm: Arm, seeds: Sequence[int]) -> Trials:
+        """Runs those that are missing, in this process if they are quick."""
+        runner = replace(self, workers=1) if arm.seconds * len(seeds) < SMALL_JOB_SECONDS else self
+        if failures := runner.run_missing([arm], seeds):
+            raise UserError(f"{arm.variant.name} failed: {failures[arm.digest]}")
+        return Trials(arm, [self._load(arm, seed) or [] for seed in seeds])
+
+    def run_missing(self, arms: Sequence[Arm], seeds: Sequence[int]) -> dict[str, str]:
+        """Store the scores of every arm and seed. Returns why some arms failed, by their digests."""
+        distinct = {arm.digest: arm for arm in arms}.values()
+        runs = [(arm, seed) for arm in distinct for seed in seeds if self._load(arm, seed) is None]
+        if not runs:
+            return {}
+        if done := len(distinct) * len(seeds) - len(runs):
+            _log.info("Runs already done: %d. Left: %d", done, len(runs))
+        small = (
+            not self.workers and sum(arm.seconds + _SCORING_SECONDS for arm, _ in runs) < SMALL_JOB_SECONDS
+        )
+        largest = max(arm.memory_bytes for arm in arms)  # Each worker makes a whole run.
+        processes = 1 if small else workers_that_fit(self.workers, lambda count: count * largest)
+        failures: dict[str, str] = {}
+        with open_scheduler(min(processes, len(runs)), self.address, public=self.public) as scheduler:
+            for (arm, seed), outcome in scheduler.each(
+                "Running the variants",
+                attempt,
+                {(arm, seed): (arm.data, arm.recipe, seed) for arm, seed in runs},
+                skip=lambda run: run[0].digest in failures,
+                if_killed=lambda run: TrialOutcome(failure=f"seed {run[1]}: {_KILLED}"),
+            ):
+                if outcome.failure:
+                    failures.setdefault(arm.digest, outcome.failure)
+                    continue
+                content = {"format_version": _FORMAT_VERSION, "scores": outcome.scores}
+                with replacing(self.folder / f"{arm.digest}-{seed}.json") as temporary:
+                    owner_only(temporary).write_text(json.dumps(content), encoding="utf-8")
+        return failures
+
+    def _load(self, arm: Arm, seed: int) -> list[Score] | None:
+        """None also for a file that is damaged or of another format, since a run can be done again."""
+        try:
+            content = json.loads((self.folder / f"{arm.digest}-{seed}.json").read_bytes())
+            current = content["format_version"] == _FORMAT_VERSION
+            return [Score(*row) for row in content["scores"]] if current else None
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            return None
 
 
 def _criteria(settings: ExperimentFile, document: Document, arms: Sequence[Arm]) -> list[Criterion]:
@@ -142,13 +164,10 @@ def _criteria(settings: ExperimentFile, document: Document, arms: Sequence[Arm])
     geographies = dict.fromkeys(name for arm in arms for name in arm.recipe.pipeline.geographies)
     queries = dict.fromkeys(name for arm in arms for name in arm.recipe.queries.axes)
     for at, each in enumerate(settings.criteria):
-        for kind, name, valid in (
-            ("level or overlay", each.geography, geographies),
-            ("query", each.query, queries),
-        ):
+        asked = ("level or overlay", each.geography, geographies), ("query", each.query, queries)
+        for kind, name, valid in asked:
             if name not in valid:
-                line = document.lines.get(("criteria", at))
-                place = f"{document.name}, line {line}" if line else document.name
+                place = place_of(document, ("criteria", at))
                 raise UserError(f"{place}: criteria.{at}: {unknown(kind, name, valid)}")
     first = arms[0].recipe
     ends = dict.fromkeys([first.queries.total, first.queries.detailed])

@@ -2,20 +2,19 @@
 
 import itertools
 import math
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, PlainValidator, PositiveInt, model_validator
 
 from topdown.common.errors import UserError
 from topdown.inputs.cells import with_headings
 from topdown.inputs.layout import is_open, read_and_choose
-from topdown.lab.experiments.methods import MethodSettings
-from topdown.pipeline.document import Document
+from topdown.lab.experiments.methods import Method
+from topdown.pipeline.document import Document, Keys
 from topdown.pipeline.model import Pipeline, open_document
-from topdown.reading.fields import KeyProblem, Section
+from topdown.reading.fields import KeyProblem, Section, repeated
 
 MOST_VARIANTS = 500
 MOST_RUNS = 10_000
@@ -36,8 +35,7 @@ def _labelled(given: Any) -> dict[str, Any]:
         raise ValueError(f"expected a list of values, or labels and their values, not {given!r:.80}")
     if isinstance(given, Mapping):
         return {str(label): value for label, value in given.items()}
-    label, times = Counter(map(_text, given)).most_common(1)[0]
-    if times > 1:
+    if (label := repeated(map(_text, given))) is not None:
         raise ValueError(f"the value {label} is repeated")
     return {_text(value): value for value in given}
 
@@ -69,7 +67,7 @@ class ExperimentFile(Section):
     set: dict[str, Any] = Field(default_factory=dict)
     variants: dict[str, dict[str, Any] | None] = Field(default_factory=dict)
     grid: dict[str, Annotated[dict[str, Any], PlainValidator(_labelled)]] = Field(default_factory=dict)
-    methods: dict[str, MethodSettings] = Field(default_factory=dict)
+    methods: dict[str, Method] = Field(default_factory=dict)
     replicates: PositiveInt = 10
     seed: int = Field(default=1, ge=0)
     criteria: tuple[Criterion, ...] = ()
@@ -122,18 +120,14 @@ class Variant:
     pipeline: Pipeline
     place: str
     """Where the file defines it, for messages."""
-    method: MethodSettings | None = None
+    method: Method | None = None
     """What protects the pipeline's tables in place of topdown."""
 
 
-class _GridChoice(NamedTuple):
-    """A named variant, whose `key` is empty, or one value of a key of the grid."""
-
-    key: str
-    label: str
-    name: str
-    settings: Mapping[str, Any]
-    line: int | None
+def place_of(document: Document, *keys: Keys) -> str:
+    """The file, and the line of each of these keys that came from it, for messages."""
+    lines = [f"line {document.lines[key]}" for key in keys if key in document.lines]
+    return ", ".join([document.name, *lines])
 
 
 def expand(file: ExperimentFile, document: Document, overrides: Mapping[str, Any]) -> list[Variant]:
@@ -149,53 +143,42 @@ def expand(file: ExperimentFile, document: Document, overrides: Mapping[str, Any
         )
     base = _changed(_changed(base, file.set), overrides)
     variants = [
-        _variant(base, document.name, choices) for choices in itertools.product(*_axes(file, document))
+        _variant(file, document, base, named, dict(zip(file.grid, labels, strict=True)))
+        for named, *labels in itertools.product(file.variants or [""], *file.grid.values())
     ]
     for name, method in file.methods.items():
-        line = document.lines.get(("methods", name))
-        source = f"{document.name}, line {line}" if line else document.name
-        place = f"{source}: method {name!r}"
+        place = f"{place_of(document, ('methods', name))}: method {name!r}"
         if any(name == variant.series for variant in variants):
             raise UserError(f"{place}: a variant has that name too")
         variants.append(Variant(name, name, "", {}, variants[0].pipeline, place, method))
-    name, times = Counter(variant.name for variant in variants).most_common(1)[0]
-    if times > 1:
-        raise UserError(f"{document.name}: two variants would be named {name!r}; label them differently")
+    if (twice := repeated(variant.name for variant in variants)) is not None:
+        raise UserError(f"{document.name}: two variants would be named {twice!r}; label them differently")
     return variants
 
 
-def _axes(file: ExperimentFile, document: Document) -> list[list[_GridChoice]]:
-    named = [
-        _GridChoice("", name, name, settings or {}, document.lines.get(("variants", name)))
-        for name, settings in file.variants.items()
-    ]
-    axes = [named] if named else []
-    endings = [key.rpartition(".")[2] for key in file.grid]
-    for (key, values), ending in zip(file.grid.items(), endings, strict=True):
-        short = ending if endings.count(ending) == 1 else key
-        line = document.lines.get(("grid", key))
-        axes.append(
-            [_GridChoice(key, label, f"{short}={label}", {key: v}, line) for label, v in values.items()]
-        )
-    return axes
-
-
-def _variant(base: Document, source: str, choices: Sequence[_GridChoice]) -> Variant:
-    series = ", ".join(each.name for each in choices if each.key not in _BUDGET_KEYS)
-    budget = "".join(each.name for each in choices if each.key in _BUDGET_KEYS)
+def _variant(
+    file: ExperimentFile, document: Document, base: Document, named: str, point: Mapping[str, str]
+) -> Variant:
+    """The `named` variant at a `point` of the grid, which has a label for each of its keys."""
+    endings = [key.rpartition(".")[2] for key in point]
+    settings = {
+        key: f"{ending if endings.count(ending) == 1 else key}={point[key]}"
+        for key, ending in zip(point, endings, strict=True)
+    }
+    budget = "".join(settings.pop(key, "") for key in _BUDGET_KEYS)
+    series = ", ".join(filter(None, [named, *settings.values()]))
     name = ", ".join(filter(None, [series, budget])) or "base"
-    lines = [f"line {each.line}" for each in choices if each.line]
-    place = f"{', '.join([source, *lines])}: variant {name!r}"
+    place = f"{place_of(document, ('variants', named), *(('grid', key) for key in point))}: variant {name!r}"
     try:
-        for choice in choices:
-            base = _changed(base, choice.settings)
+        base = _changed(base, file.variants.get(named) or {})
+        for key, label in point.items():
+            base = _changed(base, {key: file.grid[key][label]})
         pipeline = with_headings(base.validate(Pipeline))
         if is_open(pipeline):
             pipeline = read_and_choose(pipeline)[0]
     except UserError as error:
         raise UserError(f"{place}: {error}") from None
-    grid = {each.key: each.label for each in choices if each.key}
-    return Variant(name, series or "base", budget, grid, pipeline, place)
+    return Variant(name, series or "base", budget, point, pipeline, place)
 
 
 def _changed(document: Document, settings: Mapping[str, Any]) -> Document:

@@ -7,31 +7,19 @@ from dataclasses import replace
 import numpy as np
 
 from topdown.common.arrays import Floats
+from topdown.lab.evaluation import risk
 from topdown.lab.evaluation.metrics import BIAS, ERROR, WORST_ENTRY, Key, key_of
 from topdown.lab.evaluation.report import accuracy_sentences
-from topdown.lab.evaluation.risk import (
-    CERTAINTY,
-    FOUND,
-    GUESSED,
-    PRECISION,
-    attack_key,
-    attack_sentence,
-)
-from topdown.lab.evaluation.targets import REACHED, is_met, shown, target_key
+from topdown.lab.evaluation.risk import CERTAINTY, DIFFERENCING, GUESSED, attack_key, attack_sentence
+from topdown.lab.evaluation.targets import REACHED, target_key
 from topdown.lab.experiments.arms import Arm
 from topdown.lab.experiments.results import Study, Trials, mean_and_error
-from topdown.lab.experiments.trials import (
-    DIFFERENCING,
-    MOVED,
-    NOT_ADDING_UP,
-    RECONSTRUCTION,
-    TABLE_ERROR,
-    WITHHELD,
-)
+from topdown.lab.experiments.trials import MOVED, NOT_ADDING_UP, RECONSTRUCTION, TABLE_ERROR, WITHHELD
 from topdown.lab.reports import words
 from topdown.lab.reports.builder import Report, TextTable
 from topdown.lab.reports.plots import Bars, Lines, Series
 from topdown.lab.reports.words import counted, listed, number, percent, spaced
+from topdown.pipeline.budget import allocate
 from topdown.privacy.accounting import figure
 
 _MOST_SERIES = 12
@@ -106,15 +94,11 @@ def _verdict(study: Study) -> str:
 def _others(study: Study) -> str:
     text = "The other methods have no ε: nothing limits what an attacker can learn from them."
     for method, ours, failure in study.matches:
-        text += f" “{method.name}” is " + (
-            f"matched at ε = {_epsilon(ours.arm)}" if ours else f"not matched: {failure}"
-        )
+        outcome = f"matched at ε = {_epsilon(ours.arm)}" if ours else f"not matched: {failure}"
         if ours and ours.arm.recipe.reconstruction:
-            risks = [
-                f"{percent(each.risks[0])} (a guess: {percent(each.risks[1])})" for each in (ours, method)
-            ]
-            text += f", where our risk is {risks[0]} and its own {risks[1]}"
-        text += "."
+            risks = ["{} (a guess: {})".format(*map(percent, each.risks)) for each in (ours, method)]
+            outcome += f", where our risk is {risks[0]} and its own {risks[1]}"
+        text += f" “{method.name}” is {outcome}."
     return text
 
 
@@ -185,10 +169,10 @@ def _risk_against_error(study: Study) -> Lines:
     series |= {each.name: [each] for each in study.others}
     if matched := [each.ours for each in study.matches if each.ours]:
         series["topdown where it matches a method"] = sorted(matched, key=lambda each: each.error)
-    risk, guess = attack_key(study.level, CERTAINTY), attack_key(study.level, GUESSED)
+    sure, guess = attack_key(study.level, CERTAINTY), attack_key(study.level, GUESSED)
     return Lines(
         "Risk against error",
-        _lines(series, lambda each: each.error, lambda each: each.at([risk]) - each.at([guess]), True),
+        _lines(series, lambda each: each.error, lambda each: each.at([sure]) - each.at([guess]), True),
         "mean error of a table",
         "risk: points of certainty above the method's own guess",
         rules={"no better than that guess": 0},
@@ -209,8 +193,8 @@ def _attacks(report: Report, study: Study) -> None:
         "a guess alone": attack_key(study.level, GUESSED),
         "differencing overlapping areas": attack_key(study.level, DIFFERENCING, "overlays"),
         "differencing an area and its parts": attack_key(study.level, DIFFERENCING, "siblings"),
-        "unique records rebuilt": attack_key(study.level, FOUND),
-        "rebuilt as unique, and truly so": attack_key(study.level, PRECISION),
+        "unique records rebuilt": attack_key(study.level, risk.FOUND),
+        "rebuilt as unique, and truly so": attack_key(study.level, risk.PRECISION),
     }
     rows = [
         [each.name, *(percent(each.means.at(key)) for key in columns.values())] for each in study.finished
@@ -222,21 +206,15 @@ def _targets(report: Report, study: Study) -> None:
     report.chapter(
         "Targets", "A target is met if the mean over the trials meets it. A single release may still miss it."
     )
-    reached = {
-        each: {
-            words.target(each.arm.recipe.pipeline, target): shown(target, value)
-            for target, value in each.targets
-        }
-        for each in study.finished
-    }
-    names = list(dict.fromkeys(name for own in reached.values() for name in own))
+    names = list(dict.fromkeys(name for each in study.finished for name, _ in each.targets))
     if not names:
         return
     rows = []
-    for each, own in reached.items():
-        met = sum(is_met(target, value) is True for target, value in each.targets)
+    for each in study.finished:
+        met = sum(result.met is True for _, result in each.targets)
         count = f"{met} of {len(each.targets)}" if each.targets else ""
-        rows.append([each.name, _all_met(each), count, *(own.get(name, "") for name in names)])
+        reached = dict(each.targets)
+        rows.append([each.name, _all_met(each), count, *(str(reached.get(name, "")) for name in names)])
     report.add(TextTable(REACHED, ["variant", "all targets", "met", *names], rows, labels=3, verdicts=True))
     charts = []
     for position, target in enumerate(study.pipeline.targets):
@@ -261,9 +239,8 @@ def _variants(report: Report, study: Study) -> None:
 
 def _standings(study: Study, standard_errors: bool) -> TextTable:
     def cell(mean: float, error: float) -> str:
-        return (
-            f"{number(mean)} ± {number(error, figures=2)}" if standard_errors and error > 0 else number(mean)
-        )
+        spread = f" ± {number(error, figures=2)}" if standard_errors and error > 0 else ""
+        return number(mean) + spread
 
     finished = {each.arm: each for each in study.finished}
     targets = any(each.targets for each in study.finished)
@@ -276,11 +253,7 @@ def _standings(study: Study, standard_errors: bool) -> TextTable:
         labels = [arm.variant.name, verdict, beaten] if targets else [arm.variant.name, beaten]
         rows.append([*labels, _epsilon(arm), *errors])
     headings = ["variant", "targets", "beaten by"] if targets else ["variant", "beaten by"]
-    caption = (
-        "Mean error per area, ± one standard error of the trials."
-        if standard_errors
-        else "Mean error per area."
-    )
+    caption = "Mean error per area" + (", ± one standard error of the trials." if standard_errors else ".")
     return TextTable(caption, [*headings, "ε", *_criteria(study)], rows, len(headings), verdicts=targets)
 
 
@@ -301,13 +274,19 @@ def _against_epsilon(report: Report, study: Study) -> None:
 
 def _splits(report: Report, study: Study) -> None:
     report.chapter("Splits", "All variants use the same seeds, so they are compared seed by seed.")
-    shares = {name: members[0].arm.shares for name, members in _plotted(study).items()}
+    shares = {name: _shares(members[0].arm) for name, members in _plotted(study).items()}
     if len(shares) > 1:
         levels = list(dict.fromkeys(level for own in shares.values() for level in own))
         rows = [[name, *(percent(own.get(level, 0)) for level in levels)] for name, own in shares.items()]
         report.add(TextTable("Each level's share of the budget.", ["series", *map(spaced, levels)], rows))
     caption = f"Change in error from “{study.arms[0].variant.series}” at the same budget. A minus is better."
     report.add(TextTable(caption, ["variant", *_criteria(study)], list(_changes(study))))
+
+
+def _shares(arm: Arm) -> dict[str, float]:
+    pipeline = arm.recipe.pipeline
+    levels = zip(pipeline.levels, allocate(pipeline).levels, strict=True)
+    return {level: float(sum(query.share for query in queries)) for level, queries in levels}
 
 
 def _changes(study: Study) -> Iterator[list[str]]:
@@ -329,9 +308,8 @@ def _bias(report: Report, study: Study) -> None:
             trials = members[position]
             level, total = trials.arm.recipe.pipeline.levels[-1], trials.arm.recipe.queries.total
             bias = trials.means.groups(level, BIAS, total, "size")
-            charts.append(
-                Bars(trials.name, bias, "published less true", f"true total of the {spaced(level)}")
-            )
+            label = f"true total of the {spaced(level)}"
+            charts.append(Bars(trials.name, bias, "published less true", label))
     caption = f"The mean error of {spaced(study.level)} totals, with its sign. Each chart has its own scale."
     report.charts(caption, [chart for chart in charts if not chart.empty][:_MOST_SERIES])
 
@@ -361,9 +339,8 @@ def _by_epsilon(study: Study, title: str, key: Key, share_label: str = "") -> Li
         if epsilon > apart[-1] * step:
             apart.append(epsilon)
     ticks = {epsilon: figure(epsilon, digits=4) for epsilon in apart}
-    lines = _lines(
-        _plotted(study), lambda each: each.arm.epsilon, lambda each: each.at([key]), bool(share_label)
-    )
+    series = _plotted(study)
+    lines = _lines(series, lambda each: each.arm.epsilon, lambda each: each.at([key]), bool(share_label))
     if share_label:
         return Lines(title, lines, "ε", share_label, ticks, log="x", percent=True)
     return Lines(title, lines, "ε", "mean error per area", ticks, log="xy")

@@ -1,100 +1,53 @@
-"""From stored runs to means, Monte Carlo standard errors, paired differences and dominance."""
+"""From trials to means, Monte Carlo standard errors, paired differences, dominance and matching budgets."""
 
-import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
 from functools import cached_property
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from topdown.common.arrays import Floats
-from topdown.common.files import owner_only, replacing
-from topdown.common.scratch import lock
+from topdown.common.errors import UserError
 from topdown.lab.evaluation.metrics import ERROR, Key, Score, Scores, key_of
 from topdown.lab.evaluation.risk import CERTAINTY, GUESSED, attack_key
-from topdown.lab.evaluation.targets import is_met, target_values
-from topdown.lab.experiments.arms import Arm
+from topdown.lab.evaluation.targets import target_results
+from topdown.lab.experiments.arms import Arm, at_epsilon
 from topdown.lab.experiments.file import Criterion
 from topdown.lab.experiments.trials import OVERALL_ERROR
 from topdown.pipeline.model import Pipeline
-from topdown.pipeline.tables import Target
 
-FOLDER = ".runs"
-_FORMAT_VERSION = 1
-
-
-@dataclass(frozen=True)
-class ScoreStore:
-    """A run is named by the digest of all that decides its scores, so a stale one is never found."""
-
-    folder: Path
-
-    def load(self, digest: str, seed: int) -> list[Score] | None:
-        """None also for a file that is damaged or of another format, since a run can be done again."""
-        try:
-            content = json.loads(self._path(digest, seed).read_text(encoding="utf-8"))
-            current = content["format_version"] == _FORMAT_VERSION
-            return [Score(*row) for row in content["scores"]] if current else None
-        except (FileNotFoundError, ValueError, KeyError, TypeError):
-            return None
-
-    def save(self, digest: str, seed: int, scores: Sequence[Score]) -> None:
-        content = {"format_version": _FORMAT_VERSION, "scores": scores}
-        with replacing(self._path(digest, seed)) as temporary:
-            owner_only(temporary).write_text(json.dumps(content), encoding="utf-8")
-
-    def _path(self, digest: str, seed: int) -> Path:
-        return self.folder / f"{digest}-{seed}.json"
-
-
-@contextmanager
-def open_store(out: Path) -> Iterator[ScoreStore]:
-    """Locked for one experiment at a time."""
-    (out / FOLDER).mkdir(0o700, exist_ok=True)
-    with lock(out / FOLDER / "lock", f"another experiment is working in {out}"):
-        yield ScoreStore(out / FOLDER)
-
-
+LADDER = [Fraction(f"{10 ** (step / 40):.3g}") for step in range(-80, 121)]
+"""Values of ε from 0.01 to 1,000, each 6% above the last. Eight halvings find one."""
+_ENOUGH_TABLES = 2_500
+"""The mean error of so many is steady enough to halve by, so a large input needs one seed for that."""
 KEYS = ["geography", "query", "breakdown", "group", "metric"]
 _FIGURES = ["areas", "replicates", "mean", "std_error", "difference", "difference_std_error"]
 
 
-@dataclass(frozen=True, eq=False)
 class Trials:
     """An arm's scores. `values` is `(keys, seeds)`, with NaN where a run leaves a metric undefined."""
 
-    arm: Arm
-    rows: dict[Key, int]
-    areas: list[int]
-    values: Floats
-
-    @staticmethod
-    def load(arm: Arm, seeds: Sequence[int], store: ScoreStore) -> "Trials":
-        runs = [store.load(arm.digest, seed) or [] for seed in seeds]
-        areas = {each.key: each.areas for run in runs for each in run}
-        rows = {key: row for row, key in enumerate(areas)}
-        values = np.full((len(rows), len(runs)), np.nan)
+    def __init__(self, arm: Arm, runs: Sequence[Sequence[Score]]) -> None:
+        self.arm = arm
+        self.name = arm.variant.name
+        self.areas = {each.key: each.areas for run in runs for each in run}
+        self._rows = {key: row for row, key in enumerate(self.areas)}
+        self.values = np.full((len(self.areas), len(runs)), np.nan)
         for column, run in enumerate(runs):
-            values[[rows[each.key] for each in run], column] = [each.value for each in run]
-        return Trials(arm, rows, list(areas.values()), values)
-
-    @property
-    def name(self) -> str:
-        return self.arm.variant.name
+            self.values[[self._rows[each.key] for each in run], column] = [each.value for each in run]
+        means = mean_and_error(self.values)[0].tolist()
+        self.means = Scores(Score(*key, self.areas[key], means[row]) for key, row in self._rows.items())
+        self.targets = target_results(arm.recipe.pipeline, self.means)
 
     def at(self, keys: Sequence[Key]) -> Floats:
         """`(keys, seeds)`, with NaN for a key that this arm does not have."""
-        rows = np.array([self.rows.get(key, -1) for key in keys], int)
+        rows = np.array([self._rows.get(key, -1) for key in keys], int)
         return np.where(rows[:, None] >= 0, self.values[rows], np.nan)
-
-    @cached_property
-    def means(self) -> Scores:
-        means = mean_and_error(self.values)[0].tolist()
-        return Scores(Score(*key, self.areas[row], means[row]) for key, row in self.rows.items())
 
     @property
     def error(self) -> float:
@@ -107,15 +60,10 @@ class Trials:
         level = self.arm.recipe.pipeline.levels[-1]
         return self.means.at(attack_key(level, CERTAINTY)), self.means.at(attack_key(level, GUESSED))
 
-    @cached_property
-    def targets(self) -> list[tuple[Target, float]]:
-        """Each of its pipeline's targets, and the mean of its scores."""
-        return target_values(self.arm.recipe.pipeline, self.means)
-
     @property
     def meets_targets(self) -> bool | None:
         """None if no target covers any area."""
-        verdicts = {is_met(*each) for each in self.targets} - {None}
+        verdicts = {each.met for _, each in self.targets} - {None}
         return all(verdicts) if verdicts else None
 
     def errors(self, criteria: Sequence[Criterion]) -> Floats:
@@ -128,6 +76,33 @@ class Match(NamedTuple):
     method: Trials
     ours: Trials | None
     failure: str = ""
+
+
+def find_match(
+    ours: Trials, method: Trials, seeds: Sequence[int], run: Callable[[Arm, Sequence[int]], Trials]
+) -> Match:
+    """`run` gives an arm's trials, or raises a `UserError` that says why it failed.
+
+    Only the budget changes, as the choice of split and layout does not depend on its size. The search halves
+    the ladder in light trials with no reconstruction. Only the rung that it finds has the full trials.
+    """
+    few = math.ceil(_ENOUGH_TABLES / ours.areas[OVERALL_ERROR])
+
+    def suffices(epsilon: Fraction, count: int = few) -> bool:
+        return run(at_epsilon(ours.arm, epsilon, attacked=False), seeds[:count]).error <= method.error
+
+    try:
+        least = bisect_left(LADDER, True, key=suffices)
+        # The mean of all the seeds may put it a rung or two lower, or higher.
+        while least and suffices(LADDER[least - 1], len(seeds)):
+            least -= 1
+        for epsilon in LADDER[least:]:
+            trials = run(at_epsilon(ours.arm, epsilon, attacked=True), seeds)
+            if trials.error <= method.error:
+                return Match(method, trials)
+    except UserError as error:
+        return Match(method, None, str(error))
+    return Match(method, None, f"no ε up to {int(LADDER[-1]):,} is as accurate")
 
 
 def mean_and_error(values: Floats) -> tuple[Floats, Floats]:
@@ -148,7 +123,7 @@ class Study:
     failures: Mapping[str, str]
     criteria: Sequence[Criterion]
     seeds: Sequence[int]
-    matches: Sequence[Match] = ()
+    matches: list[Match] = field(default_factory=list)
 
     @property
     def pipeline(self) -> Pipeline:
@@ -166,9 +141,8 @@ class Study:
     @cached_property
     def ours(self) -> list[Trials]:
         """The variants of topdown, in order of ε."""
-        return sorted(
-            (each for each in self.finished if each.arm.statement), key=lambda each: each.arm.epsilon
-        )
+        variants = [each for each in self.finished if each.arm.statement]
+        return sorted(variants, key=lambda each: each.arm.epsilon)
 
     @cached_property
     def others(self) -> list[Trials]:
@@ -188,15 +162,13 @@ class Study:
 
     @cached_property
     def dominated(self) -> dict[Arm, str]:
-        """Each dominated arm, and the cheapest that dominates it. Other methods are not ranked."""
+        """The cheapest variant that dominates each, if any does. Other methods are not ranked."""
         errors = {each.arm: each.errors(self.criteria) for each in self.ours}
         cheapest = sorted(errors, key=lambda arm: (arm.epsilon, np.nansum(errors[arm])))
         names = {}
         for arm, own in errors.items():
-            if better := next(
-                (other for other in cheapest if dominates(other, errors[other], arm, own)), None
-            ):
-                names[arm] = better.variant.name
+            better = (other.variant.name for other in cheapest if dominates(other, errors[other], arm, own))
+            names[arm] = next(better, "")
         return names
 
     def reference(self, trials: Trials) -> Trials | None:
@@ -209,10 +181,11 @@ class Study:
         parts = []
         for each in self.finished:
             reference = self.reference(each)
-            paired = each.values - (reference.at(list(each.rows)) if reference else np.nan)
-            keys = zip(*each.rows, strict=True)
+            paired = each.values - (reference.at(list(each.areas)) if reference else np.nan)
+            keys = zip(*each.areas, strict=True)
             replicates = np.count_nonzero(~np.isnan(each.values), axis=1)
-            figures = each.areas, replicates, *mean_and_error(each.values), *mean_and_error(paired)
+            areas = list(each.areas.values())
+            figures = areas, replicates, *mean_and_error(each.values), *mean_and_error(paired)
             columns = dict(zip([*KEYS, *_FIGURES], [*keys, *figures], strict=True))
             parts.append(pd.DataFrame({**self._describe(each.arm), **columns}))
         if not parts:

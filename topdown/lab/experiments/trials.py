@@ -5,103 +5,34 @@ import traceback
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 from uuid import UUID, uuid4
 
 import numpy as np
 
-from topdown.common.arrays import Bools, Counts, Ints
+from topdown.common.arrays import Counts, Ints
 from topdown.common.errors import CheckError, UserError
 from topdown.engine.simulation import Simulator
 from topdown.geography.tree import Geography
-from topdown.lab.evaluation.attack import Attack, Resolution, match_rates
-from topdown.lab.evaluation.comparison import (
-    Comparison,
-    ProtectedTables,
-    Records,
-    by_row,
-    membership,
-)
-from topdown.lab.evaluation.metrics import ALL, Axes, Queries, Score, key_of, score
-from topdown.lab.evaluation.risk import (
-    attack_key,
-    attack_rows,
-    between_overlays,
-    between_siblings,
-    certainty,
-    differences,
-)
+from topdown.lab.evaluation import risk
+from topdown.lab.evaluation.attack import Attack, Resolution
+from topdown.lab.evaluation.comparison import Comparison, Records, by_row, membership
+from topdown.lab.evaluation.metrics import ALL, Queries, Score, key_of, score
 from topdown.lab.evaluation.targets import target_rows
 from topdown.lab.experiments.file import Reconstruction
-from topdown.lab.experiments.methods import Swapping
-from topdown.lab.experiments.perturbing import Perturbation
+from topdown.lab.experiments.methods import Method, Swapping
 from topdown.pipeline.design import Design
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.tables import Table
 from topdown.postprocess.estimators import ESTIMATORS
 
-WITHHELD, NOT_ADDING_UP = "withheld_share", "not_adding_up_share"
-TABLE_ERROR = "mean_table_error"
+WITHHELD, NOT_ADDING_UP, MOVED = "withheld_share", "not_adding_up_share", "moved_share"
+RECONSTRUCTION, TABLE_ERROR = "reconstruction", "mean_table_error"
 OVERALL_ERROR = key_of("", TABLE_ERROR)
 """That of all geographies together, in which each table of each area counts once."""
 Published = Mapping[str, list[Table]]
 """The tables that an office publishes in each level and overlay that has any."""
-
-
-def _table_errors(publication: ProtectedTables, published: Published) -> Iterator[Score]:
-    everywhere = []
-    for name, tables in published.items():
-        errors = [publication.table(name, table.by, table.where).absolute for table in tables]
-        yield Score(*key_of(name, TABLE_ERROR), len(errors[0]), float(np.mean(errors)))
-        everywhere += errors
-    yield Score(*OVERALL_ERROR, sum(map(len, everywhere)), float(np.concatenate(everywhere).mean()))
-
-
-def flaw_rows(pipeline: Pipeline, publication: ProtectedTables, queries: Queries) -> Iterator[Score]:
-    """For each level and overlay: the share of its non-zero counts that are withheld, and the share of its
-    inhabited areas' tables that do not add up."""
-    levels = list(pipeline.geography.levels)
-    below = dict(zip(levels, [*levels[1:], None], strict=True))
-    for name in pipeline.geographies:
-        parts = below.get(name, pipeline.levels[-1])
-        published = queries.published(name).values()
-        tables = [publication.table(name, axes) for axes in published]
-        if inhabited := int(np.count_nonzero(tables[0].sizes)):
-            withheld = sum(int(_withheld(publication, table).sum()) for table in tables)
-            counts = sum(table.true.nnz for table in tables)
-            yield Score(name, "", ALL, ALL, WITHHELD, inhabited, withheld / counts)
-            wrong = [_off_total(publication, table, tables[0]) for table in tables]
-            for marks, axes in zip(wrong, published, strict=True):
-                if parts and axes in queries.published(parts).values():
-                    marks |= _off_parts(publication, name, parts, axes)
-            share = np.mean([marks[tables[0].sizes > 0] for marks in wrong])
-            yield Score(name, "", ALL, ALL, NOT_ADDING_UP, inhabited, float(share))
-
-
-def _off_total(publication: ProtectedTables, table: Comparison, total: Comparison) -> Bools:
-    """Whether an area's figures miss its published total. A sum with a gap in it contradicts nothing."""
-    whole = _withheld(publication, table) + _withheld(publication, total) == 0
-    return np.asarray(whole & (table.published_sizes != total.published_sizes))
-
-
-def _off_parts(publication: ProtectedTables, name: str, parts: str, axes: Axes) -> Bools:
-    """Whether an area's table differs from the sum of those of its parts, again with no gap."""
-    geography = publication.geography
-    sums = (membership(geography, name) @ membership(geography, parts).T).sign()
-    own, others = publication.table(name, axes), publication.table(parts, axes)
-    whole = _withheld(publication, own) + sums @ _withheld(publication, others) == 0
-    return np.asarray(whole & (np.diff((sums @ others.published - own.published).indptr) > 0))
-
-
-def _withheld(publication: ProtectedTables, table: Comparison) -> Ints:
-    """How many of each area's non-zero counts are withheld."""
-    if not publication.withheld:
-        return np.zeros_like(table.sizes)
-    shown = np.isin(table.published.data, publication.withheld, invert=True).astype(np.int64)
-    return np.asarray(np.diff(table.true.indptr) - by_row(np.add, table.published, shown))
-
-
-RECONSTRUCTION, DIFFERENCING, MOVED = "reconstruction", "differencing_certainty", "moved_share"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -125,7 +56,7 @@ class Recipe:
     queries: Queries = field(compare=False)
     reconstruction: Reconstruction | None = field(compare=False)
     compared: Published = field(compare=False)
-    method: Perturbation | Swapping | None = field(compare=False)
+    method: Method | None = field(compare=False)
     identity: UUID = field(default_factory=uuid4)
     """Lets a worker know the recipe again, and keep its design from one seed to the next."""
 
@@ -159,7 +90,7 @@ def attempt(data: Data, recipe: Recipe, seed: int) -> TrialOutcome:
 
 def _scores(data: Data, recipe: Recipe, seed: int) -> Iterator[Score]:
     pipeline, asked = recipe.pipeline, recipe.reconstruction or Reconstruction()
-    attack = Attack.of(recipe.resolution, data.geography, seed, asked.areas)
+    attack = Attack(recipe.resolution, data.geography, seed, asked.areas)
     publication, rows = (_other_method if recipe.method else _topdown)(data, recipe, attack, seed)
     yield from score(publication, pipeline.geographies, recipe.queries)
     yield from target_rows(pipeline, publication)
@@ -167,36 +98,32 @@ def _scores(data: Data, recipe: Recipe, seed: int) -> Iterator[Score]:
     if recipe.compared:
         yield from _table_errors(publication, recipe.compared)
         yield from flaw_rows(pipeline, publication, recipe.queries)
-        yield from _differencing(recipe, publication, attack)
+        yield from risk.differencing_rows(attack, publication, recipe.queries)
 
 
-def _topdown(data: Data, recipe: Recipe, attack: Attack, seed: int) -> tuple[ProtectedTables, list[Score]]:
+def _topdown(data: Data, recipe: Recipe, attack: Attack, seed: int) -> tuple[Records, list[Score]]:
     """A release holds its noisy measurements too, so a thorough attacker also fits them with a prior."""
-    pipeline = recipe.pipeline
-    rows = []
-    published = _simulate(data, recipe, pipeline.postprocess.estimator, seed)
+
+    def simulate(estimator: str) -> Counts:
+        return Simulator.of(_design(recipe, estimator), data.geography, data.truth).run(seed)
+
+    pipeline, rows = recipe.pipeline, []
+    published = simulate(pipeline.postprocess.estimator)
     guesses = [attack.as_published(published)]
-    if recipe.reconstruction:
-        rows = list(_audited(data, recipe, recipe.reconstruction, published, seed))
-        guesses.append(attack.rebuilt(published))
+    if asked := recipe.reconstruction:
+        # These are the rates that `topdown audit reconstruction` gives.
+        audit = Attack(Resolution.of(pipeline, asked.margins), data.geography, seed, asked.areas)
+        rebuilt = audit.rebuilt(published)
+        for name, rate in audit.match_rates(data.truth, published, rebuilt).items():
+            rows.append(Score(pipeline.levels[-1], "", RECONSTRUCTION, ALL, name, len(audit.areas), rate))
+        # Where the kinds differ, `attack` has one margin, from which it would rebuild what was published.
+        if audit.resolution.kinds.axes == attack.resolution.kinds.axes:
+            guesses.append(rebuilt)
         for name, estimator in ESTIMATORS.items():
             if estimator.has_prior and name != pipeline.postprocess.estimator:
-                guesses.append(attack.as_published(_simulate(data, recipe, name, seed)))
-    rows += attack_rows(attack, data.truth, guesses, attack.baseline(published))
+                guesses.append(attack.as_published(simulate(name)))
+    rows += risk.attack_rows(attack, data.truth, guesses, attack.baseline(published))
     return Records.of(pipeline.cells, data.geography, data.truth, published), rows
-
-
-def _audited(
-    data: Data, recipe: Recipe, asked: Reconstruction, published: Counts, seed: int
-) -> Iterator[Score]:
-    """The rates that `topdown audit reconstruction` gives."""
-    attack = Attack.of(Resolution.of(recipe.pipeline, asked.margins), data.geography, seed, asked.areas)
-    for name, rate in match_rates(attack, data.truth, published).items():
-        yield Score(recipe.pipeline.levels[-1], "", RECONSTRUCTION, ALL, name, len(attack.areas), rate)
-
-
-def _simulate(data: Data, recipe: Recipe, estimator: str, seed: int) -> Counts:
-    return Simulator.of(_design(recipe, estimator), data.geography, data.truth).run(seed)
 
 
 @lru_cache(maxsize=4)
@@ -204,13 +131,9 @@ def _design(recipe: Recipe, estimator: str) -> Design:
     return Design.of(recipe.pipeline.with_estimator(estimator))
 
 
-def _other_method(
-    data: Data, recipe: Recipe, attack: Attack, seed: int
-) -> tuple[ProtectedTables, list[Score]]:
+def _other_method(data: Data, recipe: Recipe, attack: Attack, seed: int) -> tuple[Records, list[Score]]:
     """The attacker has the tables of the smallest areas, as that method shows them."""
-    schema, level = recipe.pipeline.cells, recipe.pipeline.levels[-1]
-    rows = []
-    publication: ProtectedTables
+    schema, level, rows = recipe.pipeline.cells, recipe.pipeline.levels[-1], []
     if isinstance(recipe.method, Swapping):
         swapped, moved = recipe.method.swap(schema, data.geography, data.truth, seed)
         publication = Records.of(schema, data.geography, data.truth, swapped)
@@ -224,17 +147,50 @@ def _other_method(
             margins = list(recipe.queries.published(level).values())
         tables = dict.fromkeys([*margins, *recipe.reconstruction.margins])
         rebuilt, baseline = attack.from_figures(publication, list(filter(attack.resolution.shows, tables)))
-        rows += attack_rows(attack, data.truth, [rebuilt], baseline)
+        rows += risk.attack_rows(attack, data.truth, [rebuilt], baseline)
     return publication, rows
 
 
-def _differencing(recipe: Recipe, publication: ProtectedTables, attack: Attack) -> Iterator[Score]:
-    geography, level = publication.geography, recipe.pipeline.levels[-1]
-    kinds = {
-        "overlays": list(between_overlays(geography, recipe.pipeline.geography.overlays)),
-        "siblings": list(between_siblings(geography, attack.areas)),
-    }
-    for group, slivers in kinds.items():
-        count = sum(each.wholes.shape[0] for each in slivers)
-        clues = differences(publication, recipe.queries, slivers)
-        yield Score(*attack_key(level, DIFFERENCING, group), count, certainty(clues))
+def _table_errors(publication: Records, published: Published) -> Iterator[Score]:
+    everywhere = []
+    for name, tables in published.items():
+        errors = [publication.table(name, table.by, table.where).absolute for table in tables]
+        yield Score(*key_of(name, TABLE_ERROR), len(errors[0]), float(np.mean(errors)))
+        everywhere += errors
+    yield Score(*OVERALL_ERROR, sum(map(len, everywhere)), float(np.concatenate(everywhere).mean()))
+
+
+def flaw_rows(pipeline: Pipeline, publication: Records, queries: Queries) -> Iterator[Score]:
+    """For each level and overlay: the share of its non-zero counts that are withheld, and the share of its
+    inhabited areas' tables that do not add up, to their own total or from the tables of their parts.
+
+    A sum with a gap in it contradicts nothing.
+    """
+    below, geography = dict(pairwise([*pipeline.geography.levels, ""])), publication.geography
+    for name in pipeline.geographies:
+        tables = {axes: publication.table(name, axes) for axes in queries.published(name).values()}
+        inhabited, total = tables[()].sizes > 0, tables[()].published_sizes
+        if not inhabited.any():
+            continue
+        gaps = {axes: _withheld(publication, table) for axes, table in tables.items()}
+        wrong = {
+            axes: (gaps[axes] + gaps[()] == 0) & (tables[axes].published_sizes != total) for axes in tables
+        }
+        if parts := below.get(name, pipeline.levels[-1]):
+            sums = (membership(geography, name) @ membership(geography, parts).T).sign()
+            for axes in tables.keys() & queries.published(parts).values():
+                theirs = publication.table(parts, axes)
+                differs = np.diff((sums @ theirs.published - tables[axes].published).indptr) > 0
+                wrong[axes] |= differs & (gaps[axes] + sums @ _withheld(publication, theirs) == 0)
+        withheld = np.sum(list(gaps.values())) / sum(table.true.nnz for table in tables.values())
+        failing = np.mean([marks[inhabited] for marks in wrong.values()])
+        yield Score(*key_of(name, WITHHELD), int(inhabited.sum()), float(withheld))
+        yield Score(*key_of(name, NOT_ADDING_UP), int(inhabited.sum()), float(failing))
+
+
+def _withheld(publication: Records, table: Comparison) -> Ints:
+    """How many of each area's non-zero counts are withheld."""
+    if not publication.withheld:
+        return np.zeros_like(table.sizes)
+    shown = np.isin(table.published.data, publication.withheld, invert=True).astype(np.int64)
+    return np.asarray(np.diff(table.true.indptr) - by_row(np.add, table.published, shown))

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import pandas as pd
 import pyarrow as pa
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import StrictUndefined, Template
 
 from topdown.common import terminal
 from topdown.common.errors import UserError
 from topdown.common.terminal import Displayed
 from topdown.lab.reports import plots
-from topdown.lab.reports.words import MET, MISSED, listed
+from topdown.lab.reports.words import listed
 from topdown.publish.exports.files import write_rows
 from topdown.release import outputs
 
@@ -110,19 +110,13 @@ class Report:
         return "\n\n".join(filter(None, [*parts, self._written]))
 
     def _html(self) -> str:
-        environment = Environment(
-            loader=PackageLoader("topdown.lab.reports", "."),
-            autoescape=True,
-            undefined=StrictUndefined,
-            trim_blocks=True,
-            lstrip_blocks=True,
+        text = Path(__file__).with_name("page.html.jinja").read_text(encoding="utf-8")
+        page = Template(
+            text, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
         )
-        return environment.get_template("page.html.jinja").render(
-            page=self,
-            sections=[chapter for chapter in self._chapters if chapter.items],
-            image=self._image,
-            verdicts=(MET, MISSED),
-            version=version("topdown-dp"),
+        sections = [chapter for chapter in self._chapters if chapter.items]
+        return str(
+            page.render(page=self, sections=sections, image=self._image, version=version("topdown-dp"))
         )
 
     def _image(self, chart: plots.Chart) -> str:

@@ -84,15 +84,12 @@ class Lines:
                 axes.vlines(each.x, low, high, colour, linewidth=0.9)
         for label, height in self.rules.items():
             axes.axhline(height, color="#444", linewidth=0.9, linestyle="--", label=_key(label))
-        axes.set(xscale=self._scale("x"), yscale=self._scale("y"), ylim=(-4, 104) if self.percent else None)
+        axes.set(**{f"{axis}scale": "log" for axis in self.log}, ylim=(-4, 104) if self.percent else None)
         _number(axes.xaxis, self.x_label)
         _number(axes.yaxis, self.y_label)
         if self.ticks:
             axes.set_xticks(list(self.ticks), list(self.ticks.values()))
         axes.grid(axis="y")
-
-    def _scale(self, axis: str) -> str:
-        return "log" if axis in self.log else "linear"
 
 
 @dataclass(frozen=True)
@@ -118,11 +115,9 @@ class Bars:
         axes.bar_label(bars, [number(each, signed=min(lengths) < 0) for each in lengths], padding=2)
         low, high = min(0, *lengths), max(0, *lengths)
         room = 0.4 * (high - low or 1)  # For the figures at the ends.
-        axes.set(
-            xlim=(low - room if low < 0 else 0, high + room), xticks=[], xlabel=_wrapped(self.x_label, 30)
-        )
+        axes.set(xlim=(low - room if low < 0 else 0, high + room), xticks=[])
+        axes.set(xlabel=_wrapped(self.x_label, 30), ylabel=self.y_label)
         axes.set_yticks(places, [_wrapped(label, 20, 1) for label in self.values])
-        axes.set_ylabel(self.y_label)
         axes.invert_yaxis()
         axes.axvline(0, color="#444", linewidth=0.8)
         axes.spines[["left", "bottom"]].set_visible(False)
@@ -130,7 +125,7 @@ class Bars:
 
 @dataclass(frozen=True, eq=False)
 class Map:
-    """A dot for each area. White is zero, and the two colours are the two signs.
+    """A dot for each area, in the colour of its total's error. White is zero, and each sign has its hue.
 
     `land` has points `(points, 2)` that are drawn in grey behind the dots, to show the country's shape.
     With a `side`, `x` and `y` are the corners of a grid's squares, which take the place of the dots.
@@ -139,8 +134,7 @@ class Map:
     title: str
     x: Floats
     y: Floats
-    values: Floats
-    label: str
+    values: Ints
     land: Floats
     side: int | None = None
     height: float = 3.7
@@ -162,7 +156,8 @@ class Map:
         axes.spines[:].set_visible(False)
         ends = "both" if sizes.max() > most else "neither"
         ticks = MaxNLocator(6, integer=True, symmetric=True)
-        axes.figure.colorbar(dots, location="bottom", label=self.label, extend=ends, ticks=ticks, pad=0.02)
+        key = "too few  ←  error of the total  →  too many"
+        axes.figure.colorbar(dots, location="bottom", label=key, extend=ends, ticks=ticks, pad=0.02)
 
     def _squares(self, axes: Axes, order: Ints, side: int) -> Collection:
         corners = np.c_[self.x, self.y][order, None] + side * np.array([[0, 0], [1, 0], [1, 1], [0, 1]])

@@ -11,7 +11,6 @@ from topdown.privacy.statement import Statement
 from topdown.reading.fields import Where
 from topdown.release.wording import invariants
 
-MET, MISSED = "met", "missed"
 TABLE_ERROR = "An area's error in a table is the sum of its figures' errors, whatever their signs."
 SIZE_BIAS = "Counts cannot be negative, so noise tends to move people from large areas into small ones."
 _MOST_NAMED = 3
@@ -49,7 +48,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def verdict(met: bool | None) -> str:
-    return "covers no area" if met is None else MET if met else MISSED
+    return "covers no area" if met is None else "met" if met else "missed"
 
 
 def spaced(name: str) -> str:
