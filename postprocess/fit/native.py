@@ -57,7 +57,6 @@ class Descent(NamedTuple):
         first_row = cells + len(layout.classes)
         last_row = first_row + len(region.low)
         moving = np.zeros((last_row + len(objective.penalty.weights), children))
-        curvature = _curvature(objective)
         return Descent(
             moving=moving,
             table=moving[:cells],
@@ -65,8 +64,8 @@ class Descent(NamedTuple):
             sums=moving[first_row:last_row],
             penalised=moving[last_row:],
             previous=np.zeros(moving.shape),
-            curvature=curvature,
-            penalties=_penalties(curvature[0], region),
+            curvature=np.zeros((cells, children)),
+            penalties=np.zeros(region.low.shape),
             multipliers=np.zeros(region.low.shape),
             aims=np.zeros(region.low.shape),
             prices=np.zeros(cells),
@@ -75,23 +74,6 @@ class Descent(NamedTuple):
             scratch=np.empty((3, children)),
             counters=np.array([1, cells, 0]),
         )
-
-
-def _curvature(objective: Objective) -> Floats:
-    layout, (sums, weights) = objective.layout, objective.penalty
-    by_class = objective.coefficients.diagonal(0, 2, 3)[objective.kinds].sum(axis=1).T
-    curvature = by_class[layout.classes[layout.entry[0]]] + weights[sums].sum(axis=0)
-    largest = curvature.max() or 1.0
-    curvature[curvature <= 1e-12 * largest] = largest  # Nothing measures these, up to rounding error.
-    return np.asarray(curvature)
-
-
-def _penalties(curvatures: Floats, region: Region) -> Floats:
-    """As stiff as a child's first cell, or as the softest of its siblings, one of which must move with it."""
-    if not len(region.low):
-        return np.zeros(region.low.shape)
-    least = np.sort(curvatures)[:2].max()
-    return np.where((region.low > 0) | (region.high < np.inf), np.maximum(curvatures, least), 0.0)
 
 
 TOLERANCE = 2e-3
@@ -127,6 +109,9 @@ _SEED, _ACTIVE, _MOMENTUM = range(3)
 def descend(objective: Objective, region: Region, state: Descent, first: int, stop: int) -> bool:
     """Make the sweeps `first` to `stop`, and say whether the table has converged."""
     counters, cells = state.counters, len(state.order)
+    if first == 0:
+        _set_curvature(objective, state.curvature)
+        _set_penalties(region, state.curvature, state.penalties)
     for sweep in range(first, stop):
         complete = sweep <= _PLAIN_SWEEPS or sweep % _REVISIT == 0 or counters[_ACTIVE] == cells
         if complete:
@@ -147,6 +132,39 @@ def descend(objective: Objective, region: Region, state: Descent, first: int, st
                 return True
             counters[_ACTIVE] = cells
     return False
+
+
+@inner
+def _set_curvature(objective: Objective, curvature: Floats) -> None:
+    layout, (sums, weights) = objective.layout, objective.penalty
+    largest = 0.0
+    for j in range(curvature.shape[0]):
+        own = layout.classes[layout.entry[0, j]]
+        for i in range(curvature.shape[1]):
+            measured = penalised = 0.0
+            for part in range(len(layout.entry)):
+                measured += objective.coefficients[objective.kinds[i], part, own, own]
+            for layer in range(len(sums)):
+                penalised += weights[sums[layer, j], i]
+            curvature[j, i] = measured + penalised
+            largest = max(largest, curvature[j, i])
+    for j in range(curvature.shape[0]):
+        for i in range(curvature.shape[1]):
+            if curvature[j, i] <= 1e-12 * largest:  # Nothing measures these, up to rounding error.
+                curvature[j, i] = largest or 1.0
+
+
+@inner
+def _set_penalties(region: Region, curvature: Floats, penalties: Floats) -> None:
+    """As stiff as a child's first cell, or as the softest of its siblings, one of which must move with it."""
+    children = curvature.shape[1]
+    softest = second = np.inf
+    for i in range(children):
+        softest, second = min(softest, curvature[0, i]), min(second, max(softest, curvature[0, i]))
+    for row in range(len(penalties)):
+        for i in range(children):
+            if region.low[row, i] > 0 or region.high[row, i] < np.inf:
+                penalties[row, i] = max(curvature[0, i], second if children > 1 else softest)
 
 
 @inner
