@@ -35,6 +35,8 @@ class Pass:
     step: Callable[[Any, Batch], Any]
     """A function of the store and a batch."""
     order: Order
+    done: Callable[[Any, Batch], bool] = lambda store, batch: False
+    """Whether the step can be left out, which spares scheduling it."""
 
 
 @dataclass(frozen=True)
@@ -61,16 +63,17 @@ class Driver:
             for batch in self.batched.batches[-1]:
                 self.store.work.save(f"least-{batch.key}", [least[batch.start : batch.stop]])
             self.run(Pass("Bounding the populated areas", _bound_populated, "light"))
-        self.run(Pass("Estimating", estimate, "upward"))
+        self.run(Pass("Estimating", estimate, "upward", _is_estimated))
         return sum(self.run(Pass("Fitting and rounding", _split, "downward")).values(), Counter())
 
     def run(self, each: Pass) -> dict[Batch, Any]:
         """What the step gave for each batch. More threads than one would only compete for the cores."""
-        store, batches = self.store, self.batched.all
+        store, upward = self.store, self._children_first(self.batched.batches[0])
+        ordered = self.batched.all if each.order == "downward" or self.scheduler else upward
+        batches = [batch for batch in ordered if not each.done(store, batch)]
         if self.scheduler is None:
-            ordered = batches if each.order == "downward" else self._children_first(self.batched.batches[0])
             with thread_pools().limit(limits=1):
-                return {batch: each.step(store, batch) for batch in ordered}
+                return {batch: each.step(store, batch) for batch in batches}
         step = each.step if each.order == "light" else partial(on_one_thread, each.step)
         return self.scheduler.over(each.title, batches, step, store, each.order)
 
@@ -149,11 +152,7 @@ def estimate(store: BatchStore, batch: Batch, answers: Ints | None = None) -> No
     A step that holds the batch's `answers` may call this ahead of `Driver.fit`.
     """
     work = store.work
-    if batch.children:
-        done = work.has(f"merged-{batch.key}")
-    else:
-        done = work.has(f"estimates-{batch.key}") or work.has(f"merged-{batch.parent_key}")
-    if done:
+    if _is_estimated(store, batch):  # Dask may run a task twice.
         return
     if store.design.rules.has_weighted_sums:
         weighted_fitting.gather(store, batch)
@@ -165,6 +164,12 @@ def estimate(store: BatchStore, batch: Batch, answers: Ints | None = None) -> No
         work.save(f"merged-{batch.key}", known.arrays())
     for key in batch.child_keys:
         work.remove(f"estimates-{key}")
+
+
+def _is_estimated(store: BatchStore, batch: Batch) -> bool:
+    if batch.children:
+        return store.work.has(f"merged-{batch.key}")
+    return store.work.has(f"estimates-{batch.key}") or store.work.has(f"merged-{batch.parent_key}")
 
 
 def _split(store: BatchStore, batch: Batch) -> Counter[str]:
