@@ -138,7 +138,7 @@ def merge(
     allowed = (np.einsum("atkk->ak", free) > 1e-9).take(symmetry.classes, axis=1)[kinds]
     informed = free - span(below.unknown) if below.unknown.any() else free
     inherited = inverse_on(below.covariance, informed)
-    start, pull = below.mean, np.zeros(1)
+    start, pull = below.mean, np.zeros_like(below.mean)
     if exact.margins:
         stated = free @ exact.precision(symmetry, exact.weights[examples]) @ free
         fixed = span(stated)

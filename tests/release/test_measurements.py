@@ -100,3 +100,18 @@ def test_a_part_that_claims_other_entries_is_found(tmp_path):
         layout.check(path, np.zeros((len(batch), len(layout.queries))))
     with pytest.raises(topdown.CheckError, match="one value for each of its entries"):
         read_measurements(path, len(batch))
+    for beyond in "1-1", "1-0":  # The total has one entry.
+        forged.assign(entries=rows["entries"].replace("0-0", beyond)).to_parquet(path, index=False)
+        with pytest.raises(topdown.CheckError, match="entries that its query does not have"):
+            read_measurements(path, len(batch))
+
+
+def test_a_part_is_read_the_same_in_pieces_of_any_size(tmp_path, monkeypatch):
+    world = ruled_world(4)
+    topdown.run(world.settings, tmp_path / "out", **world.frames, workers=1)
+    release = Release.open(tmp_path / "out")
+    [batch] = release.batched.batches[-1]
+    whole = release.measurements(batch)
+    for size in 1, 7, 50:
+        monkeypatch.setattr("topdown.release.measurements._VALUES_AT_ONCE", size)
+        assert (release.measurements(batch) == whole).all()

@@ -200,4 +200,5 @@ def _text(pattern: bytes) -> str:
 @lru_cache(maxsize=256)
 def _stretches(text: str) -> Ints:
     """The start and the stop of each stretch that a text names: `(stretches, 2)`."""
-    return np.array(re.findall(r"(\d+)-(\d+)", text), np.int64).reshape(-1, 2) + np.array([0, 1])
+    stretches = [(int(first), int(last) + 1) for first, last in re.findall(r"(\d+)-(\d+)", text)]
+    return np.array(stretches, np.int64).reshape(-1, 2)
