@@ -223,6 +223,7 @@ def read_amounts(column: Column, declared: Sum) -> Ints:
 
 def in_units(numbers: Floats | Ints, declared: Sum) -> Ints:
     """The nearest whole number of units. Halves go to the even one, which keeps sums unbiased."""
+    numbers = declared.amounts(numbers)
     known = np.isfinite(numbers)
     scaled = np.where(known, numbers, 0).clip(-_FARTHEST, _FARTHEST) * float(declared.unit.denominator)
     units = np.rint(scaled / declared.unit.numerator).clip(-_FARTHEST, _FARTHEST).astype(np.int64)

@@ -85,7 +85,7 @@ def read_left_out(pipeline: Pipeline, geography: Geography) -> Counts:
 
 
 def _without_sums(pipeline: Pipeline) -> Pipeline:
-    return pipeline.model_copy(update={"sums": {}})
+    return pipeline.with_sums({})
 
 
 def _read_one_table(pipeline: Pipeline, source: Input, geography: Geography) -> Iterator[InputRows]:

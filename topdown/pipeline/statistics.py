@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationInfo, model_validator
 
-from topdown.common.arrays import Counts, Ints
+from topdown.common.arrays import Counts, Floats, Ints
 from topdown.common.schema import Schema
 from topdown.reading.fields import Exact, KeyProblem, Positive, Section, Where, at, known, repeated
 
@@ -136,6 +136,10 @@ class Sum(Statistic):
         if self.unit.denominator == 1:
             return int(2**60 / max(abs(self.low), abs(self.high)))
         return 2**50 // max(map(abs, self.ends))
+
+    def amounts(self, numbers: Floats | Ints) -> Floats | Ints:
+        """What the column's numbers count as, before they are clipped. Each must depend on its own alone."""
+        return numbers
 
     def entries(self, schema: Schema, table: Counts) -> Counts:
         """The rows of a table of cells that count towards the sum, by the entries of its margin."""

@@ -2,7 +2,7 @@
 
 manifest, parts, measurements       what is stored, and how
 reader                              a release, opened
-statistics                          how it holds each thing that was drawn. count_parts checks the counts
+statistics                          how it holds and checks each thing that was drawn
 checks                              what `verify` checks
 borrowing, determination, ancestry  what a release takes from earlier ones: counts, their gaps and their cost
 products                            a folder of several releases, and those that are yet to be made

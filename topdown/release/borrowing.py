@@ -160,7 +160,7 @@ def borrow(rules: Rules, geography: Geography, sources: Sequence[Release]) -> It
     for borrowed, source in zip(rules.borrowed, sources, strict=True):
         try:
             link = Link.of(borrowed, rules.pipeline, source.pipeline)
-            rows = _rows(geography, source.geography)
+            rows = our_rows(geography, source.geography)
             for counts in source.smallest_counts():
                 taken = link.take(counts)
                 yield Counts(rows[taken.areas], taken.cells + offset, taken.counts)
@@ -169,13 +169,13 @@ def borrow(rules: Rules, geography: Geography, sources: Sequence[Release]) -> It
         offset += borrowed.size
 
 
-def _rows(ours: Geography, theirs: Geography) -> Ints:
+def our_rows(ours: Geography, theirs: Geography) -> Ints:
     """Our row for each of their smallest areas."""
     our, their = ours.levels[-1].ids, theirs.levels[-1].ids.cast(ours.levels[-1].ids.type)
     rows = pc.index_in(their, our)
     if rows.null_count or len(our) != len(their):
         only = (
-            their.filter(rows.is_null()) if rows.null_count else our.filter(pc.invert(pc.is_in(our, their)))
+            their.filter(rows.is_null()) if rows.null_count else our.filter(pc.index_in(our, their).is_null())
         )
         raise UserError(f"both must list the same smallest areas, but {only[0]} is in only one")
     return np.array(rows, np.int64)

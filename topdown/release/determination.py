@@ -12,7 +12,6 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
-import pyarrow.compute as pc
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
@@ -24,7 +23,7 @@ from topdown.pipeline.constraints import Tie
 from topdown.pipeline.crosstabs import Crosstab
 from topdown.pipeline.design import Design
 from topdown.pipeline.determined import NOWHERE, Determined, Guess, Tied, refuse_wrong_tables
-from topdown.release.borrowing import Link
+from topdown.release.borrowing import Link, our_rows
 from topdown.release.reader import Release
 
 _VERSION = 2
@@ -89,15 +88,16 @@ def tied_parts(design: Design, geography: Geography, sources: Sequence[Release])
     stored = []
     for number, (borrowed, source) in enumerate(zip(design.rules.borrowed, sources, strict=True), 1):
         link, theirs = Link.of(borrowed, design.pipeline, source.pipeline), determined(source)
-        lowest = theirs.depths(Crosstab.of_margin(link.margin).crossed(_weights(link))).min()
-        if lowest < len(source.pipeline.levels) - 1:
+        whole = [range(len(axis.values)) for axis in link.margin.axes]
+        if _depth_in_source(link, whole, theirs) < len(source.pipeline.levels) - 1:
             stored.append({"tie": number, "parts": list(_parts(link, geography, theirs))})
     return stored
 
 
 def refuse_wrong_figures(ours: Determined, sources: Sequence[Release]) -> None:
     """Raise a `UserError` for an invariant or a table that could not come out right."""
-    _refuse_noisy_invariants(ours.design, ours.geography, sources)
+    if any(ours.design.budget.invariants.values()):
+        _refuse_noisy_invariants(ours.design, ours.geography, sources)
     refuse_wrong_tables(ours)
 
 
@@ -109,19 +109,14 @@ def _refuse_noisy_invariants(design: Design, geography: Geography, sources: Sequ
         for level, own in design.budget.invariants.items()
         for name, margin in own.items()
     ]
-    if not invariants:
-        return
     for tie, borrowed, source in zip(pipeline.ties, design.rules.borrowed, sources, strict=False):
         link, axes = Link.of(borrowed, pipeline, source.pipeline), schema.margin(tie.by).axes
         exact = Determined.by_rules(source.design, source.geography)
         needs = _their_depths(geography, exact)
         for level, name, invariant in invariants:
             groups = [_shared_groups(axis, invariant) for axis in axes]
-            shared = _grouped(axes, groups)
-            fixed_by_both = any(
-                map(invariant.covers, _fixed_beside(tie, schema, shared, source, needs[level]))
-            )
-            if fixed_by_both and _depth_in_source(link, groups, exact) < needs[level]:
+            fixed = _fixed_beside(tie, schema, _grouped(axes, groups), source, needs[level])
+            if any(map(invariant.covers, fixed)) and _depth_in_source(link, groups, exact) < needs[level]:
                 raise UserError(
                     f"the invariant {name} of {level} cannot be met: {borrowed.name} fixes some of the same "
                     f"counts, and the release {source.folder} has noise in them. Drop it from "
@@ -141,13 +136,10 @@ def _fixed_beside(tie: Tie, schema: Schema, part: Crosstab, source: Release, dep
 
 def _depth_in_source(link: Link, groups: Sequence[Sequence[int]], theirs: Determined) -> int:
     """The lowest level at which the source determines these groups of the tie's margin."""
-    return int(theirs.depths(_grouped(link.margin.axes, groups).crossed(_weights(link))).min())
-
-
-def _weights(link: Link) -> Crosstab:
-    """What decides whether a record of the source counts towards the tie, and how many times."""
-    borrowed = link.borrowed
-    return Crosstab.of(link.schema, [borrowed.persons] if borrowed.persons else [], borrowed.where)
+    # These decide whether a record of the source counts towards the tie, and how many times.
+    persons, where = link.borrowed.persons, link.borrowed.where
+    weights = Crosstab.of(link.schema, [persons] if persons else [], where)
+    return int(theirs.depths(_grouped(link.margin.axes, groups).crossed(weights)).min())
 
 
 def _parts(link: Link, geography: Geography, theirs: Determined) -> Iterator[dict[str, Any]]:
@@ -162,8 +154,7 @@ def _parts(link: Link, geography: Geography, theirs: Determined) -> Iterator[dic
 
 def _their_depths(geography: Geography, theirs: Determined) -> dict[str, int]:
     """For each of our levels, the depth in the source at which a table must be known to give ours."""
-    our, their = geography.levels[-1].ids, theirs.geography.levels[-1].ids
-    rows = np.array(pc.index_in(their.cast(our.type), our))
+    rows = our_rows(geography, theirs.geography)
     return {
         level.name: int(theirs.area_depths(members_of(geography.ancestors(depth)[rows], len(level))).max())
         for depth, level in enumerate(geography.levels)

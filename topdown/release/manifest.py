@@ -2,6 +2,8 @@
 
 import json
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
@@ -96,18 +98,26 @@ def read_manifest(folder: Path) -> Manifest:
     if (folder / PRODUCTS).exists():
         names = ", ".join(sorted(str(each) for each in folder.iterdir() if each.is_dir()))
         raise UserError(f"{folder} holds several products. Give the release of one: {names}")
+    if not (folder / NAME).exists():
+        raise CheckError(f"{folder} has no {NAME}, so it is not a finished release")
+    with versioned(folder / NAME, FORMAT_VERSION) as manifest:
+        return manifest
+
+
+@contextmanager
+def versioned(path: Path, latest: int) -> Iterator[dict[str, Any]]:
+    """The content of a folder's index, which is damaged if it lacks what the block looks for."""
     try:
-        manifest = json.loads((folder / NAME).read_text(encoding="utf-8"))
-        found = int(manifest["format_version"])
-    except FileNotFoundError:
-        raise CheckError(f"{folder} has no {NAME}, so it is not a finished release") from None
-    except (ValueError, KeyError, TypeError):
-        raise CheckError(f"{folder / NAME} is damaged") from None
-    if found > FORMAT_VERSION:
-        raise UserError(
-            f"{folder} has format version {found}; this topdown reads up to {FORMAT_VERSION}. Upgrade it"
-        )
-    return dict(manifest)
+        content = json.loads(path.read_text(encoding="utf-8"))
+        if (found := int(content["format_version"])) > latest:
+            raise UserError(
+                f"{path.parent} has format version {found}; this topdown reads up to {latest}. Upgrade it"
+            )
+        yield content
+    except UserError:
+        raise
+    except (ValueError, KeyError, TypeError, ArithmeticError):
+        raise CheckError(f"{path} is damaged") from None
 
 
 def list_files(folder: Path) -> list[str]:

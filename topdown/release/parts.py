@@ -168,12 +168,6 @@ def positions_in(path: Path, table: pa.Table, column: str, values: pa.Array) -> 
     return np.array(positions, np.int64)
 
 
-def every_entry(table: Ints) -> Counts:
-    """A dense table `(areas, entries)` with a row for each entry, even one of 0."""
-    areas, entries = np.indices(table.shape).reshape(2, -1)
-    return Counts(areas, entries, table.ravel())
-
-
 def difference(first: Counts, second: Counts) -> Counts:
     """`first` less `second`, with no row where they agree."""
     return Counts.join([first, second._replace(counts=-second.counts)]).summed()

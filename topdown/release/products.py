@@ -11,7 +11,7 @@ from typing import Self, TypeVar
 import pandas as pd
 
 from topdown.common.arrays import Counts
-from topdown.common.errors import CheckError, UserError
+from topdown.common.errors import CheckError
 from topdown.common.files import flush, replacing, write_durably
 from topdown.common.terminal import Displayed
 from topdown.geography.tree import Geography
@@ -20,7 +20,7 @@ from topdown.pipeline.model import PathName
 from topdown.pipeline.products import PLAIN
 from topdown.privacy.statement import Statement
 from topdown.release.borrowing import borrow
-from topdown.release.manifest import PRODUCTS
+from topdown.release.manifest import PRODUCTS, versioned
 from topdown.release.reader import Release
 
 FORMAT_VERSION = 1
@@ -29,19 +29,13 @@ _Result = TypeVar("_Result", bound=Displayed)
 
 def read_shares(folder: Path) -> dict[str, Fraction]:
     """Each product's share of the budget, in order. There are none if the folder has no products."""
-    path = folder / PRODUCTS
-    if not path.is_file():
+    if not (folder / PRODUCTS).is_file():
         return {}
-    try:
-        index = json.loads(path.read_bytes())
-        if index["format_version"] > FORMAT_VERSION:
-            raise UserError(f"{path} is of a later version of topdown. Upgrade it")
+    with versioned(folder / PRODUCTS, FORMAT_VERSION) as index:
         shares = {each["name"]: Fraction(each["share"]) for each in index["products"]}
-        if sum(shares.values()) == 1 and all(name and Path(name).stem == name for name in shares):
-            return shares
-    except (ValueError, KeyError, TypeError, ZeroDivisionError):
-        pass
-    raise CheckError(f"{path} is damaged")
+        if sum(shares.values()) != 1 or not all(name and Path(name).stem == name for name in shares):
+            raise ValueError("these are not the shares of folders")
+        return shares
 
 
 def write_shares(folder: Path, shares: Mapping[str, Fraction]) -> None:

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from decimal import ROUND_CEILING, ROUND_FLOOR
 from fractions import Fraction
@@ -55,8 +56,11 @@ class Spending(Displayed, Account):
         )
 
     def __str__(self) -> str:
-        charges = table(self.charges.to_numpy(), list(self.charges.columns))
-        return "\n\n".join([self._balance, charges, _compositions(self), *_disclosures(self)])
+        charges, results = self.charges, self.compositions
+        together = f"For information, all releases together at delta {figure(self.delta)}:\n"
+        together += table([["epsilon", *map(figure, results.values())]], ["composition", *results])
+        listed = table(charges.to_numpy(), list(charges.columns))
+        return "\n\n".join([self._balance, listed, together, *_disclosures(self)])
 
     def _brief(self) -> tuple[str, pd.DataFrame]:
         return "\n".join([self._balance, *_disclosures(self)]), self.charges
@@ -80,19 +84,10 @@ def ledger(path: str | os.PathLike[str], *, delta: Fraction | float | str = REPO
 
 
 def _delta(given: Fraction | float | str) -> Fraction:
-    try:
-        delta: Fraction = TypeAdapter(Positive).validate_python(given)
-        if delta < 1:
+    with suppress(ValidationError):
+        if (delta := Fraction(TypeAdapter(Positive).validate_python(given))) < 1:
             return delta
-    except ValidationError:
-        pass
     raise UserError(f"delta: must be a number between 0 and 1, such as 1e-10, not {str(given)!r}")
-
-
-def _compositions(statement: Spending) -> str:
-    results = statement.compositions
-    shown = table([["epsilon", *map(figure, results.values())]], ["composition", *results])
-    return f"For information, all releases together at delta {figure(statement.delta)}:\n{shown}"
 
 
 def _disclosures(statement: Spending) -> list[str]:

@@ -1,24 +1,27 @@
-"""How a release holds each thing that was drawn: counts, member counts and each kind of statistic."""
+"""How a release holds and checks all that was drawn: counts, member counts and each kind of statistic."""
 
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, SupportsInt
 
 import numpy as np
 
 from topdown.common.arrays import Counts, Ints
+from topdown.common.errors import CheckError
 from topdown.geography.batches import Areas
+from topdown.pipeline.budget import variances
 from topdown.pipeline.design import Design
+from topdown.pipeline.households import member_amounts, member_weights
 from topdown.pipeline.model import Pipeline
-from topdown.pipeline.moments import variance_of
-from topdown.pipeline.rules import split_columns
+from topdown.pipeline.moments import could_report, variance_of
+from topdown.pipeline.rules import first_broken, split_columns
 from topdown.privacy.proposal import Budget, Draw, Query
-from topdown.release.count_parts import COUNTS, check_counts
+from topdown.reading.fields import Where
 from topdown.release.manifest import Manifest, public_pipeline
 from topdown.release.measurements import MeasurementLayout, read_measurements
-from topdown.release.parts import Encoding, Kind, Tables, folder_name, read_counts, write_counts
+from topdown.release.parts import Encoding, Kind, Tables, difference, folder_name, read_counts, write_counts
 from topdown.release.reader import Release
 
 if TYPE_CHECKING:
@@ -30,7 +33,7 @@ class Stored:
     """A draw, and the tables that are published of it. By default, noise is added to each entry."""
 
     draw: Draw
-    subject: ClassVar[str]
+    subject: ClassVar[str] = "count"
     """What the manifest calls one of its queries."""
 
     @property
@@ -65,7 +68,8 @@ class Stored:
         return self.by_query(queries, self.read_draw(path, release.design, areas))
 
     def has_tables(self, design: Design, depth: int, version: int) -> bool:
-        return bool(design.budget.queries(self.draw, depth))
+        """The member counts have none: the counts are fitted to them, and checked against them."""
+        return False
 
     def write(self, path: Path, store: "BatchStore", areas: Areas, counts: Counts) -> None:
         """Its tables of a batch's official areas, whose published `counts` these are."""
@@ -91,7 +95,7 @@ class Stored:
 
 class _Counts(Stored):
     subject = "query"
-    fitted = COUNTS
+    fitted = "counts"
 
     def has_tables(self, design: Design, depth: int, version: int) -> bool:
         return True
@@ -100,23 +104,84 @@ class _Counts(Stored):
         write_counts(path, areas.official[0], store.design.pipeline.cells, counts)
 
     def read(self, path: Path, design: Design, areas: Areas) -> Tables:
-        return {COUNTS: read_counts(path, areas.official[0], design.pipeline.cells)}
+        return {"counts": read_counts(path, areas.official[0], design.pipeline.cells)}
 
     def check(self, release: Release, areas: Areas, children: Sequence[Tables]) -> Tables:
-        return check_counts(release, areas, children)
+        """The counts are the sums of the children's, and meet every rule."""
+        level = release.pipeline.levels[areas.batch.depth]
+        _check_measurements(release, areas)
+        stored = release.counts(areas)
+        counts = published = stored.summed()
+        if (stored.counts <= 0).any() or len(published.counts) != len(stored.counts):
+            raise CheckError(f"counts of {level}: a count is not positive, or a row is repeated")
+        if children:
+            counts = Counts.join([child["counts"] for child in children])
+            ids, official = areas.official
+            wrong = difference(counts.into(official), published)
+            if len(wrong.areas):
+                raise CheckError(f"{level} {ids[int(wrong.areas[0])]} is not the sum of its children")
+        _check_rules(release, areas, counts)
+        _check_members(release, areas, counts)
+        return {"counts": counts.into(areas.parents)}
 
 
-class _Members(Stored):
-    """The counts are fitted to these, and checked against them. They have no tables of their own."""
+def _check_measurements(release: Release, areas: Areas) -> None:
+    budget, batch = release.design.budget, areas.batch
+    queries, path = budget.levels[batch.depth], release.part("measurements", batch)
+    respondents = release.facts(areas).invariants if budget.response else np.zeros((len(areas), 0), np.int64)
+    MeasurementLayout(release.design, areas, release.format_version).check(
+        path, variances(queries, respondents)
+    )
+    if budget.response and queries:
+        answers = split_columns(release.measurements(batch), [query.margin.size for query in queries])
+        if not all(
+            could_report(q.noise, each, respondents[:, 0]) for q, each in zip(queries, answers, strict=True)
+        ):
+            raise CheckError(f"{path}: the reports do not fit the numbers of respondents")
 
-    subject = "count"
 
-    def has_tables(self, design: Design, depth: int, version: int) -> bool:
-        return False
+def _check_rules(release: Release, areas: Areas, counts: Counts) -> None:
+    rules, depth = release.design.rules, areas.batch.depth
+
+    def having(where: Where | None) -> Ints:
+        return counts.areas[release.pipeline.cells.matches(where or {}, counts.cells)]
+
+    broken: dict[str, SupportsInt | None] = {}
+    for rule, each in rules.bounded:
+        if each.is_structural_zero and not areas.batch.children:  # The sums then have none either.
+            broken[f"a structural zero, {rule.name}"] = next(iter(having(each.where)), None)
+    for rule, bounds in rules.verified(release.facts(areas)):
+        broken[rule.name] = first_broken(counts, rule, bounds)
+    conditional = (each for each in release.pipeline.constraints if each.if_any is not None)
+    for named, each in zip(release.design.implications, conditional, strict=True):
+        has, lacks = np.zeros(len(areas), bool), np.ones(len(areas), bool)
+        has[having(each.if_any)] = True
+        lacks[having(each.then_some)] = False
+        broken[named.name] = next(iter(np.flatnonzero(has & lacks)), None)
+    for name, area in broken.items():
+        if area is not None:
+            raise CheckError(f"{release.pipeline.levels[depth]} {areas.ids[int(area)]} breaks {name}")
+
+
+def _check_members(release: Release, areas: Areas, counts: Counts) -> None:
+    """An exact number of members is what the households imply, or more if one of them is top-coded."""
+    members = Stored("members")
+    if not (queries := members.queries(release.design, areas)):
+        return
+    names = [amount.name for amount in member_amounts(release.pipeline).values()]
+    weights = member_weights(release.pipeline, counts.cells)
+    for query, exact in zip(queries, np.hstack(members.drawn(release, areas)).T, strict=True):
+        k = names.index(query.name)
+        implied, top_coded = (
+            np.bincount(counts.areas, own[:, k] * counts.counts, len(areas)) for own in weights
+        )
+        wrong = (implied > exact) | ((implied < exact) & (top_coded == 0))
+        if query.is_invariant and wrong.any():
+            raise CheckError(f"{areas.ids[int(wrong.argmax())]} breaks the invariant {query.name}")
 
 
 def stored(pipeline: Pipeline) -> dict[Draw, Stored]:
-    return {each.draw: each for each in (_Members("members"), _Counts("measurements"), *pipeline.kinds)}
+    return {each.draw: each for each in (Stored("members"), _Counts("measurements"), *pipeline.kinds)}
 
 
 def fitted_at(design: Design, depth: int, version: int) -> list[Stored]:
@@ -129,7 +194,12 @@ def declare(pipeline: Pipeline, budget: Budget) -> Manifest:
     for draw, each in stored(pipeline).items():
         for depth, level in enumerate(pipeline.levels):
             for query in budget.queries(draw, depth):
-                entry = {"level": level, each.subject: query.name, **_noise(query, draw)}
+                entry: dict[str, Any] = {"level": level, each.subject: query.name}
+                entry |= {"mechanism": query.noise.name, "parameter": str(query.noise.parameter)}
+                if draw == "measurements":
+                    entry["variance"] = variance_of(query.noise)
+                if query.amount:
+                    entry["centre"] = query.amount.centre
                 declared.setdefault("queries" if draw == "measurements" else draw, []).append(entry)
     return declared | {"pipeline": public_pipeline(pipeline)}
 
@@ -140,12 +210,3 @@ def figures_of(manifest: Manifest) -> str:
     files = sorted(manifest["files"].items())
     hashes = [digest for name, digest in files if name.partition("/")[0].endswith(endings)]
     return hashlib.sha256("".join(hashes).encode()).hexdigest()
-
-
-def _noise(query: Query, draw: Draw) -> dict[str, Any]:
-    entry: dict[str, Any] = {"mechanism": query.noise.name, "parameter": str(query.noise.parameter)}
-    if draw == "measurements":
-        entry["variance"] = variance_of(query.noise)
-    if query.amount:
-        entry["centre"] = query.amount.centre
-    return entry

@@ -12,13 +12,13 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from topdown.engine.driver import Driver
 from topdown.geography.tree import Geography
-from topdown.pipeline.budget import noisy_query
+from topdown.pipeline.budget import amounts_of, noisy_query
 from topdown.pipeline.design import Design
 from topdown.pipeline.determined import Determined
 from topdown.pipeline.draft import Draft
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.moments import variance_of
-from topdown.pipeline.statistics import Statistic, WithStatistics
+from topdown.pipeline.statistics import Statistic, Sum, WithStatistics
 from topdown.pipeline.tables import Table
 from topdown.privacy.proposal import Budget, Query
 from topdown.publish.figures import Figures
@@ -59,39 +59,33 @@ class StatisticKind(Stored, ABC, Generic[Declared]):
             with at(name):
                 each.check(pipeline.cells, pipeline.levels)
 
+    def propose(self, pipeline: Pipeline, budget: Budget, level: str, name: str, each: Declared) -> Query:
+        """What the kernel is to draw of one statistic at one level: by default, noisy counts or sums."""
+        amount = amounts_of(pipeline)[name] if isinstance(each, Sum) else None
+        return noisy_query(budget, level, name, pipeline.cells.margin(each.axes), each.level_share, amount)
+
+    def planned(self, name: str, each: Declared, query: Query) -> dict[str, Any]:
+        """What a plan says of a query, beside its level, groups and budget. Its `noise` is a σ."""
+        unit = float(each.unit) if isinstance(each, Sum) else 1
+        return {self.subject: name, "noise": unit * variance_of(query.noise) ** 0.5}
+
     def proposal(self, pipeline: Pipeline, budget: Budget) -> tuple[tuple[Query, ...], ...]:
-        """Its queries, level by level."""
         return tuple(
-            tuple(
-                self.propose(pipeline, budget, level, name, each)
-                for name, each in self.declared(pipeline)
-                if level in each.levels
-            )
+            tuple(self.propose(pipeline, budget, level, *each) for each in self._measured(pipeline, level))
             for level in pipeline.levels
         )
 
-    def propose(self, pipeline: Pipeline, budget: Budget, level: str, name: str, each: Declared) -> Query:
-        """What the kernel is to draw of one statistic at one of its levels. By default, noisy counts."""
-        return noisy_query(budget, level, name, pipeline.cells.margin(each.axes), each.level_share)
-
     def plan(self, design: Design) -> list[SimpleNamespace]:
-        """An entry for each of its queries."""
-        return [
-            SimpleNamespace(
-                level=level,
-                share=float(query.share),
-                mechanism=query.noise.name,
-                parameter=str(query.noise.parameter),
-                **self.planned(design.pipeline, query),
-            )
-            for depth, level in enumerate(design.pipeline.levels)
-            for query in design.budget.queries(self.draw, depth)
-        ]
+        entries, pipeline = [], design.pipeline
+        for level, queries in zip(pipeline.levels, design.budget.statistics[self.draw], strict=True):
+            for (name, each), query in zip(self._measured(pipeline, level), queries, strict=True):
+                terms = {"level": level, "by": list(each.by), "share": float(query.share)}
+                terms |= {"mechanism": query.noise.name, "parameter": str(query.noise.parameter)}
+                entries.append(SimpleNamespace(**terms, **self.planned(name, each, query)))
+        return entries
 
-    def planned(self, pipeline: Pipeline, query: Query) -> dict[str, Any]:
-        """What a plan says of a query, beside its level and budget. `noise` is a standard deviation."""
-        by = [axis.name for axis in query.margin.axes]
-        return {self.subject: query.name, "by": by, "noise": variance_of(query.noise) ** 0.5}
+    def _measured(self, pipeline: Pipeline, level: str) -> list[tuple[str, Declared]]:
+        return [(name, each) for name, each in self.declared(pipeline) if level in each.levels]
 
     def refuse_unfit(self, design: Design, geography: Geography, known: Determined | None) -> None:
         """Raise a `UserError`, before the draw, for what could not be post-processed in these areas."""

@@ -46,7 +46,7 @@ from topdown.publish.replicates.margins import Replicated
 from topdown.publish.statistics import FigureColumn, StatisticFigures
 from topdown.reading.fields import KeyProblem, at
 from topdown.release.determination import determined
-from topdown.release.parts import FITTED_MEDIANS_SINCE, Encoding, Tables, every_entry, key_columns, read_part
+from topdown.release.parts import FITTED_MEDIANS_SINCE, Encoding, Tables, key_columns, read_part
 from topdown.release.reader import Release
 from topdown.statistics import CountsOf, Exported, StatisticKind
 
@@ -56,6 +56,7 @@ NOTES = {
     TOO_FEW: "Left empty: the release counts nobody there, or too few for a median to be more than chance",
     UNDETERMINED: "Left empty: the release does not determine how many are there, so there may be nobody",
 }
+_REASONS, _NOTES = pa.array(list(NOTES)), pa.array(list(NOTES.values()))
 _ABOUT = "Medians are drawn at random near the true ones, and may disagree with the counts."
 _LEAST_LOG_ODDS = 2
 """With lower odds of the true median against the farthest value, a draw is nearly uniform."""
@@ -109,35 +110,28 @@ class Medians(StatisticKind[DeclaredMedian]):
                         raise KeyProblem(f"the median of {name} in each {level} is asked for twice")
                     asked.add(question)
 
-    def propose(
-        self, pipeline: Pipeline, budget: Budget, level: str, name: str, each: DeclaredMedian
-    ) -> Query:
+    def propose(self, pipeline: Pipeline, budget: Budget, level: str, name: str, each: Statistic) -> Query:
         """Its exponential mechanism spends its share, or a trace less."""
         margin, part = pipeline.cells.margin(each.axes), each.level_share * budget.whole
         epsilon = part if budget.pure else _root_below(8 * part)  # Its bounded range makes it ε²/8-zCDP.
         noise = mechanisms.Median(epsilon / budget.contribution.sensitivity(margin).l1, margin.shape[-1])
         return Query(name, margin, each.level_share, noise)
 
-    def planned(self, pipeline: Pipeline, query: Query) -> dict[str, Any]:
-        *by, attribute = (axis.name for axis in query.margin.axes)
-        return {"attribute": attribute, "by": by}
+    def planned(self, name: str, each: DeclaredMedian, query: Query) -> dict[str, Any]:
+        return {"attribute": each.attribute}
 
     def width(self, query: Query) -> int:
-        return math.prod(query.margin.shape[:-1])
+        return _groups(query)
 
     def encoding(self, design: Design, areas: Areas, version: int) -> Encoding:
         """Medians are of official areas, as those of pieces could not be put together."""
-        return Encoding(partial(self._encode, design, areas, version), groups=areas.official[1])
+        return Encoding(partial(self._layout(design, areas).encode, version), groups=areas.official[1])
 
     def read_draw(self, path: Path, design: Design, areas: Areas) -> Ints:
-        keys, table = self._keys(design, areas), read_part(path)
-        if _is_lone(self.queries(design, areas)) and "of" not in table.column_names:
-            keys = keys.drop_columns("of")
-        _check_keys(path, table, keys, ["median"])
-        return np.hstack(self._positions(path, design, areas, table["median"], np.zeros(len(keys), np.int64)))
+        return np.hstack(self._layout(design, areas).read(path, noted=False))
 
     def has_tables(self, design: Design, depth: int, version: int) -> bool:
-        return version >= FITTED_MEDIANS_SINCE and super().has_tables(design, depth, version)
+        return version >= FITTED_MEDIANS_SINCE and bool(design.budget.queries(self.draw, depth))
 
     def fit(self, driver: Driver, release: Release) -> None:
         """Tell each batch which of its groups have counts that are no guess. That takes all the geography."""
@@ -154,37 +148,29 @@ class Medians(StatisticKind[DeclaredMedian]):
                 driver.store.work.save(f"median-determined-{batch.key}", marks)
 
     def write(self, path: Path, store: BatchStore, areas: Areas, counts: Counts) -> None:
-        queries = self.queries(store.design, areas)
-        drawn = self.by_query(queries, store.answers(self.draw, areas.batch))
+        layout = self._layout(store.design, areas)
+        drawn = self.by_query(layout.queries, store.answers(self.draw, areas.batch))
         marks = store.work.load(f"median-determined-{areas.batch.key}")
-        positions = [_to_publish(counts, *each) for each in zip(queries, drawn, marks, strict=True)]
-        reasons = pc.index_in(np.concatenate(positions, axis=None), pa.array(list(NOTES)))
-        table = self._rows(store.design, areas, positions)
-        table = table.append_column(_note_heading(table), pa.array(list(NOTES.values())).take(reasons))
-        pq.write_table(table, path, compression="zstd")
+        positions = [_to_publish(counts, *each) for each in zip(layout.queries, drawn, marks, strict=True)]
+        notes = _NOTES.take(pc.index_in(np.concatenate(positions, axis=None), _REASONS))
+        pq.write_table(layout.rows(positions).append_column(layout.note, notes), path, compression="zstd")
 
     def read(self, path: Path, design: Design, areas: Areas) -> Tables:
-        keys, table = self._keys(design, areas), read_part(path)
-        note = _note_heading(keys)
-        _check_keys(path, table, keys, ["median", note])
-        reasons = pa.array(list(NOTES)).take(pc.index_in(table[note], pa.array(list(NOTES.values()))))
-        positions = self._positions(path, design, areas, table["median"], np.array(reasons.fill_null(0)))
-        names = [query.name for query in self.queries(design, areas)]
-        return dict(zip(names, map(every_entry, positions), strict=True))
+        layout = self._layout(design, areas)
+        medians = zip(layout.queries, layout.read(path, noted=True), strict=True)
+        return {query.name: _every_entry(positions) for query, positions in medians}
 
     def check(self, release: Release, areas: Areas, children: Sequence[Tables]) -> Tables:
         """Each published median is the drawn one, unless it is of too few. Medians do not add up.
 
         A later version may find more or less to be determined, so that reason is taken on trust.
         """
-        design, batch = release.design, areas.batch
         drawn = self.drawn(release, areas)
-        if self.has_tables(design, batch.depth, release.format_version):
-            path = release.part(self.fitted, batch)
-            tables, counts = self.read(path, design, areas), release.counts(areas)
-            for query, own in zip(self.queries(design, areas), drawn, strict=True):
-                published = tables[query.name].counts.reshape(own.shape)
-                if (published != _to_publish(counts, query, own, published != UNDETERMINED)).any():
+        if self.has_tables(release.design, areas.batch.depth, release.format_version):
+            path, layout = release.part(self.fitted, areas.batch), self._layout(release.design, areas)
+            counts = release.counts(areas)
+            for query, own, shown in zip(layout.queries, drawn, layout.read(path, noted=True), strict=True):
+                if (shown != _to_publish(counts, query, own, shown != UNDETERMINED)).any():
                     problem = f"a median of {query.name} does not follow from its draw and count"
                     raise CheckError(f"{path}: {problem}")
         return {}
@@ -215,45 +201,59 @@ class Medians(StatisticKind[DeclaredMedian]):
             "left empty."
         )
 
-    def _encode(self, design: Design, areas: Areas, version: int, positions: Sequence[Ints]) -> bytes:
-        queries, sink = self.queries(design, areas), pa.BufferOutputStream()
-        table = self._rows(design, areas, positions)
-        if version < FITTED_MEDIANS_SINCE and _is_lone(queries):  # The run's other parts may be so already.
-            table = pa.table({"area": table["area"], "median": _values(queries[0]).take(positions[0][:, 0])})
+    def _layout(self, design: Design, areas: Areas) -> "_Layout":
+        return _Layout(areas.official[0], self.queries(design, areas))
+
+
+class _Layout:
+    """The rows of a batch's files. `keys` are the columns that say which median a row holds."""
+
+    def __init__(self, ids: pa.Array, queries: Sequence[Query]) -> None:
+        self.ids, self.queries, tables = ids, queries, []
+        for query in queries:
+            *by, of = query.margin.axes
+            table = pa.table(key_columns(ids, by, _every_entry(np.zeros((len(ids), _groups(query)), int))))
+            tables.append(table.add_column(1, "of", pa.repeat(of.name, len(table))))
+        self.keys = pa.concat_tables(tables, promote_options="default")
+        self.is_lone = len(queries) == 1 and len(queries[0].margin.axes) == 1
+        self.note = "note"
+        while self.note in self.keys.column_names:  # An attribute may have that name.
+            self.note += "_"
+
+    def rows(self, positions: Sequence[Ints]) -> pa.Table:
+        texts = [
+            _values(query).cast(pa.string()).take(pa.array(own.ravel(), mask=own.ravel() < 0))
+            for query, own in zip(self.queries, positions, strict=True)
+        ]
+        return self.keys.append_column("median", pa.concat_arrays(texts))
+
+    def encode(self, version: int, positions: Sequence[Ints]) -> bytes:
+        table, sink = self.rows(positions), pa.BufferOutputStream()
+        if version < FITTED_MEDIANS_SINCE and self.is_lone:  # The run's other parts may be so already.
+            medians = _values(self.queries[0]).take(positions[0].ravel())
+            table = pa.table({"area": table["area"], "median": medians})
         pq.write_table(table, sink, compression="zstd")
         return bytes(sink.getvalue().to_pybytes())
 
-    def _rows(self, design: Design, areas: Areas, positions: Sequence[Ints]) -> pa.Table:
-        texts = [
-            _values(query).cast(pa.string()).take(pa.array(own.ravel(), mask=own.ravel() < 0))
-            for query, own in zip(self.queries(design, areas), positions, strict=True)
-        ]
-        return self._keys(design, areas).append_column("median", pa.concat_arrays(texts))
-
-    def _keys(self, design: Design, areas: Areas) -> pa.Table:
-        """The columns that say which median a row holds."""
-        ids, tables = areas.official[0], []
-        for query in self.queries(design, areas):
-            *by, of = query.margin.axes
-            rows = every_entry(np.zeros((len(ids), self.width(query)), np.int64))
-            table = pa.table(key_columns(ids, by, rows))
-            tables.append(table.add_column(1, "of", pa.repeat(of.name, len(table))))
-        return pa.concat_tables(tables, promote_options="default")
-
-    def _positions(
-        self, path: Path, design: Design, areas: Areas, medians: pa.ChunkedArray, reasons: Ints
-    ) -> list[Ints]:
-        """`reasons` is 0 for each row that must have a median, and otherwise says why it must not."""
-        found, start, count = [], 0, len(areas.official[0])
-        for query in self.queries(design, areas):
-            rows = slice(start, start + count * self.width(query))
-            texts, empty = medians[rows].cast(pa.string()), reasons[rows] < 0
-            positions = np.array(pc.index_in(texts, _values(query).cast(pa.string())).fill_null(-1), np.int64)
-            if (positions[~empty] < 0).any():
+    def read(self, path: Path, noted: bool) -> list[Ints]:
+        """Each query's medians. One must be null if it has a note, and only then."""
+        table = read_part(path)
+        is_old = self.is_lone and not noted and "of" not in table.column_names
+        keys = self.keys.drop_columns("of") if is_old else self.keys
+        names, others = keys.column_names, ["median", self.note] if noted else ["median"]
+        if table.column_names != names + others or not table.select(names).cast(keys.schema).equals(keys):
+            raise CheckError(f"{path} does not give each of its areas one median")
+        notes = table[self.note] if noted else pa.nulls(len(table), pa.string())
+        reasons, found, start = _REASONS.take(pc.index_in(notes, _NOTES)), [], 0
+        for query in self.queries:
+            rows = slice(start, start + len(self.ids) * _groups(query))
+            texts = table["median"][rows].cast(pa.string())
+            positions = pc.coalesce(reasons[rows], pc.index_in(texts, _values(query).cast(pa.string())))
+            if positions.null_count:
                 raise CheckError(f"{path}: a median is not a value of {query.margin.axes[-1].name}")
-            if texts.null_count != empty.sum():
+            if texts.null_count + reasons[rows].null_count != len(texts):
                 raise CheckError(f"{path}: a median is given where its note says that it is left empty")
-            found.append(np.where(empty, reasons[rows], positions).reshape(count, -1))
+            found.append(np.array(positions, np.int64).reshape(len(self.ids), -1))
             start = rows.stop
         return found
 
@@ -299,7 +299,7 @@ class MedianFigures(StatisticFigures):
             start, rows = 0, np.argsort(release.geography.declared_order(release.pipeline.levels[self.depth]))
             for batch in release.batched.batches[self.depth]:
                 positions = self.kind.drawn(release, release.batched.areas(batch))[number]
-                areas, groups, ranks = every_entry(positions + 1)
+                areas, groups, ranks = _every_entry(positions + 1)
                 yield Counts(rows[start + areas], cells[groups], ranks)
                 start += len(positions)
 
@@ -329,24 +329,14 @@ def _root_below(square: Fraction) -> Fraction:
     return Fraction(math.isqrt(int(square * scale**2)), scale)
 
 
-def _check_keys(path: Path, table: pa.Table, keys: pa.Table, others: Sequence[str]) -> None:
-    """The file must hold `keys` and then the `others` columns."""
-    names = keys.column_names
-    if table.column_names != [*names, *others] or not table.select(names).cast(keys.schema).equals(keys):
-        raise CheckError(f"{path} does not give each of its areas one median")
-
-
-def _note_heading(keys: pa.Table) -> str:
-    """An attribute may be called note."""
-    heading = "note"
-    while heading in keys.column_names:
-        heading += "_"
-    return heading
-
-
 def _values(query: Query) -> pa.Array:
     return pa.array(query.margin.axes[-1].values)
 
 
-def _is_lone(queries: Sequence[Query]) -> bool:
-    return len(queries) == 1 and len(queries[0].margin.axes) == 1
+def _groups(query: Query) -> int:
+    return math.prod(query.margin.shape[:-1])
+
+
+def _every_entry(positions: Ints) -> Counts:
+    areas, groups = np.indices(positions.shape).reshape(2, -1)
+    return Counts(areas, groups, positions.ravel())

@@ -28,7 +28,7 @@ from topdown.engine.simulation import seeded_answers
 from topdown.engine.storage import BatchStore
 from topdown.geography.batches import Areas, Batch
 from topdown.geography.tree import Geography
-from topdown.pipeline.budget import amounts_of, noisy_query
+from topdown.pipeline.budget import amounts_of
 from topdown.pipeline.crosstabs import Crosstab
 from topdown.pipeline.design import Design
 from topdown.pipeline.determined import Determined
@@ -39,7 +39,6 @@ from topdown.pipeline.statistics import Sum
 from topdown.pipeline.tables import Table
 from topdown.postprocess.pooling import Pooled, pool
 from topdown.postprocess.sums import fit_sums, measured_sums, spread_sums
-from topdown.privacy.proposal import Budget, Query
 from topdown.publish.breakdown import Breakdown, example_cells
 from topdown.publish.exports.notes import condition, spoken, title_of
 from topdown.publish.figures import Block, into_groups
@@ -66,19 +65,14 @@ class Sums(StatisticKind[Sum]):
 
     def check_declared(self, pipeline: Draft) -> None:
         super().check_declared(pipeline)
+        for name, each in self.declared(pipeline):
+            if pipeline.sums[name] is not each:
+                raise KeyProblem("another section sums an amount of this name", name)
         if pipeline.input and (pipeline.input.count or pipeline.input.wide):
             raise KeyProblem(
                 "each amount is clipped, so sums need a row for each record and not a table of counts. A "
                 "survey weight is a sum of its own, and not input.count"
             )
-
-    def propose(self, pipeline: Pipeline, budget: Budget, level: str, name: str, each: Sum) -> Query:
-        margin = pipeline.cells.margin(each.by)
-        return noisy_query(budget, level, name, margin, each.level_share, amounts_of(pipeline)[name])
-
-    def planned(self, pipeline: Pipeline, query: Query) -> dict[str, Any]:
-        entry = super().planned(pipeline, query)
-        return entry | {"noise": float(pipeline.sums[query.name].unit) * entry["noise"]}
 
     def refuse_unfit(self, design: Design, geography: Geography, known: Determined | None) -> None:
         """A sum must not rest on invented counts, and must fit in memory."""

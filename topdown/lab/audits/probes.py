@@ -103,7 +103,7 @@ def _joined(pipeline: Pipeline, joined: Joined, geography: Geography, areas: Int
         for members, last in (size, homes.last and not homes.newcomers), (homes.newcomers, True):
             persons.append(pd.DataFrame({"key": keys.repeat(members), **columns(last, False)}))
     source = _source(joined, pd.concat(households), pd.concat(persons), headings, shared)
-    return read_joined(pipeline.model_copy(update={"input": source, "sums": sums}), geography)
+    return read_joined(pipeline.with_sums(sums).model_copy(update={"input": source}), geography)
 
 
 def _homes(pipeline: Pipeline, areas: Ints) -> list[_Homes]:
