@@ -14,11 +14,10 @@ from topdown.engine import stages
 from topdown.inputs.geography import read_geography
 from topdown.inputs.records import read_true_sums
 from topdown.pipeline.model import load_pipeline
-from topdown.postprocess.sums import spread_sums
 from topdown.publish.replicates.folder import Replicates
 from topdown.release.parts import difference
 from topdown.release.reader import Release
-from topdown.statistics.sums import lowest_sums, replicated_sums
+from topdown.statistics.sums import lowest_sums, replicated_sums, spread_sums
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "households"
 AREAS = pd.DataFrame(

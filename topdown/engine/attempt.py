@@ -31,14 +31,14 @@ from topdown.pipeline.products import PLAIN, giving_way
 from topdown.postprocess import downward
 from topdown.privacy.store import Run
 from topdown.release import manifest
-from topdown.release.ancestry import Bill, run_of, sources_of, statement_for
 from topdown.release.checks import check_release
 from topdown.release.determination import manifest_entries, tied_parts
+from topdown.release.guarantee import sources_of, statement_for, worded
 from topdown.release.manifest import Manifest
 from topdown.release.products import Promised
 from topdown.release.reader import Release
+from topdown.release.spending import Bill, run_of
 from topdown.release.statistics import declare, figures_of
-from topdown.release.wording import worded
 
 Draws = Callable[[], dict[Path, str]]
 """The stage that commits a product's draws, and gives their hashes."""

@@ -40,7 +40,6 @@ from topdown.privacy.curator import Curator
 from topdown.privacy.measure import InputRows
 from topdown.privacy.statement import Statement
 from topdown.privacy.store import Run
-from topdown.release.ancestry import Bill, sources_of, statement_for, statement_of
 from topdown.release.determination import (
     manifest_entries,
     refuse_wrong_figures,
@@ -48,6 +47,7 @@ from topdown.release.determination import (
     tied_parts,
     with_ties,
 )
+from topdown.release.guarantee import sources_of, statement_for, statement_of, worded
 from topdown.release.manifest import (
     FORMAT_VERSION,
     Manifest,
@@ -58,8 +58,8 @@ from topdown.release.manifest import (
 )
 from topdown.release.products import check_fit
 from topdown.release.reader import Release
+from topdown.release.spending import Bill
 from topdown.release.statistics import figures_of
-from topdown.release.wording import worded
 
 RECORDED = "input_recorded"
 """The manifest's key that says that its maker's history knows the input. Early releases lack it."""

@@ -29,8 +29,8 @@ from topdown.pipeline.households import counting_everybody
 from topdown.pipeline.model import Pipeline
 from topdown.reading.sources import Joined, TableFile
 from topdown.release import manifest
-from topdown.release.ancestry import statement_of
 from topdown.release.checks import is_clutter
+from topdown.release.guarantee import statement_of
 from topdown.release.manifest import read_manifest, restore_pipeline
 from topdown.release.products import read_shares
 from topdown.release.reader import Release

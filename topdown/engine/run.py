@@ -33,10 +33,10 @@ from topdown.pipeline.design import Design
 from topdown.pipeline.model import PathName, PipelineSource
 from topdown.pipeline.products import PLAIN, Products, about, load_products
 from topdown.privacy.store import Run
-from topdown.release.ancestry import Bill
 from topdown.release.checks import CHECKS
 from topdown.release.products import ByProduct, by_product, check_together, read_shares, write_shares
 from topdown.release.reader import Release
+from topdown.release.spending import Bill
 from topdown.release.summary import SEEDED, Summary, summarise, summarise_all
 
 _REMEDY = (

@@ -15,8 +15,8 @@ from topdown.common.terminal import Displayed, table
 from topdown.models.settings import Regression
 from topdown.privacy.statement import Statement
 from topdown.publish.exports.files import inert
+from topdown.release.guarantee import budget_text, guarantee, worded
 from topdown.release.summary import LEDGER, SEEDED
-from topdown.release.wording import budget_text, guarantee, worded
 
 MODEL = "model.json"
 FORMAT_VERSION = 1

@@ -106,7 +106,7 @@ class Products:
         return cost_to(terms | {"household_rows": True}, terms) / budget.whole
 
     def _of_households(self) -> set[Path]:
-        """As `release.ancestry` finds them: what a table of households rests on may be of households too."""
+        """As `release.guarantee` finds them: what a table of households rests on may be of households too."""
         found: set[Path] = set()
         for name, pipeline in reversed(list(self.pipelines.items())):
             found |= household_sources(pipeline)

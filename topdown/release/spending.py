@@ -1,4 +1,4 @@
-"""`topdown ledger`: what a ledger holds, and how that reads in a terminal."""
+"""A ledger's account: what a run owes it, and what `topdown ledger` shows that it has spent."""
 
 import math
 import os
@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from decimal import ROUND_CEILING, ROUND_FLOOR
 from fractions import Fraction
+from functools import cached_property
 from pathlib import Path
 
 import pandas as pd
@@ -14,12 +15,100 @@ from pydantic import TypeAdapter, ValidationError
 
 from topdown.common.errors import UserError
 from topdown.common.terminal import Displayed, printable, table
+from topdown.pipeline.design import Design
+from topdown.privacy import ledger as ledgers
 from topdown.privacy.accounting import REPORTING_DELTA, epsilon_for, figure, shortened, surprise_of
 from topdown.privacy.inversion import decay
-from topdown.privacy.ledger import Account, Charge, read
+from topdown.privacy.ledger import Account, Charge, Part, Terms, Unit, read
+from topdown.privacy.statement import Statement, cost_to
+from topdown.privacy.store import Run
 from topdown.reading.fields import Positive
+from topdown.release.guarantee import statement_of, whole_statement
+from topdown.release.reader import Release
 
 _PRECISION = 128  # Bits of the bounds on exp and on a root, far more than the 12 digits that are kept.
+
+
+def run_of(design: Design, run_id: str, out: Path, private: bool, product: bool = False) -> Run:
+    source = design.pipeline.input
+    return Run(run_id.encode(), out, not private and not (source and source.public), product)
+
+
+@dataclass(frozen=True)
+class Bill:
+    """What a run, of one product or of several, owes its ledger if it has one."""
+
+    terms: Terms | None
+    statement: Statement
+    parts: Sequence[Part]
+
+    @staticmethod
+    def of(releases: Sequence[Release], runs: Sequence[Run]) -> "Bill":
+        """For releases that are about to be drawn together, each by its run."""
+        statement = whole_statement(releases) if runs[0].product else statement_of(releases[0])
+        parts = [
+            Part(release.design.budget, run, "household_rows" in terms)
+            for release, run, terms in zip(
+                releases, runs, statement.get("products", [statement]), strict=True
+            )
+        ]
+        return Bill(releases[0].pipeline.privacy.ledger_terms, statement, parts)
+
+    @cached_property
+    def charge(self) -> Charge:
+        return Charge.of_all(self.parts)
+
+    def check(self) -> None:
+        """Refuse what the ledger would refuse now. Nothing is written or reserved."""
+        if self.terms:
+            ledgers.check(self.terms, self.charge)
+            self._arrears(self.terms)
+
+    def pay_arrears(self) -> None:
+        if self.terms:
+            for owed in self._arrears(self.terms):
+                ledgers.charge(self.terms, owed)
+
+    def _arrears(self, terms: Terms) -> list[Charge]:
+        """What the ledger is still owed for ancestors that it charged as if their rows were persons.
+
+        Each is owed once, whichever run finds it. Raises a `UserError` if the run cannot pay them and itself.
+        """
+        account = read(terms.path) if self.statement["ancestors"] else None
+        if not account:
+            return []
+        charges = {entry.charge.run_id: entry.charge for entry in account.entries}
+        if self.charge.run_id in charges:  # It may have drawn already, so it must be able to finish.
+            return []
+        # Folders are renamed, so an ancestor is known by its budget. A chance match can only overcharge.
+        budgets = {(charge.rho, charge.epsilon is None) for charge in charges.values()}
+        owed = [
+            _arrear(each, self.statement, account.unit)
+            for each in self.statement["ancestors"]
+            if "household_rows" in each and (Fraction(each["exact"]["rho"]), each["delta"] > 0) in budgets
+        ]
+        unpaid = [each for each in owed if each and each.run_id not in charges]
+        total = account.spent + sum(each.cost(account.unit) for each in (self.charge, *unpaid))
+        if unpaid and total > account.limit:
+            raise UserError(
+                f"privacy.ledger.limit: this run would bring {terms.path} to {account.unit} {figure(total)}, "
+                f"past its limit of {figure(account.limit)}. That includes more for {unpaid[0].release}: one "
+                "person who moves changes two households, but it was charged for one row. Nothing was spent"
+            )
+        return unpaid
+
+
+def _arrear(ancestor: Statement, ours: Statement, unit: Unit) -> Charge | None:
+    """The difference between what an ancestor costs a person and what it was charged."""
+    cost, exact = cost_to(ancestor, ours), {name: Fraction(x) for name, x in ancestor["exact"].items()}
+    if unit == "epsilon":
+        rho, epsilon = (cost - exact["epsilon"]) ** 2 / 2, cost - exact["epsilon"]
+    else:
+        rho, epsilon = (cost if exact["delta"] else cost**2 / 2) - exact["rho"], None
+    if rho <= 0 or (epsilon is not None and epsilon <= 0):
+        return None
+    name = f"{ancestor['name']}, whose rows are households"
+    return Charge(f"{name} {ancestor['manifest_sha256']}", name, rho, epsilon, ours["neighbours"])
 
 
 @dataclass(frozen=True, repr=False)

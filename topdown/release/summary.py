@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -10,9 +11,14 @@ from topdown.common.terminal import Displayed, printable
 from topdown.pipeline.products import PLAIN
 from topdown.pipeline.statistics import KINDS
 from topdown.privacy.statement import Statement
-from topdown.release.ancestry import statement_of, whole_statement
+from topdown.release.guarantee import (
+    budget_text,
+    household_neighbours,
+    invariants,
+    statement_of,
+    whole_statement,
+)
 from topdown.release.reader import Release
-from topdown.release.wording import budget_text, household_neighbours, invariants
 
 SEEDED = (
     "NOT PRIVATE: this release was made with a seed, or from one that was. Whoever guesses the seed can "
@@ -65,9 +71,9 @@ class Summary(Displayed):
         ]
         for each in self.products.values() or [self]:
             for name, levels in {"counts": each.levels, **each.statistics}.items():
-                if levels:
-                    title = "Tables" if name == "counts" else name.capitalize()
-                    lines.append((title, f"{each.folder / name}: {_files(levels)}"))
+                title = "Tables" if name == "counts" else name.capitalize()
+                files = ", ".join(f"{level}.parquet" for level in levels)
+                lines.append((title, f"{each.folder / name}: {files}"))
         return [*lines, ("Checks", f"passed: {', '.join(self.checks)}")]
 
 
@@ -76,43 +82,30 @@ def titled(lines: Iterable[tuple[str, str]]) -> str:
 
 
 def summarise(release: Release, checks: tuple[str, ...]) -> Summary:
-    statement = statement_of(release)
+    levels, terms = tuple(release.pipeline.geography.levels), _terms(statement_of(release))
     statistics = {
         kind.draw: tuple(dict.fromkeys(each["level"] for each in release.manifest[kind.draw]))
         for kind in release.pipeline.kinds
     }
     return Summary(
-        release.folder,
-        release.private,
-        statement["rho"],
-        statement["epsilon"],
-        statement["delta"],
-        statement["neighbours"],
-        tuple(invariants(statement)),
-        tuple(release.pipeline.geography.levels),
-        checks,
-        statistics,
-        statement,
+        release.folder, release.private, levels=levels, checks=checks, statistics=statistics, **terms
     )
 
 
 def summarise_all(folder: Path, releases: Mapping[str, Release], parts: Mapping[str, Summary]) -> Summary:
     """The summary of a folder, from those of its products."""
-    last = list(parts.values())[-1]
+    *_, last = parts.values()
     if PLAIN in parts:
         return last
-    statement = whole_statement(list(releases.values()))
-    return replace(
-        last,
-        folder=folder,
-        private=all(each.private for each in parts.values()),
-        rho=statement["rho"],
-        epsilon=statement["epsilon"],
-        invariants=tuple(invariants(statement)),
-        statistics={},
-        statement=statement,
-        products=parts,
-    )
+    terms = _terms(whole_statement(list(releases.values())))
+    private = all(each.private for each in parts.values())
+    return replace(last, folder=folder, private=private, statistics={}, products=parts, **terms)
+
+
+def _terms(statement: Statement) -> dict[str, Any]:
+    """The fields of a summary that follow from its statement."""
+    figures = {key: statement[key] for key in ("rho", "epsilon", "delta", "neighbours")}
+    return figures | {"invariants": tuple(invariants(statement)), "statement": statement}
 
 
 def privacy_lines(statement: Statement) -> Iterator[tuple[str, str]]:
@@ -144,7 +137,3 @@ def _relation(terms: Statement) -> str:
     if terms["records_per_person"] > 1:
         parts.append(f"up to {terms['records_per_person']} records per {terms['protect']}")
     return "; ".join(parts)
-
-
-def _files(levels: tuple[str, ...]) -> str:
-    return ", ".join(f"{level}.parquet" for level in levels)

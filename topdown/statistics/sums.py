@@ -1,4 +1,7 @@
-"""Sums of an amount. They are made to add up the hierarchy, and to fit the published counts.
+"""Sums of an amount, made to add up the hierarchy and to fit the published counts.
+
+Each entry of a sum's margin is a problem of its own. Going up, an area's measurement is averaged with the
+sum of its children's estimates. Going down, a parent's sum is shared among its children by least squares.
 
 The noisy ones, in `sum_measurements/`, are of amounts less their query's centre. A file of `sums/` has a row
 for each area, sum and entry that has published records: `area`, `sum`, a column for each attribute that some
@@ -9,7 +12,6 @@ first. Here a sum is a table `(areas, entries)` of whole units.
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,7 @@ import pyarrow.parquet as pq
 from scipy.sparse import csr_array
 
 from topdown.common import limits
-from topdown.common.arrays import Bools, Counts, Ints, run_starts
+from topdown.common.arrays import Bools, Counts, Floats, Ints, run_starts
 from topdown.common.errors import CheckError, UserError, unknown
 from topdown.common.scratch import Scratch
 from topdown.engine.driver import Driver, Pass
@@ -38,7 +40,6 @@ from topdown.pipeline.moments import variance_of
 from topdown.pipeline.statistics import Sum
 from topdown.pipeline.tables import Table
 from topdown.postprocess.pooling import Pooled, pool
-from topdown.postprocess.sums import fit_sums, measured_sums, spread_sums
 from topdown.publish.breakdown import Breakdown, example_cells
 from topdown.publish.exports.notes import condition, spoken, title_of
 from topdown.publish.figures import Block, into_groups
@@ -54,6 +55,8 @@ from topdown.release.reader import Release
 from topdown.statistics import CountsOf, Exported, StatisticKind
 
 _ARRAYS = 8  # About so many arrays of a family's size are held while it is fitted.
+_LEAST_VARIANCE = 1e-9  # At a huge budget a variance underflows to 0, which has no inverse.
+_HALVINGS = 60  # Enough to narrow a bracket to the last bit of a float.
 
 
 class Sums(StatisticKind[Sum]):
@@ -138,11 +141,8 @@ class Sums(StatisticKind[Sum]):
         pipeline, batched = release.pipeline, release.batched
         for name, each in self.declared(pipeline):
             batches = map(batched.areas, batched.batches[each.depth(pipeline.levels)])
-            parts = (self._rows(driver.store, areas, {name: each}) for areas in batches)
-            first = next(parts)
-            with pq.ParquetWriter(_replica(folder, pipeline, name), first.schema, compression="zstd") as file:
-                for part in chain([first], parts):
-                    file.write_table(part)
+            rows = pa.concat_tables(self._rows(driver.store, areas, {name: each}) for areas in batches)
+            pq.write_table(rows, _replica(folder, pipeline, name), compression="zstd")
 
     def exported(self, publication: Publication, counts: CountsOf) -> Iterator[Exported]:
         """Each is in the geographies that are made of the areas that have it."""
@@ -181,9 +181,9 @@ class Sums(StatisticKind[Sum]):
             if name in noisy:
                 query, centred = noisy[name]
                 assert query.amount
+                variances = np.full((len(areas), 1), max(variance_of(query.noise), _LEAST_VARIANCE))
                 # Each record was measured less the centre, which the published count puts back.
-                uncentred = centred + float(query.amount.centre) * records
-                estimates.append(measured_sums(uncentred, variance_of(query.noise)))
+                estimates.append(Pooled(centred + float(query.amount.centre) * records, variances))
             estimate = pool(estimates) if len(estimates) > 1 else estimates[0]
             work.save("estimates", batch, [records, *estimate])
             work.save("families", batch, estimate.into(areas.families, areas.family_count))
@@ -248,6 +248,62 @@ class _Work:
     def from_children(self, what: str, batch: Batch) -> list[Any]:
         parts = (self.load(what, key) for key in batch.child_keys)
         return [np.concatenate(arrays) for arrays in zip(*parts, strict=True)]
+
+
+def fit_sums(estimate: Pooled, low: Ints, high: Ints, families: Ints, parents: Ints | None) -> Ints:
+    """Whole sums `(areas, entries)` from `low` to `high`, as near to the estimate as their parents allow.
+
+    Area `i` is a child of `parents[families[i]]`, which must lie between its children's summed bounds. The
+    top level has no parents.
+    """
+    if parents is None:
+        return np.rint(np.clip(estimate.means, low, high)).astype(np.int64).clip(low, high)
+    fitted = _project(estimate, low, high, families, parents)
+    # Rounding running totals moves each sum by less than 1, and keeps the family's total.
+    floors = np.floor(fitted)
+    carried = np.rint(np.cumsum(fitted - floors, axis=0))
+    rounded = (floors + np.diff(carried, axis=0, prepend=0)).astype(np.int64).clip(low, high)
+    return _settle(rounded, low, high, families, parents)
+
+
+def spread_sums(sums: Counts, records: Counts, official: Ints, size: int) -> Counts:
+    """Share the sums of `official` areas among their pieces, evenly by record. Both have `size` entries."""
+    entries, firsts, rows = np.unique(
+        official[records.areas] * size + records.cells, return_index=True, return_inverse=True
+    )
+    totals = np.zeros(len(entries), np.int64)
+    totals[np.searchsorted(entries, sums.areas * size + sums.cells)] = sums.counts
+    means, left = np.divmod(totals, np.bincount(rows, records.counts, len(entries)).astype(np.int64))
+    shares = means[rows] * records.counts
+    shares[firsts] += left
+    return records._replace(counts=shares)
+
+
+def _project(estimate: Pooled, low: Ints, high: Ints, families: Ints, parents: Ints) -> Floats:
+    """The weighted least squares solution: each child moves by its variance times its family's multiplier.
+
+    A family's total rises with the multiplier, so bisection finds it.
+    """
+    starts = run_starts(families)
+    variance = estimate.variances
+    least = np.minimum.reduceat((low - estimate.means) / variance, starts)
+    most = np.maximum.reduceat((high - estimate.means) / variance, starts)
+    for _ in range(_HALVINGS):
+        middle = (least + most) / 2
+        fitted: Floats = np.clip(estimate.means + variance * middle[families], low, high)
+        short = np.add.reduceat(fitted, starts) < parents
+        least, most = np.where(short, middle, least), np.where(short, most, middle)
+    return fitted
+
+
+def _settle(sums: Ints, low: Ints, high: Ints, families: Ints, parents: Ints) -> Ints:
+    """Give what floating point has left over to the first children that have room, in exact integers."""
+    starts = run_starts(families)
+    left = (parents - np.add.reduceat(sums, starts))[families]
+    room = np.where(left > 0, high - sums, sums - low)
+    before = np.cumsum(room, axis=0) - room
+    taken = np.clip(np.abs(left) - (before - before[starts][families]), 0, room)
+    return np.asarray(sums + np.sign(left) * taken)
 
 
 @dataclass(frozen=True, eq=False)

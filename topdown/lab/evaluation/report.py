@@ -23,9 +23,8 @@ from topdown.lab.reports.plots import Bars, Lines, Map, Series
 from topdown.lab.reports.words import counted, listed, number, percent, spaced
 from topdown.pipeline.households import is_marked
 from topdown.pipeline.model import Pipeline
-from topdown.release.ancestry import statement_of
+from topdown.release.guarantee import disclosures, guarantee, statement_of
 from topdown.release.reader import Release
-from topdown.release.wording import disclosures, guarantee
 
 _FEWEST_AREAS = 10
 """A level with fewer areas than this is not plotted by band."""

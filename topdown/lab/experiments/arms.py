@@ -33,7 +33,7 @@ from topdown.privacy.proposal import POPULATED
 from topdown.privacy.statement import Statement
 from topdown.reading.fields import Section
 from topdown.reading.sources import TableSource
-from topdown.release.ancestry import statement_for
+from topdown.release.guarantee import statement_for
 from topdown.release.manifest import public_pipeline, versions
 from topdown.release.reader import Release
 

@@ -30,11 +30,12 @@ from topdown.pipeline.model import PipelineSource
 from topdown.pipeline.products import PLAIN, about, load_products
 from topdown.pipeline.rules import Facts
 from topdown.publish.inference.strata import alike_bounds
-from topdown.release.ancestry import Bill, run_of, sources_of, statement_for
 from topdown.release.borrowing import borrowed_answers
 from topdown.release.determination import manifest_entries, refuse_wrong_figures, tied_parts, with_ties
+from topdown.release.guarantee import sources_of, statement_for
 from topdown.release.products import Promised, check_fit
 from topdown.release.reader import Release
+from topdown.release.spending import Bill, run_of
 
 GROUPS = (2, 4, 10)
 _AREAS_AT_ONCE = 4096

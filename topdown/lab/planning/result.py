@@ -19,7 +19,7 @@ from topdown.lab.planning.needs import Needs
 from topdown.lab.reports.words import counted
 from topdown.pipeline.statistics import KINDS
 from topdown.privacy.accounting import figure
-from topdown.release import wording
+from topdown.release import guarantee
 from topdown.release.products import ByProduct
 from topdown.release.summary import privacy_lines, titled
 from topdown.statistics import StatisticKind
@@ -191,9 +191,9 @@ def _title(declared: DeclaredTable) -> str:
 
 def _facts(plan: Plan) -> dict[str, str]:
     privacy, costs = plan.privacy, plan.costs
-    facts = {"Budget": wording.budget_text(privacy)}
+    facts = {"Budget": guarantee.budget_text(privacy)}
     if combined := privacy.get("combined"):
-        facts["With ties"] = f"{'' if combined['complete'] else 'at least '}{wording.budget_text(combined)}"
+        facts["With ties"] = f"{'' if combined['complete'] else 'at least '}{guarantee.budget_text(combined)}"
     change = _CHANGES[privacy["neighbours"]].format(privacy["protect"])
     facts["Guarantee"] = f"covers a change in which {change}"
     if privacy["records_per_person"] > 1:
@@ -201,7 +201,7 @@ def _facts(plan: Plan) -> dict[str, str]:
     if "max_persons" in privacy:
         facts["Guarantee"] += f"; at most {privacy['max_persons']} persons of a household count"
         facts["Guarantee"] += " by its attributes" if privacy.get("counts_everybody") else ""
-    invariants = wording.invariants(privacy)
+    invariants = guarantee.invariants(privacy)
     workers = counted(costs.workers, "worker")
     likely, least, most = map(_duration, [costs.seconds, *costs.seconds_range])
     memory = f"up to {_size(costs.memory_bytes)}"

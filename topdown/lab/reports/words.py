@@ -9,7 +9,7 @@ from topdown.pipeline.tables import Target
 from topdown.privacy.accounting import figure
 from topdown.privacy.statement import Statement
 from topdown.reading.fields import Where
-from topdown.release.wording import invariants
+from topdown.release.guarantee import invariants
 
 TABLE_ERROR = "An area's error in a table is the sum of its figures' errors, whatever their signs."
 SIZE_BIAS = "Counts cannot be negative, so noise tends to move people from large areas into small ones."

@@ -15,9 +15,9 @@ from topdown.privacy.proposal import POPULATED
 from topdown.privacy.statement import Statement
 from topdown.publish.exports.files import DICTIONARY, MARK, METHODS, Destination, write_rows
 from topdown.reading.fields import Where
-from topdown.release import wording
-from topdown.release.ancestry import statement_of, whole_statement
+from topdown.release import guarantee
 from topdown.release.determination import determined
+from topdown.release.guarantee import statement_of, whole_statement
 from topdown.release.products import are_products
 from topdown.release.reader import Release
 from topdown.release.summary import SEEDED
@@ -177,7 +177,7 @@ def _guarantee(stated: Statement, releases: Sequence[Release]) -> Iterator[str]:
         yield f"Delta (δ): {figure(delta)}" if delta else "Delta (δ): 0 (pure differential privacy)"
         yield f"Rho (ρ), in zero-concentrated differential privacy: {least}{figure(rho)}"
         yield f"Neighbours: {stated['neighbours']}."
-    yield " ".join(wording.guarantee(stated))
+    yield " ".join(guarantee.guarantee(stated))
     if not all(release.pipeline.joined for release in releases):
         yield "Where a record is a home or another unit, it is the unit that is protected."
     yield "Copying or adding up the figures costs no privacy, but other releases from the same data do."
@@ -195,8 +195,8 @@ def _exact(release: Release) -> Iterator[str]:
     ]
     if own:
         yield f"Invariants: {listed(own)}. They have no noise, nor do their sums for larger areas."
-    disclosures = wording.disclosures(stated)
-    if own and len(wording.invariants(stated)) == len(own):
+    disclosures = guarantee.disclosures(stated)
+    if own and len(guarantee.invariants(stated)) == len(own):
         del disclosures[0]  # It lists the same invariants, by the names of their queries.
     yield " ".join(disclosures)
     if columns := [*pipeline.geography.overlays, *release.design.columns]:

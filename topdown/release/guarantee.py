@@ -1,11 +1,16 @@
-"""The kernel's privacy statement, put into sentences."""
+"""A release's privacy statement: the chain of releases that it rests on, and its figures in sentences."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
+from pathlib import Path
 
+from topdown.common.errors import UserError
+from topdown.pipeline.design import Design
+from topdown.pipeline.households import household_sources
 from topdown.privacy.accounting import figure
 from topdown.privacy.proposal import POPULATED, Budget
-from topdown.privacy.statement import Statement, state
+from topdown.privacy.statement import Statement, own_terms, state
+from topdown.release.reader import Release
 
 _CHANGES = {
     "replace": "being replaced by others, in any area",
@@ -14,12 +19,107 @@ _CHANGES = {
 }
 
 
+def sources_of(design: Design, products: Mapping[Path, Release]) -> list[Release]:
+    """The release behind each of the design's borrowed counts: an earlier product, or else its folder's."""
+    return [products.get(each.release) or Release.open(each.release) for each in design.rules.borrowed]
+
+
+def statement_of(release: Release) -> Statement:
+    """The release's privacy statement. If it does not say what a record is, it is worked out anew.
+
+    Format 1 left out the ancestry, and the first releases of format 2 took every source's rows for persons.
+    """
+    stored: Statement = release.manifest["privacy"]
+    if "record" in stored:
+        return stored
+    budget, ancestors, charged = release.design.budget, _ancestors_of(release), stored.get("ledger_charged")
+    try:
+        return worded(budget, ancestors, charged)
+    except UserError as error:
+        void = f"This release has no guarantee as a whole. {error}."
+        return worded(budget, [], charged) | {"ancestors": ancestors, "void": void}
+
+
+def statement_for(design: Design, sources: Sequence[Release]) -> Statement:
+    """The statement of a release that is yet to be made. `sources` match its borrowed counts."""
+    households = household_sources(design.pipeline)
+    ancestors = (
+        each
+        for borrowed, source in zip(design.rules.borrowed, sources, strict=False)
+        for each in _line_of(source, borrowed.release in households)
+    )
+    return worded(design.budget, _distinct(ancestors), charged=bool(design.pipeline.privacy.ledger))
+
+
+def whole_statement(products: Sequence[Release]) -> Statement:
+    """One statement for products that are drawn together. Its `products` has the terms of each."""
+    names = {(each.folder.resolve().name, each.identity) for each in products}
+    lines = _distinct(line for each in products for line in _line_of(each, False))
+    own = [line for line in lines if (line["name"], line["manifest_sha256"]) in names]
+    outside = [line for line in lines if line not in own]
+    budget, charged = products[-1].design.budget, statement_of(products[-1])["ledger_charged"]
+    drawn, statement = state(budget, own[:-1], charged), state(budget, own[:-1] + outside, charged)
+    statement |= {key: drawn.get("combined", drawn)[key] for key in ("rho", "epsilon", "delta", "exact")}
+    for key in "costs", "record", "max_persons", "covers_promotion", *([] if outside else ["combined"]):
+        statement.pop(key, None)
+    return _with_sentences(statement | {"invariants": {}, "ancestors": outside, "products": own})
+
+
+def _line_of(source: Release, of_households: bool) -> list[Statement]:
+    """A source and its ancestors. If its rows turn out to be households, so may those that it rests on."""
+    names = {"name": source.folder.resolve().name, "manifest_sha256": source.identity}
+    line = [names | own_terms(source.design.budget), *_ancestors_of(source)]
+    return list(map(_as_households, line)) if of_households and line[0]["record"] == "person" else line
+
+
+def _as_households(ancestor: Statement) -> Statement:
+    """One that made the join, or that hides a whole household, has allowed for it already."""
+    joined = ancestor.get("record", "person") != "person" or "max_persons" in ancestor
+    return ancestor if joined or ancestor.get("protect") != "person" else ancestor | {"household_rows": True}
+
+
+def _ancestors_of(release: Release) -> list[Statement]:
+    """What an older release does not record of a source is known if the source's folder lies alongside.
+
+    Without the folder, a source of households is taken to have made no join, which can only overstate.
+    """
+    privacy, households = release.manifest["privacy"], household_sources(release.pipeline)
+    stored: list[Statement] = privacy.get("ancestors", [])
+    if "record" in privacy:
+        return stored
+    found = []
+    for number, borrowed in enumerate(release.design.rules.borrowed):
+        tie = release.manifest["ties"][number]
+        name, identity = borrowed.release.name, tie["manifest_sha256"]
+        source = release.source(number)
+        if source and source.folder.name == name:  # Under another name it could be counted twice.
+            found += _line_of(source, borrowed.release in households)
+        elif not stored:  # Format 1 keeps only a source's name, hash and budget.
+            found.append({"name": name, "manifest_sha256": identity, "exact": tie["privacy"]})
+        elif borrowed.release in households:
+            stored = list(map(_as_households, stored))
+    known = {each["manifest_sha256"]: each for each in _distinct(found)}
+    amended = [each | known.get(each["manifest_sha256"], {}) | {"name": each["name"]} for each in stored]
+    return amended or _distinct(found)
+
+
+def _distinct(ancestors: Iterable[Statement]) -> list[Statement]:
+    """Each once, with all that any route says of it.
+
+    Two small releases can draw the same noise by chance, so the hash alone does not show one release.
+    """
+    merged: dict[tuple[str, str], Statement] = {}
+    for each in ancestors:
+        merged.setdefault((each["name"], each["manifest_sha256"]), {}).update(each)
+    return list(merged.values())
+
+
 def worded(budget: Budget, ancestors: Sequence[Statement], charged: bool | None) -> Statement:
     """The statement as it is stored, with its sentences. The arguments are those of `state`."""
-    return with_sentences(state(budget, ancestors, charged))
+    return _with_sentences(state(budget, ancestors, charged))
 
 
-def with_sentences(statement: Statement) -> Statement:
+def _with_sentences(statement: Statement) -> Statement:
     return statement | {
         "guarantee": " ".join(guarantee(statement)),
         "exact_disclosures": " ".join(disclosures(statement)),

@@ -3,7 +3,7 @@ import pytest
 from scipy.optimize import minimize
 
 from topdown.postprocess.pooling import Pooled
-from topdown.postprocess.sums import fit_sums, measured_sums
+from topdown.statistics.sums import _LEAST_VARIANCE, fit_sums
 
 
 def family_problem(rng, scale):
@@ -44,7 +44,7 @@ def test_the_fit_is_within_one_unit_of_a_general_solvers():
 
 def test_consistent_sums_come_back_unchanged():
     sums, families = np.array([[5, 0], [-2, 9], [40, 1]]), np.array([0, 0, 1])
-    estimate = measured_sums(sums.astype(float), 0.0)
+    estimate = Pooled(sums.astype(float), np.full((len(sums), 1), _LEAST_VARIANCE))
     assert np.array_equal(
         fit_sums(estimate, sums - 50, sums + 7, families, np.array([[3, 9], [40, 1]])), sums
     )
