@@ -3,7 +3,7 @@
     python benchmarks/performance.py CASE... --scratch DIR [--data DATA] [--old CHECKOUT]
 
 Synthetic countries are written to DIR once. DATA holds a folder with a pipeline.yaml for each real data set.
-With --old, the cases `blocks`, `nation` and `margins` run on that checkout of an earlier version too.
+With --old, the cases `blocks` and `margins` run on that checkout of an earlier version too.
 """
 
 import argparse
@@ -25,6 +25,7 @@ from wide_data import wide_data
 import topdown
 
 HERE = Path(__file__).resolve().parents[1]
+REPLICATES = 20
 PREFIXES = {"county": 5, "tract": 11, "block_group": 12, "block": 15}
 
 
@@ -69,6 +70,22 @@ class Bench:
             flush=True,
         )
         return usage
+
+    def command(self, *arguments: object, checkout: Path = HERE) -> Usage:
+        usage = measure(*arguments, disk=self.scratch, checkout=checkout)
+        sizes = f"{usage.memory / GIB:.2f} GiB, disk {usage.disk / GIB:.2f} GiB"
+        print(f"    {arguments[0]}: {usage.seconds:.1f} s, {sizes}", flush=True)
+        return usage
+
+    def replicate(self, runs: int, checkout: Path = HERE) -> Usage:
+        shutil.rmtree(folder := self.scratch / "replicates", ignore_errors=True)
+        options = "--out", folder, "--runs", runs, "--workers", 2
+        return self.command("replicate", self.out, *options, checkout=checkout)
+
+    def export(self, checkout: Path = HERE) -> Usage:
+        shutil.rmtree(folder := self.scratch / "tables", ignore_errors=True)
+        options = "--format", "csv", "--out", folder, "--replicates", self.scratch / "replicates"
+        return self.command("export", self.out, *options, checkout=checkout)
 
     def real(self, name: str, *settings: str, workers: int = 2) -> Usage:
         pipeline = self.data / name / "pipeline.yaml"
@@ -119,28 +136,44 @@ def blocks(bench: Bench) -> None:
 
 
 def nation(bench: Bench) -> None:
-    bench.side_by_side(5_900_000, scored=False)
+    """A run, two replicates and an export, and what those would take with twenty replicates."""
+    run = bench.run("5,900,000 blocks", bench.country(5_900_000))
+    replicated, exported = bench.replicate(2), bench.export()
+    further = (REPLICATES - 2) * replicated.stages["Replicating"] / 2
+    seconds = run.seconds + replicated.seconds + further + exported.seconds
+    print(f"extrapolated to {REPLICATES} replicates: {seconds / 60:.0f} minutes in all")
 
 
 def margins(bench: Bench) -> None:
-    """`replicate` beside the old version's run, and the memory of the commands that read a release."""
-    runs, results = 20, bench.scratch / "results"
-    old = bench.run("old version", bench.country(600_000), checkout=bench.old) if bench.old else None
-    memory: dict[str, int] = {}
+    """Two replicates and their export in each version, and then twenty."""
+    usages = []
+    for checkout in filter(None, [bench.old, HERE]):
+        run = bench.run(f"600,000 blocks, {checkout}", bench.country(600_000), checkout=checkout)
+        bench.replicate(2, checkout)
+        usages.append((run.seconds, bench.export(checkout).seconds))
+    twenty = bench.replicate(REPLICATES)
+    bench.export()
+    if bench.old:
+        (old_run, old_export), (_, export) = usages
+        print(f"one replicate takes {twenty.seconds / REPLICATES / old_run:.2f} of the old run")
+        print(f"the export is {old_export / export:.2f} times as fast")
+
+
+def growth(bench: Bench) -> None:
+    """The memory of the commands that read a release, for ten times the blocks."""
+    peaks = []
     for blocks in 60_000, 600_000:
         pipeline = bench.country(blocks)
         bench.run(f"{blocks:,} blocks", pipeline)
-        for command, *arguments in (
-            ["replicate", bench.out, "--out", results, "--runs", runs, "--workers", 2],
-            ["evaluate", pipeline, bench.out, "--out", results],
-            ["verify", bench.out, "--replay", "--workers", 2],
-        ):
-            shutil.rmtree(results, ignore_errors=True)
-            usage = measure(command, *arguments, checkout=HERE)
-            growth = usage.memory / memory.setdefault(command, usage.memory)
-            print(f"    {command}: {usage.seconds:.1f} s, {usage.memory / GIB:.2f} GiB, {growth:.2f} times")
-            if old and (command, blocks) == ("replicate", 600_000):
-                print(f"    one replicate takes {usage.seconds / runs / old.seconds:.2f} of the old run")
+        shutil.rmtree(results := bench.scratch / "results", ignore_errors=True)
+        usages = {
+            "replicate": bench.replicate(2),
+            "evaluate": bench.command("evaluate", pipeline, bench.out, "--out", results),
+            "replay": bench.command("verify", bench.out, "--replay", "--workers", 2),
+        }
+        peaks.append({name: usage.memory for name, usage in usages.items()})
+    for name, small in peaks[0].items():
+        print(f"{name}: {peaks[1][name] / small:.2f} times the memory")
 
 
 def workers(bench: Bench) -> None:
@@ -208,7 +241,20 @@ def fan_out(bench: Bench) -> None:
 
 CASES: dict[str, Callable[[Bench], None]] = {
     case.__name__: case
-    for case in (blocks, nation, margins, workers, signals, real, options, reference, scaling, wide, fan_out)
+    for case in (
+        blocks,
+        nation,
+        margins,
+        growth,
+        workers,
+        signals,
+        real,
+        options,
+        reference,
+        scaling,
+        wide,
+        fan_out,
+    )
 }
 
 if __name__ == "__main__":
