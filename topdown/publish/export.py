@@ -33,7 +33,7 @@ from topdown.release.products import open_products
 from topdown.release.reader import Release
 from topdown.release.summary import SEEDED
 from topdown.us.pl94_export import export_pl94
-from topdown.us.ppmf_export import export_ppmf
+from topdown.us.ppmf import export_ppmf
 
 _DEFAULT_CELLS = 64
 """A larger query makes too wide a table to publish unasked, if it is there only to inform the others."""
