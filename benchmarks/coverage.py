@@ -26,7 +26,7 @@ from topdown.inputs.records import read_truth
 from topdown.lab.evaluation.metrics import by_size
 from topdown.pipeline.model import Pipeline, load_pipeline
 from topdown.publish.breakdown import Breakdown
-from topdown.publish.figures import Figures, GroupTables, Source, into_groups
+from topdown.publish.figures import Figures, GroupTables, Source, Spilled, into_groups
 from topdown.publish.groups import Groups
 from topdown.publish.replicates.folder import Replicates
 from topdown.release.reader import Release
@@ -102,7 +102,7 @@ def one_run(
     release = Release.open(folder / "release")
     truth = read_truth(load_pipeline(args.pipeline, **frames), release.geography)
     tables = [Breakdown(release.pipeline.cells, tuple(by.split(","))) for by in args.tables]
-    source = Source.of(release, Replicates.open(folder / "replicates", release), tables, folder)
+    source = Source(release, Replicates.open(folder / "replicates", release), tables, folder)
     for name in release.pipeline.geographies:
         own = GroupTables(source, Groups.named(release.geography, name))
         for statistic, *score in errors_and_margins(own, tables, truth):
@@ -111,12 +111,12 @@ def one_run(
 
 
 def errors_and_margins(own: GroupTables, tables: list[Breakdown], truth: Counts) -> Iterator[tuple[Any, ...]]:
-    true_tables = into_groups(truth, own.groups.members.T.tocsr()).summed()
+    true_tables = Spilled([into_groups(truth, own.groups.holders)], own.source.folder)
     for table in [Breakdown(tables[0].schema), *tables]:
         figures = Figures(own, [table])
         for rows in figures.slices():
             block = figures.read(rows)
-            (counts,), (totals,) = figures.columns([true_tables.between(rows.start, rows.stop)], rows)
+            (counts,), (totals,) = figures.gather([true_tables], rows)
             yield (
                 "counts" if table.by else "totals",
                 totals,

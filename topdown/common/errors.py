@@ -12,10 +12,16 @@ class CheckError(RuntimeError):
     """A release, or a run's stored work, failed a check. The command line exits with status 1."""
 
 
+def listed(names: Iterable[object], word: str = "and") -> str:
+    """Such as "sex, age and race"."""
+    texts = list(map(str, names))
+    return f"{', '.join(texts[:-1])} {word} {texts[-1]}" if len(texts) > 1 else "".join(texts)
+
+
 def unknown(kind: str, name: object, valid: Iterable[object]) -> str:
     """A message for a name that is not among the valid ones, suggesting the nearest."""
     names = [str(each) for each in valid]
     nearest = get_close_matches(str(name), names, n=1)
     hint = f"; did you mean {nearest[0]!r}?" if nearest else "."
-    listed = ", ".join(names[:30]) + (", ..." if len(names) > 30 else "")
-    return f"unknown {kind} {str(name)!r}{hint} Valid: {listed or 'none'}"
+    shown = ", ".join(names[:30]) + (", ..." if len(names) > 30 else "")
+    return f"unknown {kind} {str(name)!r}{hint} Valid: {shown or 'none'}"

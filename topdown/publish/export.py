@@ -2,11 +2,12 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory, mkdtemp
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -28,7 +29,7 @@ from topdown.publish.exports.workbook import export_xlsx
 from topdown.publish.figures import Figures, GroupTables, Source
 from topdown.publish.questions import Publication
 from topdown.publish.statistics import CountFigures
-from topdown.publish.table import PublishedTable, Showing, TablePart
+from topdown.publish.table import PublishedTable, Showing
 from topdown.release.products import open_products
 from topdown.release.reader import Release
 from topdown.release.summary import SEEDED
@@ -41,71 +42,10 @@ _FILES_NAMED = 8
 _log = logging.getLogger("topdown")
 
 
-@dataclass(frozen=True, eq=False)
-class ExportJob:
-    """What a format may write, and where. Scratch files go in `scratch`."""
-
-    publication: Publication
-    housing: Release | None
-    showing: Showing
-    destination: Destination
-    scratch: Path
-    _added_up: dict[str, GroupTables] = field(default_factory=dict)
-    """Each geography is added up once, for all the tables."""
-
-    @property
-    def release(self) -> Release:
-        return self.publication.release
-
-    def tables(self) -> list[PublishedTable]:
-        """The tables of counts, then of each statistic. Their warnings are logged."""
-        tables = [*self._of_counts(), *self._of_statistics()]
-        for table in tables:
-            for warning in table.warnings:
-                _log.warning("%s: %s", table.name, warning)
-        return tables
-
-    @cached_property
-    def _counted(self) -> Mapping[str, Table]:
-        return self.publication.tables or _default_tables(self.release)
-
-    @cached_property
-    def _source(self) -> Source:
-        pipeline = self.publication.pipeline
-        used = [Breakdown(pipeline.cells, each.by, each.where) for each in self._counted.values()]
-        used += [Breakdown(pipeline.cells, each.by, each.counted) for each in pipeline.statistics]
-        return Source.of(self.release, self.showing.replicates, used, self.scratch)
-
-    def _of_counts(self) -> Iterator[PublishedTable]:
-        """A table that nobody asked for has only the geographies that determine it, if any do."""
-        for name, table in self._counted.items():
-            parts = [
-                TablePart(geography, [CountFigures(self._counts(table, geography))], self.showing)
-                for geography in table.geographies or self.publication.geographies
-            ]
-            if not self.publication.tables and not self.showing.modelled:
-                parts = [part for part in parts if not part.reason] or parts
-            yield PublishedTable(name, table, self.publication.pipeline, parts)
-
-    def _of_statistics(self) -> Iterator[PublishedTable]:
-        pipeline = self.publication.pipeline
-        for kind in pipeline.kinds:
-            for name, table, figures in kind.exported(self.publication, self._counts):
-                parts = [TablePart(geography, [each], self.showing) for geography, each in figures.items()]
-                yield PublishedTable(name, table, pipeline, parts, parts[0].statistics[0].amount)
-
-    def _counts(self, table: Table, geography: str) -> Figures:
-        if geography not in self._added_up:
-            groups = self.publication.groups(geography)
-            self._added_up[geography] = GroupTables(self._source, groups, self._added_up.values())
-        whole = Breakdown(self.publication.pipeline.cells, table.by, table.where)
-        return Figures(self._added_up[geography], whole.margins(leading=True) if table.totals else [whole])
-
-
-@dataclass(frozen=True)
-class ExportFormat:
-    write: Callable[[Sequence[ExportJob]], None]
-    """It is given a job for each product."""
+class ExportFormat(NamedTuple):
+    write: Callable[..., None]
+    """With the option `tables`, it is given all products' releases, their tables and the destination.
+    Otherwise it is given each product's release, and by name the `destination` and its options."""
     options: tuple[str, ...]
     """Those of `export` that go with it."""
     endings: tuple[str, ...] = ()
@@ -114,66 +54,15 @@ class ExportFormat:
     """The files that may stand beside such a main file."""
 
 
-def _together(
-    write: Callable[[Sequence[Release], Sequence[PublishedTable], Destination], None],
-) -> Callable[[Sequence[ExportJob]], None]:
-    """The tables of all products go in one place, where their titles, and any repeated name, say whose."""
-
-    def write_all(jobs: Sequence[ExportJob]) -> None:
-        found = [(job.release.folder.name, table) for job in jobs for table in job.tables()]
-        uses = Counter(table.name for _, table in found)
-        tables = []
-        for product, table in found:
-            if len(jobs) > 1:
-                title = table.declared.title or f"{spoken(product).capitalize()}: {table.title}"
-                name = f"{product} {table.name}" if uses[table.name] > 1 else table.name
-                tables.append(
-                    replace(table, name=name, declared=table.declared.model_copy(update={"title": title}))
-                )
-            else:
-                tables.append(table)
-        write([job.release for job in jobs], tables, jobs[0].destination)
-
-    return write_all
-
-
-def _apart(write: Callable[[ExportJob], None]) -> Callable[[Sequence[ExportJob]], None]:
-    """Each of several products has a folder of its own."""
-
-    def write_each(jobs: Sequence[ExportJob]) -> None:
-        if len(jobs) == 1:
-            return write(jobs[0])
-        for job in jobs:
-            if job.destination.name:
-                raise UserError(
-                    f"one file holds one product. Export {job.release.folder}, or give a folder as --out"
-                )
-            (folder := job.destination.folder / job.release.folder.name).mkdir()
-            with about(folder.name):
-                write(replace(job, destination=Destination(folder)))
-
-    return write_each
-
-
 _OF_TABLES = ("tables", "areas", "interval", "replicates", "modelled")
 _RECORD_FILES = (".csv", ".txt", ".gz", ".parquet")
 FORMATS = {
-    "microdata": ExportFormat(
-        _apart(lambda job: export_microdata(job.release, job.destination, job.showing.modelled)),
-        ("modelled",),
-        _RECORD_FILES,
-    ),
-    "ppmf": ExportFormat(
-        _apart(lambda job: export_ppmf(job.release, job.destination, job.showing.modelled)),
-        ("modelled",),
-        _RECORD_FILES,
-    ),
-    "pl94": ExportFormat(
-        _apart(lambda job: export_pl94(job.release, job.housing, job.destination)), ("housing",)
-    ),
-    "csv": ExportFormat(_together(export_csv), _OF_TABLES),
-    "xlsx": ExportFormat(_together(export_xlsx), _OF_TABLES, (".xlsx",), ()),
-    "sdmx": ExportFormat(_together(export_sdmx), _OF_TABLES),
+    "microdata": ExportFormat(export_microdata, ("modelled",), _RECORD_FILES),
+    "ppmf": ExportFormat(export_ppmf, ("modelled",), _RECORD_FILES),
+    "pl94": ExportFormat(export_pl94, ("housing",)),
+    "csv": ExportFormat(export_csv, _OF_TABLES),
+    "xlsx": ExportFormat(export_xlsx, _OF_TABLES, (".xlsx",), ()),
+    "sdmx": ExportFormat(export_sdmx, _OF_TABLES),
 }
 
 
@@ -200,15 +89,8 @@ def export(
     For `pl94`, `housing` is a release of housing units that gives table H1.
     The tables of several products go together, with one methods note.
     """
-    chosen = _format(
-        format,
-        tables=tables,
-        areas=areas,
-        interval=interval,
-        replicates=replicates,
-        modelled=modelled or None,
-        housing=housing,
-    )
+    given = {"tables": tables, "areas": areas, "interval": interval, "replicates": replicates}
+    chosen = _format(format, given | {"modelled": modelled or None, "housing": housing})
     sources = open_products(release)
     if len(sources) > 1 and tables is not None:
         raise UserError(f"--tables are those of one product: export its own release in {release}")
@@ -220,17 +102,13 @@ def export(
     private = all(each.private for each in (*sources.values(), homes) if each)
     with open_destination(Path(out), chosen.endings, chosen.companions, private) as destination:
         with progress("Exporting"), TemporaryDirectory(dir=destination.folder) as scratch:
-            jobs = [
-                ExportJob(
-                    Publication.of(source, tables, areas),
-                    homes,
-                    showings[name],
-                    destination,
-                    Path(mkdtemp(dir=scratch)),
-                )
-                for name, source in sources.items()
-            ]
-            chosen.write(jobs)
+            if "tables" in chosen.options:
+                asked = {name: Publication.of(source, tables, areas) for name, source in sources.items()}
+                found = {name: _tables(each, showings[name], Path(scratch)) for name, each in asked.items()}
+                chosen.write(list(sources.values()), _told_apart(found), destination)
+            else:
+                options = {"housing": homes} if "housing" in chosen.options else {"modelled": modelled}
+                _write_each(partial(chosen.write, **options), list(sources.values()), destination)
         files = sorted(file.name for file in destination.folder.iterdir())
     names = ", ".join(files[:_FILES_NAMED])
     if len(files) > _FILES_NAMED:
@@ -241,7 +119,7 @@ def export(
     return Path(out)
 
 
-def _format(name: str, **options: object) -> ExportFormat:
+def _format(name: str, options: Mapping[str, object]) -> ExportFormat:
     """The format of this name, if the options that are not None go with it."""
     if name not in FORMATS:
         raise UserError(unknown("format", name, FORMATS))
@@ -252,6 +130,66 @@ def _format(name: str, **options: object) -> ExportFormat:
     if options["interval"] is not None and options["replicates"] is None:
         raise UserError("--interval needs --replicates, the folder that `topdown replicate` makes")
     return FORMATS[name]
+
+
+def _write_each(write: Callable[..., None], releases: Sequence[Release], destination: Destination) -> None:
+    """Each of several products has a folder of its own."""
+    if len(releases) == 1:
+        write(releases[0], destination=destination)
+        return
+    if destination.name:
+        raise UserError(f"one file holds one product. Export {releases[0].folder}, or give a folder as --out")
+    for release in releases:
+        (folder := destination.folder / release.folder.name).mkdir()
+        with about(folder.name):
+            write(release, destination=Destination(folder))
+
+
+def _told_apart(products: Mapping[str, list[PublishedTable]]) -> list[PublishedTable]:
+    """The tables of all products go in one place, where their titles, and any repeated name, say whose."""
+    if len(products) == 1:
+        return next(iter(products.values()))
+    uses = Counter(table.name for own in products.values() for table in own)
+    tables = []
+    for product, own in products.items():
+        for table in own:
+            title = table.declared.title or f"{spoken(product).capitalize()}: {table.title}"
+            name = f"{product} {table.name}" if uses[table.name] > 1 else table.name
+            tables.append(replace(table, name=name, declared=table.declared.replacing(title=title)))
+    return tables
+
+
+def _tables(publication: Publication, showing: Showing, scratch: Path) -> list[PublishedTable]:
+    """The tables of counts, then of each statistic. Their warnings are logged."""
+    pipeline = publication.pipeline
+    counted = publication.tables or _default_tables(publication.release)
+    used = [Breakdown(pipeline.cells, each.by, each.where) for each in counted.values()]
+    used += [Breakdown(pipeline.cells, each.by, each.counted) for each in pipeline.statistics]
+    source = Source(publication.release, showing.replicates, used, scratch)
+    added_up: dict[str, GroupTables] = {}
+
+    def counts(table: Table, geography: str) -> Figures:
+        """Each geography is added up once, for all the tables."""
+        if geography not in added_up:
+            added_up[geography] = GroupTables(source, publication.groups(geography), added_up.values())
+        whole = Breakdown(pipeline.cells, table.by, table.where)
+        return Figures(added_up[geography], whole.margins(leading=True) if table.totals else [whole])
+
+    tables = []
+    for name, table in counted.items():
+        geographies = table.geographies or publication.geographies
+        parts = {own: CountFigures(counts(table, own)) for own in geographies}
+        if not publication.tables and not showing.modelled:
+            # A table that nobody asked for has only the geographies that determine it, if any do.
+            parts = {own: part for own, part in parts.items() if not part.reason} or parts
+        tables.append(PublishedTable(name, table, pipeline, showing, parts))
+    for kind in pipeline.kinds:
+        for name, table, figures in kind.exported(publication, counts):
+            tables.append(PublishedTable(name, table, pipeline, showing, figures))
+    for each in tables:
+        for warning in each.warnings:
+            _log.warning("%s: %s", each.name, warning)
+    return tables
 
 
 def _default_tables(release: Release) -> dict[str, Table]:

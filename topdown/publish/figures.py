@@ -1,10 +1,16 @@
-"""A release's figures for some groups of areas, beside those of its replicates, in bounded memory."""
+"""A release's figures for some groups of areas, beside those of its replicates, in bounded memory.
+
+Dense arrays have the areas next to each other in memory, whatever the order of their axes. Subtotals then add
+whole rows, and a wide table's columns need no copying.
+"""
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from operator import attrgetter
+from itertools import accumulate, pairwise
 from pathlib import Path
 from tempfile import mkdtemp
 
@@ -13,46 +19,65 @@ from scipy.sparse import csr_array
 
 from topdown.common.arrays import Bools, Counts, Floats, Ints
 from topdown.common.schedule import progress
-from topdown.common.scratch import Scratch
 from topdown.pipeline.determined import Determined, Support
 from topdown.publish.breakdown import Breakdown
 from topdown.publish.groups import Groups
+from topdown.publish.replicates import margins
 from topdown.publish.replicates.folder import Replicates
-from topdown.publish.replicates.margins import (
-    LEAST_PART_INFLATION,
-    Bias,
-    Replicated,
-    column_errors,
-    least_errors,
-    small_errors,
-)
+from topdown.publish.replicates.margins import Bias, Replicated
 from topdown.release.determination import determined
 from topdown.release.reader import Release
 
 _NUMBERS_AT_ONCE = 2_000_000
+_SORTED_AT_ONCE = 500_000
+_THREADS = 2
+"""NumPy and Arrow let go of Python's lock for much of their work, but not for enough to keep more busy."""
+
+
+class Spilled:
+    """A sum of sparse tables, in sorted files. Unlike the input's, these need no encryption."""
+
+    def __init__(self, terms: Iterable[Counts], folder: Path) -> None:
+        self._folder = Path(mkdtemp(dir=folder))
+        self._files: list[tuple[Path, np.dtype[np.void], range]] = []
+        held: list[Counts] = []
+        for term in terms:
+            held.append(term)
+            if sum(len(each.areas) for each in held) >= _SORTED_AT_ONCE:
+                self._write(Counts.join(held).summed())
+                held = []
+        self._write(Counts.join(held).summed())
+
+    def terms(self, rows: slice) -> Iterator[Counts]:
+        """Tables that add up to that of these areas, which are numbered from zero."""
+        for path, layout, areas in self._files:
+            if areas.start < rows.stop and rows.start < areas.stop:
+                entries = np.asarray(np.memmap(path, layout, "r"))
+                start, stop = (bisect_left(entries["areas"], end) for end in (rows.start, rows.stop))
+                own = Counts(*(entries[name][start:stop].astype(np.int64) for name in Counts._fields))
+                yield own._replace(areas=own.areas - rows.start)
+
+    def _write(self, table: Counts) -> None:
+        if len(table.areas):
+            narrowest = [np.min_scalar_type(-abs(each).max() - 1) for each in table]
+            layout = np.dtype(list(zip(Counts._fields, narrowest, strict=True)))
+            path = self._folder / str(len(self._files))
+            path.write_bytes(np.rec.fromarrays(table, layout).data)
+            self._files.append((path, layout, range(table.areas[0], table.areas[-1] + 1)))
 
 
 @dataclass(frozen=True, eq=False)
 class Source:
-    """What tables are made from. Scratch files go in `folder`.
-
-    `attributes` are the numbers of those that any of the tables uses. The rest are summed over at once.
-    """
+    """What `tables` are made from. Scratch files go in `folder`."""
 
     release: Release
-    known: Determined
     replicates: Replicates | None
-    attributes: frozenset[int]
+    tables: Sequence[Breakdown]
     folder: Path
 
-    @staticmethod
-    def of(
-        release: Release, replicates: Replicates | None, tables: Iterable[Breakdown], folder: Path
-    ) -> "Source":
-        used = frozenset(
-            each.schema.axis(name).attribute for each in tables for name in (*each.by, *each.where)
-        )
-        return Source(release, determined(release), replicates, used, folder)
+    @cached_property
+    def known(self) -> Determined:
+        return determined(self.release)
 
     @cached_property
     def by_rules(self) -> Determined:
@@ -63,39 +88,40 @@ class Source:
         """The release, which is 0, and its replicates."""
         return range(1 + (self.replicates.runs if self.replicates else 0))
 
-    def counts(self, run: int, groups: Groups) -> Iterator[Counts]:
-        """Terms of the groups' tables."""
-        if run and self.replicates:
-            parts, holders = self.replicates.smallest_counts(run), groups.members.T.tocsr()
-            return (into_groups(self._projected(part), holders) for part in parts)
-        return self._published(groups)
-
-    def spilled(self, terms: Callable[[int], Iterable[Counts]], runs: range) -> Scratch:
-        """The sum of each run's terms, sorted on disk under the run's number."""
-        scratch = Scratch(Path(mkdtemp(dir=self.folder)))
-        with progress("Adding up", len(runs), "table") as advance:
-            for run in runs:
-                scratch.spill(str(run), terms(run))
-                advance()
-        return scratch
-
-    def _published(self, groups: Groups) -> Iterator[Counts]:
+    def counts(self, groups: Groups, run: int) -> Iterator[Counts]:
+        """Terms of the groups' tables. The release's come from the highest level that has them."""
         release = self.release
+        if run and self.replicates:
+            for counts in self.replicates.smallest_counts(run):
+                yield into_groups(self._projected(counts), groups.holders)
+            return
         depth, holders = groups.coarsest(release.geography)
-        if release.geography.is_cut(depth):  # Its pieces are not published, so the smallest areas are read.
-            depth = -1
-            holders = groups.members.T.tocsr()
+        if release.geography.is_cut(depth):  # Its pieces are not published.
+            depth, holders = -1, groups.holders
         for batch in release.batched.batches[depth]:
             if (own := holders[batch.start : batch.stop]).nnz:
                 yield into_groups(self._projected(release.counts(release.batched.areas(batch))), own)
 
+    def spilled(self, terms: Callable[[int], Iterable[Counts]], runs: range) -> list[Spilled]:
+        """The sum of each run's terms."""
+        spilled = []
+        with progress("Adding up", len(runs), "table") as advance, ThreadPoolExecutor(_THREADS) as threads:
+            for each in threads.map(lambda run: Spilled(terms(run), self.folder), runs):
+                spilled.append(each)
+                advance()
+        return spilled
+
+    @cached_property
+    def _used(self) -> set[int]:
+        return {each.schema.axis(name).attribute for each in self.tables for name in (*each.by, *each.where)}
+
     def _projected(self, counts: Counts) -> Counts:
         """Each cell is moved to the first value of the attributes that no table uses."""
         shape = self.release.pipeline.cells.shape
-        if len(self.attributes) == len(shape):
+        if len(self._used) == len(shape):
             return counts
         cells = np.zeros_like(counts.cells)
-        for attribute in self.attributes:
+        for attribute in self._used:
             stride = math.prod(shape[attribute + 1 :])
             cells += counts.cells // stride % shape[attribute] * stride
         return counts._replace(cells=cells).summed()
@@ -103,7 +129,7 @@ class Source:
 
 @dataclass(frozen=True, eq=False)
 class GroupTables:
-    """The tables of one set of groups. They are added up on first use, and kept sorted on disk."""
+    """The tables of one set of groups. They are added up on first use."""
 
     source: Source
     groups: Groups
@@ -115,26 +141,23 @@ class GroupTables:
         return Bias.of(self.source.replicates, self.groups) if self.source.replicates else None
 
     def support(self, breakdown: Breakdown) -> Support:
-        groups = self.groups
-        areas = groups.geography if groups.geography and not groups.reordered else groups.members
+        areas = self.groups.geography or self.groups.members
         return self.source.known.support(breakdown.by, breakdown.where, areas, breakdown.schema)
 
     @cached_property
-    def stored(self) -> Scratch:
+    def stored(self) -> list[Spilled]:
         """From the fewest other groups that add up to these, so that each replicate is read only once."""
-        terms: Callable[[int], Iterable[Counts]] = partial(self.source.counts, groups=self.groups)
-        for finer in sorted(self.others, key=lambda each: len(each.groups)):
-            if (
-                len(finer.groups) > len(self.groups)
-                and (holders := finer.groups.within(self.groups)) is not None
-            ):
-                terms = partial(_into, finer.stored, holders)
+        terms: Callable[[int], Iterable[Counts]] = partial(self.source.counts, self.groups)
+        finer = [each for each in self.others if len(each.groups) > len(self.groups)]
+        for other in sorted(finer, key=lambda each: len(each.groups)):
+            if (holders := other.groups.within(self.groups)) is not None:
+                terms = partial(_into, other.stored, holders)
                 break
         return self.source.spilled(terms, self.source.runs)
 
 
-def _into(stored: Scratch, holders: Ints, run: int) -> Iterator[Counts]:
-    return (each._replace(areas=holders[each.areas]) for each in stored.terms(str(run), 0, len(holders)))
+def _into(stored: Sequence[Spilled], holders: Ints, run: int) -> Iterator[Counts]:
+    return (each._replace(areas=holders[each.areas]) for each in stored[run].terms(slice(0, len(holders))))
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,6 +166,10 @@ class Figures:
 
     tables: GroupTables
     parts: Sequence[Breakdown]
+
+    @property
+    def groups(self) -> Groups:
+        return self.tables.groups
 
     @cached_property
     def width(self) -> int:
@@ -164,89 +191,71 @@ class Figures:
     def slices(self) -> Iterator[slice]:
         """Runs of groups whose figures fit in memory. There is at least one."""
         step = max(1, _NUMBERS_AT_ONCE // (self.width * len(self.tables.source.runs)))
-        count = len(self.tables.groups)
+        count = len(self.groups)
         return (slice(start, min(start + step, count)) for start in range(0, max(count, 1), step))
 
     def read(self, rows: slice) -> "Block":
-        if self._kept.has(name := f"{rows.start}-{rows.stop}"):
-            tallies, totals = (each.astype(np.int64) for each in self._kept.load(name))
-            self._kept.remove(name)
-            return Block(self, rows, tallies, totals)
-        return Block(self, rows, *self.gather(self.tables.stored, self.tables.source.runs, rows))
+        return Block(self, rows, *self.gather(self.tables.stored, rows))
 
-    @cached_property
-    def _kept(self) -> Scratch:
-        """The blocks that `typical_errors` has read, until they are shown."""
-        return Scratch(Path(mkdtemp(dir=self.tables.source.folder)))
-
-    def gather(self, stored: Scratch, runs: range, rows: slice) -> tuple[Ints, Ints]:
-        """The `columns` of what `Source.spilled` stored."""
-        terms = (Counts.join(list(stored.terms(str(run), rows.start, rows.stop))) for run in runs)
-        return self.columns(terms, rows)
-
-    def columns(self, runs: Iterable[Counts], rows: slice) -> tuple[Ints, Ints]:
+    def gather(self, runs: Sequence[Spilled], rows: slice) -> tuple[Ints, Ints]:
         """Each run's table as `(runs, groups, columns)`, and its totals as `(runs, groups, 1)`."""
         whole, areas = self.parts[-1], rows.stop - rows.start
-        # The first column takes what `where` leaves out.
-        dense = np.stack(
-            [each._replace(cells=whole.entries(each.cells) + 1).dense(areas, whole.size + 1) for each in runs]
-        )
-        tables = {whole: dense[:, :, 1:].reshape(-1, whole.size)}
+        # The last row takes what `where` leaves out, whose entry is -1.
+        table = np.zeros((self.width + 1, len(runs) * areas), np.int64)
+        entries = table[self._columns[whole].start :]
+        for run, stored in enumerate(runs):
+            for term in stored.terms(rows):
+                places = whole.entries(term.cells) * table.shape[1] + run * areas + term.areas
+                np.add.at(entries.ravel(), places, term.counts)
         for part, finer, terms in self._subtotals:
-            tables[part] = tables[finer] @ terms
-        columns = np.hstack([tables[part] for part in self.parts]).reshape(len(dense), areas, self.width)
-        return columns, dense.sum(axis=2, keepdims=True)
+            table[self._columns[part]] = terms @ table[self._columns[finer]]
+        totals = table[self._columns[self.parts[0]]].sum(axis=0) + table[-1]
+        tallies = table[:-1].reshape(self.width, len(runs), areas).transpose(1, 2, 0)
+        return tallies, totals.reshape(len(runs), areas, 1)
+
+    @cached_property
+    def _columns(self) -> dict[Breakdown, slice]:
+        edges = accumulate((part.size for part in self.parts), initial=0)
+        return {part: slice(*ends) for part, ends in zip(self.parts, pairwise(edges), strict=True)}
 
     @cached_property
     def _subtotals(self) -> list[tuple[Breakdown, Breakdown, csr_array]]:
-        """Each part, the smallest later one that adds up to it, and their `(finer entries, entries)`."""
+        """Each part, the smallest later one that adds up to it, and their `(entries, finer entries)`."""
         subtotals = []
         names: dict[Breakdown, set[str]] = {}
         for part in reversed(self.parts):
-            if names:
-                finer = min(
-                    (each for each in names if names[each].issuperset(part.by)), key=attrgetter("size")
-                )
-                ones = np.ones(finer.size, np.int64), finer.within(part), np.arange(finer.size + 1)
-                subtotals.append((part, finer, csr_array(ones, shape=(finer.size, part.size))))
+            if later := [each for each in names if names[each].issuperset(part.by)]:
+                finer = min(later, key=lambda each: each.size)
+                ones = np.ones(finer.size, np.int64), (finer.within(part), np.arange(finer.size))
+                subtotals.append((part, finer, csr_array(ones, shape=(part.size, finer.size))))
             names[part] = {level.name for name in part.by for level in part.schema.levels(name)}
         return subtotals
 
     def determined(self, rows: slice) -> Bools:
         """Which figures the measurements determine: `(groups, columns)`."""
-        columns = []
+        known = np.ones((rows.stop - rows.start, self.width), bool, order="F")
         for part, support in zip(self.parts, self.supports, strict=True):
-            if support.complete:
-                columns.append(np.ones((rows.stop - rows.start, part.size), bool))
-            else:
-                columns.append(support.figures(rows)[:, part.in_margin(np.arange(part.size))])
-        return np.hstack(columns)
+            if not support.complete:
+                known[:, self._columns[part]] = support.figures(rows)[:, part.in_margin(np.arange(part.size))]
+        return known
 
     @cached_property
     def typical_errors(self) -> Floats:
         """For each column, the mean squared error that its small counts are taken to have."""
-        if not self.tables.source.replicates:
-            return np.zeros(self.width)
-        sums = np.zeros((4, self.width))
-        listed = self.tables.groups.listed_count
-        for rows in self.slices():
-            block = self.read(rows)
-            sums += column_errors(block.tallies[:, : max(listed - rows.start, 0)])
-            narrow = np.min_scalar_type(block.totals.max(initial=0))
-            self._kept.save(f"{rows.start}-{rows.stop}", [block.tallies.astype(narrow), block.totals])
-        edges = np.cumsum([part.size for part in self.parts])[:-1]
-        by_part = zip(np.split(sums, edges, axis=1), np.split(self._fixed, edges), strict=True)
-        return np.concatenate([small_errors(own, fixed) for own, fixed in by_part])
+        stored, listed = self.tables.stored, self.groups.listed_count
 
-    @property
-    def _fixed(self) -> Bools:
-        """The columns that invariants, ties and structural zeros give in all the groups."""
-        fixed = []
-        by_rules = self.tables.source.by_rules
+        def errors(rows: slice) -> Floats:
+            tallies, _ = self.gather(stored, rows)
+            return margins.column_errors(tallies[:, : max(listed - rows.start, 0)])
+
+        with ThreadPoolExecutor(_THREADS) as threads:
+            sums = sum(threads.map(errors, self.slices()), np.zeros((4, self.width)))
+        typical = []
         for part, support in zip(self.parts, self.supports, strict=True):
-            entries = np.broadcast_to(by_rules.depths(support.wanted), support.wanted.size)
-            fixed.append(entries[part.in_margin(np.arange(part.size))] >= support.needed)
-        return np.concatenate(fixed)
+            depths = np.broadcast_to(self.tables.source.by_rules.depths(support.wanted), support.wanted.size)
+            fixed_by_rules = depths[part.in_margin(np.arange(part.size))] >= support.needed
+            typical.append(margins.small_errors(sums[:, self._columns[part]], fixed_by_rules))
+        return np.concatenate(typical)
 
 
 @dataclass(frozen=True, eq=False)
@@ -260,29 +269,26 @@ class Block:
 
     @cached_property
     def counts(self) -> Replicated:
-        bias = self.figures.tables.bias
-        noisy = bias.noisy[self.rows, None] if bias else False
-        inhabitable = np.asarray((self.totals > 0).any(axis=0) | noisy)
-        least = least_errors(self.tallies, inhabitable, self.figures.typical_errors)
-        return Replicated(self.tallies, self.figures.determined(self.rows), self.inflation, least, step=1)
+        known = self.figures.determined(self.rows)
+        if not (bias := self.figures.tables.bias):
+            return Replicated(self.tallies, known)
+        inhabitable = (self.totals > 0).any(axis=0) | bias.noisy[self.rows, None]
+        least = margins.least_errors(self.tallies, inhabitable, self.figures.typical_errors)
+        parts = self.figures.parts
+        floors = [margins.LEAST_PART_INFLATION if part.by or part.where else 1.0 for part in parts]
+        floor = np.repeat(floors, [part.size for part in parts])
+        inflation = np.maximum(bias.inflation[self.rows, None], floor, order="F")
+        return Replicated(self.tallies, known, inflation, least, step=1)
 
     @property
     def shares(self) -> Replicated:
         """Of each area's total, whatever `where` leaves out."""
-        support = self.figures.total_support
+        counts, support = self.counts, self.figures.total_support
         totals = np.where(self.totals > 0, self.totals, np.nan)
         one_record = 1 / totals[0]
-        determined = self.counts.determined & (support.complete or support.figures(self.rows))
-        least = np.where(self.tallies[0] == 0, self.counts.least, 0) * one_record**2
-        return Replicated(self.tallies / totals, determined, self.inflation, least, step=one_record, widest=1)
-
-    @property
-    def inflation(self) -> Floats:
-        """`Replicated.inflation`, as `(groups, columns)`."""
-        bias, parts = self.figures.tables.bias, self.figures.parts
-        least = [LEAST_PART_INFLATION if part.by or part.where else 1.0 for part in parts]
-        of_totals = bias.inflation[self.rows, None] if bias else np.ones((1, 1))
-        return np.asarray(np.maximum(of_totals, np.repeat(least, [part.size for part in parts])))
+        known = counts.determined & (support.complete or support.figures(self.rows))
+        least = np.where(counts.published == 0, counts.least, 0) * one_record**2
+        return Replicated(self.tallies / totals, known, counts.inflation, least, step=one_record, widest=1)
 
 
 def population(release: Release) -> int:
@@ -293,5 +299,6 @@ def population(release: Release) -> int:
 
 def into_groups(counts: Counts, holders: csr_array) -> Counts:
     """Terms of the groups' tables, from those of the areas in `holders`, `(areas, groups)`."""
-    terms, groups = holders[counts.areas].nonzero()
-    return Counts(groups, counts.cells[terms], counts.counts[terms])
+    held = holders[counts.areas]
+    times = np.diff(held.indptr)
+    return Counts(held.indices, np.repeat(counts.cells, times), np.repeat(counts.counts, times))

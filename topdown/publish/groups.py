@@ -1,14 +1,14 @@
 """The areas of a table: a level, an overlay, or a user's own groups of areas."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 from scipy.sparse import csr_array, vstack
 
 from topdown.common.arrays import Bools, Ints
-from topdown.geography.tree import Geography
-from topdown.postprocess.groups import tally
+from topdown.geography.tree import Geography, members_of
 
 IN_NONE = "(none)"
 """The id of the group of the smallest areas that lie in no other."""
@@ -24,19 +24,16 @@ class Groups:
     parents: pa.Array | None = None
     """Each one's parent's id, where that is published."""
     geography: str | None = None
-    """The release's level or overlay that these are, if any."""
+    """The release's level or overlay that these are, if any, and if they are in its order."""
     has_rest: bool = False
     """Whether the last group is `IN_NONE`."""
-    reordered: bool = False
-    """Whether they are in another order than the geography's."""
 
     @staticmethod
     def named(geography: Geography, name: str) -> "Groups":
         """The official areas of a level, or the areas of an overlay."""
         ids, groups = geography.areas_of(name)
-        areas = np.flatnonzero(groups >= 0)
-        listed = Groups.listed(geography, ids, areas, groups[areas])
-        return replace(listed, names=geography.names_of(name), geography=name)
+        members = members_of(groups, len(ids))
+        return Groups(ids.cast(pa.string()), members, geography.names_of(name), geography=name)
 
     @staticmethod
     def published(geography: Geography, name: str) -> "Groups":
@@ -45,15 +42,15 @@ class Groups:
         if name not in geography.declared or (np.diff(order := geography.declared_order(name)) > 0).all():
             return own
         names = None if own.names is None else own.names.take(order)
-        return replace(own, ids=own.ids.take(order), members=own.members[order], names=names, reordered=True)
-
-    @staticmethod
-    def listed(geography: Geography, ids: pa.Array, areas: Ints, groups: Ints) -> "Groups":
-        """Smallest area `areas[i]` lies in `ids[groups[i]]`. A pair that is repeated counts once."""
-        return Groups(ids.cast(pa.string()), tally(groups, areas, len(ids), len(geography.table)).sign())
+        return Groups(own.ids.take(order), own.members[order], names)
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    @cached_property
+    def holders(self) -> csr_array:
+        """`(smallest areas, groups)`."""
+        return self.members.T.tocsr()
 
     @property
     def listed_count(self) -> int:
@@ -82,11 +79,11 @@ class Groups:
 
     def coarsest(self, geography: Geography) -> tuple[int, csr_array]:
         """The depth of the highest level whose areas no group cuts, and its `(areas, groups)`."""
-        holders = self.members.T.tocsr()
+        holders = self.holders
         for depth in range(len(geography.levels) - 1, 0, -1):
             parents = geography.levels[depth].parents
             sizes = np.bincount(parents)
-            held = tally(parents, np.arange(len(parents)), len(sizes), len(parents)) @ holders
+            held = members_of(parents, len(sizes)) @ holders
             if (held.data < np.repeat(sizes, np.diff(held.indptr))).any():
                 return depth, holders
             holders = held.sign()
@@ -99,5 +96,5 @@ def holders_of(members: csr_array, larger: Ints) -> tuple[csr_array, Bools]:
     Smallest area `i` lies in the area `larger[i]`.
     """
     sizes = np.bincount(larger)
-    holders = (tally(larger, np.arange(len(larger)), len(sizes), len(larger)) @ members.T).sign().tocsr()
+    holders = (members_of(larger, len(sizes)) @ members.T).sign().tocsr()
     return holders, sizes @ holders == members.sum(axis=1)

@@ -6,14 +6,18 @@ It decides what is shown, and what the reader must be told. A format only lays i
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from topdown.common import limits
-from topdown.common.arrays import Bools, Floats, Ints
-from topdown.common.errors import UserError
+from topdown.common.arrays import Bools, Ints
+from topdown.common.errors import UserError, listed
 from topdown.common.margins import Axis
 from topdown.pipeline.constraints import KEPT, PAST_CAP
 from topdown.pipeline.determined import swamped
@@ -21,9 +25,8 @@ from topdown.pipeline.households import left_out_note
 from topdown.pipeline.model import PathName, Pipeline
 from topdown.pipeline.tables import Table
 from topdown.publish.breakdown import Outline
-from topdown.publish.exports.notes import condition, listed, spoken, title_of
+from topdown.publish.exports.notes import condition, spoken, title_of
 from topdown.publish.figures import Figures
-from topdown.publish.groups import Groups
 from topdown.publish.replicates.folder import Replicates
 from topdown.publish.replicates.margins import Replicated
 from topdown.publish.statistics import StatisticFigures
@@ -36,9 +39,20 @@ MODELLED_MEANS = (
     "amount, and has no margin of error."
 )
 UNRELIABLE_MEANS = f"A figure is marked {UNRELIABLE} if its margin of error is more than half of it."
-_FLAGS = ("", UNRELIABLE, MODELLED)
 _ENOUGH_RUNS = 10
 """With fewer replicates, a margin is itself uncertain by about a quarter or more."""
+_DECIMALS = 6
+"""Enough for any mean, and few enough to hide the rounding of floats."""
+
+
+class Status(IntEnum):
+    """What became of a figure. With the last two it is left empty."""
+
+    NORMAL = 0
+    UNRELIABLE = 1
+    MODELLED = 2
+    UNMEASURED = 3
+    MEANINGLESS = 4
 
 
 @dataclass(frozen=True)
@@ -62,6 +76,25 @@ class Showing:
     def percent(self) -> str:
         return f"{100 * self.interval:g}%"
 
+    def show(self, own: Replicated) -> tuple[pa.Array, pa.Array | None, Ints]:
+        """The figures, any margins of error and each `Status`. They go through the areas, entry by entry."""
+        statuses, margins = np.zeros_like(own.published, np.int8), None
+        if len(own.values) > 1:
+            widths = own.margins(self.interval)
+            statuses[:] = own.unreliable(widths)
+            known = np.isfinite(widths)
+            margins = _column(np.where(known, widths, 0).astype(own.values.dtype), known)
+        guessed = Status.MODELLED if self.modelled else Status.UNMEASURED
+        np.copyto(statuses, guessed.value, where=~own.determined)
+        shown = own.shown(self.modelled)
+        np.copyto(statuses, Status.MEANINGLESS.value, where=~shown & (own.determined | self.modelled))
+        return _column(own.published, shown), margins, statuses.ravel("F")
+
+    def notes(self, reason: str, determined: Bools) -> pa.Array:
+        """For each of some figures, or rows of them, why it is not determined, if it is not."""
+        fate = MODELLED.capitalize() if self.modelled else "Left empty"
+        return pc.if_else(determined, "", f"{fate}: {reason[:1].lower()}{reason[1:]}")
+
     def about_margins(self) -> list[str]:
         """What the margins mean, and where they fall short."""
         if not self.replicates:
@@ -83,114 +116,45 @@ class Showing:
         return [meaning, limits]
 
 
-@dataclass(frozen=True, eq=False)
-class TableRows:
-    """A table in the areas `rows` of a geography. `kinds` of figure are such as `count`, or `sum` and `mean`.
-
-    An Arrow column runs through an area's entries, area after area. Any other array is `(areas, entries)`.
-    """
-
-    rows: slice
-    kinds: Mapping[str, Replicated]
-    showing: Showing
-
-    def figures(self, kind: str) -> pa.Array:
-        """Empty where a figure has no meaning, or is not determined and `modelled` ones are not wanted."""
-        own = self.kinds[kind]
-        return pa.array(own.published.ravel(), mask=~own.shown(self.showing.modelled).ravel())
-
-    def margins(self, kind: str) -> pa.Array:
-        """In the figures' own type. A modelled figure has none."""
-        margins = self._margins[kind].ravel()
-        known = np.isfinite(margins)
-        return pa.array(np.where(known, margins, 0).astype(self.kinds[kind].values.dtype), mask=~known)
-
-    def flags(self, kind: str) -> pa.Array:
-        own = self.kinds[kind]
-        codes = np.zeros(own.published.shape, np.int8)
-        if kind in self._margins:
-            codes[own.unreliable(self._margins[kind])] = _FLAGS.index(UNRELIABLE)
-        codes[own.shown(self.showing.modelled) & ~own.determined] = _FLAGS.index(MODELLED)
-        return pa.DictionaryArray.from_arrays(codes.ravel(), _FLAGS)
-
-    @property
-    def determined(self) -> Bools:
-        """The entries whose figures are all determined."""
-        return np.asarray(np.all([each.determined for each in self.kinds.values()], axis=0))
-
-    @property
-    def meaningless(self) -> Bools:
-        """The entries with a figure that has no value, as a median of nobody has none."""
-        return np.asarray(np.any([np.isnan(each.published) for each in self.kinds.values()], axis=0))
-
-    @cached_property
-    def _margins(self) -> dict[str, Floats]:
-        """Of the kinds that have replicates."""
-        level = self.showing.interval
-        return {kind: each.margins(level) for kind, each in self.kinds.items() if len(each.values) > 1}
+def _column(values: NDArray[Any], known: Bools) -> pa.Array:
+    return pa.array(values.ravel("F"), mask=None if known.all() else ~known.ravel("F"))
 
 
-@dataclass(frozen=True, eq=False)
-class TablePart:
-    """A table in one geography. All its statistics are of the same counts."""
-
-    geography: str
-    statistics: Sequence[StatisticFigures]
-    showing: Showing
-
-    @property
-    def counts(self) -> Figures:
-        return self.statistics[0].counts
-
-    @property
-    def groups(self) -> Groups:
-        return self.counts.tables.groups
-
-    @cached_property
-    def reason(self) -> str:
-        """Why some figures are not determined, or nothing if all are."""
-        return next((each.reason for each in self.statistics if each.reason), "")
-
-    def __iter__(self) -> Iterator[TableRows]:
-        """All its areas, in runs that fit in memory."""
-        return map(self.read, self.counts.slices())
-
-    def read(self, rows: slice) -> TableRows:
-        block = self.counts.read(rows)
-        kinds = {kind: own for each in self.statistics for kind, own in each.figures(block).items()}
-        return TableRows(rows, kinds, self.showing)
-
-    def notes(self, determined: Bools, meaningless: Bools | bool = False) -> pa.Array:
-        """For each of some figures, or rows of them, why it is empty or modelled, if it is."""
-        fate = MODELLED.capitalize() if self.showing.modelled else "Left empty"
-        undetermined = f"{fate}: {self.reason[:1].lower()}{self.reason[1:]}"
-        why_empty = self.statistics[0].why_empty
-        texts = pa.array(["", undetermined, why_empty])
-        codes = np.where(determined, 0, 1)
-        return texts.take(np.where(meaningless, 2, codes) if why_empty else codes)
+def _rounded(figures: pa.Array) -> pa.Array:
+    return pc.round(figures, _DECIMALS) if pa.types.is_floating(figures.type) else figures
 
 
 @dataclass(frozen=True, eq=False)
 class PublishedTable:
     """`declared` has its title, note, entries and labels. `pipeline` has any new recodes.
 
-    `amount` is the name of what is summed, or the attribute whose median is taken.
+    `parts` are its figures in each geography.
     """
 
     name: str
     declared: Table
     pipeline: Pipeline
-    parts: Sequence[TablePart]
-    amount: str = ""
-
-    @property
-    def showing(self) -> Showing:
-        return self.parts[0].showing
+    showing: Showing
+    parts: Mapping[str, StatisticFigures]
 
     @property
     def statistic(self) -> StatisticFigures:
-        """The first, in the first geography. The others have the same kind."""
-        return self.parts[0].statistics[0]
+        """In the first geography. The others have the same kind, and the same entries."""
+        return next(iter(self.parts.values()))
+
+    def arrays(
+        self, kinds: Mapping[str, Replicated], values: pa.Array | None, flags: Sequence[str]
+    ) -> Iterator[pa.Array]:
+        """For each kind, what `Showing.show` gives, with `flags` for the statuses if they are wanted.
+
+        Figures that are positions on an axis are given as its `values`.
+        """
+        for figures, margins, statuses in map(self.showing.show, kinds.values()):
+            yield _rounded(figures) if values is None else values.take(figures.cast(pa.int64()))
+            if margins is not None:
+                yield _rounded(margins)
+            if flags:
+                yield pa.DictionaryArray.from_arrays(statuses, flags, safe=False)
 
     @property
     def title(self) -> str:
@@ -221,7 +185,7 @@ class PublishedTable:
             for level, own in zip(outline.levels, outline.numbers, strict=True)
         }
         keys = []
-        for each in self.parts[0].counts.parts:
+        for each in self.statistic.counts.parts:
             keys.append(np.zeros((each.size, len(self.outlines)), np.int32))
             for name, positions in zip(each.by, each.positions(np.arange(each.size)), strict=True):
                 column, own = numbers[name]
@@ -238,17 +202,18 @@ class PublishedTable:
         """The table summed over any of its axes, if its figures are such as add up."""
         if not self.statistic.fitted:
             return self
-        whole = self.parts[0].counts.parts[-1]
+        whole = self.statistic.counts.parts[-1]
         margins = math.prod(len(each.levels) + 1 for each in self.outlines)
         if margins > limits.MARGINS or sum(each.size for each in whole.margins()) > limits.CUBE:
             raise UserError(
                 f"tables.{self.name}: it passes the limit of {limits.MARGINS:,} margins, or of "
                 f"{limits.CUBE:,} figures in each area with them. Give smaller tables with --tables"
             )
-        breakdowns, parts = whole.margins(), []
-        for part in self.parts:
-            counts = Figures(part.counts.tables, breakdowns)
-            parts.append(replace(part, statistics=[replace(each, counts=counts) for each in part.statistics]))
+        breakdowns = whole.margins()
+        parts = {
+            geography: replace(part, counts=Figures(part.counts.tables, breakdowns))
+            for geography, part in self.parts.items()
+        }
         return replace(self, parts=parts)
 
     def labels(self, axis: Axis) -> list[str]:
@@ -257,30 +222,26 @@ class PublishedTable:
         usual = zip(map(str, axis.values), self.pipeline.labels_of(axis.name), strict=True)
         return [own.get(value, label) for value, label in usual]
 
-    @property
+    @cached_property
     def complete(self) -> bool:
-        return not any(part.reason for part in self.parts)
+        return not any(part.reason for part in self.parts.values())
 
     @property
     def has_margins(self) -> bool:
         return bool(self.showing.replicates) and self.statistic.fitted
 
     @property
-    def has_flags(self) -> bool:
-        return self.has_margins or (self.showing.modelled and not self.complete)
-
-    @property
-    def has_notes(self) -> bool:
-        return not self.complete or bool(self.statistic.why_empty)
+    def has_modelled(self) -> bool:
+        return self.showing.modelled and not self.complete
 
     @cached_property
     def warnings(self) -> list[str]:
         """What whoever publishes it should see at once."""
         fate = f"marked {MODELLED}" if self.showing.modelled else "left empty, which does not mean zero"
         geographies: dict[str, list[str]] = {}
-        for part in self.parts:
+        for geography, part in self.parts.items():
             if part.reason:
-                geographies.setdefault(part.reason, []).append(part.geography)
+                geographies.setdefault(part.reason, []).append(geography)
         gaps = [f"{reason}, so figures for {listed(own)} are {fate}." for reason, own in geographies.items()]
         return [*gaps, *self.about_bias()]
 
@@ -288,15 +249,15 @@ class PublishedTable:
         """Where clipping at zero swamps the figures, or the measurements show more bias than the margins."""
         if not self.statistic.fitted:
             return
-        supports = {part.geography: part.counts.supports[-1] for part in self.parts if not part.counts.reason}
+        counts = {geography: part.counts for geography, part in self.parts.items()}
+        supports = {geography: own.supports[-1] for geography, own in counts.items() if not own.reason}
         for warning in swamped(self.name, supports, advise=False):
             yield f"{warning}."
-        for part in self.parts:
-            bias = part.counts.tables.bias
-            if bias and len(bias.severe):
-                examples = ", ".join(part.groups.ids.take(bias.severe[:3]).to_pylist())
+        for geography, own in counts.items():
+            if (bias := own.tables.bias) and len(bias.severe):
+                examples = ", ".join(own.groups.ids.take(bias.severe[:3]).to_pylist())
                 yield (
-                    f"The margins are too narrow for {len(bias.severe):,} of the areas of {part.geography}, "
+                    f"The margins are too narrow for {len(bias.severe):,} of the areas of {geography}, "
                     f"such as {examples}: the measurements show that totals of their size are far more "
                     "biased than the repeats are."
                 )
@@ -306,7 +267,7 @@ class PublishedTable:
         """All that stands between the title and the figures."""
         notes = [self.declared.note] if self.declared.note else []
         notes += [*left_out_note(self.pipeline, self.declared.where), *self.warnings]
-        if self.showing.modelled and not self.complete:
+        if self.has_modelled:
             notes.append(MODELLED_MEANS)
         if self.has_margins:
             notes.append(

@@ -24,10 +24,9 @@ from pydantic import ValidatorFunctionWrapHandler, WrapValidator
 
 from topdown.common import limits
 from topdown.common.arrays import Bools, Counts, Floats, Ints
-from topdown.common.errors import CheckError
+from topdown.common.errors import CheckError, listed
 from topdown.common.margins import Axis
 from topdown.common.schema import Schema
-from topdown.common.scratch import Scratch
 from topdown.engine.driver import Driver
 from topdown.engine.storage import BatchStore
 from topdown.geography.batches import Areas
@@ -39,8 +38,8 @@ from topdown.pipeline.tables import Table
 from topdown.privacy import mechanisms
 from topdown.privacy.proposal import Budget, Query
 from topdown.publish.breakdown import example_cells
-from topdown.publish.exports.notes import listed, spoken, title_of
-from topdown.publish.figures import Block
+from topdown.publish.exports.notes import spoken, title_of
+from topdown.publish.figures import Block, Spilled
 from topdown.publish.questions import Publication
 from topdown.publish.replicates.margins import Replicated
 from topdown.publish.statistics import FigureColumn, StatisticFigures
@@ -284,12 +283,12 @@ class MedianFigures(StatisticFigures):
 
     def figures(self, block: Block) -> dict[str, Replicated]:
         known = self.counts.determined(block.rows)
-        ranks, _ = self.counts.gather(self._stored, range(1), block.rows)
+        ranks, _ = self.counts.gather(self._stored, block.rows)
         positions = np.where(known & _too_few(self.query, block.tallies[0]), np.nan, ranks - 1)
         return {"median": Replicated(positions, known)}
 
     @cached_property
-    def _stored(self) -> Scratch:
+    def _stored(self) -> list[Spilled]:
         """Each median is stored as a count of its group: its position, from 1."""
         release = self.source.release
         cells = example_cells(release.pipeline.cells.margin(self.counts.parts[-1].by))

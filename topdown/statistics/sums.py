@@ -24,7 +24,6 @@ from scipy.sparse import csr_array
 from topdown.common import limits
 from topdown.common.arrays import Bools, Counts, Floats, Ints, run_starts
 from topdown.common.errors import CheckError, UserError, unknown
-from topdown.common.scratch import Scratch
 from topdown.engine.driver import Driver, Pass
 from topdown.engine.simulation import seeded_answers
 from topdown.engine.storage import BatchStore
@@ -42,7 +41,7 @@ from topdown.pipeline.tables import Table
 from topdown.postprocess.pooling import Pooled, pool
 from topdown.publish.breakdown import Breakdown, example_cells
 from topdown.publish.exports.notes import condition, spoken, title_of
-from topdown.publish.figures import Block, into_groups
+from topdown.publish.figures import Block, Spilled, into_groups
 from topdown.publish.groups import holders_of
 from topdown.publish.questions import Publication
 from topdown.publish.replicates.folder import Replicates, run_folder
@@ -336,12 +335,12 @@ class SumFigures(StatisticFigures):
 
     def figures(self, block: Block) -> dict[str, Replicated]:
         declared = self.source.release.pipeline.sums[self.amount]
-        units, _ = self.counts.gather(self._stored, self.source.runs, block.rows)
+        units, _ = self.counts.gather(self._stored, block.rows)
         sums = declared.values(units)
         means = sums / np.where(block.tallies > 0, block.tallies, np.nan)
         _, whole = self._holders
         determined = block.counts.determined & whole[block.rows, None]
-        inflation = np.maximum(block.inflation, LEAST_PART_INFLATION)
+        inflation = np.maximum(block.counts.inflation, LEAST_PART_INFLATION)
         return {
             "sum": Replicated(sums, determined, inflation, step=float(declared.unit)),
             "mean": Replicated(means, determined, inflation, widest=float(declared.high - declared.low)),
@@ -358,7 +357,7 @@ class SumFigures(StatisticFigures):
         return holders_of(self.counts.tables.groups.members, larger)
 
     @cached_property
-    def _stored(self) -> Scratch:
+    def _stored(self) -> list[Spilled]:
         """Each entry of the sum is stored as one of its cells, so that it is read as counts are."""
         source, (holders, _) = self.source, self._holders
         schema, declared = source.release.pipeline.cells, source.release.pipeline.sums[self.amount]

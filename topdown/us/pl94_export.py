@@ -15,12 +15,12 @@ import pyarrow.csv
 from scipy.sparse import csr_array
 
 from topdown.common.arrays import Ints
-from topdown.common.errors import UserError
+from topdown.common.errors import UserError, listed
 from topdown.common.scratch import Scratch
 from topdown.geography.tree import members_of
 from topdown.pipeline.crosstabs import Crosstab
 from topdown.publish.exports.files import Destination
-from topdown.publish.exports.notes import DictionaryEntry, listed, write_notes
+from topdown.publish.exports.notes import DictionaryEntry, write_notes
 from topdown.release.determination import determined
 from topdown.release.reader import Release
 from topdown.us import census
@@ -128,7 +128,7 @@ def export_pl94(release: Release, housing: Release | None, destination: Destinat
     for gap in (gap for source in sources for gap in source.gaps()):
         _log.warning("%s", gap)
         about += f" {gap}"
-    write_notes(destination, [source.release for source in sources], about, _dictionary(present))
+    write_notes(destination, [source.release for source in sources], [about], _dictionary(present))
 
 
 def _with_housing(release: Release, housing: Release) -> list[_Source]:

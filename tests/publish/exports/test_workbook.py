@@ -5,7 +5,7 @@ from exported import make_release, read_csv
 from topdown import replicate
 from topdown.common.errors import UserError
 from topdown.publish.export import export
-from topdown.publish.exports import sheets, workbook
+from topdown.publish.exports import workbook
 
 
 def book(release, folder, **tables):
@@ -105,7 +105,7 @@ def test_a_printed_page_never_parts_a_figure_from_its_margin_and_flag(release, r
     assert len(starts) > 3 and all("/ flag" in csv.columns[start - 1] for start in starts)
     widths = [each.width for each in sheet.column_dimensions.values() for _ in range(each.min, each.max + 1)]
     for start, stop in zip([3, *starts], [*starts, len(widths)], strict=True):
-        assert sum(map(int, widths[:3] + widths[start:stop])) <= sheets.PAGE_WIDTH
+        assert sum(map(int, widths[:3] + widths[start:stop])) <= workbook.PAGE_WIDTH
 
 
 @pytest.mark.parametrize("geographies", [["nation"], ["nation", "region"]])

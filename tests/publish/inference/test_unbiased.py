@@ -4,6 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from least_squares import Dense, add_places, varied_world
+from scipy.sparse import csr_array
 from worlds import make_world, random_split
 
 from topdown.geography import batches
@@ -67,9 +68,9 @@ def test_overlapping_groups_and_a_recode_that_no_query_uses(tmp_path):
     world.settings["recodes"]["odd"] = {"of": "a", "groups": {"x": [0, 2, 3], "y": [1, 4], "z": [5]}}
     world.settings["invariants"] = {"level1": ["total"]}
     simulator = world.simulator()
-    dense, geography, measured = Dense(world, simulator), simulator.batched.geography, simulator.measured(1)
+    dense, measured = Dense(world, simulator), simulator.measured(1)
     inside = rng.random((3, len(world.areas))) < 0.6
-    groups = Groups.listed(geography, pa.array(list("pqr")), *inside.nonzero()[::-1])
+    groups = Groups(pa.array(list("pqr")), csr_array(inside * 1.0))
     margin = simulator.design.pipeline.cells.margin(["b", "odd"])
     estimates, errors = unbiased(simulator, measured, groups, margin, tmp_path)
     for k, members in enumerate(inside - 1):

@@ -3,9 +3,12 @@
 import gzip
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,6 +16,7 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from topdown.common.errors import UserError
+from topdown.geography.tree import flat
 from topdown.release.outputs import new_folder, refuse_existing, staged
 
 MARK = "NOT_PRIVATE"
@@ -21,10 +25,17 @@ _FORMULA, _FEW_TEXTS = r"^(\s*[-=+@])", 8
 
 
 def write_rows(path: Path, tables: Iterable[pa.Table], private: bool, *, quoted: bool = True) -> None:
-    """Write one or more tables with the same columns, with `MARK` unless they are private."""
-    with row_writer(path, quoted=quoted) as append:
+    """Write one or more tables with the same columns, with `MARK` unless they are private.
+
+    A second thread writes each while this one makes the next.
+    """
+    with row_writer(path, quoted=quoted) as append, ThreadPoolExecutor(1) as thread:
+        writing = thread.submit(lambda: None)
         for table in tables:
-            append(table if private else table.append_column(MARK, repeated("seeded", len(table))))
+            writing.result()
+            marked = table if private else table.append_column(MARK, repeated("seeded", len(table)))
+            writing = thread.submit(append, marked)
+        writing.result()
 
 
 @contextmanager
@@ -34,34 +45,27 @@ def row_writer(path: Path, *, quoted: bool = True) -> Iterator[Callable[[pa.Tabl
     The path's ending picks Parquet, CSV or gzipped CSV. Unless `quoted`, the text must be ours, and
     free of commas.
     """
+    options = pyarrow.csv.WriteOptions(include_header=False, quoting_style="needed" if quoted else "none")
     with ExitStack() as stack:
-        write: Callable[[pa.Table], None] | None = None
+        file: Any = None
 
         def append(table: pa.Table) -> None:
-            nonlocal write
-            if write is None and path.suffix == ".parquet":
-                file = pyarrow.parquet.ParquetWriter(
-                    path, table.schema, compression="zstd", store_schema=False
+            nonlocal file
+            names = table.column_names
+            if path.suffix == ".parquet":
+                file = file or stack.enter_context(
+                    pyarrow.parquet.ParquetWriter(path, table.schema, compression="zstd", store_schema=False)
                 )
-                write = stack.enter_context(file).write_table
-            elif write is None:
-                write = stack.enter_context(_csv(path, table.schema, quoted))
-            write(table)
+                file.write_table(table)
+                return
+            if not file:
+                # Arrow's own gzip is fixed at the slowest level.
+                opening = partial(gzip.open, compresslevel=3) if path.suffix == ".gz" else open
+                file = stack.enter_context(opening(path, "wb"))
+                append(pa.table([[name] for name in names], names))  # Headings are text too.
+            pyarrow.csv.write_csv(pa.table(list(map(inert, table.columns)), names), file, options)
 
         yield append
-
-
-@contextmanager
-def _csv(path: Path, schema: pa.Schema, quoted: bool) -> Iterator[Callable[[pa.Table], None]]:
-    options = pyarrow.csv.WriteOptions(include_header=False, quoting_style="needed" if quoted else "none")
-    # Arrow's own gzip is fixed at the slowest level.
-    with gzip.open(path, "wb", compresslevel=3) if path.suffix == ".gz" else path.open("wb") as sink:
-
-        def write(table: pa.Table) -> None:
-            pyarrow.csv.write_csv(pa.table(list(map(inert, table.columns)), schema.names), sink, options)
-
-        write(pa.table([pa.array([name]) for name in schema.names], schema.names))  # Headings are text too.
-        yield write
 
 
 def repeated(text: str, rows: int) -> pa.Array:
@@ -70,9 +74,9 @@ def repeated(text: str, rows: int) -> pa.Array:
 
 def inert(column: pa.ChunkedArray | pa.Array) -> pa.Array:
     """Text that a spreadsheet would run as a formula gets an apostrophe in front. Quotes do not stop it."""
-    column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
     if pa.types.is_dictionary(column.type):
-        return pa.DictionaryArray.from_arrays(column.indices, inert(column.dictionary))
+        coded = flat(column)
+        return pa.DictionaryArray.from_arrays(coded.indices, inert(coded.dictionary), safe=False)
     if column.type not in (pa.string(), pa.large_string()):
         return column
     # Arrow compiles a pattern anew for each column, and a wide table has thousands with a few flags each.

@@ -1,19 +1,20 @@
 """What goes with every export: a data dictionary, and a methods note in plain language."""
 
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
 import pyarrow as pa
 
+from topdown.common.errors import listed
 from topdown.pipeline.constraints import PAST_CAP, Bound, Constraint, Tie
 from topdown.pipeline.households import member_amounts
 from topdown.pipeline.model import Pipeline
 from topdown.privacy.accounting import figure
 from topdown.privacy.proposal import POPULATED
 from topdown.privacy.statement import Statement
-from topdown.publish.exports.files import DICTIONARY, MARK, METHODS, Destination, write_rows
+from topdown.publish.exports.files import DICTIONARY, MARK, METHODS, Destination, row_writer
 from topdown.reading.fields import Where
 from topdown.release import guarantee
 from topdown.release.determination import determined
@@ -38,26 +39,15 @@ class DictionaryEntry(NamedTuple):
     value: str = ""
 
 
-class MethodsSection(NamedTuple):
-    heading: str
-    paragraphs: list[str]
-
-
 def write_notes(
-    destination: Destination,
-    releases: Sequence[Release],
-    about: str | list[str],
-    entries: list[DictionaryEntry],
+    destination: Destination, releases: Sequence[Release], about: list[str], entries: list[DictionaryEntry]
 ) -> None:
-    private = all(release.private for release in releases)
-    if not private:
+    if not all(release.private for release in releases):
         entries = [DictionaryEntry("", MARK, SEEDED), *entries]
-    columns = {
-        name: [getattr(each, name) for each in entries] for name in ("file", "column", "value", "meaning")
-    }
-    write_rows(destination.companion(DICTIONARY), [pa.table(columns)], private=True)
-    opening = [about] if isinstance(about, str) else about
-    write_methods(destination, releases, [*opening, _CSV])
+    dictionary = pa.table(list(zip(*entries, strict=True)), DictionaryEntry._fields)
+    with row_writer(destination.companion(DICTIONARY)) as append:
+        append(dictionary.select(["file", "column", "value", "meaning"]))
+    write_methods(destination, releases, [*about, _CSV])
 
 
 def write_methods(destination: Destination, releases: Sequence[Release], about: list[str]) -> None:
@@ -67,36 +57,30 @@ def write_methods(destination: Destination, releases: Sequence[Release], about: 
     destination.companion(METHODS).write_text("\n\n".join(parts) + "\n", encoding="utf-8")
 
 
-def methods(releases: Sequence[Release], about: list[str]) -> list[MethodsSection]:
-    sections = [MethodsSection("What this is", about)]
+def methods(releases: Sequence[Release], about: list[str]) -> Iterator[tuple[str, list[str]]]:
+    """Each section's heading and paragraphs."""
     if not all(release.private for release in releases):
-        sections.insert(
-            0, MethodsSection("NOT PRIVATE: do not publish", [SEEDED + " No guarantee below holds."])
-        )
-    whole = whole_statement(releases) if are_products(releases) else None
-    if whole:
-        sections.append(MethodsSection(_GUARANTEE, list(_guarantee(whole, releases))))
+        yield "NOT PRIVATE: do not publish", [SEEDED + " No guarantee below holds."]
+    yield "What this is", about
+    if whole := whole_statement(releases) if are_products(releases) else None:
+        yield _GUARANTEE, list(_guarantee(whole, releases))
     for release in releases:
         of = f": counts by {listed(release.pipeline.attributes)}" if len(releases) > 1 else ""
+        if whole:
+            of = f": {spoken(release.folder.name)}"
+        source = (
+            f"Made with topdown {release.manifest['versions']['topdown-dp']}. The release's manifest.json "
+            f"gives the exact budget and every setting. Its SHA-256 hash is {release.identity}."
+        )
         parts = {
             "How the counts were made": _making(release),
             "Which tables were measured": _supported(release),
             _GUARANTEE: () if whole else _guarantee(statement_of(release), [release]),
             "What is exact": _exact(release),
-            "Rules that the counts obey": _rules(release),
-            "Source": _source(release),
+            "Rules that the counts obey": _rules(release.pipeline),
+            "Source": [source],
         }
-        if whole:
-            of = f": {spoken(release.folder.name)}"
-        sections += [
-            MethodsSection(heading + of, texts) for heading, part in parts.items() if (texts := list(part))
-        ]
-    return sections
-
-
-def listed(names: Iterable[object], word: str = "and") -> str:
-    *most, last = map(str, names)
-    return f"{', '.join(most)} {word} {last}" if most else last
+        yield from ((heading + of, texts) for heading, part in parts.items() if (texts := list(part)))
 
 
 def spoken(name: str) -> str:
@@ -221,8 +205,7 @@ def _counted(by: Sequence[str] = (), where: Where | None = None) -> str:
     return f"{title_of('count', by)} where {condition({spoken(name): own for name, own in where.items()})}"
 
 
-def _rules(release: Release) -> Iterator[str]:
-    pipeline = release.pipeline
+def _rules(pipeline: Pipeline) -> Iterator[str]:
     where = f"In {_areas(pipeline, pipeline.levels[-1:])}"
     for name in pipeline.populated:
         yield f"Each {spoken(name)} is published as empty exactly when it is."
@@ -260,10 +243,3 @@ def _bound(bound: Bound) -> str:
     else:
         return f"{bound.times:,}"
     return source if bound.times == 1 else f"{bound.times:,} times {source}"
-
-
-def _source(release: Release) -> Iterator[str]:
-    yield (
-        f"Made with topdown {release.manifest['versions']['topdown-dp']}. The release's manifest.json gives "
-        f"the exact budget and every setting. Its SHA-256 hash is {release.identity}."
-    )

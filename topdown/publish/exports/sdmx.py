@@ -3,23 +3,20 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from topdown.common.arrays import Ints
 from topdown.common.schedule import progress
 from topdown.publish.breakdown import Outline
 from topdown.publish.exports.files import MARK, Destination, distinct, plain_name, repeated
 from topdown.publish.exports.notes import condition, spoken, write_methods
-from topdown.publish.exports.wide import rounded
-from topdown.publish.groups import Groups
-from topdown.publish.table import MODELLED, UNRELIABLE, UNRELIABLE_MEANS, PublishedTable, TableRows
+from topdown.publish.table import UNRELIABLE_MEANS, PublishedTable
 from topdown.release.reader import Release
 from topdown.release.summary import SEEDED
 
@@ -48,8 +45,7 @@ _STATUSES = {
     "O": "Missing value. Nothing measured it, which does not mean zero",
     "M": "Missing value. There are too few records for it to have one",
 }
-"""These have the meanings of SDMX's cross-domain list of statuses."""
-_FLAGGED = {"": "A", UNRELIABLE: "U", MODELLED: "E"}
+"""One for each `Status`. They have the meanings of SDMX's cross-domain list of statuses."""
 _ABOUT = (
     "Each CSV file is a table in SDMX-CSV 2, with a row for each figure, zeros included. structure.xml "
     f"describes them, and gives each code's name and parent. {_TOTAL} is a total. The rows include every "
@@ -57,8 +53,7 @@ _ABOUT = (
 )
 
 
-@dataclass(frozen=True)
-class _CodeList:
+class _CodeList(NamedTuple):
     """Each code has a name, a description that says what level it is of, and its parent's number or -1."""
 
     name: str
@@ -72,24 +67,59 @@ class _CodeList:
         return zip(self.codes, self.names, self.descriptions, parents, strict=True)
 
 
-@dataclass(frozen=True, eq=False)
+_STATUS_LIST = _CodeList("OBS_STATUS", tuple(_STATUSES), tuple(_STATUSES.values()), ("",) * 5, (-1,) * 5)
+
+
 class _Flow:
     """A table, with the code list of each of its columns that has one. `dimensions` begin with the area."""
 
-    id: str
-    table: PublishedTable
-    dimensions: Mapping[str, _CodeList]
-    measure: _CodeList | None
-    attributes: Mapping[str, _CodeList | None]
+    def __init__(self, id: str, table: PublishedTable, areas: _CodeList, concepts: Mapping[str, str]) -> None:
+        self.id = id
+        self.table = table
+        schema, axis, where = table.pipeline.cells, table.statistic.axis, table.declared.where
+        self.notes = [f"It covers the records where {condition(where)}."] if where else []
+        self.notes += table.notes
+        self.dimensions = {"GEO": areas}
+        for outline in table.outlines:
+            attribute = schema.attributes[outline.levels[-1].attribute]
+            self.dimensions[concepts[attribute.name]] = _code_list(table, outline)
+        self.measure = self.values = None
+        if axis:  # A figure is then a code.
+            outline = Outline(schema.levels(axis.name))
+            self.measure = _code_list(table, outline)
+            self.values = pa.array(self.measure.codes).take(outline.numbers[-1])
+        self.attributes: dict[str, _CodeList | None] = {}
+        for kind in table.statistic.kinds:
+            prefix = "MEAN" if kind == "mean" else "OBS"
+            for name in ("VALUE", "MARGIN", "STATUS") if table.has_margins else ("VALUE", "STATUS"):
+                self.attributes[f"{prefix}_{name}"] = _STATUS_LIST if name == "STATUS" else None
+        del self.attributes["OBS_VALUE"]
 
-    @property
-    def notes(self) -> list[str]:
-        where = self.table.declared.where
-        return (
-            [f"It covers the records where {condition(where)}.", *self.table.notes]
-            if where
-            else self.table.notes
-        )
+    def write(self, path: Path, starts: Mapping[str, int]) -> None:
+        """No field needs quotes. Nor can a code be a formula that does anything: it has no brackets."""
+        headings = [*_HEADINGS, *self.dimensions, "OBS_VALUE", *self.attributes]
+        options = pyarrow.csv.WriteOptions(include_header=False, quoting_style="none")
+        with path.open("wb") as file:
+            file.write(f"{','.join(headings)}\n".encode())
+            for block in self._blocks(starts):
+                pyarrow.csv.write_csv(pa.table(block, headings), file, options)
+
+    def _blocks(self, starts: Mapping[str, int]) -> Iterator[list[pa.Array]]:
+        table, order = self.table, self.table.order
+        areas, *axes = (pa.array(each.codes) for each in self.dimensions.values())
+        constants = ("dataflow", f"{_AGENCY}:{self.id}(1.0)", "I")
+        for geography, part in table.parts.items():
+            for run in part.counts.slices():
+                kinds, count = part.figures(part.counts.read(run)), run.stop - run.start
+                figures = list(table.arrays(kinds, self.values, _STATUS_LIST.codes))
+                for start in range(0, count * len(order), _ROWS_AT_ONCE):
+                    lines = np.arange(start, min(start + _ROWS_AT_ONCE, count * len(order)))
+                    rows, entries = lines // len(order), order[lines % len(order)]
+                    block = [repeated(text, len(rows)) for text in constants]
+                    block.append(areas.take(rows + run.start + starts[geography]))
+                    block += [codes.take(own[entries]) for codes, own in zip(axes, table.keys.T, strict=True)]
+                    block += [each.take(entries * count + rows) for each in figures]
+                    yield [*block, repeated("seeded", len(rows))] if MARK in self.attributes else block
 
 
 def export_sdmx(
@@ -100,16 +130,17 @@ def export_sdmx(
     areas, starts = _areas(tables)
     names = list(dict.fromkeys(name for table in tables for name in table.pipeline.attributes))
     ids = dict(zip(names, _ids(names, [*_HEADINGS, *_KEPT, *_CONCEPTS]), strict=True))
-    flows = [
-        _flow(own, table, areas, ids, private)
-        for own, table in zip(_ids([table.name for table in tables]), tables, strict=True)
-    ]
+    flows = []
+    for own, table in zip(_ids([table.name for table in tables]), tables, strict=True):
+        flows.append(flow := _Flow(own, table, areas, ids))
+        if not private:
+            flow.attributes[MARK] = None
     concepts = _CONCEPTS | {own: spoken(name) for name, own in ids.items()}
     _write_structure(destination.folder / "structure.xml", flows, concepts, private)
     files = distinct([plain_name(table.name) for table in tables], most=60)
     with progress("Writing", len(flows), "table") as advance:
         for file, flow in zip(files, flows, strict=True):
-            _write_data(destination.folder / f"{file}.csv", flow, starts)
+            flow.write(destination.folder / f"{file}.csv", starts)
             advance()
     write_methods(destination, releases, [_ABOUT, *tables[0].showing.about_margins()])
 
@@ -153,7 +184,7 @@ def _areas(tables: Sequence[PublishedTable]) -> tuple[_CodeList, dict[str, int]]
 
     The finest come first, and so keep their ids where two geographies share one.
     """
-    groups = {part.geography: part.groups for table in tables for part in table.parts}
+    groups = {name: part.counts.groups for table in tables for name, part in table.parts.items()}
     levels = [name for name in tables[0].pipeline.levels if name in groups]
     others = sorted((name for name in groups if name not in levels), key=lambda name: len(groups[name]))
     order = [*reversed(levels), *reversed(others)]
@@ -169,14 +200,10 @@ def _areas(tables: Sequence[PublishedTable]) -> tuple[_CodeList, dict[str, int]]
     ids = [each for name in order for each in groups[name].ids.to_pylist()]
     geographies = tuple(name for name in order for _ in range(len(groups[name])))
     codes = _allowed(ids, geographies, [_TOTAL], _CODE)
-    names = tuple(each for name in order for each in _area_names(groups[name]))
+    names = [each for name in order for each in (groups[name].names or groups[name].ids).to_pylist()]
     numbers = np.concatenate([parents[name] for name in order]).tolist()
-    return _CodeList("GEO", tuple(codes), names, geographies, tuple(numbers)), starts
-
-
-def _area_names(groups: Groups) -> list[str]:
-    names = groups.ids if groups.names is None else groups.names
-    return [name or own for name, own in zip(names.to_pylist(), groups.ids.to_pylist(), strict=True)]
+    names_or_ids = tuple(name or own for name, own in zip(names, ids, strict=True))
+    return _CodeList("GEO", tuple(codes), names_or_ids, geographies, tuple(numbers)), starts
 
 
 def _code_list(table: PublishedTable, outline: Outline) -> _CodeList:
@@ -193,33 +220,6 @@ def _code_list(table: PublishedTable, outline: Outline) -> _CodeList:
         ("", *(each.axis.name for each in inner)),
         (-1, *(each.parent for each in inner)),
     )
-
-
-def _flow(own: str, table: PublishedTable, areas: _CodeList, ids: Mapping[str, str], private: bool) -> _Flow:
-    schema = table.pipeline.cells
-    dimensions = {"GEO": areas}
-    for outline in table.outlines:
-        dimensions[ids[schema.attributes[outline.levels[-1].attribute].name]] = _code_list(table, outline)
-    count = len(_STATUSES)
-    statuses = _CodeList(
-        "OBS_STATUS", tuple(_STATUSES), tuple(_STATUSES.values()), ("",) * count, (-1,) * count
-    )
-    kinds = table.statistic.kinds
-    columns: dict[str, _CodeList | None] = {}
-    for prefix in map(_prefix, kinds):
-        columns[f"{prefix}_VALUE"] = None
-        if table.has_margins:
-            columns[f"{prefix}_MARGIN"] = None
-        columns[f"{prefix}_STATUS"] = statuses
-    if not private:
-        columns[MARK] = None
-    del columns["OBS_VALUE"]
-    measure = _code_list(table, Outline(schema.levels(table.amount))) if table.statistic.axis else None
-    return _Flow(own, table, dimensions, measure, columns)
-
-
-def _prefix(kind: str) -> str:
-    return "MEAN" if kind == "mean" else "OBS"
 
 
 def _write_structure(path: Path, flows: Sequence[_Flow], concepts: Mapping[str, str], private: bool) -> None:
@@ -245,51 +245,3 @@ def _write_structure(path: Path, flows: Sequence[_Flow], concepts: Mapping[str, 
     )
     with path.open("w", encoding="utf-8") as file:
         file.writelines(_NOT_XML.sub(" ", piece) for piece in pieces)
-
-
-def _write_data(path: Path, flow: _Flow, starts: Mapping[str, int]) -> None:
-    """No field needs quotes. Nor can a code be a formula that does anything: it has no brackets."""
-    headings = [*_HEADINGS, *flow.dimensions, "OBS_VALUE", *flow.attributes]
-    options = pyarrow.csv.WriteOptions(include_header=False, quoting_style="none")
-    with path.open("wb") as file:
-        file.write(f"{','.join(headings)}\n".encode())
-        for block in _blocks(flow, starts):
-            pyarrow.csv.write_csv(pa.table(block, headings), file, options)
-
-
-def _blocks(flow: _Flow, starts: Mapping[str, int]) -> Iterator[list[pa.Array]]:
-    table = flow.table
-    areas, *axes = (pa.array(each.codes) for each in flow.dimensions.values())
-    constants = ("dataflow", f"{_AGENCY}:{flow.id}(1.0)", "I")
-    for part in table.parts:
-        for run in part:
-            figures = list(_figures(flow, run))
-            count = (run.rows.stop - run.rows.start) * len(table.order)
-            for start in range(0, count, _ROWS_AT_ONCE):
-                rows, shown = np.divmod(np.arange(start, min(start + _ROWS_AT_ONCE, count)), len(table.order))
-                entries = table.order[shown]
-                block = [repeated(text, len(rows)) for text in constants]
-                block.append(areas.take(rows + run.rows.start + starts[part.geography]))
-                block += [codes.take(own[entries]) for codes, own in zip(axes, table.keys.T, strict=True)]
-                block += [each.take(rows * len(table.keys) + entries) for each in figures]
-                yield [*block, repeated("seeded", len(rows))] if MARK in flow.attributes else block
-
-
-def _figures(flow: _Flow, run: TableRows) -> Iterator[pa.Array]:
-    """For each kind of figure, its values, margins and statuses. A median is a code."""
-    letters = list(_STATUSES)
-    for kind, own in run.kinds.items():
-        figures = run.figures(kind)
-        if flow.measure:
-            outline = Outline(flow.table.pipeline.cells.levels(flow.table.amount))
-            figures = pa.array(flow.measure.codes).take(outline.numbers[-1]).take(figures.cast(pa.int64()))
-        yield rounded(figures)
-        if flow.table.has_margins:
-            yield rounded(run.margins(kind))
-        flags = run.flags(kind)
-        flagged = np.array([letters.index(_FLAGGED[each]) for each in flags.dictionary.to_pylist()], np.int8)
-        empty = np.where(own.determined | run.showing.modelled, letters.index("M"), letters.index("O"))
-        statuses: Ints = np.where(
-            own.shown(run.showing.modelled), flagged[flags.indices].reshape(own.published.shape), empty
-        )
-        yield pa.DictionaryArray.from_arrays(statuses.ravel().astype(np.int8), letters)

@@ -1,8 +1,8 @@
 """A published table laid out wide, with a row for each area and a column for each figure, and so as CSV."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +13,13 @@ from topdown.common import limits
 from topdown.common.errors import UserError
 from topdown.common.schedule import progress
 from topdown.publish.breakdown import Outline
-from topdown.publish.exports.files import DICTIONARY, MARK, Destination, distinct, plain_name, write_rows
+from topdown.publish.exports import files
+from topdown.publish.exports.files import MARK, Destination, distinct, plain_name, repeated, write_rows
 from topdown.publish.exports.notes import DictionaryEntry, condition, write_notes
-from topdown.publish.groups import IN_NONE
-from topdown.publish.table import MODELLED, UNRELIABLE, UNRELIABLE_MEANS, PublishedTable, Showing, TablePart
+from topdown.publish.groups import IN_NONE, Groups
+from topdown.publish.replicates.margins import Replicated
+from topdown.publish.statistics import StatisticFigures
+from topdown.publish.table import MODELLED, UNRELIABLE, UNRELIABLE_MEANS, PublishedTable, Showing
 from topdown.release.reader import Release
 
 _STUBS = {
@@ -25,8 +28,8 @@ _STUBS = {
     "name": "The area's name",
     "within": "The id of the area above it in the hierarchy",
 }
-_DECIMALS = 6
-"""Enough for any mean, and few enough to hide the rounding of floats."""
+_FLAGS = ("", UNRELIABLE, MODELLED, "", "")
+"""For each `Status`."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,7 @@ def export_csv(
     releases: Sequence[Release], tables: Sequence[PublishedTable], destination: Destination
 ) -> None:
     entries, private = [], all(each.private for each in releases)
-    names = distinct([plain_name(table.name) for table in tables], [Path(DICTIONARY).stem], most=60)
+    names = distinct([plain_name(table.name) for table in tables], [Path(files.DICTIONARY).stem], most=60)
     with progress("Writing", len(tables), "table") as advance:
         for name, grid in zip(names, map(wide_grid, tables), strict=True):
             path = destination.folder / f"{name}.csv"
@@ -90,22 +93,42 @@ def about_grids(showing: Showing) -> list[str]:
 
 
 def wide_grid(table: PublishedTable) -> Grid:
-    if (width := table.parts[0].counts.width) > limits.COLUMNS:
+    if (width := table.statistic.counts.width) > limits.COLUMNS:
         raise UserError(
             f"tables.{table.name}: the table has {width:,} columns; the limit is {limits.COLUMNS:,}. Use "
             "--format sdmx, or give narrower tables with --tables"
         )
-    stubs = _stubs(table.parts)
-    columns = [column for figure in _figure_columns(table) for column in _with_margin_and_flag(table, figure)]
+    texts = [_area_texts(geography, part.counts.groups) for geography, part in table.parts.items()]
+    stubs = {}
+    for name, meaning in _STUBS.items():
+        if widths := [longest(each[name]) for each in texts if name in each]:
+            stubs[name] = GridColumn((name,), meaning, "text", width=max(widths))
+    values = None
+    if axis := table.statistic.axis:  # Numbers stay numbers, unless they have labels.
+        labels = table.labels(axis)
+        values = pa.array(axis.values if labels == list(map(str, axis.values)) else labels)
+    flags = _FLAGS if table.has_margins or table.has_modelled else ()
+    columns = list(_columns(table, 0 if values is None else longest(values), bool(flags)))
+    has_notes = not table.complete or bool(table.statistic.why_empty)
+
+    def blocks() -> Iterator[list[pa.Array]]:
+        for part, own in zip(table.parts.values(), texts, strict=True):
+            for rows in part.counts.slices():
+                kinds, areas = part.figures(part.counts.read(rows)), rows.stop - rows.start
+                arrays = list(table.arrays(kinds, values, flags))
+                block = [own[name][rows] if name in own else pa.nulls(areas, pa.string()) for name in stubs]
+                block += [each.slice(start, areas) for start in table.order * areas for each in arrays]
+                yield [*block, _notes(part, kinds, table.showing)] if has_notes else block
+
     return Grid(
         name=table.name,
         title=table.title,
         notes=table.notes,
-        geographies=[part.geography for part in table.parts],
-        length=sum(len(part.groups) for part in table.parts),
+        geographies=list(table.parts),
+        length=sum(len(each["area"]) for each in texts),
         stubs=list(stubs.values()),
-        columns=[*columns, NOTE] if table.has_notes else columns,
-        blocks=lambda: (block for part in table.parts for block in _blocks(table, part, list(stubs))),
+        columns=[*columns, NOTE] if has_notes else columns,
+        blocks=blocks,
     )
 
 
@@ -113,42 +136,35 @@ def longest(texts: pa.Array) -> int:
     return int(pc.max(pc.utf8_length(texts.cast(pa.string()))).as_py() or 0)
 
 
-def _area_texts(part: TablePart) -> dict[str, pa.Array]:
+def _area_texts(geography: str, groups: Groups) -> dict[str, pa.Array]:
     """What each of `_STUBS` says of the geography's areas, if it says anything."""
-    groups = part.groups
-    geography = pa.repeat(part.geography, len(groups))
-    texts = {"geography": geography, "area": groups.ids, "name": groups.names, "within": groups.parents}
-    return {name: own for name, own in texts.items() if own is not None}
+    texts = repeated(geography, len(groups)), groups.ids, groups.names, groups.parents
+    return {name: own for name, own in zip(_STUBS, texts, strict=True) if own is not None}
 
 
-def _stubs(parts: Sequence[TablePart]) -> dict[str, GridColumn]:
-    """The columns that name an area in any of the geographies."""
-    texts = [_area_texts(part) for part in parts]
-    stubs = {}
-    for name, meaning in _STUBS.items():
-        if widths := [longest(each[name]) for each in texts if name in each]:
-            stubs[name] = GridColumn((name,), meaning, "text", width=max(widths))
-    return stubs
-
-
-def _figure_columns(table: PublishedTable) -> Iterator[GridColumn]:
-    """For each entry, a column for each kind of figure."""
-    outlines = table.outlines
-    labels = [_headings(table, outline) for outline in outlines]
-    width = longest(_values(table)) if table.statistic.axis else 0
+def _columns(table: PublishedTable, width: int, flagged: bool) -> Iterator[GridColumn]:
+    """For each entry and each kind of figure, its column and any for its margin and flag."""
+    about_margin = f"The {table.showing.percent} margin of error of the figure to its left"
+    about_flag = f"Whether that figure is {UNRELIABLE} or {MODELLED}"
+    labels = [_headings(table, outline) for outline in table.outlines]
     for key in table.keys[table.order].tolist():
         where = dict(table.declared.where)
         fixed = []
         is_total = is_subtotal = not key or 0 in key
-        for outline, number, own in zip(outlines, filter(None, key), labels, strict=False):
+        for outline, number, own in zip(table.outlines, filter(None, key), labels, strict=False):
             code = outline.codes[number - 1]
             where[code.axis.name] = (code.value,)
             fixed.append(own[number - 1])
             is_subtotal |= code.axis is not outline.levels[-1]
-        headings = (*fixed, "Total") if is_total else tuple(fixed)
+        entry = (*fixed, "Total") if is_total else tuple(fixed)
         among = f" where {condition(where)}" if where else ""
-        for whole, meaning, style in table.statistic.columns(headings, among):
-            yield GridColumn(whole, meaning, style or ("total" if is_subtotal else "number"), width=width)
+        for headings, meaning, own_style in table.statistic.columns(entry, among):
+            style = own_style or ("total" if is_subtotal else "number")
+            yield GridColumn(headings, meaning, style, width=width)
+            if table.has_margins:
+                yield GridColumn(headings, about_margin, f"{style} margin", "margin")
+            if flagged:
+                yield GridColumn(headings, about_flag, "flag", "flag")
 
 
 def _headings(table: PublishedTable, outline: Outline) -> list[str]:
@@ -162,48 +178,8 @@ def _headings(table: PublishedTable, outline: Outline) -> list[str]:
     return headings
 
 
-def _values(table: PublishedTable) -> pa.Array:
-    """What a figure may be, if it is a position on an axis. Numbers stay numbers, unless they have labels."""
-    axis = table.pipeline.cells.axis(table.amount)
-    labels = table.labels(axis)
-    return pa.array(axis.values if labels == list(map(str, axis.values)) else labels)
-
-
-def _with_margin_and_flag(table: PublishedTable, figure: GridColumn) -> Iterator[GridColumn]:
-    yield figure
-    if table.has_margins:
-        meaning = f"The {table.showing.percent} margin of error of the figure to its left"
-        style = f"{figure.style} margin" if figure.style in ("sum", "mean") else "margin"
-        yield replace(figure, meaning=meaning, style=style, part="margin")
-    if table.has_flags:
-        meaning = f"Whether that figure is {UNRELIABLE} or {MODELLED}"
-        yield replace(figure, meaning=meaning, style="flag", part="flag", width=0)
-
-
-def _blocks(table: PublishedTable, part: TablePart, stubs: Sequence[str]) -> Iterator[list[pa.Array]]:
-    """The geography's rows."""
-    texts, order = _area_texts(part), table.order.tolist()
-    for run in part:
-        arrays = []
-        for kind in run.kinds:
-            figures = run.figures(kind)
-            if table.statistic.axis:
-                figures = _values(table).take(figures.cast(pa.int64()))
-            arrays.append(figures)
-            if table.has_margins:
-                arrays.append(run.margins(kind))
-            if table.has_flags:
-                arrays.append(run.flags(kind))
-        areas, entries = run.rows.stop - run.rows.start, len(table.keys)
-        by_entry = np.arange(areas * entries).reshape(areas, entries).T.ravel()
-        arrays = [rounded(each).take(by_entry) for each in arrays]
-        block = [texts[name][run.rows] if name in texts else pa.nulls(areas, pa.string()) for name in stubs]
-        block += [each.slice(entry * areas, areas) for entry in order for each in arrays]
-        if table.has_notes:
-            determined = np.asarray(run.determined.all(axis=1))
-            block.append(part.notes(determined, np.asarray(run.meaningless.any(axis=1))))
-        yield block
-
-
-def rounded(figures: pa.Array) -> pa.Array:
-    return pc.round(figures, _DECIMALS) if pa.types.is_floating(figures.type) else figures
+def _notes(part: StatisticFigures, kinds: Mapping[str, Replicated], showing: Showing) -> pa.Array:
+    determined = np.hstack([each.determined for each in kinds.values()]).all(axis=1)
+    meaningless = np.hstack([np.isnan(each.published) for each in kinds.values()]).any(axis=1)
+    notes = showing.notes(part.reason, np.asarray(determined))
+    return pc.if_else(meaningless, part.why_empty, notes) if part.why_empty else notes

@@ -1,12 +1,13 @@
-"""The published tables as one workbook, with its contents, methods and dictionary."""
+"""The published tables as one workbook, with contents, methods and a dictionary. Text is only ever text."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import islice, pairwise, zip_longest
+import textwrap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby, islice, pairwise, zip_longest
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import xlsxwriter
@@ -15,7 +16,6 @@ from xlsxwriter.exceptions import FileCreateError
 from topdown.common.errors import UserError
 from topdown.publish.exports.files import Destination, distinct, plain_name
 from topdown.publish.exports.notes import methods, spoken
-from topdown.publish.exports.sheets import PAGE_WIDTH, Sheet, make_styles
 from topdown.publish.exports.wide import NOTE, Grid, GridColumn, about_grids, longest, wide_grid
 from topdown.publish.figures import population
 from topdown.publish.table import PublishedTable
@@ -25,33 +25,133 @@ MOST_CELLS = 50_000_000
 MOST_SHEETS = 200
 ROWS_PER_SHEET = 1_000_000
 """Rows of areas. With its title and headings, a sheet stays within the 1,048,576 that it can have."""
+PAGE_WIDTH = 200
+"""In characters. Shrunk to one page, a wider sheet would be too small to read."""
 
 _COLUMNS_PER_SHEET = 16_384
+_LONGEST_TEXT = 32_767
 _NARROWEST, _WIDEST, _PADDING = 6, 40, 5
 """Of a column, in characters. The padding holds the filter's button."""
+_UPRIGHT_WIDTH = 120
+"""A sheet no wider than this prints upright, which takes fewer pages. A note is broken into such lines."""
+_PRINT_SCALE = 56
+"""In percent. At this, `PAGE_WIDTH` fits on A4 and on Letter in LibreOffice, with a tenth to spare."""
 _MOST_PAGES_ACROSS = 4
 """A table that would print on more is turned, if its areas then fit side by side on one page."""
-_OWN_SHEETS = ("Contents", "Methods", "Dictionary")
+_MARGIN_INCHES = 0.4
+_LINE_HEIGHT, _TALLEST_ROW = 15, 409
+"""In points. Excel allows no taller row."""
+_CLOSING = {"Methods": "How the figures were made and protected", "Dictionary": "What each column holds"}
+_WARNING = "NOT PRIVATE: made with a seed, and as confidential as the input. Do not publish."
 _CAUTION = (
     "Counts include random noise that protects respondents, and small ones are unreliable. See Methods."
 )
+_BLUE, _GREY = "#1F3864", "#595959"
+_HEADING = {"bold": True, "font_color": "white", "bg_color": _BLUE, "text_wrap": True, "valign": "vcenter"}
+_RIGHT = {"align": "right", "indent": 2}  # The filter's button takes the corner.
+_NUMBERS = {"number": "#,##0", "total": "#,##0", "share": "0.00%"}
+_NUMBERS |= dict.fromkeys(["decimal", "sum", "mean"], "#,##0.00")
+_STYLES: dict[str, dict[str, Any]] = {
+    "title": {"bold": True, "font_size": 14, "font_color": _BLUE},
+    "subtitle": {"bold": True, "font_size": 12, "font_color": _BLUE},
+    "warning": {"bold": True, "font_color": "#C00000"},
+    "note": {"italic": True, "font_color": _GREY},
+    "paragraph": {"text_wrap": True, "valign": "top"},
+    "link": {"font_color": "#0563C1", "underline": 1, "valign": "top"},
+    "heading": _HEADING | _RIGHT,
+    "left heading": _HEADING,
+    "shared heading": _HEADING | {"align": "center", "left": 1, "left_color": "white"},
+    "text": {"num_format": "@"},
+    "flag": {"num_format": "@", "italic": True, "font_size": 9, "font_color": "#9C5700"},
+}
+for _name, _digits in _NUMBERS.items():
+    _STYLES[_name] = _RIGHT | {"num_format": _digits, "bold": _name == "total"}
+    _STYLES[f"{_name} margin"] = _RIGHT | {"num_format": f'"± "{_digits}', "font_color": _GREY}
 
 
-@dataclass(frozen=True, eq=False)
-class _Page:
-    """Sheet `number` of the `count` that a table fills."""
+class _Page(NamedTuple):
+    """A sheet with some `rows` of a table."""
 
     name: str
+    title: str
     grid: Grid
-    number: int
-    count: int
+    rows: range
 
-    @property
-    def title(self) -> str:
-        return self.grid.title + (f" (part {self.number + 1} of {self.count})" if self.count > 1 else "")
 
-    def __len__(self) -> int:
-        return min(ROWS_PER_SHEET, self.grid.length - self.number * ROWS_PER_SHEET)
+class _Sheet:
+    """A worksheet, written from top to bottom. `row` is the next one, and `widths` are in characters."""
+
+    def __init__(self, sheet: Any, styles: Mapping[str, Any], widths: Sequence[int], private: bool) -> None:
+        self.sheet = sheet
+        self.styles = styles
+        self.widths = widths
+        self.row = 0
+        for column, width in enumerate(widths):
+            sheet.set_column(column, column, width)
+        if sum(widths) > _UPRIGHT_WIDTH:
+            sheet.set_landscape()
+        if sum(widths) <= PAGE_WIDTH:
+            sheet.fit_to_pages(1, 0)
+        sheet.set_margins(left=_MARGIN_INCHES, right=_MARGIN_INCHES)
+        sheet.hide_gridlines(2)
+        sheet.set_footer("&L&A&RPage &P of &N")
+        if not private:
+            sheet.set_header(f"&C{_WARNING}")
+            sheet.set_tab_color("red")
+            self.line([_WARNING], "warning")
+
+    def line(self, texts: Sequence[str] = (), style: str = "text", start: int = 0) -> None:
+        """Write cells, and go to the next row."""
+        if _STYLES[style].get("text_wrap"):
+            self._make_room(zip(texts, self.widths[start:], strict=False))
+        for column, text in enumerate(texts, start):
+            self.text(column, text, style)
+        self.row += 1
+
+    def spans(self, spans: Iterable[tuple[str, int]]) -> None:
+        """A row of headings, each over some number of columns."""
+        column, rooms = 0, []
+        for text, width in spans:
+            rooms.append((text, sum(self.widths[column : column + width])))
+            if width > 1:
+                last = column + width - 1
+                self.sheet.merge_range(self.row, column, self.row, last, "", self.styles["shared heading"])
+            self.text(column, text, "shared heading")
+            column += width
+        self._make_room(rooms)
+        self.row += 1
+
+    def body(self, rows: Iterable[Sequence[str | float | None]], styles: Sequence[str], stubs: int) -> None:
+        """What is above, and the first `stubs` columns, stay in view and are printed on every page."""
+        headings = self.row - 1
+        self.sheet.freeze_panes(self.row, stubs)
+        self.sheet.repeat_rows(0, headings)
+        if stubs:
+            self.sheet.repeat_columns(0, stubs - 1)
+        self.sheet.ignore_errors({"number_stored_as_text": "A1:XFD1048576"})
+        for values in rows:
+            for column, value in enumerate(values):
+                if isinstance(value, int | float):
+                    self.sheet.write_number(self.row, column, value, self.styles[styles[column]])
+                elif value is not None:
+                    self.text(column, value, styles[column])
+            self.row += 1
+        self.sheet.autofilter(headings, 0, self.row - 1, len(styles) - 1)
+
+    def text(self, column: int, text: str, style: str) -> None:
+        if len(text) > _LONGEST_TEXT:
+            raise UserError(f"{text[:40]!r}... is longer than the {_LONGEST_TEXT:,} characters of a cell")
+        if text.startswith("<r>"):  # XlsxWriter would take it for markup, unless it comes in pieces.
+            self.sheet.write_rich_string(self.row, column, "<", "r", text[2:], self.styles[style])
+        elif text:
+            self.sheet.write_string(self.row, column, text, self.styles[style])
+        else:
+            self.sheet.write_blank(self.row, column, None, self.styles[style])
+
+    def _make_room(self, texts: Iterable[tuple[str, int]]) -> None:
+        """Not every spreadsheet makes a row tall enough for wrapped text. Each comes with its width."""
+        lines = max(len(textwrap.wrap(text, width - 3)) for text, width in texts)
+        self.sheet.set_row(self.row, min(_LINE_HEIGHT * max(lines, 1) + 4, _TALLEST_ROW))
 
 
 def export_xlsx(
@@ -64,21 +164,25 @@ def export_xlsx(
 def write_workbook(releases: Sequence[Release], grids: Sequence[Grid], about: list[str], path: Path) -> None:
     numbers, private = _number_widths(releases), all(each.private for each in releases)
     pages = _paginate([_printable(grid, numbers) for grid in grids])
+    name_width = max(12, *(len(page.name) + 2 for page in pages))
     with TemporaryDirectory(dir=path.parent) as scratch:
         book = xlsxwriter.Workbook(path, {"constant_memory": True, "tmpdir": scratch, "use_zip64": True})
         book.set_properties({"title": "Tables" if private else "NOT PRIVATE"})
-        styles = make_styles(book)
+        styles = {name: book.add_format(style) for name, style in _STYLES.items()}
 
-        def sheet(name: str, title: str) -> Sheet:
-            return Sheet.add(book, styles, name, title, private)
+        def sheet(name: str, title: str, *widths: int) -> _Sheet:
+            new = _Sheet(book.add_worksheet(name), styles, widths, private)
+            new.line([title], "title")
+            return new
 
-        _contents(sheet("Contents", "Contents"), pages)
-        for page in pages:
-            if page.number == 0:
-                rows = _rows(page.grid)
-            _table(sheet(page.name, page.title), page, islice(rows, len(page)), numbers)
-        _methods(sheet("Methods", "Methods"), releases, about)
-        _dictionary(sheet("Dictionary", "Data dictionary"), pages)
+        _contents(sheet("Contents", "Contents", name_width, 70, 45), pages)
+        for name, title, grid, own in pages:
+            if own.start == 0:
+                rows = _rows(grid)
+            widths = [_width(column, numbers) for column in grid.stubs + grid.columns]
+            _table(sheet(name, title, *widths), grid, islice(rows, len(own)), _page_breaks(grid, numbers))
+        _methods(sheet("Methods", "Methods", 110), releases, about)
+        _dictionary(sheet("Dictionary", "Data dictionary", name_width, 40, 90), pages)
         try:
             book.close()
         except FileCreateError as error:
@@ -99,10 +203,14 @@ def _paginate(grids: Sequence[Grid]) -> list[_Page]:
                 f"the workbook would have {size:,} {what}; the limit is {most:,}. Use --format csv, or "
                 "name fewer tables and geographies with --tables"
             )
-    parts = [(grid, k, count) for grid, count in zip(grids, counts, strict=True) for k in range(count)]
+    pages = []
+    for grid, count in zip(grids, counts, strict=True):
+        for number, start in enumerate(range(0, grid.length, ROWS_PER_SHEET), 1):
+            title = f"{grid.title} (part {number} of {count})" if count > 1 else grid.title
+            pages.append(_Page(plain_name(grid.name), title, grid, range(start, start + ROWS_PER_SHEET)))
     # Excel keeps the name History for itself.
-    names = distinct([plain_name(grid.name) for grid, _, _ in parts], [*_OWN_SHEETS, "History"], most=31)
-    return [_Page(name, *part) for name, part in zip(names, parts, strict=True)]
+    names = distinct([page.name for page in pages], ["Contents", *_CLOSING, "History"], most=31)
+    return [page._replace(name=name) for page, name in zip(pages, names, strict=True)]
 
 
 def _rows(grid: Grid) -> Iterator[tuple[Any, ...]]:
@@ -111,39 +219,15 @@ def _rows(grid: Grid) -> Iterator[tuple[Any, ...]]:
         yield from zip(*(each.to_pylist() for each in plain), strict=True)
 
 
-def _contents(sheet: Sheet, pages: Sequence[_Page]) -> None:
-    sheet.widths(max(12, *(len(page.name) + 2 for page in pages)), 70, 45)
-    sheet.line([_CAUTION], "note")
-    sheet.skip()
-    sheet.line(["Sheet", "Title", "Geographies"], "left heading")
-    sheet.repeat_headings(0)
-    lines = [(page.name, page.title, spoken(", ".join(page.grid.geographies))) for page in pages]
-    lines += [
-        ("Methods", "How the figures were made and protected", ""),
-        ("Dictionary", "What each column holds", ""),
-    ]
-    for line in lines:
-        sheet.link(line[0])
-        sheet.line(line[1:], "paragraph", start=1)
-
-
 def _number_widths(releases: Sequence[Release]) -> dict[str, int]:
     """For each style of number, how long one may be. A column that is too narrow for it would show ###."""
     records = max(map(population, releases))
     sums = [each for release in releases for each in release.pipeline.sums.values()]
     amount = max((float(max(-each.low, each.high)) for each in sums), default=0)
-    longest_numbers = {
-        "number": f"{records:,}",
-        "total": f"{records:,}",
-        "margin": f"± {records:,}",
-        "decimal": f"{-records:,.2f}",
-        "share margin": "± 100.00%",
-        "sum": f"{-records * amount:,.2f}",
-        "sum margin": f"± {records * amount:,.2f}",
-        "mean": f"{-amount:,.2f}",
-        "mean margin": f"± {2 * amount:,.2f}",
-    }
-    return {style: len(text) for style, text in longest_numbers.items()}
+    widths = {"number": len(f"{records:,}"), "total": len(f"{records:,}"), "share": len("100.00%")}
+    for style, most in {"decimal": records, "sum": records * amount, "mean": 2 * amount}.items():
+        widths[style] = len(f"{-most:,.2f}")
+    return widths | {f"{style} margin": len("± ") + width for style, width in widths.items()}
 
 
 def _width(column: GridColumn, numbers: Mapping[str, int]) -> int:
@@ -211,57 +295,54 @@ def _turned(grid: Grid) -> Grid:
     )
 
 
-def _table(sheet: Sheet, page: _Page, rows: Iterator[tuple[Any, ...]], numbers: Mapping[str, int]) -> None:
-    grid = page.grid
-    columns = grid.stubs + grid.columns
-    sheet.widths(*(_width(column, numbers) for column in columns))
-    if not sheet.fits_across:
-        sheet.break_pages(_page_breaks(grid, numbers))
-    for text in [*grid.notes, _CAUTION]:
-        sheet.note(text)
-    sheet.skip()
-    _headings(sheet, grid)
-    sheet.begin_body(len(grid.stubs), len(columns), len(page))
-    sheet.body(rows, [column.style for column in columns])
+def _table(sheet: _Sheet, grid: Grid, rows: Iterator[tuple[Any, ...]], breaks: list[int]) -> None:
+    """Each attribute has a row of headings. A column's own is in the last, under those that it shares.
 
-
-def _headings(sheet: Sheet, grid: Grid) -> None:
-    """A row for each attribute. A column's own heading is in the last, under those that it shares.
-
-    A page break may fall anywhere in a sheet of several pages across. There each figure has all its headings.
+    In a sheet of several pages across, each figure has all its headings, as a page may begin at any.
     """
-    depth = max(len(column.headings) for column in grid.columns)
-    stubs = len(grid.stubs)
-    for row in range(depth - 1):
+    one_page = sum(sheet.widths) <= PAGE_WIDTH
+    if not one_page:
+        sheet.sheet.set_print_scale(_PRINT_SCALE)
+        sheet.sheet.set_v_pagebreaks(breaks)
+    for note in [*grid.notes, _CAUTION]:
+        for line in textwrap.wrap(note, _UPRIGHT_WIDTH):
+            sheet.line([line], "note")
+    sheet.line()
+    headings, stubs = [column.headings for column in grid.columns], len(grid.stubs)
+    for depth in range(1, max(map(len, headings))):
         spans = [("", stubs)]
-        previous = None
-        for column in grid.columns:
-            shared = column.headings[:-1]
-            text = shared[row] if row < len(shared) else ""
-            span = shared[: row + 1] if sheet.fits_across else column.headings
-            if span == previous:
-                spans[-1] = (text, spans[-1][1] + 1)
-            else:
-                spans.append((text, 1))
-            previous = span
+        for shared, alike in groupby(own[:-1][:depth] if one_page else own for own in headings):
+            above = shared if one_page else shared[:-1]
+            spans.append((above[depth - 1] if depth <= len(above) else "", len(list(alike))))
         sheet.spans(spans)
-    sheet.cells([each.headings[0].capitalize() for each in grid.stubs], "left heading")
+    for column, stub in enumerate(grid.stubs):
+        sheet.text(column, stub.headings[0].capitalize(), "left heading")
     sheet.line([each.part or each.headings[-1] for each in grid.columns], "heading", start=stubs)
+    sheet.body(rows, [column.style for column in grid.stubs + grid.columns], stubs)
 
 
-def _methods(sheet: Sheet, releases: Sequence[Release], about: list[str]) -> None:
-    sheet.widths(110)
+def _contents(sheet: _Sheet, pages: Sequence[_Page]) -> None:
+    sheet.line([_CAUTION], "note")
+    sheet.line()
+    sheet.line(["Sheet", "Title", "Geographies"], "left heading")
+    sheet.sheet.repeat_rows(0, sheet.row - 1)
+    lines = {page.name: [page.title, spoken(", ".join(page.grid.geographies))] for page in pages}
+    lines |= {name: [title, ""] for name, title in _CLOSING.items()}
+    for name, texts in lines.items():
+        sheet.sheet.write_url(sheet.row, 0, f"internal:'{name}'!A1", sheet.styles["link"], name)
+        sheet.line(texts, "paragraph", start=1)
+
+
+def _methods(sheet: _Sheet, releases: Sequence[Release], about: list[str]) -> None:
     for heading, paragraphs in methods(releases, about):
-        sheet.skip()
+        sheet.line()
         sheet.line([heading], "subtitle")
         for text in paragraphs:
             sheet.line([text], "paragraph")
 
 
-def _dictionary(sheet: Sheet, pages: Sequence[_Page]) -> None:
-    entries = [entry[:3] for page in pages if page.number == 0 for entry in page.grid.entries(page.name)]
-    sheet.widths(max(12, *(len(page.name) + 2 for page in pages)), 40, 90)
-    sheet.skip()
+def _dictionary(sheet: _Sheet, pages: Sequence[_Page]) -> None:
+    sheet.line()
     sheet.line(["Sheet", "Column", "Meaning"], "left heading")
-    sheet.begin_body(0, 3, len(entries))
-    sheet.body(entries, ["text"] * 3)
+    entries = (entry[:3] for page in pages if page.rows.start == 0 for entry in page.grid.entries(page.name))
+    sheet.body(entries, ["text"] * 3, stubs=0)

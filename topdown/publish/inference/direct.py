@@ -9,6 +9,7 @@ variance is exact.
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from itertools import chain
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -17,7 +18,7 @@ from topdown.common.arrays import Bools, Floats, Ints
 from topdown.common.margins import Margin
 from topdown.common.scratch import Scratch
 from topdown.engine.driver import Measured
-from topdown.geography.batches import Batch, BatchedGeography
+from topdown.geography.batches import Areas, BatchedGeography
 from topdown.geography.tree import Geography
 from topdown.pipeline.crosstabs import Crosstab
 from topdown.pipeline.design import Design
@@ -50,15 +51,21 @@ class Direct:
             if query.covers(wanted)
         }
         terms = np.array([each.sum(axis=0) for each in sums.values()]).reshape(len(sums), margin.size)
+        possible = terms.all(axis=0)  # An entry is a structural zero if any query shows that.
         examples, representatives = distinct_rows(terms.T)
-        return Direct(
-            design, geography, sums, dict(zip(sums, terms[:, examples], strict=True)), representatives
-        )
+        own_terms = dict(zip(sums, (terms * possible)[:, examples], strict=True))
+        sums = {name: csr_array(each * possible) for name, each in sums.items()}
+        return Direct(design, geography, sums, own_terms, representatives)
 
     @property
     def count(self) -> int:
         """The number of representatives."""
         return int(self.representatives.max()) + 1
+
+    def mean(self, members: csr_array, noise: Floats) -> Floats:
+        """Each entry's variance, on average over the groups."""
+        sums: Floats = self.variances(members, noise).sum(axis=0)
+        return sums[self.representatives] / max(int(members.shape[0]), 1)
 
     def variances(self, members: csr_array, noise: Floats) -> Floats:
         """`(groups, representatives)`, infinite for a group that cuts the lowest areas that are measured.
@@ -95,92 +102,63 @@ class Direct:
         """Terms of the groups' estimates: some groups, and a row `(entries,)` to add to each."""
         if not (own := self._own_variances(noise)):
             return
-        below = self._below(own)
-        lowest = len(own) - 1
-        holders = holders_of(members, self.geography.ancestors(lowest))[0]
-
-        def children(batch: Batch) -> list[Batch]:
-            return [batched.batches[batch.depth + 1][k] for k in batch.children if batch.depth < lowest]
-
-        def upward(batch: Batch) -> Floats:
-            """Store the areas' estimates from their subtrees, and return their sums by parent."""
+        below, lowest = self._below(own), len(own) - 1
+        for batch in chain.from_iterable(batched.batches[lowest::-1]):
             areas = batched.areas(batch)
-            means = self._answers(batched, measured, batch, noise)
-            if children(batch):
-                sums = np.concatenate([upward(child) for child in children(batch)])
-                spread = below[batch.depth][batch.start : batch.stop, self.representatives]
-                answered = Pooled(means, own[batch.depth][None, self.representatives])
-                means = pool([answered, Pooled(sums, spread)]).means
+            sources = list(self._answers(measured, areas, noise))
+            if batch.depth < lowest:
+                sums = np.concatenate([scratch.load(f"families-{key}")[0] for key in batch.child_keys])
+                variances = below[batch.depth][batch.start : batch.stop]
+                sources.append(Pooled(sums, variances[:, self.representatives]))
+            means = pool(sources).means
             scratch.save(batch.key, [means])
+            scratch.save(f"families-{batch.key}", [sum_rows(means, areas.families, areas.family_count)])
             advance()
-            return sum_rows(means, areas.families, areas.family_count)
-
-        def downward(batch: Batch, above: Floats | None) -> Iterator[tuple[Ints, Floats]]:
-            areas = batched.areas(batch)
+        holders, _ = holders_of(members, self.geography.ancestors(lowest))
+        for batch in chain.from_iterable(batched.batches[: lowest + 1]):
+            areas, rows = batched.areas(batch), slice(batch.start, batch.stop)
             (means,) = scratch.load(batch.key)
-            if above is not None:
-                variances = pooled_variance([below[batch.depth][batch.start : batch.stop], own[batch.depth]])
-                totals, sums = (sum_rows(x, areas.families, areas.family_count) for x in (variances, means))
+            if batch.depth:
+                variances = pooled_variance([below[batch.depth][rows], own[batch.depth]])
+                totals = sum_rows(variances, areas.families, areas.family_count)
+                (parents,), (sums,) = map(scratch.load, [batch.parent_key, f"families-{batch.key}"])
                 shares = _ratio(variances, totals[areas.families])[:, self.representatives]
-                means += shares * (above[areas.parents] - sums[areas.families])
-            for child in children(batch):
-                yield from downward(child, means)
-            if batch.depth == lowest:
-                rows, groups = holders[batch.start : batch.stop].nonzero()
-                yield groups, means[rows]
+                means += shares * (parents[areas.parents] - sums[areas.families])
+            if batch.depth < lowest:
+                scratch.save(batch.key, [means])
+            else:
+                held, groups = holders[rows].nonzero()
+                yield groups, means[held]
 
-        for top in batched.batches[0]:
-            upward(top)
-            yield from downward(top, None)
-
-    @property
-    def _possible(self) -> Floats:
-        """0 for the representatives that are structural zeros, and otherwise 1."""
-        return np.asarray(np.all([terms > 0 for terms in self.terms.values()], axis=0), np.float64)
-
-    def _precisions(self, depth: int, noise: Floats) -> dict[str, Floats]:
-        """Of each measured query's answer for an entry, `(representatives,)`, or 0 for a known zero."""
-        variances = dict(zip(self.design.pipeline.queries, noise[depth], strict=True))
-        return {
-            name: _ratio(np.ones(1), terms * max(variances[name], LEAST_VARIANCE))
-            for name, terms in self.terms.items()
-            if np.isfinite(variances[name])
-        }
+    def _sources(self, depth: int, noise: Floats) -> dict[str, Floats]:
+        """For each query that is known at a level, the variance of its answer: `(representatives,)`."""
+        known = dict(zip(self.design.pipeline.queries, np.maximum(noise[depth], LEAST_VARIANCE), strict=True))
+        known |= dict.fromkeys(self.design.rules.invariants[depth], 0)
+        return {name: terms * known[name] for name, terms in self.terms.items() if np.isfinite(known[name])}
 
     def _own_variances(self, noise: Floats) -> list[Floats]:
         """For each level down to the lowest that knows the margin, that of an area's own pooled answers."""
-        levels: list[Floats] = []
-        for depth, invariants in enumerate(self.design.rules.invariants):
-            if invariants.keys() & self.sums.keys():
-                levels.append(np.zeros(self.count))
-            elif precisions := list(self._precisions(depth, noise).values()):
-                levels.append(_ratio(self._possible, np.sum(precisions, axis=0)))
-            else:
-                levels.append(np.full(self.count, np.inf))
-        while levels and np.isinf(levels[-1]).all():
+        levels = [self._sources(depth, noise) for depth in range(len(noise))]
+        while levels and not levels[-1]:
             levels.pop()
-        return levels
+        return [pooled_variance([np.full(self.count, np.inf), *each.values()]) for each in levels]
 
-    def _answers(self, batched: BatchedGeography, measured: Measured, batch: Batch, noise: Floats) -> Floats:
-        """Each area's own answers, pooled: `(areas, entries)`."""
-        invariants = self.design.rules.invariants[batch.depth]
-        queries = self.design.budget.levels[batch.depth]
-        if invariants.keys() & self.sums.keys():
-            exact = measured.facts(batched.areas(batch)).invariants
-            parts = split_columns(exact, [margin.size for margin in invariants.values()])
-            for name, part in zip(invariants, parts, strict=True):
-                if name in self.sums:
-                    return np.asarray(part @ self.sums[name])
-        precisions = self._precisions(batch.depth, noise)
-        pooled = np.zeros((len(batch), len(self.representatives)))
-        if precisions:
-            answers = split_columns(measured.answers(batch), [query.margin.size for query in queries])
-            whole = np.sum(list(precisions.values()), axis=0)
-            for query, own in zip(queries, answers, strict=True):
-                if query.name in precisions:
-                    weights = _ratio(precisions[query.name], whole)[self.representatives]
-                    pooled += own @ self.sums[query.name] * weights
-        return pooled * self._possible[self.representatives]
+    def _answers(self, measured: Measured, areas: Areas, noise: Floats) -> Iterator[Pooled]:
+        """What each query that is known in these areas says of the entries."""
+        depth = areas.batch.depth
+        sources = self._sources(depth, noise)
+        margins = self.design.rules.invariants[depth]
+        if margins.keys() & sources.keys():
+            answers = measured.facts(areas).invariants
+        elif sources:
+            margins = {query.name: query.margin for query in self.design.budget.levels[depth]}
+            answers = measured.answers(areas.batch)
+        else:
+            return
+        parts = split_columns(answers, [margin.size for margin in margins.values()])
+        for name, part in zip(margins, parts, strict=True):
+            if name in sources:
+                yield Pooled(part @ self.sums[name], sources[name][None, self.representatives])
 
     def _below(self, own: Sequence[Floats]) -> list[Floats]:
         """For each level, the variance of the sum of an area's children: `(areas, representatives)`."""

@@ -24,9 +24,9 @@ from topdown.pipeline.moments import variance_of
 from topdown.pipeline.rules import Facts
 from topdown.postprocess.compiled import compiled
 from topdown.postprocess.estimate.observed import Observed
-from topdown.postprocess.estimate.symmetry import Layout, Symmetry, inverse_on, span
-from topdown.postprocess.estimate.upward import Estimate, merge
-from topdown.postprocess.groups import combine, distinct_rows, narrow_or_float, sum_rows, tally
+from topdown.postprocess.estimate.symmetry import Layout, Symmetry
+from topdown.postprocess.estimate.upward import Estimate, Smallest, merge
+from topdown.postprocess.groups import combine, narrow_or_float, sum_rows, tally
 from topdown.publish.inference.direct import structural_zeros
 from topdown.publish.inference.unbiased import family_pulls
 
@@ -40,24 +40,17 @@ class _ByClass(Observed):
     @staticmethod
     def summing(design: Design, observed: Observed, allowed: Bools) -> "_ByClass":
         """Only the classes that are `allowed` in an area get a value."""
-        size, answers, first = allowed.shape[1], narrow_or_float(observed.values), 0
-        values, grams = np.zeros((len(answers), size)), np.zeros((len(observed.margins), 1, size, size))
-        for q, margin in enumerate(observed.margins):
-            query, weights = _transposed(design, margin), observed.weights[:, [q]] * allowed
-            columns = (query.indices + first).astype(np.uint64)
-            _add_product(answers, query.indptr, columns, query.data, weights, values)
-            grams[q] = (query @ query.T).toarray()
-            first += margin.size
+        starts, columns, factors, grams = _terms(design, observed.margins)
+        values = np.zeros(allowed.shape)
+        _add_up(narrow_or_float(observed.values), observed.weights, allowed, starts, columns, factors, values)
         return _ByClass(observed.margins, values, observed.weights, grams)
-
-    def of_areas(self, areas: Ints) -> "_ByClass":
-        return _ByClass(self.margins, self.values[areas], self.weights[areas], self.grams)
 
     def precision(self, symmetry: Symmetry | None = None, weights: Floats | None = None) -> Floats:
         return np.tensordot(self.weights if weights is None else weights, self.grams, 1)
 
     def pull(self, tables: Floats, allowed: Bools) -> Floats:
-        return np.asarray((self.values - np.einsum("atkl,al->ak", self.precision(), tables)) * allowed)
+        fitted = np.einsum("atkl,al->ak", self.precision(), tables) if tables.any() else 0
+        return np.asarray((self.values - fitted) * allowed)
 
 
 def gather_totals(store: BatchStore, facts: Facts, answers: Ints) -> None:
@@ -80,7 +73,7 @@ def gather_totals(store: BatchStore, facts: Facts, answers: Ints) -> None:
         below = Estimate(*map(np.concatenate, zip(*parts, strict=True)))
         estimate, kinds = merge(symmetry, below, own, exact)[0], np.arange(len(areas))
     else:
-        estimate, kinds = _smallest(symmetry, allowed, own, exact)
+        estimate, kinds = Smallest(symmetry, allowed, own, exact).by_kind()
     members = tally(areas.families, kinds, areas.family_count, len(estimate.free))
     sums = [combine(members, operators) for operators in estimate[1:]]
     store.work.save(f"unbiased-{batch.key}", [kinds, estimate.mean, estimate.covariance, estimate.unknown])
@@ -100,32 +93,13 @@ def share_totals(store: BatchStore, batch: Batch) -> Floats | None:
     if batch.depth:
         parents = work.load(f"unbiased-final-{batch.parent_key}")[0][areas.parents[0] : areas.parents[-1] + 1]
         sums = Estimate(*work.load(f"unbiased-families-{batch.key}"))
-        for each, pull in zip(operators, family_pulls(_no_symmetry(len(roots)), sums, parents), strict=False):
-            tables = tables + _apply(each, kinds, pull[areas.families])
+        symmetry = _no_symmetry(len(roots))
+        for each, pull in zip(operators, family_pulls(symmetry, sums, parents), strict=False):
+            tables = tables + symmetry.apply(each, pull[areas.families], kinds)
     if not batch.children:
         return np.asarray(tables @ roots)
     work.save(f"unbiased-final-{batch.key}", [tables])
     return None
-
-
-def _smallest(symmetry: Symmetry, allowed: Bools, own: _ByClass, exact: _ByClass) -> tuple[Estimate, Ints]:
-    """As `merge`, with a mean for each area and operators for each kind. Also returns the areas' kinds."""
-    examples, kinds = distinct_rows(np.column_stack([allowed, own.weights]))
-    blank, stated = Estimate.blank(symmetry, allowed[examples]), exact.of_areas(examples)
-    estimate, precision = merge(symmetry, blank, own.of_areas(examples), stated)
-    fixed = blank.free @ stated.precision() @ blank.free
-    start = _apply(inverse_on(fixed, span(fixed)), kinds, exact.values)
-    mean = start + _apply(estimate.covariance, kinds, own.values - _apply(precision, kinds, start))
-    return estimate._replace(mean=mean), kinds
-
-
-def _apply(operators: Floats, kinds: Ints, tables: Floats) -> Floats:
-    """Each area's table times the operator of its kind."""
-    products = np.zeros(tables.shape)
-    for kind, (operator,) in enumerate(operators):
-        areas = np.flatnonzero(kinds == kind)
-        products[areas] = tables[areas] @ operator.T
-    return products
 
 
 def _roots(design: Design) -> Floats:
@@ -133,31 +107,50 @@ def _roots(design: Design) -> Floats:
     return np.ones(1) if design.dealt else np.sqrt(np.bincount(design.symmetry.classes))
 
 
-@lru_cache(maxsize=256)
-def _transposed(design: Design, margin: Margin) -> csr_array:
-    """What a table gives to each of the margin's answers: `(classes, entries)`."""
-    if design.dealt:
-        possible = ~structural_zeros(design, margin)
-        return csr_array(possible[None] / possible.sum())
-    roots = _roots(design)
-    return csr_array(tally(design.symmetry.classes, margin.index, len(roots), margin.size) / roots[:, None])
+@lru_cache(maxsize=64)
+def _terms(design: Design, margins: tuple[Margin, ...]) -> tuple[Ints, NDArray[np.uint64], Floats, Floats]:
+    """For each query and then class, where its `columns` of the answers start, and the factor of them all.
+
+    Also each query's operator QᵀQ.
+    """
+    roots, first = _roots(design), 0
+    starts = [0]
+    columns: list[Ints] = [np.zeros(0, np.int64)]
+    factors, grams = np.zeros((len(margins), len(roots))), np.zeros((len(margins), 1, len(roots), len(roots)))
+    for q, margin in enumerate(margins):
+        if design.dealt:
+            possible = ~structural_zeros(design, margin)
+            query = csr_array(possible[None] / possible.sum())
+        else:
+            cells = tally(design.symmetry.classes, margin.index, len(roots), margin.size)
+            query = csr_array(cells / roots[:, None])
+        starts += (starts[-1] + query.indptr[1:]).tolist()
+        columns.append(first + query.indices)
+        factors[q] = query.max(axis=1).toarray().ravel()
+        grams[q] = (query @ query.T).toarray()
+        first += margin.size
+    return np.array(starts), np.concatenate(columns).astype(np.uint64), factors, grams
 
 
 @compiled
-def _add_product(
+def _add_up(
     answers: NDArray[Any],
+    weights: Floats,
+    allowed: Bools,
     starts: Ints,
     columns: NDArray[np.uint64],
     factors: Floats,
-    weights: Floats,
     sums: Floats,
 ) -> None:
-    """Add `weights * (answers @ sparse.T)`. SciPy would transpose the answers, which takes far longer."""
-    for i, k in np.argwhere(weights):
-        total = 0.0
-        for j in range(np.uint64(starts[k]), np.uint64(starts[k + 1])):
-            total += factors[j] * answers[i, columns[j]]
-        sums[i, k] += weights[i, k] * total
+    """Add Σ weight Qᵀ answers. SciPy would transpose the answers, which takes far longer."""
+    for i in range(len(sums)):
+        for q in range(len(factors)):
+            for k in range(sums.shape[1]):
+                if allowed[i, k]:
+                    row, total = q * sums.shape[1] + k, 0
+                    for j in range(np.uint64(starts[row]), np.uint64(starts[row + 1])):
+                        total += answers[i, columns[j]]
+                    sums[i, k] += weights[i, q] * factors[q, k] * total
 
 
 def _no_symmetry(size: int) -> Symmetry:

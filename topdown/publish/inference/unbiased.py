@@ -31,7 +31,7 @@ from topdown.privacy.mechanisms import RandomisedResponse
 from topdown.publish.groups import Groups
 from topdown.publish.inference.direct import Direct
 from topdown.publish.inference.strata import Tree
-from topdown.publish.inference.variances import Entries, add_variances, noise_variances, settled
+from topdown.publish.inference.variances import Joint, noise_variances, settled
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +41,7 @@ class Unbiased:
     estimates: Floats
     variances: Floats
     representatives: Ints
-    excess: Floats | None
+    excess: Floats | None = None
     """What randomised response adds to each variance, given where the respondents are."""
 
     @staticmethod
@@ -54,18 +54,30 @@ class Unbiased:
         folder: Path,
     ) -> "Unbiased":
         """`folder` holds the result for as long as it is used."""
-        with thread_pools().limit(limits=1), TemporaryDirectory(dir=folder) as scratch:
+        uneven = isinstance(design.budget.response, RandomisedResponse)
+        with thread_pools().limit(limits=1), TemporaryDirectory(dir=folder) as own_folder:
+            scratch, noise = Scratch(Path(own_folder)), noise_variances(design)
+            direct = Direct.of(design, batched.geography, margin) if design.dealt else None
             with progress("Working out the variances"):
-                variances, representatives = _variances(design, batched, measured, groups, margin, folder)
-            uneven = isinstance(design.budget.response, RandomisedResponse)
-            arrays = 2 if uneven else 1
-            check_disk(folder, 8 * arrays * len(groups) * margin.size)
-            estimates = _zeros(folder / "estimates", len(groups), margin.size)
-            excess = _zeros(folder / "excess", len(groups), margin.size) if uneven else None
+                if direct:
+                    own, representatives = direct.variances(groups.members, noise), direct.representatives
+                    variances = np.stack([np.nan_to_num(own, posinf=0), np.isinf(own)], axis=1)
+                else:
+                    tree = Tree.of(design, batched.geography, _respondents(design, batched, measured))
+                    joint = Joint(tree, [margin])
+                    variances = _zeros(folder / "variances", len(groups), 2, joint.count)
+                    joint.add_variances(groups.members, variances)
+                    (representatives,) = joint.representatives
+            estimates, *excess = _zeros(folder / "estimates", 2 if uneven else 1, len(groups), margin.size)
             with progress("Estimating") as advance:
-                estimating = _Estimating(design, batched, measured, Scratch(Path(scratch)), advance)
-                estimating.add(groups, margin, estimates, excess)
-        return Unbiased(estimates, variances, representatives, excess)
+                if direct:
+                    terms = direct.estimates(batched, measured, groups.members, noise, scratch, advance)
+                    for rows, tables in terms:
+                        _add(estimates, rows, tables)
+                else:
+                    passes = _Passes(design, batched, measured, scratch, advance)
+                    passes.add(groups, margin, estimates, *excess)
+        return Unbiased(estimates, variances, representatives, *excess)
 
     def read(self, rows: slice) -> tuple[Floats, Floats]:
         """The estimates and standard errors, `(groups, entries)`. NaN is what nothing determines."""
@@ -80,7 +92,7 @@ class Unbiased:
 
 
 @dataclass(frozen=True, eq=False)
-class _Estimating:
+class _Passes:
     """`scratch` keeps the upper levels between the passes."""
 
     design: Design
@@ -91,24 +103,17 @@ class _Estimating:
 
     def add(self, groups: Groups, margin: Margin, estimates: Floats, excess: Floats | None = None) -> None:
         """Add the groups' estimates, and their excess variance, to arrays `(groups, entries)`."""
-        design, batched, geography = self.design, self.batched, self.batched.geography
-        if design.dealt:
-            for rows, tables in Direct.of(design, geography, margin).estimates(
-                batched, self.measured, groups.members, noise_variances(design), self.scratch, self.advance
-            ):
-                _add(estimates, rows, tables)
-            return
-        lowest = len(batched.batches) - 1, groups.members.T.tocsr()
-        depth, holders = groups.coarsest(geography) if excess is None else lowest
+        lowest = len(self.batched.batches) - 1, groups.holders
+        depth, holders = groups.coarsest(self.batched.geography) if excess is None else lowest
         sums = tally(np.arange(len(margin.index)), margin.index, len(margin.index), margin.size)
-        for top in batched.batches[0]:
+        for top in self.batched.batches[0]:
             if top.children:
                 self._upward(top, depth)
             for rows, tables, allowed in self._downward(top, None, depth, holders):
                 entries = tables @ sums
                 _add(estimates, rows, entries)
                 if excess is not None and allowed is not None:
-                    _add(excess, rows, _excess(design, allowed, entries, sums))
+                    _add(excess, rows, _excess(self.design, allowed, entries, sums))
 
     def _upward(self, batch: Batch, depth: int) -> Estimate:
         """The estimates of the batch's areas from their subtrees, summed by parent."""
@@ -183,27 +188,6 @@ def _corrected(symmetry: Symmetry, own: Estimate, pulls: list[Floats], families:
     return tables
 
 
-def _variances(
-    design: Design,
-    batched: BatchedGeography,
-    measured: Measured,
-    groups: Groups,
-    margin: Margin,
-    folder: Path,
-) -> tuple[Floats, Ints]:
-    """`(groups, 2 layers, representatives)`, and the representative of each entry."""
-    if design.dealt:
-        direct = Direct.of(design, batched.geography, margin)
-        own = direct.variances(groups.members, noise_variances(design))
-        return np.stack([np.nan_to_num(own, posinf=0), np.isinf(own)], axis=1), direct.representatives
-    entries = Entries.of(design, [margin])
-    check_disk(folder, 16 * len(groups) * entries.count)
-    variances = _zeros(folder / "variances", len(groups), 2, entries.count)
-    respondents = _respondents(batched, measured) if design.budget.response else None
-    add_variances(Tree.of(design, batched.geography, respondents), entries, groups, variances)
-    return variances, entries.representatives[0]
-
-
 def _excess(design: Design, allowed: Bools, tables: Floats, sums: csr_array) -> Floats:
     """An unbiased estimate of how far the variances are from those of evenly spread respondents.
 
@@ -219,10 +203,12 @@ def _excess(design: Design, allowed: Bools, tables: Floats, sums: csr_array) -> 
     return np.asarray((inverse_lift - 1) * (1 - 2 * shares) * surplus)
 
 
-def _respondents(batched: BatchedGeography, measured: Measured) -> Ints:
-    return np.concatenate(
-        [measured.facts(batched.areas(batch)).invariants[:, 0] for batch in batched.batches[-1]]
-    )
+def _respondents(design: Design, batched: BatchedGeography, measured: Measured) -> Ints | None:
+    """In the local model, their number in each smallest area."""
+    if not design.budget.response:
+        return None
+    smallest_areas = map(batched.areas, batched.batches[-1])
+    return np.concatenate([measured.facts(areas).invariants[:, 0] for areas in smallest_areas])
 
 
 def _add(sums: Floats, groups: Ints, rows: Floats) -> None:
@@ -232,4 +218,5 @@ def _add(sums: Floats, groups: Ints, rows: Floats) -> None:
 
 
 def _zeros(path: Path, *shape: int) -> Floats:
+    check_disk(path.parent, 8 * math.prod(shape))
     return np.memmap(path, np.float64, "w+", shape=shape) if math.prod(shape) else np.zeros(shape)

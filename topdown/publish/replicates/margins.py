@@ -51,12 +51,11 @@ class Replicated:
 
     def margins(self, level: float) -> Floats:
         """`(areas, columns)`. A modelled figure has none: the replicates cannot show how wrong a model is."""
-        squares = np.square(self.values[1:] - self.published, dtype=np.float64)
-        runs = np.isfinite(squares).sum(axis=0)
-        errors = np.maximum(np.nansum(squares, axis=0) / np.maximum(runs, 1), self.least) * self.inflation
+        errors, runs = _mean_squares(self.values)
         # The errors are taken from the known truth and not from their mean, so no degree of freedom is lost.
-        quantiles = stdtrit(np.arange(1, len(self.values)), (1 + level) / 2)
-        margins = np.where(runs > 0, quantiles[runs - 1] * np.sqrt(errors), np.inf)
+        quantiles = stdtrit(np.arange(len(self.values)), (1 + level) / 2)
+        margins = quantiles[runs] * np.sqrt(np.maximum(errors, self.least) * self.inflation)
+        margins[runs == 0] = np.inf
         if np.any(self.step):
             margins = np.ceil(margins / self.step) * self.step
         return np.where(self.shown(modelled=False), np.minimum(margins, self.widest), np.nan)
@@ -73,10 +72,20 @@ class Replicated:
         )
 
 
+def _mean_squares(values: Floats | Ints) -> tuple[Floats, Ints | int]:
+    """The replicates' mean squared error, and the number of them that have a value."""
+    gaps = np.subtract(values[1:], values[0], dtype=np.float64)
+    runs: Ints | int = len(gaps)
+    if (missing := np.isnan(gaps)).any():
+        gaps[missing] = 0
+        runs = (~missing).sum(axis=0)
+    return np.einsum("rac,rac->ac", gaps, gaps) / np.maximum(runs, 1), runs
+
+
 def column_errors(counts: Ints) -> Floats:
     """Sums over areas for `small_errors`, as `(4, columns)`. `counts` is `(1 + runs, areas, columns)`."""
     small, weights = counts[0] < SMALL, np.square(np.minimum(counts[0] / SMALL, 1))
-    errors = np.square(counts[1:] - counts[0], dtype=np.float64).mean(axis=0)
+    errors, _ = _mean_squares(counts)
     return np.array([each.sum(axis=0) for each in (errors * small, small, errors * weights, weights)])
 
 
