@@ -20,7 +20,7 @@ import topdown
 from topdown import UserError
 from topdown.common import files, schedule
 from topdown.engine import cluster
-from topdown.engine.costs import Costs
+from topdown.engine.costs import PROCESS_BYTES, Costs
 
 GIB = 2**30
 
@@ -131,7 +131,15 @@ def test_a_damaged_cache_on_a_full_disk_stops_nothing(tmp_path, load_loop, monke
 def test_the_default_workers_fit_in_the_containers_memory(monkeypatch, limit, expected):
     monkeypatch.setattr(schedule, "CPU_COUNT", 64)
     monkeypatch.setattr("distributed.system.memory_limit", lambda: int(limit * GIB))
-    costs = Costs(0, 1000, 100, main_bytes=GIB, worker_bytes=GIB, release_bytes=0, scratch_bytes=0)
+    costs = Costs(
+        0,
+        1000,
+        100,
+        main_bytes=GIB,
+        batch_bytes=[GIB - PROCESS_BYTES] * 100,
+        release_bytes=0,
+        scratch_bytes=0,
+    )
     assert cluster.processes_for(costs, None) == expected
     assert cluster.processes_for(costs, 12) == 12
     assert cluster.processes_for(replace(costs, core_seconds=1), None) == 1

@@ -14,7 +14,7 @@ from exported import counts, tally
 
 import topdown
 from topdown import CheckError, UserError
-from topdown.engine.attempt import PreparedRun
+from topdown.engine.attempt import FromInput
 
 WARDS = [f"w{number}" for number in range(6)]
 LEDGER = {"privacy.ledger": {"path": "ledger.db", "limit": {"rho": 3}}}
@@ -117,7 +117,7 @@ def test_a_refusal_of_the_last_product_comes_before_any_draw(census, tmp_path, c
 def test_a_stopped_run_is_finished_with_its_draws_and_its_one_charge(
     census, tmp_path, monkeypatch, stage, calls
 ):
-    proper, left = getattr(PreparedRun, stage), iter(range(calls))
+    proper, left = getattr(FromInput, stage), iter(range(calls))
 
     def stopping(*arguments):
         if next(left, None) is None:
@@ -125,7 +125,7 @@ def test_a_stopped_run_is_finished_with_its_draws_and_its_one_charge(
         return proper(*arguments)
 
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
-        patched.setattr(PreparedRun, stage, stopping)
+        patched.setattr(FromInput, stage, stopping)
         topdown.run(census, "out", overrides=LEDGER)
     before = draws(tmp_path / "out")
     assert not list((tmp_path / "out").rglob(".*"))

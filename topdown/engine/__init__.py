@@ -1,7 +1,7 @@
 """Runs, and all else that post-processes a tree. Read in this order:
 
 run, attempt                 the sequence of a run, and one product's part: refuse, charge, draw and finish
-origins, resuming            where its measurements come from, and what its folder holds already
+resuming                     what its folder holds already, and whether it may go on from that
 workspace, history           what it remembers, so that no budget is spent twice
 counting, measuring          the stages that touch true counts
 stages                       the stages that put the release's folder together

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import types
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
@@ -13,11 +14,12 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import dask
+import psutil
 
 from topdown.common.errors import UserError
 from topdown.common.schedule import Scheduler, worker_count
 from topdown.engine import forking
-from topdown.engine.costs import Costs
+from topdown.engine.costs import MORE_MEMORY, PROCESS_BYTES, Costs
 from topdown.release.manifest import versions
 
 _SETTINGS = {
@@ -95,7 +97,8 @@ def _local_client(workers: int, folder: Path | None) -> Iterator[Any]:
             stack.enter_context(cluster)
             client = stack.enter_context(Client(cluster, set_as_default=False))
         stack.callback(_kill_workers, cluster)
-        Scheduler(client).warm_up(_preload)  # Spawned workers load their code while we read the input.
+        # Spawned workers load their code while we read the input.
+        Scheduler(client).warm_up(import_module, forking.PRELOAD)
         yield client
 
 
@@ -119,8 +122,12 @@ def _given_client(address: str, folder: Path | None, public: bool) -> Iterator[A
         _check_versions(client)
         if not public:
             _check_confidential(client)
-        if folder:
-            _check_storage(client, folder)
+        usable = client.run(os.access, folder, os.R_OK | os.W_OK | os.X_OK) if folder else {}
+        if barred := [worker for worker, can in usable.items() if not can]:
+            raise UserError(
+                f"the worker {barred[0]} cannot use {folder}. Every worker needs this storage at the same "
+                "path, and must run as the user who runs topdown"
+            )
         yield client
         call_for_worker.release()
 
@@ -136,23 +143,17 @@ def _require_tls(name: str, address: str) -> None:
 
 def _check_confidential(client: Any) -> None:
     """A scheduler can listen at several addresses, and each worker listens at one of its own."""
-    for address in client.run_on_scheduler(_listening_at):
+    for address in client.run_on_scheduler(
+        lambda dask_scheduler: [each.contact_address for each in dask_scheduler.listeners]
+    ):
         _require_tls("the scheduler", address)
-    for worker, spills in client.run(_spills).items():
+    for worker, spills in client.run(lambda dask_worker: not isinstance(dask_worker.data, dict)).items():
         _require_tls("the worker", worker)
         if spills:
             raise UserError(
                 f"--scheduler: the worker at {worker} may spill its memory to disk, which would leave "
                 "confidential data there unencrypted. Start every worker with --memory-limit 0"
             )
-
-
-def _listening_at(dask_scheduler: Any) -> list[str]:
-    return [listener.contact_address for listener in dask_scheduler.listeners]
-
-
-def _spills(dask_worker: Any) -> bool:
-    return not isinstance(dask_worker.data, dict)
 
 
 def _check_versions(client: Any) -> None:
@@ -170,17 +171,27 @@ def _check_versions(client: Any) -> None:
         _log.warning("Some workers differ in %s, so a replay may not match the tables", ", ".join(other))
 
 
-def _check_storage(client: Any, folder: Path) -> None:
-    for worker, usable in client.run(os.access, folder, os.R_OK | os.W_OK | os.X_OK).items():
-        if not usable:
+def check_workers(costs: Costs, client: Any) -> None:
+    """Refuse a given cluster if a worker, or the workers of one machine together, may run out of memory."""
+    threads, sharing = client.nthreads(), defaultdict(list)
+    for worker, places in client.run(_memories).items():
+        for place in places:
+            sharing[place].append(threads.get(worker, 1))
+    for (name, limit), own in sharing.items():
+        if (needed := len(own) * PROCESS_BYTES + sum(costs.batch_bytes[: sum(own)])) > limit:
+            remedy = "Start fewer workers or threads there" if sum(own) > 1 else MORE_MEMORY
             raise UserError(
-                f"the worker {worker} cannot use {folder}. Every worker needs this storage at the same "
-                "path, and must run as the user who runs topdown"
+                f"the run may need {needed / 2**30:,.1f} GiB of memory on {name}, which has "
+                f"{limit / 2**30:,.1f} GiB. {remedy}"
             )
 
 
-def _preload() -> None:
-    import_module(forking.PRELOAD)
+def _memories(dask_worker: Any) -> list[tuple[str, int]]:
+    """The limit of its container, which it may have to itself, and the memory of its machine."""
+    from distributed.system import memory_limit
+
+    whole = psutil.virtual_memory().total
+    return [(f"the worker {dask_worker.address}", memory_limit()), (f"the host {dask_worker.ip}", whole)]
 
 
 def _kill_workers(cluster: Any) -> None:

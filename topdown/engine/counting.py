@@ -95,7 +95,7 @@ class InputCounter:
         ]
         self._area_hashes = _hashes(geography.levels[-1].ids)
         self._by_value = [np.zeros(len(axis.values), np.int64) for axis in self._axes]
-        self._by_area = np.zeros(len(self._area_hashes), np.int64)
+        self.by_area = np.zeros(len(self._area_hashes), np.int64)
         self._sum = 0
         self._pipeline = pipeline
         is_public = self._source and self._source.public and not self._reports
@@ -104,10 +104,6 @@ class InputCounter:
             for name, table in pipeline.tables.items()
             if is_public and table.by
         }
-
-    @property
-    def records(self) -> int:
-        return int(self._by_area.sum())
 
     @property
     def fingerprint(self) -> str:
@@ -120,9 +116,9 @@ class InputCounter:
             for value, records in zip(axis.values, counts, strict=True)
         ]
         return Counted(
-            records=self.records,
-            areas=len(self._by_area),
-            inhabited=int(np.count_nonzero(self._by_area)),
+            records=int(self.by_area.sum()),
+            areas=len(self.by_area),
+            inhabited=int(np.count_nonzero(self.by_area)),
             values=pd.DataFrame(rows, columns=["attribute", "value", "records"]),
             public=bool(self._source and self._source.public),
             unseen=tuple(_unseen(self._pipeline, self._seen)),
@@ -131,7 +127,7 @@ class InputCounter:
     def add(self, chunk: Counts | InputRows) -> None:
         (areas, cells, counts), amounts = chunk if isinstance(chunk, InputRows) else InputRows(chunk, {})
         # Among reports, cell 0 counts the respondents.
-        np.add.at(self._by_area, areas, np.where(cells == 0, counts, 0) if self._reports else counts)
+        np.add.at(self.by_area, areas, np.where(cells == 0, counts, 0) if self._reports else counts)
         hashes = self._area_hashes[areas] + self._count_cells(cells, counts)
         for name in sorted(amounts):
             hashes = hash_array(hashes) + amounts[name].astype(np.uint64)

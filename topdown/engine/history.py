@@ -11,10 +11,11 @@ import hashlib
 import json
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from fractions import Fraction
 from pathlib import Path
 
 import platformdirs
@@ -22,6 +23,7 @@ import platformdirs
 from topdown.common.errors import UserError
 from topdown.common.files import create_exclusively
 from topdown.engine.workspace import make_private, refuse_open
+from topdown.pipeline.model import Pipeline
 from topdown.privacy.store import Run
 
 FORMAT_VERSION = 1
@@ -40,6 +42,24 @@ class Claim:
     @property
     def names(self) -> list[str]:
         return sorted({_name("draw", self.fingerprint, question) for question in self.questions})
+
+
+def questions_of(pipeline: Pipeline, budgets: Collection[Fraction], sources: Collection[str]) -> list[object]:
+    """What makes two pipelines the same: their terms of privacy, and either their queries or their tables.
+
+    Either will do, as default queries may follow a setting of `postprocess`, and tables may be edited freely
+    beside declared queries. Titles, labels, the names of queries and the order of anything do not count.
+    """
+    terms = {
+        "neighbours": pipeline.privacy.neighbours,
+        "levels with invariants": [bool(pipeline.invariants.get(name)) for name in pipeline.geography.levels],
+        "medians": sorted(each.name for each in pipeline.section("medians")),
+        "sources": sorted(sources),
+    }
+    queries = {json.dumps(sorted(axes)) for axes in pipeline.queries.values()}
+    tables = {json.dumps([sorted(each.by), each.where], sort_keys=True) for each in pipeline.tables.values()}
+    asked = [{kind: sorted(own)} for kind, own in (("queries", queries), ("tables", tables)) if own]
+    return [{"rho": str(rho)} | terms | each for rho in budgets for each in asked]
 
 
 @dataclass(frozen=True)

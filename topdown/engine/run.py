@@ -4,28 +4,27 @@ All are read and may be refused. Then comes one charge, and all are drawn. Only 
 in order, each tied to those before it. A plain pipeline is the case of one product.
 """
 
-import hashlib
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import zip_longest
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, TypeVar
 
 import pandas as pd
 
 from topdown.common.errors import UserError
 from topdown.common.schedule import worker_count
 from topdown.engine import resuming
-from topdown.engine.attempt import Attempt, PreparedRun
-from topdown.engine.cluster import open_scheduler, processes_for
+from topdown.engine.attempt import Attempt, DrawOptions, Draws, FromInput, FromRelease
+from topdown.engine.cluster import check_workers, open_scheduler, processes_for, workers_that_fit
 from topdown.engine.costs import Costs, check_disk, check_memory, estimate_costs, spare_addresses
 from topdown.engine.counting import Counted
 from topdown.engine.history import History
-from topdown.engine.origins import FromInput, FromRelease, Origin
 from topdown.engine.workspace import Workspace, open_workspace
 from topdown.inputs.layout import is_open, read_and_choose
 from topdown.pipeline.budget import guarantee_of
@@ -39,6 +38,7 @@ from topdown.release.reader import Release
 from topdown.release.spending import Bill
 from topdown.release.summary import SEEDED, Summary, summarise, summarise_all
 
+_Result = TypeVar("_Result")
 _REMEDY = (
     "To make other tables from that draw, at no cost, give --measurements {out}, or finish that run if it "
     "was interrupted. "
@@ -71,9 +71,12 @@ def run(
     `if_any` rules, and without its input. Of several `products`, each has its release in `out`/NAME.
     """
     products = load_products(pipeline, Path(out).resolve(), overrides, input, geography)
-    worker_count(workers)
-    with open_run(products, seed, measurements, draw_again) as whole:
-        releases = whole.complete(workers, scheduler)
+    threads = worker_count(workers)
+    with _open_attempts(products, seed, measurements, draw_again) as (attempts, shares):
+        releases = _confirm(attempts, threads)
+        if pending := [each for each in attempts if each.name not in releases]:
+            whole = _WholeRun(products.out, pending, workers, scheduler, is_partial=bool(releases))
+            releases = whole.complete(shares, releases)
     for name, release in releases.items():
         release.folder = Path(out, name)
     summary = summarise_all(
@@ -100,49 +103,50 @@ def check(
     """
     with TemporaryDirectory(prefix="topdown-check-") as temporary:
         products = load_products(pipeline, Path(temporary).resolve() / "release", overrides, input, geography)
-        with open_run(products, seed, None, draw_again) as whole, whole.prepare(workers, None) as prepared:
-            return by_product({each.attempt.name: each.counter.counted() for each in prepared})
+        with (
+            _open_attempts(products, seed, None, draw_again) as (attempts, _),
+            _WholeRun(products.out, attempts, workers).prepared(),
+        ):
+            return by_product(
+                {each.name: each.counter.counted() for each in attempts if isinstance(each, FromInput)}
+            )
 
 
 @contextmanager
-def open_run(
+def _open_attempts(
     products: Products, seed: int | None, measurements: PathName | None, draw_again: bool
-) -> Iterator["WholeRun"]:
-    """Lock each product's folder, and settle where its measurements will come from."""
-    out, names = products.out, list(products.pipelines)
+) -> Iterator[tuple[list[Attempt], Mapping[str, Fraction]]]:
+    """Lock each product's folder, and settle its share and where its measurements will come from."""
+    out, first = products.out, next(iter(products.pipelines.values()))
     if measurements is not None and seed is not None:
         raise UserError("a seed cannot go with another release's measurements, which are drawn already")
-    resuming.refuse_nested(out, products.pipelines[names[0]])
-    if not products.plain:
-        resuming.refuse_other_products(out, names)
-    history, shares = History.find(out, _REMEDY), _shares(products, measurements)
-    whole_rho = guarantee_of(products.pipelines[names[0]].privacy)[0]
+    resuming.refuse_folder(out, first, [] if products.plain else list(products.pipelines))
+    options = DrawOptions(seed, draw_again, History.find(out, _REMEDY), guarantee_of(first.privacy)[0])
+    shares = _shares(products, measurements)
     attempts: list[Attempt] = []
     with ExitStack() as locks:
         for name, pipeline in products.with_shares(shares).items():
             with about(name):
                 workspace = Workspace(out / name, product=not products.plain)
                 other = None if measurements is None else Path(measurements, name)
-                chosen, geography = resuming.as_measured_before(pipeline, workspace, other), None
-                if other is None and is_open(chosen):
+                place = replace(workspace, out=other.resolve()) if other else workspace
+                chosen, geography = resuming.as_measured_before(pipeline, place), None
+                if not other and is_open(chosen):
                     chosen, geography = read_and_choose(chosen)
                 design = Design.of(chosen)
                 locks.enter_context(open_workspace(workspace))
                 before = {each.workspace.out: each.outcome for each in attempts}
-                origin: Origin
-                if other is None:
-                    unfinished = resuming.FromUnfinished.find(design, workspace)
-                    if not (unfinished or workspace.finished) and (
-                        not chosen.input or chosen.input.path is None
-                    ):
-                        raise UserError(_NO_INPUT)
-                    origin = unfinished or FromInput.of(design, _seed_of(name, seed), before, geography)
+                if other:
+                    source = resuming.other_measurements(other, design.pipeline, workspace.product)
+                    resuming.refuse_other_input(source, design.pipeline, options.history, workspace)
+                    attempts.append(FromRelease(workspace, design, before, source))
+                elif own := resuming.own_measurements(workspace, design):
+                    attempts.append(FromRelease(workspace, design, before, own))
+                elif workspace.finished or (chosen.input and chosen.input.path is not None):
+                    attempts.append(FromInput(workspace, design, before, options, geography))
                 else:
-                    origin = FromRelease.of(design, resuming.finished_release(other, workspace.product))
-                    resuming.refuse_other_input(origin.measurements, design.pipeline, history, workspace)
-                waits = any(each.release in before for each in design.rules.borrowed)
-                attempts.append(Attempt(workspace, origin, history, draw_again, whole_rho, waits))
-        yield WholeRun(out, attempts, shares)
+                    raise UserError(_NO_INPUT)
+        yield attempts, shares
 
 
 def _shares(products: Products, measurements: PathName | None) -> Mapping[str, Fraction]:
@@ -155,129 +159,135 @@ def _shares(products: Products, measurements: PathName | None) -> Mapping[str, F
     return stored | dict(products.declared_shares)
 
 
-def _seed_of(product: str, seed: int | None) -> int | None:
-    """With one seed, queries of one name would get the same noise in two products."""
-    if seed is None or product == PLAIN:
-        return seed
-    return int.from_bytes(hashlib.sha256(f"{seed} {product}".encode()).digest()[:7])
+def _confirm(attempts: Sequence[Attempt], threads: int) -> dict[str, Release]:
+    """The products that are finished already."""
+    finished, releases = [each for each in attempts if each.workspace.finished], {}
+    for each in finished:
+        with about(each.name):
+            releases[each.name] = each.confirm(threads)
+            # While others wait for it, its input must not stop them.
+            if isinstance(each, FromInput) and len(finished) == len(attempts):
+                resuming.refuse_other_input(
+                    each.outcome, each.design.pipeline, each.options.history, each.workspace
+                )
+        _log.warning("%s already holds this pipeline's release, so nothing was drawn.", each.workspace.out)
+    if PLAIN not in releases:
+        check_together(releases)
+    return releases
 
 
-@dataclass(frozen=True, eq=False)
-class WholeRun:
-    """One command's work on all the products."""
+@dataclass(eq=False)
+class _WholeRun:
+    """One command's work on all the unfinished products. It `is_partial` if others are finished."""
 
     out: Path
     attempts: Sequence[Attempt]
-    shares: Mapping[str, Fraction]
+    workers: int | None
+    address: str | None = None
+    is_partial: bool = False
 
-    @cached_property
-    def pending(self) -> list[Attempt]:
-        """The products that were unfinished when the command began."""
-        return [each for each in self.attempts if not each.workspace.finished]
-
-    def complete(self, workers: int | None, address: str | None) -> dict[str, Release]:
-        threads, releases = worker_count(workers), {}
-        for attempt in self.attempts:
-            if attempt not in self.pending:
-                with about(attempt.name):  # While others wait for it, its input must not stop them.
-                    releases[attempt.name] = attempt.confirm(threads, compare_input=not self.pending)
-        if PLAIN not in releases:
-            check_together(releases)
-        if not self.pending:
-            return releases
-        with self.prepare(workers, address) as prepared:
-            threads = self._processes(workers)  # Each holds a batch as it verifies.
-            self._measure(prepared)
-            for each in prepared:
-                if each.attempt.waits:
+    def complete(self, shares: Mapping[str, Fraction], finished: Mapping[str, Release]) -> dict[str, Release]:
+        releases, last = dict(finished), self.attempts[-1]
+        with self.prepared() as processes:
+            draws = self._charge()
+            if PLAIN not in shares:
+                self.out.mkdir(exist_ok=True)
+                if not all(each.private for each in self.attempts):
+                    self.out.chmod(0o700)
+                write_shares(self.out, shares)
+            for each, own in zip(self.attempts, draws, strict=True):
+                each.measure(own)
+            for each in self.attempts:
+                if each.waits:
                     each.tie({self.out / name: release for name, release in releases.items()})
                 each.make_tables()
-                if each is not prepared[-1]:
-                    releases[each.attempt.name] = each.finish(threads)
-        # The workers have gone, and freed their memory.
-        return releases | {prepared[-1].attempt.name: prepared[-1].finish(threads)}
+                if each is not last:
+                    releases[each.name] = each.finish(processes)
+        return releases | {
+            last.name: last.finish(processes)
+        }  # The workers have gone, and freed their memory.
 
     @contextmanager
-    def prepare(self, workers: int | None, address: str | None) -> Iterator[list[PreparedRun]]:
-        """Make every refusal of any product, the cheapest first. The scheduler stays open in the block."""
+    def prepared(self) -> Iterator[int]:
+        """Make every refusal of any product, the cheapest first, and keep the scheduler open.
+
+        Gives the number of batches that this machine is to hold at once.
+        """
+        runs = self._each(lambda each: each.run)
         self._bill.check()
-        costs, prepared = self._costs, []
-        last = self.pending[-1]  # Its scratch folder lasts the longest.
-        check_disk(
-            last.workspace.folder, sum(own.disk_bytes for each, own in costs.items() if not each.earlier)
+        likely = self._each(lambda each: estimate_costs(each.design, each.batched))
+        disk = sum(
+            own.disk_bytes for each, own in zip(self.attempts, likely, strict=True) if not each.resumed
         )
-        processes = self._processes(workers)
-        public = all(each.origin.reads_public for each in self.pending)
-        addresses = spare_addresses()
-        with open_scheduler(processes, address, last.run.folder, public=public) as scheduler:
-            for each in self.pending:
-                with about(each.name):
-                    prepared.append(each.prepare(scheduler, self._run))
-                    # A run that has drawn may try to finish, and a given cluster has its own memory.
-                    if isinstance(each.origin, FromInput) and not (each.earlier or address):
-                        known = estimate_costs(
-                            each.origin.design, each.batched, prepared[-1].counter.records + 1
-                        )
-                        check_memory(known, processes, addresses)
-            yield prepared
+        check_disk(runs[-1].folder.parent, disk)
+        # As the history of draws knows the whole. A product that began anew would make it another.
+        whole = Run(b" ".join(run.token for run in runs), self.out)
+        public = all(each.reads_public for each in self.attempts)
+        # The last product's scratch folder lasts the longest.
+        opened = partial(open_scheduler, address=self.address, folder=runs[-1].folder, public=public)
+        processes, addresses = processes_for(_greatest(likely), self.workers), spare_addresses()
+        with ExitStack() as cluster:
+            scheduler = cluster.enter_context(opened(processes))
+            self._each(lambda each: each.prepare(scheduler, whole))
+            bound = _greatest(
+                [estimate_costs(each.design, each.batched, each.records()) for each in self.attempts]
+            )
+            if processes > 1 and (fewer := workers_that_fit(self.workers, bound.memory_bytes)) < processes:
+                processes = fewer
+                cluster.close()
+                scheduler = cluster.enter_context(opened(processes))
+                for each in self.attempts:
+                    each.stages = replace(each.stages, scheduler=scheduler)
+            try:
+                check_memory(bound, processes, addresses)
+                if self.address:
+                    check_workers(bound, scheduler.client)
+            except UserError as error:
+                if not any(each.workspace.has_drawn(each.journal) for each in self.attempts):
+                    raise
+                _log.warning("Noise is drawn already, so this will try to finish, but %s.", error)
+            yield processes
 
-    @cached_property
-    def _costs(self) -> dict[Attempt, Costs]:
-        costs = {}
-        for each in self.pending:
+    def _each(self, step: Callable[[Attempt], _Result]) -> list[_Result]:
+        results = []
+        for each in self.attempts:
             with about(each.name):
-                costs[each] = estimate_costs(each.origin.design, each.batched)
-        return costs
-
-    def _processes(self, workers: int | None) -> int:
-        """One cluster serves the longest of the products, and must fit the largest."""
-        largest = max(self._costs.values(), key=lambda own: own.worker_bytes)
-        seconds = max(own.core_seconds for own in self._costs.values())
-        return processes_for(replace(largest, core_seconds=seconds), workers)
-
-    @cached_property
-    def _runs(self) -> list[Run]:
-        runs = []
-        for each in self.pending:
-            with about(each.name):
-                runs.append(each.run)
-        return runs
-
-    @property
-    def _run(self) -> Run:
-        """As the history of draws knows the whole. A product that began anew would make it another."""
-        return Run(b" ".join(run.token for run in self._runs), self.out)
+                results.append(step(each))
+        return results
 
     @cached_property
     def _bill(self) -> Bill:
-        runs, spends = self._runs, any(isinstance(each.origin, FromInput) for each in self.pending)
-        if self.pending != list(self.attempts):  # None is finished before all are paid for and drawn.
-            spends = False
-            for each in self.pending:
-                if not (
-                    each.earlier and resuming.all_drawn(each.workspace, each.earlier, each.origin.design)
-                ):
-                    raise UserError(
-                        f"{each.workspace.out} is missing. To draw it again would spend its budget twice. "
-                        "Restore it from a backup, or choose another folder, at the price of a new budget"
-                    )
-        return Bill.of([each.outcome for each in self.pending], runs) if spends else Bill(None, {}, [])
+        if not self.is_partial and any(isinstance(each, FromInput) for each in self.attempts):
+            return Bill.of([each.outcome for each in self.attempts], [each.run for each in self.attempts])
+        for each in self.attempts if self.is_partial else ():  # None is finished before all are drawn.
+            if not (each.resumed and resuming.all_drawn(each.workspace, each.resumed, each.design)):
+                raise UserError(
+                    f"{each.workspace.out} is missing. To draw it again would spend its budget twice. "
+                    "Restore it from a backup, or choose another folder, at the price of a new budget"
+                )
+        return Bill(None, {}, [])
 
-    def _measure(self, prepared: Sequence[PreparedRun]) -> None:
-        """Begin every journal, make the one charge, and draw every product."""
-        for each in prepared:
-            each.begin()
+    def _charge(self) -> list[Draws]:
+        """Make the one charge. Every journal comes before it, so that a crash cannot be charged twice."""
+        new = [each for each in self.attempts if not each.resumed]
+        for each in self.attempts:
+            if each.workspace.out.exists() and not each.private:
+                each.workspace.out.chmod(0o700)
+        for each in new:
+            each.workspace.begin(each.journal)
         try:
-            draws = [each.charge(self._bill, self._run) for each in prepared]
+            return [each.charge(self._bill) for each in self.attempts]
         except UserError:
-            for attempt in self.pending:
-                if not attempt.earlier:
-                    attempt.workspace.abandon()
+            for each in new:
+                each.workspace.abandon()
             raise
-        if PLAIN not in self.shares:
-            self.out.mkdir(exist_ok=True)
-            if not all(each.origin.private for each in self.attempts):
-                self.out.chmod(0o700)
-            write_shares(self.out, self.shares)
-        for each, own in zip(prepared, draws, strict=True):
-            each.measure(own)
+
+
+def _greatest(costs: Sequence[Costs]) -> Costs:
+    """One cluster serves the longest of the products, and must fit the largest."""
+    batch_bytes = map(max, zip_longest(*(each.batch_bytes for each in costs), fillvalue=0))
+    return replace(
+        max(costs, key=lambda each: each.main_bytes),
+        core_seconds=max(each.core_seconds for each in costs),
+        batch_bytes=list(batch_bytes),
+    )
