@@ -62,11 +62,8 @@ class Release:
 
     @cached_property
     def geography(self) -> Geography:
-        levels = self.pipeline.levels
-        table = pq.read_table(
-            self.checked(self.folder / GEOGRAPHY), read_dictionary=levels[:-1], partitioning=None
-        )
-        return from_table(table, levels)
+        path, levels = self.checked(self.folder / GEOGRAPHY), self.pipeline.levels
+        return from_table(pq.read_table(path, read_dictionary=levels[:-1], partitioning=None), levels)
 
     @cached_property
     def batched(self) -> BatchedGeography:

@@ -46,12 +46,8 @@ class Bill:
     def of(releases: Sequence[Release], runs: Sequence[Run]) -> "Bill":
         """For releases that are about to be drawn together, each by its run."""
         statement = whole_statement(releases) if runs[0].product else statement_of(releases[0])
-        parts = [
-            Part(release.design.budget, run, "household_rows" in terms)
-            for release, run, terms in zip(
-                releases, runs, statement.get("products", [statement]), strict=True
-            )
-        ]
+        products = zip(releases, runs, statement.get("products", [statement]), strict=True)
+        parts = [Part(each.design.budget, run, "household_rows" in terms) for each, run, terms in products]
         return Bill(releases[0].pipeline.privacy.ledger_terms, statement, parts)
 
     @cached_property
@@ -140,19 +136,30 @@ class Spending(Displayed, Account):
             ]
             for entry in self.entries
         ]
-        return pd.DataFrame(
-            rows, columns=["charged (UTC)", "release", "rho", "pure epsilon", "records per person"]
-        )
+        headings = ["charged (UTC)", "release", "rho", "pure epsilon", "records per person"]
+        return pd.DataFrame(rows, columns=headings)
 
     def __str__(self) -> str:
         charges, results = self.charges, self.compositions
         together = f"For information, all releases together at delta {figure(self.delta)}:\n"
         together += table([["epsilon", *map(figure, results.values())]], ["composition", *results])
         listed = table(charges.to_numpy(), list(charges.columns))
-        return "\n\n".join([self._balance, listed, together, *_disclosures(self)])
+        return "\n\n".join([self._balance, listed, together, *self._disclosures()])
 
     def _brief(self) -> tuple[str, pd.DataFrame]:
-        return "\n".join([self._balance, *_disclosures(self)]), self.charges
+        return "\n".join([self._balance, *self._disclosures()]), self.charges
+
+    def _disclosures(self) -> list[str]:
+        """A paragraph for each kind of disclosure that no budget covers."""
+        seeded = ["Unprotected uses (seeded, so whoever guesses the seed can subtract the noise):"]
+        exact = ["Exact disclosures (outside the guarantee):"]
+        for charge in (entry.charge for entry in self.entries):
+            if charge.unprotected:
+                seeded.append(charge.release)
+            areas = ["each respondent's area"] if charge.neighbours == "local" else []
+            if shown := [*charge.invariants, *areas]:
+                exact.append(f"{charge.release} ({'; '.join(shown)})")
+        return ["\n  ".join(map(printable, lines)) for lines in (seeded, exact) if len(lines) > 1]
 
     @property
     def _balance(self) -> str:
@@ -177,24 +184,6 @@ def _delta(given: Fraction | float | str) -> Fraction:
         if (delta := Fraction(TypeAdapter(Positive).validate_python(given))) < 1:
             return delta
     raise UserError(f"delta: must be a number between 0 and 1, such as 1e-10, not {str(given)!r}")
-
-
-def _disclosures(statement: Spending) -> list[str]:
-    """A paragraph for each kind of disclosure that no budget covers."""
-    charges = [entry.charge for entry in statement.entries]
-    kinds = {
-        "Unprotected uses (seeded, so whoever guesses the seed can subtract the noise):": [
-            charge.release for charge in charges if charge.unprotected
-        ],
-        "Exact disclosures (outside the guarantee):": [
-            f"{charge.release} ({'; '.join(exact)})" for charge in charges if (exact := _exact(charge))
-        ],
-    }
-    return ["\n  ".join([title, *map(printable, lines)]) for title, lines in kinds.items() if lines]
-
-
-def _exact(charge: Charge) -> list[str]:
-    return [*charge.invariants, *(["each respondent's area"] if charge.neighbours == "local" else [])]
 
 
 def basic_composition(epsilons: Sequence[Fraction], rhos: Sequence[Fraction], delta: Fraction) -> Fraction:

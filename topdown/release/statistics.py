@@ -87,10 +87,17 @@ class Stored:
         return {}
 
     def check_draw(self, release: Release, areas: Areas) -> None:
-        layout = MeasurementLayout(release.design, areas, release.format_version, self.draw)
-        if layout.queries:
-            variances = [variance_of(query.noise) for query in layout.queries]
-            layout.check(release.part(self.draw, areas.batch), np.tile(variances, (len(areas), 1)))
+        """In the local model, the variances and the possible answers follow from the areas' respondents."""
+        design, queries = release.design, self.queries(release.design, areas)
+        if self.draw not in design.budget.draws(areas.batch.depth):
+            return
+        path, local = release.part(self.draw, areas.batch), design.budget.response
+        totals = release.facts(areas).invariants if local else np.zeros((len(areas), 0), np.int64)
+        layout = MeasurementLayout(design, areas, release.format_version, self.draw)
+        layout.check(path, variances(queries, totals))
+        for query, reports in zip(queries, self.drawn(release, areas), strict=True) if local else ():
+            if not could_report(query.noise, reports, totals[:, 0]):
+                raise CheckError(f"{path}: the reports do not fit the numbers of respondents")
 
 
 class _Counts(Stored):
@@ -109,10 +116,10 @@ class _Counts(Stored):
     def check(self, release: Release, areas: Areas, children: Sequence[Tables]) -> Tables:
         """The counts are the sums of the children's, and meet every rule."""
         level = release.pipeline.levels[areas.batch.depth]
-        _check_measurements(release, areas)
-        stored = release.counts(areas)
-        counts = published = stored.summed()
-        if (stored.counts <= 0).any() or len(published.counts) != len(stored.counts):
+        self.check_draw(release, areas)
+        rows = release.counts(areas)
+        counts = published = rows.summed()
+        if (rows.counts <= 0).any() or len(published.counts) != len(rows.counts):
             raise CheckError(f"counts of {level}: a count is not positive, or a row is repeated")
         if children:
             counts = Counts.join([child["counts"] for child in children])
@@ -123,21 +130,6 @@ class _Counts(Stored):
         _check_rules(release, areas, counts)
         _check_members(release, areas, counts)
         return {"counts": counts.into(areas.parents)}
-
-
-def _check_measurements(release: Release, areas: Areas) -> None:
-    budget, batch = release.design.budget, areas.batch
-    queries, path = budget.levels[batch.depth], release.part("measurements", batch)
-    respondents = release.facts(areas).invariants if budget.response else np.zeros((len(areas), 0), np.int64)
-    MeasurementLayout(release.design, areas, release.format_version).check(
-        path, variances(queries, respondents)
-    )
-    if budget.response and queries:
-        answers = split_columns(release.measurements(batch), [query.margin.size for query in queries])
-        if not all(
-            could_report(q.noise, each, respondents[:, 0]) for q, each in zip(queries, answers, strict=True)
-        ):
-            raise CheckError(f"{path}: the reports do not fit the numbers of respondents")
 
 
 def _check_rules(release: Release, areas: Areas, counts: Counts) -> None:
