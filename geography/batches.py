@@ -5,7 +5,7 @@ Batches depend on the public geography and the size of the schema alone.
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -50,10 +50,6 @@ class Batch:
     @property
     def child_keys(self) -> list[str]:
         return [f"{self.depth + 1}-{number}" for number in self.children]
-
-
-Batches = tuple[tuple[Batch, ...], ...]
-"""Level by level, from the top."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,20 +136,21 @@ def plan_starts(
     return starts
 
 
-def _make_batches(geography: Geography, starts: Sequence[Sequence[int]]) -> Batches:
-    parents: list[list[Any]] = [[None] * len(starts[0])]
-    for level, (above, own) in zip(geography.levels[1:], pairwise(starts), strict=True):
-        parents.append((np.searchsorted(above, level.parents[own], "right") - 1).tolist())
-    parents.append([])  # Of the batches below the lowest level.
-
-    def batches_at(depth: int) -> Iterator[Batch]:
-        edges = [*starts[depth], len(geography.levels[depth])]
-        below = parents[depth + 1]
-        for number, (start, stop) in enumerate(pairwise(edges)):
-            children = range(bisect_left(below, number), bisect_right(below, number))
-            yield Batch(depth, number, start, stop, parents[depth][number], children)
-
-    return tuple(tuple(batches_at(depth)) for depth in range(len(starts)))
+def _make_batches(geography: Geography, starts: Sequence[Sequence[int]]) -> tuple[tuple[Batch, ...], ...]:
+    """Level by level, from the top."""
+    batches: list[tuple[Batch, ...]] = []
+    below: list[Any] = []  # The parent of each batch of the level below.
+    for depth, level in reversed(list(enumerate(geography.levels))):
+        parents: list[Any] = [None] * len(starts[depth])
+        if depth:
+            parents = [bisect_right(starts[depth - 1], area) - 1 for area in level.parents[starts[depth]]]
+        own = (
+            Batch(depth, k, start, stop, parents[k], range(bisect_left(below, k), bisect_right(below, k)))
+            for k, (start, stop) in enumerate(pairwise([*starts[depth], len(level)]))
+        )
+        batches.insert(0, tuple(own))
+        below = parents
+    return tuple(batches)
 
 
 class BatchedGeography:

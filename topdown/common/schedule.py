@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Literal, Protocol, TypeVar
 
@@ -246,49 +246,34 @@ def progress(title: str, total: int | None = None, unit: str = "batch") -> Itera
 
     A thread does the showing, so the clock runs on however long one step takes.
     """
-    stage = _Progress(title, total, unit)
-    thread = threading.Thread(target=stage.show_bar if sys.stderr.isatty() else stage.show_lines, daemon=True)
+    start, done, over = time.monotonic(), 0, threading.Event()
+
+    def advance() -> None:
+        nonlocal done
+        done += 1
+
+    def show_bar() -> None:
+        layout = None if total else "{desc} [{elapsed}]"
+        columns, lines = shutil.get_terminal_size()  # If a terminal states no size, tqdm would show nothing.
+        look: dict[str, Any] = {"bar_format": layout, "ncols": columns - 1, "nrows": lines, "leave": False}
+        with tqdm(desc=title, total=total, unit=unit, delay=_QUIET_SECONDS, miniters=0, **look) as bar:
+            while not over.wait(_BAR_SECONDS):
+                bar.update(done - bar.n)
+
+    def show_lines() -> None:
+        shortest, longest = _LINE_SECONDS
+        while not over.wait(min(max(time.monotonic() - start, shortest), longest)):
+            place = f"{unit} {min(done + 1, total):,} of {total:,}" if total else "still at work"
+            _log.info("%s: %s after %.0f s", title, place, time.monotonic() - start)
+
+    thread = threading.Thread(target=show_bar if sys.stderr.isatty() else show_lines, daemon=True)
     if shown := _log.isEnabledFor(logging.INFO):
         thread.start()
     try:
-        yield stage.advance
+        yield advance
     finally:
-        stage.over.set()
+        over.set()
         if shown:
             thread.join()
-    level = logging.INFO if stage.seconds >= _QUIET_SECONDS else logging.DEBUG
-    _log.log(level, "%s took %.1f s", title, stage.seconds)
-
-
-@dataclass
-class _Progress:
-    title: str
-    total: int | None
-    unit: str
-    done: int = 0
-    start: float = field(default_factory=time.monotonic)
-    over: threading.Event = field(default_factory=threading.Event)
-
-    @property
-    def seconds(self) -> float:
-        return time.monotonic() - self.start
-
-    def advance(self) -> None:
-        self.done += 1
-
-    def show_bar(self) -> None:
-        layout = None if self.total else "{desc} [{elapsed}]"
-        columns, lines = shutil.get_terminal_size()  # If a terminal states no size, tqdm would show nothing.
-        look: dict[str, Any] = {"bar_format": layout, "ncols": columns - 1, "nrows": lines, "leave": False}
-        timing: dict[str, Any] = {"delay": _QUIET_SECONDS, "miniters": 0}
-        with tqdm(desc=self.title, total=self.total, unit=self.unit, **timing, **look) as bar:
-            while not self.over.wait(_BAR_SECONDS):
-                bar.update(self.done - bar.n)
-
-    def show_lines(self) -> None:
-        shortest, longest = _LINE_SECONDS
-        while not self.over.wait(min(max(self.seconds, shortest), longest)):
-            place = "still at work"
-            if self.total:
-                place = f"{self.unit} {min(self.done + 1, self.total):,} of {self.total:,}"
-            _log.info("%s: %s after %.0f s", self.title, place, self.seconds)
+    seconds = time.monotonic() - start
+    _log.log(logging.INFO if seconds >= _QUIET_SECONDS else logging.DEBUG, "%s took %.1f s", title, seconds)

@@ -325,13 +325,13 @@ def spare_addresses() -> float:
 
 def check_memory(costs: Costs, workers: int, addresses: float) -> None:
     """`addresses` are those that were spare before any cluster started its threads."""
-    if workers == 1 and costs.batch_bytes[0] < _SMALL_BATCH_BYTES:
+    if (largest := costs.batch_bytes[0]) < _SMALL_BATCH_BYTES:
         return
     from distributed.system import memory_limit  # Slow to import; small jobs do without.
 
-    if costs.batch_bytes[0] > max(addresses, _SMALL_BATCH_BYTES):
+    if largest > addresses:
         raise UserError(
-            f"the run may need {(costs.batch_bytes[0] - addresses) / 2**30:,.2f} GiB more memory than the "
+            f"the run may need {(largest - addresses) / 2**30:,.2f} GiB more memory than the "
             f"limit on address space (ulimit -v) allows. {MORE_MEMORY}"
         )
     if (needed := costs.memory_bytes(workers)) > (limit := memory_limit()):

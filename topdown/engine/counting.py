@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -59,14 +60,9 @@ class Counted(Displayed):
         return "\n\n".join(filter(None, [self._brief()[0], table, self._constraints()]))
 
     def _constraints(self) -> str:
+        one_line = partial(yaml.safe_dump, default_flow_style=True, sort_keys=False, width=math.inf)
         rules = ({"where": {name: list(own) for name, own in each.items()}, "max": 0} for each in self.unseen)
-        lines = [
-            "  - "
-            + yaml.safe_dump(
-                rule, default_flow_style=True, sort_keys=False, allow_unicode=True, width=math.inf
-            ).strip()
-            for rule in rules
-        ]
+        lines = [f"  - {one_line(rule, allow_unicode=True).strip()}" for rule in rules]
         return "\n".join([_UNSEEN, *lines]) if lines else ""
 
     def _brief(self) -> tuple[str, pd.DataFrame]:
@@ -87,8 +83,10 @@ class InputCounter:
     """
 
     def __init__(self, pipeline: Pipeline, geography: Geography) -> None:
-        self._schema, self._source = pipeline.cells, pipeline.input
-        self._reports = bool(self._source and self._source.reports)
+        self._pipeline = pipeline
+        self._schema = pipeline.cells
+        self._reports = bool(pipeline.input and pipeline.input.reports)
+        self._public = bool(pipeline.input and pipeline.input.public)
         self._axes = () if self._reports else self._schema.attributes
         self._value_hashes = [
             _hashes(pa.array(f"{axis.name}={value}" for value in axis.values)) for axis in self._axes
@@ -97,12 +95,10 @@ class InputCounter:
         self._by_value = [np.zeros(len(axis.values), np.int64) for axis in self._axes]
         self.by_area = np.zeros(len(self._area_hashes), np.int64)
         self._sum = 0
-        self._pipeline = pipeline
-        is_public = self._source and self._source.public and not self._reports
         self._seen = {
             name: np.zeros(self._schema.margin(table.by).size, bool)
             for name, table in pipeline.tables.items()
-            if is_public and table.by
+            if self._public and not self._reports and table.by
         }
 
     @property
@@ -120,7 +116,7 @@ class InputCounter:
             areas=len(self.by_area),
             inhabited=int(np.count_nonzero(self.by_area)),
             values=pd.DataFrame(rows, columns=["attribute", "value", "records"]),
-            public=bool(self._source and self._source.public),
+            public=self._public,
             unseen=tuple(_unseen(self._pipeline, self._seen)),
         )
 
@@ -160,9 +156,8 @@ def _unseen(pipeline: Pipeline, seen: Mapping[str, Bools]) -> Iterator[Where]:
         counted, empty = schema.chosen(table.where), ~entries.reshape(margin.shape)
         axes = {axis.attribute: axis for axis in margin.axes}
         for zero in zeros:
-            left = {
-                k: counted.get(k, True) & ~values for k, values in zero.items()
-            }  # What it does not forbid.
+            # What it does not forbid.
+            left = {k: counted.get(k, True) & ~values for k, values in zero.items()}
             if not any(left[k].any() for k in left.keys() - axes.keys()):
                 empty[np.ix_(*(~_on_axis(axis, left.get(k, False)) for k, axis in axes.items()))] = False
         shown = np.zeros_like(empty)
@@ -199,11 +194,8 @@ def check_input_bounds(truth: Counts, areas: Areas, rules: Rules, source: str) -
     for rule, bounds in rules.input_bounds(areas):
         area = first_broken(truth, rule, bounds)
         if area is not None:
-            count, low, high = (
-                rule.tally(truth, len(areas))[area, 0],
-                bounds.low[area, 0],
-                bounds.high[area, 0],
-            )
+            count = rule.tally(truth, len(areas))[area, 0]
+            low, high = bounds.low[area, 0], bounds.high[area, 0]
             limit = f"below its min of {low:.0f}" if count < low else f"above its max of {high:.0f}"
             raise UserError(
                 f"{source}: area {areas.ids[area]} breaks {rule.name}: it counts {count}, {limit}"

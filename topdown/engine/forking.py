@@ -34,9 +34,8 @@ def claim_fork_server() -> None:
     if sys.platform == "linux":  # The system libraries of macOS do not survive a fork.
         method = "forkserver"
     if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
-        os.environ.setdefault(
-            "ARROW_DEFAULT_MEMORY_POOL", "system"
-        )  # Arrow's own reserves 1 GiB of addresses.
+        # Arrow's own pool reserves 1 GiB of addresses.
+        os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
 
 
 def prepare_workers() -> None:
