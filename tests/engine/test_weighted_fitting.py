@@ -131,6 +131,8 @@ def test_heads_equal_households_beside_other_settings(tmp_path, changes):
     [
         ({"persons.attributes.age": {"breaks": [0, 16, 65]}, "persons.constraints": []}, "sets them apart"),
         ({"households.attributes.children.to": 5}, "Raise the top code of size"),
+        ({"persons.attributes.size.to": 6}, "size must have the same values in both products"),
+        ({"households.attributes.children": {"breaks": [0, 2]}}, "children must all be whole numbers"),
         ({"persons.invariants.region": ["P1"]}, "cuts across the tie of all members"),
         (
             {"persons.invariants": {"zone": ["total"]}, "households.invariants.region": ["total"]},
@@ -141,6 +143,15 @@ def test_heads_equal_households_beside_other_settings(tmp_path, changes):
 def test_what_a_draw_could_make_impossible_is_refused_beforehand(changes, message):
     with pytest.raises(UserError, match=message):
         check(census(*population(0)), overrides={f"products.{key}": value for key, value in changes.items()})
+
+
+def test_a_tied_count_by_a_column_that_is_read_as_the_households_too_is_refused():
+    homes, people = population(0)
+    everybody = people.merge(homes)
+    settings = census(everybody, everybody)
+    settings["products"]["households"]["attributes"]["age"] = {"breaks": [0, 65]}
+    with pytest.raises(UserError, match="children: counts members by age, which is read as the household's"):
+        check(settings)
 
 
 def test_a_level_whose_members_are_exact_is_never_cut_into_pieces():

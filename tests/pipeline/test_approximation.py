@@ -6,7 +6,7 @@ from worlds import make_world
 from topdown.inputs.geography import read_geography
 from topdown.lab.tuning.goals import Goals
 from topdown.lab.tuning.solving import ClosedForm, allocation_of
-from topdown.pipeline.approximation import Contrasts
+from topdown.pipeline.approximation import contrasts
 from topdown.pipeline.crosstabs import Crosstab
 from topdown.pipeline.design import Design
 from topdown.pipeline.model import load_pipeline
@@ -45,9 +45,9 @@ def contrasts_of(queries):
     schema = load_pipeline(
         make_world(np.random.default_rng(0)).settings, {"recodes": recodes, "queries.band": None}
     ).cells
-    return Contrasts.of([Crosstab.of(schema, axes) for axes in queries])
+    return contrasts([Crosstab.of(schema, axes) for axes in queries])
 
 
 def test_a_query_sees_as_many_contrasts_as_it_has_entries_even_if_recodes_cross():
-    contrasts = contrasts_of([[], ["half"], ["parity", "b"], ["a", "c"], ["a", "b", "c"]])
-    assert (contrasts.seen @ contrasts.sizes).tolist() == [1, 2, 4, 12, 24]
+    _, seen, sizes = contrasts_of([[], ["half"], ["parity", "b"], ["a", "c"], ["a", "b", "c"]])
+    assert (seen @ sizes).tolist() == [1, 2, 4, 12, 24]

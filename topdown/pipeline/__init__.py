@@ -5,10 +5,10 @@ Reading a file
 Its sections, each of which checks itself
     `attributes`, `constraints`, `statistics` and `tables`.
 The whole
-    `draft`: the sections together, as they were written.
+    `draft`: `privacy` and the other sections together, as they were written.
     `households`, `default_queries`: what a draft leaves to be worked out.
     `model`: the `Pipeline`, which is a draft that has been checked and completed.
-    `products`: a file of several pipelines with one budget.
+    `products`: a file of several pipelines with one budget. `needs`: what each asks of earlier ones.
 What follows from it
     `budget`: the noise that is proposed to the kernel. `moments`: its variance.
     `split`: the best shares once the geography is known, by the closed form of `approximation`.

@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -63,18 +64,22 @@ class Approximation:
         """`exact` has the tables that each level knows with no noise. One that leaves out cells is unused."""
         whole = [[each for each in own if all(g.min() >= 0 for g in each.groups.values())] for own in exact]
         tables = [each.table for each in wanted]
-        contrasts = Contrasts.of([*queries, *(each for own in whole for each in own), *tables])
-        gains = csr_array(contrasts.seen / contrasts.entries[:, None])
+        numbers, seen, sizes = contrasts([*queries, *(each for own in whole for each in own), *tables])
+        entries = (seen @ sizes)[:, None]
+        gains = csr_array(seen / entries)
         exposures = {place: _exposure(geography, place) for place in {each.place for each in wanted}}
+        scaled = [exposures[each.place] * each.scale**2 for each in wanted]
+
+        def margins(tables: Sequence[Crosstab]) -> Ints:
+            return np.array([numbers[table] for table in tables], int)
+
         return Approximation(
-            gains=csr_array(gains[contrasts.margins(queries)].T),
-            loads=csr_array(csr_array(gains * contrasts.sizes) * (1 / contrasts.entries[:, None])),
-            free=np.array([gains[contrasts.margins(own)].sum(axis=0) == 0 for own in whole]),
+            gains=csr_array(gains[margins(queries)].T),
+            loads=csr_array(csr_array(gains * sizes) * (1 / entries)),
+            free=np.array([gains[margins(own)].sum(axis=0) == 0 for own in whole]),
             fan_outs=[np.quantile(np.bincount(level.parents), _FAN_OUTS) for level in geography.levels[1:]],
-            margins=contrasts.margins(tables),
-            exposures=np.reshape(
-                [exposures[each.place] * each.scale**2 for each in wanted], (-1, len(exact))
-            ),
+            margins=margins(tables),
+            exposures=np.reshape(scaled, (-1, len(exact))),
         )
 
     def measures(self, precisions: Floats) -> Bools:
@@ -147,45 +152,27 @@ def partition_of(table: Crosstab) -> Partition:
     return frozenset(ways)
 
 
-@dataclass(frozen=True, eq=False)
-class Contrasts:
-    """Margin `m`, of `entries[m]` entries, sees the `sizes[k]` contrasts of kind `k` where `seen[m, k]`.
+def contrasts(tables: Sequence[Crosstab]) -> tuple[dict[Crosstab, int], csr_array, Floats]:
+    """Each table's margin, which kinds of contrast each margin sees, and how many there are of each kind.
 
-    They are the eigenspaces that all the margins' QᵀQ share, if the recodes of each attribute nest and
+    The kinds are the eigenspaces that all the margins' QᵀQ share, if the recodes of each attribute nest and
     have groups of equal size. Otherwise they are an approximation.
     """
-
-    numbers: dict[Crosstab, int]
-    seen: csr_array
-    sizes: Floats
-    entries: Floats
-
-    @staticmethod
-    def of(tables: Sequence[Crosstab]) -> "Contrasts":
-        """A set of margins is held as the bits of an integer."""
-        margins: dict[Partition, int] = {}
-        numbers = {
-            each: margins.setdefault(partition_of(each), len(margins)) for each in dict.fromkeys(tables)
-        }
-        users: dict[int, dict[bytes, int]] = defaultdict(lambda: defaultdict(int))
-        for margin, number in margins.items():
-            for attribute, way in sorted(margin):
-                users[attribute][way] |= 1 << number
-        kinds = {(1 << len(margins)) - 1: 1.0}
-        for ways in users.values():
-            crossed = defaultdict(float, kinds)  # Every margin sees the attribute's sum.
-            for theirs, size in _kinds_of_attribute(ways):
-                for ours, sizes in kinds.items():
-                    if ours & theirs:
-                        crossed[ours & theirs] += sizes * size
-            kinds = crossed
-        kind, margin_seeing = np.array([(k, m) for k, seers in enumerate(kinds) for m in _members(seers)]).T
-        seen = csr_array((np.ones(len(kind)), (margin_seeing, kind)))
-        dimensions = np.array(list(kinds.values()))
-        return Contrasts(numbers, seen, dimensions, seen @ dimensions)
-
-    def margins(self, tables: Sequence[Crosstab]) -> Ints:
-        return np.array([self.numbers[table] for table in tables], int)
+    margins: dict[Partition, int] = {}
+    numbers = {each: margins.setdefault(partition_of(each), len(margins)) for each in dict.fromkeys(tables)}
+    users: dict[int, dict[bytes, int]] = defaultdict(lambda: defaultdict(int))
+    for margin, number in margins.items():
+        for attribute, way in sorted(margin):
+            users[attribute][way] |= 1 << number  # A set of margins is held as the bits of an integer.
+    kinds = {(1 << len(margins)) - 1: 1.0}
+    for ways in users.values():
+        crossed = defaultdict(float, kinds)  # Every margin sees the attribute's sum.
+        for (theirs, size), (ours, sizes) in product(_kinds_of_attribute(ways), kinds.items()):
+            if ours & theirs:
+                crossed[ours & theirs] += sizes * size
+        kinds = crossed
+    kind, margin_seeing = np.array([(k, m) for k, seers in enumerate(kinds) for m in _members(seers)]).T
+    return numbers, csr_array((np.ones(len(kind)), (margin_seeing, kind))), np.array(list(kinds.values()))
 
 
 def _kinds_of_attribute(users: dict[bytes, int]) -> list[tuple[int, int]]:

@@ -43,10 +43,7 @@ class Attribute(Section):
     @classmethod
     def _short_forms(cls, given: Any) -> Any:
         if isinstance(given, list | tuple) and "" in given:
-            return {
-                "values": [NOT_STATED if each == "" else each for each in given],
-                "not_stated": NOT_STATED,
-            }
+            return {"values": [NOT_STATED if v == "" else v for v in given], "not_stated": NOT_STATED}
         if not isinstance(given, dict):
             return given if isinstance(given, cls) else {"values": given}
         if re.search(r"\d{4}-\d\d-\d\d", str(given.get("breaks"))):
@@ -160,16 +157,16 @@ class Recode(Attribute):
 
 
 def build_schema(attributes: Mapping[str, Attribute], recodes: Mapping[str, Recode]) -> Schema:
-    """Raises a `KeyProblem` for a recode that does not fit its attribute."""
+    """Raises a `KeyProblem` for a recode that does not fit its attribute, or has the name of one."""
+    for name in recodes.keys() & attributes.keys():
+        raise KeyProblem(f"{name!r} is already an attribute", "recodes", name)
     axes = tuple(
         Axis(name, attribute.values, number, tuple(range(len(attribute.values))))
         for number, (name, attribute) in enumerate(attributes.items())
     )
     built, declared = {axis.name: axis for axis in axes}, {**recodes, **attributes}
-    recoded: dict[str, Axis] = {}
-    while waiting := [name for name in recodes if name not in recoded]:
-        ready = [name for name in waiting if recodes[name].of not in waiting or recodes[name].of in built]
-        if not ready:
+    while waiting := [name for name in recodes if name not in built]:
+        if not (ready := [name for name in waiting if recodes[name].of not in waiting]):
             raise KeyProblem(
                 "the recodes are of one another, and none of an attribute", "recodes", waiting[0]
             )
@@ -177,10 +174,9 @@ def build_schema(attributes: Mapping[str, Attribute], recodes: Mapping[str, Reco
             with at("recodes", name):
                 if (of := recodes[name].of) not in built:
                     raise UserError(unknown("attribute or recode", of, declared))
-                recoded[name] = recodes[name].axis(name, built[of], declared[of])
-                built.setdefault(name, recoded[name])
+                built[name] = recodes[name].axis(name, built[of], declared[of])
     trees = tuple((*each.levels, name) for name, each in attributes.items() if each.levels)
-    schema = Schema(axes, tuple(recoded[name] for name in recodes), trees)
+    schema = Schema(axes, tuple(built[name] for name in recodes), trees)
     for tree in trees:
         with at("attributes", tree[-1], "levels"):
             for upper, lower in pairwise(map(schema.axis, tree)):

@@ -1,11 +1,10 @@
 """From a budget and its split to the noise that is proposed for every query. All of it is exact."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from decimal import ROUND_FLOOR
 from fractions import Fraction
-from typing import NamedTuple
 
 import numpy as np
 
@@ -18,80 +17,42 @@ from topdown.pipeline.model import Pipeline
 from topdown.pipeline.moments import spread_of, variance_of
 from topdown.privacy import accounting
 from topdown.privacy.accounting import REPORTING_DELTA, epsilon_for
-from topdown.privacy.mechanisms import (
-    Exact,
-    Gaussian,
-    Geometric,
-    RandomisedResponse,
-    Rappor,
-    Response,
-)
+from topdown.privacy.mechanisms import Exact, Gaussian, Geometric, RandomisedResponse, Rappor, Response
 from topdown.privacy.proposal import Budget, Query
 from topdown.privacy.samplers import MAX_STD
 from topdown.privacy.sensitivity import Amount
 
 
-class _Measurement(NamedTuple):
-    """A margin of counts, or of members, with its share of the budget at each level that measures it."""
-
-    name: str
-    axes: Sequence[str]
-    shares: Mapping[str, Fraction]
-    amount: Amount | None = None
-
-
 def allocate(pipeline: Pipeline) -> Budget:
     """The proposal for the kernel, which checks it for itself."""
-    schema, nothing = pipeline.cells, ((),) * len(pipeline.levels)
+    margins = {name: pipeline.cells.margin(axes) for name, axes in pipeline.queries.items()}
     invariants = {
-        level: {name: schema.margin(pipeline.queries[name]) for name in pipeline.invariants.get(level, ())}
+        level: {name: margins[name] for name in pipeline.invariants.get(level, ())}
         for level in pipeline.levels
     }
-    contribution = contribution_of(pipeline)
-    unspent = Budget(*guarantee_of(pipeline.privacy), contribution, invariants, nothing)
-    unspent = replace(unspent, populated=pipeline.populated)
+    guarantee, nothing = guarantee_of(pipeline.privacy), ((),) * len(pipeline.levels)
+    unspent = Budget(*guarantee, contribution_of(pipeline), invariants, nothing, populated=pipeline.populated)
     if pipeline.privacy.local:
         return _spent_on_reports(pipeline, unspent)
-
-    def by_level(
-        wanted: Sequence[_Measurement], propose: Callable[..., Query]
-    ) -> tuple[tuple[Query, ...], ...]:
-        margins = [schema.margin(each.axes) for each in wanted]
-        return tuple(
-            tuple(
-                propose(unspent, level, each.name, margin, each.shares[level], each.amount)
-                for each, margin in zip(wanted, margins, strict=True)
-                if level in each.shares
-            )
-            for level in pipeline.levels
-        )
-
+    counts = tuple(
+        tuple(noisy_query(unspent, level, name, margins[name], share) for name, share in shares.items())
+        for level, shares in _shares(pipeline).items()
+    )
     statistics = {kind.draw: kind.proposal(pipeline, unspent) for kind in pipeline.kinds}
     if pipeline.member_counts:
-        statistics["members"] = by_level(_member_counts(pipeline), _member_query)
-    counts = [_Measurement(name, pipeline.queries[name], own) for name, own in _shares(pipeline).items()]
-    return replace(unspent, levels=by_level(counts, noisy_query), statistics=statistics)
+        statistics["members"] = tuple(tuple(_member_queries(pipeline, unspent, at)) for at in pipeline.levels)
+    return replace(unspent, levels=counts, statistics=statistics)
 
 
-def _member_counts(pipeline: Pipeline) -> list[_Measurement]:
-    """A share of 0 stands for the exact answer."""
-    wanted = []
+def _member_queries(pipeline: Pipeline, budget: Budget, level: str) -> Iterator[Query]:
+    total, levels = pipeline.cells.margin([]), pipeline.levels
     for name, amount in member_amounts(pipeline).items():
-        each, levels = pipeline.member_counts[name], pipeline.levels
+        each = pipeline.member_counts[name]
         below = levels[levels.index(each.exact) + 1 :] if each.exact else levels
-        shares = {level: each.share / len(below) for level in below if each.share}
-        wanted.append(
-            _Measurement(amount.name, (), shares | ({each.exact: Fraction(0)} if each.exact else {}), amount)
-        )
-    return wanted
-
-
-def _member_query(
-    budget: Budget, level: str, name: str, margin: Margin, share: Fraction, amount: Amount
-) -> Query:
-    if share:
-        return noisy_query(budget, level, name, margin, share, amount)
-    return Query(name, margin, share, Exact(Fraction(0)), amount)
+        if level == each.exact:
+            yield Query(amount.name, total, Fraction(0), Exact(Fraction(0)), amount)
+        elif each.share and level in below:
+            yield noisy_query(budget, level, amount.name, total, each.share / len(below), amount)
 
 
 def amounts_of(pipeline: Pipeline) -> dict[str, Amount]:
@@ -169,16 +130,15 @@ def rho_for(epsilon: Fraction, delta: Fraction) -> Fraction:
 
 
 def _shares(pipeline: Pipeline) -> dict[str, dict[str, Fraction]]:
-    """Each query's share at the levels that measure it. With those of the statistics, they sum to 1."""
+    """For each level, the shares of the queries that it measures. With the statistics', they sum to 1."""
     split = pipeline.privacy.split or dict.fromkeys(pipeline.levels, LevelSplit(weight=Fraction(1)))
     per_weight = pipeline.share_of_counts / sum(own.weight for own in split.values())
-    shares: dict[str, dict[str, Fraction]] = {name: {} for name in pipeline.queries}
-    for level, own in split.items():
-        weights = own.queries or dict.fromkeys(pipeline.queries, Fraction(1))
-        total = sum(weights.values())
-        for name, weight in weights.items():
-            if own.weight and weight:
-                shares[name][level] = per_weight * own.weight * weight / total
+    shares = {}
+    for level in pipeline.levels:
+        weights = split[level].queries or dict.fromkeys(pipeline.queries, Fraction(1))
+        part, whole = per_weight * split[level].weight, sum(weights.values())
+        measured = [name for name in pipeline.queries if part and weights.get(name)]
+        shares[level] = {name: part * weights[name] / whole for name in measured}
     return shares
 
 

@@ -45,6 +45,11 @@ class Constraint(Section):
     then_some: Where | None = None
 
     @property
+    def sets(self) -> dict[str, Where]:
+        """The sets of cells that it names, by their keys."""
+        return {key: where for key in ("where", "if_any", "then_some") if (where := getattr(self, key))}
+
+    @property
     def is_structural_zero(self) -> bool:
         return self.min is None and self.max == Bound(times=0)
 
@@ -83,6 +88,10 @@ class Tie(Section):
     @property
     def of_some_members(self) -> bool:
         return bool(self.persons and self.among.keys() - {PAST_CAP})
+
+    @property
+    def of_all_members(self) -> bool:
+        return bool(self.persons) and not self.of_some_members
 
     def fixes(self, schema: Schema, margin: Crosstab | None = None) -> list[Crosstab]:
         """The tables of this release that follow from the earlier one's `margin`, by default all of `by`."""

@@ -7,7 +7,7 @@ the wanted table uses it, or a structural zero links it to one that is used.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -90,6 +90,10 @@ class Crosstab:
                 return False
         return True
 
+    def is_given_by(self, known: Iterable["Crosstab"]) -> bool:
+        """Whether any one of them covers it."""
+        return any(each.covers(self) for each in known)
+
     def terms(self, other: "Crosstab") -> float:
         """How many entries of this one an entry of the other is the sum of, on average. It must cover it."""
         terms = 1.0
@@ -114,7 +118,7 @@ def finest(crosstabs: Sequence[Crosstab]) -> list[Crosstab]:
     """Those that no other one covers. Of equal ones, the first."""
     kept: list[Crosstab] = []
     for new in crosstabs:
-        if not any(old.covers(new) for old in kept):
+        if not new.is_given_by(kept):
             kept = [*(old for old in kept if not new.covers(old)), new]
     return kept
 
@@ -129,7 +133,7 @@ def coarsest_axis(schema: Schema, tables: Sequence[Crosstab], attribute: int) ->
 
 def implied(wanted: Crosstab, known: Sequence[Crosstab], zeros: Sequence[Crosstab]) -> Bools:
     """Which entries follow from the `known` counts and the structural `zeros`: `(entries,)` or `(1,)`."""
-    if any(each.covers(wanted) for each in known):
+    if wanted.is_given_by(known):
         return np.ones(1, bool)
     if wanted.size > _MOST_CELLS or (values := _small_copy(wanted, known, zeros)) is None:
         return np.zeros(1, bool)

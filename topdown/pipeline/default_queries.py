@@ -8,12 +8,11 @@ Where the whole table is fitted and a level's tables cross, their joint table ge
 Otherwise a parent's crossing would be a guess, and its children could not share it and keep their own tables.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from fractions import Fraction
 from itertools import product
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from topdown.common import limits
 from topdown.common.schema import Schema
@@ -21,7 +20,7 @@ from topdown.pipeline.approximation import partition_of
 from topdown.pipeline.attributes import Recode
 from topdown.pipeline.constraints import KEPT
 from topdown.pipeline.crosstabs import Crosstab, coarsest_axis
-from topdown.pipeline.draft import AnyDraft, Draft, LevelSplit
+from topdown.pipeline.draft import AnyDraft, Draft, LevelSplit, Split
 from topdown.pipeline.moments import MANY_TERMS
 from topdown.pipeline.statistics import KINDS
 from topdown.pipeline.tables import TOTAL, Table
@@ -42,16 +41,16 @@ class Needed(NamedTuple):
 
 
 def with_default_queries(pipeline: AnyDraft) -> AnyDraft:
-    """The pipeline as if the queries, their recodes and the even split were written in it. It is open."""
+    """The pipeline as if the queries, their recodes and the even split were written in it. It is *open*, so
+    if it changes they can be chosen anew. One with queries of its own is unchanged."""
+    declared = pipeline._declared_split if pipeline.queries else pipeline.privacy.split or {}
+    if declared is None:
+        return pipeline
     _check(pipeline)
-    new: dict[str, dict[str, Any]] = {}
-    queries = {
-        each.query: _axes(pipeline.cells, each.name, each.table, new) for each in needed_tables(pipeline)
-    }
-    recodes = pipeline.recodes | {name: Recode.model_validate(each) for name, each in new.items()}
-    chosen = pipeline.model_copy(update={"recodes": recodes, "queries": queries})
-    chosen._declared_split = pipeline.privacy.split or {}
-    return reopened(chosen)
+    new: dict[str, Recode] = {}
+    queries = {each.query: _axes(pipeline.cells, each, new) for each in needed_tables(pipeline)}
+    recodes = pipeline.recodes | new
+    return reopened(_with_choice(pipeline, declared or None, declared, queries=queries, recodes=recodes))
 
 
 def reopened(pipeline: AnyDraft) -> AnyDraft:
@@ -59,41 +58,34 @@ def reopened(pipeline: AnyDraft) -> AnyDraft:
     given = pipeline._declared_split
     if given is None or pipeline.privacy.local or (given and given.keys() != set(pipeline.levels)):
         return pipeline  # The local model has no split, and a faulty one is refused later.
-    even = with_weights(pipeline, _even_weights(pipeline))
-    even._declared_split = given
-    return even
+    return with_weights(pipeline, _even_weights(pipeline), close=False)
 
 
-def with_weights(pipeline: AnyDraft, weights: Sequence[Mapping[str, Fraction]]) -> AnyDraft:
-    """An open pipeline, closed with these weights for each level's queries. Its own split is kept."""
-    given, split = pipeline._declared_split or {}, {}
+def with_weights(pipeline: AnyDraft, weights: Sequence[Mapping[str, Fraction]], close: bool) -> AnyDraft:
+    """An open pipeline with these weights for each level's queries. Its own split is kept."""
+    schema, given, split = pipeline.cells, pipeline._declared_split or {}, {}
     queries = dict(pipeline.queries)
-    if not any(weights[-1].values()):  # The smallest areas must have some measurement, even an idle one.
-        weights = [*weights[:-1], {TOTAL: Fraction(sum(sum(own.values()) for own in weights) or 1) / 100}]
-    largest = max(pipeline.cells.margin(queries[needed.query]).size for needed in needed_tables(pipeline))
-    lowest = max(
-        (pipeline.cells.margin(queries[name]).size for name, own in weights[-1].items() if own), default=1
-    )
-    is_whole = limits.is_fitted_whole(pipeline.cells.size, largest) and not pipeline.cells.has_idle_leaves(
-        lowest
-    )
+    weights = [{name: weight for name, weight in own.items() if weight} for own in weights]
+    if not weights[-1]:  # The smallest areas must have some measurement, even an idle one.
+        weights[-1] = {TOTAL: Fraction(sum(sum(own.values()) for own in weights) or 1) / 100}
+    largest = max(schema.margin(queries[needed.query]).size for needed in needed_tables(pipeline))
+    lowest = max(schema.margin(queries[name]).size for name in weights[-1])
+    is_whole = limits.is_fitted_whole(schema.size, largest) and not schema.has_idle_leaves(lowest)
     for depth, (level, joint) in enumerate(zip(pipeline.levels, joint_names(pipeline), strict=True)):
-        own = {name: weight for name, weight in weights[depth].items() if weight}
-        kept = given.get(level, LevelSplit(weight=sum(own.values(), Fraction())))
-        informed = [name for below in weights[depth:] for name in below if below[name]]
-        informed += [name for below in pipeline.levels[depth:] for name in pipeline.invariants.get(below, ())]
-        if is_whole and (axes := _joint(pipeline, set(informed))):
-            queries[joint] = axes
-            own[joint] = _JOINT_SHARE * sum(own.values())
-        own = kept.queries or (own if any(own.values()) else {TOTAL: Fraction(1)})
+        own, weight = dict(weights[depth]), sum(weights[depth].values(), Fraction())
+        invariants = (pipeline.invariants.get(below, ()) for below in pipeline.levels[depth:])
+        if is_whole and (axes := _joint(pipeline, set().union(*weights[depth:], *invariants))):
+            queries[joint], own[joint] = axes, _JOINT_SHARE * weight
+        kept = given.get(level, LevelSplit(weight=weight))
+        own = kept.queries or (own if weight else {TOTAL: Fraction(1)})
         split[level] = LevelSplit(weight=kept.weight, queries=own if kept.weight else None)
-    privacy = pipeline.privacy.model_copy(update={"split": split})
-    return _closed(pipeline, {"queries": queries, "privacy": privacy})
+    return _with_choice(pipeline, split, None if close else given, queries=queries)
 
 
-def _closed(pipeline: AnyDraft, choice: dict[str, Any]) -> AnyDraft:
-    chosen = pipeline.model_copy(update=choice)
-    chosen._declared_split = None
+def _with_choice(pipeline: AnyDraft, split: Split | None, declared: Split | None, **keys: Any) -> AnyDraft:
+    """It is open unless `declared` is None."""
+    chosen = pipeline.replacing(privacy=pipeline.privacy.replacing(split=split), **keys)
+    chosen._declared_split = declared
     return chosen
 
 
@@ -102,23 +94,22 @@ def with_earlier_choice(pipeline: AnyDraft, earlier: Draft) -> AnyDraft:
 
     It is unchanged if it has queries of its own, other tables, or a split that contradicts that choice.
     """
-    declared, split = pipeline._declared_split, earlier.privacy.split or {}
+    declared, split = pipeline._declared_split, earlier.privacy.split
     recodes = set(pipeline.recodes)
     if declared is None or _grounds(pipeline, recodes) != _grounds(earlier, recodes):
         return pipeline
     for level, own in declared.items():
-        stored = split.get(level)
+        stored = split and split.get(level)
         if not stored or own.weight != stored.weight or own.queries not in (None, stored.queries):
             return pipeline
-    privacy = pipeline.privacy.model_copy(update={"split": earlier.privacy.split})
-    return _closed(pipeline, {"queries": earlier.queries, "recodes": earlier.recodes, "privacy": privacy})
+    return _with_choice(pipeline, split, None, queries=earlier.queries, recodes=earlier.recodes)
 
 
 def _grounds(pipeline: Draft, recodes: set[str]) -> tuple[list[str], dict[str, Any]]:
     """What the choice is made from. A table's title and notes are no part of it."""
-    keys: dict[str, Any] = dict.fromkeys(["attributes", "invariants", *KINDS, "member_counts"], True)
-    keys |= {"recodes": recodes, "tables": {"__all__": {"by", "where", "geographies"}}}
-    return pipeline.levels, pipeline.model_dump(mode="json", include=keys)
+    sections = ["attributes", "invariants", *KINDS, "member_counts"]
+    keys: dict[str, Any] = {"recodes": recodes, "tables": {"__all__": {"by", "where", "geographies"}}}
+    return pipeline.levels, pipeline.model_dump(mode="json", include=keys | dict.fromkeys(sections, True))
 
 
 def joint_names(pipeline: Draft) -> list[str]:
@@ -129,10 +120,7 @@ def joint_names(pipeline: Draft) -> list[str]:
 def records_of_statistics(pipeline: Draft) -> list[tuple[str, Table]]:
     """The counts on which each statistic rests, unless that is the total."""
     return [
-        (
-            each.records_name(name),
-            Table.model_construct(by=each.by, where=each.counted, geographies=each.levels),
-        )
+        (each.records_name(name), Table(by=each.by, where=each.counted, geographies=each.levels))
         for name, each in pipeline.named_statistics
         if each.by or each.counted
     ]
@@ -140,34 +128,28 @@ def records_of_statistics(pipeline: Draft) -> list[tuple[str, Table]]:
 
 def needed_tables(pipeline: Draft) -> list[Needed]:
     """A query has its table's name. One for a table with a `where` counts more, and is named NAME_all."""
-    total = Table.model_construct(geographies=tuple(pipeline.geography.levels))
-    named = [
-        (name, "_all" * bool(table.where.keys() - KEPT.keys()), table)
-        for name, table in pipeline.tables.items()
-    ]
-    named += [(name, "_count", table) for name, table in records_of_statistics(pipeline)]
-    named += [
-        (name, "_count", Table.model_construct(by=(*each.by, name), geographies=total.geographies))
-        for name, each in pipeline.member_counts.items()
-    ]
-    # Where a top-coded household's further members belong would be a parent's guess, and bind its children.
-    named += [
-        (
-            f"tie_{k}",
-            "_count",
-            Table.model_construct(
-                by=(*tie.by, *tie.among), geographies=total.geographies, weight=_JOINT_SHARE
-            ),
-        )
-        for k, tie in enumerate(pipeline.ties, 1)
-        if tie.at_least and tie.by and not tie.of_some_members
-    ]
+    total = Table(geographies=tuple(pipeline.geography.levels))
+    of_statistics = records_of_statistics(pipeline)
+    serving = [(name, table) for name, table in of_statistics if name in pipeline.sums]
+    serving += [(name, total.replacing(by=(*each.by, name))) for name, each in pipeline.member_counts.items()]
+    for k, tie in enumerate(pipeline.ties, 1):
+        # Where a top-coded household's further members belong would be a guess, and bind the areas below.
+        if tie.at_least and tie.by and not tie.of_some_members:
+            serving.append((f"tie_{k}", total.replacing(by=(*tie.by, *tie.among), weight=_JOINT_SHARE)))
+    serving += [(name, table) for name, table in of_statistics if name not in pipeline.sums]
     needed, taken = [Needed(TOTAL, TOTAL, total, declared=False)], {TOTAL, *pipeline.tables}
-    for name, suffix, table in named:
-        query = _unused(name + suffix, taken) if suffix else name
-        taken.add(query)
-        needed.append(Needed(name, query, table, declared=suffix != "_count"))
+    for name, table in pipeline.tables.items():
+        needed.append(Needed(name, _unused(f"{name}_all", taken) if _has_where(table) else name, table, True))
+        taken.add(needed[-1].query)
+    for name, table in serving:
+        needed.append(Needed(name, _unused(f"{name}_count", taken), table, declared=False))
+        taken.add(needed[-1].query)
     return needed
+
+
+def _has_where(table: Table) -> bool:
+    """One of the user's own."""
+    return bool(table.where.keys() - KEPT.keys())
 
 
 def subtotals(schema: Schema, table: Table) -> list[tuple[str, ...]]:
@@ -200,14 +182,16 @@ def spare_queries(pipeline: Draft) -> dict[str, tuple[tuple[str, ...], int]]:
 
 def lowest_depth(pipeline: Draft, table: Table) -> int:
     """The level down to which a table is determined."""
-    return max(_depth(pipeline, place) for place in table.geographies or pipeline.geographies)
+    levels, places = pipeline.levels, table.geographies or pipeline.geographies
+    # Whatever the geography holds, an overlay's areas are unions of the smallest, or of those cut along it.
+    of_overlay = {place: len(levels) - (2 if place in pipeline.geography.align else 1) for place in places}
+    return max(levels.index(place) if place in levels else of_overlay[place] for place in places)
 
 
 def _even_weights(pipeline: Draft) -> list[dict[str, Fraction]]:
     """The queries that each level needs, without repeats and without what invariants or ties give."""
-    schema = pipeline.cells
+    schema, known = pipeline.cells, pipeline.tied_tables
     tables = {name: Crosstab.of(schema, by) for name, by in pipeline.queries.items()}
-    known = [table for tie in pipeline.ties for table in tie.fixes(schema)]
     # Of equal queries, the one that goes lowest stands for all, so that it has one name at every level.
     lowest_first = sorted(needed_tables(pipeline), key=lambda each: -lowest_depth(pipeline, each.table))
     names = {partition_of(tables[each.query]): each.query for each in reversed(lowest_first)}
@@ -217,7 +201,7 @@ def _even_weights(pipeline: Draft) -> list[dict[str, Fraction]]:
         known += [tables[name] for name in pipeline.invariants.get(level, ()) if name in tables]
         for name, table in needed:
             wanted = tables[name].within(schema, KEPT if KEPT.keys() <= table.where.keys() else {})
-            if lowest_depth(pipeline, table) >= depth and not any(each.covers(wanted) for each in known):
+            if lowest_depth(pipeline, table) >= depth and not wanted.is_given_by(known):
                 weights[depth][name] = max(weights[depth].get(name, Fraction()), table.weight or Fraction(1))
     return weights
 
@@ -227,8 +211,7 @@ def _joint(pipeline: Draft, queries: Collection[str]) -> tuple[str, ...]:
     schema = pipeline.cells
     bounds = (rule for rule in pipeline.constraints if rule.where and not rule.is_structural_zero)
     tables = [Crosstab.of(schema, by) for name, by in pipeline.queries.items() if name in queries]
-    tables += [Crosstab.of(schema, (), rule.where) for rule in bounds]
-    tables += [table for tie in pipeline.ties for table in tie.fixes(schema)]
+    tables += [Crosstab.of(schema, (), rule.where) for rule in bounds] + pipeline.tied_tables
     if any(all(map(table.covers, tables)) for table in tables):
         return ()
     attributes = sorted({attribute for table in tables for attribute in table.groups})
@@ -248,7 +231,7 @@ def _check(pipeline: Draft) -> None:
         )
     for level, names in pipeline.invariants.items():
         for name in names:
-            if name in pipeline.tables and pipeline.tables[name].where.keys() - KEPT.keys():
+            if name in pipeline.tables and _has_where(pipeline.tables[name]):
                 raise KeyProblem(
                     f"the table {name} has a where, and an invariant counts every record. Name a table "
                     "without one, all of whose figures may be published exactly",
@@ -257,10 +240,10 @@ def _check(pipeline: Draft) -> None:
                 )
 
 
-def _axes(schema: Schema, name: str, table: Table, recodes: dict[str, dict[str, Any]]) -> tuple[str, ...]:
+def _axes(schema: Schema, needed: Needed, recodes: dict[str, Recode]) -> tuple[str, ...]:
     """Axes on which each figure of the table is one entry. Those that the schema lacks join `recodes`."""
-    wanted, axes = Crosstab.of(schema, table.by, table.where), []
-    shown = {axis.attribute: axis for axis in schema.margin(table.by).axes}
+    wanted, axes = Crosstab.of(schema, needed.table.by, needed.table.where), []
+    shown = {axis.attribute: axis for axis in schema.margin(needed.table.by).axes}
     for attribute, groups in wanted.groups.items():
         own, axis = wanted.along(attribute), shown.get(attribute)
         if axis is None or not Crosstab.of(schema, [axis.name]).covers(own):
@@ -270,29 +253,15 @@ def _axes(schema: Schema, name: str, table: Table, recodes: dict[str, dict[str, 
         elif groups.any():  # Otherwise the where lists every value.
             of = schema.attributes[attribute]
             labels = shown[attribute].values if attribute in shown else ("counted",)
-            members = {
-                _NOT_COUNTED if group < 0 else str(labels[group]): [
-                    of.values[v] for v in np.flatnonzero(groups == group)
-                ]
-                for group in dict.fromkeys(groups.tolist())
-            }
-            axes.append(_recode(schema, f"{of.name}_in_{name}", {"of": of.name, "groups": members}, recodes))
+            members = defaultdict(list)
+            for value, group in zip(of.values, groups, strict=True):
+                members[_NOT_COUNTED if group < 0 else str(labels[group])].append(value)
+            recode = Recode.model_validate({"of": of.name, "groups": members})
+            taken = [*recodes, *(each.name for each in schema.attributes + schema.recodes)]
+            same = (name for name, each in recodes.items() if each == recode)  # Tables may share a where.
+            axes.append(next(same, _unused(f"{of.name}_in_{needed.name}", taken)))
+            recodes[axes[-1]] = recode
     return tuple(axes)
-
-
-def _recode(schema: Schema, name: str, recode: dict[str, Any], recodes: dict[str, dict[str, Any]]) -> str:
-    """The name of that recode, which tables with the same `where` share."""
-    taken = [*recodes, *(axis.name for axis in schema.attributes + schema.recodes)]
-    name = next((old for old, each in recodes.items() if each == recode), _unused(name, taken))
-    recodes[name] = recode
-    return name
-
-
-def _depth(pipeline: Draft, place: str) -> int:
-    """The level of whose areas those of a level or an overlay are unions, whatever the geography holds."""
-    if place in pipeline.levels:
-        return pipeline.levels.index(place)
-    return len(pipeline.levels) - (2 if place in pipeline.geography.align else 1)
 
 
 def _unused(name: str, taken: Collection[str]) -> str:

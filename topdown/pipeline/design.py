@@ -1,8 +1,7 @@
 """Everything that follows from the pipeline's public sections, worked out and checked once."""
 
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 
@@ -19,8 +18,8 @@ from topdown.pipeline.default_queries import joint_names
 from topdown.pipeline.households import has_exact_members
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.rules import Core, Rules, show
-from topdown.postprocess.bounds import Rows, plan_rows
-from topdown.postprocess.estimate.symmetry import Symmetry, find_symmetry
+from topdown.postprocess.bounds import plan_rows
+from topdown.postprocess.estimate.symmetry import find_symmetry
 from topdown.postprocess.implications import Implication, find_twins
 from topdown.privacy.proposal import Budget, Query
 
@@ -36,21 +35,35 @@ _TIED = 8
 """Cuts may tie several families into one batch, if it is so many times under the limit on one family."""
 
 
-@dataclass(frozen=True, eq=False)
 class Design:
-    """`symmetry` to `twins` speak of the cells of the `core`."""
+    """It is never changed. `symmetry`, `rows`, `chains`, `implications` and `twins` speak of the `core`."""
 
-    pipeline: Pipeline
-    budget: Budget
-    rules: Rules
-    symmetry: Symmetry
-    rows: tuple[Rows, ...]
-    chains: tuple[Ints, ...]
-    """For each level, the nested margins that are rounded with the cells: `(margins, cells)`."""
-    implications: tuple[Implication, ...]
-    twins: list[Ints]
-    method_reason: str
-    """Why records are dealt, or why the whole table is fitted, as a clause."""
+    def __init__(self, pipeline: Pipeline, budget: Budget, dealt: bool, method_reason: str) -> None:
+        """If `dealt`, only the core is fitted, and records are then dealt among the areas.
+
+        `method_reason` says why, or why not, as a clause.
+        """
+        self.pipeline, self.budget = pipeline, budget
+        self.dealt, self.method_reason = dealt, method_reason
+        self.rules = rules = Rules(pipeline, budget, dealt)
+        self.core = core = rules.core
+        _check_core(core)
+        rules.check_mendable()
+        margins = [core.restrict(pipeline.cells.margin(axes)) for axes in pipeline.queries.values()]
+        self.symmetry = find_symmetry(core.schema, margins, rules.emptiable)
+        self.rows = plan_rows(rules.allowed, rules.levels)
+        self.chains = [_chain(core, own.atoms, budget.levels[depth:]) for depth, own in enumerate(self.rows)]
+        self.implications = tuple(
+            Implication(
+                f"the rule if_any {show(each.if_any)} then_some {show(each.then_some)}",
+                core.select(each.if_any),
+                core.select(each.then_some),
+            )
+            for each in pipeline.constraints
+            if each.if_any is not None and each.then_some is not None
+        )
+        self.twins = _twins(self.implications, rules) if self.implications else []
+        self._crossing: dict[int, tuple[Margin, ...]] = {}
 
     @staticmethod
     def of(pipeline: Pipeline, dealt: bool | None = None) -> "Design":
@@ -60,47 +73,16 @@ class Design:
         """
         budget = allocate(pipeline)
         if dealt is not None:
-            return Design._by(Rules(pipeline, budget, dealt), "it was asked for")
+            return Design(pipeline, budget, dealt, "it was asked for")
         dealt, reason = _choose_method(pipeline, budget)
         try:
-            return Design._by(Rules(pipeline, budget, dealt), reason)
+            return Design(pipeline, budget, dealt, reason)
         except UserError as refusal:
             if pipeline.privacy.local or pipeline.cells.size > limits.ENTRIES:
                 raise
             with suppress(UserError):
-                reason = f"the other method cannot serve ({refusal})"
-                return Design._by(Rules(pipeline, budget, not dealt), reason)
+                return Design(pipeline, budget, not dealt, f"the other method cannot serve ({refusal})")
             raise
-
-    @staticmethod
-    def _by(rules: Rules, reason: str) -> "Design":
-        pipeline, budget, core = rules.pipeline, rules.budget, rules.core
-        _check_core(core)
-        rules.check_mendable()
-        margins = [core.restrict(pipeline.cells.margin(axes)) for axes in pipeline.queries.values()]
-        symmetry = find_symmetry(core.schema, margins, rules.emptiable)
-        rows = plan_rows(rules.allowed, rules.levels)
-        chains = tuple(_chain(core, own.atoms, budget.levels[depth:]) for depth, own in enumerate(rows))
-        implications = tuple(
-            Implication(
-                f"the rule if_any {show(each.if_any)} then_some {show(each.then_some)}",
-                core.select(each.if_any),
-                core.select(each.then_some),
-            )
-            for each in pipeline.constraints
-            if each.if_any is not None and each.then_some is not None
-        )
-        twins = _twins(implications, rules)
-        return Design(pipeline, budget, rules, symmetry, rows, chains, implications, twins, reason)
-
-    @property
-    def dealt(self) -> bool:
-        """Whether only the core is fitted, and records are then dealt among the areas."""
-        return self.rules.dealt
-
-    @property
-    def core(self) -> Core:
-        return self.rules.core
 
     @cached_property
     def queries(self) -> dict[str, Crosstab]:
@@ -112,21 +94,17 @@ class Design:
 
     def fixed(self, depth: int) -> list[Crosstab]:
         """The tables that invariants and ties give in every area of a level, whatever is measured."""
-        invariants = [margin for level in self.rules.invariants[depth:] for margin in level.values()]
-        tied = [table for tie in self.pipeline.ties for table in tie.fixes(self.pipeline.cells)]
-        return [*map(Crosstab.of_margin, invariants), *tied]
+        return [*map(Crosstab.of_margin, self.rules.invariants_from(depth)), *self.pipeline.tied_tables]
 
     def crossing(self, depth: int) -> tuple[Margin, ...]:
         """The finest margins that a level knows, if the whole table is fitted and they or ties cross."""
-        if self.dealt:
-            return ()
-        exact = [margin for level in self.rules.invariants[depth:] for margin in level.values()]
-        joints = joint_names(self.pipeline)
-        measured = [margin for name, margin in self.informed(depth).items() if name not in joints]
-        tables = {Crosstab.of_margin(margin): margin for margin in (*measured, *exact)}
-        if len(finest([*tables, *self.fixed(depth)])) < 2:
-            return ()
-        return tuple(tables[table] for table in finest(list(tables)))
+        if not self.dealt and depth not in self._crossing:
+            joints, exact = joint_names(self.pipeline), self.rules.invariants_from(depth)
+            measured = [margin for name, margin in self.informed(depth).items() if name not in joints]
+            tables = {Crosstab.of_margin(margin): margin for margin in measured + exact}
+            cross = len(finest([*tables, *self.fixed(depth)])) > 1
+            self._crossing[depth] = tuple(tables[table] for table in finest(list(tables))) if cross else ()
+        return self._crossing.get(depth, ())
 
     def joint(self, depth: int) -> int | None:
         """The position of the joint query among a level's queries, if it has one."""
@@ -144,7 +122,7 @@ class Design:
         for depth, queries in enumerate(self.budget.levels):
             own = [*(Crosstab.of_margin(query.margin) for query in queries), *self.fixed(depth)]
             below = map(Crosstab.of_margin, self.informed(depth + 1).values())
-            if queries and not all(any(each.covers(query) for each in own) for query in below):
+            if queries and not all(query.is_given_by(own) for query in below):
                 depths.append(depth)
         return depths
 
@@ -156,19 +134,16 @@ class Design:
 
     def batched(self, geography: Geography) -> BatchedGeography:
         """The geography in batches. Raises a `UserError` if this design cannot be run on it."""
-        schema = self.pipeline.cells
         self._check_cuts()
         self._check_determined(geography)
-        answers = sum(schema.margin(axes).size for axes in self.pipeline.queries.values())
+        answers = sum(query.size for query in self.queries.values())
         # In the local model an area's weights depend on its total, so it has operators of its own.
         sharing = 1 if self.pipeline.privacy.local else _AREAS_PER_OPERATOR
         fitted = max(self.core.schema.size, int(np.prod(self.symmetry.shape)) // sharing)
         self._check_families(geography, fitted, answers)
-        numbers = max(answers, fitted, _DEALT_NUMBERS if self.dealt else 0)
-        own = sum(
-            query.margin.size for query in self.budget.levels[-1]
-        )  # A grid's are far fewer than cubes'.
-        starts = plan_starts(geography, numbers, max(own, fitted, _DEALT_NUMBERS) if self.dealt else None)
+        least = max(fitted, _DEALT_NUMBERS if self.dealt else 0)
+        lowest = sum(query.margin.size for query in self.budget.levels[-1])  # A grid's are fewer than cubes'.
+        starts = plan_starts(geography, max(answers, least), max(lowest, least) if self.dealt else None)
         return BatchedGeography(geography, starts, self.columns)
 
     def _check_cuts(self) -> None:
@@ -190,13 +165,10 @@ class Design:
 
     def _check_determined(self, geography: Geography) -> None:
         """Sums of children determine an unmeasured level. The lowest measured level must have none."""
-        for depth in reversed(range(len(geography.levels))):
-            fixed = any(
-                rule.exact and rule.size == self.pipeline.cells.size for rule in self.rules.levels[depth]
-            )
-            if self.budget.levels[depth] or fixed:
+        for depth, level in reversed(list(enumerate(geography.levels))):
+            exact_sizes = [rule.size for rule in self.rules.levels[depth] if rule.exact]
+            if self.budget.levels[depth] or self.pipeline.cells.size in exact_sizes:
                 return
-            level = geography.levels[depth]
             if depth == 0 or len(level) > len(geography.levels[depth - 1]):
                 raise UserError(
                     f"privacy.split.{level.name}: the weight is 0, but nothing else determines that level's "
@@ -259,16 +231,16 @@ def _check_core(core: Core) -> None:
 
 
 def _chain(core: Core, atoms: Ints, levels: tuple[tuple[Query, ...], ...]) -> Ints:
-    """The total, then the most precise queries that nest, each cut by the atoms of the bounds.
+    """The nested margins `(margins, cells)` that are rounded with the cells: the total, then the most
+    precise queries that nest, each cut by the atoms of the bounds.
 
     `levels` has the queries of a level and of those below it. Cells that none of them tells apart are
     rounded together, since the fit shares a whole count among them in arbitrary fractions.
     """
     if len(atoms) == 1:
         return np.zeros((1, 1), np.int64)
-    told_apart = atoms
-    for query in {query.name: query for level in levels for query in level}.values():
-        told_apart = _common(told_apart, core.restrict(query.margin).index)
+    margins = {query.name: query.margin for level in levels for query in level}
+    told_apart = reduce(_common, (core.restrict(margin).index for margin in margins.values()), atoms)
     chain = [np.zeros(len(atoms), np.int64), atoms]
     if told_apart.max() + 1 < len(atoms):
         chain.append(told_apart)
@@ -288,13 +260,7 @@ def _common(first: Ints, second: Ints) -> Ints:
 
 def _twins(implications: tuple[Implication, ...], rules: Rules) -> list[Ints]:
     """An if_any rule is safe if a record can always move to a twin, or if exact counts decide it."""
-    if not implications:
-        return []
-    marks = np.zeros(len(rules.allowed), np.int64)
-    for level in rules.levels:
-        for rule in level:
-            marks = _common(marks, rule.sets)
-    twins = find_twins(implications, marks, rules.allowed)
+    twins = find_twins(implications, rules.marks, rules.allowed)
     deepest = max((depth for depth, level in enumerate(rules.levels) if level), default=0)
     can_be_decided = len(implications) == 1 or deepest == len(rules.levels) - 1
     for each, twin in zip(implications, twins, strict=True):

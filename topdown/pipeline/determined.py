@@ -9,11 +9,13 @@ Counts that are held to a guess overrule the measurements: no count is negative,
 error to the guessed margin. Below the lowest level at which all such counts are real, only exact rules count.
 
 Zeros that hold only in some areas are not counted, so a figure may be called undetermined that they settle.
+Declared tables that a release would not support are found here too, before any budget is spent.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -34,6 +36,8 @@ NOWHERE = -1
 """The depth of an entry that is determined at no level."""
 _FEW_TERMS = 4
 """A query is as good as direct if a figure is the sum of no more of its entries."""
+_NOTABLE_BIAS = 20
+"""In records. A smaller bias is like the noise that a reader expects."""
 
 Tied = Mapping[int, Sequence[tuple[int, Crosstab]]]
 """For a tie or a bound, by its position among the borrowed counts, the parts that its source determined,
@@ -52,11 +56,13 @@ class Guess(NamedTuple):
 class Determined:
     design: Design
     geography: Geography
-    known: tuple[list[Crosstab], ...]
-    """For each level, the finest tables that are known there or below."""
-    zeros: list[Crosstab]
-    guess: Guess | None = None
+    measured: Sequence[list[Crosstab]]
+    """For each level, the measurements that count there."""
+    tied: Tied
+    guess: Guess | None
     """The one that reaches highest."""
+    _table_depths: dict[object, Ints] = field(default_factory=dict)
+    _named_depths: dict[str, Ints] = field(default_factory=dict)
 
     @staticmethod
     def of(
@@ -81,37 +87,38 @@ class Determined:
         elif unpooled is not None:
             cause = f"The estimator classic guessed what the level {level} did not measure"
             guess = Guess(unpooled, cause, "Run it again with --measurements, at no cost in budget")
-        return Determined._from(design, geography, measured, tied or {}, guess)
+        return Determined(design, geography, measured, tied or {}, guess)
 
     @staticmethod
     def by_rules(
         design: Design, geography: Geography, tied: Tied | None = None, guess: Guess | None = None
     ) -> "Determined":
         """What would be determined if nothing were measured."""
-        return Determined._from(design, geography, [[] for _ in design.budget.levels], tied or {}, guess)
+        return Determined(design, geography, [[] for _ in design.budget.levels], tied or {}, guess)
 
-    @staticmethod
-    def _from(
-        design: Design, geography: Geography, measured: list[list[Crosstab]], tied: Tied, guess: Guess | None
-    ) -> "Determined":
-        pipeline, schema = design.pipeline, design.pipeline.cells
+    @cached_property
+    def known(self) -> list[list[Crosstab]]:
+        """For each level, the finest tables that are known there or below."""
+        pipeline, schema = self.design.pipeline, self.design.pipeline.cells
         levels = [
             [*own, *map(Crosstab.of_margin, exact.values())]
-            for own, exact in zip(measured, design.rules.invariants, strict=True)
+            for own, exact in zip(self.measured, self.design.rules.invariants, strict=True)
         ]
         for number, tie in enumerate(pipeline.ties):
-            for depth, part in tied.get(number, [(-1, Crosstab.of(schema, tie.by))]):
+            for depth, part in self.tied.get(number, [(-1, Crosstab.of(schema, tie.by))]):
                 levels[depth] += tie.fixes(schema, part)
-        zeros = []
         for rule in pipeline.constraints:
-            if rule.is_structural_zero:
-                zeros.append(Crosstab.of(schema, (), rule.where))
-            elif rule.max and rule.max == rule.min and not rule.max.release:
+            if rule.max and rule.max == rule.min and not rule.max.release:
                 levels[-1].append(Crosstab.of(schema, (), rule.where))
         known = [finest(levels[-1])]
         for own in reversed(levels[:-1]):
             known.insert(0, finest([*known[0], *own]))
-        return Determined(design, geography, tuple(known), zeros, guess)
+        return known
+
+    @cached_property
+    def zeros(self) -> list[Crosstab]:
+        schema, constraints = self.design.pipeline.cells, self.design.pipeline.constraints
+        return [Crosstab.of(schema, (), each.where) for each in constraints if each.is_structural_zero]
 
     @cached_property
     def without_guesses(self) -> "Determined":
@@ -130,29 +137,25 @@ class Determined:
         `schema` is the pipeline's with further recodes.
         """
         wanted = Crosstab.of(schema or self.design.pipeline.cells, by, where)
-        return Support(self, wanted, tuple(dict.fromkeys([*by, *(where or ())])), areas)
+        return Support(self, wanted, " by ".join(dict.fromkeys([*by, *(where or ())])) or "the total", areas)
 
     def depths(self, wanted: Crosstab) -> Ints:
         """The lowest level at which each entry is determined: `(entries,)`, or `(1,)` if that is one."""
         key = tuple((a, wanted.sizes[a], tuple(own.tolist())) for a, own in wanted.groups.items())
         if key not in self._table_depths:  # Cubes share most of their subtotals.
-            self._table_depths[key] = self._depths(wanted)
+            depths, below = np.full(1, NOWHERE), None
+            for depth, known in reversed(list(enumerate(self.known))):
+                if known != below and depths.min() == NOWHERE:
+                    depths = np.maximum(depths, np.where(implied(wanted, known, self.zeros), depth, NOWHERE))
+                below = known
+            self._table_depths[key] = depths
         return self._table_depths[key]
-
-    def _depths(self, wanted: Crosstab) -> Ints:
-        depths, below = np.full(1, NOWHERE), None
-        for depth, known in reversed(list(enumerate(self.known))):
-            if known != below and depths.min() == NOWHERE:
-                depths = np.maximum(depths, np.where(implied(wanted, known, self.zeros), depth, NOWHERE))
-            below = known
-        return depths
 
     def supported(self) -> list[tuple[str, list[tuple[str, ...]]]]:
         """For each level, the finest queries and ties that are determined in all its areas, by their axes."""
         pipeline = self.design.pipeline
-        measured = (
-            tuple(axis.name for axis in q.margin.axes) for own in self.design.budget.levels for q in own
-        )
+        margins = (query.margin for level in self.design.budget.levels for query in level)
+        measured = (tuple(axis.name for axis in margin.axes) for margin in margins)
         named = dict.fromkeys([*measured, *pipeline.queries.values(), *(tie.by for tie in pipeline.ties)])
         axes = {Crosstab.of(pipeline.cells, by): by for by in named}
         depths = {table: self.depths(table).min() for table in axes}
@@ -172,14 +175,6 @@ class Determined:
             self._named_depths[areas] = _area_depths(self.geography, members_of(positions, len(ids)))
         return self._named_depths[areas]
 
-    @cached_property
-    def _table_depths(self) -> dict[object, Ints]:
-        return {}
-
-    @cached_property
-    def _named_depths(self) -> dict[str, Ints]:
-        return {}
-
 
 @dataclass(frozen=True, eq=False)
 class Support:
@@ -187,8 +182,8 @@ class Support:
 
     determined: Determined
     wanted: Crosstab
-    names: tuple[str, ...]
-    """The attributes and recodes that the table uses."""
+    what: str
+    """The table in words, by the attributes and recodes that it uses."""
     areas: str | csr_array
 
     @cached_property
@@ -207,7 +202,7 @@ class Support:
     def exact(self) -> bool:
         """Whether an invariant or a tie gives the table, so that measuring it would change nothing."""
         fixed = self.determined.design.fixed(max(self.needed, 0))
-        return self.needed == NOWHERE or any(each.covers(self.wanted) for each in fixed)
+        return self.needed == NOWHERE or self.wanted.is_given_by(fixed)
 
     @cached_property
     def overruled_by(self) -> Guess | None:
@@ -227,11 +222,10 @@ class Support:
         """Why some figures are not determined, as a sentence with no full stop. It is empty if all are."""
         if self.complete:
             return ""
-        what = " by ".join(self.names) or "the total"
         where = _below(self._levels, self._lowest)
         if self._tie:
-            return f"Tie {self._tie} takes {what} from a release that did not measure it {where}"
-        return self.overruled_by.cause if self.overruled_by else f"Nothing measures {what} {where}"
+            return f"Tie {self._tie} takes {self.what} from a release that did not measure it {where}"
+        return self.overruled_by.cause if self.overruled_by else f"Nothing measures {self.what} {where}"
 
     @property
     def remedy(self) -> str:
@@ -241,36 +235,33 @@ class Support:
         if self._tie:
             level = self._levels[self.needed]
             return f"Measure it at the level {level} in that release, or tie by fewer attributes"
-        return self.overruled_by.remedy if self.overruled_by else self._measurement(most_terms=math.inf)
+        return self.overruled_by.remedy if self.overruled_by else self.measurement(most_terms=math.inf)
 
-    @property
-    def direct_measurement(self) -> str:
-        """What to change so that the table is measured itself, and not as sums of finer counts."""
-        return self._measurement(most_terms=_FEW_TERMS)
-
-    def _measurement(self, most_terms: float) -> str:
-        pipeline, level = self.determined.design.pipeline, self._levels[self.needed]
-        joints = joint_names(pipeline)
-        queries = {name: each for name, each in self.determined.design.queries.items() if name not in joints}
-        terms = {name: each.terms(self.wanted) for name, each in queries.items() if each.covers(self.wanted)}
+    def measurement(self, most_terms: float) -> str:
+        """What to change so that each figure is measured as a sum of no more than so many counts."""
+        design, level = self.determined.design, self._levels[self.needed]
+        joints, schema = joint_names(design.pipeline), design.pipeline.cells
+        terms = {name: terms for name, terms in self.terms.items() if name not in joints}
         if terms and min(terms.values()) <= most_terms:
             name = min(terms, key=terms.__getitem__)
-            measured = any(query.name == name for query in self.determined.design.budget.levels[self.needed])
+            measured = any(query.name == name for query in design.budget.levels[self.needed])
             return f"Give the query {name} {'more' if measured else 'a'} weight in privacy.split.{level}"
-        by = (
-            coarsest_axis(pipeline.cells, [self.wanted], attribute).name for attribute in self.wanted.groups
-        )
-        weight = f", with a weight in privacy.split.{level}" if pipeline.privacy.split else ""
+        by = (coarsest_axis(schema, [self.wanted], attribute).name for attribute in self.wanted.groups)
+        weight = f", with a weight in privacy.split.{level}" if design.pipeline.privacy.split else ""
         return f"Add a query by [{', '.join(by)}]{weight}"
+
+    @property
+    def terms(self) -> dict[str, float]:
+        """For each query of which the table is a margin, how many of its entries make one figure."""
+        queries = self.determined.design.queries.items()
+        return {name: query.terms(self.wanted) for name, query in queries if query.covers(self.wanted)}
 
     @property
     def _tie(self) -> int | None:
         """The number of a tie that fixes the table, so that no measurement here could change it."""
         pipeline = self.determined.design.pipeline
-        for number, tie in enumerate(pipeline.ties, 1):
-            if any(table.covers(self.wanted) for table in tie.fixes(pipeline.cells)):
-                return number
-        return None
+        ties = enumerate(pipeline.ties, 1)
+        return next((k for k, tie in ties if self.wanted.is_given_by(tie.fixes(pipeline.cells))), None)
 
     @property
     def _levels(self) -> list[str]:
@@ -324,10 +315,6 @@ def _area_depths(geography: Geography, members: csr_array) -> Ints:
     return depths
 
 
-_NOTABLE_BIAS = 20
-"""In records. A smaller bias is like the noise that a reader expects."""
-
-
 class _ClippedSum(NamedTuple):
     """A table's figure as the sum of `terms` entries of a query, and its bias if those are all empty."""
 
@@ -338,96 +325,85 @@ class _ClippedSum(NamedTuple):
 
 def table_warnings(determined: Determined) -> list[str]:
     """Sentences with no last full stop, on tables that are not determined or that clipping will swamp."""
-    warnings = list[str]()
-    for name, supports in _declared(determined):
-        warnings += _undetermined(name, {place: s for place, s in supports.items() if not s.complete})
-        warnings += swamped(name, {place: s for place, s in supports.items() if s.complete})
+    warnings = []
+    for name, supports in _declared(determined).items():
+        if lacking := {place: support for place, support in supports.items() if not support.complete}:
+            lowest = max(lacking.values(), key=lambda support: support.needed)
+            warnings.append(
+                f"The table {name} is not determined for {', '.join(lacking)}, so exports will leave figures "
+                f"of it empty. {lowest.reason}. {lowest.remedy}"
+            )
+        warnings += swamped(name, supports)
     return warnings
 
 
 def refuse_wrong_tables(determined: Determined) -> None:
-    """Raise a `UserError` for a table that a guess would overrule, or that clipping would swamp."""
-    for name, supports in _declared(determined):
-        _refuse_overruled(f"tables.{name}", supports)
-        for problem in swamped(name, {place: s for place, s in supports.items() if s.complete}):
+    """Raise a `UserError` for a table that a guess would overrule, or that clipping would swamp.
+
+    One that nothing measures is only left empty, so it is not refused.
+    """
+    for name, supports in _declared(determined).items():
+        for support in supports.values():
+            _refuse_overruled(f"tables.{name}", support)
+        for problem in swamped(name, supports):
             raise UserError(f"tables.{name}: {problem}")
     design = determined.design
     if determined.guess and not design.pipeline.tables:  # Then the queries say what is wanted.
         for level, queries in zip(design.pipeline.levels, design.budget.levels, strict=True):
             for query in queries:
                 by = [axis.name for axis in query.margin.axes]
-                _refuse_overruled(f"queries.{query.name}", {level: determined.support(by, None, level)})
+                _refuse_overruled(f"queries.{query.name}", determined.support(by, None, level))
 
 
-def _declared(determined: Determined) -> Iterator[tuple[str, dict[str, Support]]]:
-    """Each table's name, and its support in each of its geographies."""
-    pipeline = determined.design.pipeline
+def _declared(determined: Determined) -> dict[str, dict[str, Support]]:
+    """Each table's support in each of its geographies."""
+    pipeline, supports = determined.design.pipeline, {}
     for name, table in pipeline.tables.items():
         places = [each for each in pipeline.geographies if each in (table.geographies or [each])]
-        yield name, {place: determined.support(table.by, table.where, place) for place in places}
+        supports[name] = {place: determined.support(table.by, table.where, place) for place in places}
+    return supports
 
 
-def _refuse_overruled(key: str, supports: dict[str, Support]) -> None:
-    for place, support in supports.items():
-        if support.overruled_by:
-            raise UserError(
-                f"{key}: its figures for {place} would be guesses. {support.reason}. {support.remedy}"
-            )
-
-
-def _undetermined(name: str, supports: dict[str, Support]) -> Iterator[str]:
-    if supports:
-        lowest = max(supports.values(), key=lambda support: support.needed)
-        yield (
-            f"The table {name} is not determined for {', '.join(supports)}, so exports will leave figures "
-            f"of it empty. {lowest.reason}. {lowest.remedy}"
-        )
+def _refuse_overruled(key: str, support: Support) -> None:
+    if support.overruled_by:
+        problem = f"its figures for {support.areas} would be guesses"
+        raise UserError(f"{key}: {problem}. {support.reason}. {support.remedy}")
 
 
 def swamped(name: str, supports: dict[str, Support], advise: bool = True) -> Iterator[str]:
-    """A warning for a table that is determined in these places. Its readers have no use for advice."""
+    """A warning for a table in those of these places where it is determined. Readers need no advice."""
     sums = {place: found for place, support in supports.items() if (found := _least_biased(support))}
-    bad = {
-        place: each for place, each in sums.items() if each.terms >= MANY_TERMS and each.bias >= _NOTABLE_BIAS
-    }
+    bad = [place for place, each in sums.items() if each.terms >= MANY_TERMS and each.bias >= _NOTABLE_BIAS]
     if bad:
-        place = next(iter(bad))  # The highest. In small areas, their parents' counts limit the bias.
-        worst, lowest = bad[place], max((supports[each] for each in bad), key=lambda support: support.needed)
+        worst = sums[bad[0]]  # The highest. In small areas, their parents' counts limit the bias.
+        lowest = max((supports[place] for place in bad), key=lambda support: support.needed)
         warning = (
             f"Small figures of the table {name} may be far too large for {', '.join(bad)}, and large ones "
             f"too small. Each is best measured as a sum of {worst.terms:,.0f} counts of the query "
             f"{worst.query}. No count is published below zero, so empty ones can add up to about "
-            f"{worst.bias:,.0f} to a figure for {place}"
+            f"{worst.bias:,.0f} to a figure for {bad[0]}"
         )
-        yield f"{warning}. {lowest.direct_measurement}" if advise else warning
+        yield f"{warning}. {lowest.measurement(_FEW_TERMS)}" if advise else warning
 
 
 def _least_biased(support: Support) -> _ClippedSum | None:
     """None if the table is the total, which is never rare, is known exactly, or is no one query's margin."""
-    pipeline, wanted = support.determined.design.pipeline, support.wanted
-    if pipeline.privacy.local or support.exact or Crosstab.of(pipeline.cells).covers(wanted):
+    design, areas = support.determined.design, list(map(len, support.determined.geography.levels))
+    is_total = Crosstab.of(design.pipeline.cells).covers(support.wanted)
+    if design.pipeline.privacy.local or not support.complete or support.exact or is_total:
         return None
-    sums = []
-    for name, query in support.determined.design.queries.items():
-        if (
-            query.covers(wanted)
-            and (variance := _variance(support.determined, name, support.needed)) < math.inf
-        ):
-            terms = query.terms(wanted)
-            sums.append(_ClippedSum(CLIPPED_MEAN * math.sqrt(variance) * terms, terms, name))
-    return min(sums, default=None)
-
-
-def _variance(determined: Determined, name: str, depth: int) -> float:
-    """Of a query's entry in an average area, from its own measurement and those of its descendants."""
-    levels = zip(determined.geography.levels, determined.design.budget.levels, strict=True)
-    precision = sum(
-        len(determined.geography.levels[depth]) / len(level) / max(variance_of(query.noise), 1e-12)
-        for level, queries in list(levels)[depth:]
-        for query in queries
-        if query.name == name
+    # Of each query's entry in an average area, from its own measurement and those of its descendants.
+    precisions: dict[str, float] = defaultdict(float)
+    for depth in range(support.needed, len(areas)):
+        descendants = areas[depth] / areas[support.needed]
+        for query in design.budget.levels[depth]:
+            precisions[query.name] += 1 / (descendants * max(variance_of(query.noise), 1e-12))
+    sums = (
+        _ClippedSum(CLIPPED_MEAN * terms / math.sqrt(precisions[name]), terms, name)
+        for name, terms in support.terms.items()
+        if name in precisions
     )
-    return 1 / precision if precision else math.inf
+    return min(sums, default=None)
 
 
 def refuse_unfit_statistics(design: Design, geography: Geography, known: Determined | None = None) -> None:

@@ -4,6 +4,8 @@ import logging
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -25,36 +27,27 @@ _ODD_SPACE_CAUSE = "has a no-break space, which YAML does not take for a space. 
 
 def parse(text: str, name: str, lines: dict[Keys, int] | None = None) -> Any:
     """The content, in which a null is None. `lines` is given the line of each key."""
+
+    @cache
+    def size(node: yaml.Node) -> int:
+        """The number of values once aliases are written out, found without writing them out."""
+        if isinstance(node, yaml.ScalarNode):
+            return 1 + len(node.value) // _CHARACTERS_AS_ONE_VALUE
+        return 1 + sum(map(size, node.value if isinstance(node, yaml.SequenceNode) else chain(*node.value)))
+
     try:
         node = yaml.compose(text, Loader=yaml.SafeLoader)
-        size = 0 if node is None else _expanded_size(node, {})
+        values = 0 if node is None else size(node)
     except (yaml.YAMLError, ValueError, OverflowError) as error:  # Those two are for an escape past U+10FFFF.
-        raise _invalid(text, name, error) from None
+        for number, line in enumerate(text.split("\n"), 1):
+            if re.search(rf"^ *-?{_ODD_SPACE}|\w:{_ODD_SPACE}", line.partition("#")[0]):
+                raise UserError(f"{name}, line {number}: {_ODD_SPACE_CAUSE}") from None
+        raise UserError(f"{name}: not valid YAML: {error}") from None
     except RecursionError:
         raise UserError(f"{name}: nested without end") from None
-    if size > len(text) + limits.ALIASED:  # Without aliases, a value takes a character at least.
+    if values > len(text) + limits.ALIASED:  # Without aliases, a value takes a character at least.
         raise UserError(f"{name}: its aliases repeat more than the limit of {limits.ALIASED:,} values")
     return None if node is None else _plain(node, (), name, {} if lines is None else lines)
-
-
-def _invalid(text: str, name: str, error: Exception) -> UserError:
-    for number, line in enumerate(text.split("\n"), 1):
-        if re.search(rf"^ *-?{_ODD_SPACE}|\w:{_ODD_SPACE}", line.partition("#")[0]):
-            return UserError(f"{name}, line {number}: {_ODD_SPACE_CAUSE}")
-    return UserError(f"{name}: not valid YAML: {error}")
-
-
-def _expanded_size(node: yaml.Node, sizes: dict[int, int]) -> int:
-    """The number of values once aliases are written out, found without writing them out."""
-    if id(node) not in sizes:
-        if isinstance(node, yaml.ScalarNode):
-            sizes[id(node)] = 1 + len(node.value) // _CHARACTERS_AS_ONE_VALUE
-        else:
-            children = (
-                node.value if isinstance(node, yaml.SequenceNode) else [n for p in node.value for n in p]
-            )
-            sizes[id(node)] = 1 + sum(_expanded_size(child, sizes) for child in children)
-    return sizes[id(node)]
 
 
 def _plain(node: yaml.Node, keys: Keys, name: str, lines: dict[Keys, int]) -> Any:
@@ -70,11 +63,9 @@ def _plain(node: yaml.Node, keys: Keys, name: str, lines: dict[Keys, int]) -> An
         line = key.start_mark.line + 1
         if not isinstance(key, yaml.ScalarNode):
             raise UserError(f"{name}, line {line}: a key must be plain text")
-        text = _text(key, name)
-        if text in mapping:
-            raise UserError(
-                f"{name}, line {line}: the key {text!r} is repeated from line {lines[*keys, text]}"
-            )
+        if (text := _text(key, name)) in mapping:
+            first = lines[*keys, text]
+            raise UserError(f"{name}, line {line}: the key {text!r} is repeated from line {first}")
         lines[*keys, text] = line
         mapping[text] = _plain(value, (*keys, text), name, lines)
     return mapping
@@ -100,35 +91,9 @@ _SAFEGUARDS = {
 }
 """Each key, and its default. To remove a key that only states its default changes nothing."""
 
-PUBLIC = "input.public"
-_DATA = [
-    f"{table}.{key}" for table in ("input", "input.households", "input.members") for key in ("path", "sheet")
-]
+_PUBLIC = "input.public"
+_DATA = [f"input.{table}{key}" for table in ("", "households.", "members.") for key in ("path", "sheet")]
 """The keys that say which data `input.public` speaks of."""
-_ABSENT = object()
-
-
-def lost_safeguards(
-    before: Mapping[str, Any], after: Mapping[str, Any], overrides: Mapping[str, Any], earlier: frozenset[str]
-) -> frozenset[str]:
-    """The safeguards that these overrides, or `earlier` ones, have removed without naming them."""
-    had = {key for key, default in _SAFEGUARDS.items() if _is_set(before, key, default)}
-    return frozenset(
-        key for key in had | earlier if _value(after, key) is None and not _named(key, overrides)
-    )
-
-
-def outlives_its_data(
-    before: Mapping[str, Any], after: Mapping[str, Any], overrides: Mapping[str, Any], folder: Path
-) -> bool:
-    """Whether `input.public` would now speak of other data than it was written for."""
-    if (
-        not _is_set(after, PUBLIC, "false")
-        or _named(PUBLIC, overrides)
-        or _value(before, "input.path") is None
-    ):
-        return False
-    return not all(_same(_value(before, key), _value(after, key), folder) for key in _DATA)
 
 
 def _is_set(content: Mapping[str, Any], key: str, default: str | None) -> bool:
@@ -136,15 +101,14 @@ def _is_set(content: Mapping[str, Any], key: str, default: str | None) -> bool:
     return value is not None and str(value).lower() != default
 
 
-def _named(key: str, overrides: Mapping[str, Any]) -> bool:
+def _named(key: str, overrides: Mapping[str, Any], within: str = "") -> bool:
     """Whether an override gives the key, or removes a mapping that holds it other than the whole section."""
-    for dotted, value in overrides.items():
-        if not f"{key}.".startswith(f"{dotted}."):
-            continue
-        path, depth = key.split("."), len(dotted.split("."))
-        while depth < len(path) and isinstance(value, Mapping):
-            value, depth = value.get(path[depth], _ABSENT), depth + 1
-        if value is not _ABSENT and (depth == len(path) or (value is None and depth > 1)):
+    for name, value in overrides.items():
+        dotted = f"{within}{name}"
+        holds_it = key.startswith(f"{dotted}.")
+        if dotted == key or (holds_it and value is None and "." in dotted):
+            return True
+        if holds_it and isinstance(value, Mapping) and _named(key, value, f"{dotted}."):
             return True
     return False
 
@@ -155,14 +119,7 @@ def _value(content: Any, key: str) -> Any:
     return content
 
 
-def _same(one: object, other: object, folder: Path) -> bool:
-    if isinstance(one, str | Path) and isinstance(other, str | Path):
-        return (folder / one).absolute() == (folder / other).absolute()
-    return one is other
-
-
 Model = TypeVar("Model", bound=BaseModel)
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -202,16 +159,25 @@ class Document:
                 raise UserError(f"cannot set {dotted:.80}: no key lies so deep")
             content = _with(content, keys, value, dotted)
             lines = {at: line for at, line in lines.items() if tuple(map(str, at[: len(keys)])) != keys}
-        if outlives_its_data(self.content, content, overrides, self.folder):
-            _log.warning(
-                "%s was written for other data, so this input is taken for confidential. If it is public "
-                "too, set %s to true along with it.",
-                PUBLIC,
-                PUBLIC,
+        stays_public = _is_set(content, _PUBLIC, "false") and not _named(_PUBLIC, overrides)
+        if stays_public and self._has_other_data(content):
+            logging.getLogger(__name__).warning(
+                "input.public was written for other data, so this input is taken for confidential. If it is "
+                "public too, set input.public to true along with it."
             )
-            content = _with(content, tuple(PUBLIC.split(".")), None, PUBLIC)
-        lost = lost_safeguards(self.content, content, overrides, self.lost)
+            content = _with(content, ("input", "public"), None, _PUBLIC)
+        had = self.lost | {key for key, default in _SAFEGUARDS.items() if _is_set(self.content, key, default)}
+        lost = frozenset(key for key in had if _value(content, key) is None and not _named(key, overrides))
         return Document(content, self.name, self.folder, lines, lost)
+
+    def _has_other_data(self, content: Mapping[str, Any]) -> bool:
+        def same(key: str) -> bool:
+            one, other = _value(self.content, key), _value(content, key)
+            if isinstance(one, str | Path) and isinstance(other, str | Path):
+                return (self.folder / one).absolute() == (self.folder / other).absolute()
+            return one is other
+
+        return _value(self.content, "input.path") is not None and not all(map(same, _DATA))
 
     def validate(self, model: type[Model]) -> Model:
         if "products" in self.content and "products" not in model.model_fields:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, Literal, Self, TypeVar
 
 from pydantic import (
@@ -19,6 +19,7 @@ from topdown.common.schema import Schema
 from topdown.geography.overlays import measured_levels
 from topdown.pipeline.attributes import Attribute, Recode, build_schema
 from topdown.pipeline.constraints import Bound, Constraint, MemberCount, Tie
+from topdown.pipeline.crosstabs import Crosstab
 from topdown.pipeline.statistics import WithStatistics
 from topdown.pipeline.tables import Table, Target, Text
 from topdown.postprocess.estimators import ESTIMATORS
@@ -45,25 +46,27 @@ class LevelSplit(Section):
         return self
 
 
-class LedgerLimit(Section):
+Split = dict[str, LevelSplit]
+
+
+class RhoOrEpsilon(Section):
     rho: Positive | None = None
     epsilon: Positive | None = None
 
     @model_validator(mode="after")
-    def _one_limit(self) -> Self:
+    def _just_one(self) -> Self:
         if (self.rho is None) == (self.epsilon is None):
-            raise ValueError("give the limit as exactly one of rho and epsilon")
+            what = "budget" if isinstance(self, Privacy) else "limit"
+            raise ValueError(f"give the {what} as exactly one of rho and epsilon")
         return self
 
 
 class LedgerSettings(Section):
     path: Location
-    limit: LedgerLimit
+    limit: RhoOrEpsilon
 
 
-class Privacy(Section):
-    rho: Positive | None = None
-    epsilon: Positive | None = None
+class Privacy(RhoOrEpsilon):
     delta: Positive | None = None
     neighbours: Literal["replace", "add-remove", "local"] = "replace"
     mechanism: Literal["randomised-response", "rappor"] | None = None
@@ -71,21 +74,15 @@ class Privacy(Section):
     records_per_person: PositiveInt = Field(default=1, le=10**6)
     protect: Literal["person", "household"] | None = None
     """The unit that is hidden. The first is the default. With no join, each row is that unit's own."""
-    split: dict[str, LevelSplit] | None = None
+    split: Split | None = None
     ledger: LedgerSettings | None = None
 
     @model_validator(mode="after")
-    def _one_budget(self) -> Self:
-        if (self.rho is None) == (self.epsilon is None):
-            raise ValueError("give the budget as exactly one of rho and epsilon")
+    def _consistent(self) -> Self:
         if self.delta is not None and self.delta >= 1:
             raise KeyProblem(f"must be below 1, not {self.delta}", "delta")
-        if self.split is not None and not sum((level.weight for level in self.split.values()), Fraction()):
+        if self.split is not None and not any(level.weight for level in self.split.values()):
             raise KeyProblem("every weight is 0, so nothing would be measured", "split")
-        return self
-
-    @model_validator(mode="after")
-    def _one_model(self) -> Self:
         if self.mechanism and not self.local:
             raise KeyProblem(f"{self.mechanism} needs neighbours: local", "mechanism")
         if self.local and self.protect == "household":
@@ -104,10 +101,7 @@ class Privacy(Section):
         if self.ledger is None:
             return None
         path, limit = self.ledger.path, self.ledger.limit
-        if limit.rho:
-            return Terms(path, "rho", limit.rho)
-        assert limit.epsilon is not None
-        return Terms(path, "epsilon", limit.epsilon)
+        return Terms(path, "rho" if limit.rho else "epsilon", limit.rho or limit.epsilon or Fraction(0))
 
     @property
     def local(self) -> bool:
@@ -144,7 +138,7 @@ class Draft(WithStatistics):
     """Set once the geography is read, if its families are too large for the whole table to be fitted."""
     joined: Joined | None = None
     """Validation works it out from `input`. Only a release's pipeline, which has no `input`, gives it."""
-    _declared_split: dict[str, LevelSplit] | None = None
+    _declared_split: Split | None = None
     """If validation chose the queries, the split that it was given, which may be empty."""
 
     @model_validator(mode="wrap")
@@ -186,6 +180,12 @@ class Draft(WithStatistics):
             copy.__dict__.pop("cells", None)
         return copy
 
+    def refuse(self, problem: str, *dotted_keys: str) -> None:
+        """Raise a `KeyProblem` at the first of these keys that is set."""
+        for keys in (dotted.split(".") for dotted in dotted_keys):
+            if reduce(lambda section, key: section and getattr(section, key), keys, self):
+                raise KeyProblem(problem, *keys)
+
     @cached_property
     def cells(self) -> Schema:
         """The schema that `attributes` and `recodes` declare."""
@@ -204,11 +204,18 @@ class Draft(WithStatistics):
     @property
     def share_of_counts(self) -> Fraction:
         """The part of the budget that the statistics leave."""
-        return (
-            Fraction(1)
-            - sum(each.share for each in self.statistics)
-            - sum(each.share for each in self.member_counts.values())
-        )
+        of_members = sum(each.share for each in self.member_counts.values())
+        return Fraction(1) - sum(each.share for each in self.statistics) - of_members
+
+    @property
+    def variables(self) -> dict[str, Attribute]:
+        """The attributes and the recodes."""
+        return self.attributes | self.recodes
+
+    @property
+    def tied_tables(self) -> list[Crosstab]:
+        """Those that the ties give in every area."""
+        return [table for tie in self.ties for table in tie.fixes(self.cells)]
 
     @property
     def bounds(self) -> list[Bound]:
@@ -227,9 +234,9 @@ class Draft(WithStatistics):
 
     def labels_of(self, name: str) -> list[str]:
         """The heading of each value of an attribute or a recode."""
-        declared = self.attributes.get(name) or self.recodes.get(name)
-        labels = (declared.labels if declared else {}) | self.labels.get(name, {})
-        return [labels.get(str(value), str(value)) for value in self.cells.axis(name).values]
+        values = self.cells.axis(name).values
+        labels = self.variables[name].labels | self.labels.get(name, {})
+        return [labels.get(str(value), str(value)) for value in values]
 
 
 AnyDraft = TypeVar("AnyDraft", bound=Draft)

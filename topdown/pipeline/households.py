@@ -1,8 +1,14 @@
-"""What a join of persons and households means for privacy and for the other sections."""
+"""What a join of persons and households means for privacy and for the other sections.
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+Nobody is dropped: under `protect: person`, the members past the cap are records too, since only what members
+share needs the cap. Such a person keeps their own attributes, has the last value of each shared one in place
+of their household's, and is marked by one more attribute, `past_cap`. Every table, rule and tie that speaks
+of a shared attribute is narrowed to the others. A release stores its pipeline so.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -31,32 +37,39 @@ from topdown.reading.fields import KeyProblem, Where, at, known
 from topdown.reading.sources import Choice, Joined, TableFile
 
 _LARGEST_HOUSEHOLD = 10**7
+_PAST: Where = {PAST_CAP: (1,)}
 
 
 def with_joined(pipeline: AnyDraft) -> AnyDraft:
     """The pipeline with `joined` as its `input` implies, whatever it held. A release's has no `input`."""
-    source = pipeline.input
-    if source is None or not (source.members or source.households or pipeline.joined):
+    if (source := pipeline.input) is None:
         return pipeline
-    if not (source.members or source.households):
-        raise KeyProblem("follows from input.members or input.households, and cannot be set", "joined")
-    read = {*attribute_columns(pipeline).values(), *sum_columns(pipeline).values()}
-    of_household = source.households.columns if source.households else None
-    shared, shared_sums = _reading(pipeline, shared_columns(read, of_household, source.derive))
-    promoted, promoted_sums = _reading(pipeline, _changed_by_promotion(pipeline, read))
+    households = source.households
+    if not (source.members or households):
+        pipeline.refuse("follows from input.members or input.households, and cannot be set", "joined")
+        return pipeline
+    read, of_promotion = _columns_read(pipeline), set[str]()
+    if households:  # When a head leaves, the columns that mark the head change in another member.
+        chosen = households.where if _same_file(source, households) else ()
+        of_promotion = promoted_columns(read, head_columns(pipeline), chosen)
+    of_household = shared_columns(read, households.columns if households else None, source.derive)
+    shared, shared_sums = _reading(pipeline, of_household)
+    promoted, promoted_sums = _reading(pipeline, of_promotion)
     joined = Joined(
-        record="member" if source.households else "household",
-        max_persons=source.households.max_persons if source.households else None,
+        record="member" if households else "household",
+        max_persons=households.max_persons if households else None,
         shared=shared,
         shared_sums=shared_sums,
         promoted=promoted,
         promoted_sums=promoted_sums,
     )
-    counts = {
-        name: each.model_copy(update={"per_person": _per_person(pipeline, name)})
-        for name, each in pipeline.member_counts.items()
-    }
-    return pipeline.model_copy(update={"joined": joined, "member_counts": counts})
+    counts = pipeline.member_counts.items()
+    moved = {name: each.replacing(per_person=_per_person(pipeline, name)) for name, each in counts}
+    return pipeline.replacing(joined=joined, member_counts=moved)
+
+
+def _columns_read(pipeline: Draft) -> set[str]:
+    return {*attribute_columns(pipeline).values(), *sum_columns(pipeline).values()}
 
 
 def members_counted(pipeline: Draft, name: str) -> dict[str, Choice] | None:
@@ -68,25 +81,21 @@ def members_counted(pipeline: Draft, name: str) -> dict[str, Choice] | None:
 def _per_person(pipeline: Draft, name: str) -> int:
     source, conditions = pipeline.input, members_counted(pipeline, name)
     assert source and source.members and conditions is not None
-    read = {*attribute_columns(pipeline).values(), *sum_columns(pipeline).values()} - source.derive.keys()
-    if _same_file(source, source.members) and (both := read & conditions.keys()):
-        raise KeyProblem(
-            f"counts members by {min(both)}, which is read as the household's too. If it is the head's, "
-            "take it with input.derive",
-            "member_counts",
-            name,
-        )
+    both = (_columns_read(pipeline) - source.derive.keys()) & conditions.keys()
+    if both and _same_file(source, source.members):
+        problem = f"counts members by {min(both)}, which is read as the household's too"
+        raise KeyProblem(f"{problem}. If it is the head's, take it with input.derive", "member_counts", name)
     marks_head = [*(source.members.head or ()), *pipeline.member_counts[name].head]
     return counted_per_person(conditions, marks_head)
 
 
 def member_amounts(pipeline: Draft) -> dict[str, Amount]:
     """Each of `member_counts`, as the kernel is told of it."""
-    ends = {name: each.cap or _LARGEST_HOUSEHOLD for name, each in pipeline.member_counts.items()}
-    return {
-        name: Amount(f"members counted in {name}", 0, ends[name], True, -(ends[name] // 2), each.per_person)
-        for name, each in pipeline.member_counts.items()
-    }
+    amounts = {}
+    for name, each in pipeline.member_counts.items():
+        most = each.cap or _LARGEST_HOUSEHOLD
+        amounts[name] = Amount(f"members counted in {name}", 0, most, True, -(most // 2), each.per_person)
+    return amounts
 
 
 def has_exact_members(pipeline: Draft, level: str) -> bool:
@@ -121,22 +130,17 @@ def left_out_note(pipeline: Draft, where: Where) -> list[str]:
     joined = pipeline.joined
     if not (joined and joined.max_persons) or (joined.everybody and where.get(PAST_CAP) != KEPT[PAST_CAP]):
         return []
-    elsewhere = (
-        " They are in the total, and in tables by a person's own attributes." if joined.everybody else ""
-    )
-    return [
-        f"At most {joined.max_persons} persons of a household are counted here. "
-        f"Any past that cap are left out.{elsewhere}"
-    ]
+    cap = joined.max_persons
+    note = f"At most {cap} persons of a household are counted here. Any past that cap are left out."
+    elsewhere = " They are in the total, and in tables by a person's own attributes."
+    return [note + elsewhere if joined.everybody else note]
 
 
-def with_zeros(
-    pipeline: Draft, constraints: Sequence[Constraint], empty: Iterable[Where]
-) -> tuple[Constraint, ...]:
-    """These constraints and further structural zeros. That of `populated` stays the last."""
-    last = len(constraints) - bool(pipeline.populated)
+def with_zeros(pipeline: AnyDraft, empty: Iterable[Where]) -> AnyDraft:
+    """The pipeline with further structural zeros. The constraint of `populated` stays the last."""
+    own, last = pipeline.constraints, len(pipeline.constraints) - bool(pipeline.populated)
     zeros = (Constraint(where=where, max=Bound(times=0)) for where in empty)
-    return (*constraints[:last], *zeros, *constraints[last:])
+    return pipeline.replacing(constraints=(*own[:last], *zeros, *own[last:]))
 
 
 def _reading(pipeline: Draft, chosen: set[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -148,15 +152,6 @@ def _reading(pipeline: Draft, chosen: set[str]) -> tuple[tuple[str, ...], tuple[
         if (each.column or name) in chosen or set(attributes) & attributes_in(pipeline, each.where)
     )
     return attributes, sums
-
-
-def _changed_by_promotion(pipeline: Draft, read: set[str]) -> set[str]:
-    """A household must have a head, so when one leaves, the columns that mark the head change in another."""
-    source = pipeline.input
-    if not (source and source.households):
-        return set()
-    chosen = source.households.where if _same_file(source, source.households) else ()
-    return promoted_columns(read, head_columns(pipeline), chosen)
 
 
 def head_columns(pipeline: Draft) -> set[str]:
@@ -200,10 +195,9 @@ def household_sources(pipeline: Draft) -> set[Path]:
     """The earlier releases whose records, by the way that this pipeline uses them, are not persons."""
     own = contribution_of(pipeline).record == "household"
     sources = {tie.release for tie in pipeline.ties if own or tie.persons or tie.head}
-    names = pipeline.attributes.keys() | pipeline.recodes.keys()
     for bound in pipeline.bounds:
         # Such as at least one person for each occupied home, or at most ten.
-        if bound.release and not own and (bound.times != 1 or bound.where.keys() - names):
+        if bound.release and not own and (bound.times != 1 or bound.where.keys() - pipeline.variables):
             sources.add(bound.release)
     return sources
 
@@ -232,26 +226,19 @@ def tied_head(pipeline: Draft) -> Where | None:
 def check_households(pipeline: Draft) -> None:
     """Raise a `KeyProblem` for a join that does not fit the rest of the pipeline."""
     _check_member_counts(pipeline)
-    source = pipeline.input
-    if source is None:
+    if (source := pipeline.input) is None:
         return
     other, key = (source.members, "members") if source.members else (source.households, "households")
     if other is None:
-        if source.derive:
-            raise KeyProblem("needs input.members or input.households", "input", "derive")
+        pipeline.refuse("needs input.members or input.households", "input.derive")
         if pipeline.privacy.protect == "household" and any(tie.persons or tie.head for tie in pipeline.ties):
-            raise KeyProblem(
-                "a tie with persons or head says that a row is a person, so household needs "
-                "input.households, which says who lives together",
-                "privacy",
-                "protect",
-            )
+            problem = "a tie with persons or head says that a row is a person, so household needs"
+            pipeline.refuse(f"{problem} input.households, which says who lives together", "privacy.protect")
         return
     if source.members and source.households:
         raise KeyProblem("give members if a record is a household, or households if it is a person", "input")
-    for name in ("count", "wide", "reports"):
-        if getattr(source, name):
-            raise KeyProblem(f"cannot go with {key}, which needs a row for each record", "input", name)
+    problem = f"cannot go with {key}, which needs a row for each record"
+    pipeline.refuse(problem, "input.count", "input.wide", "input.reports")
     for name, derived in source.derive.items():
         if derived.head and not (other.head or (source.households and tied_head(pipeline))):
             problem = f"needs input.{key}.head to say who the head is, as in {{relationship: [0]}}"
@@ -276,87 +263,60 @@ def _check_member_counts(pipeline: Draft) -> None:
                 raise KeyProblem("with protect: household, only a cap bounds what a household adds", "cap")
 
 
-_PAST: Where = {PAST_CAP: (1,)}
-
-
 def counting_everybody(pipeline: AnyDraft) -> AnyDraft:
-    """The pipeline, changed as above. It is unchanged if it has no cap, or hides whole households."""
+    """The pipeline with those past the cap too. It is unchanged if it has no cap, or hides households."""
     joined = pipeline.joined
     if not joined or joined.record != "member" or joined.everybody or pipeline.privacy.protect == "household":
         return pipeline
     for each in pipeline.statistics:
         if not isinstance(each, Sum) and attributes_in(pipeline, each.axes) & set(joined.shared):
             return pipeline  # Only an amount can leave out some of the records in its group.
-    if PAST_CAP in pipeline.attributes or PAST_CAP in pipeline.recodes:
+    if PAST_CAP in pipeline.variables:
         raise UserError(f"{PAST_CAP!r} is the name of an output column; give yours another")
-    pipeline = pipeline.model_copy(update={"joined": joined.model_copy(update={"everybody": True})})
+    pipeline = pipeline.replacing(joined=joined.replacing(everybody=True))
     if joined.shared or joined.shared_sums:
-        marked = pipeline.attributes | {PAST_CAP: Attribute.model_validate([0, 1])}
-        pipeline = pipeline.model_copy(update={"attributes": marked})
-        sections = _sections(pipeline)
-    else:
-        sections = {
-            "ties": tuple(tie.model_copy(update={"at_least": bool(tie.persons)}) for tie in pipeline.ties)
-        }
-    return with_queries_anew(pipeline.model_copy(update=sections))
-
-
-def with_queries_anew(pipeline: AnyDraft) -> AnyDraft:
-    """A changed pipeline with default queries that suit it. Those of the user's own stay."""
-    if pipeline._declared_split is None:
-        return pipeline
-    privacy = pipeline.privacy.model_copy(update={"split": pipeline._declared_split or None})
-    return with_default_queries(pipeline.model_copy(update={"queries": {}, "privacy": privacy}))
+        return with_default_queries(_with_mark(pipeline, joined))
+    ties = tuple(tie.replacing(at_least=bool(tie.persons)) for tie in pipeline.ties)
+    return with_default_queries(pipeline.replacing(ties=ties))
 
 
 def narrowed(pipeline: Draft, tables: Mapping[str, Table]) -> dict[str, Table]:
     """The tables, of which those by a shared attribute leave out the persons past the cap."""
-    return {
-        name: table.model_copy(update={"where": within_the_cap(pipeline, table.by, table.where)})
-        for name, table in tables.items()
-    }
+    wheres = {name: within_the_cap(pipeline, table.by, table.where) for name, table in tables.items()}
+    return {name: tables[name].replacing(where=where) for name, where in wheres.items()}
 
 
-def _sections(pipeline: Draft) -> dict[str, Any]:
-    assert pipeline.joined
-    sums = {}
+def _with_mark(pipeline: AnyDraft, joined: Joined) -> AnyDraft:
+    """With `past_cap`, its sections narrowed, and the zeros that hold those past the cap to their cells."""
+    pipeline = pipeline.replacing(attributes=pipeline.attributes | {PAST_CAP: Attribute(values=(0, 1))})
+    narrow, sums = partial(within_the_cap, pipeline), {}
     for name, each in pipeline.sums.items():
-        shared = name in pipeline.joined.shared_sums
-        where = each.where | KEPT if shared else within_the_cap(pipeline, each.by, each.where)
-        sums[name] = each.model_copy(update={"where": where})
-    return {
-        "queries": {name: (*by, *within_the_cap(pipeline, by, {})) for name, by in pipeline.queries.items()},
-        "tables": narrowed(pipeline, pipeline.tables),
-        **(pipeline.with_sums(sums).model_extra or {}),
-        "constraints": _constraints(pipeline),
-        "ties": tuple(_ties(pipeline)),
-    }
-
-
-def _constraints(pipeline: Draft) -> tuple[Constraint, ...]:
-    """The user's own, and the zeros that hold those past the cap to their cells."""
-    assert pipeline.joined
-    own = []
-    for each in pipeline.constraints:
-        sets = {"where": each.where, "if_any": each.if_any, "then_some": each.then_some}
-        changes = {key: within_the_cap(pipeline, (), where) for key, where in sets.items() if where}
-        own.append(each.model_copy(update=changes))
-    empty = [{name: pipeline.attributes[name].values[:-1]} for name in pipeline.joined.shared]
+        where = each.where | KEPT if name in joined.shared_sums else narrow(each.by, each.where)
+        sums[name] = each.replacing(where=where)
+    constraints = (
+        each.replacing(**{key: narrow((), where) for key, where in each.sets.items()})
+        for each in pipeline.constraints
+    )
+    marked = pipeline.with_sums(sums).replacing(
+        queries={name: (*by, *narrow(by, {})) for name, by in pipeline.queries.items()},
+        tables=narrowed(pipeline, pipeline.tables),
+        constraints=tuple(constraints),
+        ties=tuple(_ties(pipeline, joined.max_persons or 0)),
+    )
+    empty = [{name: pipeline.attributes[name].values[:-1]} for name in joined.shared]
     empty.append(tied_head(pipeline) or {})
-    return with_zeros(pipeline, own, [where | _PAST for where in empty if where and all(where.values())])
+    return with_zeros(marked, [where | _PAST for where in empty if where and all(where.values())])
 
 
-def _ties(pipeline: Draft) -> Iterator[Tie]:
+def _ties(pipeline: Draft, cap: int) -> list[Tie]:
     """A tie of all members holds for those who are kept, and is followed by one for the others."""
-    assert pipeline.joined and pipeline.joined.max_persons
-    rest = []
+    ties, of_the_rest = [], []
     for tie in pipeline.ties:
-        among, at_least = within_the_cap(pipeline, tie.by, tie.among), tie.at_least
-        if tie.of_some_members:
-            at_least |= PAST_CAP in among
-        elif tie.persons:
-            among, own = KEPT, pipeline.attributes.get(tie.persons)
-            at_least |= bool(own and own.top_code and own.numbers[-1] < pipeline.joined.max_persons)
-            rest.append(tie.model_copy(update={"by": (), "head": None, "among": _PAST, "at_least": True}))
-        yield tie.model_copy(update={"among": among, "at_least": at_least})
-    yield from rest
+        among = within_the_cap(pipeline, tie.by, tie.among)
+        may_be_more = tie.of_some_members and PAST_CAP in among
+        if tie.of_all_members:
+            among, own = KEPT, pipeline.attributes.get(str(tie.persons))
+            may_be_more = bool(own and own.top_code and own.numbers[-1] < cap)
+            of_the_rest.append(tie.replacing(by=(), head=None, among=_PAST, at_least=True))
+        ties.append(tie.replacing(among=among, at_least=tie.at_least or may_be_more))
+    return ties + of_the_rest

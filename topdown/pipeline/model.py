@@ -1,6 +1,5 @@
 """The pipeline: a draft whose sections agree with one another, and which lacks nothing."""
 
-import math
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
@@ -10,13 +9,15 @@ import pandas as pd
 from pydantic import model_validator
 
 from topdown.common import limits
+from topdown.common.errors import unknown
 from topdown.pipeline.attributes import Recode
 from topdown.pipeline.constraints import Bound, Constraint
 from topdown.pipeline.default_queries import with_default_queries
 from topdown.pipeline.document import Document, with_frames
 from topdown.pipeline.draft import AnyDraft, Draft
 from topdown.pipeline.households import check_households, with_joined
-from topdown.reading.fields import KeyProblem, at, known, repeated
+from topdown.pipeline.tables import check_labels
+from topdown.reading.fields import KeyProblem, at, known
 
 PathName = str | PathLike[str]
 PipelineSource = PathName | Mapping[str, Any]
@@ -30,36 +31,30 @@ class Pipeline(Draft):
     def _completed(self) -> Self:
         """Each check raises a `KeyProblem`. The first are of what the default queries are chosen from."""
         _check_schema(self)
-        _check_grids(self)
-        _check_local(self)
+        _check_input(self)
         _check_statistics(self)
         _check_rules(self)
         for name, table in self.tables.items():
             with at("tables", name):
                 table.check(self.cells, self.geographies)
-        pipeline = self if self.queries else with_default_queries(self)
+        pipeline = with_default_queries(self)
         _check_labels(pipeline)
-        _check_queries(pipeline)
-        _check_split(pipeline)
+        _check_measurements(pipeline)
         _check_invariants(pipeline)
         pipeline = _with_populated(pipeline)
         check_households(pipeline)
-        for number, target in enumerate(pipeline.targets):
-            with at("targets", number):
-                target.check(pipeline.cells, pipeline.geographies, pipeline.queries, pipeline.tables)
+        _check_targets(pipeline)
         return with_joined(pipeline)
 
     def with_estimator(self, name: str) -> Self:
-        return self.model_copy(
-            update={"postprocess": self.postprocess.model_copy(update={"estimator": name})}
-        )
+        return self.replacing(postprocess=self.postprocess.replacing(estimator=name))
 
     def with_recodes(self, recodes: Mapping[str, Recode]) -> Self:
         """This pipeline with further recodes. Raises a `KeyProblem` for one that does not fit it."""
         for name in recodes.keys() & self.recodes.keys():
             if recodes[name].model_dump() != self.recodes[name].model_dump():
                 raise KeyProblem(f"{name!r} is already a recode with other groups", "recodes", name)
-        extended = self.model_copy(update={"recodes": {**self.recodes, **recodes}})
+        extended = self.replacing(recodes={**self.recodes, **recodes})
         _check_schema(extended)
         _check_labels(extended)
         return extended
@@ -86,43 +81,28 @@ def open_document(
 
 
 def _check_schema(pipeline: Draft) -> None:
-    cells = math.prod(len(attribute.values) for attribute in pipeline.attributes.values())
-    if cells > limits.CELLS:
+    if (cells := pipeline.cells.size) > limits.CELLS:
         raise KeyProblem(f"the schema has {cells:,} cells; the limit is {limits.CELLS:,}", "attributes")
-    for section, names in ("attributes", pipeline.attributes), ("recodes", pipeline.recodes):
-        for name in names:
-            if name in _OUTPUT_COLUMNS:
-                raise KeyProblem(f"{name!r} is the name of an output column", section, name)
-    for name in pipeline.recodes.keys() & pipeline.attributes.keys():
-        raise KeyProblem(f"{name!r} is already an attribute", "recodes", name)
-    if pipeline.input:
-        known("attribute", pipeline.input.columns, pipeline.attributes, "input", "columns")
+    for name in sorted(pipeline.variables.keys() & _OUTPUT_COLUMNS):
+        section = "attributes" if name in pipeline.attributes else "recodes"
+        raise KeyProblem(f"{name!r} is the name of an output column", section, name)
 
 
-def _check_grids(pipeline: Draft) -> None:
-    if not (source := pipeline.input):
-        return
-    given = [key for key in ("coordinates", "cell") if getattr(source, key)]
-    if given and not pipeline.geography.grids:
-        raise KeyProblem("this places a record in a grid, so it needs geography.grids", "input", given[0])
-    if pipeline.geography.grids and len(given) != 1:
+def _check_input(pipeline: Draft) -> None:
+    if source := pipeline.input:
+        known("attribute", source.columns, pipeline.attributes, "input", "columns")
+    if not pipeline.geography.grids:
+        problem = "this places a record in a grid, so it needs geography.grids"
+        pipeline.refuse(problem, "input.coordinates", "input.cell")
+    elif source and bool(source.coordinates) == bool(source.cell):
         raise KeyProblem("grids need each record's place: give either coordinates: [x, y] or cell", "input")
-
-
-def _check_local(pipeline: Draft) -> None:
-    """In the local model there is only each person's own randomised cell."""
-    source = pipeline.input
-    if not pipeline.privacy.local:
-        if source and source.reports:
-            raise KeyProblem("reports need privacy.neighbours: local", "input", "reports")
-        return
-    for key in (kind.draw for kind in pipeline.kinds):
-        raise KeyProblem(f"{key} need true records, so they cannot go with neighbours: local", key)
-    for key in ("members", "households"):
-        if source and getattr(source, key):
-            raise KeyProblem(
-                "cannot go with neighbours: local, where each person reports alone", "input", key
-            )
+    if pipeline.privacy.local:  # There is then only each person's own randomised cell.
+        for key in (kind.draw for kind in pipeline.kinds):
+            raise KeyProblem(f"{key} need true records, so they cannot go with neighbours: local", key)
+        problem = "cannot go with neighbours: local, where each person reports alone"
+        pipeline.refuse(problem, "input.members", "input.households")
+    else:
+        pipeline.refuse("reports need privacy.neighbours: local", "input.reports")
 
 
 def _check_statistics(pipeline: Draft) -> None:
@@ -136,9 +116,9 @@ def _check_statistics(pipeline: Draft) -> None:
 
 def _check_rules(pipeline: Draft) -> None:
     for number, rule in enumerate(pipeline.constraints):
-        for key in ("where", "if_any", "then_some"):
+        for key, where in rule.sets.items():
             with at("constraints", number, key):
-                pipeline.cells.chosen(getattr(rule, key) or {})
+                pipeline.cells.chosen(where)
     for number, tie in enumerate(pipeline.ties):
         with at("ties", number, "by"):
             pipeline.cells.margin(tie.by)
@@ -149,32 +129,35 @@ def _check_rules(pipeline: Draft) -> None:
 
 
 def _check_labels(pipeline: Draft) -> None:
-    schema = pipeline.cells
     for name, labels in pipeline.labels.items():
         with at("labels", name):
-            schema.axis(name).positions(labels)
-        if (label := repeated(pipeline.labels_of(name))) is not None:
-            raise KeyProblem(f"two values of {name} would be labelled {label!r}", "labels", name)
+            check_labels(pipeline.cells.axis(name), pipeline.variables[name].labels | labels)
 
 
-def _check_queries(pipeline: Draft) -> None:
+def _check_measurements(pipeline: Draft) -> None:
     for name, axes in pipeline.queries.items():
         with at("queries", name):
-            entries = pipeline.cells.margin(axes).size
-        if entries > limits.ENTRIES:
-            problem = f"has {entries:,} entries; the limit is {limits.ENTRIES:,}. Measure smaller tables"
-            raise KeyProblem(problem, "queries", name)
+            if (size := pipeline.cells.margin(axes).size) > limits.ENTRIES:
+                problem = f"has {size:,} entries; the limit is {limits.ENTRIES:,}"
+                raise KeyProblem(f"{problem}. Measure smaller tables")
+    if split := pipeline.privacy.split:
+        with at("privacy", "split"):
+            known("level", split, pipeline.levels)
+            for level in pipeline.levels:
+                if level not in split:
+                    raise KeyProblem(f"no weight for level {level!r}; 0 leaves it unmeasured")
+                known("query", split[level].queries or (), pipeline.queries, level, "queries")
 
 
-def _check_split(pipeline: Draft) -> None:
-    split = pipeline.privacy.split
-    if split is None:
-        return
-    known("level", split, pipeline.levels, "privacy", "split")
-    for level in pipeline.levels:
-        if level not in split:
-            raise KeyProblem(f"no weight for level {level!r}; 0 leaves it unmeasured", "privacy", "split")
-        known("query", split[level].queries or (), pipeline.queries, "privacy", "split", level, "queries")
+def _check_targets(pipeline: Draft) -> None:
+    for number, target in enumerate(pipeline.targets):
+        with at("targets", number):
+            if (place := target.geography) not in pipeline.geographies:
+                raise KeyProblem(unknown("level or overlay", place, pipeline.geographies), "geography")
+            with at("where"):
+                pipeline.cells.chosen(target.where)
+            if not all(target.subject(pipeline.queries, pipeline.tables)[1].values()):
+                raise KeyProblem(f"the table {target.name} counts none of these values", "where")
 
 
 def _with_populated(pipeline: AnyDraft) -> AnyDraft:
@@ -200,10 +183,9 @@ def _with_populated(pipeline: AnyDraft) -> AnyDraft:
     }
     for fault in filter(faults.get, faults):
         raise KeyProblem(f"populated {fault}", "invariants", names[-1])
-    pipeline = pipeline.model_copy(update={"populated": names})
+    pipeline = pipeline.replacing(populated=names)
     empty = Constraint(max=Bound(column=pipeline.populated_column, times=limits.POPULATION))
-    others = (each for each in pipeline.constraints if each != empty)
-    return pipeline.model_copy(update={"constraints": (*others, empty)})
+    return pipeline.replacing(constraints=(*(each for each in pipeline.constraints if each != empty), empty))
 
 
 def _check_invariants(pipeline: Draft) -> None:
@@ -214,12 +196,7 @@ def _check_invariants(pipeline: Draft) -> None:
             if pipeline.privacy.local and pipeline.queries[name]:
                 problem = f"with neighbours: local, only totals are known exactly, and {name!r} is not one"
                 raise KeyProblem(problem, "invariants", level)
-    if pipeline.privacy.neighbours == "add-remove" and any(
-        [*pipeline.invariants.values(), pipeline.populated]
-    ):
-        raise KeyProblem(
-            "add-remove cannot go with invariants: an exact count shows that a person was added. "
-            "Use replace, or drop the invariants",
-            "privacy",
-            "neighbours",
-        )
+    has_invariants = pipeline.populated or any(pipeline.invariants.values())
+    if has_invariants and pipeline.privacy.neighbours == "add-remove":
+        problem = "add-remove cannot go with invariants: an exact count shows that a person was added"
+        raise KeyProblem(f"{problem}. Use replace, or drop the invariants", "privacy", "neighbours")

@@ -6,7 +6,7 @@ persons' cells could not fill. Then each household can be given members, and so 
 
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
-from itertools import product
+from itertools import compress, product
 from pathlib import Path
 
 import numpy as np
@@ -14,12 +14,12 @@ import numpy as np
 from topdown.common.arrays import Bools
 from topdown.common.errors import UserError
 from topdown.pipeline.constraints import MemberCount, Tie
+from topdown.pipeline.default_queries import with_default_queries
 from topdown.pipeline.households import (
     attribute_columns,
     head_columns,
     members_counted,
     with_joined,
-    with_queries_anew,
     with_zeros,
 )
 from topdown.pipeline.model import Pipeline
@@ -40,20 +40,16 @@ def with_needs(pipelines: Mapping[Path, Pipeline]) -> dict[Path, Pipeline]:
         for source in dict.fromkeys(tie.release for tie in later.ties if tie.release in done):
             earlier = done[source]
             ties = [_completed(tie, later, earlier) if tie.release == source else tie for tie in later.ties]
-            later = done[folder] = with_queries_anew(later.model_copy(update={"ties": tuple(ties)}))
-            derived = [
-                tie
-                for tie in ties
-                if tie.release == source and members_counted(earlier, tie.persons or "") is not None
-            ]
-            if derived:
+            later = done[folder] = with_default_queries(later.replacing(ties=tuple(ties)))
+            own = [tie for tie in ties if tie.release == source and tie.persons]
+            if derived := [tie for tie in own if members_counted(earlier, str(tie.persons)) is not None]:
                 done[source] = _asked(earlier, later, derived)
     return done
 
 
 def _completed(tie: Tie, later: Pipeline, earlier: Pipeline) -> Tie:
     """The tie with the cells that its count speaks of, and with "at least" for a top code."""
-    declared = (earlier.attributes | earlier.recodes).get(tie.persons or "")
+    declared = earlier.variables.get(tie.persons or "")
     if not (tie.persons and declared):
         return tie
     among, chosen = tie.among, later.input.where if later.input else {}
@@ -63,7 +59,7 @@ def _completed(tie: Tie, later: Pipeline, earlier: Pipeline) -> Tie:
     cap = later.joined and later.joined.max_persons
     within_cap = not among and declared.top_code and cap and cap <= declared.numbers[-1]
     uncertain = (declared.top_code and not within_cap) or (among and later.privacy.protect == "household")
-    return tie.model_copy(update={"among": among, "at_least": tie.at_least or bool(uncertain)})
+    return tie.replacing(among=among, at_least=tie.at_least or bool(uncertain))
 
 
 def _cells_chosen(later: Pipeline, count: str, column: str, choice: Choice) -> Where:
@@ -73,19 +69,13 @@ def _cells_chosen(later: Pipeline, count: str, column: str, choice: Choice) -> W
         chosen = np.isin(list(map(str, attribute.values)), choice.texts)
         if choice.ends:
             low, after = choice.ends[0], choice.ends[1] + 1
-            least = attribute.numbers
+            ends, least = np.array([low, after]), attribute.numbers
             chosen[: len(least)] = (low <= least) & (least < after)
-            divided = [
-                end
-                for end in (low, after)
-                if attribute.positions(np.array([end]))[0] >= 0 and end not in least
-            ]
+            divided = [end for end in ends[attribute.positions(ends) >= 0] if end not in least]
             # A range such as 65 to 120 is meant to take in all of the last band.
             if any(end == low or end < least[-1] or not chosen[len(least) - 1] for end in divided):
                 continue
-        if values := tuple(
-            v for v, taken in zip(attribute.values, chosen != choice.negated, strict=True) if taken
-        ):
+        if values := tuple(compress(attribute.values, chosen != choice.negated)):
             return {name: values}
     raise UserError(
         f"ties: {count} counts members by {column}, but no attribute of the persons sets them apart. "
@@ -112,34 +102,32 @@ def _asked(earlier: Pipeline, later: Pipeline, ties: Sequence[Tie]) -> Pipeline:
             share=Fraction(0) if hides_household or level == earlier.levels[-1] else share,
             exact=level,
             cap=later.joined.max_persons if later.joined and hides_household else None,
-            by=tuple(
-                name
-                for name in tie.by
-                if name != tie.persons and name in earlier.attributes | earlier.recodes
-            ),
+            by=tuple(name for name in tie.by if name != tie.persons and name in earlier.variables),
             head=tuple(sorted(head_columns(later))),
         )
     impossible = _impossible(earlier, later, of_all, [tie for tie in whole if tie.among]) if of_all else ()
-    changes = {"member_counts": counts, "constraints": with_zeros(earlier, earlier.constraints, impossible)}
-    return with_queries_anew(with_joined(earlier.model_copy(update=changes)))
+    return with_default_queries(with_joined(with_zeros(earlier, impossible).replacing(member_counts=counts)))
 
 
 def _impossible(earlier: Pipeline, later: Pipeline, of_all: Tie, of_some: Sequence[Tie]) -> Iterator[Where]:
     """The households that no persons could fill, such as those with more children than members."""
     schema, theirs = later.cells, earlier.cells
-    by = [name for name in of_all.by if name in earlier.attributes | earlier.recodes]
+    by = [name for name in of_all.by if name in earlier.variables]
     core = Core.holding(schema, [schema.margin(by)], [of_all.head or {}, *(tie.among for tie in of_some)])
-    zeros = (
-        Zero("a zero", schema.chosen(each.where)) for each in later.constraints if each.is_structural_zero
-    )
-    allowed, is_head = Zeros(tuple(zeros), core.classes).allowed, core.select(of_all.head or {})
+    empty = [each.where for each in later.constraints if each.is_structural_zero]
+    allowed = Zeros(tuple(Zero("a zero", schema.chosen(where)) for where in empty), core.classes).allowed
+    is_head = core.select(of_all.head or {})
     groups = core.restrict(schema.margin(by)).index
     kinds = np.array([core.select(tie.among) for tie in of_some], int).reshape(len(of_some), len(groups)).T
     size, *counts = (theirs.axis(str(tie.persons)) for tie in (of_all, *of_some))
-    is_top_coded = [earlier.attributes[axis.name].top_code for axis in (size, *counts)]
-    tops = [
-        max(map(int, axis.values)) + (not coded) for axis, coded in zip(counts, is_top_coded[1:], strict=True)
-    ]
+    for axis in size, *counts:
+        if not all(isinstance(value, int) and value >= 0 for value in axis.values):
+            raise UserError(f"ties: the values of {axis.name} must all be whole numbers, and none negative")
+    for name in by:
+        if set(schema.axis(name).values) != set(theirs.axis(name).values):
+            raise UserError(f"ties: {name} must have the same values in both products")
+    top_coded = {name for name, each in earlier.attributes.items() if each.top_code}
+    tops = [max(map(int, axis.values)) + (axis.name not in top_coded) for axis in counts]
     axes = [*(schema.axis(name) for name in by), *([size] * (size.name not in by)), *counts]
     largest, bad = max(map(int, size.values)), np.zeros([len(axis.values) for axis in axes], bool)
     for group, keys in enumerate(np.ndindex(bad.shape[: len(by)])):
@@ -150,7 +138,7 @@ def _impossible(earlier: Pipeline, later: Pipeline, of_all: Tie, of_some: Sequen
             values = {axis.name: axis.values[k] for axis, k in zip(axes, keys + rest, strict=True)}
             members, wanted = int(values[size.name]), tuple(int(values[axis.name]) for axis in counts)
             bad[keys + rest] = wanted not in possible[members]
-            if is_top_coded[0] and members == largest:
+            if size.name in top_coded and members == largest:
                 fitting = [wanted in each for each in possible[members:]]
                 if any(fitting) and not all(fitting):
                     found = " and ".join(f"{axis.name} {values[axis.name]}" for axis in counts)

@@ -78,32 +78,22 @@ class Products:
 
         That minimises the weighted product of the tables' errors, as each falls with a power of its budget.
         """
-        free = {
-            name: _weight(each) for name, each in self.pipelines.items() if name not in self.declared_shares
-        }
-        left = Fraction(1) - sum(self.declared_shares.values())
-        return {
-            name: self.declared_shares.get(name) or left * free[name] / sum(free.values())
-            for name in self.pipelines
-        }
+        given = self.declared_shares
+        free = {name: _weight(each) for name, each in self.pipelines.items() if name not in given}
+        left = Fraction(1) - sum(given.values())
+        return {name: given.get(name) or left * free[name] / sum(free.values()) for name in self.pipelines}
 
     def with_shares(self, shares: Mapping[str, Fraction]) -> dict[str, Pipeline]:
         """The pipelines, each of which costs a person its share of the budget."""
         if self.plain:
             return dict(self.pipelines)
-        return {
-            name: _with_part(pipeline, shares[name] / self._dearness(name))
-            for name, pipeline in self.pipelines.items()
-        }
-
-    def _dearness(self, name: str) -> Fraction:
-        """How many times its own budget a product costs a person: more, if its rows turn out to be homes."""
-        pipeline = self.pipelines[name]
-        if self.out / name not in self._of_households() or not _rows_pass_for_persons(pipeline):
-            return Fraction(1)
-        budget = allocate(pipeline)
-        terms = own_terms(budget)
-        return cost_to(terms | {"household_rows": True}, terms) / budget.whole
+        pipelines, of_households = {}, self._of_households()
+        for name, pipeline in self.pipelines.items():
+            part = shares[name] / (_dearness(pipeline) if self.out / name in of_households else 1)
+            rho, epsilon, delta = guarantee_of(pipeline.privacy)
+            amounts = {"rho": rho * part, "epsilon": None} if delta else {"epsilon": epsilon * part}
+            pipelines[name] = pipeline.replacing(privacy=pipeline.privacy.replacing(**amounts))
+        return pipelines
 
     def _of_households(self) -> set[Path]:
         """As `release.guarantee` finds them: what a table of households rests on may be of households too."""
@@ -121,14 +111,13 @@ def _weight(pipeline: Pipeline) -> Fraction:
     return Fraction(sum(table.weight or 1 for table in pipeline.tables.values()) or len(pipeline.queries))
 
 
-def _rows_pass_for_persons(pipeline: Pipeline) -> bool:
-    return pipeline.joined is None and pipeline.privacy.protect != "household"
-
-
-def _with_part(pipeline: Pipeline, part: Fraction) -> Pipeline:
-    rho, epsilon, delta = guarantee_of(pipeline.privacy)
-    amounts = {"rho": rho * part, "epsilon": None} if delta else {"epsilon": epsilon * part}
-    return pipeline.model_copy(update={"privacy": pipeline.privacy.model_copy(update=amounts)})
+def _dearness(pipeline: Pipeline) -> Fraction:
+    """How many times its own budget a product costs a person, if its rows turn out to be households."""
+    if pipeline.joined or pipeline.privacy.protect == "household":
+        return Fraction(1)
+    budget = allocate(pipeline)
+    terms = own_terms(budget)
+    return cost_to(terms | {"household_rows": True}, terms) / budget.whole
 
 
 def giving_way(pipeline: Pipeline) -> Iterator[Pipeline]:
@@ -139,7 +128,7 @@ def giving_way(pipeline: Pipeline) -> Iterator[Pipeline]:
     for dropped in *([each] for each in reversed(borrowing)), borrowing:
         ties = tuple(each for each in pipeline.ties if each not in dropped)
         constraints = tuple(each for each in pipeline.constraints if each not in dropped)
-        yield pipeline.model_copy(update={"ties": ties, "constraints": constraints})
+        yield pipeline.replacing(ties=ties, constraints=constraints)
 
 
 def load_products(
@@ -182,14 +171,16 @@ def _validated(parts: Mapping[str, Document], out: Path) -> dict[str, Pipeline]:
         with about(name):
             pipelines[name] = part.validate(Pipeline)
     for name, part in reversed(list(parts.items())):
-        ties = [
-            (later, tie) for later in pipelines.values() for tie in later.ties if tie.release == out / name
-        ]
+        folder = out / name
+        ties = [(later, tie) for later in pipelines.values() for tie in later.ties if tie.release == folder]
         with about(name):
             if implied := [each for later, tie in ties for each in _implied(later, tie, pipelines[name])]:
                 constraints = [*(part.content.get("constraints") or ()), *implied]
                 pipelines[name] = part.changed({"constraints": constraints}).validate(Pipeline)
-    completed = with_needs({out / name: each for name, each in pipelines.items()})
+    try:
+        completed = with_needs({out / name: each for name, each in pipelines.items()})
+    except KeyProblem as problem:  # It is in a key that a tie implies, and so has no line.
+        raise UserError(f"ties: {problem.keys[-1]}: {problem}") from None
     return {name: completed[out / name] for name in pipelines}
 
 
@@ -197,10 +188,8 @@ def _implied(later: Pipeline, tie: Tie, earlier: Pipeline) -> Iterator[Constrain
     """A max holds of the tied counts that lie within its cells, and a min of those that meet them."""
     if not set(later.populated) <= set(earlier.populated):
         raise UserError("a product that is tied to it has the invariant populated, so give it that too")
-    schema, names = later.cells, earlier.attributes | earlier.recodes
-    axes = {
-        axis.attribute: axis for axis in schema.margin(tie.by).axes if axis.name in names.keys() - tie.where
-    }
+    schema, names = later.cells, earlier.variables.keys() - tie.where
+    axes = {axis.attribute: axis for axis in schema.margin(tie.by).axes if axis.name in names}
     for each in later.constraints[: -1 if later.populated else None]:
         chosen = schema.chosen(each.where)
         within, meeting = dict(tie.where), dict(tie.where)

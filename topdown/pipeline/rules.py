@@ -1,10 +1,11 @@
 """The pipeline's constraints, ties and invariants as sets of cells, and their values in given areas."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import pairwise
-from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -22,6 +23,8 @@ from topdown.postprocess.groups import sum_rows
 from topdown.privacy.proposal import Budget
 from topdown.reading.fields import Where
 
+Answers = TypeVar("Answers", Ints, Floats)
+
 
 @dataclass(frozen=True, eq=False)
 class Core:
@@ -38,10 +41,6 @@ class Core:
     whole: Schema
     classes: tuple[Ints, ...]
     kept: tuple[Axis, ...] = ()
-
-    @staticmethod
-    def all_of(schema: Schema) -> "Core":
-        return Core(schema, tuple(np.arange(size) for size in schema.shape))
 
     @staticmethod
     def holding(schema: Schema, margins: Sequence[Margin], sets: Sequence[Where]) -> "Core":
@@ -96,33 +95,29 @@ class Core:
 
     def restrict(self, margin: Margin) -> Margin:
         """As much of a margin as can be counted in the core, as a margin of the core's cells."""
-        if self.is_whole:
-            return margin
-        return Margin(tuple(axis for _, axis, _ in self._shared(margin)), self.schema.shape)
+        return margin if self.is_whole else self._shared(margin)[0]
 
     def project(self, observed: Observed) -> Observed:
         """What answers say about the core. Those that say the same are pooled by their precision."""
         if self.is_whole:
             return observed
-        sums: dict[tuple[Axis, ...], list[tuple[Floats, Floats]]] = {}
-        start = 0
-        for q, margin in enumerate(observed.margins):
-            part, own = observed.values[:, start : start + margin.size], self.restrict(margin)
+        weights: dict[tuple[Axis, ...], Any] = defaultdict(float)
+        totals = weights.copy()
+        parts = split_columns(observed.values, [margin.size for margin in observed.margins])
+        for q, (margin, part) in enumerate(zip(observed.margins, parts, strict=True)):
+            own, of_entries = self._shared(margin)
             # Entries of the core may sum different numbers of answers. Their mean number sets the weight.
             weight = observed.weights[:, q, None] * (own.size / margin.size)
-            summed = sum_rows(part.T, self._targets(margin), own.size).T
-            sums.setdefault(own.axes, []).append((weight, summed))
-            start += margin.size
+            weights[own.axes] += weight
+            totals[own.axes] += weight * sum_rows(part.T, of_entries.index, own.size).T
         nothing = np.zeros((len(observed.values), 0))
-        weights = [sum(weight for weight, _ in parts) for parts in sums.values()]
-        totals = [sum(weight * summed for weight, summed in parts) for parts in sums.values()]
         return Observed(
-            tuple(Margin(axes, self.schema.shape) for axes in sums),
-            np.hstack([nothing, *map(np.divide, totals, weights)]),
-            np.hstack([nothing, *weights]),
+            tuple(Margin(axes, self.schema.shape) for axes in totals),
+            np.hstack([nothing, *(totals[axes] / weights[axes] for axes in totals)]),
+            np.hstack([nothing, *weights.values()]),
         )
 
-    @cached_property
+    @property
     def example_cells(self) -> Ints:
         """`(core cells,)`: one cell of the whole table in each."""
         return np.ravel(np.ravel_multi_index(np.ix_(*self._examples), self.whole.shape))
@@ -132,25 +127,21 @@ class Core:
         """For each attribute, one value of each class."""
         return [np.unique(classes, return_index=True)[1] for classes in self.classes]
 
-    def _shared(self, margin: Margin) -> Iterator[tuple[int, Axis, Ints]]:
-        """For each axis of the margin that is of use in the core: its number, the axis that it becomes
-        there, and the position on that of each of its own positions."""
+    def _shared(self, margin: Margin) -> tuple[Margin, Margin]:
+        """What it has in common with the core: as a margin of the core's cells, and of its own entries."""
+        of_cells, of_entries = [], []
         for number, axis in enumerate(margin.axes):
             a, codes = axis.attribute, np.array(axis.codes)
             if axis in self.kept:
-                kept = Axis(axis.name, axis.values, a, tuple(codes[self._examples[a]].tolist()))
-                yield number, kept, np.arange(len(axis.values))
+                of_cells.append(replace(axis, codes=tuple(codes[self._examples[a]].tolist())))
+                positions = np.arange(len(axis.values))
             elif self.classes[a].any() and follows_from(self.classes[a], codes):
-                examples = np.unique(codes, return_index=True)[1]
-                yield number, self.schema.attributes[a], self.classes[a][examples]
-
-    def _targets(self, margin: Margin) -> Ints:
-        """The entry of `restrict(margin)` that each entry of the margin counts towards."""
-        targets = np.zeros(margin.shape, np.int64)
-        for number, axis, positions in self._shared(margin):
-            line = positions.reshape([-1 if k == number else 1 for k in range(len(margin.shape))])
-            targets = targets * len(axis.values) + line
-        return targets.ravel()
+                of_cells.append(self.schema.attributes[a])
+                positions = self.classes[a][np.unique(codes, return_index=True)[1]]
+            else:
+                continue
+            of_entries.append(replace(of_cells[-1], attribute=number, codes=tuple(positions.tolist())))
+        return Margin(tuple(of_cells), self.schema.shape), Margin(tuple(of_entries), margin.shape)
 
 
 @dataclass(frozen=True, eq=False)
@@ -163,20 +154,12 @@ class Facts:
     borrowed: Ints
 
 
-@dataclass(frozen=True, eq=False)
-class Borrowed:
-    """Counts that each smallest area takes from an earlier release: a margin of the cells `where`."""
+class Borrowed(Tie):
+    """Counts that each smallest area takes from an earlier release, for a tie or for one side of a bound."""
 
     name: str
-    release: Path
-    by: tuple[str, ...]
-    where: Where
     size: int
-    persons: str | None = None
-    head: Where | None = None
-    among: Where = field(default_factory=dict)
-    at_least: bool = False
-    """If so, the counts are followed by as many more: the records in each set that may stand for more."""
+    """With `at_least`, the counts are followed by as many more: the records that may stand for more."""
 
     @property
     def weighed_by(self) -> list[str]:
@@ -197,6 +180,10 @@ class Rules:
         """For each level, the invariants declared there. The local model's totals imply all others."""
         return tuple(dict(self.budget.invariants.get(level, {})) for level in self.pipeline.levels)
 
+    def invariants_from(self, depth: int) -> list[Margin]:
+        """Those that hold in a level's areas: its own, and those of the levels below."""
+        return [margin for level in self.invariants[depth:] for margin in level.values()]
+
     @cached_property
     def core(self) -> Core:
         return self._core([tie for tie in self.pipeline.ties if not self._is_mended(tie)])
@@ -211,32 +198,25 @@ class Rules:
     def _core(self, ties: Sequence[Tie], attributes: Sequence[str] = ()) -> Core:
         pipeline, schema = self.pipeline, self.pipeline.cells
         if not self.dealt:
-            return Core.all_of(schema)
-        margins = [margin for level in self.invariants for margin in level.values()]
-        margins += [schema.margin(tie.by) for tie in pipeline.ties] + [schema.margin(attributes)]
+            return Core(schema, tuple(map(np.arange, schema.shape)))
+        margins = [schema.margin(tie.by) for tie in pipeline.ties] + [schema.margin(attributes)]
         loose = [each for each in pipeline.constraints if not each.is_structural_zero]
-        sets = [where for each in loose for where in (each.where, each.if_any, each.then_some)]
-        sets += [where for tie in ties for where in (tie.head, tie.among)]
-        return Core.holding(schema, margins, [where for where in sets if where])
+        sets = [where for each in loose for where in each.sets.values()]
+        sets += [where for tie in ties for where in (tie.head or {}, tie.among)]
+        return Core.holding(schema, self.invariants_from(0) + margins, sets)
 
     @cached_property
     def bounded(self) -> list[tuple[Rule, Constraint]]:
         """The constraints with a min or a max. They are numbered apart from the if_any rules, so that
         their names stay the same when only those change."""
         listed = [each for each in self.pipeline.constraints if each.if_any is None]
-        return [
-            (self._bound(f"constraint {k} (where {show(each.where)})", each.where), each)
-            for k, each in enumerate(listed, 1)
-        ]
+        return [(self._bound(k, each.where), each) for k, each in enumerate(listed, 1)]
 
     @cached_property
     def zeros(self) -> Zeros:
         """The structural zeros."""
-        zeros = [
-            Zero(rule.name, self.pipeline.cells.chosen(each.where))
-            for rule, each in self.bounded
-            if each.is_structural_zero
-        ]
+        listed = {rule.name: each.where for rule, each in self.bounded if each.is_structural_zero}
+        zeros = (Zero(name, self.pipeline.cells.chosen(where)) for name, where in listed.items())
         return Zeros(tuple(zeros), self.core.classes)
 
     @cached_property
@@ -257,7 +237,7 @@ class Rules:
     @cached_property
     def ties(self) -> list[Rule]:
         ties = self.pipeline.ties
-        of_all = {(tie.release, tie.persons) for tie in ties if tie.persons and not tie.of_some_members}
+        of_all = {(tie.release, tie.persons) for tie in ties if tie.of_all_members}
         if len(of_all) > len(dict(of_all)):
             raise UserError(
                 "ties: two different counts cannot each stand for all the records. Say whom one of them "
@@ -272,23 +252,22 @@ class Rules:
         return [rule for rule, tie in zip(self.ties, self.pipeline.ties, strict=True) if self._is_mended(tie)]
 
     def _is_mended(self, tie: Tie) -> bool:
-        return tie.of_some_members and any(
-            each.persons and not each.of_some_members for each in self.pipeline.ties
-        )
+        return tie.of_some_members and any(each.of_all_members for each in self.pipeline.ties)
 
     @property
     def has_weighted_sums(self) -> bool:
         return bool(self.mended or self.pipeline.member_counts)
 
+    @property
+    def marks(self) -> Ints:
+        """`(core cells,)`: the same for cells between which a record can move, and change no level's rule."""
+        return common_classes(len(self.allowed), [rule.sets + 1 for level in self.levels for rule in level])
+
     def check_mendable(self) -> None:
         """Raise a `UserError` unless records can always be changed to meet each exact weighted sum."""
         pipeline = self.pipeline
         loose = any(not each.is_structural_zero for each in pipeline.constraints)
-        margins = [
-            [margin for own in self.invariants[depth:] for margin in own.values()]
-            for depth in range(len(pipeline.levels))
-        ]
-        if self.mended and (loose or any(margin.axes for margin in margins[0])):
+        if self.mended and (loose or any(margin.axes for margin in self.invariants_from(0))):
             raise UserError(
                 f"{self.mended[0].name} cuts across the tie of all members, so beside them only structural "
                 "zeros and exact totals can be guaranteed. Drop that tie, or the other rules"
@@ -296,19 +275,17 @@ class Rules:
         for name, each in pipeline.member_counts.items():
             if not each.exact:
                 continue
-            axis, below = pipeline.cells.axis(name), margins[pipeline.levels.index(each.exact)]
+            axis, below = pipeline.cells.axis(name), self.invariants_from(pipeline.levels.index(each.exact))
             if any(axis in margin.axes for margin in below):
                 continue  # The invariants give the count already.
-            rules = [rule.sets + 1 for level in self.levels for rule in level]
             cells = self.mending_core.example_cells[self.mending_zeros.allowed]
-            marks = common_classes(len(self.allowed), rules)[self.core.cells(cells)]
-            values = pipeline.cells.positions(axis, cells)
+            marks, values = self.marks[self.core.cells(cells)], pipeline.cells.positions(axis, cells)
             found = np.array(axis.values)[np.unique(values)]
             # Each household may then take any size, and there are neither too many nor too few of them.
             resizable = len(set(zip(marks, values, strict=True))) == (marks.max() + 1) * len(found)
             in_steps = found.min() <= 1 and np.ptp(found) < len(found)
             has_if_any = any(rule.if_any is not None for rule in pipeline.constraints)
-            if has_if_any or not (resizable and in_steps and (below or not rules)):
+            if has_if_any or not (resizable and in_steps and (below or not any(self.levels))):
                 raise UserError(
                     f"the exact number of members in each {each.exact} cannot be guaranteed. The households "
                     f"need every {name} from 1 up, no if_any rule, no other rule that limits {name} and, if "
@@ -317,14 +294,15 @@ class Rules:
 
     @cached_property
     def borrowed(self) -> list[Borrowed]:
-        borrowed = []
-        for rule, tie in zip(self.ties, self.pipeline.ties, strict=True):
-            size = 2 * rule.size if tie.at_least else rule.size
-            borrowed.append(Borrowed(rule.name, size=size, **dict(tie)))
+        borrowed = [
+            Borrowed(name=rule.name, size=rule.size * (2 if tie.at_least else 1), **dict(tie))
+            for rule, tie in zip(self.ties, self.pipeline.ties, strict=True)
+        ]
         for rule, each in self.bounded:
             for side, bound in ("min", each.min), ("max", each.max):
                 if bound and bound.release:
-                    borrowed.append(Borrowed(f"{side} of {rule.name}", bound.release, (), bound.where, 1))
+                    total = Tie(release=bound.release, by=(), where=bound.where)
+                    borrowed.append(Borrowed(name=f"{side} of {rule.name}", size=1, **dict(total)))
         return borrowed
 
     @cached_property
@@ -332,7 +310,10 @@ class Rules:
         """Each level's rules but the structural zeros: smaller sets first, then the finest margins."""
         levels = []
         for level, invariants in zip(self.pipeline.levels, self.invariants, strict=True):
-            exact = [self._margin(_invariant(level, name), each) for name, each in invariants.items()]
+            exact = [
+                Rule(_invariant(level, name), self.core.restrict(each).index, each.size, True, each.entries)
+                for name, each in invariants.items()
+            ]
             loose = []
             if level == self.pipeline.levels[-1]:
                 exact = [rule for rule in self.ties if rule.exact] + exact
@@ -347,12 +328,12 @@ class Rules:
         depth = facts.areas.batch.depth
         level, invariants = self.pipeline.levels[depth], self.invariants[depth]
         answers = split_columns(facts.invariants, [margin.size for margin in invariants.values()])
-        exact = {_invariant(level, name): each for name, each in zip(invariants, answers, strict=True)}
-        values = {}
+        names = [_invariant(level, name) for name in invariants]
+        values = dict(zip(names, map(_exactly, answers), strict=True))
         if not facts.areas.batch.children:
-            values = self.borrowed_bounds(facts)
+            values |= self.borrowed_bounds(facts)
             values |= {rule.name: _bounds(rule, each, facts.areas, values) for rule, each in self.bounded}
-        return [values.get(rule.name) or _exactly(exact[rule.name]) for rule in self.levels[depth]]
+        return [values[rule.name] for rule in self.levels[depth]]
 
     def borrowed_bounds(self, facts: Facts) -> dict[str, Bounds]:
         """What each of `borrowed` says of a batch of smallest areas, by its name."""
@@ -377,33 +358,20 @@ class Rules:
         if not facts.areas.batch.children:
             yield from ((rule, self.borrowed_bounds(facts)[rule.name]) for rule in self.mended)
 
-    def _margin(self, name: str, margin: Margin) -> Rule:
-        return Rule(name, self.core.restrict(margin).index, margin.size, True, margin.entries)
-
-    def _bound(self, name: str, where: Where) -> Rule:
-        schema = self.pipeline.cells
-        locate = partial(_entries_within, schema, schema.margin([]).entries, where) if self.dealt else None
+    def _bound(self, number: int, where: Where) -> Rule:
+        schema, name = self.pipeline.cells, f"constraint {number} (where {show(where)})"
+        locate = partial(_sets_of, schema, schema.margin([]), [where], None) if self.dealt else None
         return Rule(name, self.core.select(where) - np.int64(1), 1, False, locate)
 
     def _tie(self, name: str, tie: Tie) -> Rule:
         """With `head`, each entry of the margin has a set of heads. With `persons` too, a set of the other
         members follows it."""
-        schema = self.pipeline.cells
-        margin = schema.margin(tie.by)
-        rule = self._margin(name, margin)
-        if tie.head is not None and tie.persons is None:
-            rule = self._within(rule, tie.head)
-        elif tie.head is not None:
-            sets = 2 * rule.sets + ~self.core.select(tie.head)
-            rule = Rule(name, sets, 2 * rule.size, True, partial(_entries_by_role, schema, margin, tie.head))
-        if tie.among:
-            rule = self._within(rule, tie.among)
-        return replace(rule, exact=rule.exact and not tie.at_least, fixed=not tie.at_least)
-
-    def _within(self, rule: Rule, where: Where) -> Rule:
-        assert rule.locate
-        locate = partial(_entries_within, self.pipeline.cells, rule.locate, where)
-        return Rule(rule.name, np.where(self.core.select(where), rule.sets, -1), rule.size, False, locate)
+        schema, margin = self.pipeline.cells, self.pipeline.cells.margin(tie.by)
+        only_heads, by_role = (tie.head, None) if tie.persons is None else (None, tie.head)
+        locate = partial(_sets_of, schema, margin, [tie.among, only_heads or {}], by_role)
+        size = margin.size * (1 if by_role is None else 2)
+        exact = only_heads is None and not (tie.among or tie.at_least)
+        return Rule(name, locate(self.core.example_cells), size, exact, locate, fixed=not tie.at_least)
 
 
 def first_broken(counts: Counts, rule: Rule, bounds: Bounds) -> int | None:
@@ -413,7 +381,7 @@ def first_broken(counts: Counts, rule: Rule, bounds: Bounds) -> int | None:
     return int(broken[0]) if len(broken) else None
 
 
-def split_columns(answers: Ints, sizes: Sequence[int]) -> list[Ints]:
+def split_columns(answers: Answers, sizes: Sequence[int]) -> list[Answers]:
     """Each query's part of answers that stand side by side."""
     return [answers[:, start:stop] for start, stop in pairwise(np.cumsum([0, *sizes]))]
 
@@ -438,12 +406,12 @@ def _at_least(counts: Ints, top_coded: Ints) -> Bounds:
     return Bounds(counts.astype(np.float64), np.where(top_coded > 0, np.inf, counts))
 
 
-def _entries_within(schema: Schema, locate: Callable[[Ints], Ints], where: Where, cells: Ints) -> Ints:
-    return np.where(schema.matches(where, cells), locate(cells), -1)
-
-
-def _entries_by_role(schema: Schema, margin: Margin, head: Where, cells: Ints) -> Ints:
-    return 2 * margin.entries(cells) + ~schema.matches(head, cells)
+def _sets_of(schema: Schema, margin: Margin, within: list[Where], head: Where | None, cells: Ints) -> Ints:
+    """Each cell's entry, which `head` divides in two, or -1 unless the cell is `within` all those sets."""
+    sets = margin.entries(cells) if head is None else 2 * margin.entries(cells) + ~schema.matches(head, cells)
+    for where in filter(None, within):
+        sets = np.where(schema.matches(where, cells), sets, -1)
+    return sets
 
 
 def _bounds(rule: Rule, constraint: Constraint, areas: Areas, borrowed: dict[str, Bounds]) -> Bounds:

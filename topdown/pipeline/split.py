@@ -10,7 +10,7 @@ Noise is taken as continuous, so the size of the budget only scales the errors, 
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import block_diag, csr_array, eye_array, vstack
 
-from topdown.common.arrays import Bools, Floats
+from topdown.common.arrays import Floats
 from topdown.common.margins import Margin
 from topdown.geography.tree import Geography
 from topdown.pipeline.approximation import Approximation, WantedTable
@@ -79,7 +79,7 @@ def choose_split(
     """
     if pipeline.privacy.local:
         return ChosenSplit(pipeline, 0.0, {})
-    problem = _Problem.of(pipeline, geography, spare)
+    problem = _Problem(pipeline, geography, spare)
     shares = problem.even
     if pipeline._declared_split is not None:
         if problem.weights.any() and problem.open.any():
@@ -89,13 +89,9 @@ def choose_split(
             for own in shares
         ]
         used = {name: by for name, by in problem.queries.items() if any(own[name] for own in weights)}
-        pipeline = with_weights(pipeline.model_copy(update={"queries": pipeline.queries | used}), weights)
-    errors = problem.errors(shares)
-    declared = {
-        figures.label: float(error) if measured else math.inf
-        for figures, error, measured in zip(problem.figures, errors, problem.measured, strict=True)
-        if figures.label
-    }
+        pipeline = with_weights(pipeline.replacing(queries=pipeline.queries | used), weights, close=True)
+    errors = np.where(problem.measured, problem.errors(shares), math.inf).tolist()
+    declared = {each.label: error for each, error in zip(problem.figures, errors, strict=True) if each.label}
     overall = math.exp(problem.importance @ np.log(problem.sums(shares))) if problem.weights.any() else 0.0
     return ChosenSplit(pipeline, math.inf if math.inf in declared.values() else overall, declared)
 
@@ -129,61 +125,35 @@ def _figures(pipeline: Pipeline) -> Iterator[_Figures]:
             yield _Figures(WantedTable(part, lowest, scale), 0, _UNPUBLISHED_GROWTH, may_be_sparse=False)
 
 
-@dataclass(frozen=True, eq=False)
 class _Problem:
     """*Shares* are arrays `(levels, queries)` of parts of the budget."""
 
-    queries: dict[str, tuple[str, ...]]
-    figures: list[_Figures]
-    approximation: Approximation
-    terms: Floats
-    """`(margins, queries)`: how many of a query's entries make one of a table that may be sparse, or inf."""
-    geography: Geography
-    whole: Floats
-    """`(queries,)`: the precision of each if it had the whole budget."""
-    power: int
-    """A precision grows as this power of the share."""
-    even: Floats
-    open: Bools
-    """The shares that may change. Those of spare queries are 0 in the even split."""
-    further: Bools
-    """`(levels,)`: those that the layout added."""
-    by_level: bool
-    """Whether each level keeps its weight."""
-
-    @staticmethod
-    def of(pipeline: Pipeline, geography: Geography, with_spare: bool = True) -> "_Problem":
+    def __init__(self, pipeline: Pipeline, geography: Geography, with_spare: bool) -> None:
         budget, schema, given = allocate(pipeline), pipeline.cells, pipeline._declared_split or {}
-        joints = joint_names(pipeline)
+        joints, tied = joint_names(pipeline), pipeline.tied_tables
         spare = spare_queries(pipeline) if with_spare and pipeline._declared_split is not None else {}
-        axes = {name: by for name, by in pipeline.queries.items() if name not in joints}
-        lowest = np.array([-1] * len(axes) + [depth for _, depth in spare.values()])
-        axes |= {name: by for name, (by, _) in spare.items()}
-        queries = [Crosstab.of(schema, by) for by in axes.values()]
-        tied = [table for tie in pipeline.ties for table in tie.fixes(schema)]
+        needed = {name: by for name, by in pipeline.queries.items() if name not in joints}
+        self.geography = geography
+        self.queries = needed | {name: by for name, (by, _) in spare.items()}
+        self.figures = [each for each in _figures(pipeline) if not each.wanted.table.is_given_by(tied)]
+        tables = [Crosstab.of(schema, by) for by in self.queries.values()]
         exact = [[*map(Crosstab.of_margin, own.values()), *tied] for own in budget.invariants.values()]
-        figures = [each for each in _figures(pipeline) if not any(t.covers(each.wanted.table) for t in tied)]
-        approximation = Approximation.of(queries, exact, geography, [each.wanted for each in figures])
+        wanted = [each.wanted for each in self.figures]
+        self.approximation = Approximation.of(tables, exact, geography, wanted)
+        self.terms = _terms(self.approximation, self.figures, tables)
+        # A query's precision is that of the whole budget, times this power of its share.
+        self.whole: Floats = np.array([_precision(budget, schema.margin(by)) for by in self.queries.values()])
+        self.power = 2 if budget.pure else 1
         shares = [{query.name: query.share for query in level} for level in budget.levels]
-        even = np.array([[level.get(name, 0) for name in axes] for level in shares], float)
-        may_change = [
-            not (own.queries or own.weight == 0) if (own := given.get(level)) else True
-            for level in pipeline.levels
-        ]
-        useful = (even > 0) | (np.arange(len(even))[:, None] <= lowest)
-        return _Problem(
-            axes,
-            figures,
-            approximation,
-            _terms(approximation, figures, queries),
-            geography,
-            whole=np.array([_precision(budget, schema.margin(by)) for by in axes.values()]),
-            power=2 if budget.pure else 1,
-            even=even,
-            open=useful & np.array(may_change)[:, None],
-            further=~np.isin(pipeline.levels, list(pipeline.geography.levels)),
-            by_level=bool(given),
-        )
+        self.even = np.array([[level.get(name, 0) for name in self.queries] for level in shares], float)
+        self.measured = self.approximation.measures(self.even)
+        # The shares that may change. Those of spare queries are 0 in the even split.
+        lowest = [-1] * len(needed) + [depth for _, depth in spare.values()]
+        useful = (self.even > 0) | (np.arange(len(self.even))[:, None] <= lowest)
+        settled = [level for level, own in given.items() if own.queries or not own.weight]
+        self.open = useful & ~np.isin(pipeline.levels, settled)[:, None]
+        self.levels_keep_weights = bool(given)
+        self.emphasis = np.where(np.isin(pipeline.levels, list(pipeline.geography.levels)), 1, _FURTHER)
 
     @property
     def typical(self) -> Floats:
@@ -197,11 +167,6 @@ class _Problem:
         """`(figures,)`. Those that the even split does not measure are left out, as 0."""
         errors = self.approximation.errors(self.approximation.variances(self.precisions(shares)))
         return np.where(self.measured, errors, 0)
-
-    @cached_property
-    def measured(self) -> Bools:
-        """`(figures,)`"""
-        return self.approximation.measures(self.even)
 
     @cached_property
     def weights(self) -> Floats:
@@ -246,7 +211,7 @@ class _Problem:
     @cached_property
     def limits(self) -> tuple[Floats, Floats]:
         """The most that each of those errors may be, `(2 * figures,)`, and each geography's sum."""
-        view, kept = self.both_ways, self._spent(self.even * np.where(self.further, _FURTHER, 1)[:, None])
+        view, kept = self.both_ways, self._spent(self.even * self.emphasis[:, None])
         errors = view.errors(view.variances(self.precisions(kept)))
         growth = np.tile([each.growth for each in self.figures], 2)
         return np.where(view.measures(kept) & (errors > 0), growth * errors, np.inf), self.sums(kept)
@@ -278,9 +243,8 @@ class _Problem:
         shares = self._spent(self.typical * tilts)
         mean, square = np.zeros((2, *shares.shape))
         steps = _STEPS // 4 if quick or affordable < 2 else _STEPS
-        for stride, penalty in zip(
-            np.geomspace(*_STRIDES, steps), np.geomspace(*_PENALTIES, steps), strict=True
-        ):
+        strides, penalties = np.geomspace(*_STRIDES, steps), np.geomspace(*_PENALTIES, steps)
+        for stride, penalty in zip(strides, penalties, strict=True):
             slopes = self.cost(shares, penalty)[1]
             slopes -= shares * self._per_share(slopes, shares)  # What one gains, the others pay for.
             mean += (1 - _MEMORY) * (slopes - mean)
@@ -296,7 +260,7 @@ class _Problem:
 
     def _per_share(self, amounts: Floats, shares: Floats) -> Floats:
         """The ratio of their sums, over each set of measurements that draws on one part of the budget."""
-        axes = -1 if self.by_level else (-2, -1)
+        axes = -1 if self.levels_keep_weights else (-2, -1)
         above, below = ((each * self.open).sum(axis=axes, keepdims=True) for each in (amounts, shares))
         return np.asarray(above / np.where(below > 0, below, 1))
 
@@ -333,7 +297,8 @@ def _precision(budget: Budget, margin: Margin) -> float:
 
 
 def _terms(approximation: Approximation, figures: list[_Figures], queries: list[Crosstab]) -> Floats:
-    """Only a query that sees all of a table's contrasts can cover it, which spares trying every pair."""
+    """`(margins, queries)`: how many of a query's entries make one of a table that may be sparse, or inf."""
+    # Only a query that sees all of a table's contrasts can cover it, which spares trying every pair.
     needs, sees = (approximation.loads > 0).astype(int), (approximation.gains > 0).astype(int)
     covers = (needs @ sees).toarray() == needs.sum(axis=1)[:, None]
     terms, pairs = np.full(covers.shape, np.inf), zip(approximation.margins.tolist(), figures, strict=True)

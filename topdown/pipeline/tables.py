@@ -10,8 +10,9 @@ from pydantic import Field, NonNegativeInt, PlainSerializer, PlainValidator, Typ
 
 from topdown.common import limits
 from topdown.common.errors import UserError, unknown
+from topdown.common.margins import Axis
 from topdown.common.schema import Schema
-from topdown.reading.fields import Exact, KeyProblem, Positive, Section, Where, at, optional, repeated
+from topdown.reading.fields import Exact, KeyProblem, Positive, Section, Where, known, optional, repeated
 
 Text = Annotated[str, Field(min_length=1, max_length=2000)]
 
@@ -38,25 +39,22 @@ class Table(Section):
             raise UserError(f"the table has {size:,} entries; the limit is {limits.ENTRIES:,}. Divide it")
         if not all(values.any() for values in schema.chosen(self.where).values()):
             raise UserError("no cell meets all the conditions in where")
-        for name in self.geographies or ():
-            if name not in geographies:
-                raise UserError(unknown("level or overlay", name, geographies))
+        known("level or overlay", self.geographies or (), geographies, "geographies")
         if (twice := repeated(self.geographies or ())) is not None:
             raise UserError(f"the geography {twice!r} is repeated")
         for name, labels in self.labels.items():
-            axis = schema.axis(name)
-            axis.positions(labels)
-            if (label := repeated(labels.get(str(value), str(value)) for value in axis.values)) is not None:
-                raise UserError(f"two values of {name} would be labelled {label!r}")
+            check_labels(schema.axis(name), labels)
 
     def size(self, schema: Schema) -> int:
         """The number of entries, without subtotals."""
-        chosen = schema.chosen(self.where)
-        sizes = [
-            len(np.unique(np.array(axis.codes)[chosen.get(axis.attribute, ...)]))
-            for axis in schema.margin(self.by).axes
-        ]
-        return math.prod(sizes)
+        chosen, axes = schema.chosen(self.where), schema.margin(self.by).axes
+        return math.prod(len(np.unique(np.array(a.codes)[chosen.get(a.attribute, ...)])) for a in axes)
+
+
+def check_labels(axis: Axis, labels: Mapping[str, str]) -> None:
+    axis.positions(labels)
+    if (label := repeated(labels.get(str(value), str(value)) for value in axis.values)) is not None:
+        raise UserError(f"two values of {axis.name} would be labelled {label!r}")
 
 
 TOTAL = "total"
@@ -153,21 +151,6 @@ class Target(Section):
             raise KeyProblem(unknown(kind, self.name, valid), kind)
         return (), self.where
 
-    def check(
-        self,
-        schema: Schema,
-        geographies: Sequence[str],
-        queries: Mapping[str, tuple[str, ...]],
-        tables: Mapping[str, Table],
-    ) -> None:
-        """Raise a `KeyProblem` for a name that the pipeline does not define."""
-        if self.geography not in geographies:
-            raise KeyProblem(unknown("level or overlay", self.geography, geographies), "geography")
-        with at("where"):
-            schema.chosen(self.where)
-        if not all(self.subject(queries, tables)[1].values()):
-            raise KeyProblem(f"the table {self.name} counts none of these values", "where")
-
     def __str__(self) -> str:
         """As in "total within 5% in 95% of block_group areas of 500 or more"."""
         conditions = (f"{name} is {_listed(values)}" for name, values in self.where.items())
@@ -185,11 +168,8 @@ class Target(Section):
 
 def _both(first: Where, second: Where) -> Where:
     """The condition that both make together."""
-
-    def kept(name: str) -> set[str]:
-        return set(map(str, first.get(name, second[name])))
-
-    return first | {name: tuple(v for v in values if str(v) in kept(name)) for name, values in second.items()}
+    kept = {name: set(map(str, values)) for name, values in (second | first).items()}
+    return first | {name: tuple(v for v in values if str(v) in kept[name]) for name, values in second.items()}
 
 
 def _listed(values: Sequence[object]) -> str:
