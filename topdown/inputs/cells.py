@@ -1,18 +1,14 @@
 """What the columns of a row mean: its cell of the schema, its counts and its amounts."""
 
-import itertools
 import logging
 import math
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from topdown.common import limits
 from topdown.common.arrays import Bools, Floats, Ints
 from topdown.common.errors import UserError, unknown
 from topdown.common.schema import Schema
@@ -24,8 +20,8 @@ from topdown.pipeline.model import Pipeline
 from topdown.pipeline.statistics import Sum
 from topdown.reading.chunks import Chunk, read_headings
 from topdown.reading.columns import Column, stated_numbers
-from topdown.reading.formats.text import composed, flags, fold, folded, matches
-from topdown.reading.sources import Input, TableFile
+from topdown.reading.formats.text import composed, flags, fold, folded
+from topdown.reading.sources import TableFile
 
 _MISSING = np.iinfo(np.int64).min
 _FARTHEST = 2**53  # Far past any end, so that cutting an amount here changes no clipped one.
@@ -96,11 +92,10 @@ class Decoder:
             raise UserError(f"{column.place(row)}: {problem}")
         if np.isfinite(stated_numbers(column, apart=positions >= 0)[at]):
             raise column.error(row, f"is below the first break of {self._name}")
-        if matches(column.values, r"^[0-9]+([-/.][0-9]+){2}")[at]:
+        if column.matches(r"^[0-9]+([-/.][0-9]+){2}")[at]:
             raise column.error(row, f"is a date, of which {column.request.key}.age_on can make an age")
-        raise column.error(
-            row, f"is not a number. If it means not stated, make it the not_stated value of {key}"
-        )
+        hint = f"If it means not stated, make it the not_stated value of {key}"
+        raise column.error(row, f"is not a number. {hint}")
 
     def _spelled(self, column: Column) -> Ints:
         """The declared value that each text spells, or -1."""
@@ -144,63 +139,6 @@ def _repeated(texts: pa.Array) -> Bools:
     return np.bincount(ranks)[ranks] > 1
 
 
-@dataclass(frozen=True)
-class InputLayout:
-    """A row's count in column `c` goes to the cell that its attributes give, plus `counts[c]`."""
-
-    headings: Mapping[str, str]
-    """The column of each attribute that the rows give."""
-    counts: Mapping[str, int]
-    """Empty if each row is a record."""
-
-    @staticmethod
-    def of(pipeline: Pipeline, source: Input) -> "InputLayout":
-        wide = _wide_columns(pipeline, source)
-        across = next(iter(wide.values()), {}).keys()
-        decoders = {name: Decoder(name, _attribute(pipeline, name)) for name in across}
-        counts = {source.count: 0} if source.count else {}
-        for heading, values in wide.items():
-            key = f"input.wide.{heading}"
-            if values.keys() != across:
-                raise UserError(f"{key}: every column must give the same attributes: {list(across)}")
-            counts[heading] = sum(
-                _position(decoders[name], name, value, key) * stride(pipeline.cells, name)
-                for name, value in values.items()
-            )
-        headings = {
-            name: source.columns.get(name, name) for name in pipeline.attributes if name not in across
-        }
-        # Two attributes may band one column of numbers. To list its values twice is a slip.
-        listed = Counter(each for name, each in headings.items() if not pipeline.attributes[name].open_ended)
-        uses = Counter([*source.area_columns, *counts, *set(headings.values())])
-        twofold = [heading for heading in uses if heading in counts and uses[heading] > 1]
-        twofold += [heading for heading in listed if listed[heading] > 1]
-        if twofold:
-            raise UserError(f"input: the column {twofold[0]!r} is given two meanings")
-        return InputLayout(headings, counts)
-
-
-def _wide_columns(pipeline: Pipeline, source: Input) -> Mapping[str, Mapping[str, str]]:
-    """The heading of each column of counts in a wide table, and the values that it stands for."""
-    if not isinstance(source.wide, str | tuple):
-        return source.wide or {}
-    names = [source.wide] if isinstance(source.wide, str) else source.wide
-    values = [list(map(str, _attribute(pipeline, name).values)) for name in names]
-    if math.prod(map(len, values)) > limits.ENTRIES:
-        raise UserError(f"input.wide: these attributes would head more than {limits.ENTRIES:,} columns")
-    return {" ".join(each): dict(zip(names, each, strict=True)) for each in itertools.product(*values)}
-
-
-def _attribute(pipeline: Pipeline, name: str) -> Attribute:
-    if name not in pipeline.attributes:
-        raise UserError(f"input.wide: {unknown('attribute', name, pipeline.attributes)}")
-    return pipeline.attributes[name]
-
-
-def _position(decoder: Decoder, name: str, value: str, key: str) -> int:
-    return int(decoder.positions(Column.of(name, pa.array([value]), lambda _: key))[0])
-
-
 def with_marks(pipeline: Pipeline, file: _File, columns: Sequence[str]) -> _File:
     """The file, with a mark for each number that an attribute calls not stated. No range may take it in."""
     marks = dict(file.not_stated)
@@ -208,13 +146,13 @@ def with_marks(pipeline: Pipeline, file: _File, columns: Sequence[str]) -> _File
         mark = pipeline.attributes[name].not_stated or ""
         if column in columns and mark.removeprefix("-").isdecimal():
             marks[column] = (*marks.get(column, ()), mark)
-    return file.model_copy(update={"not_stated": marks})
+    return file.replacing(not_stated=marks)
 
 
 def read_amounts(column: Column, declared: Sum) -> Ints:
     """Each row's amount, unclipped. One that is missing is marked, for `counted_amounts` to judge."""
     unstated = column.unstated()
-    marks = {mark: column.marked({column.name: [mark]}) if mark else unstated for mark in declared.missing}
+    marks = {mark: column.listed([mark]) if mark else unstated for mark in declared.missing}
     numbers = stated_numbers(column, apart=np.any([np.zeros_like(unstated), *marks.values()], axis=0))
     for mark in sorted(marks):  # A mark that is named wins over the amount for all that are not stated.
         numbers[marks[mark]] = float(declared.missing[mark])
@@ -263,7 +201,7 @@ def with_household_columns(pipeline: Pipeline, warn: bool) -> Pipeline:
     if not (source and source.households and source.households.columns is None):
         return pipeline
     try:
-        households = source.households.model_copy(update={"columns": household_columns(pipeline)})
+        households = source.households.replacing(columns=household_columns(pipeline))
     except UserError as error:
         if warn:
             logging.getLogger(__name__).warning(
@@ -272,8 +210,7 @@ def with_household_columns(pipeline: Pipeline, warn: bool) -> Pipeline:
                 error,
             )
         return pipeline
-    source = source.model_copy(update={"households": households})
-    return with_joined(pipeline.model_copy(update={"input": source}))
+    return with_joined(pipeline.replacing(input=source.replacing(households=households)))
 
 
 def household_columns(pipeline: Pipeline) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pyarrow.compute as pc
 
-from topdown.common.arrays import Counts, Floats, Ints, run_starts
+from topdown.common.arrays import Counts, Ints, run_starts
 from topdown.common.errors import UserError
 from topdown.geography.tree import Geography, changes, ranked
 from topdown.inputs.cells import stride
@@ -24,6 +24,7 @@ _COUNT_OR_ANSWER = r"persons|total|number|value"
 """Headings of counts that a record may have too, as a household has a number of persons."""
 _IDENTIFIER = r"(id|key|serial|(?<![a-z])(no|nr))$|^id(?![a-z])"
 _WEIGHT = r"(?<!un)weight|wgt|gewicht|poids|(?<![a-z])(pond|peso|factor(?![iy])|fexp|wt)|wt[0-9]*$"
+_WHOLE_NUMBER = r"[0-9]+([ ,.'][0-9]{3})*([.,]0)?"  # However its thousands are marked.
 _MOST_LISTED = 50
 _SAMPLE = 1 << 16
 """The first rows, by which the table is judged."""
@@ -52,14 +53,12 @@ class Doubts:
     """Watches the rows go by. Every column of a table of counts must be read, or be listed in `ignore`."""
 
     def __init__(self, source: Input, columns: Sequence[str]) -> None:
-        self._read = columns
-        self._source = source
+        self._source, self._read = source, columns
         self._name = table_name(source.path, "input")
         self._is_table = bool(source.count or source.wide)
         self._unread: dict[str, None] = {}
         self._folders: dict[str, str] = {}
-        self._sample: list[Counts] = []
-        self._rows = 0
+        self._sample = Counts.join([])
 
     def add(self, chunk: Chunk, rows: Counts) -> None:
         """`rows` has an entry for each row of the chunk."""
@@ -68,29 +67,30 @@ class Doubts:
         unread = [heading for heading in chunk.unread if heading not in around]
         self._unread |= dict.fromkeys(unread)
         if self._is_table and (lost := self._unexplained(unread)):
+            listed = ", ".join(f"{heading!r:.60}" for heading in lost[:_MOST_LISTED])
+            listed += ", ..." if lost[_MOST_LISTED:] else ""
+            columns = f"the column {listed} is" if len(lost) == 1 else f"the columns {listed} are"
             raise UserError(
-                f"{self._name}: {_columns(lost)} not read. Anyone counted there would be lost, and rows that "
+                f"{self._name}: {columns} not read. Anyone counted there would be lost, and rows that "
                 "differ only there, such as years or a total, would be added up. Declare each, choose rows "
                 'with input.where, or list it in input.ignore, where "*" stands for all'
             )
-        if (room := _SAMPLE - self._rows) > 0:
-            self._sample.append(Counts(*(field[:room].copy() for field in rows)))
-        self._rows += len(chunk)
+        if room := _SAMPLE - len(self._sample.counts):
+            self._sample = Counts.join([self._sample, Counts(*(field[:room] for field in rows))])
 
     def check(self, entries: int, total: int) -> None:
         """`entries` is the number of smallest areas times that of cells, and `total` is the counts' sum."""
-        sample = Counts.join(self._sample)
         if self._is_table:
             check_total(self._source, total)
         else:
-            self._refuse_unread_counts(sample, entries)
+            self._refuse_unread_counts(entries)
         if self._source.count and "counts" not in self._source.intended:
-            self._refuse_weights(sample, self._source.count)
+            self._refuse_weights(self._source.count)
 
-    def _refuse_unread_counts(self, sample: Counts, entries: int) -> None:
+    def _refuse_unread_counts(self, entries: int) -> None:
         """Records soon meet in some cell, and the rows of a table never do."""
-        rows = len(sample.counts)
-        apart = len(sample.summed().counts) == rows
+        rows = len(self._sample.counts)
+        apart = len(self._sample.summed().counts) == rows
         too_even = apart and np.prod(1 - np.arange(rows) / float(entries)) < _RARE
         unread = self._unexplained(list(self._unread))
         for heading, key in zip(unread, fold(unread), strict=True):
@@ -98,7 +98,9 @@ class Doubts:
             possible = too_even and not re.search(_IDENTIFIER, key)
             if not (plain or possible or (apart and re.fullmatch(_COUNT_OR_ANSWER, key))):
                 continue
-            numbers = _whole_numbers(self._first_rows([heading])[heading])
+            texts = self._first_rows([heading])[heading]
+            whole = texts[texts.str.fullmatch(_WHOLE_NUMBER)]
+            numbers = whole.str.replace(r"[.,]0$|[^0-9]", "", regex=True).to_numpy(float)
             # A year is the same in every row, and a serial number goes up by one.
             steady = np.isin(np.diff(numbers), [0, 1]).all()
             if 2 * len(numbers) > rows and (numbers != 1).any() and (plain or not steady):
@@ -107,30 +109,26 @@ class Doubts:
                     "looks like counts. If it is, name it in input.count; if not, list it in input.ignore"
                 )
 
-    def _refuse_weights(self, sample: Counts, heading: str) -> None:
+    def _refuse_weights(self, heading: str) -> None:
         key = fold([heading])[0]
-        if re.search(_WEIGHT, key):
-            sign = "is headed like a survey weight"
-        elif self._like_weighted_records(sample, key):
-            sign = "looks like a survey weight, as many rows repeat an area and a cell"
-        else:
-            return
-        raise UserError(
-            f"{self._name}: {heading!r} {sign}. The guarantee would not hold: the noise hides one counted "
-            "person, and a respondent counts for many. Remove input.count, and declare the weight under "
-            "sums. If it does count people, each of them once, add counts to input.intended"
-        )
+        if (headed := re.search(_WEIGHT, key)) or self._like_weighted_records(key):
+            repeats = "looks like a survey weight, as many rows repeat an area and a cell"
+            raise UserError(
+                f"{self._name}: {heading!r} {'is headed like a survey weight' if headed else repeats}. The "
+                "guarantee would not hold: the noise hides one counted person, and a respondent counts for "
+                "many. Remove input.count, and declare the weight under sums. If it does count people, each "
+                "of them once, add counts to input.intended"
+            )
 
-    def _like_weighted_records(self, sample: Counts, key: str) -> bool:
+    def _like_weighted_records(self, key: str) -> bool:
         """Whether many rows repeat a cell, and are told apart by nothing but an identifier."""
-        rows = pd.DataFrame({0: sample.areas, 1: sample.cells})
-        if not _repetitive(rows) or sample.counts.max() <= 1:
+        areas, cells, counts = self._sample
+        rows = pd.DataFrame({0: areas, 1: cells})
+        if not _repetitive(rows) or counts.max() <= 1:
             return False
-        like_weights = _LEAST_WEIGHT <= sample.counts.min() < sample.counts.max()
+        like_weights = _LEAST_WEIGHT <= counts.min() < counts.max()
         if re.fullmatch(f"{_COUNT}|{_COUNT_OR_ANSWER}", key) and not like_weights:
             return False
-        if not self._unread:
-            return True
         others = self._first_rows(list(self._unread))
         return _repetitive(rows.join(others.loc[:, others.nunique() < len(others)]))
 
@@ -149,21 +147,8 @@ class Doubts:
         return [] if EVERY_COLUMN in ignored else [heading for heading, key in keys if key not in ignored]
 
 
-def _whole_numbers(texts: "pd.Series[str]") -> Floats:
-    """Those of the texts that are whole numbers, however their thousands are marked."""
-    whole = texts[texts.str.fullmatch(r"[0-9]+([ ,.'][0-9]{3})*([.,]0)?")]
-    return whole.str.replace(r"[.,]0$|[^0-9]", "", regex=True).to_numpy(float)
-
-
 def _repetitive(rows: pd.DataFrame) -> bool:
     return bool(rows.duplicated().sum() >= max(_FEWEST_REPEATS, len(rows) / 3))
-
-
-def _columns(headings: Sequence[str]) -> str:
-    listed = ", ".join(f"{heading!r:.60}" for heading in headings[:_MOST_LISTED])
-    if len(headings) > _MOST_LISTED:
-        listed += ", ..."
-    return f"the column {listed} is" if len(headings) == 1 else f"the columns {listed} are"
 
 
 def refusing_clipped(pipeline: Pipeline, chunks: Iterable[InputRows]) -> Iterator[InputRows]:

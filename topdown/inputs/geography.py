@@ -261,9 +261,8 @@ def _look_up(lookup: Lookup, key: str, ids: Column, names: Collection[str]) -> d
         column = column.blanking(column.declared()).distinct()
         for row, earlier in _conflicts(areas, column.codes):
             raise listed.error(row, f"is repeated from {listed.place(earlier)} with another {heading}")
-        found[name] = Column.of(
-            heading, tree.as_column(column.values, _at(column.codes, rows)), place, column.request
-        )
+        texts = tree.as_column(column.values, _at(column.codes, rows))
+        found[name] = Column.of(heading, texts, place, column.request)
     return found
 
 

@@ -5,9 +5,8 @@ southern edges, and is known by its south-western corner.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -34,8 +33,7 @@ _SET_SYSTEM = (
 )
 
 
-@dataclass(frozen=True, eq=False)
-class Cells:
+class Cells(NamedTuple):
     """The corners of some cells, in metres. `system` begins their ids, as `CRS3035` does."""
 
     system: str
@@ -46,15 +44,13 @@ class Cells:
     def parse(column: Column, size: int) -> "Cells":
         """The cell of this size that holds each row's, from INSPIRE ids."""
         parts = pc.extract_regex(pc.replace_substring(pc.utf8_upper(column.values), "MN", "mN"), _CELL_ID)
-        column.refuse(
-            parts.is_null(), "is not the INSPIRE id of a cell, such as CRS3035RES1000mN2684000E4334000"
-        )
+        example = "CRS3035RES1000mN2684000E4334000"
+        column.refuse(parts.is_null(), f"is not the INSPIRE id of a cell, such as {example}")
         own, x, y = (np.asarray(parts.field(name).cast(pa.int64())) for name in ("size", "x", "y"))
         column.refuse((size % own != 0) | (x % own != 0) | (y % own != 0), f"lies in no one cell of {size} m")
-        system = parts.field("system")[column.codes[0]].as_py()
-        column.refuse(
-            pc.not_equal(parts.field("system"), system), f"does not begin with {system}, as others do"
-        )
+        systems = parts.field("system")
+        system = systems[column.codes[0]].as_py()
+        column.refuse(pc.not_equal(systems, system), f"does not begin with {system}, as others do")
         return Cells(system, (x // size * size)[column.codes], (y // size * size)[column.codes])
 
     @staticmethod
@@ -110,7 +106,7 @@ def _read_boundaries(source: GeographySource, columns: Sequence[str]) -> tuple[C
         shapes = shapely.from_wkb(outlines)
     except (RuntimeError, UnicodeError, shapely.errors.ShapelyError) as error:
         raise UserError(f"{path}: cannot be read as boundaries: {error}") from None
-    request = Request(source, list(dict.fromkeys(columns)), "geography")
+    request = Request(source, columns, "geography")
     found = request.locate(list(about["fields"]), str(path))
     arrays = {name: pa.array(fields[at], from_pandas=True) for name, at in found.items()}
     features = Chunk(arrays, lambda row: f"{path}, feature {row + 1}", request)
@@ -162,10 +158,8 @@ def _touched(shapes: Any, size: int, buffer: int) -> Ints:
         shapely.prepare(part)
         x, reach = np.arange(west, east + 1) * size, buffer - _HAIR
         for y in np.arange(south, north + 1) * size:
-            met = shapely.intersects(
-                part, shapely.box(x - reach, y - reach, x + size + reach, y + size + reach)
-            )
-            found.append(np.array(np.broadcast_arrays(owner, x[met], y)))
+            squares = shapely.box(x - reach, y - reach, x + size + reach, y + size + reach)
+            found.append(np.array(np.broadcast_arrays(owner, x[shapely.intersects(part, squares)], y)))
         shapely.destroy_prepared(part)
     return np.hstack(found)
 

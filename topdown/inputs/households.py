@@ -65,9 +65,8 @@ def _files(pipeline: Pipeline) -> tuple[KeyedFile, KeyedFile]:
 
     def under(headings: Mapping[str, str]) -> Columns:
         """The attributes and the sums whose columns have these headings."""
-        return Columns(
-            *({name: headings[at] for name, at in each.items() if at in headings} for each in used)
-        )
+        found = ({name: headings[own] for name, own in each.items() if own in headings} for each in used)
+        return Columns(*found)
 
     columns = {*used[0].values(), *used[1].values()}
     derive = {name: each for name, each in source.derive.items() if name in columns}

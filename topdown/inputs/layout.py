@@ -49,7 +49,7 @@ def read_and_choose(pipeline: Pipeline) -> tuple[Pipeline, Geography]:
         chosen = choose_split(pipeline, geography, spare=False).pipeline
     # Structural zeros make the fit of the whole table larger, and cost dealing nothing.
     if any(each.is_structural_zero for each in chosen.constraints) and not _can_run(chosen, geography):
-        dealt = chosen.model_copy(update={"dealt": True})
+        dealt = chosen.replacing(dealt=True)
         chosen = dealt if _can_run(dealt, geography) else chosen
     return chosen, geography
 
@@ -60,7 +60,7 @@ def as_chosen_before(pipeline: Pipeline, earlier: Pipeline) -> Pipeline:
     same_areas = list(ours.levels) == list(theirs.levels) and ours.overlays == theirs.overlays
     if same_areas and not _gives_layout(pipeline):
         pipeline = _with_cuts(pipeline, theirs.cuts)
-    return with_earlier_choice(pipeline.model_copy(update={"dealt": earlier.dealt}), earlier)
+    return with_earlier_choice(pipeline.replacing(dealt=earlier.dealt), earlier)
 
 
 def _gives_layout(pipeline: Pipeline) -> bool:
@@ -77,8 +77,7 @@ def _open_overlays(pipeline: Pipeline) -> list[str]:
 
 
 def _with_cuts(pipeline: Pipeline, cuts: Cuts) -> Pipeline:
-    geography = pipeline.geography.model_copy(update={"cuts": cuts})
-    return reopened(pipeline.model_copy(update={"geography": geography}))
+    return reopened(pipeline.replacing(geography=pipeline.geography.replacing(cuts=cuts)))
 
 
 def _can_run(pipeline: Pipeline, geography: Geography) -> bool:

@@ -3,16 +3,20 @@
 Messages name files, lines and values, so this runs in the user's own process and never on a worker.
 """
 
-from collections.abc import Iterator
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from topdown.common import limits
-from topdown.common.arrays import Counts, Ints
-from topdown.common.errors import UserError
+from topdown.common.arrays import Counts
+from topdown.common.errors import UserError, unknown
 from topdown.geography.tree import Geography
-from topdown.inputs.cells import CellReader, InputLayout, counted_amounts, read_amounts, with_marks
+from topdown.inputs.cells import CellReader, counted_amounts, read_amounts, with_marks
 from topdown.inputs.doubts import Doubts, Subtotals, refusing_clipped
 from topdown.inputs.grids import Locator
 from topdown.inputs.households import read_joined
@@ -21,6 +25,7 @@ from topdown.pipeline.model import Pipeline
 from topdown.privacy.measure import InputRows
 from topdown.reading.chunks import Chunk, read_table, table_name
 from topdown.reading.columns import whole_numbers
+from topdown.reading.formats.tables import Request
 from topdown.reading.sources import Input
 
 
@@ -53,7 +58,7 @@ def read_input(pipeline: Pipeline, geography: Geography, scratch: Path | None = 
 
 def read_records(pipeline: Pipeline, geography: Geography) -> Iterator[Counts]:
     """The counts alone. A join reads the amounts all the same, as they help decide whom the cap keeps."""
-    needed = pipeline if pipeline.joined else _without_sums(pipeline)
+    needed = pipeline if pipeline.joined else pipeline.with_sums({})
     return (rows.counts for rows in read_input(needed, geography))
 
 
@@ -77,38 +82,35 @@ def read_left_out(pipeline: Pipeline, geography: Geography) -> Counts:
     """The confidential table of the persons whom the cap leaves out, by smallest area and cell."""
     if not (pipeline.joined and pipeline.joined.max_persons):
         return Counts.join([])
-    without_sums = _without_sums(pipeline)  # Those past the cap need no amount.
+    without_sums = pipeline.with_sums({})  # Those past the cap need no amount.
     everybody = [rows.counts.summed() for rows in read_joined(without_sums, geography, capped=False)]
     kept = [rows.counts.summed() for rows in read_joined(pipeline, geography)]
     lost = Counts.join([*everybody, *(part._replace(counts=-part.counts) for part in kept)]).summed()
     return Counts(*(field[lost.counts > 0] for field in lost))  # The others are where they count instead.
 
 
-def _without_sums(pipeline: Pipeline) -> Pipeline:
-    return pipeline.with_sums({})
-
-
 def _read_one_table(pipeline: Pipeline, source: Input, geography: Geography) -> Iterator[InputRows]:
     """A wide table gives an entry for each row of its first column of counts, then of its second, and on."""
-    layout = InputLayout.of(pipeline, source)
+    headings, counts = _layout(pipeline, source)
     summed = sum_columns(pipeline)
-    numbers = [*layout.counts, *summed.values()]
-    columns = list(dict.fromkeys([*source.area_columns, *layout.headings.values(), *numbers]))
-    locator = Locator(pipeline, geography)
-    reader = CellReader(pipeline, layout.headings)
+    numbers = [*counts, *summed.values()]
+    columns = [*source.area_columns, *headings.values(), *numbers]
+    locator, reader = Locator(pipeline, geography), CellReader(pipeline, headings)
     source = with_marks(pipeline, source, columns)
     doubts = Doubts(source, columns)
-    subtotals = Subtotals(pipeline, geography) if layout.counts else None
-    room = limits.POPULATION
+    subtotals = Subtotals(pipeline, geography) if counts else None
+    total = 0
     for chunk in read_table(source, columns, "input", numbers=numbers):
-        areas = locator.positions(chunk)
-        cells = reader.cells(chunk)
+        areas, cells = locator.positions(chunk), reader.cells(chunk)
         parts = [
             Counts(areas, cells + offset if offset else cells, whole_numbers(chunk.column(heading)))
-            for heading, offset in layout.counts.items()
+            for heading, offset in counts.items()
         ] or [Counts(areas, cells, np.ones(len(chunk), np.int64))]
-        for part in parts:
-            room = _room_left(room, part.counts, chunk)
+        for part in parts:  # No count is over 2**40 and no chunk has 2**23 rows, so no sum overflows.
+            if (total := total + int(part.counts.sum())) > limits.POPULATION:
+                row = np.argmax(part.counts.cumsum() - part.counts.sum() + total > limits.POPULATION)
+                problem = f"here the counts pass the limit of {limits.POPULATION:,} in all"
+                raise UserError(f"{chunk.place(int(row))}: {problem}")
         rows = parts[0] if len(parts) == 1 else Counts.join(parts)
         doubts.add(chunk, parts[0])
         if subtotals:
@@ -122,15 +124,44 @@ def _read_one_table(pipeline: Pipeline, source: Input, geography: Geography) -> 
             kept = np.flatnonzero(rows.counts)
             rows = Counts(*(field[kept] for field in rows))
         yield InputRows(rows, amounts)
-    doubts.check(len(geography.table) * pipeline.cells.size, limits.POPULATION - room)
+    doubts.check(len(geography.table) * pipeline.cells.size, total)
     if subtotals:
         subtotals.check(table_name(source.path, "input"))
 
 
-def _room_left(room: int, counts: Ints, chunk: Chunk) -> int:
-    """No count is over 2**40 and no chunk has 2**23 rows, so the sums cannot overflow."""
-    total = int(counts.sum())
-    if total > room:
-        row = int(np.argmax(np.cumsum(counts) > room))
-        raise UserError(f"{chunk.place(row)}: here the counts pass the limit of {limits.POPULATION:,} in all")
-    return room - total
+def _layout(pipeline: Pipeline, source: Input) -> tuple[dict[str, str], dict[str, int]]:
+    """The column of each attribute that the rows give, and what each column of counts adds to a row's cell.
+
+    There are no such columns if each row is a record.
+    """
+    wide = _wide_columns(pipeline, source)
+    across = next(iter(wide.values()), {}).keys()
+    for heading in (heading for heading, values in wide.items() if values.keys() != across):
+        raise UserError(f"input.wide.{heading}: every column must give the same attributes: {list(across)}")
+    counts = dict.fromkeys([source.count] if source.count else wide, 0)
+    if across:  # The headings are read as if they were the rows of a table.
+        arrays = {name: pa.array([values[name] for values in wide.values()]) for name in across}
+        header = Chunk(arrays, lambda row: f"input.wide.{list(wide)[row]}", Request())
+        cells = CellReader(pipeline, {name: name for name in across}).cells(header)
+        counts = dict(zip(wide, cells.tolist(), strict=True))
+    headings = {name: source.columns.get(name, name) for name in pipeline.attributes if name not in across}
+    # Two attributes may band one column of numbers. To list its values twice is a slip.
+    listed = Counter(each for name, each in headings.items() if not pipeline.attributes[name].open_ended)
+    twofold = counts.keys() & {*source.area_columns, *headings.values()}
+    for heading in [*sorted(twofold), *(heading for heading in listed if listed[heading] > 1)]:
+        raise UserError(f"input: the column {heading!r} is given two meanings")
+    return headings, counts
+
+
+def _wide_columns(pipeline: Pipeline, source: Input) -> Mapping[str, Mapping[str, str]]:
+    """The heading of each column of counts in a wide table, and the values that it stands for."""
+    wide = (source.wide,) if isinstance(source.wide, str) else source.wide or {}
+    for name in next(iter(wide.values()), ()) if isinstance(wide, dict) else wide:
+        if name not in pipeline.attributes:
+            raise UserError(f"input.wide: {unknown('attribute', name, pipeline.attributes)}")
+    if isinstance(wide, dict):
+        return wide
+    values = [list(map(str, pipeline.attributes[name].values)) for name in wide]
+    if math.prod(map(len, values)) > limits.ENTRIES:
+        raise UserError(f"input.wide: these attributes would head more than {limits.ENTRIES:,} columns")
+    return {" ".join(each): dict(zip(wide, each, strict=True)) for each in itertools.product(*values)}

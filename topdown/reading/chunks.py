@@ -209,8 +209,7 @@ def _open(part: _Part, request: Request) -> Sequence[Table]:
     if file.suffix in spreadsheet.SUFFIXES:
         return spreadsheet.worksheets(file, request)
     if file.suffix not in {*typed.PARQUET, *typed.PACKAGES}:
-        plain.require_text(file)
-        return [(plain.FixedWidthFile if request.file.positions else plain.DelimitedFile)(file, request)]
+        return [plain.text_file(file, request)]
     if request.file.skip != Skip():
         raise UserError(f"{file}: {request.key}.skip is for text and workbooks. Choose rows with where")
     return [(typed.ParquetFile if file.suffix in typed.PARQUET else typed.PackageFile)(file, request)]
@@ -228,9 +227,8 @@ def _chunks(part: _Part, request: Request) -> Iterator[Chunk]:
                 silent = {at for at in silent & batch.keys() if _says_nothing(at, others[at], batch[at])}
                 arrays = {name: batch[position] for name, position in table.found.items()}
                 unread = [heading for at, heading in others.items() if at not in silent]
-                chunk = Chunk(
-                    arrays, _shifted(table.place, start), request, unread, table.folders, table.codebooks
-                )
+                place = _shifted(table.place, start)
+                chunk = Chunk(arrays, place, request, unread, table.folders, table.codebooks)
                 start += len(chunk)
                 if len(chunk):
                     yield chunk
@@ -327,9 +325,7 @@ class Condition:
                 unlisted = column.by_labels().values.filter(~column.listed(choice.texts))
                 self._unlisted[name].update(unlisted[:_FEW_ROWS].to_pylist())
             if not (choice.negated or "" in choice.texts):
-                self._refuse_unknown(
-                    column, np.isnan(stated_numbers(column)) if choice.ends else column.empty
-                )
+                self._refuse_unknown(column, choice)
         return chosen
 
     def check(self, file: TableFile, section: str) -> None:
@@ -343,8 +339,9 @@ class Condition:
                         f"Correct it or, if it is right, add absent_values to {section}.intended"
                     )
 
-    def _refuse_unknown(self, column: Column, unknown: Bools) -> None:
+    def _refuse_unknown(self, column: Column, choice: Choice) -> None:
         """A row that is left out because its value cannot be judged must be declared as not stated."""
+        unknown = np.isnan(stated_numbers(column)) if choice.ends else column.empty
         if (row := column.first(unknown & ~column.marked_not_stated())) is not None:
             what = "is not a number" if column.text(row) else "is empty"
             raise column.error(

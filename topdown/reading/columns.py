@@ -15,20 +15,13 @@ from topdown.common.arrays import Bools, Floats, Ints
 from topdown.common.errors import UserError
 from topdown.geography.tree import changes, ranked, run_numbers
 from topdown.reading.formats.tables import Codebook, Request
-from topdown.reading.formats.text import (
-    GROUPED,
-    SPREADSHEET_ERROR,
-    all_digits,
-    among,
-    as_texts,
-    flags,
-    matches,
-)
+from topdown.reading.formats.text import GROUPED, all_digits, among, as_texts, flags, matches
 from topdown.reading.sources import EVERY_COLUMN
 
 Place = Callable[[int], str]
 """Names a row for a message, as in `persons.csv, line 7`. It may read the file again to do so."""
 
+SPREADSHEET_ERROR = r"^#[A-Z][A-Z/0_]*[!?]$|^#N/A$"
 _SMALL_CODES = 1 << 16  # A table of so many stays in the processor's cache.
 _NUMBER = r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,3})?$"
 _ROUNDED = r"^[0-9][.,]([0-9]{1,5}[eE]|[0-9]{15}E)\+"
@@ -297,7 +290,7 @@ def numbers(column: Column, thousands: str | None = None) -> Floats:
 
 def whole_numbers(column: Column) -> Ints:
     """Each row as a count."""
-    values = _within_limits(column, numbers(column))
+    values = _not_negative(column, None)
     column.refuse(values % 1 != 0, "is not a whole number")
     rounded = column.matches(_ROUNDED) & ~shows_every_digit(column.values)
     column.refuse(rounded, "may have lost digits to scientific notation")
@@ -313,7 +306,7 @@ def shows_every_digit(texts: pa.Array) -> Bools:
 
 def sizes(column: Column) -> Ints | Floats:
     """Each row as a non-negative number: integers if all are whole."""
-    values = _within_limits(column, numbers(column, _evident_thousands(column)))
+    values = _not_negative(column, _evident_thousands(column))
     return values[column.codes] if (values % 1).any() else values.astype(np.int64)[column.codes]
 
 
@@ -330,7 +323,8 @@ def _evident_thousands(column: Column) -> str | None:
     return "," if pointed.any() else None
 
 
-def _within_limits(column: Column, values: Floats) -> Floats:
+def _not_negative(column: Column, thousands: str | None) -> Floats:
+    values = numbers(column, thousands)
     column.refuse(values < 0, "is negative")
     column.refuse(values > limits.POPULATION, f"is over the limit of {limits.POPULATION:,}")
     return values

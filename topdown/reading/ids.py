@@ -14,16 +14,8 @@ from topdown.common.arrays import Bools, Ints
 from topdown.common.errors import UserError
 from topdown.geography.tree import ranked, run_numbers
 from topdown.reading.chunks import Chunk, read_table, table_name
-from topdown.reading.columns import Column, in_ascii, shows_every_digit
-from topdown.reading.formats.text import (
-    GROUPED,
-    SPREADSHEET_ERROR,
-    all_digits,
-    composed,
-    flags,
-    folded,
-    matches,
-)
+from topdown.reading.columns import SPREADSHEET_ERROR, Column, in_ascii, shows_every_digit
+from topdown.reading.formats.text import GROUPED, all_digits, composed, flags, folded, matches
 from topdown.reading.sources import EVERY_COLUMN, Ids, TableSource, id_columns
 
 _MASKS = np.array([256**size - 1 for size in range(9)], np.uint64)  # Each keeps so many bytes.
@@ -73,9 +65,7 @@ def _part(column: Column, width: int) -> Column:
     if not all_digits(column.values):
         # A US tract written 101.00 has the code 010100, and 000101 is another tract.
         twofold = column.matches(r"^[0-9]+[.,]00+$") & (id_lengths(column.values) - 1 <= width)
-        column.refuse(
-            twofold, f"has decimals, which may or may not be among its {width} digits; write the code"
-        )
+        column.refuse(twofold, f"has decimals, which may be among its {width} digits or not; write the code")
         column = column.holding(_without_decimals(column.values))
     values = padded(column.values, width)
     if width:
@@ -210,19 +200,18 @@ def read_whole(
     source: TableSource, columns: Sequence[str], key: str, numbers: Sequence[str] = ()
 ) -> tuple[Column, dict[str, Column]]:
     """A table's column of ids, and the other columns by name. It must have a row."""
-    wanted = list(dict.fromkeys([*source.area_columns, *columns]))
     ids: list[Column] = []
     parts: dict[str, list[Column]] = {name: [] for name in columns}
-    rows = 0
-    for chunk in read_table(source, wanted, key, numbers=numbers):
+    rows, name = 0, table_name(source.path, key)
+    for chunk in read_table(source, [*source.area_columns, *columns], key, numbers=numbers):
         if (rows := rows + len(chunk)) > limits.AREAS:
-            raise UserError(f"{table_name(source.path, key)}: over the limit of {limits.AREAS:,} areas")
+            raise UserError(f"{name}: over the limit of {limits.AREAS:,} areas")
         ids.append(area_column(chunk, source.area))
-        for name, column in parts.items():
-            column.append(chunk.column(name))
+        for heading, column in parts.items():
+            column.append(chunk.column(heading))
     if not ids:
-        raise UserError(f"{table_name(source.path, key)}: lists no areas")
-    return Column.join(ids), {name: Column.join(parts.pop(name)) for name in list(parts)}
+        raise UserError(f"{name}: lists no areas")
+    return Column.join(ids), {heading: Column.join(parts.pop(heading)) for heading in list(parts)}
 
 
 class TextIndex:

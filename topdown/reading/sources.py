@@ -2,8 +2,8 @@
 
 import operator
 import re
-from collections.abc import Iterable
 from datetime import date
+from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -57,10 +57,6 @@ def _by_column(given: Any) -> Any:
     return given if isinstance(given, dict) else {EVERY_COLUMN: given}
 
 
-def _by_number(given: Any) -> Any:
-    return dict(enumerate(given, 1)) if isinstance(given, list | tuple) else given
-
-
 def _date_format(given: str) -> str:
     if sorted(re.findall("%(.?)", given)) not in (["Y", "d", "m"], ["Y", "b", "d"]):
         raise ValueError(f"expected a day, a month and a full year, as in %d.%m.%Y, not {given!r}")
@@ -72,7 +68,6 @@ Span = Annotated[tuple[int, int], BeforeValidator(_span)]
 Marks = Annotated[tuple[str, ...], BeforeValidator(_marks)]
 ColumnMarks = Annotated[dict[str, Marks], BeforeValidator(_by_column)]
 """Marks for every column that may have them, or for each column by its heading."""
-Headings = Annotated[dict[PositiveInt, str], BeforeValidator(_by_number)]
 Doubt = Literal[
     "counts",
     "copies",
@@ -128,7 +123,7 @@ class TableFile(Section):
     where: dict[str, Choice] = Field(default_factory=dict, exclude=True)
     skip: Skip = Field(default=Skip(), exclude=True)
     header_rows: int = Field(default=1, ge=0, le=5, exclude=True)
-    headings: Headings = Field(default_factory=dict, exclude=True)
+    headings: dict[PositiveInt, str] = Field(default_factory=dict, exclude=True)
     """For columns that have no heading, by their number. A list is for a file with no header at all."""
     positions: dict[str, Span] = Field(default_factory=dict, exclude=True)
     """The columns of a fixed-width file, which has no header."""
@@ -148,8 +143,9 @@ class TableFile(Section):
     @model_validator(mode="before")
     @classmethod
     def _without_header(cls, given: Any) -> Any:
-        listed = isinstance(given, dict) and isinstance(given.get("headings"), list | tuple)
-        return {"header_rows": 0} | given if listed else given
+        if isinstance(given, dict) and isinstance(listed := given.get("headings"), list | tuple):
+            return {"header_rows": 0} | given | {"headings": dict(enumerate(listed, 1))}
+        return given
 
     @model_validator(mode="after")
     def _one_header(self) -> Self:
@@ -166,21 +162,16 @@ class TableFile(Section):
         return (self.sheet,) if isinstance(self.sheet, str) else self.sheet or ()
 
 
-_TEXT = ConfigDict(coerce_numbers_to_str=True)
 Width = Annotated[int, Field(gt=0, le=100)]
-_WIDTHS: TypeAdapter[dict[str, int]] = TypeAdapter(
-    Annotated[dict[str, Width], Field(min_length=1)], config=_TEXT
-)
-_PARTS: TypeAdapter[tuple[str, ...]] = TypeAdapter(
-    Annotated[tuple[str, ...], Field(min_length=1)], config=_TEXT
-)
 
 
 def _in_its_form(given: Any) -> Any:
     """Check a mapping or a list as what it is, since a union would report a fault once for each form."""
-    if isinstance(given, dict | list):
-        return (_WIDTHS if isinstance(given, dict) else _PARTS).validate_python(given)
-    return given
+    if not isinstance(given, dict | list):
+        return given
+    form: Any = dict[str, Width] if isinstance(given, dict) else tuple[str, ...]
+    filled: Any = Annotated[form, Field(min_length=1)]
+    return TypeAdapter(filled, config=ConfigDict(coerce_numbers_to_str=True)).validate_python(given)
 
 
 Ids = Annotated[str | dict[str, int] | tuple[str, ...], BeforeValidator(_in_its_form)]
@@ -345,6 +336,11 @@ class GeographySource(TableSource):
         is_cut = self.grids and self.levels[lowest] == LevelSource()
         return lowest.removesuffix(f"_{self.finest_grid}") if is_cut else lowest
 
+    @property
+    def layout(self) -> tuple[Cut, ...]:
+        """`align` is short for one cut, in place of the level above the lowest."""
+        return (Cut(list(self.levels)[-2], self.align),) if self.align else self.cuts
+
     @model_validator(mode="after")
     def _with_grids(self) -> Self:
         for key in ("cell", "layer", "crs", "buffer"):
@@ -362,60 +358,47 @@ class GeographySource(TableSource):
         return self.model_copy(update={"levels": levels, "overlays": overlays})
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        self._check_levels()
-        self._check_names()
+    def _levels_go_down(self) -> Self:
+        prefixes = [(name, level.prefix) for name, level in self.levels.items() if level.prefix]
+        for (_, above), (name, prefix) in pairwise(prefixes):
+            if prefix < above:
+                problem = f"levels go from top to bottom, so prefix {prefix} cannot follow {above}"
+                raise KeyProblem(problem, "levels", name)
+        if self.levels.get(self.area_level, LevelSource()) == LevelSource():
+            problem = "the lowest level is the areas themselves: give their column, or their length as prefix"
+            raise KeyProblem(problem, "levels", self.area_level)
+        return self
+
+    @model_validator(mode="after")
+    def _distinct_names(self) -> Self:
+        """Names become columns and files, and some file systems ignore case."""
+        taken = {PIECE: "kept for the pieces that align makes"}
+        derived = {"size": [self.size] if self.size else [], "names": list(map(name_column, self.names))}
+        for key in "levels", "overlays", "size", "names", "coordinates":
+            for name in derived.get(key, getattr(self, key) or ()):
+                if name.casefold() in taken:
+                    raise KeyProblem(f"the name {name!r} is {taken[name.casefold()]}", key, name)
+                taken[name.casefold()] = f"already used in {key}"
+        if (twice := repeated(name for lookup in self.lookups for name in lookup.columns)) is not None:
+            raise KeyProblem(f"two lookups give the column {twice!r}", "lookups")
         known("level or overlay", self.names, [*self.levels, *self.overlays], "names")
         columns = [*filter(None, (level.column for level in self.levels.values())), *self.overlays]
         known("level column or overlay", self.columns, columns, "columns")
-        self._check_layout()
         return self
 
-    @property
-    def layout(self) -> tuple[Cut, ...]:
-        """`align` is short for one cut, in place of the level above the lowest."""
-        return (Cut(list(self.levels)[-2], self.align),) if self.align else self.cuts
-
-    def _check_layout(self) -> None:
-        key = "align" if self.align else "cuts"
+    @model_validator(mode="after")
+    def _possible_cuts(self) -> Self:
+        key, upper = "align" if self.align else "cuts", list(self.levels)[:-1]
         if self.align and self.cuts:
             raise KeyProblem("give align or cuts, not both", "cuts")
-        if self.align and len(self.levels) < 2:
+        if self.align and not upper:
             raise KeyProblem("there is no level above the lowest to cut", key)
         for each in self.layout:
-            if each.level not in (upper := list(self.levels)[:-1]):
+            if each.level not in upper:
                 raise KeyProblem(unknown("level above the lowest", each.level, upper), key)
             for name in each.along or [""]:
                 if name not in self.overlays:
                     raise KeyProblem(unknown("overlay", name, self.overlays), key)
         if (twice := repeated(each.name for each in self.layout)) is not None:
             raise KeyProblem(f"two cuts make the level {twice!r}", key)
-
-    def _check_levels(self) -> None:
-        longest = 0
-        for name, level in self.levels.items():
-            if level.prefix and level.prefix < longest:
-                problem = f"levels go from top to bottom, so prefix {level.prefix} cannot follow {longest}"
-                raise KeyProblem(problem, "levels", name)
-            longest = level.prefix or longest
-        if self.levels.get(self.area_level, LevelSource()) == LevelSource():
-            problem = "the lowest level is the areas themselves: give their column, or their length as prefix"
-            raise KeyProblem(problem, "levels", self.area_level)
-
-    def _check_names(self) -> None:
-        """Names become columns and files, and some file systems ignore case."""
-        taken = {PIECE: "kept for the pieces that align makes"}
-        named: dict[str, Iterable[str]] = {
-            "levels": self.levels,
-            "overlays": self.overlays,
-            "size": [self.size] if self.size else [],
-            "names": map(name_column, self.names),
-            "coordinates": self.coordinates or (),
-        }
-        for key, names in named.items():
-            for name in names:
-                if name.casefold() in taken:
-                    raise KeyProblem(f"the name {name!r} is {taken[name.casefold()]}", key, name)
-                taken[name.casefold()] = f"already used in {key}"
-        if (twice := repeated(name for lookup in self.lookups for name in lookup.columns)) is not None:
-            raise KeyProblem(f"two lookups give the column {twice!r}", "lookups")
+        return self

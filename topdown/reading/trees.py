@@ -6,9 +6,9 @@ the tree, and nothing later needs the file.
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 from pydantic import Field, TypeAdapter, field_validator
@@ -45,13 +45,12 @@ class TreeFile(TableSource):
         return {name: {"column": name} for name in names}
 
 
-@dataclass(frozen=True, eq=False)
-class _Rows:
+class _Rows(NamedTuple):
     """A tree with a row for each leaf. A level's text is empty where the leaf has no parent in it."""
 
     codes: Column
     levels: dict[str, list[str]]
-    labels: dict[str, list[str]] = field(default_factory=dict)
+    labels: Mapping[str, list[str]] = {}
 
 
 _FILES = TypeAdapter(dict[str, dict[str, TreeFile]])
@@ -72,10 +71,9 @@ def tree_files(attributes: Any, context: Any) -> dict[str, TreeFile]:
 def with_tree(content: Mapping[str, Any], name: str, file: TreeFile) -> dict[str, Any]:
     """A pipeline's content, as if the tree of the attribute `name` were written out in it."""
     attributes, recodes, labels = (content.get(key) or {} for key in ("attributes", "recodes", "labels"))
-    if not (isinstance(recodes, dict) and isinstance(labels, dict)):
-        raise KeyProblem(
-            "expected keys and their values", "labels" if isinstance(recodes, dict) else "recodes"
-        )
+    for key, section in ("recodes", recodes), ("labels", labels):
+        if not isinstance(section, dict):
+            raise KeyProblem("expected keys and their values", key)
     own = {key: value for key, value in attributes[name].items() if key in ("path", *_OF_THE_VALUES)}
     with at("attributes", name):
         is_hrc = isinstance(file.path, Path) and file.path.suffix.lower() == ".hrc"
@@ -92,7 +90,7 @@ def with_tree(content: Mapping[str, Any], name: str, file: TreeFile) -> dict[str
             groups[stand_in(unstated) if unstated in groups else unstated] = [unstated]
         recodes = recodes | {level: {"of": name, "groups": groups}}
     for axis, texts in _labels(codes, rows).items():
-        if isinstance(written := labels.get(axis) or {}, dict):
+        if texts and isinstance(written := labels.get(axis) or {}, dict):
             labels = labels | {axis: texts | written}
     attribute = own | {"values": values, "levels": list(rows.levels)}
     return {**content, "attributes": attributes | {name: attribute}, "recodes": recodes, "labels": labels}
@@ -111,7 +109,7 @@ def refuse_confidential(files: Mapping[str, TreeFile], source: Input | None) -> 
 def _read_table(name: str, file: TreeFile) -> _Rows:
     known("level", file.names, [name, *file.levels], "names")
     wanted = [*filter(None, (level.column for level in file.levels.values())), *file.names.values()]
-    codes, columns = read_whole(file, list(dict.fromkeys(wanted)), f"attributes.{name}")
+    codes, columns = read_whole(file, wanted, f"attributes.{name}")
     for column in codes, *columns.values():
         column.refuse_errors()
     refuse_rounded(codes)
@@ -137,18 +135,14 @@ def _read_table(name: str, file: TreeFile) -> _Rows:
 def _check_zeros(codes: Column, leaves: Sequence[str], prefix: int) -> None:
     """Codes that lost a leading zero would be cut in the wrong place. Unlike ragged ones, they come first."""
     lengths = list(map(len, leaves))
+    shorter = f"is shorter than the prefix {prefix}, as all are. Have they lost leading zeros?"
     if prefix > max(lengths):
-        raise codes.error(
-            0, f"is shorter than the prefix {prefix}, as all are. Have they lost leading zeros?"
-        )
+        raise codes.error(0, shorter)
     are_numbers = codes.matches("^[1-9][0-9]*$").all()
     short_first = lengths == sorted(lengths) and lengths[0] + 1 == lengths[-1]
     if are_numbers and short_first and leaves != sorted(leaves):
-        raise codes.error(
-            0,
-            "may have lost a leading zero, which would shift its prefixes. Save the codes as text or, if "
-            "the tree is ragged, sort them as text",
-        )
+        hint = "Save the codes as text or, if the tree is ragged, sort them as text"
+        raise codes.error(0, f"may have lost a leading zero, which would shift its prefixes. {hint}")
 
 
 def _read_hrc(name: str, file: TreeFile) -> _Rows:
@@ -157,35 +151,32 @@ def _read_hrc(name: str, file: TreeFile) -> _Rows:
     if of_tables or any(source.column != level for level, source in file.levels.items()):
         raise UserError("a .hrc is no table. List names for its levels, and give labels under `labels`")
     lines = _hrc_lines(name, file)
-    paths: list[list[str]] = []
-    numbers: list[int] = []
+    paths: dict[int, list[str]] = {}  # To the leaf on each line that has one.
     path: list[str] = []
     seen: dict[tuple[int | None, str], int] = {}
-    for (number, depth, code), following in zip(lines, [*(each[1] for each in lines[1:]), 0], strict=True):
-        place = f"{file.path}, line {number}"
+    for (number, depth, code), (_, next_depth, _) in pairwise([*lines, (0, 0, "")]):
+        place, is_leaf = f"{file.path}, line {number}", next_depth <= depth
         if not code or depth > len(path):
             raise UserError(f"{place}: expected a code, at most one {file.lead} deeper than the one before")
-        is_leaf = following <= depth
         if (earlier := seen.setdefault((None if is_leaf else depth, code), number)) != number:
             raise UserError(f"{place}: the code {code!r:.80} is repeated from line {earlier}")
         path = [*path[:depth], code]
         if is_leaf:
-            paths.append(path)
-            numbers.append(number)
-    depths = max(map(len, paths)) - 1
+            paths[number] = path
+    depths, tops = max(map(len, paths.values())) - 1, {each[0] for each in paths.values()}
     if len(file.levels) > depths:
         raise KeyProblem(f"{file.path} has {depths} above its leaves, if {file.lead} is its lead", "levels")
-    if 0 < len(file.levels) < depths and len({each[0] for each in paths}) == 1:
+    if 0 < len(file.levels) < depths and len(tops) == 1:
         raise UserError(
             f"{file.path}: all lies under {path[0]!r:.80}. Leave the total out, or name its level"
         )
     names = [*file.levels, *(f"{name}_{depth + 1}" for depth in range(len(file.levels), depths))]
     levels = {
-        level: [each[depth] if depth < len(each) - 1 else "" for each in paths]
+        level: [each[depth] if depth < len(each) - 1 else "" for each in paths.values()]
         for depth, level in enumerate(names)
     }
-    leaves = pa.array([each[-1] for each in paths])
-    return _Rows(Column.of(name, leaves, lambda row: f"{file.path}, line {numbers[row]}"), levels)
+    leaves = pa.array([each[-1] for each in paths.values()])
+    return _Rows(Column.of(name, leaves, lambda row: f"{file.path}, line {list(paths)[row]}"), levels)
 
 
 def _hrc_lines(name: str, file: TreeFile) -> list[tuple[int, int, str]]:
@@ -195,9 +186,8 @@ def _hrc_lines(name: str, file: TreeFile) -> list[tuple[int, int, str]]:
         with reading(file.path):
             text = file.path.read_text(file.encoding or "utf-8")
     except UnicodeError:
-        raise UserError(
-            f"{file.path}: set attributes.{name}.encoding to the file's, such as cp1252"
-        ) from None
+        hint = f"set attributes.{name}.encoding to the file's, such as cp1252"
+        raise UserError(f"{file.path}: {hint}") from None
     lines = []
     for number, line in enumerate(text.strip("\ufeff\x1a").split("\n"), 1):
         depth, code = 0, line.strip()
@@ -238,8 +228,5 @@ def _labels(codes: Mapping[str, Sequence[str]], rows: _Rows) -> dict[str, dict[s
         below = [label if code else lower for code, label, lower in texts]
         labels = {code: label for code, label in zip(own, below, strict=True) if label}
         uses = Counter(labels.get(code, code) for code in set(own))
-        if labels:
-            found[axis] = {
-                code: f"{text} ({code})" if uses[text] > 1 else text for code, text in labels.items()
-            }
+        found[axis] = {code: f"{text} ({code})" if uses[text] > 1 else text for code, text in labels.items()}
     return found

@@ -2,9 +2,9 @@
 
 import csv
 import io
-from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -13,22 +13,14 @@ import pyarrow.csv
 
 from topdown.common import limits
 from topdown.common.errors import UserError
-from topdown.reading.formats.tables import (
-    Batch,
-    File,
-    Header,
-    Request,
-    Row,
-    TitledTable,
-    batch_of,
-    find_header,
-)
+from topdown.reading.formats.tables import Batch, File, Header, Request, Row, TitledTable, find_header
 from topdown.reading.formats.text import filled, matches, shape
 
 _OPEN_QUOTE = "a quote opens here and takes in the rows below; close it or remove it"
 _BATCH_VALUES = 1 << 18  # Held as Python objects at once.
 _DELIMITERS = ",;\t|"
 _BLOCK_BYTES = limits.LINE
+_Reader = Callable[[], Iterator[Row]]
 _R_FILES = {".rda", ".rdata", ".rds"}
 _TAR_MARK = slice(257, 262)
 _RENAME, _CONVERT = "End its name in", "Save the table as CSV or Parquet"
@@ -59,7 +51,15 @@ _SIGNATURES = {
 """How files begin that are taken for text because of their names, and what to tell the user."""
 
 
-def require_text(file: File) -> None:
+def text_file(file: File, request: Request) -> "TextFile":
+    _require_text(file)
+    if not request.file.positions:
+        return DelimitedFile(file, request)
+    header = Header(list(request.file.positions), last_line=request.file.skip.above)
+    return TextFile(file, request, f"{request.key}.positions", header, partial(_cut, file, request))
+
+
+def _require_text(file: File) -> None:
     """Refuse a file that is plainly in another format, for which no encoding would help."""
     problem = f"{file}: this is not a text table"
     if file.suffix in _R_FILES:  # They are compressed, so their first bytes would mislead.
@@ -99,56 +99,11 @@ def _encoding_hint(cells: list[str], request: Request) -> str:
     return f" (read as {request.file.encoding}, by {request.key}.encoding)" if doubtful else ""
 
 
-class TextFile(TitledTable):
-    """The rows must be like the first."""
-
-    def __init__(self, file: File, request: Request, name: str, header: Header) -> None:
-        super().__init__(request, name, header, f"{file}, line")
-        self._file = file
-        self._first = next(self._body(self._rows()), None)
-        self._width = len(self.headings)
-
-    def place(self, row: int) -> str:
-        found = next(islice(self._body(self._rows()), row, None), None)
-        return self._place(found) if found else f"{self._file}, row {row + 1}"
-
-    def batches(self) -> Iterator[Batch]:
-        rows = map(self._checked, self._body(self._rows()))
-        while batch := list(islice(rows, _BATCH_VALUES // self._width + 1)):
-            yield batch_of(batch, self._width)
-
-    def _place(self, row: Row, hint: str = "") -> str:
-        return super()._place(row, _encoding_hint(row.cells, self.request))
-
-    @abstractmethod
-    def _rows(self) -> Iterator[Row]:
-        """All the rows of the file that are not blank."""
-
-    @abstractmethod
-    def _checked(self, row: Row) -> Row: ...
-
-
-class FixedWidthFile(TextFile):
-    def __init__(self, file: File, request: Request) -> None:
-        header = Header(list(request.file.positions), last_line=request.file.skip.above)
-        super().__init__(file, request, f"{request.key}.positions", header)
-
-    def _rows(self) -> Iterator[Row]:
-        spans = [slice(first - 1, last) for first, last in self.request.file.positions.values()]
-        for number, line in enumerate(_lines(self._file, self.request), 1):
-            if not line.isspace():
-                yield Row(number, number, [line[span] for span in spans], len(line.rstrip("\r\n")))
-
-    def _checked(self, row: Row) -> Row:
-        first, key = self._first or row, self.request.key
-        if row.length != first.length and "ragged_lines" not in self.request.file.intended:
-            raise UserError(
-                f"{self._place(row)}: has {row.length} characters, and line {first.line} has {first.length}, "
-                f"so it is cut short or its columns are shifted. If {key}.positions count bytes, which an "
-                f"accent has several of, set {key}.encoding to latin-1. If lines only lack their last "
-                f"spaces, add ragged_lines to {key}.intended"
-            )
-        return row
+def _cut(file: File, request: Request) -> Iterator[Row]:
+    spans = [slice(first - 1, last) for first, last in request.file.positions.values()]
+    for number, line in enumerate(_lines(file, request), 1):
+        if not line.isspace():
+            yield Row(number, number, [line[span] for span in spans], len(line.rstrip("\r\n")))
 
 
 class _OverlongError(UserError):
@@ -164,6 +119,48 @@ def _split(file: File, request: Request, delimiter: str) -> Iterator[Row]:
             line = reader.line_num + 1
     except csv.Error:
         raise _OverlongError(f"{file}, line {line}: a value runs on too long; is a quote open?") from None
+
+
+class TextFile(TitledTable):
+    """`rows` reads the file anew, without its blank rows. Those of the table must be like its first."""
+
+    def __init__(self, file: File, request: Request, name: str, header: Header, rows: _Reader) -> None:
+        super().__init__(request, name, header, f"{file}, line")
+        self._file, self._rows, self._width = file, rows, len(self.headings)
+        self._first = next(self._body(rows()), None)
+
+    def place(self, row: int) -> str:
+        found = next(islice(self._body(self._rows()), row, None), None)
+        return self._place(found) if found else f"{self._file}, row {row + 1}"
+
+    def batches(self) -> Iterator[Batch]:
+        rows = self._checked_rows()
+        while batch := list(islice(rows, _BATCH_VALUES // self._width + 1)):
+            yield self._batch(batch)
+
+    def _place(self, row: Row, hint: str = "") -> str:
+        return super()._place(row, _encoding_hint(row.cells, self.request))
+
+    def _checked_rows(self) -> Iterator[Row]:
+        key, columns = self.request.key, len(self.headings)
+        for row in self._body(self._rows()):
+            first = self._first or row
+            if len(row.cells) != self._width:
+                cause = f"the header has {columns} columns but this row has {len(row.cells)}"
+                if self._width != columns:
+                    cause += f", and the first has {self._width}"
+                cause = _OPEN_QUOTE if row.last_line > row.line else f"{cause}: {row.cells!r:.80}"
+                raise UserError(f"{self._place(row)}: {cause}")
+            if self._width > columns and (extra := row.cells[-1]).strip():
+                raise UserError(f"{self._place(row)}: the value {extra!r:.80} stands under no heading")
+            if row.length != first.length and "ragged_lines" not in self.request.file.intended:
+                raise UserError(
+                    f"{self._place(row)}: has {row.length} characters, and line {first.line} has "
+                    f"{first.length}, so it is cut short or its columns are shifted. If {key}.positions "
+                    f"count bytes, which an accent has several of, set {key}.encoding to latin-1. If lines "
+                    f"only lack their last spaces, add ragged_lines to {key}.intended"
+                )
+            yield row
 
 
 class DelimitedFile(TextFile):
@@ -185,7 +182,7 @@ class DelimitedFile(TextFile):
         if garbled and header.missing == len(request.wanted):
             raise _wrong_encoding(f"{file}: no header is found in it as", request)
         name = f"{file}, line {header.line}{_encoding_hint(request.wanted, request)}"
-        super().__init__(file, request, name, header)
+        super().__init__(file, request, name, header, partial(_split, file, request, self._delimiter))
         # Some programs end the header with a delimiter, and others every row but the header.
         first = self._first.cells if self._first else self.headings
         shorter, longer = sorted([self.headings, first], key=len)
@@ -200,8 +197,6 @@ class DelimitedFile(TextFile):
             if not quotes_checked and any(map(_has_line_break, batch.values())):
                 self._check_quotes()
                 quotes_checked = True
-            if self._width > len(self.headings) and filled(batch[self._width - 1]).any():
-                self._check_rows()
             yield batch
 
     def _parsed(self) -> Iterator[Batch]:
@@ -222,30 +217,20 @@ class DelimitedFile(TextFile):
         try:
             with self._file.stream() as stream, pyarrow.csv.open_csv(stream, reading, parsing, types) as rows:
                 for batch in map(_without_blank_rows, rows):
+                    if self._width > len(self.headings) and filled(batch.columns[-1]).any():
+                        self._check_rows()
                     yield dict(enumerate(batch.columns))
         except (pa.ArrowInvalid, UnicodeError) as error:
-            self._check_rows()  # pyarrow names no line, so look for the fault again.
+            self._check_rows()
             raise UserError(f"{self._file}: {error}") from None
 
     def _skip_if_blank(self, row: pyarrow.csv.InvalidRow) -> str:
         return "error" if row.text.replace(self._delimiter, "").replace('""', "").strip() else "skip"
 
-    def _rows(self) -> Iterator[Row]:
-        return _split(self._file, self.request, self._delimiter)
-
-    def _checked(self, row: Row) -> Row:
-        if len(row.cells) != self._width:
-            cause = f"the header has {len(self.headings)} columns but this row has {len(row.cells)}"
-            if self._width != len(self.headings):
-                cause += f", and the first has {self._width}"
-            cause = _OPEN_QUOTE if row.last_line > row.line else f"{cause}: {row.cells!r:.80}"
-            raise UserError(f"{self._place(row)}: {cause}")
-        return row
-
     def _check_rows(self) -> None:
-        for row in map(self._checked, self._body(self._rows())):
-            if (extra := "".join(row.cells[len(self.headings) :])).strip():
-                raise UserError(f"{self._place(row)}: the value {extra!r:.80} stands under no heading")
+        """pyarrow names no line, so a fault that it meets is looked for again."""
+        for _ in self._checked_rows():
+            pass
 
     def _check_quotes(self) -> None:
         """A stray quote turns the rows after it into one value, which a lenient parser does not notice."""

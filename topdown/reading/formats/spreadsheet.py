@@ -10,7 +10,6 @@ from xml.etree.ElementTree import XML, ParseError, iterparse
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, CellError
 
 from topdown.common.errors import UserError, unknown
-from topdown.reading.formats import tables
 from topdown.reading.formats.tables import Batch, File, Header, Request, Row, TitledTable, find_header
 from topdown.reading.formats.text import cell_text, float_text, shape
 
@@ -18,6 +17,7 @@ SUFFIXES = {".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"}
 _FORMULA = re.compile(rb"<(?:\w+:)?f[ >/]")
 _NO_VALUE = "\0formula"
 """Stands for a formula that was never calculated. No cell can hold this text."""
+_LAST_ROWS = 50  # Those that the first row of another sheet is compared with.
 _DIGITS = 15  # Excel keeps and shows so many.
 
 _Grid = list[list[str]]
@@ -42,9 +42,7 @@ def _chosen(file: File, sheets: dict[str, CalamineSheet], request: Request) -> "
     headers = {name: each for name, grid in grids.items() if (each := find_header(_rows(grid), request))}
     whole = [name for name, header in headers.items() if not header.missing]
     if len(whole) > 1 and not request.file.sheets:
-        raise UserError(
-            f"{file}: the sheets {whole} all have the columns; choose with {key}, or list several"
-        )
+        raise UserError(f"{file}: the sheets {whole} all have the columns; choose with {key}, or list them")
     # If no sheet has them all, the nearest is read, so that a message can name what it lacks.
     nearest = min(headers, key=lambda name: headers[name].missing, default=next(iter(sheets)))
     found: list[Worksheet] = []
@@ -102,14 +100,14 @@ class Worksheet(TitledTable):
         return self._place(self._rows[row])
 
     def batches(self) -> Iterator[Batch]:
-        yield tables.batch_of(self._rows, len(self.headings))
+        yield self._batch(self._rows)
 
     def goes_on_in(self, grid: _Grid) -> bool:
         """Whether another sheet begins with no header, but with a row like one of this sheet's."""
         first = next(filter(self._could_be_data, _rows(grid)), None)
         if first is None or len(first.cells) > len(self.headings):
             return False
-        rows = [first, *self._rows[-tables.TITLE_ROWS :]]
+        rows = [first, *self._rows[-_LAST_ROWS:]]
         shapes = [[shape(row.cells[at]) for at in self.found.values()] for row in rows]
         return shapes[0] in shapes[1:]
 
@@ -135,10 +133,8 @@ class Worksheet(TitledTable):
 
 def _may_hide_cells(file: File) -> bool:
     """Whether an open document may have errors or merged cells, which calamine reads as empty."""
-    with zipfile.ZipFile(file.seekable()) as archive:
-        return bool(
-            re.search(rb':formula=|value-type="error"|covered-table-cell', archive.read("content.xml"))
-        )
+    content = zipfile.Path(file.seekable(), "content.xml").read_bytes()
+    return bool(re.search(rb':formula=|value-type="error"|covered-table-cell', content))
 
 
 def _grid(sheet: CalamineSheet) -> _Grid:

@@ -19,7 +19,7 @@ from topdown.common.errors import UserError, unknown
 from topdown.reading.formats.text import NOTE, TOTAL, fold, matches
 from topdown.reading.sources import TableFile
 
-TITLE_ROWS = 50
+_TITLE_ROWS = 50
 """How far down a file the header is looked for."""
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
 
@@ -104,10 +104,8 @@ class Request:
 
     def _problem(self, name: str, times: int, headings: Sequence[str]) -> str:
         """Why a column may be in the header so many `times`, and not once."""
-        key = f"{self.key}.headings"
-        unheaded = (
-            f"If there is no header, list all {key}; if some columns have none, set it as in {{2: ward}}"
-        )
+        unheaded = f"If there is no header, list all {self.key}.headings"
+        unheaded += "; if some columns have none, set it as in {2: ward}"
         if times:
             hint = f"If the header has several rows, set {self.key}.header_rows" if name else unheaded
             return f"{times} columns are headed {name!r}. {hint}"
@@ -180,7 +178,7 @@ def find_header(rows: Iterable[Row], request: Request) -> Header | None:
     def named(headings: Sequence[str]) -> list[str]:
         return [own if own.strip() else file.headings.get(at, own) for at, own in enumerate(headings, 1)]
 
-    top = list(islice((row for row in rows if row.line > file.skip.above), TITLE_ROWS))
+    top = list(islice((row for row in rows if row.line > file.skip.above), _TITLE_ROWS))
     if len(top) < max(height, 1):
         return None
     if not height:
@@ -255,6 +253,6 @@ class TitledTable(Table):
             hint = f" (this looks like a note, which {self.request.key}.skip can leave out)"
         return f"{self._prefix} {row.line}{hint}"
 
-
-def batch_of(rows: Sequence[Row], width: int) -> Batch:
-    return {at: pa.array([row.cells[at] for row in rows], pa.string()) for at in range(width)}
+    def _batch(self, rows: Sequence[Row]) -> Batch:
+        columns = range(len(self.headings))
+        return {at: pa.array([row.cells[at] for row in rows], pa.string()) for at in columns}

@@ -17,7 +17,6 @@ from topdown.common.arrays import Bools
 WHOLE = r"^\+?0*([0-9]+)(?:[.,]0+)?$|^(-)0*([1-9][0-9]*)(?:[.,]0+)?$"
 GROUPED = r"^[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}$"
 """A number whose one mark may separate thousands or decimals."""
-SPREADSHEET_ERROR = r"^#[A-Z][A-Z/0_]*[!?]$|^#N/A$"
 TOTAL = r"(?i)^(grand |sub-? ?)?totals?$"
 NOTE = r"^[^\pL\pN]+$|^\pL+ ?:\s|^[*©]"
 """A rule of dashes, or text that begins like `Source: ` or like a footnote."""

@@ -75,10 +75,8 @@ class ParquetFile(Table):
             # Intervals and periods. Arrow knows their types only once it has converted one from pandas.
             pa.array(pd.arrays.IntervalArray.from_breaks([0]))
             stored = pa.record_batch([batch[heading]], schema=pa.schema([field]))
-            typed = pa.ipc.read_record_batch(
-                stored.serialize(), pa.ipc.read_schema(stored.schema.serialize())
-            )
-            return _array(typed.to_pandas()[heading])
+            schema = pa.ipc.read_schema(stored.schema.serialize())
+            return _array(pa.ipc.read_record_batch(stored.serialize(), schema).to_pandas()[heading])
         return batch[heading].cast(pa.string()) if pa.types.is_string_view(field.type) else batch[heading]
 
 
@@ -190,7 +188,6 @@ def _array(series: _Series) -> pa.Array:
             return array.cast(pa.string()) if pa.types.is_string_view(kind) else array
     except (pa.ArrowException, OverflowError):  # Python objects of several types.
         pass
-    codes, values = pd.factorize(
-        series.map(cell_text, na_action="ignore") if series.dtype == object else series
-    )
+    hashable = series.map(cell_text, na_action="ignore") if series.dtype == object else series
+    codes, values = pd.factorize(hashable)
     return pa.array([*map(cell_text, values), ""], pa.string()).take(codes % (len(values) + 1))
