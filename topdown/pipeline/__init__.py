@@ -8,7 +8,7 @@ The whole
     `draft`: `privacy` and the other sections together, as they were written.
     `households`, `default_queries`: what a draft leaves to be worked out.
     `model`: the `Pipeline`, which is a draft that has been checked and completed.
-    `products`: a file of several pipelines with one budget. `needs`: what each asks of earlier ones.
+    `products`: a file of several pipelines with one budget, and what each needs of earlier ones.
 What follows from it
     `budget`: the noise that is proposed to the kernel. `moments`: its variance.
     `split`: the best shares once the geography is known, by the closed form of `approximation`.
