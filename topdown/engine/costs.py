@@ -57,6 +57,7 @@ _BYTES = {
     "sum": 160,  # The bounds, the estimate, the fit and its rounding, in twenty arrays.
     "number": 24,  # An estimate as it is stored, loaded and merged.
     "unknown": 100,  # A dozen arrays in the least squares and the rounding of one family.
+    "dealt entry": 16,  # Of the family that is annealed: two more arrays, to find what is in excess.
     "prior's entry": 200,  # Its answer, expected value and posterior, and the terms made from them.
 }
 """At the peak of the step that holds the most of each."""
@@ -288,20 +289,21 @@ class _Level:
         design, batches, cells = self.design, self.batched.batches[self.depth], self.design.core.schema.size
         areas = np.array([len(batch) for batch in batches], float)
         rows = np.minimum(most_rows, areas * design.pipeline.cells.size)
+        family = np.minimum(areas, self.family_sizes.max())
         queries = list(design.informed(self.depth).values())
-        entries = areas * sum(margin.size for margin in queries)
+        entries = sum(margin.size for margin in queries)
         # A child is fitted on the cells that its parent fills, and the top level on all.
-        unknowns = np.minimum(areas, self.family_sizes.max()) * (
-            np.minimum(rows, cells) if self.depth else cells
-        )
-        numbers = areas * (2 * self.numbers if batches[0].children else cells)
+        unknowns = family * (np.minimum(rows, cells) if self.depth else cells)
+        numbers = 2 * self.numbers if batches[0].children else cells
         if design.dealt or design.rules.has_weighted_sums:
             numbers += entries
-        fitting = _BYTES["number"] * numbers + _BYTES["unknown"] * unknowns
-        if design.dealt:  # One shift's records are made while the last one's are still held.
+        fitting = _BYTES["number"] * areas * numbers + _BYTES["unknown"] * unknowns
+        if design.dealt:
+            fitting += _BYTES["dealt entry"] * family * entries
+            # One shift's records are made while the last one's are still held.
             fitting += np.minimum(2 * SHIFT_BYTES, rows * record_bytes(design.core.margin, queries))
         if ESTIMATORS[design.pipeline.postprocess.estimator].has_prior:
-            fitting += _BYTES["prior's entry"] * np.minimum(entries, _PRIOR_ENTRIES)
+            fitting += _BYTES["prior's entry"] * np.minimum(areas * entries, _PRIOR_ENTRIES)
         others = (
             _BYTES["answer"] * self.entries(*design.budget.draws(self.depth)),
             _BYTES["median's entry"] * self.entries("medians"),
