@@ -1,6 +1,5 @@
 """Variants made ready to run: their data read once, and every check of a run passed."""
 
-import hashlib
 import json
 import math
 from collections.abc import Sequence
@@ -9,10 +8,9 @@ from fractions import Fraction
 from typing import Any
 from uuid import uuid4
 
-import numpy as np
 import pandas as pd
+from dask.base import tokenize
 
-from topdown.common.arrays import Counts
 from topdown.common.errors import UserError
 from topdown.engine.costs import estimate_costs
 from topdown.engine.simulation import Simulator
@@ -121,7 +119,7 @@ def _arm(variant: Variant, recipe: Recipe, data: Data) -> Arm:
     if isinstance(recipe.method, Swapping) and data.truth.counts.sum() > MOST_RECORDS:
         raise UserError(f"swapping is limited to {MOST_RECORDS:,} records; try a part of the country")
     if recipe.method:
-        return Arm(variant, recipe, data, _hash(facts, Counts.join([])), attacking)
+        return Arm(variant, recipe, data, tokenize(facts), attacking)
     design = Design.of(recipe.pipeline)
     simulator = Simulator.of(design, data.geography, data.truth)
     budget, costs = design.budget, estimate_costs(design, simulator.batched)
@@ -129,7 +127,7 @@ def _arm(variant: Variant, recipe: Recipe, data: Data) -> Arm:
         variant,
         recipe,
         data,
-        digest=_hash(facts, simulator.borrowed),
+        digest=tokenize(facts, *simulator.borrowed),
         seconds=costs.core_seconds + attacking,
         memory_bytes=costs.memory_bytes(1),
         statement=statement_for(design, [Release.open(each.release) for each in design.rules.borrowed]),
@@ -144,9 +142,8 @@ def _kind(pipeline: Pipeline) -> str:
     privacy = pipeline.privacy
     invariants = sorted((level, sorted(queries)) for level, queries in pipeline.invariants.items() if queries)
     invariants += [(name, [POPULATED]) for name in pipeline.populated]
-    return _key(
-        _input_key(pipeline), privacy.neighbours, privacy.protect, privacy.records_per_person, invariants
-    )
+    protected = privacy.neighbours, privacy.protect, privacy.records_per_person
+    return _key(_input_key(pipeline), protected, invariants)
 
 
 def _settings(recipe: Recipe) -> list[Any]:
@@ -168,10 +165,7 @@ def _data(pipeline: Pipeline, trees: dict[str, Data]) -> Data:
             truth = other.truth.into(rows_in(geography, other.geography))  # Aligning reorders the areas.
         else:
             truth = read_truth(pipeline, geography)
-        digest = hashlib.sha256()
-        for batch in geography.table.to_batches(100_000):
-            digest.update(pd.util.hash_pandas_object(batch.to_pandas(), index=False).to_numpy().tobytes())
-        trees[tree] = Data(geography, truth, _hash(digest.hexdigest(), truth))
+        trees[tree] = Data(geography, truth, tokenize(geography.table.to_pandas(), *truth))
     return trees[tree]
 
 
@@ -195,10 +189,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Section):
         return {name: getattr(value, name) for name in type(value).model_fields}
     return str(value)
-
-
-def _hash(text: str, counts: Counts) -> str:
-    digest = hashlib.sha256(text.encode())
-    for column in counts:
-        digest.update(np.ascontiguousarray(column, np.int64).data)
-    return digest.hexdigest()[:32]

@@ -91,14 +91,11 @@ def experiment(
     runner = _Runner(folder / ".runs", workers, scheduler, public=not confidential)
     runner.folder.mkdir(0o700, exist_ok=True)
     with lock(runner.folder / "lock", f"another experiment is working in {folder}"):
-        seeds = settings.seeds
-        failures = runner.run_missing(arms, seeds)
-        finished = [runner.trials(arm, seeds) for arm in arms if arm.digest not in failures]
-        study = Study(arms, finished, failures, criteria, seeds)
-        if study.others and finished[0].arm is arms[0]:
+        study = Study(runner.run(arms, settings.seeds), criteria, settings.seeds)
+        if study.others and not study.tried[0].failure:
             with progress("Finding the ε that matches each method", len(study.others), "method") as advance:
                 for method in study.others:
-                    study.matches.append(find_match(finished[0], method, seeds, runner.trials))
+                    study.matches.append(find_match(study.tried[0], method, study.seeds, runner.run_one))
                     advance()
         return _write(study, folder, confidential)
 
@@ -112,14 +109,22 @@ class _Runner:
     address: str | None
     public: bool
 
-    def trials(self, arm: Arm, seeds: Sequence[int]) -> Trials:
-        """Runs those that are missing, in this process if they are quick."""
-        runner = replace(self, workers=1) if arm.seconds * len(seeds) < SMALL_JOB_SECONDS else self
-        if failures := runner.run_missing([arm], seeds):
-            raise UserError(f"{arm.variant.name} failed: {failures[arm.digest]}")
-        return Trials(arm, [self._load(arm, seed) or [] for seed in seeds])
+    def run(self, arms: Sequence[Arm], seeds: Sequence[int]) -> list[Trials]:
+        failures = self._run_missing(arms, seeds)
+        return [
+            Trials(arm, [self._load(arm, seed) or [] for seed in seeds], failures.get(arm.digest, ""))
+            for arm in arms
+        ]
 
-    def run_missing(self, arms: Sequence[Arm], seeds: Sequence[int]) -> dict[str, str]:
+    def run_one(self, arm: Arm, seeds: Sequence[int]) -> Trials:
+        """In this process if it is quick. A failure is raised."""
+        runner = replace(self, workers=1) if arm.seconds * len(seeds) < SMALL_JOB_SECONDS else self
+        (trials,) = runner.run([arm], seeds)
+        if trials.failure:
+            raise UserError(f"{trials.name} failed: {trials.failure}")
+        return trials
+
+    def _run_missing(self, arms: Sequence[Arm], seeds: Sequence[int]) -> dict[str, str]:
         """Store the scores of every arm and seed. Returns why some arms failed, by their digests."""
         distinct = {arm.digest: arm for arm in arms}.values()
         runs = [(arm, seed) for arm in distinct for seed in seeds if self._load(arm, seed) is None]
@@ -127,9 +132,8 @@ class _Runner:
             return {}
         if done := len(distinct) * len(seeds) - len(runs):
             _log.info("Runs already done: %d. Left: %d", done, len(runs))
-        small = (
-            not self.workers and sum(arm.seconds + _SCORING_SECONDS for arm, _ in runs) < SMALL_JOB_SECONDS
-        )
+        seconds = sum(arm.seconds + _SCORING_SECONDS for arm, _ in runs)
+        small = self.workers is None and seconds < SMALL_JOB_SECONDS
         largest = max(arm.memory_bytes for arm in arms)  # Each worker makes a whole run.
         processes = 1 if small else workers_that_fit(self.workers, lambda count: count * largest)
         failures: dict[str, str] = {}
@@ -182,9 +186,9 @@ def _write(study: Study, folder: Path, confidential: bool) -> Experiment:
     tables = {RESULTS: study.results(), VARIANTS: study.variants(), MATCHES: study.matched()}
     tables = {name: table.assign(marking=marking) for name, table in tables.items()}
     warnings = [DISCLOSURE] if confidential else []
-    for arm in study.arms:
-        if arm.digest in study.failures:
-            warnings.append(f"The variant {arm.variant.name!r} failed: {study.failures[arm.digest]}")
+    for each in study.tried:
+        if each.failure:
+            warnings.append(f"The variant {each.name!r} failed: {each.failure}")
             _log.warning("%s", warnings[-1])
     with progress("Drawing the report"):
         report = report_on(study, folder.resolve().name, confidential, warnings)

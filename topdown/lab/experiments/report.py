@@ -48,11 +48,14 @@ def _summary(study: Study) -> dict[str, str]:
     summary = {"What was tried": _subject(study)}
     if not study.ours:
         return summary
-    featured, recipe = study.featured, study.featured.arm.recipe
+    # It speaks of the cheapest variant that meets the targets, or else of the first series at its largest ε.
+    meeting = [each for each in study.ours if each.meets_targets]
+    featured = meeting[0] if meeting else next(iter(study.series.values()))[-1]
+    recipe = featured.arm.recipe
     assert featured.arm.statement is not None
     accuracy = accuracy_sentences(featured.means, recipe.pipeline, recipe.queries.total)
     summary |= {
-        "Targets": _verdict(study),
+        "Targets": _verdict(study, meeting, featured),
         "How accurate it is": f"What follows is about “{featured.name}”. {accuracy}",
         "What is promised": words.odds(featured.arm.statement),
         "What an attack found": attack_sentence(featured.means, study.level, recipe.resolution.attributes),
@@ -63,9 +66,9 @@ def _summary(study: Study) -> dict[str, str]:
 
 
 def _subject(study: Study) -> str:
-    data = study.arms[0].data
-    methods = sum(arm.statement is None for arm in study.arms)
-    tried = f"{counted(len(study.arms) - methods, 'variant')} of topdown"
+    data = study.first.data
+    methods = sum(each.arm.statement is None for each in study.tried)
+    tried = f"{counted(len(study.tried) - methods, 'variant')} of topdown"
     if methods:
         tried += f" and {counted(methods, 'other method')}"
     records = counted(int(data.truth.counts.sum()), "record")
@@ -76,14 +79,14 @@ def _subject(study: Study) -> str:
     )
 
 
-def _verdict(study: Study) -> str:
+def _verdict(study: Study, meeting: Sequence[Trials], featured: Trials) -> str:
     if all(each.meets_targets is None for each in study.ours):
-        return "No target covers any area." if study.featured.targets else "The pipeline sets no targets."
+        return "No target covers any area." if featured.targets else "The pipeline sets no targets."
     text = "No variant of topdown meets all its targets."
-    if meeting := [each for each in study.ours if each.meets_targets]:
+    if meeting:
         text = (
             f"All targets are met by {len(meeting)} of topdown's {counted(len(study.ours), 'variant')}. "
-            f"The one with the least ε, and so the strongest promise, is “{meeting[0].name}”."
+            f"The one with the least ε, and so the strongest promise, is “{featured.name}”."
         )
     if study.others:
         others = [f"“{each.name}”" for each in study.others if each.meets_targets]
@@ -216,9 +219,9 @@ def _targets(report: Report, study: Study) -> None:
         reached = dict(each.targets)
         rows.append([each.name, _all_met(each), count, *(str(reached.get(name, "")) for name in names)])
     report.add(TextTable(REACHED, ["variant", "all targets", "met", *names], rows, labels=3, verdicts=True))
-    charts = []
-    for position, target in enumerate(study.pipeline.targets):
-        title, key = words.target(study.pipeline, target), target_key(position, target)
+    charts, pipeline = [], study.first.recipe.pipeline
+    for position, target in enumerate(pipeline.targets):
+        title, key = words.target(pipeline, target), target_key(position, target)
         if target.within is None:
             chart, aim = _by_epsilon(study, title, key), float(target.limit)
         else:
@@ -242,16 +245,14 @@ def _standings(study: Study, standard_errors: bool) -> TextTable:
         spread = f" ± {number(error, figures=2)}" if standard_errors and error > 0 else ""
         return number(mean) + spread
 
-    finished = {each.arm: each for each in study.finished}
-    targets = any(each.targets for each in study.finished)
-    rows = []
-    for arm in study.arms:
-        verdict, beaten, errors = "", "(failed)", [""] * len(study.criteria)
-        if trials := finished.get(arm):
-            verdict, beaten = _all_met(trials), study.dominated.get(arm, "")
-            errors = list(map(cell, *mean_and_error(trials.errors(study.criteria))))
-        labels = [arm.variant.name, verdict, beaten] if targets else [arm.variant.name, beaten]
-        rows.append([*labels, _epsilon(arm), *errors])
+    targets, rows = any(each.targets for each in study.finished), []
+    for each in study.tried:
+        beaten, errors = "(failed)", [""] * len(study.criteria)
+        if not each.failure:
+            beaten = study.beaten_by.get(each.arm, "")
+            errors = list(map(cell, *mean_and_error(each.errors(study.criteria))))
+        labels = [each.name, _all_met(each), beaten] if targets else [each.name, beaten]
+        rows.append([*labels, _epsilon(each.arm), *errors])
     headings = ["variant", "targets", "beaten by"] if targets else ["variant", "beaten by"]
     caption = "Mean error per area" + (", ± one standard error of the trials." if standard_errors else ".")
     return TextTable(caption, [*headings, "ε", *_criteria(study)], rows, len(headings), verdicts=targets)
@@ -262,7 +263,7 @@ def _against_epsilon(report: Report, study: Study) -> None:
     if len(study.series) > _MOST_SERIES:
         text += f" Plots show the first {_MOST_SERIES} series, and results.csv has them all."
     report.chapter("Error against ε", text)
-    queries = study.arms[0].recipe.queries
+    queries = study.first.recipe.queries
     for query in dict.fromkeys([queries.total, queries.detailed]):
         title = _title(study, query)
         charts = [
@@ -279,7 +280,7 @@ def _splits(report: Report, study: Study) -> None:
         levels = list(dict.fromkeys(level for own in shares.values() for level in own))
         rows = [[name, *(percent(own.get(level, 0)) for level in levels)] for name, own in shares.items()]
         report.add(TextTable("Each level's share of the budget.", ["series", *map(spaced, levels)], rows))
-    caption = f"Change in error from “{study.arms[0].variant.series}” at the same budget. A minus is better."
+    caption = f"Change in error from “{study.first.variant.series}” at the same budget. A minus is better."
     report.add(TextTable(caption, ["variant", *_criteria(study)], list(_changes(study))))
 
 
@@ -374,7 +375,7 @@ def _criteria(study: Study) -> list[str]:
 
 
 def _title(study: Study, query: str) -> str:
-    recipe = next(arm.recipe for arm in study.arms if query in arm.recipe.queries.axes)
+    recipe = next(each.arm.recipe for each in study.tried if query in each.arm.recipe.queries.axes)
     return words.table_title(recipe.pipeline, recipe.queries.axes[query])
 
 

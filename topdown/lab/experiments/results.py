@@ -2,10 +2,8 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from fractions import Fraction
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +17,6 @@ from topdown.lab.evaluation.targets import target_results
 from topdown.lab.experiments.arms import Arm, at_epsilon
 from topdown.lab.experiments.file import Criterion
 from topdown.lab.experiments.trials import OVERALL_ERROR
-from topdown.pipeline.model import Pipeline
 
 LADDER = [Fraction(f"{10 ** (step / 40):.3g}") for step in range(-80, 121)]
 """Values of ε from 0.01 to 1,000, each 6% above the last. Eight halvings find one."""
@@ -30,11 +27,12 @@ _FIGURES = ["areas", "replicates", "mean", "std_error", "difference", "differenc
 
 
 class Trials:
-    """An arm's scores. `values` is `(keys, seeds)`, with NaN where a run leaves a metric undefined."""
+    """An arm's scores, and any `failure`. `values` is `(keys, seeds)`, with NaN where a run has none."""
 
-    def __init__(self, arm: Arm, runs: Sequence[Sequence[Score]]) -> None:
+    def __init__(self, arm: Arm, runs: Sequence[Sequence[Score]], failure: str = "") -> None:
         self.arm = arm
         self.name = arm.variant.name
+        self.failure = failure
         self.areas = {each.key: each.areas for run in runs for each in run}
         self._rows = {key: row for row, key in enumerate(self.areas)}
         self.values = np.full((len(self.areas), len(runs)), np.nan)
@@ -42,29 +40,20 @@ class Trials:
             self.values[[self._rows[each.key] for each in run], column] = [each.value for each in run]
         means = mean_and_error(self.values)[0].tolist()
         self.means = Scores(Score(*key, self.areas[key], means[row]) for key, row in self._rows.items())
-        self.targets = target_results(arm.recipe.pipeline, self.means)
+        self.error = self.means.at(OVERALL_ERROR)
+        """The mean error of a published table, if methods are compared."""
+        level = arm.recipe.pipeline.levels[-1]
+        self.risks = self.means.at(attack_key(level, CERTAINTY)), self.means.at(attack_key(level, GUESSED))
+        """The certainty about a unique record that the attack gives, and that of a guess from its tables."""
+        self.targets = [] if failure else target_results(arm.recipe.pipeline, self.means)
+        verdicts = {each.met for _, each in self.targets} - {None}
+        self.meets_targets = all(verdicts) if verdicts else None
+        """None if no target covers any area."""
 
     def at(self, keys: Sequence[Key]) -> Floats:
         """`(keys, seeds)`, with NaN for a key that this arm does not have."""
         rows = np.array([self._rows.get(key, -1) for key in keys], int)
         return np.where(rows[:, None] >= 0, self.values[rows], np.nan)
-
-    @property
-    def error(self) -> float:
-        """The mean error of a published table, if methods are compared."""
-        return self.means.at(OVERALL_ERROR)
-
-    @property
-    def risks(self) -> tuple[float, float]:
-        """The certainty about a unique record that the attack gives, and that of a guess from its tables."""
-        level = self.arm.recipe.pipeline.levels[-1]
-        return self.means.at(attack_key(level, CERTAINTY)), self.means.at(attack_key(level, GUESSED))
-
-    @property
-    def meets_targets(self) -> bool | None:
-        """None if no target covers any area."""
-        verdicts = {each.met for _, each in self.targets} - {None}
-        return all(verdicts) if verdicts else None
 
     def errors(self, criteria: Sequence[Criterion]) -> Floats:
         return self.at([key_of(each.geography, ERROR, each.query) for each in criteria])
@@ -114,66 +103,31 @@ def mean_and_error(values: Floats) -> tuple[Floats, Floats]:
         return means, np.sqrt(squares / (counts - 1) / counts)
 
 
-@dataclass(frozen=True, eq=False)
 class Study:
-    """All the arms, the trials of those that finished, and why the others failed, by their digests."""
+    """The trials of all the arms, in the file's order."""
 
-    arms: Sequence[Arm]
-    finished: Sequence[Trials]
-    failures: Mapping[str, str]
-    criteria: Sequence[Criterion]
-    seeds: Sequence[int]
-    matches: list[Match] = field(default_factory=list)
-
-    @property
-    def pipeline(self) -> Pipeline:
-        return self.arms[0].recipe.pipeline
-
-    @property
-    def level(self) -> str:
-        """That of the smallest areas."""
-        return self.pipeline.levels[-1]
-
-    @cached_property
-    def geographies(self) -> list[str]:
-        return list(dict.fromkeys(name for arm in self.arms for name in arm.recipe.pipeline.geographies))
-
-    @cached_property
-    def ours(self) -> list[Trials]:
-        """The variants of topdown, in order of ε."""
-        variants = [each for each in self.finished if each.arm.statement]
-        return sorted(variants, key=lambda each: each.arm.epsilon)
-
-    @cached_property
-    def others(self) -> list[Trials]:
-        return [each for each in self.finished if not each.arm.statement]
-
-    @cached_property
-    def series(self) -> dict[str, list[Trials]]:
-        """The variants of topdown that differ only in their budget. The series are in the file's order."""
-        names = dict.fromkeys(each.arm.variant.series for each in self.finished if each.arm.statement)
-        return {name: [each for each in self.ours if each.arm.variant.series == name] for name in names}
-
-    @cached_property
-    def featured(self) -> Trials:
-        """The cheapest variant that meets the targets, or else the first series at its largest budget."""
-        meeting = [each for each in self.ours if each.meets_targets]
-        return meeting[0] if meeting else next(iter(self.series.values()))[-1]
-
-    @cached_property
-    def dominated(self) -> dict[Arm, str]:
-        """The cheapest variant that dominates each, if any does. Other methods are not ranked."""
-        errors = {each.arm: each.errors(self.criteria) for each in self.ours}
-        cheapest = sorted(errors, key=lambda arm: (arm.epsilon, np.nansum(errors[arm])))
-        names = {}
-        for arm, own in errors.items():
-            better = (other.variant.name for other in cheapest if dominates(other, errors[other], arm, own))
-            names[arm] = next(better, "")
-        return names
+    def __init__(self, tried: Sequence[Trials], criteria: Sequence[Criterion], seeds: Sequence[int]) -> None:
+        self.tried = tried
+        self.criteria = criteria
+        self.seeds = seeds
+        self.first = tried[0].arm
+        self.level = self.first.recipe.pipeline.levels[-1]
+        names = (name for each in tried for name in each.arm.recipe.pipeline.geographies)
+        self.geographies = list(dict.fromkeys(names))
+        self.finished = [each for each in tried if not each.failure]
+        self.others = [each for each in self.finished if not each.arm.statement]
+        self.matches: list[Match] = []
+        ours = [each for each in self.finished if each.arm.statement]
+        self.ours = sorted(ours, key=lambda each: each.arm.epsilon)
+        self.series: dict[str, list[Trials]] = {each.arm.variant.series: [] for each in ours}
+        """The variants of topdown that differ only in their budget, in order of ε."""
+        for each in self.ours:
+            self.series[each.arm.variant.series].append(each)
+        self.beaten_by = _dominators({each.arm: each.errors(criteria) for each in self.ours})
 
     def reference(self, trials: Trials) -> Trials | None:
         """The variant of the first series at the same budget of the grid, unless it failed."""
-        first = self.series.get(self.arms[0].variant.series, [])
+        first = self.series.get(self.first.variant.series, [])
         return next((each for each in first if each.arm.variant.budget == trials.arm.variant.budget), None)
 
     def results(self) -> pd.DataFrame:
@@ -189,16 +143,15 @@ class Study:
             columns = dict(zip([*KEYS, *_FIGURES], [*keys, *figures], strict=True))
             parts.append(pd.DataFrame({**self._describe(each.arm), **columns}))
         if not parts:
-            return pd.DataFrame(columns=[*self._describe(self.arms[0]), *KEYS, *_FIGURES])
+            return pd.DataFrame(columns=[*self._describe(self.first), *KEYS, *_FIGURES])
         return pd.concat(parts, ignore_index=True)
 
     def variants(self) -> pd.DataFrame:
         """A row for each variant: whether it failed, meets its pipeline's targets, or is dominated."""
-        meets = {each.arm: each.meets_targets for each in self.finished}
-        return pd.DataFrame(map(self._describe, self.arms)).assign(
-            meets_targets=pd.array([meets.get(arm) for arm in self.arms], "boolean"),
-            dominated_by=[self.dominated.get(arm, "") for arm in self.arms],
-            failure=[self.failures.get(arm.digest, "") for arm in self.arms],
+        return pd.DataFrame(self._describe(each.arm) for each in self.tried).assign(
+            meets_targets=pd.array([each.meets_targets for each in self.tried], "boolean"),
+            dominated_by=[self.beaten_by.get(each.arm, "") for each in self.tried],
+            failure=[each.failure for each in self.tried],
         )
 
     def matched(self) -> pd.DataFrame:
@@ -213,9 +166,18 @@ class Study:
     def _describe(self, arm: Arm) -> dict[str, str | float]:
         """The columns that name a variant. Another method leaves those of the grid empty."""
         variant = arm.variant
-        grid = {f"grid.{key}": variant.grid.get(key, "") for key in self.arms[0].variant.grid}
+        grid = {f"grid.{key}": variant.grid.get(key, "") for key in self.first.variant.grid}
         budget = {"epsilon": arm.epsilon, "delta": arm.delta, "rho": arm.rho}
         return {"variant": variant.name, "series": variant.series, **grid, **budget}
+
+
+def _dominators(errors: dict[Arm, Floats]) -> dict[Arm, str]:
+    """The name of the cheapest variant that dominates each, if any does."""
+    cheapest = sorted(errors, key=lambda arm: (arm.epsilon, np.nansum(errors[arm])))
+    return {
+        arm: next((other.variant.name for other in cheapest if dominates(other, errors[other], arm, own)), "")
+        for arm, own in errors.items()
+    }
 
 
 def dominates(first: Arm, first_errors: Floats, second: Arm, second_errors: Floats) -> bool:
