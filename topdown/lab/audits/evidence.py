@@ -100,6 +100,5 @@ def _likelihood(claimed: Claimed, answers: Ints) -> Floats:
     first, second, drawn = first[moved], second[moved], drawn[..., moved]
     if isinstance(noise, Geometric):
         return np.asarray((np.abs(drawn - first) - np.abs(drawn - second)).sum(axis=-1) / parameter)
-    return np.asarray(
-        drawn @ (second - first) * (1 / parameter if isinstance(noise, Gaussian) else parameter)
-    )
+    weight = 1 / parameter if isinstance(noise, Gaussian) else parameter
+    return np.asarray(drawn @ (second - first) * weight)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -49,8 +49,7 @@ class NoiseAudit(Reported):
         return not (self.bounds["lower_bound"] > self.bounds["claim"]).any()
 
 
-@dataclass(frozen=True)
-class _Claim:
+class _Claim(NamedTuple):
     level: str
     query: str
     unit: str

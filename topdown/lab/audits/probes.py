@@ -11,7 +11,6 @@ person changes cell within the target. Amounts lie beyond their ends, for the ke
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -67,12 +66,9 @@ def invent(pipeline: Pipeline, geography: Geography, areas: Ints) -> list[InputR
         last[::2, :, ORIGIN] = 0
     last[1, :, TARGET] = 1
     areas, last = areas[last >= 0], last[last >= 0]
-    counts = Counts(
-        areas, last * (pipeline.cells.size - 1), np.full(len(last), pipeline.privacy.records_per_person)
-    )
-    return [
-        InputRows(counts, {name: np.take(_beyond(*each.ends), last) for name, each in pipeline.sums.items()})
-    ]
+    records = np.full(len(last), pipeline.privacy.records_per_person)
+    amounts = {name: np.take(_beyond(*each.ends), last) for name, each in pipeline.sums.items()}
+    return [InputRows(Counts(areas, last * (pipeline.cells.size - 1), records), amounts)]
 
 
 def _joined(pipeline: Pipeline, joined: Joined, geography: Geography, areas: Ints) -> Iterator[InputRows]:
@@ -86,7 +82,7 @@ def _joined(pipeline: Pipeline, joined: Joined, geography: Geography, areas: Int
     shared = [headings[name] for name in joined.shared]
     sums = {}
     for k, (name, each) in enumerate(pipeline.sums.items()):
-        sums[name] = each.model_copy(update={"column": f"amount {k}"})
+        sums[name] = each.replacing(column=f"amount {k}")
         values[f"amount {k}"] = tuple(each.values(np.array(_beyond(*each.ends))))
         if name in joined.shared_sums:
             shared.append(f"amount {k}")
@@ -102,8 +98,14 @@ def _joined(pipeline: Pipeline, joined: Joined, geography: Geography, areas: Int
         households.append(pd.DataFrame({"key": keys, "area": ids, **columns(homes.last, True)}))
         for members, last in (size, homes.last and not homes.newcomers), (homes.newcomers, True):
             persons.append(pd.DataFrame({"key": keys.repeat(members), **columns(last, False)}))
-    source = _source(joined, pd.concat(households), pd.concat(persons), headings, shared)
-    return read_joined(pipeline.with_sums(sums).model_copy(update={"input": source}), geography)
+    homes_table, persons_table = pd.concat(households), pd.concat(persons)
+    if joined.record == "household":
+        files = {"path": homes_table, "members": {"path": persons_table, "key": "key"}}
+    else:
+        other = {"path": homes_table, "key": "key", "max_persons": joined.max_persons, "columns": shared}
+        files = {"path": persons_table, "households": other}
+    source = Input.model_validate({"area": "area", "columns": headings, **files})
+    return read_joined(pipeline.replacing(input=source).with_sums(sums), geography)
 
 
 def _homes(pipeline: Pipeline, areas: Ints) -> list[_Homes]:
@@ -115,22 +117,6 @@ def _homes(pipeline: Pipeline, areas: Ints) -> list[_Homes]:
         at_target = [_Homes(first[..., TARGET], False), _Homes(second[..., TARGET], True, newcomers=1)]
         at_origin = [_Homes(first[..., ORIGIN], True, newcomers=1), _Homes(second[..., ORIGIN], False)]
     return at_target + at_origin if pipeline.privacy.neighbours == "replace" else at_target
-
-
-def _source(
-    joined: Joined,
-    households: pd.DataFrame,
-    persons: pd.DataFrame,
-    headings: dict[str, str],
-    shared: list[str],
-) -> Input:
-    settings = {"area": "area", "columns": headings}
-    if joined.record == "household":
-        return Input.model_validate(
-            {**settings, "path": households, "members": {"path": persons, "key": "key"}}
-        )
-    other = {"path": households, "key": "key", "max_persons": joined.max_persons, "columns": shared}
-    return Input.model_validate({**settings, "path": persons, "households": other})
 
 
 def _beyond(low: int, high: int) -> tuple[int, int]:
@@ -149,7 +135,7 @@ class Claimed:
 
 def probed(pipeline: Pipeline) -> Design:
     """The same schema, levels and budget. Rules are dropped, as they are outside the guarantee."""
-    sums = {name: each.model_copy(update={"where": {}}) for name, each in pipeline.sums.items()}
+    sums = {name: each.replacing(where={}) for name, each in pipeline.sums.items()}
     public = public_pipeline(pipeline.with_sums(sums))
     sections = ("attributes", "recodes", "queries", "privacy", *KINDS, "joined")
     kept: dict[str, Any] = {key: public[key] for key in sections if key in public}
@@ -166,21 +152,22 @@ def values_per_trial(design: Design) -> int:
     return INPUTS * sum(_areas(depth) * (size + 8) for depth, size in enumerate(sizes))
 
 
-@dataclass(frozen=True, eq=False)
 class Probe:
-    design: Design
-    trials: int
-
-    @cached_property
-    def queries(self) -> list[Claimed]:
-        """In the order of `measure`."""
-        titles = {kind.draw: f"{kind.singular} of " for kind in self.design.pipeline.kinds}
-        return [
+    def __init__(self, design: Design, trials: int) -> None:
+        self.design = design
+        self.trials = trials
+        self._batched = _country(design.pipeline.levels, trials)
+        geography = self._batched.geography
+        areas = np.arange(len(geography.levels[-1])).reshape(INPUTS, trials, -1)
+        self._rows = invent(design.pipeline, geography, areas)
+        titles = {kind.draw: f"{kind.singular} of " for kind in design.pipeline.kinds}
+        self.queries = [
             Claimed(level, titles.get(draw, "") + query.name, query, self._truth(depth, query))
-            for depth, level in enumerate(self.design.pipeline.levels)
-            for draw in self.design.budget.draws(depth)
-            for query in self.design.budget.queries(draw, depth)
+            for depth, level in enumerate(design.pipeline.levels)
+            for draw in design.budget.draws(depth)
+            for query in design.budget.queries(draw, depth)
         ]
+        """In the order of `measure`."""
 
     def measure(self) -> list[Ints]:
         """Run the measuring stage with fresh keys. For each query: `(inputs, trials, areas, entries)`."""
@@ -217,25 +204,18 @@ class Probe:
         totals = answer((table.into(places) for table in tables), INPUTS * areas, query.margin)
         return totals.reshape(INPUTS, areas, -1)[:2] / self.trials
 
-    @cached_property
-    def _batched(self) -> BatchedGeography:
-        """Smallest area k of a trial leaves the target's line k levels from the bottom."""
-        levels = self.design.pipeline.levels
-        leaves = _areas(len(levels) - 1)
-        rows = np.arange(INPUTS * self.trials * leaves)
-        k = rows % leaves
-        ids = {
-            level: pa.array(np.where(k < len(levels) - depth, rows - k, rows)).cast(pa.string())
-            for depth, level in enumerate(levels)
-        }
-        starts = [[n * self.trials * _areas(depth) for n in range(INPUTS)] for depth in range(len(levels))]
-        return BatchedGeography(from_table(pa.table(ids), levels), starts, [])
 
-    @cached_property
-    def _rows(self) -> list[InputRows]:
-        geography = self._batched.geography
-        areas = np.arange(len(geography.levels[-1])).reshape(INPUTS, self.trials, -1)
-        return invent(self.design.pipeline, geography, areas)
+def _country(levels: list[str], trials: int) -> BatchedGeography:
+    """Smallest area k of a trial leaves the target's line k levels from the bottom."""
+    leaves = _areas(len(levels) - 1)
+    rows = np.arange(INPUTS * trials * leaves)
+    k = rows % leaves
+    ids = {
+        level: pa.array(np.where(k < len(levels) - depth, rows - k, rows)).cast(pa.string())
+        for depth, level in enumerate(levels)
+    }
+    starts = [[n * trials * _areas(depth) for n in range(INPUTS)] for depth in range(len(levels))]
+    return BatchedGeography(from_table(pa.table(ids), levels), starts, [])
 
 
 def _areas(depth: int) -> int:

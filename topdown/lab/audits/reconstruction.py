@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from topdown.common.arrays import Counts
-from topdown.common.errors import UserError
+from topdown.common.errors import UserError, listed
 from topdown.common.schedule import progress
 from topdown.engine.simulation import Simulator
 from topdown.inputs.cells import with_headings
@@ -17,7 +17,7 @@ from topdown.inputs.layout import as_chosen_before, read_and_choose
 from topdown.inputs.records import read_truth
 from topdown.lab.evaluation.attack import AREAS, Attack, Resolution
 from topdown.lab.reports.builder import Report, Reported, TextTable
-from topdown.lab.reports.words import listed, percent, spaced, table_title
+from topdown.lab.reports.words import percent, spaced, table_title
 from topdown.pipeline.design import Design
 from topdown.pipeline.model import Pipeline, PipelineSource, load_pipeline
 from topdown.privacy.accounting import figure

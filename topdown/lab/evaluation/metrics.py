@@ -180,29 +180,35 @@ def score(
     by size and by diversity, and reliability by size in steps of fifty.
     """
     for name in names:
-        sizes = publication.table(name, ()).sizes
-        if not len(sizes):
-            continue
-        breakdowns = {ALL: {ALL: np.arange(len(sizes))}, "size": by_size(sizes)}
-        if diversity:
-            axes = queries.axes[diversity]
-            breakdowns["diversity"] = by_diversity(publication.table(name, axes).diversities[0], sizes)
-        fifties = by_size(sizes, FIFTIES) if diversity else {}
-        means, worst = {}, {}
-        for query, axes in queries.axes.items():
-            table = publication.table(name, axes)
-            means[query], worst[query] = float(table.absolute.mean()), int(table.worst.max())
-            for breakdown in breakdowns if diversity or not axes else [ALL]:
-                for group, areas in breakdowns[breakdown].items():
-                    for metric, (count, value) in _summarise(table, areas, total=not axes).items():
-                        yield Score(name, query, breakdown, group, metric, count, value)
-            for group, areas in fifties.items() if axes else ():
+        if len(sizes := publication.table(name, ()).sizes):
+            yield from _score_geography(publication, name, sizes, queries, diversity)
+
+
+def _score_geography(
+    publication: ProtectedTables, name: str, sizes: Ints, queries: Queries, diversity: str | None
+) -> Iterator[Score]:
+    breakdowns = {ALL: {ALL: np.arange(len(sizes))}, "size": by_size(sizes)}
+    fifties: Bands = {}
+    if diversity:
+        axes = queries.axes[diversity]
+        breakdowns["diversity"] = by_diversity(publication.table(name, axes).diversities[0], sizes)
+        fifties = by_size(sizes, FIFTIES)
+    means, worst = {}, {}
+    for query, axes in queries.axes.items():
+        table = publication.table(name, axes)
+        means[query], worst[query] = float(table.absolute.mean()), int(table.worst.max())
+        for breakdown in breakdowns if diversity or not axes else [ALL]:
+            for group, areas in breakdowns[breakdown].items():
+                for metric, (count, value) in _summarise(table, areas, total=not axes).items():
+                    yield Score(name, query, breakdown, group, metric, count, value)
+        if axes:
+            for group, areas in fifties.items():
                 yield Score(name, query, "fifties", group, "reliable_share", *_mean(table.reliable[areas]))
-            del table  # Before the next is made.
-        published = list(queries.published(name))
-        tables = published[1:] or published  # The total comes first, and counts only where it is alone.
-        yield Score(*key_of(name, QUERY_ERROR), len(sizes), float(np.mean([means[each] for each in tables])))
-        yield Score(*key_of(name, WORST_ENTRY), len(sizes), max(worst[each] for each in published))
+        del table  # Before the next is made.
+    published = list(queries.published(name))
+    tables = published[1:] or published  # The total comes first, and counts only where it is alone.
+    yield Score(*key_of(name, QUERY_ERROR), len(sizes), float(np.mean([means[query] for query in tables])))
+    yield Score(*key_of(name, WORST_ENTRY), len(sizes), max(worst[query] for query in published))
 
 
 def _summarise(table: Comparison, areas: Ints, total: bool) -> dict[str, tuple[int, float]]:

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
+from topdown.common.errors import listed
 from topdown.inputs.grids import Cells
 from topdown.lab.evaluation import metrics
 from topdown.lab.evaluation.areas import IMPLAUSIBLE, IMPOSSIBLE
@@ -20,7 +21,7 @@ from topdown.lab.evaluation.targets import REACHED, TargetResult, target_results
 from topdown.lab.reports import words
 from topdown.lab.reports.builder import Report, TextTable
 from topdown.lab.reports.plots import Bars, Lines, Map, Series
-from topdown.lab.reports.words import counted, listed, number, percent, spaced
+from topdown.lab.reports.words import counted, number, percent, spaced
 from topdown.pipeline.households import is_marked
 from topdown.pipeline.model import Pipeline
 from topdown.release.guarantee import disclosures, guarantee, statement_of
@@ -66,7 +67,7 @@ class Findings:
         fewest = min(_FEWEST_AREAS, max(self.geographies.values()))
         return [name for name, areas in self.geographies.items() if areas >= fewest]
 
-    @property
+    @cached_property
     def targets(self) -> list[tuple[str, TargetResult]]:
         return target_results(self.pipeline, self.scores)
 
@@ -158,9 +159,8 @@ def _accuracy(found: Findings) -> str:
 def _verdict(found: Findings) -> str:
     if not found.targets:
         return "The pipeline sets no targets."
-    sentences = [
-        f"Targets met: {sum(each.met is True for _, each in found.targets)} of {len(found.targets)}."
-    ]
+    met = sum(each.met is True for _, each in found.targets)
+    sentences = [f"Targets met: {met} of {len(found.targets)}."]
     for heading, outcome in ("Missed", False), ("Covering no area", None):
         if names := [name for name, each in found.targets if each.met is outcome]:
             sentences.append(f"{heading}: {'; '.join(names)}.")
@@ -253,9 +253,8 @@ def _grid_maps(pipeline: Pipeline, records: ProtectedTables) -> Iterator[Map]:
         ids, areas = records.geography.areas_of(name)
         if len(ids) > 1:
             x, y = cells.x[areas >= 0].astype(float), cells.y[areas >= 0].astype(float)
-            yield Map(
-                spaced(name), x, y, records.table(name, ()).signed[areas[areas >= 0]], np.c_[x, y], side
-            )
+            errors = records.table(name, ()).signed[areas[areas >= 0]]
+            yield Map(spaced(name), x, y, errors, np.c_[x, y], side)
 
 
 def _cap(report: Report, found: Findings) -> None:
@@ -309,12 +308,12 @@ def _diversity(report: Report, found: Findings) -> None:
         "Inhabited areas are put in fifths by their true diversity.",
     )
     _bands(report, found, "diversity", "true diversity")
-    means = partial(found.scores.value, query=found.groups)
+    value, sides = found.scores.value, ("true", "published")
     rows = [
-        [spaced(name), number(means(name, "true_diversity")), number(means(name, "published_diversity"))]
+        [spaced(name), *(number(value(name, f"{side}_diversity", found.groups)) for side in sides)]
         for name in found.geographies
     ]
-    report.add(TextTable("Mean diversity, weighted by population.", ["geography", "true", "published"], rows))
+    report.add(TextTable("Mean diversity, weighted by population.", ["geography", *sides], rows))
 
 
 def _bands(report: Report, found: Findings, breakdown: str, label: str) -> None:

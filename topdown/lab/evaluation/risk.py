@@ -9,11 +9,12 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from topdown.common.arrays import Counts, Ints
+from topdown.common.errors import listed
 from topdown.geography.tree import Geography
 from topdown.lab.evaluation.attack import Attack, ones_of
 from topdown.lab.evaluation.comparison import Records, Table, membership, ones_at
 from topdown.lab.evaluation.metrics import ALL, Key, Queries, Score, Scores, key_of
-from topdown.lab.reports.words import counted, listed, percent, spaced
+from topdown.lab.reports.words import counted, percent, spaced
 
 _WIDEST = 15
 """Values further from zero than this are pooled, since each alone is too rare to learn from."""

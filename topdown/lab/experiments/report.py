@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from topdown.common.arrays import Floats
+from topdown.common.errors import listed
 from topdown.lab.evaluation import risk
 from topdown.lab.evaluation.metrics import BIAS, ERROR, WORST_ENTRY, Key, key_of
 from topdown.lab.evaluation.report import accuracy_sentences
@@ -18,7 +19,7 @@ from topdown.lab.experiments.trials import MOVED, NOT_ADDING_UP, RECONSTRUCTION,
 from topdown.lab.reports import words
 from topdown.lab.reports.builder import Report, TextTable
 from topdown.lab.reports.plots import Bars, Lines, Series
-from topdown.lab.reports.words import counted, listed, number, percent, spaced
+from topdown.lab.reports.words import counted, number, percent, spaced
 from topdown.pipeline.budget import allocate
 from topdown.privacy.accounting import figure
 

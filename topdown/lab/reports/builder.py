@@ -12,10 +12,9 @@ import pyarrow as pa
 from jinja2 import StrictUndefined, Template
 
 from topdown.common import terminal
-from topdown.common.errors import UserError
+from topdown.common.errors import UserError, listed
 from topdown.common.terminal import Displayed
 from topdown.lab.reports import plots
-from topdown.lab.reports.words import listed
 from topdown.publish.exports.files import write_rows
 from topdown.release import outputs
 

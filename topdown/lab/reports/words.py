@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 
+from topdown.common.errors import listed
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.tables import Target
 from topdown.privacy.accounting import figure
@@ -37,10 +38,6 @@ def percent(share: float) -> str:
     if share < 0.01 or share >= 1:
         return f"{number(100 * share, figures=2)}%"
     return f"{min(share, 0.999):.1%}"
-
-
-def listed(names: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
 def counted(count: int, noun: str) -> str:
