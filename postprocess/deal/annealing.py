@@ -1,13 +1,15 @@
 """How long, and at what temperatures, the records of one family are moved.
 
 A move that raises the error by `d` is made with probability exp(−d / temperature), as in Kirkpatrick,
-Gelatt and Vecchi (1983). A *round* offers the records each kind of move once.
+Gelatt and Vecchi (1983). A *round* offers the records each kind of move once. Noise alone gives each entry
+an error of ½, so work goes on only while it gains a fair part of that.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import count
 
 import numpy as np
@@ -15,33 +17,38 @@ import numpy as np
 from topdown.common.arrays import Floats, Ints
 from topdown.postprocess.deal.changing import Offers, change, copy, interchange
 from topdown.postprocess.deal.exchanging import Moves, exchange, shuffle
-from topdown.postprocess.deal.records import AREA, CORE, Records, State, add_up
+from topdown.postprocess.deal.records import AREA, Records, State, add_up, most_in_excess
 
-_FEWEST_ROUNDS, _MOST_ROUNDS, _ROUNDS_AT_UNIT_NOISE = 6, 20, 16
-"""Rounds go with 1 / σ. What the fewest leave unfitted is lost in noise of σ = 3, and even without noise
-more than the most gain little."""
-_TOP_WORK = 1_500_000
-"""Records times rounds that an area of the top level gets in any case, which take about a second."""
-_EXTRA_ROUNDS, _STILL_FALLING = 20, 0.3
-"""The most repeats of rounds. One is repeated if it lowered the error by this part of what is left."""
-_FAR, _NEARER, _CATCHING_UP = 5, 0.05, 30
-"""An entry is far if it is so many σ from its estimate. It is pursued while each try takes this part off the
-distance beyond that, up to so many times."""
-_SURPLUS = 4
+SURPLUS = 4
 """So many times the records that must leave an entry are offered, as not all find a place."""
+_MOST_STEPS, _STEPS_AT_UNIT_NOISE = 20, 4
+"""The steps of cooling go with 1 / σ². What slow cooling gains is lost in noise of σ = 2, and even without
+noise more than the most gain little."""
+_TANGLED_STEPS, _QUERIES_PER_STEP = 6, 2
+"""Whatever the noise, each query makes a record harder to move. So they ask for steps too, up to so many."""
+_TOP_WORK = 1_500_000
+"""Records times steps that an area of the top level gets in any case, which take about a second."""
+_FROZEN = 100
+"""Cooling ends early where the error is so many times what the first temperature causes."""
+_REPEATS, _STILL_FALLING = 20, 0.07
+"""The most repeats of rounds. One is repeated if it gained this part of the distance from the truth."""
 _COOLING = 10
 """The first temperature over the last. The first leaves counts about σ from their estimates, so the last
 leaves them a tenth of that."""
 _RARE_EVERY = 6
 """The moves other than the usual ones only free what those leave stuck, so each has a turn in so many."""
-_MOST_RARE = 16
+_FEW_RARE, _MOST_RARE = 4, 16
 """In a round. Each query brings such a move and slows all the others, so time would go with their square."""
 _FEW_PAIRS = 0.03
 """A move that finds partners for a smaller part of the records is not worth its time, and is dropped."""
-_STUCK, _PATIENCE = 10, 25
-"""Polishing is for entries so many σ too full, and ends when so many turns running gain under 1% of that."""
-_POLISHED, _BYSTANDERS = 4_000, 0.02
-"""About how many records a turn takes, and the relative chance of a record that is in no such entry."""
+_FAR, _NEARER = 5, 0.03
+"""An entry is far if it is so many σ, and bundles, from its estimate. Progress takes this part off the rest."""
+_SAMPLE, _BYSTANDERS = 4_000, 0.02
+"""About the fewest records that a turn of pursuit takes, and the share of those with no reason to move."""
+_PATIENCE = 100_000
+"""The most records that are offered in pursuit without progress."""
+_TURN_WORK = 20_000_000
+"""A turn of pursuit ends early once its rounds have read so many fields of records, which takes seconds."""
 _AT_ONCE = 10_000_000
 """Offers in one call of compiled code. They take under a second, after which Python can heed a signal."""
 
@@ -64,7 +71,9 @@ class Annealing:
     def change(self, offers: Offers, interchanged: Sequence[int]) -> None:
         """Fit an area of the top level."""
         records, state = self.records, self.state
-        temperatures = self._temperatures(_TOP_WORK // len(records))
+        temperatures = self._temperatures(
+            max(_TANGLED_STEPS, _TOP_WORK // len(records) if self.is_last else 0)
+        )
 
         def make_round(temperature: float) -> float:
             # Copies make records more alike, so later rounds are left to undo that.
@@ -78,105 +87,122 @@ class Annealing:
 
     def exchange(self, moves: Moves) -> None:
         """Fit the children of one parent."""
-        make_round = partial(self._exchange, moves, np.full(len(moves.keys), len(self.records)), count())
-        self._cool(make_round, self._temperatures())
-        if self.is_last:
-            self._catch_up(moves)
-            self._polish(moves)
-
-    def _catch_up(self, moves: Moves) -> None:
-        """Go on while entries that are far from their estimates come nearer.
-
-        A small area seldom meets a partner in a large family. So it is slow to gather the records that
-        belong almost wholly to it, such as those who work there. These rounds leave out most records that
-        have no reason to move, and the others then meet.
-        """
-        before = np.inf
-        near = _FAR * np.maximum(np.repeat(self.state.weights, self.sizes, axis=1) ** -0.5, 1)
-        for _ in range(_CATCHING_UP):
-            left = float(np.maximum(np.abs(self.state.excess) - near, 0).sum())
-            if not 0 < left < (1 - _NEARER) * before:
-                break
-            before = left
-            self._exchange_some(moves, _SURPLUS * self._in_excess())
-
-    def _in_excess(self) -> Floats:
-        """For each record, the largest share of any of its entries that is in excess."""
-        records, counts = self.records, np.zeros(self.state.excess.shape)
-        add_up(self.state.coding, records, np.ones(len(records), np.int64), counts)
-        shares, largest = self.state.excess / np.maximum(counts, 1), np.zeros(len(records))
-        for entries in records.T[CORE - len(self.sizes) : CORE]:
-            np.maximum(largest, shares[records[:, AREA], entries], out=largest)
-        return largest
-
-    def _polish(self, moves: Moves) -> None:
-        """Go on with the records of entries that are far too full. Among few, they find their partners."""
-        records, (coding, excess, weights, _) = self.records, self.state
-        limits = np.repeat(np.maximum(_STUCK * weights**-0.5, 0.5), self.sizes, axis=1)
-        least = np.inf
-        idle = 0
-        while idle < _PATIENCE and (full := excess > limits).any():
-            idle += 1
-            if (left := excess[full].sum()) < 0.99 * least:
-                least = left
-                idle = 0
-            in_full = full[records[:, AREA, None], records[:, len(coding.firsts) - 1 : CORE]].sum(axis=1)
-            urgency = in_full + _BYSTANDERS
-            self._exchange_some(moves, urgency * _POLISHED / urgency.sum())
-
-    def _exchange_some(self, moves: Moves, chances: Floats) -> None:
-        """Offer every move, at the last temperature, to a sample of the records with these chances."""
-        chosen = np.flatnonzero(self.rng.random(len(self.records)) < chances)
-        if not len(chosen):
-            return
-        few = replace(self, records=self.records[chosen])
-        temperature = self._temperatures()[-1]
-        turns = count()
-        for _ in range(_RARE_EVERY):
-            few._exchange(moves, np.full(len(moves.keys), len(chosen)), turns, temperature)
-        self.records[chosen] = few.records
-
-    def _exchange(self, moves: Moves, found: Ints, turns: Iterator[int], temperature: float) -> float:
-        """A round of two swaps, the usual trades and some rare ones. A swap stands in for a dropped trade."""
-        shuffle(self.records, self._seed())
-        useful = found > _FEW_PAIRS * len(self.records)
-        usual = np.flatnonzero(moves.usual)
-        rare = np.flatnonzero(useful & ~moves.usual)
-        every = max(_RARE_EVERY, math.ceil(len(rare) / _MOST_RARE))
-        rare = rare[next(turns) % every :: every]
-        chosen = np.concatenate([[0], np.where(useful[usual], usual, 0), rare])
-        step = 1 + _AT_ONCE // len(self.records)
-        return sum(
-            exchange(self.records, moves, chosen[k : k + step], self.state, temperature, self._seed(), found)
-            for k in range(0, len(chosen), step)
-        )
+        temperatures = self._temperatures(min(max(len(self.sizes) // _QUERIES_PER_STEP, 1), _TANGLED_STEPS))
+        self._cool(self._exchanges(self.records, moves), temperatures)
+        self._pursue(moves, temperatures[-1])
 
     def _cool(self, make_round: Round, temperatures: Sequence[float]) -> None:
-        starts = np.cumsum([0, *self.sizes[:-1]])
-        squares = np.add.reduceat(np.square(self.state.excess), starts, axis=1, dtype=np.float64)
-        error = float((squares * self.state.weights).sum()) / 2
-        spare = _EXTRA_ROUNDS
+        """The distance from the truth is the noise in the entries that can be filled, and any error that
+        noise does not explain. So a fit that cannot be made good ends as soon as one that is."""
+        excess = self.state.excess
+        unexplained = float((self._weights * excess**2).sum(dtype=np.float64) - excess.size) / 2
+        noise = sum(min(size * len(excess), len(self.records)) for size in self.sizes) / 2
+        repeats = _REPEATS
         for temperature in temperatures:
             while True:
                 fall = -make_round(temperature)
-                error -= fall
-                if not spare or fall <= _STILL_FALLING * max(error, 0):
+                unexplained -= fall
+                if not repeats or fall <= _STILL_FALLING * (noise + max(unexplained, 0)):
                     break
-                spare -= 1
+                repeats -= 1
+            if unexplained > _FROZEN * temperatures[0] * noise:
+                return
 
-    def _temperatures(self, rounds: int = 0) -> list[float]:
-        """From one that suits a typical query to one that suits the noisiest, in `rounds` or more.
+    def _pursue(self, moves: Moves, temperature: float) -> None:
+        """Go on with samples of the records that have reason to move, while far entries come nearer.
+
+        Among few, they find their partners. By chance meetings alone, an area of a large family would be slow
+        to gather the records that belong almost wholly to it, such as those who work there.
+        """
+        records, excess = self.records, self.state.excess
+        near = np.maximum(_FAR / np.sqrt(self._weights), 0.5 if self.is_last else _FAR)
+        least, idle = np.inf, 0
+        while True:
+            beyond = np.maximum(np.abs(excess) - near, 0)
+            if (left := beyond.sum()) < (1 - _NEARER) * least:
+                least, idle = left, 0
+            # Patience is as great as what is left to gain, beside the noise in one area.
+            error = (self._weights * beyond**2).sum()
+            if idle + _SAMPLE > _PATIENCE * error / (error + sum(self.sizes)):
+                return
+            chosen = self._restless(np.maximum(-excess - near - 1, 0))
+            sample = records[chosen]
+            exchange(
+                sample,
+                moves,
+                np.zeros(1, np.int64),
+                self.state,
+                temperature,
+                self._seed(),
+                np.zeros(1, np.int64),
+            )
+            make_round = self._exchanges(sample, moves)
+            for _ in range(min(_cycle(np.count_nonzero(~moves.usual)), math.ceil(_TURN_WORK / sample.size))):
+                make_round(temperature)
+            records[chosen] = sample
+            idle += max(len(chosen), _SAMPLE)
+
+    def _restless(self, lacking: Floats) -> Ints:
+        """A sample of the records, by the largest share of any of their entries that should leave.
+
+        That is its excess, and its part of what other areas are `lacking` of it, `(areas, entries)`. Neighbours
+        are offered a swap, so half of the sample stand among the records of an area that wants them.
+        """
+        records, (coding, excess, _, _), rng = self.records, self.state, self.rng
+        counts = np.zeros(excess.shape)
+        add_up(coding, records, np.ones(len(records), np.int64), counts)
+        spare = counts * (lacking == 0)
+        leaving = excess.clip(0) + spare * lacking.sum(axis=0) / np.maximum(spare.sum(axis=0), 1)
+        urgency, entries = most_in_excess(coding, records, leaving / np.maximum(counts, 1))
+        urgency += _BYSTANDERS * urgency.mean() or 1
+        chances = urgency * max(SURPLUS, _SAMPLE / urgency.sum())
+        chosen = rng.permutation(np.flatnonzero(rng.random(len(records)) < chances))
+        lacks = np.maximum(-excess.T, 1e-9).cumsum(axis=1, dtype=np.float64)
+        ends = lacks / lacks[:, -1:] + np.arange(len(lacks))[:, None]
+        areas, going = records[chosen, AREA], chosen[::2]
+        areas[::2] = np.searchsorted(ends.ravel(), entries[going] + rng.random(len(going))) % len(excess)
+        return np.asarray(chosen[np.argsort(areas, kind="stable")])
+
+    def _exchanges(self, records: Records, moves: Moves) -> Round:
+        """Rounds of a swap, the usual trades and some rare ones. A swap stands in for a dropped trade."""
+        found, turns, usual = np.full(len(moves.keys), len(records)), count(), np.flatnonzero(moves.usual)
+        step = 1 + _AT_ONCE // len(records)
+
+        def make_round(temperature: float) -> float:
+            shuffle(records, self._seed())
+            useful = found > _FEW_PAIRS * len(records)
+            rare = np.flatnonzero(useful & ~moves.usual)
+            every = max(_cycle(len(rare)), math.ceil(len(rare) / _MOST_RARE))
+            chosen = np.concatenate([np.where(useful[usual], usual, 0), rare[next(turns) % every :: every]])
+            return sum(
+                exchange(records, moves, chosen[k : k + step], self.state, temperature, self._seed(), found)
+                for k in range(0, len(chosen), step)
+            )
+
+        return make_round
+
+    def _temperatures(self, steps: int) -> list[float]:
+        """Down from one that suits a typical query to one that suits the noisiest, in `steps` or more.
 
         At a temperature of k / σ², a count is left about k from its estimate. So k starts at σ or, since
         counts are whole, at 1.
         """
-        weights = self.state.weights.mean(axis=0, dtype=np.float64)
-        ends = np.array([np.median(weights), weights.min()])
-        sigmas = ends**-0.5
-        first, last = ends * np.maximum(sigmas, 1) / [1, _COOLING]
-        wanted = max(rounds, _ROUNDS_AT_UNIT_NOISE / sigmas[0]) if self.is_last else 0
-        rounds = int(np.clip(wanted, _FEWEST_ROUNDS, _MOST_ROUNDS))
-        return [float(each) for each in np.geomspace(first, last, rounds)]
+        weights = sorted(self.state.weights.mean(axis=0, dtype=np.float64).tolist())
+        typical = statistics.median(weights)
+        first, last = max(typical, math.sqrt(typical)), max(weights[0], math.sqrt(weights[0])) / _COOLING
+        if self.is_last:
+            steps = int(min(max(steps, _STEPS_AT_UNIT_NOISE * typical), _MOST_STEPS))
+        return [first * (last / first) ** (step / steps) for step in range(1, steps + 1)]
+
+    @cached_property
+    def _weights(self) -> Floats:
+        """`(areas, entries)`."""
+        return np.repeat(self.state.weights, self.sizes, axis=1)
 
     def _seed(self) -> int:
         return int(self.rng.integers(2**61))
+
+
+def _cycle(rare: int) -> int:
+    """The rounds in which so many rare moves each have a turn, unless they are very many."""
+    return min(max(math.ceil(rare / _FEW_RARE), 1), _RARE_EVERY)

@@ -21,11 +21,10 @@ from topdown.common.arrays import Counts, Floats, Ints, run_starts
 from topdown.common.margins import Axis, Margin
 from topdown.common.schema import Bounds
 from topdown.geography.batches import Areas
-from topdown.postprocess.deal.annealing import Annealing
+from topdown.postprocess.deal.annealing import SURPLUS, Annealing
 from topdown.postprocess.deal.changing import Offers, to_cells, value_shares, with_twins
 from topdown.postprocess.deal.exchanging import Moves, classes_by, plan_moves
 from topdown.postprocess.deal.records import (
-    AREA,
     CORE,
     Bounded,
     Coding,
@@ -33,6 +32,7 @@ from topdown.postprocess.deal.records import (
     State,
     add_up,
     code,
+    most_in_excess,
     to_counts,
     to_records,
     unbounded,
@@ -53,8 +53,6 @@ _PLENTY = 2**22
 """Past so many bundles, only the largest query's estimates ask for more, as a bundle serves every query."""
 SHIFT_BYTES = 2**28
 """Of the records that are annealed together. A record has an entry for each query."""
-_SURPLUS = 4
-"""A bundle is opened with so many times the share of its entry that must leave, as not all find a place."""
 
 
 def capacity(areas: int, queries: Sequence[Margin]) -> int:
@@ -86,7 +84,7 @@ def to_move(counts: Ints, size: int, leaving: Floats, most: int, rng: np.random.
     larger, rest = np.divmod(counts, size * RATIO)
     # All are opened if there is room. Otherwise a small sample does, beside those that are wanted.
     sampled = 1 if RATIO * larger.sum() <= most else most / RATIO**2 / larger.sum()
-    wanted = _SURPLUS * leaving
+    wanted = SURPLUS * leaving
     wanted *= min(1, most / RATIO / max(float(wanted @ larger), 1))
     return np.asarray(rest // size + RATIO * rng.binomial(larger, np.minimum(sampled + wanted, 1)))
 
@@ -100,11 +98,13 @@ def deal_at_random(parent: Counts, children: Counts, size: int, rng: np.random.G
     rows = np.concatenate([np.repeat(np.arange(len(whole)), whole), np.flatnonzero(rest)])
     counts = np.concatenate([np.full(whole.sum(), size), rest[rest > 0]])
     order = rng.permutation(len(rows))
-    order = order[np.argsort(parent.areas[rows[order]], kind="stable")]
+    core = parent.areas.astype(np.min_scalar_type(parent.areas.max()))  # Short numbers sort far faster.
+    order = order[np.argsort(core[rows[order]], kind="stable")]
     takers = np.argsort(children.cells, kind="stable")
     # Both now run through the core's cells in the same order, so a cut in either ends a piece.
     given, taken = np.cumsum(counts[order]), np.cumsum(children.counts[takers])
-    ends = np.union1d(given, taken)
+    ends = np.sort(np.concatenate([given, taken]), kind="stable")
+    ends = ends[run_starts(ends)]
     return Counts(
         children.areas[takers[np.searchsorted(taken, ends)]],
         parent.cells[rows[order[np.searchsorted(given, ends)]]],
@@ -234,13 +234,10 @@ class Dealer:
 
     def _leaving(self, table: Counts, excess: Floats, means: Floats) -> Floats:
         """For each record, the largest share of any of its entries that is in excess."""
-        shares = excess / np.maximum(excess + means, 1)
-        leaving = np.zeros(len(table.counts))
-        for part, rows in self._slices(table):
-            leaving[part] = shares[rows[:, [AREA]], rows[:, len(self.core.attribute_sizes) : CORE]].max(
-                axis=1
-            )
-        return leaving.clip(0, 1)
+        shares = excess / np.maximum(excess + means, 1, dtype=np.float64)
+        return np.concatenate(
+            [most_in_excess(self._coding, rows, shares)[0] for _, rows in self._slices(table)]
+        ).clip(max=1)
 
 
 @dataclass(frozen=True, eq=False)

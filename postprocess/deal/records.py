@@ -132,12 +132,12 @@ def to_records(coding: Coding, areas: Ints, cells: Ints) -> Records:
     attributes = len(firsts) - 1
     records = np.zeros((len(cells), attributes + terms.shape[1] + 1), np.uint32)
     for r in range(len(cells)):
-        rest, records[r, AREA] = cells[r], areas[r]
+        rest, records[r, AREA] = np.uint64(cells[r]), areas[r]
         for a in range(attributes - 1, -1, -1):
-            rest, value = divmod(rest, firsts[a + 1] - firsts[a])
-            records[r, a] = firsts[a] + value
+            rest, position = divmod(rest, np.uint64(firsts[a + 1] - firsts[a]))
+            records[r, a] = value = np.uint32(firsts[a] + np.int64(position))
             for q in range(terms.shape[1]):
-                records[r, attributes + q] += terms[records[r, a], q]
+                records[r, np.uint32(attributes + q)] += terms[value, q]
     return records
 
 
@@ -156,6 +156,18 @@ def add_up(coding: Coding, records: Records, counts: Ints, into: Floats) -> None
     for r in range(len(records)):
         for field in range(first, records.shape[1] + CORE):
             into[records[r, AREA], records[r, field]] += counts[r]
+
+
+@compiled
+def most_in_excess(coding: Coding, records: Records, shares: Floats) -> tuple[Floats, Ints]:
+    """For each record, the largest of its entries' `shares`, `(areas, entries)`, or 0, and which entry's."""
+    largest, entries = np.zeros(len(records)), np.zeros(len(records), np.int64)
+    for r in range(len(records)):
+        for field in range(len(coding.firsts) - 1, records.shape[1] + CORE):
+            share = shares[records[r, AREA], records[r, field]]
+            if share > largest[r]:
+                largest[r], entries[r] = share, records[r, field]
+    return largest, entries
 
 
 @compiled
