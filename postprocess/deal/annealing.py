@@ -42,7 +42,7 @@ _FEW_RARE, _MOST_RARE = 4, 16
 _FEW_PAIRS = 0.03
 """A move that finds partners for a smaller part of the records is not worth its time, and is dropped."""
 _FAR, _NEARER = 5, 0.03
-"""An entry is far if it is so many σ, and bundles, from its estimate. Progress takes this part off the rest."""
+"""An entry is far beyond so many σ, and bundles, from its estimate. Progress takes this part off the rest."""
 _SAMPLE, _BYSTANDERS = 4_000, 0.02
 """About the fewest records that a turn of pursuit takes, and the share of those with no reason to move."""
 _PATIENCE = 100_000
@@ -145,8 +145,8 @@ class Annealing:
     def _restless(self, lacking: Floats) -> Ints:
         """A sample of the records, by the largest share of any of their entries that should leave.
 
-        That is its excess, and its part of what other areas are `lacking` of it, `(areas, entries)`. Neighbours
-        are offered a swap, so half of the sample stand among the records of an area that wants them.
+        That is its excess, and its part of what other areas are `lacking` of it, `(areas, entries)`.
+        Neighbours are offered a swap, so half of them stand among the records of an area that wants them.
         """
         records, (coding, excess, _, _), rng = self.records, self.state, self.rng
         counts = np.zeros(excess.shape)
