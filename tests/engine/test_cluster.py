@@ -174,7 +174,7 @@ def test_a_given_cluster_makes_the_same_release_and_logs_nothing_confidential(da
     with pytest.raises(UserError, match="area 000000 breaks"):
         rule = {"where": {"sex": ["f"]}, "max": 0}
         study.run("bad", scheduler=dask_cluster.address, seed=SEED, overrides={"constraints": [rule]})
-    fault = partial(signal_at, "rename .*/estimates-", signal.SIGKILL)
+    fault = partial(signal_at, "rename .*/merged-", signal.SIGKILL)
     study.start("--workers", 1, "--seed", SEED, out="damaged", fault=fault).wait()
     (study.folder / "damaged/measurements/state.parquet/part-000000.parquet").write_bytes(b"")
     with pytest.raises(CheckError, match="is now damaged"):

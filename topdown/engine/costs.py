@@ -309,8 +309,8 @@ class _Level:
             _BYTES["median's entry"] * self.entries("medians"),
             _BYTES["sum"] * self.sums,
         )
-        step: Floats = np.maximum(fitting, areas * max(others))
-        return _BYTES["cell"] * cells + _BYTES["row"] * rows + step
+        step = np.maximum(fitting, areas * max(others))
+        return np.asarray(_BYTES["cell"] * cells + _BYTES["row"] * rows + step)
 
 
 def _filled(records: float, cells: int, variety: float) -> float:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -60,9 +60,9 @@ class Counted(Displayed):
         return "\n\n".join(filter(None, [self._brief()[0], table, self._constraints()]))
 
     def _constraints(self) -> str:
-        one_line = partial(yaml.safe_dump, default_flow_style=True, sort_keys=False, width=math.inf)
+        style: dict[str, Any] = {"default_flow_style": True, "sort_keys": False, "allow_unicode": True}
         rules = ({"where": {name: list(own) for name, own in each.items()}, "max": 0} for each in self.unseen)
-        lines = [f"  - {one_line(rule, allow_unicode=True).strip()}" for rule in rules]
+        lines = [f"  - {yaml.safe_dump(rule, width=math.inf, **style).strip()}" for rule in rules]
         return "\n".join([_UNSEEN, *lines]) if lines else ""
 
     def _brief(self) -> tuple[str, pd.DataFrame]:
