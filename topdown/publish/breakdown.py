@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import product
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from topdown.common.arrays import Bools, Ints
 from topdown.common.errors import UserError
 from topdown.common.margins import Axis, Margin, Value
 from topdown.common.schema import Schema, parents, stand_in
+from topdown.pipeline.crosstabs import Crosstab
 from topdown.reading.fields import Where
 
 
@@ -47,7 +48,7 @@ class Breakdown:
     def entries(self, cells: Ints) -> Ints:
         """The entry that each cell counts towards, or -1."""
         if len(cells) > self.schema.size:  # Looking them up is quicker.
-            return self.entries(np.arange(self.schema.size))[cells]
+            return _all_entries(self)[cells]
         entries = np.zeros(len(cells), np.int64)
         for axis, shown in zip(self.axes, self.shown, strict=True):
             entries = entries * len(shown) + np.searchsorted(shown, self.schema.positions(axis, cells))
@@ -80,12 +81,10 @@ class Breakdown:
     def within(self, margin: "Breakdown") -> Ints:
         """For each entry, the one that it counts towards in one of its `margins`."""
         entries = np.zeros((), np.int64)
-        coarser = {
-            axis.attribute: (axis, shown) for axis, shown in zip(margin.axes, margin.shown, strict=True)
-        }
+        coarser = {axis.attribute: number for number, axis in enumerate(margin.axes)}
         for axis, shown in zip(self.axes, self.shown, strict=True):
             if axis.attribute in coarser:
-                above, kept = coarser[axis.attribute]
+                above, kept = margin.axes[coarser[axis.attribute]], margin.shown[coarser[axis.attribute]]
                 entries = entries[..., None] * len(kept) + np.searchsorted(kept, parents(axis, above)[shown])
             else:
                 entries = entries[..., None].repeat(len(shown), axis=-1)
@@ -96,17 +95,17 @@ class Breakdown:
 
         Each attribute that `where` restricts gets one more value, for all that is left out.
         """
-        chosen = self.schema.chosen(self.where)
-        summed = [each for each in chosen if all(axis.attribute != each for axis in self.axes)]
-        whole = [Axis("", (0,), each, (0,) * self.schema.shape[each]) for each in summed]
-        shown = [*self.shown, *(np.zeros(1, np.int64) for _ in summed)]
-        axes = tuple(
-            _restricted(axis, positions, chosen.get(axis.attribute))
-            for axis, positions in zip([*self.axes, *whole], shown, strict=True)
-        )
-        margin = Margin(axes, self.schema.shape)
-        kept = tuple(slice(len(positions)) for positions in shown)
-        return margin, np.arange(margin.size).reshape(margin.shape)[kept].ravel()
+        axes, kept = [], np.ones(1, bool)
+        for attribute, groups in Crosstab.of(self.schema, self.by, self.where).groups.items():
+            values, codes = np.unique(groups, return_inverse=True)
+            axes.append(Axis("", tuple(values.tolist()), attribute, tuple(codes.tolist())))
+            kept = np.outer(kept, values >= 0).ravel()
+        return Margin(tuple(axes), self.schema.shape), np.flatnonzero(kept)
+
+
+@lru_cache(maxsize=1)
+def _all_entries(breakdown: Breakdown) -> Ints:
+    return breakdown.entries(np.arange(breakdown.schema.size))
 
 
 class Code(NamedTuple):
@@ -160,10 +159,3 @@ def example_cells(margin: Margin, chosen: Mapping[int, Bools] | None = None) -> 
         examples = values[np.unique(np.array(axis.codes)[values], return_index=True)[1]]
         cells = (cells[:, None] + examples * math.prod(sizes[axis.attribute + 1 :])).ravel()
     return cells + sum(int(own.argmax()) * math.prod(sizes[each + 1 :]) for each, own in chosen.items())
-
-
-def _restricted(axis: Axis, shown: Ints, chosen: Bools | None) -> Axis:
-    if chosen is None or chosen.all():
-        return axis
-    codes = np.where(chosen, np.searchsorted(shown, axis.codes), len(shown))
-    return Axis(axis.name, tuple(range(len(shown) + 1)), axis.attribute, tuple(codes.tolist()))

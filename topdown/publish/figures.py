@@ -5,7 +5,6 @@ whole rows, and a wide table's columns need no copying.
 """
 
 import math
-from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -30,6 +29,7 @@ from topdown.release.reader import Release
 
 _NUMBERS_AT_ONCE = 2_000_000
 _SORTED_AT_ONCE = 500_000
+_INDEXED = 512
 _THREADS = 2
 """NumPy and Arrow let go of Python's lock for much of their work, but not for enough to keep more busy."""
 
@@ -39,7 +39,8 @@ class Spilled:
 
     def __init__(self, terms: Iterable[Counts], folder: Path) -> None:
         self._folder = Path(mkdtemp(dir=folder))
-        self._files: list[tuple[Path, np.dtype[np.void], range]] = []
+        self._files: list[tuple[Path, np.dtype[np.void], Ints]] = []
+        """Each has its layout, and the area of every `_INDEXED`th entry and of the last."""
         held: list[Counts] = []
         for term in terms:
             held.append(term)
@@ -50,12 +51,13 @@ class Spilled:
 
     def terms(self, rows: slice) -> Iterator[Counts]:
         """Tables that add up to that of these areas, which are numbered from zero."""
-        for path, layout, areas in self._files:
-            if areas.start < rows.stop and rows.start < areas.stop:
-                entries = np.asarray(np.memmap(path, layout, "r"))
-                start, stop = (bisect_left(entries["areas"], end) for end in (rows.start, rows.stop))
-                own = Counts(*(entries[name][start:stop].astype(np.int64) for name in Counts._fields))
-                yield own._replace(areas=own.areas - rows.start)
+        for path, layout, index in self._files:
+            if index[0] < rows.stop and rows.start <= index[-1]:
+                first, last = index.searchsorted([rows.start, rows.stop])
+                start = max(first - 1, 0) * _INDEXED
+                entries = np.fromfile(path, layout, last * _INDEXED - start, offset=start * layout.itemsize)
+                own = Counts(*(entries[name].astype(np.int64) for name in Counts._fields))
+                yield own.between(rows.start, rows.stop)
 
     def _write(self, table: Counts) -> None:
         if len(table.areas):
@@ -63,7 +65,7 @@ class Spilled:
             layout = np.dtype(list(zip(Counts._fields, narrowest, strict=True)))
             path = self._folder / str(len(self._files))
             path.write_bytes(np.rec.fromarrays(table, layout).data)
-            self._files.append((path, layout, range(table.areas[0], table.areas[-1] + 1)))
+            self._files.append((path, layout, np.append(table.areas[::_INDEXED], table.areas[-1])))
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,8 +94,9 @@ class Source:
         """Terms of the groups' tables. The release's come from the highest level that has them."""
         release = self.release
         if run and self.replicates:
+            holders = groups.holders
             for counts in self.replicates.smallest_counts(run):
-                yield into_groups(self._projected(counts), groups.holders)
+                yield into_groups(self._projected(counts), holders)
             return
         depth, holders = groups.coarsest(release.geography)
         if release.geography.is_cut(depth):  # Its pieces are not published.

@@ -1,7 +1,6 @@
 """The areas of a table: a level, an overlay, or a user's own groups of areas."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -9,6 +8,7 @@ from scipy.sparse import csr_array, vstack
 
 from topdown.common.arrays import Bools, Ints
 from topdown.geography.tree import Geography, members_of
+from topdown.postprocess.groups import tally
 
 IN_NONE = "(none)"
 """The id of the group of the smallest areas that lie in no other."""
@@ -32,7 +32,8 @@ class Groups:
     def named(geography: Geography, name: str) -> "Groups":
         """The official areas of a level, or the areas of an overlay."""
         ids, groups = geography.areas_of(name)
-        members = members_of(groups, len(ids))
+        inside = np.flatnonzero(groups >= 0)
+        members = tally(groups[inside], inside, len(ids), len(groups))
         return Groups(ids.cast(pa.string()), members, geography.names_of(name), geography=name)
 
     @staticmethod
@@ -47,7 +48,7 @@ class Groups:
     def __len__(self) -> int:
         return len(self.ids)
 
-    @cached_property
+    @property
     def holders(self) -> csr_array:
         """`(smallest areas, groups)`."""
         return self.members.T.tocsr()

@@ -213,7 +213,7 @@ def export_ppmf(release: Release, destination: Destination, modelled: bool) -> N
         return pa.table(table)
 
     path = destination.main(_FILE)
-    file = RecordFile.of(release, path, list(ATTRIBUTES), modelled)
+    file = RecordFile(release, path, list(ATTRIBUTES), modelled)
     file.write((rows(*run) for run in records(release)), quoted=False)
     dictionary = [
         DictionaryEntry(path.name, heading, f"{level.replace('_', ' ').capitalize()} code, as text")

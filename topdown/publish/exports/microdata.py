@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -28,50 +27,40 @@ _ABOUT = (
 )
 
 
-@dataclass(frozen=True)
 class RecordFile:
-    """Counting records gives every crossing of their attributes. `doubt` says why some are only guesses."""
+    """Counting records gives every crossing of their `attributes`, of which some may be only guesses.
 
-    release: Release
-    path: Path
-    doubt: str
+    Such records are refused unless `modelled`. Then they are marked, and `about` and `entries` say why.
+    """
 
-    @staticmethod
-    def of(release: Release, path: Path, attributes: Sequence[str], modelled: bool) -> "RecordFile":
-        reason = determined(release).support(attributes, None, release.pipeline.levels[-1]).reason
-        if not reason:
-            return RecordFile(release, path, "")
-        doubt = f"{reason}, so the records combine values in ways that the fit only assumed."
-        if not modelled:
-            raise UserError(
-                f"{doubt} Give --modelled to write them all the same, marked as such; or publish the "
-                "measured tables with --format csv or xlsx"
-            )
-        return RecordFile(release, path, f"Modelled records. {doubt} They may be wrong by any amount.")
-
-    @property
-    def about(self) -> list[str]:
-        return [self.doubt, _ABOUT] if self.doubt else [_ABOUT]
-
-    @property
-    def entries(self) -> list[DictionaryEntry]:
-        return [DictionaryEntry(self.path.name, self._mark, self.doubt)] if self.doubt else []
+    def __init__(self, release: Release, path: Path, attributes: Sequence[str], modelled: bool) -> None:
+        self.path = path
+        self.about = [_ABOUT]
+        self.entries: list[DictionaryEntry] = []
+        self._private = release.private
+        if reason := determined(release).support(attributes, None, release.pipeline.levels[-1]).reason:
+            doubt = f"{reason}, so the records combine values in ways that the fit only assumed."
+            if not modelled:
+                raise UserError(
+                    f"{doubt} Give --modelled to write them all the same, marked as such; or publish the "
+                    "measured tables with --format csv or xlsx"
+                )
+            self.about.insert(0, f"Modelled records. {doubt} They may be wrong by any amount.")
+            (mark,) = distinct([_MARK], release.pipeline.attributes)
+            self.entries.append(DictionaryEntry(path.name, mark, self.about[0]))
 
     def write(self, tables: Iterable[pa.Table], *, quoted: bool = True) -> None:
-        if self.doubt:
-            logging.getLogger("topdown").warning("%s", self.doubt)
-            tables = (each.append_column(self._mark, repeated(MODELLED, len(each))) for each in tables)
-        write_rows(self.path, tables, self.release.private, quoted=quoted)
-
-    @property
-    def _mark(self) -> str:
-        return distinct([_MARK], self.release.pipeline.attributes)[0]
+        if self.entries:
+            (mark,) = self.entries
+            logging.getLogger("topdown").warning("%s", mark.meaning)
+            tables = (each.append_column(mark.column, repeated(MODELLED, len(each))) for each in tables)
+        write_rows(self.path, tables, self._private, quoted=quoted)
 
 
 def export_microdata(release: Release, destination: Destination, modelled: bool) -> None:
-    schema = release.pipeline.cells
+    pipeline, schema = release.pipeline, release.pipeline.cells
     path = destination.main("microdata.csv")
-    file = RecordFile.of(release, path, list(release.pipeline.attributes), modelled)
+    file = RecordFile(release, path, list(pipeline.attributes), modelled)
 
     def tables() -> Iterator[pa.Table]:
         for ids, areas, cells in records(release):
@@ -82,11 +71,9 @@ def export_microdata(release: Release, destination: Destination, modelled: bool)
             yield pa.table({"area": spelled(ids, areas), **values})
 
     file.write(tables())
-    entries = [
-        DictionaryEntry(path.name, "area", f"The id of the record's {release.pipeline.levels[-1]}, as text")
-    ]
+    entries = [DictionaryEntry(path.name, "area", f"The id of the record's {pipeline.levels[-1]}, as text")]
     for axis in schema.attributes:
-        for value, label in zip(map(str, axis.values), release.pipeline.labels_of(axis.name), strict=True):
+        for value, label in zip(map(str, axis.values), pipeline.labels_of(axis.name), strict=True):
             meaning = f"The record's {axis.name}" if label == value else f"The record's {axis.name}: {label}"
             entries.append(DictionaryEntry(path.name, axis.name, meaning, value))
     entries += file.entries
@@ -122,17 +109,14 @@ def write_areas(release: Release, destination: Destination, heading: str) -> lis
     pieces = [piece_column(levels, depth) for depth in range(len(levels))]
     pieces += [each.name for each in pipeline.geography.cuts if each.further]
     others = [name for name in table.column_names if name not in (levels[-1], *pieces)]
-    renamed = distinct(others, [heading])
-    table = table.select([pipeline.levels[-1], *others]).rename_columns([heading, *renamed])
+    names = [levels[-1], *others]
+    table = table.select(names).rename_columns(distinct([heading, *others]))
     parts = (table.slice(start, _ROWS_AT_ONCE) for start in range(0, len(table), _ROWS_AT_ONCE))
     write_rows(path, parts, release.private)
-    entries = [
-        DictionaryEntry(path.name, heading, f"The id of each {pipeline.levels[-1]}, empty or not, as text")
-    ]
     meanings = {name: f"The {name} that it lies in, if any" for name in pipeline.geographies}
     meanings |= {name_column(name): f"The name of its {name}" for name in pipeline.geographies}
-    for name, column in zip(others, renamed, strict=True):
-        entries.append(
-            DictionaryEntry(path.name, column, meanings.get(name, "A public number, without noise"))
-        )
-    return entries
+    meanings[levels[-1]] = f"The id of each {levels[-1]}, empty or not, as text"
+    return [
+        DictionaryEntry(path.name, column, meanings.get(name, "A public number, without noise"))
+        for name, column in zip(names, table.column_names, strict=True)
+    ]

@@ -24,7 +24,7 @@ from topdown.common.files import flush, hash_file, replacing
 from topdown.geography.batches import Areas, Batch
 from topdown.pipeline.design import Design
 from topdown.pipeline.model import PathName
-from topdown.release.manifest import list_files
+from topdown.release.manifest import list_files, versioned
 from topdown.release.parts import read_counts, write_counts
 from topdown.release.reader import Release
 
@@ -77,19 +77,10 @@ def read_index(folder: Path, release: Release) -> dict[str, Any]:
         raise UserError(
             f"{folder} holds no replicates. Make them with: topdown replicate {release.folder} --out FOLDER"
         )
-    try:
-        index = json.loads((folder / NAME).read_text(encoding="utf-8"))
-        if (found := int(index["format_version"])) > FORMAT_VERSION:
-            raise UserError(
-                f"{folder} has format version {found}; this topdown reads up to {FORMAT_VERSION}. Upgrade it"
-            )
+    with versioned(folder / NAME, FORMAT_VERSION) as index:
         if index["release_sha256"] != release.identity:
             raise UserError(f"{folder} holds replicates of another release than {release.folder}")
         return {"runs": int(index["runs"]), "files": dict(index["files"])}
-    except UserError:
-        raise
-    except (ValueError, KeyError, TypeError):
-        raise CheckError(f"{folder / NAME} is damaged") from None
 
 
 def write_index(folder: Path, release: Release, runs: int, known: dict[str, str]) -> None:

@@ -76,9 +76,9 @@ def _mean_squares(values: Floats | Ints) -> tuple[Floats, Ints | int]:
     """The replicates' mean squared error, and the number of them that have a value."""
     gaps = np.subtract(values[1:], values[0], dtype=np.float64)
     runs: Ints | int = len(gaps)
-    if (missing := np.isnan(gaps)).any():
-        gaps[missing] = 0
-        runs = (~missing).sum(axis=0)
+    if np.issubdtype(values.dtype, np.floating):
+        runs = np.isfinite(gaps).sum(axis=0)
+        gaps = np.nan_to_num(gaps)
     return np.einsum("rac,rac->ac", gaps, gaps) / np.maximum(runs, 1), runs
 
 
