@@ -1,6 +1,6 @@
 """How often margins of error from replicates cover the truth, by geography and by size of area.
 
-python benchmarks/coverage.py DATA/cook-2010/pipeline.yaml --tables race hispanic,voting_age
+python benchmarks/margins.py DATA/cook-2010/pipeline.yaml --tables race hispanic,voting_age
 
 Each run is a seeded release with its own replicates, which serve every geography and table. `--tie race`
 measures a second release instead, which is tied to a first that has those attributes alone. `--prefix` keeps
@@ -45,7 +45,7 @@ def main() -> None:
     parser.add_argument("--estimators", nargs="+", default=["full", "bayes"])
     parser.add_argument("--runs", type=int, default=10)
     parser.add_argument("--replicates", type=int, default=20)
-    parser.add_argument("--prefix", nargs="+", default=[""])
+    parser.add_argument("--prefix", nargs="+", default=[])
     parser.add_argument("--tie", nargs="+", metavar="ATTRIBUTE")
     parser.add_argument("--workers", type=int, default=1)
     args = parser.parse_args()
@@ -79,7 +79,7 @@ def read_frames(pipeline: Pipeline, prefixes: tuple[str, ...]) -> dict[str, Any]
             if parquet
             else pd.read_csv(source.path, dtype=str, keep_default_na=False)
         )
-        frames[key] = frame[frame[source.area].astype(str).str.startswith(prefixes)]
+        frames[key] = frame[frame[source.area].astype(str).str.startswith(prefixes)] if prefixes else frame
     return frames
 
 
