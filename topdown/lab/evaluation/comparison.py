@@ -140,8 +140,11 @@ class Comparison:
 
 def rows_in(target: Geography, source: Geography) -> Ints:
     """The row in one geography of each smallest area of another, or -1."""
-    ids = target.levels[-1].ids
-    return np.array(pc.index_in(source.levels[-1].ids.cast(ids.type), ids).fill_null(-1), np.int64)
+    ours = target.levels[-1].ids
+    theirs = source.levels[-1].ids.cast(ours.type)
+    if ours.equals(theirs):  # The usual case, which needs no large hash table.
+        return np.arange(len(ours))
+    return np.array(pc.index_in(theirs, ours).fill_null(-1), np.int64)
 
 
 def by_row(operation: np.ufunc, table: Table, values: NDArray[Any]) -> NDArray[Any]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from topdown.common.arrays import Counts, Ints
 from topdown.common.errors import UserError, unknown
@@ -109,12 +110,13 @@ def _evaluate(
     with progress("Reading the protected tables and the input"):
         geography = read_geography(pipeline)
         if isinstance(source, Release):
-            _check_release(pipeline, geography, source)
-            name, published = source.folder.resolve().name, _released(source, geography)
+            _check_release(pipeline, source)
+            name, published = source.folder.resolve().name, _released(source.folder, geography)
         else:
             name = "DataFrame" if isinstance(source, pd.DataFrame) else Path(source).name
             published = _protected(pipeline, geography, source, count)
         records = SlicedRecords(pipeline.cells, geography, read_records(pipeline, geography), published)
+        pa.default_memory_pool().release_unused()
     seeded = release is not None and not release.private
     marking = f"{CONFIDENTIAL}; NOT PRIVATE (seeded release)" if seeded else CONFIDENTIAL
     with progress("Measuring the errors"):
@@ -135,8 +137,8 @@ def _evaluate(
     return Evaluation(metrics, folder, areas, targets, report)
 
 
-def _check_release(pipeline: Pipeline, geography: Geography, release: Release) -> None:
-    """Refuse a release that has other attributes, smallest areas or sums than the pipeline."""
+def _check_release(pipeline: Pipeline, release: Release) -> None:
+    """Refuse a release that has other attributes or sums than the pipeline."""
     ours = {axis.name: axis.values for axis in pipeline.cells.attributes}
     theirs = {axis.name: axis.values for axis in release.pipeline.cells.attributes}
     if list(ours) != list(theirs):
@@ -149,19 +151,22 @@ def _check_release(pipeline: Pipeline, geography: Geography, release: Release) -
                 f"attributes.{name}: its values, or their order, differ from those in {release.folder}: "
                 f"{list(theirs[name])!r:.200}"
             )
-    trees = {"the pipeline's geography": geography, release.folder: release.geography}
-    for (place, tree), other in zip(trees.items(), reversed(trees.values()), strict=True):
-        if len(extra := tree.levels[-1].ids.filter(rows_in(other, tree) < 0)):
-            raise UserError(f"the smallest areas must be the release's, but {extra[0]} is only in {place}")
     terms = attrgetter("by", "where", "unit", "low", "high")
     for name, own in pipeline.sums.items():
         if name not in release.pipeline.sums or terms(own) != terms(release.pipeline.sums[name]):
             raise UserError(f"sums.{name}: {release.folder} has no sum with this name, margin, ends and unit")
 
 
-def _released(release: Release, geography: Geography) -> Iterator[Counts]:
+def _released(folder: Path, geography: Geography) -> Iterator[Counts]:
+    """The release's own geography is large, so it is read after the input, and is not kept."""
+    release = Release.open(folder)
+    trees = {"the pipeline's geography": geography, release.folder: release.geography}
+    for (place, tree), other in zip(trees.items(), reversed(trees.values()), strict=True):
+        if len(extra := tree.levels[-1].ids.filter(rows_in(other, tree) < 0)):
+            raise UserError(f"the smallest areas must be the release's, but {extra[0]} is only in {place}")
     rows = rows_in(geography, release.geography)
-    return (each._replace(areas=rows[each.areas]) for each in release.smallest_counts())
+    for counts in release.smallest_counts():
+        yield counts._replace(areas=rows[counts.areas])
 
 
 def _protected(
