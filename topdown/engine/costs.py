@@ -252,11 +252,14 @@ class _Level:
     @property
     def _rounds(self) -> float:
         """How many rounds dealing takes. They grow as the noise falls, and at the top for few records."""
-        least: float = _FEWEST_ROUNDS
-        if not self.depth:
-            affordable = _TOP_RECORD_ROUNDS / (self.records / self.areas)
-            least = max(min(affordable, _MOST_TOP_ROUNDS), least)
-        return max(min(16 / (min(self._errors, default=3) + 1e-9), 20), least)
+        error = min(self._errors, default=3) + 1e-9
+        if (
+            self.depth
+        ):  # The steps of `Annealing.exchange`, each of which takes longer than a round at the top.
+            steps = max(4 / error**2, min(len(self.design.informed(self.depth)) // 2, _FEWEST_ROUNDS), 1)
+            return 1.4 * (1 + min(steps, 20))
+        affordable = _TOP_RECORD_ROUNDS / (self.records / self.areas)
+        return max(min(16 / error, 20), min(affordable, _MOST_TOP_ROUNDS), _FEWEST_ROUNDS)
 
     @cached_property
     def _errors(self) -> list[float]:
@@ -294,9 +297,9 @@ class _Level:
         entries = sum(margin.size for margin in queries)
         # A child is fitted on the cells that its parent fills, and the top level on all.
         unknowns = family * (np.minimum(rows, cells) if self.depth else cells)
-        numbers = 2 * self.numbers if batches[0].children else cells
-        if design.dealt or design.rules.has_weighted_sums:
-            numbers += entries
+        pooled = entries if design.dealt or design.rules.has_weighted_sums else 0
+        # Above the smallest areas, each has an estimate of its own and one from its children.
+        numbers = 2 * (self.numbers + pooled) if batches[0].children else cells + pooled
         fitting = _BYTES["number"] * areas * numbers + _BYTES["unknown"] * unknowns
         if design.dealt:
             fitting += _BYTES["dealt entry"] * family * entries
