@@ -14,8 +14,9 @@ from scipy import sparse
 
 from topdown.common.arrays import Bools, Counts, Floats, Ints
 from topdown.common.margins import Margin
-from topdown.postprocess.compiled import compiled
-from topdown.postprocess.deal.zeros import Zeros
+from topdown.postprocess.compiled import compiled, inner
+from topdown.postprocess.deal.zeros import Zeros, to_cells
+from topdown.postprocess.groups import sum_rows
 from topdown.postprocess.pooling import Pooled
 from topdown.postprocess.round import highs
 
@@ -35,10 +36,12 @@ class Weights(NamedTuple):
     least: Ints
     top_coded: Bools
 
-    @property
-    def stacked(self) -> Ints:
-        """Both as numbers: `(cells, sums, 2)`."""
-        return np.stack([self.least, self.top_coded.astype(np.int64)], axis=-1)
+    def sums(self, table: Counts, areas: int) -> Floats:
+        """Each sum and its top-coded records, if a table's rows have these weights: `(areas, sums, 2)`."""
+        return sum_rows(np.stack(self, axis=-1) * table.counts[:, None, None], table.areas, areas)
+
+    def of(self, cells: Ints) -> "Weights":
+        return Weights(self.least[cells], self.top_coded[cells])
 
 
 class Targets(NamedTuple):
@@ -47,6 +50,20 @@ class Targets(NamedTuple):
     low: Floats
     high: Floats
     variances: Floats
+
+
+class _Errors(NamedTuple):
+    """How the areas stand to their estimates and targets, and what a record of each row does to that."""
+
+    entries: Ints
+    """`(rows, queries)`."""
+    excess: Floats
+    """`(areas, entries)`: the count less its estimate."""
+    precisions: Floats
+    adds: Ints
+    """`(rows + 1, sums, 2)`, like `sums`. The last row is for no record."""
+    sums: Floats
+    targets: Floats
 
 
 def exchanged(
@@ -64,15 +81,13 @@ def exchanged(
     exchanges with a copy of itself whose error does not count.
     """
     areas, rows = len(targets.low), len(table.cells)
-    sizes = [margin.size for margin in queries]
-    entries = (
-        np.array([margin.entries(table.cells) for margin in queries], np.int64).reshape(len(sizes), rows).T
-    )
-    entries = entries + np.cumsum([0, *sizes])[:-1]
+    entries = np.empty((rows, len(queries)), np.int64)
+    for q, margin in enumerate(queries):
+        entries[:, q] = margin.entries(table.cells) + sum(each.size for each in queries[:q])
     excess = np.negative(estimates.means, dtype=np.float64)
     np.add.at(excess, (table.areas[:, None], entries), table.counts[:, None])
-    adds, sums = weights.stacked, np.zeros((*targets.low.shape, 2))
-    np.add.at(sums, table.areas, adds * table.counts[:, None, None])
+    adds, sums = np.pad(np.stack(weights, axis=-1), [(0, 1), (0, 0), (0, 0)]), weights.sums(table, areas)
+    errors = _Errors(entries, excess, 1 / estimates.variances, adds, sums, np.array(targets))
     # A place holds one record of a row, or none: -1.
     spare = _SPARE + 4 * int(np.sqrt(estimates.variances.min(axis=1, initial=2.0**20).max()))
     held = np.repeat(np.arange(rows), table.counts.clip(max=spare))
@@ -80,27 +95,15 @@ def exchanged(
     owners = np.append(table.areas[held], np.repeat(np.arange(areas), room))
     held = np.append(held, np.full(room.sum(), -1))
     if families is None:
-        families, owners, held = (
-            np.tile(np.arange(areas), 2),
-            np.append(owners, owners + areas),
-            np.tile(held, 2),
-        )
+        families = np.tile(np.arange(areas), 2)
+        owners, held = np.append(owners, owners + areas), np.tile(held, 2)
     order = np.argsort(owners, kind="stable")
     owners, before = owners[order], held[order]
-    _, groups, lengths = np.unique(
-        families[owners] * (marks.max(initial=0) + 2) + np.append(marks, FREE)[before], False, True, True
-    )
+    keys = families[owners] * (marks.max(initial=0) + 2) + np.append(marks, FREE)[before]
+    _, groups, lengths = np.unique(keys, return_inverse=True, return_counts=True)
     mates, mates_from = np.argsort(groups, kind="stable"), np.cumsum(lengths) - lengths
     firsts, held = np.searchsorted(owners, np.arange(areas + 1)), before.copy()
     rng = np.random.default_rng(zlib.crc32(excess.astype(np.float32).tobytes()))
-    state = (
-        entries,
-        excess,
-        1 / estimates.variances,
-        np.pad(adds, [(0, 1), (0, 0), (0, 0)]),
-        sums,
-        np.array(targets),
-    )
     failures = np.zeros(areas, np.int64)
     while True:
         missed = ((sums[..., 0] < targets.low) | (sums[..., 0] > targets.high)).any(axis=1)
@@ -108,7 +111,7 @@ def exchanged(
             break
         ours = rng.integers(firsts[active, None], firsts[active + 1, None], (len(active), _TRIES))
         theirs = mates[mates_from[groups[ours]] + rng.integers(lengths[groups[ours]])]
-        _take_turns(ours, theirs, owners, held, failures, *state)
+        _take_turns(ours, theirs, owners, held, failures, errors)
     changes = [table]
     for places, sign in (before, -1), (held, 1):
         real = (places >= 0) & (owners < areas)
@@ -117,49 +120,17 @@ def exchanged(
 
 
 @compiled
-def _take_turns(
-    ours: Ints,
-    theirs: Ints,
-    owners: Ints,
-    held: Ints,
-    failures: Ints,
-    entries: Ints,
-    excess: Floats,
-    precisions: Floats,
-    adds: Ints,
-    sums: Floats,
-    targets: Floats,
-) -> None:
+def _take_turns(ours: Ints, theirs: Ints, owners: Ints, held: Ints, failures: Ints, errors: _Errors) -> None:
     """Each row of `ours` and `theirs` is an area's tries, as pairs of places. Make the best, if it gains."""
+    entries, excess, _, adds, sums, _ = errors
     for turn in range(len(ours)):
         best, least = -1, -1e-9
         for k in range(ours.shape[1]):
-            one, other = ours[turn, k], theirs[turn, k]
             of_sums = of_queries = 0.0
-            for place, mate in (one, other), (other, one):
-                area, going, coming = owners[place], held[place], held[mate]
-                if area < len(sums) and area != owners[mate]:
-                    for s in range(sums.shape[1]):
-                        for after in range(2):
-                            total = sums[area, s, 0] + after * (adds[coming, s, 0] - adds[going, s, 0])
-                            top_coded = sums[area, s, 1] + after * (adds[coming, s, 1] - adds[going, s, 1])
-                            short, over = (
-                                max(targets[0, area, s] - total, 0),
-                                max(total - targets[1, area, s], 0),
-                            )
-                            # Each top-coded record hides about one more, which explains a shortfall.
-                            variance = targets[2, area, s]
-                            of_sums += (2 * after - 1) * (
-                                short**2 / (variance + top_coded**2) + over**2 / variance
-                            )
-                    for q in range(entries.shape[1]):
-                        if going >= 0 and coming >= 0 and entries[going, q] == entries[coming, q]:
-                            continue
-                        for row, sign in (going, -1), (coming, 1):
-                            if row >= 0:
-                                of_queries += precisions[area, q] * (
-                                    1 + 2 * sign * excess[area, entries[row, q]]
-                                )
+            for place, mate in (ours[turn, k], theirs[turn, k]), (theirs[turn, k], ours[turn, k]):
+                if owners[place] < len(sums) and owners[place] != owners[mate]:
+                    of_sums += _rise_of_sums(errors, owners[place], held[place], held[mate])
+                    of_queries += _rise_of_queries(errors, owners[place], held[place], held[mate])
             if of_sums < -1e-9 and of_sums + of_queries < least:
                 best, least = k, of_sums + of_queries
         if best < 0:
@@ -179,6 +150,38 @@ def _take_turns(
         held[one], held[other] = held[other], held[one]
 
 
+@inner
+def _rise_of_sums(errors: _Errors, area: int, going: int, coming: int) -> float:
+    """The rise in an area's error if a record of the row `coming` took the place of one of `going`."""
+    rise, adds = 0.0, errors.adds
+    for s in range(adds.shape[1]):
+        low, high, variance = (
+            errors.targets[0, area, s],
+            errors.targets[1, area, s],
+            errors.targets[2, area, s],
+        )
+        for after in range(2):
+            total = errors.sums[area, s, 0] + after * (adds[coming, s, 0] - adds[going, s, 0])
+            top_coded = errors.sums[area, s, 1] + after * (adds[coming, s, 1] - adds[going, s, 1])
+            # Each top-coded record hides about one more, which explains a shortfall.
+            error = (
+                max(low - total, 0) ** 2 / (variance + top_coded**2) + max(total - high, 0) ** 2 / variance
+            )
+            rise += error if after else -error
+    return rise
+
+
+@inner
+def _rise_of_queries(errors: _Errors, area: int, going: int, coming: int) -> float:
+    rise, entries = 0.0, errors.entries
+    for q in range(entries.shape[1]):
+        if going < 0 or coming < 0 or entries[going, q] != entries[coming, q]:
+            for row, sign in (going, -1), (coming, 1):
+                if row >= 0:
+                    rise += errors.precisions[area, q] * (1 + 2 * sign * errors.excess[area, entries[row, q]])
+    return rise
+
+
 class Kinds(NamedTuple):
     """The allowed cells of the core, by what the rules and the sums tell apart."""
 
@@ -192,7 +195,7 @@ class Kinds(NamedTuple):
         _, examples, kinds = np.unique(np.column_stack([marks, *weights])[allowed], True, True, axis=0)
         of_cells, examples = np.full(len(allowed), -1), np.flatnonzero(allowed)[examples]
         of_cells[allowed] = kinds.ravel()
-        return Kinds(of_cells, marks[examples], Weights(weights.least[examples], weights.top_coded[examples]))
+        return Kinds(of_cells, marks[examples], weights.of(examples))
 
 
 def mended(
@@ -203,8 +206,7 @@ def mended(
     A record that changes keeps its mark, and as many of its values as it can.
     """
     of_rows = kinds.of_cells[to_core(table.cells)]
-    sums = np.zeros((*targets.low.shape, 2))
-    np.add.at(sums, table.areas, kinds.weights.stacked[of_rows] * table.counts[:, None, None])
+    sums = kinds.weights.of(of_rows).sums(table, len(targets.low))
     broken = (sums[..., 0] > targets.high) | ((sums[..., 0] < targets.low) & (sums[..., 1] == 0))
     changes, rng = [table], np.random.default_rng(zlib.crc32(sums.tobytes()))
     for area in np.flatnonzero(broken.any(axis=1)):
@@ -219,8 +221,10 @@ def mended(
             changes.append(Counts(table.areas[own], table.cells[own], -taken))
         for kind in np.repeat(np.arange(len(gains)), gains.clip(0)):
             old = leaving[kinds.marks[kind]].pop() if leaving.get(kinds.marks[kind]) else 0
-            new = _nearest_cell(old, np.flatnonzero(kinds.of_cells == kind), zeros, rng)
-            changes.append(Counts(*np.array([[area], [new], [1]])))
+            options = rng.permutation(np.flatnonzero(kinds.of_cells == kind))
+            moved = zeros.moved(np.full(len(options), old), options, rng)
+            nearest = (moved == np.unravel_index(old, zeros.shape)).sum(axis=1).argmax(keepdims=True)
+            changes.append(Counts(np.array([area]), to_cells(moved[nearest], zeros.shape), np.array([1])))
     return Counts.join(changes).summed()
 
 
@@ -246,11 +250,3 @@ def _fewest_changes(counts: Floats | Ints, kinds: Kinds, low: Floats, high: Floa
     if point is None:  # The check of the release then names the rule.
         return np.zeros(len(counts), np.int64)
     return np.asarray(np.subtract(*np.split(point.round().astype(np.int64), 2)))
-
-
-def _nearest_cell(cell: int, core_cells: Ints, zeros: Zeros, rng: np.random.Generator) -> int:
-    """An allowed cell within one of these cells of the core, with as many values of `cell` as can be."""
-    shape = [len(classes) for classes in zeros.classes]
-    old = np.tile(np.unravel_index(cell, shape), (len(core_cells), 1))
-    new = zeros.keep(old, zeros.draw(rng.permutation(core_cells), [np.ones(size) for size in shape], rng))
-    return int(np.ravel_multi_index(tuple(new[(new == old).sum(axis=1).argmax()]), shape))

@@ -71,9 +71,8 @@ class Annealing:
     def change(self, offers: Offers, interchanged: Sequence[int]) -> None:
         """Fit an area of the top level."""
         records, state = self.records, self.state
-        temperatures = self._temperatures(
-            max(_TANGLED_STEPS, _TOP_WORK // len(records) if self.is_last else 0)
-        )
+        affordable = _TOP_WORK // len(records) if self.is_last else 0
+        temperatures = self._temperatures(max(_TANGLED_STEPS, affordable))
 
         def make_round(temperature: float) -> float:
             # Copies make records more alike, so later rounds are left to undo that.
@@ -127,15 +126,8 @@ class Annealing:
                 return
             chosen = self._restless(np.maximum(-excess - near - 1, 0))
             sample = records[chosen]
-            exchange(
-                sample,
-                moves,
-                np.zeros(1, np.int64),
-                self.state,
-                temperature,
-                self._seed(),
-                np.zeros(1, np.int64),
-            )
+            swap, found = np.zeros((2, 1), np.int64)
+            exchange(sample, moves, swap, self.state, temperature, self._seed(), found)
             make_round = self._exchanges(sample, moves)
             for _ in range(min(_cycle(np.count_nonzero(~moves.usual)), math.ceil(_TURN_WORK / sample.size))):
                 make_round(temperature)

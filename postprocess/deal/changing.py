@@ -18,15 +18,15 @@ from topdown.postprocess.deal.records import (
     Records,
     Room,
     State,
+    admitted,
     below,
     broken_zero,
     flagged,
-    has_zeros,
     random_bits,
     shift,
     tolerated,
 )
-from topdown.postprocess.deal.zeros import Zeros
+from topdown.postprocess.deal.zeros import Zeros, to_cells
 
 _EVEN_SHARE = 0.1
 """This part of an attribute's shares is spread evenly, so that even its rarest values are often offered."""
@@ -77,11 +77,6 @@ def value_shares(sizes: Sequence[int], queries: Sequence[Margin], means: Floats)
     return list(shares)
 
 
-def to_cells(values: Ints, sizes: Sequence[int]) -> Ints:
-    """The cells of records `(records, attributes)`."""
-    return np.asarray(np.ravel_multi_index(tuple(values.T), tuple(sizes)))
-
-
 def with_twins(parent: Counts, taken: Counts, zeros: Zeros, rng: np.random.Generator) -> Counts:
     """A parent's table, whose `areas` give its rows' core cells, with as many in each as its children take.
 
@@ -94,15 +89,13 @@ def with_twins(parent: Counts, taken: Counts, zeros: Zeros, rng: np.random.Gener
         return parent
     counts = parent.counts.copy()
     rows = []
-    sizes = [len(classes) for classes in zeros.classes]
     for cell in np.repeat(surplus.cells, np.maximum(surplus.counts, 0)):
         odds = np.where(parent.areas == cell, counts, 0)
         rows.append(rng.choice(len(odds), p=odds / odds.sum()))
         counts[rows[-1]] -= 1
     wanted = np.repeat(surplus.cells, np.maximum(-surplus.counts, 0))
-    old = np.column_stack(np.unravel_index(parent.cells[rows], sizes))
-    new = zeros.keep(old, zeros.draw(wanted, [np.ones(size) for size in sizes], rng))
-    twins = Counts(wanted, to_cells(new, sizes), np.ones(len(wanted), np.int64))
+    cells = to_cells(zeros.moved(parent.cells[rows], wanted, rng), zeros.shape)
+    twins = Counts(wanted, cells, np.ones(len(wanted), np.int64))
     return Counts.join([parent._replace(counts=counts), twins]).summed()
 
 
@@ -116,16 +109,12 @@ _REPAIR_EVERY = 8
 @compiled
 def change(records: Records, a: int, offers: Offers, state: State, temperature: float, seed: int) -> float:
     """Offer each record another value of attribute `a`."""
-    coding = state.coding
-    excess = state.excess[0]
-    weights = state.weights[0]
-    room = state.room
+    coding, (excess,), (weights,), room = state
     attributes = len(offers.free)
-    terms = coding.terms
-    zeros = coding.zeros
+    terms, zeros = coding.terms, coding.zeros
     listed, starts, lengths, _ = offers
     queries = flagged(coding.used[a], 0, len(weights))
-    linked = has_zeros(coding, a)
+    linked = coding.linked[a]
     trial, total = np.empty((1, records.shape[1]), np.uint32), 0.0
     for r in range(len(records)):
         bits = random_bits(seed, r)
@@ -145,15 +134,12 @@ def change(records: Records, a: int, offers: Offers, state: State, temperature: 
                 rise += weights[q] * (step != 0) * (excess[np.uint32(entry + step)] - excess[entry] + 1)
         if rise >= allowance or (not possible and (bits >> 12) % _REPAIR_EVERY):
             continue
-        for field in range(records.shape[1]):
-            trial[0, field] = records[r, field]
+        _copy(trial, 0, records, r)
         _set(terms, trial, 0, a, new)
         if not possible:
             repaired = _repair(trial, a, offers, coding, bits)
             rise = _rise(excess, weights, records, r, trial, 0) if repaired else np.inf
-        if rise < allowance and (
-            records[r, CORE] == trial[0, CORE] or _admitted(room, records[r, CORE], trial[0, CORE])
-        ):
+        if rise < allowance and admitted(room, 0, records[r, CORE], trial[0, CORE]):
             _replace(excess, len(weights), records, r, trial, 0)
             total += rise
     return total
@@ -166,14 +152,12 @@ def copy(records: Records, state: State, seed: int) -> float:
     It shifts records between groups that differ in many attributes, such as children and workers, where
     single changes would have to pass through records that nobody has.
     """
-    excess = state.excess[0]
-    weights = state.weights[0]
-    room = state.room
+    _, (excess,), (weights,), room = state
     total = 0.0
     for r in range(len(records)):
         s = below(random_bits(seed, r), len(records))
         rise = _rise(excess, weights, records, r, records, s)
-        if rise < 0 and _admitted(room, records[r, CORE], records[s, CORE]):
+        if rise < 0 and admitted(room, 0, records[r, CORE], records[s, CORE]):
             _replace(excess, len(weights), records, r, records, s)
             total += rise
     return total
@@ -185,10 +169,7 @@ def interchange(records: Records, a: int, state: State, temperature: float, seed
 
     Where invariants fix both the sexes and the ages, say, no single change can alter ages by sex.
     """
-    coding = state.coding
-    excess = state.excess[0]
-    weights = state.weights[0]
-    room = state.room
+    coding, (excess,), (weights,), room = state
     before, total = np.empty((2, records.shape[1]), np.uint32), 0.0
     after = np.empty((2, records.shape[1]), np.uint32)
     for r in range(len(records)):
@@ -198,8 +179,8 @@ def interchange(records: Records, a: int, state: State, temperature: float, seed
             continue
         rise, valid = 0.0, True
         for k in range(2):
-            for field in range(records.shape[1]):
-                before[k, field] = after[k, field] = records[pair[k], field]
+            _copy(before, k, records, pair[k])
+            _copy(after, k, records, pair[k])
         for k in range(2):
             _set(coding.terms, after, k, a, before[1 - k, a])
             valid &= broken_zero(coding.zeros, len(coding.firsts) - 1, after, k) < 0
@@ -213,15 +194,6 @@ def interchange(records: Records, a: int, state: State, temperature: float, seed
             shift(room, 0, after[k, CORE], before[k, CORE])
             _replace(excess, len(weights), records, pair[k], before, k)
     return total
-
-
-@inner
-def _admitted(room: Room, source: int, target: int) -> bool:
-    """Count a record in another core cell, unless that breaks a bound."""
-    if shift(room, 0, source, target):
-        return True
-    shift(room, 0, target, source)
-    return False
 
 
 @inner
@@ -281,5 +253,10 @@ def _replace(excess: Floats, queries: int, records: Records, r: int, others: Rec
     for field in range(records.shape[1] + CORE - queries, records.shape[1] + CORE):
         excess[records[r, np.uint32(field)]] -= 1
         excess[others[s, np.uint32(field)]] += 1
+    _copy(records, r, others, s)
+
+
+@inner
+def _copy(records: Records, r: int, others: Records, s: int) -> None:
     for field in range(records.shape[1]):
         records[r, field] = others[s, field]

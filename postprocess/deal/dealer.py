@@ -22,10 +22,11 @@ from topdown.common.margins import Axis, Margin
 from topdown.common.schema import Bounds
 from topdown.geography.batches import Areas
 from topdown.postprocess.deal.annealing import SURPLUS, Annealing
-from topdown.postprocess.deal.changing import Offers, to_cells, value_shares, with_twins
+from topdown.postprocess.deal.changing import Offers, value_shares, with_twins
 from topdown.postprocess.deal.exchanging import Moves, classes_by, plan_moves
 from topdown.postprocess.deal.records import (
     CORE,
+    UNBOUNDED,
     Bounded,
     Coding,
     Records,
@@ -35,9 +36,8 @@ from topdown.postprocess.deal.records import (
     most_in_excess,
     to_counts,
     to_records,
-    unbounded,
 )
-from topdown.postprocess.deal.zeros import Zeros
+from topdown.postprocess.deal.zeros import Zeros, to_cells
 from topdown.postprocess.pooling import Pooled
 
 RATIO = 8
@@ -58,22 +58,13 @@ SHIFT_BYTES = 2**28
 def capacity(areas: int, queries: Sequence[Margin]) -> int:
     """About how many bundles a stage moves, to fit these queries in so many areas."""
     sizes = [areas * margin.size for margin in queries]
-    needed = min(
-        _NEEDED_PER_ESTIMATE * sum(sizes), max(_NEEDED_PER_ESTIMATE * max(sizes, default=0), _PLENTY)
-    )
+    plenty = max(_NEEDED_PER_ESTIMATE * max(sizes, default=0), _PLENTY)
+    needed = min(_NEEDED_PER_ESTIMATE * sum(sizes), plenty)
     return max(min(max(_PER_ESTIMATE * sum(sizes), _FEWEST), _MOST), needed)
 
 
 def record_bytes(core: Margin, queries: Sequence[Margin]) -> int:
     return 4 * (len(core.attribute_sizes) + len(queries) + 2)
-
-
-def bundle_sizes(records: int, most: int) -> list[int]:
-    """The size of the bundles in each stage. The first stage has at most `most` of them."""
-    sizes = [1]
-    while records // sizes[0] > most:
-        sizes.insert(0, sizes[0] * RATIO)
-    return sizes
 
 
 def to_move(counts: Ints, size: int, leaving: Floats, most: int, rng: np.random.Generator) -> Ints:
@@ -123,10 +114,12 @@ class Family:
     estimates: Pooled
     capacity: int
 
-    def bundle_sizes(self, new: bool) -> list[int]:
-        """Records that are `new` start far from their estimates, so they have one more stage."""
-        most = self.capacity // RATIO if new else self.capacity
-        return bundle_sizes(int(self.core.counts.sum()), most)
+    def bundle_sizes(self, most: int) -> list[int]:
+        """The size of the bundles in each stage. The first stage has at most `most` of them."""
+        sizes = [1]
+        while self.core.counts.sum() // sizes[0] > most:
+            sizes.insert(0, sizes[0] * RATIO)
+        return sizes
 
     def generator(self) -> np.random.Generator:
         """Its random numbers follow from its estimates, so a replay repeats them on any worker."""
@@ -152,7 +145,7 @@ class Dealer:
         """The table of an area of the top level."""
         rng, shape = area.generator(), self.core.attribute_sizes
         shares = value_shares(shape, self.queries, area.estimates.means)
-        sizes = area.bundle_sizes(new=True)
+        sizes = area.bundle_sizes(area.capacity // RATIO)  # New records start far from their estimates.
         pieces = deal_at_random(area.core._replace(areas=area.core.cells), area.core, sizes[0], rng)
         table = pieces._replace(cells=to_cells(self.zeros.draw(pieces.cells, shares, rng), shape))
         offers = Offers.of(shares, classes_by(shape, self.fixed))
@@ -162,7 +155,7 @@ class Dealer:
     def deal(self, parent: Counts, family: Family) -> Counts:
         """The tables of a parent's children."""
         rng = family.generator()
-        sizes = family.bundle_sizes(new=False)
+        sizes = family.bundle_sizes(family.capacity)
         parent = parent._replace(areas=self.core.entries(parent.cells))
         parent = with_twins(parent, family.core, self.zeros, rng)
         table = deal_at_random(parent, family.core, sizes[0], rng)
@@ -229,15 +222,14 @@ class Dealer:
             self._coding,
             excess.astype(np.float32),
             (size**2 / family.estimates.variances).astype(np.float32),
-            self.bounded.room(core, family.bounds, size) if self.bounded else unbounded(),
+            self.bounded.room(core, family.bounds, size) if self.bounded else UNBOUNDED,
         )
 
     def _leaving(self, table: Counts, excess: Floats, means: Floats) -> Floats:
         """For each record, the largest share of any of its entries that is in excess."""
         shares = excess / np.maximum(excess + means, 1, dtype=np.float64)
-        return np.concatenate(
-            [most_in_excess(self._coding, rows, shares)[0] for _, rows in self._slices(table)]
-        ).clip(max=1)
+        parts = [most_in_excess(self._coding, rows, shares)[0] for _, rows in self._slices(table)]
+        return np.minimum(np.concatenate(parts), 1)
 
 
 @dataclass(frozen=True, eq=False)

@@ -21,12 +21,11 @@ from topdown.postprocess.deal.records import (
     AREA,
     CORE,
     Records,
-    Room,
     State,
+    admitted,
     below,
     broken_zero,
     flagged,
-    has_zeros,
     random_bits,
     scatter,
     shift,
@@ -53,10 +52,11 @@ def plan_moves(
 ) -> Moves:
     """The moves that can improve the areas' `queries`, and change none of the parent's `kept` margins,
     nor any area's counts by the `fixed` axes."""
-    sizes = [len(classes) for classes in zeros.classes]
+    sizes = zeros.shape
     moves: dict[bytes, Moves] = {}
     axes = list(dict.fromkeys(axis for margin in (*queries, *kept) for axis in margin.axes))
-    in_queries, in_kept = _having(queries, axes), _having(kept, axes)
+    having = np.array([[axis in margin.axes for axis in axes] for margin in (*queries, *kept)], bool)
+    in_queries, in_kept = np.split(having, [len(queries)])
     for attributes, agreed, usual in _candidates(queries, kept, fixed, zeros):
         inside = [axis for axis in (*fixed, *agreed) if axis.attribute in attributes]
         classes = classes_by(sizes, inside)
@@ -85,16 +85,12 @@ def _candidates(
 ) -> Iterator[tuple[set[int], Sequence[Axis], bool]]:
     """Attributes to exchange, axes of theirs on which the records are to agree, and whether it is usual."""
     everything = set(range(len(zeros.classes)))
-    axes = sorted(
-        dict.fromkeys(axis for margin in queries for axis in margin.axes), key=lambda x: len(x.values)
-    )
+    axes = list(dict.fromkeys(axis for margin in queries for axis in margin.axes))
+    axes.sort(key=lambda axis: len(axis.values))
     yield everything, (), True
     if fixed:  # Persons may change places between two kinds of household.
-        yield (
-            {axis.attribute for each in kept for axis in each.axes} - {axis.attribute for axis in fixed},
-            (),
-            True,
-        )
+        tabulated = {axis.attribute for each in kept for axis in each.axes}
+        yield tabulated - {axis.attribute for axis in fixed}, (), True
     for a in sorted({axis.attribute for axis in axes}):
         own = [axis for axis in axes if axis.attribute == a]
         for coarser in range(len(own)):  # Single years can be traded within an age band, and so on.
@@ -112,13 +108,6 @@ def classes_by(sizes: Sequence[int], axes: Sequence[Axis]) -> list[Ints]:
         common_classes(size, [np.array(axis.codes) for axis in set(axes) if axis.attribute == a])
         for a, size in enumerate(sizes)
     ]
-
-
-def _having(margins: Sequence[Margin], axes: Sequence[Axis]) -> Bools:
-    """Which of the axes each margin has: `(margins, axes)`."""
-    return np.array([[axis in each.axes for axis in axes] for each in margins], bool).reshape(
-        len(margins), len(axes)
-    )
 
 
 def _alters(attributes: set[int], agreed: Sequence[Ints], axis: Axis) -> bool:
@@ -160,8 +149,7 @@ def exchange(
         values = flagged(moves.exchanged[m], 0, attributes)
         entries = flagged(moves.exchanged[m], attributes, moves.exchanged.shape[1])
         found[m] = 0
-        for place in range(len(waiting)):
-            waiting[place, 0] = -1
+        waiting[:, 0] = -1
         for start in range(0, len(records), _CHUNK):
             stream = random_bits(seed + turn, start)
             count = _pair(records, start, moves.keys[m], keyed, values, waiting, table_bits, pairs, stream)
@@ -221,14 +209,13 @@ def _try(
     """
     coding, excess, weights, room = state
     attributes = len(coding.firsts) - 1
-    terms = coding.terms
-    zeros = coding.zeros
+    terms, zeros = coding.terms, coding.zeros
     one = np.float32(1)
     linked = False
     bounded = room.spare.size > 0
     total = 0.0
     for a in values:
-        linked |= has_zeros(coding, a) and len(values) < attributes  # A whole record lies in no zero.
+        linked |= coding.linked[a] and len(values) < attributes  # A whole record lies in no zero.
     for k in range(len(pairs)):
         r, s = pairs[k, 0], pairs[k, 1]
         here = records[r, AREA]
@@ -253,7 +240,11 @@ def _try(
             valid = broken_zero(zeros, attributes, records, r) < 0
             valid &= broken_zero(zeros, attributes, records, s) < 0
         if valid and bounded and step:
-            valid = _shift_both(room, here, records[r, CORE], there, records[s, CORE], step)
+            ours, theirs = records[r, CORE], records[s, CORE]
+            valid = admitted(room, here, ours, ours + step)
+            if valid and not admitted(room, there, theirs, theirs - step):
+                shift(room, here, ours + step, ours)
+                valid = False
         if not valid:
             for j in range(len(values)):
                 records[r, values[j]], records[s, values[j]] = records[s, values[j]], records[r, values[j]]
@@ -269,13 +260,3 @@ def _try(
             excess[there, theirs] -= one
             excess[there, ours] += one
     return total
-
-
-@inner
-def _shift_both(room: Room, here: int, ours: int, there: int, theirs: int, step: int) -> bool:
-    """Move one record's core cell up by `step` and the other's down, if both areas stay in their bounds."""
-    if shift(room, here, ours, ours + step) & shift(room, there, theirs, theirs - step):
-        return True
-    shift(room, here, ours + step, ours)
-    shift(room, there, theirs - step, theirs)
-    return False

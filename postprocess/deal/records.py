@@ -23,7 +23,7 @@ from topdown.common.margins import Margin
 from topdown.common.schema import Bounds, common_classes
 from topdown.postprocess.bounds import Rows
 from topdown.postprocess.compiled import compiled, inner
-from topdown.postprocess.deal.zeros import Zeros
+from topdown.postprocess.deal.zeros import Zeros, to_cells
 from topdown.postprocess.implications import Implication
 
 Bits = NDArray[np.uint64]
@@ -76,6 +76,8 @@ class Coding(NamedTuple):
     """`(values, words)`: a bit for each structural zero, which is set unless the value rules it out."""
     named: Bools
     """`(zeros, attributes)`: the attributes that each structural zero speaks of."""
+    linked: Bools
+    """`(attributes,)`: whether any does."""
 
 
 class Room(NamedTuple):
@@ -102,7 +104,7 @@ class State(NamedTuple):
 
 def code(queries: Sequence[Margin], core: Margin, zeros: Zeros) -> Coding:
     firsts = np.cumsum([0, *core.attribute_sizes])
-    terms = np.column_stack([terms_of(margin) for margin in (*queries, core)])
+    terms = np.column_stack([_terms_of(margin) for margin in (*queries, core)])
     terms[: firsts[1], :-1] += np.cumsum([0, *(margin.size for margin in queries)])[:-1]
     named = np.zeros((len(zeros.rules), len(firsts) - 1), bool)
     bits = np.zeros((firsts[-1], math.ceil(len(named) / 64)), np.uint64)
@@ -113,10 +115,10 @@ def code(queries: Sequence[Margin], core: Margin, zeros: Zeros) -> Coding:
     used = np.zeros((len(firsts) - 1, len(queries)), bool)
     for q, margin in enumerate(queries):
         used[[axis.attribute for axis in margin.axes], q] = True
-    return Coding(firsts, terms.astype(np.int32), used, bits, named)
+    return Coding(firsts, terms.astype(np.int32), used, bits, named, named.any(axis=0))
 
 
-def terms_of(margin: Margin) -> Ints:
+def _terms_of(margin: Margin) -> Ints:
     """What each value adds to a record's entry of the margin: `(values,)`."""
     terms = [np.zeros(size, np.int64) for size in margin.attribute_sizes]
     stride = margin.size
@@ -143,9 +145,8 @@ def to_records(coding: Coding, areas: Ints, cells: Ints) -> Records:
 
 def to_counts(coding: Coding, records: Records, size: int) -> Counts:
     """The table of these records, where each stands for `size` alike. It is not yet summed."""
-    cells = np.zeros(len(records), np.int64)
-    for a, values in enumerate(np.diff(coding.firsts)):
-        cells = cells * values + (records[:, a] - coding.firsts[a])
+    shape = np.diff(coding.firsts)
+    cells = to_cells(records[:, : len(shape)] - coding.firsts[:-1], shape.tolist())
     return Counts(records[:, AREA].astype(np.int64), cells, np.full(len(cells), size))
 
 
@@ -181,15 +182,6 @@ def flagged(flags: Bools, start: int, stop: int) -> Records:
 
 
 @inner
-def has_zeros(coding: Coding, a: int) -> bool:
-    """Whether any structural zero speaks of attribute `a`."""
-    found = False
-    for zero in range(len(coding.named)):
-        found |= coding.named[zero, a]
-    return found
-
-
-@inner
 def broken_zero(zeros: Bits, attributes: int, records: Records, r: int) -> int:
     """The number of a structural zero that record `r` lies in, or -1."""
     for word in range(zeros.shape[1]):
@@ -219,6 +211,15 @@ def shift(room: Room, area: int, source: int, target: int) -> bool:
             if room.spare[area, room.rows[k], side] < 0:
                 return False
     return True
+
+
+@inner
+def admitted(room: Room, area: int, source: int, target: int) -> bool:
+    """Count a record of an area in another core cell, unless that breaks a bound."""
+    if shift(room, area, source, target):
+        return True
+    shift(room, area, target, source)
+    return False
 
 
 @dataclass(frozen=True, eq=False)
@@ -257,6 +258,4 @@ class Bounded:
         return Room(self.kinds, starts, rows, spare)
 
 
-def unbounded() -> Room:
-    nothing = np.zeros(0, np.int64)
-    return Room(nothing, nothing, nothing, np.zeros((0, 0, 2)))
+UNBOUNDED = Room(np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros(0, np.int64), np.zeros((0, 0, 2)))

@@ -40,7 +40,7 @@ class Zeros:
     @cached_property
     def allowed(self) -> Bools:
         """`(core cells,)`: whether a record can be there. Raises a `UserError` if zeros link too much."""
-        *_, (_, possible) = self._eliminate([np.ones(len(each)) for each in self.classes])
+        *_, (_, possible) = self._eliminate([np.ones(size) for size in self.shape])
         return np.broadcast_to(possible > 0, self._core_shape).ravel()
 
     def draw(self, core_cells: Ints, shares: Sequence[Floats], rng: np.random.Generator) -> Ints:
@@ -71,6 +71,15 @@ class Zeros:
                 valid &= ~np.all([chosen[trial[:, b]] for b, chosen in rule.chosen.items()], axis=0)
             new = np.where(valid[:, None], trial, new)
         return new
+
+    def moved(self, cells: Ints, core_cells: Ints, rng: np.random.Generator) -> Ints:
+        """Records in these core cells, `(records, attributes)`, as like those in `cells` as can be."""
+        old = np.column_stack(np.unravel_index(cells, self.shape))
+        return self.keep(old, self.draw(core_cells, [np.ones(size) for size in self.shape], rng))
+
+    @property
+    def shape(self) -> list[int]:
+        return [len(classes) for classes in self.classes]
 
     @cached_property
     def _core_shape(self) -> tuple[int, ...]:
@@ -131,6 +140,11 @@ class Zeros:
 
     def _on_axis(self, a: int, values: NDArray[Any]) -> NDArray[Any]:
         return values.reshape([-1 if b == a else 1 for b in range(len(self.classes))])
+
+
+def to_cells(values: Ints, shape: Sequence[int]) -> Ints:
+    """The cells of records `(records, attributes)`."""
+    return np.asarray(np.ravel_multi_index(tuple(values.T), tuple(shape)))
 
 
 def _along(table: Floats, axis: int, positions: Ints) -> Floats:
