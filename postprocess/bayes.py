@@ -1,10 +1,10 @@
 """The `bayes` estimator: every level under a prior that is fitted to its own measurements.
 
 Least squares treats all cells alike, so each empty one gains a little, and no area learns from its parent.
-Here each entry of a measured table has an expected value (`expectation`) and a posterior around it
-(`shrinkage`). The posterior over the likelihood is the prior's part. As in one step of expectation
-propagation (Minka, 2001), it is taken to be Gaussian and added to all that `full` weighs. So a precise
-measurement prevails over it, and with little noise the two estimators agree.
+Here each entry of a measured table has an expected value and a posterior around it (`prior`).
+The posterior over the likelihood is the prior's part. As in one step of expectation propagation (Minka,
+2001), it is taken to be Gaussian and added to all that `full` weighs. So a precise measurement prevails
+over it, and with little noise the two estimators agree.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from topdown.common.arrays import Counts, Floats
+from topdown.common.arrays import Counts, Floats, Ints
 from topdown.common.margins import Margin
 from topdown.common.schema import follows_from
 from topdown.postprocess.deal.dealer import Dealing
@@ -20,11 +20,10 @@ from topdown.postprocess.downward import Fitting
 from topdown.postprocess.estimate.crossing import answers_of
 from topdown.postprocess.estimate.observed import Observed
 from topdown.postprocess.estimate.upward import entry_variances
-from topdown.postprocess.expectation import DoubtfulEntries, Totals, rake
 from topdown.postprocess.fit.evidence import SumTerms
 from topdown.postprocess.groups import distinct_rows, tally
 from topdown.postprocess.pooling import Pooled
-from topdown.postprocess.shrinkage import LEAST_NOISE, Noisy, Posterior, posterior
+from topdown.postprocess.prior import LEAST_NOISE, DoubtfulEntries, Noisy, Posterior, posterior, rake
 
 _MOST_ENTRIES = 2**23
 """The prior holds over 100 bytes for an entry. A batch has more only if it is one huge family, which is
@@ -49,8 +48,8 @@ class Bayes:
             tables = [table for table in _core_tables(batch) if len(table.areas)]
         if _in_doubt(tables):
             families, independent = batch.areas.families, isinstance(batch.known, Observed)
-            totals = rake(tables, families, batch.size_hints, independent)
-            evidence = replace(evidence, prior=_terms(batch, totals, _finest(tables)))
+            areas, totals = rake(tables, families, batch.size_hints, independent)
+            evidence = replace(evidence, prior=_terms(batch, areas, totals, _finest(tables)))
         return batch.fit(evidence)
 
     def deal(self, batch: Dealing) -> Counts:
@@ -59,10 +58,8 @@ class Bayes:
             return batch.deal(batch.estimates)
         margins, families = batch.dealer.queries, batch.areas.families
         estimates = _each_query(batch.estimates, margins)
-        tables = [
-            DoubtfulEntries.of(*each, families, batch.parents)
-            for each in zip(margins, estimates, strict=True)
-        ]
+        pairs = zip(margins, estimates, strict=True)
+        tables = [DoubtfulEntries.of(margin, own, families, batch.parents) for margin, own in pairs]
         if not _in_doubt(tables):
             return batch.deal(batch.estimates)
         totals = np.bincount(batch.core.areas, batch.core.counts, len(families)).astype(np.float64)
@@ -117,17 +114,17 @@ def _finest(tables: Sequence[DoubtfulEntries]) -> list[DoubtfulEntries]:
     return finest
 
 
-def _terms(batch: Fitting, totals: Totals, tables: Sequence[DoubtfulEntries]) -> SumTerms:
-    """The prior on each area's total, and on the entries of these tables."""
+def _terms(batch: Fitting, areas: Ints, totals: Noisy, tables: Sequence[DoubtfulEntries]) -> SumTerms:
+    """The prior on the totals of these areas, and on the entries of these tables."""
     starts = np.cumsum([1, *(table.margin.size for table in tables)])
     columns = np.zeros((len(starts), len(batch.rows.allowed)), np.int64)
     terms = np.zeros((2, len(batch.areas), starts[-1]))
     if batch.parents:  # At the top, nothing is expected of a total.
-        found = posterior(totals.noisy)
+        found = posterior(totals)
         # Posterior means would put a fraction of a record in every empty area, and rounding a whole in some.
         inhabited = found.empty < 0.5
         found = found._replace(means=found.means * inhabited, variances=found.variances * inhabited)
-        terms[:, totals.areas, 0] = _prior_part(totals.noisy, found)
+        terms[:, areas, 0] = _prior_part(totals, found)
     for number, table in enumerate(tables):
         columns[number + 1] = starts[number] + table.margin.index
         terms[:, table.areas, starts[number] + table.entries] = np.multiply(_table_terms(table), _TRUST)

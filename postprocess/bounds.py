@@ -8,46 +8,37 @@ bounds can be split. Rules of any other shape are refused, except at the top lev
 never summed.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from scipy import sparse
 
 from topdown.common.arrays import Bools, Counts, Ints
 from topdown.common.schema import Bounds, Rule
-from topdown.postprocess.clusters import Clusters, Implied, Narrowing, incidence
+from topdown.postprocess.clusters import Clusters, Narrowing
+from topdown.postprocess.groups import tally
+
+_Step = Callable[[Bounds, Bounds], tuple[Bounds, Bools]]
+"""From the bounds so far and a rule's values, the new bounds and the areas that cannot meet them."""
 
 
-@dataclass(frozen=True, eq=False)
-class _Appended:
-    """A rule of the top level, which needs only rows of its own."""
-
-    def apply(self, old: Bounds, given: Bounds) -> tuple[Bounds, Bools]:
-        new = Bounds(np.hstack([old.low, given.low]), np.hstack([old.high, given.high]))
-        return new, np.asarray((given.low > given.high).any(axis=1))
+def _appended(old: Bounds, given: Bounds) -> tuple[Bounds, Bools]:
+    """A rule of the top level needs only rows of its own."""
+    new = Bounds(np.hstack([old.low, given.low]), np.hstack([old.high, given.high]))
+    return new, np.asarray((given.low > given.high).any(axis=1))
 
 
-@dataclass(frozen=True, eq=False)
-class _Remainder:
+def _implied(sums: sparse.csr_array, old: Bounds, given: Bounds) -> tuple[Bounds, Bools]:
+    """An exact rule's values may be `sums` of rows that are fixed already."""
+    return old, (old.low @ sums != given.low).any(axis=1)
+
+
+def _remainder(fixed: sparse.csr_array, rest: Narrowing, old: Bounds, given: Bounds) -> tuple[Bounds, Bools]:
     """A rule, as bounds on the cells that a fixed rule leaves out. So it links none of that rule's sets."""
-
-    fixed: Implied
-    rest: Narrowing
-
-    @staticmethod
-    def of(clusters: Clusters, rule: Rule, fixed: Bools) -> "_Remainder":
-        rest = replace(rule, sets=np.where(fixed, -1, rule.sets), exact=False)
-        in_fixed = replace(rule, sets=np.where(fixed, rule.sets + 1, 0), size=rule.size + 1)
-        return _Remainder(Implied.of(clusters, in_fixed), Narrowing.of(clusters, rest))
-
-    def apply(self, old: Bounds, given: Bounds) -> tuple[Bounds, Bools]:
-        known = (old.low @ self.fixed.sums)[:, 1:]
-        return self.rest.apply(old, Bounds(given.low - known, given.high - known))
-
-
-_Step = Narrowing | Implied | _Remainder | _Appended
+    known = (old.low @ fixed)[:, 1:]
+    return rest.apply(old, Bounds(given.low - known, given.high - known))
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +87,7 @@ class Rows:
         """
         bounds, failed = inherited, np.full(len(inherited.low), -1)
         for number, (step, values) in enumerate(zip(self.steps, given, strict=True)):
-            bounds, broken = step.apply(bounds, values)
+            bounds, broken = step(bounds, values)
             failed[broken & (failed < 0)] = number
         return bounds, failed
 
@@ -110,17 +101,20 @@ def plan_rows(allowed: Bools, rules: Sequence[Sequence[Rule]]) -> tuple[Rows, ..
         steps: list[_Step] = []
         for rule in (replace(each, sets=np.where(allowed, each.sets, -1)) for each in own):
             if totals_fixed and rule.exact and clusters.lie_within(rule.sets):
-                steps.append(Implied.of(clusters, rule))
+                steps.append(partial(_implied, clusters.wholes(rule.sets, rule.size)))
             elif fixed and clusters.lie_within(np.where(fixed.sets < 0, -2, rule.sets)):
-                steps.append(remainder := _Remainder.of(clusters, rule, fixed.sets >= 0))
-                clusters = remainder.rest.clusters
+                left = replace(rule, sets=np.where(fixed.sets < 0, rule.sets, -1), exact=False)
+                known = clusters.wholes(np.where(fixed.sets < 0, 0, rule.sets + 1), rule.size + 1)
+                steps.append(partial(_remainder, known, rest := Narrowing.of(clusters, left)))
+                clusters = rest.clusters
             else:
                 fixed = rule if rule.fixed and not rule.exact else None
-                steps.append(narrowing := Narrowing.of(clusters, rule))
+                narrowing = Narrowing.of(clusters, rule)
+                steps.append(narrowing.apply)
                 clusters = narrowing.clusters
             totals_fixed = totals_fixed or rule.exact
         levels.append(_rows(allowed, clusters, steps, []))
-    levels.append(_rows(allowed, clusters, [_Appended() for _ in rules[0]], rules[0]))
+    levels.append(_rows(allowed, clusters, [_appended for _ in rules[0]], rules[0]))
     return tuple(reversed(levels))
 
 
@@ -142,9 +136,8 @@ def _rows(allowed: Bools, clusters: Clusters, steps: Sequence[_Step], top: Seque
     # Two families of nested or disjoint sets, of which the clusters are one, leave whole vertices.
     crossing = _families(sets) + bool(clusters.each) > 2
     layers = layers[(layers >= 0).any(axis=1)]
-    return Rows(
-        allowed, atoms, sparse.hstack(members, "csr"), layers, unions, crossing, clusters, tuple(steps)
-    )
+    matrix = sparse.hstack(members, "csr")
+    return Rows(allowed, atoms, matrix, layers, unions, crossing, clusters, tuple(steps))
 
 
 def _families(rules: Sequence[Ints]) -> int:
@@ -179,4 +172,4 @@ def _common_refinement(marks: Sequence[Ints]) -> tuple[Ints, Ints]:
 def _selector(labels: Ints, size: int) -> sparse.csr_array:
     """`(len(labels), size)`, with a one at each label but -1."""
     labelled = np.flatnonzero(labels >= 0)
-    return incidence([labelled], [labels[labelled]], len(labels), size)
+    return tally(labelled, labels[labelled], len(labels), size)

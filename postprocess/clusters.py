@@ -57,7 +57,7 @@ class Clusters:
         firsts = [0, *accumulate(map(len, self.each))]
         atoms = [first + own for first, (own, _) in zip(firsts, blocks, strict=False)]
         rows = [start + own for start, (_, own) in zip(self.starts, blocks, strict=False)]
-        return incidence(atoms, rows, firsts[-1], self.starts[-1])
+        return _incidence(atoms, rows, firsts[-1], self.starts[-1])
 
     @cached_property
     def basic(self) -> Ints:
@@ -80,24 +80,11 @@ class Clusters:
         """Whether no cluster is divided by these sets, `(cells,)`."""
         return all(len(_touched(cluster, sets)) <= 1 for cluster in self.each)
 
-
-@dataclass(frozen=True, eq=False)
-class Implied:
-    """An exact rule whose values are sums of values that are fixed already."""
-
-    sums: sparse.csr_array
-    """`(rows, sets)`."""
-
-    @staticmethod
-    def of(clusters: Clusters, rule: Rule) -> "Implied":
-        filled = [k for k, cluster in enumerate(clusters.each) if cluster]
-        wholes = [[clusters.starts[k + 1] - 1] for k in filled]
-        sets = [[rule.sets[clusters.each[k][0][0]]] for k in filled]
-        return Implied(incidence(wholes, sets, clusters.starts[-1], rule.size))
-
-    def apply(self, old: Bounds, given: Bounds) -> tuple[Bounds, Bools]:
-        """The same bounds, and the areas whose values disagree with them."""
-        return old, (old.low @ self.sums != given.low).any(axis=1)
+    def wholes(self, sets: Ints, size: int) -> sparse.csr_array:
+        """`(rows, size)`: the rows that add up to each of these sets, which the clusters lie within."""
+        filled = [k for k, cluster in enumerate(self.each) if cluster]
+        rows = np.array([self.starts[k + 1] - 1 for k in filled])
+        return tally(rows, np.array([sets[self.each[k][0][0]] for k in filled]), self.starts[-1], size)
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,16 +113,15 @@ class Narrowing:
         sets = [-1] * len(inside[-1]) + list(range(rule.size))
         members = [[k] for k in inside[-1]] + [inside[number] for number in range(rule.size)]
         added = [()] * len(inside[-1]) + fresh
-        new = Clusters(
-            tuple(
-                (*(atom for k in own for atom in old.each[k]), *more)
-                for own, more in zip(members, added, strict=True)
+        kept = [tuple(atom for k in own for atom in old.each[k]) for own in members]
+        new = Clusters(tuple(atoms + more for atoms, more in zip(kept, added, strict=True)))
+        if (most := max(map(len, new.each))) > limits.NESTED_SETS:
+            raise UserError(
+                f"{rule.name} links {most} separately bounded sets of cells; "
+                f"below the top level the limit is {limits.NESTED_SETS}"
             )
-        )
-        _check_size(rule, new)
         unbounded = [
-            subsets(len(cluster))[:, len(cluster) - len(more) :].any(axis=1)
-            for cluster, more in zip(new.each, added, strict=True)
+            subsets(len(now))[:, len(own) :].any(axis=1) for own, now in zip(kept, new.each, strict=True)
         ]
         carried = _carried(old, new, members)
         decided = _decided(old, rule, sorted(refined))
@@ -180,7 +166,7 @@ def _narrow(
                 new.high[area, row] = min(high[row], most - low[rest])
 
 
-def incidence(
+def _incidence(
     rows: Sequence[Ints | list[int]], columns: Sequence[Ints | list[int]], height: int, width: int
 ) -> sparse.csr_array:
     """The matrix with a one at each place, from the places' rows and columns in runs."""
@@ -202,11 +188,8 @@ def _refined(old: Clusters, rule: Rule) -> set[int]:
     if not rule.exact:
         return set()
     sizes = np.bincount(rule.sets + 1, minlength=rule.size + 1)[1:]
-    return {
-        k
-        for k, cluster in enumerate(old.each)
-        if all(sizes[np.unique(rule.sets[atom])].sum() == len(atom) for atom in cluster)
-    }
+    whole = [all(sizes[np.unique(rule.sets[atom])].sum() == len(atom) for atom in each) for each in old.each]
+    return {k for k, is_whole in enumerate(whole) if is_whole}
 
 
 def _inside(old: Clusters, rule: Rule, kept: Sequence[int]) -> dict[int, list[int]]:
@@ -235,14 +218,6 @@ def _fresh_atoms(rule: Rule, kept: Sequence[Cluster]) -> list[Cluster]:
     return [(cells,) if len(cells) else () for cells in each_set]
 
 
-def _check_size(rule: Rule, new: Clusters) -> None:
-    if (atoms := max(map(len, new.each))) > limits.NESTED_SETS:
-        raise UserError(
-            f"{rule.name} links {atoms} separately bounded sets of cells; "
-            f"below the top level the limit is {limits.NESTED_SETS}"
-        )
-
-
 def _carried(old: Clusters, new: Clusters, members: Sequence[Sequence[int]]) -> sparse.csr_array:
     """`Narrowing.carried`. New cluster `n` begins with the atoms of the old clusters `members[n]`."""
     old_rows, new_rows = [], []
@@ -253,7 +228,7 @@ def _carried(old: Clusters, new: Clusters, members: Sequence[Sequence[int]]) -> 
             old_rows.append(old.starts[k] + row_of(held[:, :atoms]))
             new_rows.append(np.arange(new.starts[n], new.starts[n + 1]))
             held = held[:, atoms:]
-    return incidence(new_rows, old_rows, new.starts[-1], old.starts[-1])
+    return _incidence(new_rows, old_rows, new.starts[-1], old.starts[-1])
 
 
 def _decided(old: Clusters, rule: Rule, refined: Sequence[int]) -> tuple[Ints, sparse.csr_array]:
@@ -266,4 +241,4 @@ def _decided(old: Clusters, rule: Rule, refined: Sequence[int]) -> tuple[Ints, s
             sets.append(own.ravel())
             places.append(rows.ravel())
         decided += range(old.starts[k], old.starts[k + 1])
-    return np.array(decided, np.int64), incidence(sets, places, rule.size, len(decided))
+    return np.array(decided, np.int64), _incidence(sets, places, rule.size, len(decided))

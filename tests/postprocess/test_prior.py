@@ -5,8 +5,7 @@ from scipy import stats
 from worlds import World, make_world, random_split, random_where
 
 from topdown.postprocess.estimate.upward import entry_variances
-from topdown.postprocess.expectation import expected_sizes
-from topdown.postprocess.shrinkage import Noisy, negative_binomial, posterior
+from topdown.postprocess.prior import Noisy, expected_sizes, negative_binomial, posterior
 
 BAYES = {"postprocess.estimator": "bayes"}
 
@@ -187,7 +186,7 @@ def test_one_component_matches_a_plain_sum(sd, expected, excess, distance):
 
 @pytest.mark.parametrize("excess", [0.1, 3, 100])
 def test_the_fitted_mixture_does_nearly_as_well_as_the_true_prior(excess, monkeypatch):
-    monkeypatch.setattr("topdown.postprocess.shrinkage._AT_ONCE", 2000)
+    monkeypatch.setattr("topdown.postprocess.prior._AT_ONCE", 2000)
     rng, ones = np.random.default_rng(12), np.ones(3000)
     law, x = stats.nbinom(6 / excess, 1 / (1 + excess)), np.arange(1000)
     counts = law.rvs(3000, rng)
