@@ -130,9 +130,9 @@ class Narrowing:
     def apply(self, old: Bounds, given: Bounds) -> tuple[Bounds, Bools]:
         """The bounds on the new rows, and the areas that cannot meet them."""
         new = Bounds(*np.empty((2, len(given.low), len(self.unbounded))))
-        sides = (Bounds(*map(narrow_or_float, each)) for each in (old, given))
+        old, given = (Bounds(*map(narrow_or_float, each)) for each in (old, given))
         starts = np.array(self.clusters.starts)
-        _narrow(*sides, self.carried.indptr, self.carried.indices, self.unbounded, starts, self.sets, new)
+        _narrow(old, given, self.carried.indptr, self.carried.indices, self.unbounded, starts, self.sets, new)
         values = given.low @ self.deciding
         broken = (values < old.low[:, self.decided]) | (values > old.high[:, self.decided])
         return new, broken.any(axis=1) | (new.low > new.high).any(axis=1)

@@ -36,9 +36,14 @@ class Weights(NamedTuple):
     least: Ints
     top_coded: Bools
 
+    @property
+    def stacked(self) -> Ints:
+        """Both as numbers: `(cells, sums, 2)`."""
+        return np.stack([self.least, self.top_coded.astype(np.int64)], axis=-1)
+
     def sums(self, table: Counts, areas: int) -> Floats:
         """Each sum and its top-coded records, if a table's rows have these weights: `(areas, sums, 2)`."""
-        return sum_rows(np.stack(self, axis=-1) * table.counts[:, None, None], table.areas, areas)
+        return sum_rows(self.stacked * table.counts[:, None, None], table.areas, areas)
 
     def of(self, cells: Ints) -> "Weights":
         return Weights(self.least[cells], self.top_coded[cells])
@@ -86,7 +91,7 @@ def exchanged(
         entries[:, q] = margin.entries(table.cells) + sum(each.size for each in queries[:q])
     excess = np.negative(estimates.means, dtype=np.float64)
     np.add.at(excess, (table.areas[:, None], entries), table.counts[:, None])
-    adds, sums = np.pad(np.stack(weights, axis=-1), [(0, 1), (0, 0), (0, 0)]), weights.sums(table, areas)
+    adds, sums = np.pad(weights.stacked, [(0, 1), (0, 0), (0, 0)]), weights.sums(table, areas)
     errors = _Errors(entries, excess, 1 / estimates.variances, adds, sums, np.array(targets))
     # A place holds one record of a row, or none: -1.
     spare = _SPARE + 4 * int(np.sqrt(estimates.variances.min(axis=1, initial=2.0**20).max()))

@@ -113,47 +113,55 @@ class Annealing:
         Among few, they find their partners. By chance meetings alone, an area of a large family would be slow
         to gather the records that belong almost wholly to it, such as those who work there.
         """
-        records, excess = self.records, self.state.excess
         near = np.maximum(_FAR / np.sqrt(self._weights), 0.5 if self.is_last else _FAR)
+        cycle = _cycle(int(np.count_nonzero(~moves.usual)))
         least, idle = np.inf, 0
         while True:
-            beyond = np.maximum(np.abs(excess) - near, 0)
-            if (left := beyond.sum()) < (1 - _NEARER) * least:
+            left, error = self._beyond(near)
+            if left < (1 - _NEARER) * least:
                 least, idle = left, 0
             # Patience is as great as what is left to gain, beside the noise in one area.
-            error = (self._weights * beyond**2).sum()
             if idle + _SAMPLE > _PATIENCE * error / (error + sum(self.sizes)):
                 return
-            chosen = self._restless(np.maximum(-excess - near - 1, 0))
-            sample = records[chosen]
+            chosen = self._beside_partners(*self._restless(near))
+            sample = self.records[chosen]
             swap, found = np.zeros((2, 1), np.int64)
             exchange(sample, moves, swap, self.state, temperature, self._seed(), found)
             make_round = self._exchanges(sample, moves)
-            for _ in range(min(_cycle(np.count_nonzero(~moves.usual)), math.ceil(_TURN_WORK / sample.size))):
+            for _ in range(min(cycle, math.ceil(_TURN_WORK / sample.size))):
                 make_round(temperature)
-            records[chosen] = sample
+            self.records[chosen] = sample
             idle += max(len(chosen), _SAMPLE)
 
-    def _restless(self, lacking: Floats) -> Ints:
-        """A sample of the records, by the largest share of any of their entries that should leave.
+    def _beyond(self, near: Floats) -> tuple[float, float]:
+        """The sum of the distances that lie beyond what is `near`, and of their weighted squares."""
+        beyond = np.maximum(np.abs(self.state.excess) - near, 0)
+        return float(beyond.sum()), float(np.vdot(self._weights * beyond, beyond))
 
-        That is its excess, and its part of what other areas are `lacking` of it, `(areas, entries)`.
-        Neighbours are offered a swap, so half of them stand among the records of an area that wants them.
-        """
-        records, (coding, excess, _, _), rng = self.records, self.state, self.rng
-        counts = np.zeros(excess.shape)
+    def _restless(self, near: Floats) -> tuple[Ints, Ints]:
+        """A sample of the records, by the largest share of any of their entries that should leave, and those
+        entries. What should leave is the excess, and a part of what other areas are far short of."""
+        records, (coding, excess, _, _) = self.records, self.state
+        counts, lacking = np.zeros_like(excess), np.maximum(-excess - near - 1, 0)
         add_up(coding, records, np.ones(len(records), np.int64), counts)
-        spare = counts * (lacking == 0)
-        leaving = excess.clip(0) + spare * lacking.sum(axis=0) / np.maximum(spare.sum(axis=0), 1)
-        urgency, entries = most_in_excess(coding, records, leaving / np.maximum(counts, 1))
+        leaving = counts * (lacking == 0)  # It is then changed in place, as a family can take GiBs.
+        leaving *= lacking.sum(axis=0) / np.maximum(leaving.sum(axis=0), 1)
+        leaving += excess.clip(0)
+        leaving /= counts.clip(1)
+        urgency, entries = most_in_excess(coding, records, leaving)
         urgency += _BYSTANDERS * urgency.mean() or 1
         chances = urgency * max(SURPLUS, _SAMPLE / urgency.sum())
-        chosen = rng.permutation(np.flatnonzero(rng.random(len(records)) < chances))
-        lacks = np.maximum(-excess.T, 1e-9).cumsum(axis=1, dtype=np.float64)
-        ends = lacks / lacks[:, -1:] + np.arange(len(lacks))[:, None]
-        areas, going = records[chosen, AREA], chosen[::2]
-        areas[::2] = np.searchsorted(ends.ravel(), entries[going] + rng.random(len(going))) % len(excess)
-        return np.asarray(chosen[np.argsort(areas, kind="stable")])
+        chosen = self.rng.permutation(np.flatnonzero(self.rng.random(len(records)) < chances))
+        return chosen, entries[chosen]
+
+    def _beside_partners(self, chosen: Ints, entries: Ints) -> Ints:
+        """Neighbours are offered a swap. So half of the records stand in an area that lacks their entry."""
+        ends = np.maximum(-self.state.excess.T, 1e-9, dtype=np.float64, order="C")
+        ends /= ends.sum(axis=1, keepdims=True)
+        np.cumsum(ends.ravel(), out=ends.ravel())
+        areas, points = self.records[chosen, AREA], entries + self.rng.random(len(entries))
+        areas[::2] = np.searchsorted(ends.ravel(), points[::2]) % ends.shape[1]
+        return chosen[np.argsort(areas, kind="stable")]
 
     def _exchanges(self, records: Records, moves: Moves) -> Round:
         """Rounds of a swap, the usual trades and some rare ones. A swap stands in for a dropped trade."""

@@ -227,9 +227,9 @@ class Dealer:
 
     def _leaving(self, table: Counts, excess: Floats, means: Floats) -> Floats:
         """For each record, the largest share of any of its entries that is in excess."""
-        shares = excess / np.maximum(excess + means, 1, dtype=np.float64)
+        shares = np.divide(excess, np.maximum(excess + means, 1), dtype=np.float32)
         parts = [most_in_excess(self._coding, rows, shares)[0] for _, rows in self._slices(table)]
-        return np.minimum(np.concatenate(parts), 1)
+        return np.asarray(np.minimum(np.concatenate(parts), 1))
 
 
 @dataclass(frozen=True, eq=False)

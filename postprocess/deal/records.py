@@ -115,7 +115,7 @@ def code(queries: Sequence[Margin], core: Margin, zeros: Zeros) -> Coding:
     used = np.zeros((len(firsts) - 1, len(queries)), bool)
     for q, margin in enumerate(queries):
         used[[axis.attribute for axis in margin.axes], q] = True
-    return Coding(firsts, terms.astype(np.int32), used, bits, named, named.any(axis=0))
+    return Coding(firsts, terms.astype(np.int32), used, bits, named, np.asarray(named.any(axis=0)))
 
 
 def _terms_of(margin: Margin) -> Ints:
