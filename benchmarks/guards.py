@@ -5,7 +5,7 @@ Usage: python benchmarks/guards.py DATA [--runs N] [--only NAME...] [--budgets K
 Both estimators are given the same measurements. Each figure is a ratio to `full`'s, in the geography where
 that is highest: of the error in the tables, of the error in *unusual* entries, whose share of their area is
 at least three times what it is in the parent, and of the number of empty areas that are shown as inhabited.
-Without `--whole`, the large data sets are thinned. `coverage.py` tests the margins of error.
+Without `--whole`, the large data sets are thinned. `margins.py` tests the margins of error.
 """
 
 import argparse

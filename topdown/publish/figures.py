@@ -7,7 +7,7 @@ whole rows, and a wide table's columns need no copying.
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -278,10 +278,10 @@ class Block:
         inhabitable = (self.totals > 0).any(axis=0) | bias.noisy[self.rows, None]
         least = margins.least_errors(self.tallies, inhabitable, self.figures.typical_errors)
         parts = self.figures.parts
-        floors = [margins.LEAST_PART_INFLATION if part.by or part.where else 1.0 for part in parts]
-        floor = np.repeat(floors, [part.size for part in parts])
+        is_part = np.repeat([bool(part.by or part.where) for part in parts], [part.size for part in parts])
+        floor = np.where(is_part, margins.LEAST_PART_INFLATION, 1.0)
         inflation = np.maximum(bias.inflation[self.rows, None], floor, order="F")
-        return Replicated(self.tallies, known, inflation, least, step=1)
+        return Replicated(self.tallies, known, inflation, least, step=1, is_part=is_part)
 
     @property
     def shares(self) -> Replicated:
@@ -291,7 +291,8 @@ class Block:
         one_record = 1 / totals[0]
         known = counts.determined & (support.complete or support.figures(self.rows))
         least = np.where(counts.published == 0, counts.least, 0) * one_record**2
-        return Replicated(self.tallies / totals, known, counts.inflation, least, step=one_record, widest=1)
+        shares = self.tallies / totals
+        return replace(counts, values=shares, determined=known, least=least, step=one_record, widest=1)
 
 
 def population(release: Release) -> int:

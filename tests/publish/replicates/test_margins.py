@@ -54,6 +54,16 @@ def table(made, *arguments, **options):
     return tabulate(made[0], *arguments, replicates=made[1], **options).drop(columns="NOT_PRIVATE")
 
 
+@pytest.mark.parametrize(("bias", "most_widening"), [(0, 1.02), (20, 2)])
+def test_a_part_is_covered_where_its_replicates_show_half_of_its_bias(bias, most_widening):
+    rng = np.random.default_rng(0)
+    errors = rng.normal(bias, 5, (1, 1000, 1))
+    values = np.concatenate([errors, errors + rng.normal(bias / 2, 5, (20, 1000, 1))])
+    part, total = (Replicated(values, np.True_, 1.25, is_part=each).margins(0.9) for each in (True, False))
+    assert np.mean(abs(errors[0]) <= part) > 0.9
+    assert part.mean() < most_widening * total.mean()
+
+
 def test_a_margin_is_students_t_times_the_root_mean_square_rounded_up():
     values = np.array([10, 13, 6, 10, 15])[:, None, None]
     margin = Replicated(values, np.ones((1, 1), bool), np.ones(1), step=1).margins(0.8)

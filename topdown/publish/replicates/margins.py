@@ -15,6 +15,8 @@ _LOST_GROUP = 1 / 9
 """A third of a standard error, squared. What noise can hide is then within a few margins of zero."""
 _FEW_AREAS = 20
 """With more small counts than this, a column's own errors begin to be trusted."""
+_PART_BIAS = 2
+"""A release is smoother than the truth, so a part of a total is taken to have twice its replicates' bias."""
 UNRELIABLE = 1 / 2
 """A margin above this part of its figure is flagged. At 90%, that is a relative standard error of 30%."""
 
@@ -37,6 +39,8 @@ class Replicated:
     """Margins are rounded up to a multiple of this, as the errors themselves come in whole records."""
     widest: float = np.inf
     """The most that any figure can be wrong by."""
+    is_part: Bools | bool = False
+    """Of a total. `Bias` cannot measure the bias of such a figure."""
 
     @property
     def published(self) -> Floats | Ints:
@@ -51,10 +55,12 @@ class Replicated:
 
     def margins(self, level: float) -> Floats:
         """`(areas, columns)`. A modelled figure has none: the replicates cannot show how wrong a model is."""
-        errors, runs = _mean_squares(self.values)
+        errors, biases, runs = _mean_squares(self.values)
+        biased = errors + (_PART_BIAS**2 - 1) * self.is_part * biases
+        errors = np.maximum(np.maximum(errors, self.least) * self.inflation, biased)
         # The errors are taken from the known truth and not from their mean, so no degree of freedom is lost.
         quantiles = stdtrit(np.arange(len(self.values)), (1 + level) / 2)
-        margins = quantiles[runs] * np.sqrt(np.maximum(errors, self.least) * self.inflation)
+        margins = quantiles[runs] * np.sqrt(errors)
         margins[runs == 0] = np.inf
         if np.any(self.step):
             margins = np.ceil(margins / self.step) * self.step
@@ -69,23 +75,26 @@ class Replicated:
             self.least + other.least,
             np.maximum(self.step, other.step),
             2 * self.widest,
+            self.is_part,
         )
 
 
-def _mean_squares(values: Floats | Ints) -> tuple[Floats, Ints | int]:
-    """The replicates' mean squared error, and the number of them that have a value."""
+def _mean_squares(values: Floats | Ints) -> tuple[Floats, Floats, Ints | int]:
+    """The replicates' mean squared error, their squared bias less its noise, and how many have a value."""
     gaps = np.subtract(values[1:], values[0], dtype=np.float64)
     runs: Ints | int = len(gaps)
     if np.issubdtype(values.dtype, np.floating):
         runs = np.isfinite(gaps).sum(axis=0)
         gaps = np.nan_to_num(gaps)
-    return np.einsum("rac,rac->ac", gaps, gaps) / np.maximum(runs, 1), runs
+    squares = np.einsum("rac,rac->ac", gaps, gaps)
+    products = np.square(gaps.sum(axis=0)) - squares  # Of the errors of two different replicates.
+    return squares / np.maximum(runs, 1), products / np.maximum(runs * (runs - 1), 1), runs
 
 
 def column_errors(counts: Ints) -> Floats:
     """Sums over areas for `small_errors`, as `(4, columns)`. `counts` is `(1 + runs, areas, columns)`."""
     small, weights = counts[0] < SMALL, np.square(np.minimum(counts[0] / SMALL, 1))
-    errors, _ = _mean_squares(counts)
+    errors, _, _ = _mean_squares(counts)
     return np.array([each.sum(axis=0) for each in (errors * small, small, errors * weights, weights)])
 
 
