@@ -73,10 +73,13 @@ class Rows:
 
     def only_tables(self, bounds: Bounds) -> Counts | None:
         """The areas' tables if the bounds fix every cell, as a tie by the whole core does."""
-        cells = np.flatnonzero(self.allowed)
-        if self.clusters.members.shape[0] < len(cells) or not np.array_equal(*bounds):
+        if not len(self.layers) or not np.array_equal(*bounds):
             return None
-        tables = bounds.low.take(self.layers[0, self.atoms[cells]], axis=1)
+        cells = np.flatnonzero(self.allowed)
+        rows = self.layers[0, self.atoms[cells]]
+        if len(np.unique(rows[rows >= 0])) < len(cells):  # Some cell has no row of its own.
+            return None
+        tables = bounds.low.take(rows, axis=1)
         areas, filled = np.nonzero(tables > 0)
         return Counts(areas, cells[filled], tables[areas, filled].astype(np.int64))
 
