@@ -43,8 +43,7 @@ class Scratch:
             batch = pa.ipc.open_file(file, options=READING).get_batch(0)
         shapes = [[int(size) for size in title.split()[1:]] for title in batch.schema.names]
         return [
-            np.array(column.values).reshape(shape)
-            for column, shape in zip(batch.columns, shapes, strict=True)
+            _writable(own.values).reshape(shape) for own, shape in zip(batch.columns, shapes, strict=True)
         ]
 
     def remove(self, name: str) -> None:
@@ -67,6 +66,15 @@ class Scratch:
 
 def _one_row(array: NDArray[Any]) -> pa.Array:
     return pa.LargeListArray.from_arrays([0, array.size], np.ascontiguousarray(array).ravel())
+
+
+def _writable(values: pa.Array) -> NDArray[Any]:
+    """Arrow's own view of numbers is read-only, even of a buffer that nothing else holds."""
+    if not len(values) or pa.types.is_boolean(values.type):
+        return np.array(values)
+    return np.require(
+        np.frombuffer(values.buffers()[1], values.type.to_pandas_dtype(), len(values)), None, "AW"
+    )
 
 
 def lock(path: Path, refusal: str) -> IO[bytes]:
