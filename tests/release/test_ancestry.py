@@ -281,7 +281,7 @@ def test_a_run_that_began_with_no_noise_for_a_promotion_is_finished_and_says_so(
 
     census.households({"rho": 1})
     with monkeypatch.context() as earlier, pytest.raises(KeyboardInterrupt):
-        earlier.setattr("topdown.pipeline.households._changed_by_promotion", lambda *_: set())
+        earlier.setattr("topdown.pipeline.households.promoted_columns", lambda *_: set())
         earlier.setattr("topdown.privacy.curator.Measurer._draw", interrupt)
         census.members("begun", {"rho": 1}, head={"role": ["head"]})
     begun, new = (census.members(name, {"rho": 1}, head={"role": ["head"]}) for name in ("begun", "new"))

@@ -12,12 +12,6 @@ class CheckError(RuntimeError):
     """A release, or a run's stored work, failed a check. The command line exits with status 1."""
 
 
-def listed(names: Iterable[object], word: str = "and") -> str:
-    """Such as "sex, age and race"."""
-    texts = list(map(str, names))
-    return f"{', '.join(texts[:-1])} {word} {texts[-1]}" if len(texts) > 1 else "".join(texts)
-
-
 def unknown(kind: str, name: object, valid: Iterable[object]) -> str:
     """A message for a name that is not among the valid ones, suggesting the nearest."""
     names = [str(each) for each in valid]

@@ -8,6 +8,12 @@ import pandas as pd
 from tabulate import tabulate
 
 
+def listed(names: Iterable[object], word: str = "and") -> str:
+    """Such as "sex, age and race"."""
+    texts = list(map(str, names))
+    return f"{', '.join(texts[:-1])} {word} {texts[-1]}" if len(texts) > 1 else "".join(texts)
+
+
 def table(
     rows: Iterable[Sequence[object]], headings: Sequence[str] = (), right_from: int | None = None
 ) -> str:

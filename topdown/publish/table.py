@@ -17,8 +17,9 @@ from numpy.typing import NDArray
 
 from topdown.common import limits
 from topdown.common.arrays import Bools, Ints
-from topdown.common.errors import UserError, listed
+from topdown.common.errors import UserError
 from topdown.common.margins import Axis
+from topdown.common.terminal import listed
 from topdown.pipeline.constraints import KEPT, PAST_CAP
 from topdown.pipeline.determined import swamped
 from topdown.pipeline.households import left_out_note

@@ -24,9 +24,10 @@ from pydantic import ValidatorFunctionWrapHandler, WrapValidator
 
 from topdown.common import limits
 from topdown.common.arrays import Bools, Counts, Floats, Ints
-from topdown.common.errors import CheckError, listed
+from topdown.common.errors import CheckError
 from topdown.common.margins import Axis
 from topdown.common.schema import Schema
+from topdown.common.terminal import listed
 from topdown.engine.driver import Driver
 from topdown.engine.storage import BatchStore
 from topdown.geography.batches import Areas

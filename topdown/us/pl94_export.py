@@ -15,8 +15,9 @@ import pyarrow.csv
 from scipy.sparse import csr_array
 
 from topdown.common.arrays import Ints
-from topdown.common.errors import UserError, listed
+from topdown.common.errors import UserError
 from topdown.common.scratch import Scratch
+from topdown.common.terminal import listed
 from topdown.geography.tree import members_of
 from topdown.pipeline.crosstabs import Crosstab
 from topdown.publish.exports.files import Destination

@@ -9,8 +9,9 @@ from typing import Any
 import pandas as pd
 
 from topdown.common.arrays import Counts
-from topdown.common.errors import UserError, listed
+from topdown.common.errors import UserError
 from topdown.common.schedule import progress
+from topdown.common.terminal import listed
 from topdown.engine.simulation import Simulator
 from topdown.inputs.cells import with_headings
 from topdown.inputs.layout import as_chosen_before, read_and_choose

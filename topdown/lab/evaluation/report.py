@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from topdown.common.errors import listed
+from topdown.common.terminal import listed
 from topdown.inputs.grids import Cells
 from topdown.lab.evaluation import metrics
 from topdown.lab.evaluation.areas import IMPLAUSIBLE, IMPOSSIBLE

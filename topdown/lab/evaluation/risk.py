@@ -9,7 +9,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from topdown.common.arrays import Counts, Ints
-from topdown.common.errors import listed
+from topdown.common.terminal import listed
 from topdown.geography.tree import Geography
 from topdown.lab.evaluation.attack import Attack, ones_of
 from topdown.lab.evaluation.comparison import Records, Table, membership, ones_at

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from topdown.common.arrays import Floats
-from topdown.common.errors import listed
+from topdown.common.terminal import listed
 from topdown.lab.evaluation import risk
 from topdown.lab.evaluation.metrics import BIAS, ERROR, WORST_ENTRY, Key, key_of
 from topdown.lab.evaluation.report import accuracy_sentences

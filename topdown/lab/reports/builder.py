@@ -12,8 +12,8 @@ import pyarrow as pa
 from jinja2 import StrictUndefined, Template
 
 from topdown.common import terminal
-from topdown.common.errors import UserError, listed
-from topdown.common.terminal import Displayed
+from topdown.common.errors import UserError
+from topdown.common.terminal import Displayed, listed
 from topdown.lab.reports import plots
 from topdown.publish.exports.files import write_rows
 from topdown.release import outputs

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 
-from topdown.common.errors import listed
+from topdown.common.terminal import listed
 from topdown.pipeline.model import Pipeline
 from topdown.pipeline.tables import Target
 from topdown.privacy.accounting import figure

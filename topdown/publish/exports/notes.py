@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from topdown.common.errors import listed
+from topdown.common.terminal import listed
 from topdown.pipeline.constraints import PAST_CAP, Bound, Constraint, Tie
 from topdown.pipeline.households import member_amounts
 from topdown.pipeline.model import Pipeline
