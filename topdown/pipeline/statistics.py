@@ -5,16 +5,13 @@ from fractions import Fraction
 from functools import cache
 from pkgutil import resolve_name
 from types import GenericAlias
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationInfo, model_validator
 
 from topdown.common.arrays import Counts, Floats, Ints
 from topdown.common.schema import Schema
 from topdown.reading.fields import Exact, KeyProblem, Positive, Section, Where, at, known, repeated
-
-if TYPE_CHECKING:
-    from topdown.statistics import StatisticKind
 
 KINDS = {
     "sums": "topdown.statistics.sums:Sums",
@@ -177,8 +174,8 @@ class WithStatistics(Section):
         return (self.model_extra or {}).get(key, {})
 
     @property
-    def kinds(self) -> "list[StatisticKind[Any]]":
-        """Those of which it declares a statistic."""
+    def kinds(self) -> list[Any]:
+        """The `StatisticKind` of each section that it has. That type lies in a room above."""
         return [_kind(key) for key in KINDS if self.section(key)]
 
     @property
@@ -206,9 +203,8 @@ class WithStatistics(Section):
 
 
 @cache
-def _kind(key: str) -> "StatisticKind[Any]":
-    kind: type[StatisticKind[Any]] = resolve_name(KINDS[key])
-    return kind(key)
+def _kind(key: str) -> Any:
+    return resolve_name(KINDS[key])(key)
 
 
 @cache

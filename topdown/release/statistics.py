@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, SupportsInt
+from typing import Any, ClassVar, SupportsInt
 
 import numpy as np
 
@@ -23,9 +23,6 @@ from topdown.release.manifest import Manifest, public_pipeline
 from topdown.release.measurements import MeasurementLayout, read_measurements
 from topdown.release.parts import Encoding, Kind, Tables, difference, folder_name, read_counts, write_counts
 from topdown.release.reader import Release
-
-if TYPE_CHECKING:
-    from topdown.engine.storage import BatchStore
 
 
 @dataclass(frozen=True)
@@ -71,8 +68,8 @@ class Stored:
         """The member counts have none: the counts are fitted to them, and checked against them."""
         return False
 
-    def write(self, path: Path, store: "BatchStore", areas: Areas, counts: Counts) -> None:
-        """Its tables of a batch's official areas, whose published `counts` these are."""
+    def write(self, path: Path, store: Any, areas: Areas, counts: Counts) -> None:
+        """Its tables of a batch's official areas, from the driver's store and their published `counts`."""
         raise NotImplementedError
 
     def read(self, path: Path, design: Design, areas: Areas) -> Tables:
@@ -107,7 +104,7 @@ class _Counts(Stored):
     def has_tables(self, design: Design, depth: int, version: int) -> bool:
         return True
 
-    def write(self, path: Path, store: "BatchStore", areas: Areas, counts: Counts) -> None:
+    def write(self, path: Path, store: Any, areas: Areas, counts: Counts) -> None:
         write_counts(path, areas.official[0], store.design.pipeline.cells, counts)
 
     def read(self, path: Path, design: Design, areas: Areas) -> Tables:
