@@ -73,7 +73,7 @@ def _writable(values: pa.Array) -> NDArray[Any]:
     if not len(values) or pa.types.is_boolean(values.type):
         return np.array(values)
     return np.require(
-        np.frombuffer(values.buffers()[1], values.type.to_pandas_dtype(), len(values)), None, "AW"
+        np.frombuffer(values.buffers()[1], values.type.to_pandas_dtype(), len(values)), None, ["A", "W"]
     )
 
 
