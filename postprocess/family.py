@@ -28,7 +28,7 @@ class Penalty(NamedTuple):
 
 
 class Objective(NamedTuple):
-    """Σ ½ xᵀHx − linearᵀx over the children, where a child's H has its `coefficients[kinds[i]]`, plus the
+    """Σ ½ xᵀHx − linearᵀx over the children, where a child's H has `coefficients[:, :, kinds[i]]`, plus the
     `penalty`. `linear` and `start` are `(cells, children)`."""
 
     coefficients: Floats

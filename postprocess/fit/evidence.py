@@ -37,7 +37,7 @@ class SumTerms:
 
     def instead_of(self, objective: Objective, children: slice, cells: Ints) -> Objective:
         nothing = objective._replace(
-            coefficients=np.zeros_like(objective.coefficients[:1]),
+            coefficients=np.zeros_like(objective.coefficients[:, :, :1], order="C"),
             kinds=np.zeros_like(objective.kinds),
             linear=np.zeros_like(objective.linear),
         )
@@ -46,7 +46,7 @@ class SumTerms:
 
 @dataclass(frozen=True, eq=False)
 class Evidence:
-    """Area `i` minimises ½ xᵀHx − bᵀx, where H has `coefficients[kinds[i]]`, and
+    """Area `i` minimises ½ xᵀHx − bᵀx, where H has `coefficients[:, :, kinds[i]]`, and
     b[c] = Σ_q weights[i, q] * values[i, columns[q, c]].
 
     If `guess` is not empty, `values[i, guess[c]]` is an estimate of cell `c` to start from.
@@ -70,7 +70,7 @@ class Evidence:
         columns = own.columns(len(symmetry.classes))
         detailed = [q for q, margin in enumerate(own.margins) if margin.size == len(symmetry.classes)]
         guess = columns[detailed[0]] if detailed else np.zeros(0, np.int64)
-        coefficients = symmetry.coefficients(own.precision(symmetry, own.weights[weights]))
+        coefficients = _coefficients(symmetry, own.precision(symmetry, own.weights[weights]))
         return Evidence(coefficients, kinds, narrow_or_float(own.values), own.weights, columns, guess)
 
     @staticmethod
@@ -78,7 +78,7 @@ class Evidence:
         """From estimates `(areas, cells)` and their precision operators."""
         areas, cells = mean.shape
         values = np.hstack([symmetry.apply(precision, mean), mean])
-        coefficients = symmetry.coefficients(precision)
+        coefficients = _coefficients(symmetry, precision)
         every = np.arange(cells)
         return Evidence(
             coefficients, np.arange(areas), values, np.ones((areas, 1)), every[None], every + cells
@@ -100,6 +100,11 @@ class Evidence:
         guess = values.take(self.guess[cells], axis=1).T.astype(np.float64, order="C")
         # With no parent to hold it down, a sparse table's clipped noise would add up to far too much.
         return guess if len(parent) else _lowered(guess)
+
+
+def _coefficients(symmetry: Symmetry, operators: Floats) -> Floats:
+    """`(parts, classes, kinds, classes)`, so that a cell's turn reads those of its children in a row."""
+    return np.ascontiguousarray(symmetry.coefficients(operators).transpose(1, 2, 0, 3))
 
 
 def _lowered(tables: Floats) -> Floats:

@@ -143,7 +143,7 @@ def _set_curvature(objective: Objective, curvature: Floats) -> None:
         for i in range(curvature.shape[1]):
             measured = penalised = 0.0
             for part in range(len(layout.entry)):
-                measured += objective.coefficients[objective.kinds[i], part, own, own]
+                measured += objective.coefficients[part, own, objective.kinds[i], own]
             for layer in range(len(sums)):
                 penalised += weights[sums[layer, j], i]
             curvature[j, i] = measured + penalised
@@ -290,7 +290,7 @@ def _move(objective: Objective, region: Region, state: Descent, j: int, child: i
         own = np.uint64(layout.classes[e])
         for f in range(np.uint64(layout.start[e]), np.uint64(layout.stop[e])):
             state.products[f, i] += (
-                change * objective.coefficients[kind, part, own, np.uint64(layout.classes[f])]
+                change * objective.coefficients[part, own, kind, np.uint64(layout.classes[f])]
             )
     for layer in range(len(region.rows)):
         if region.rows[layer, j] >= 0:

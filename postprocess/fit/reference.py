@@ -97,7 +97,7 @@ def _mixing(objective: Objective) -> sparse.csr_array:
     parts[entry] = np.indices(entry.shape)[0]
     left = np.repeat(np.arange(len(classes)), stop - start)[:, None]
     right = np.concatenate([np.arange(*ends) for ends in zip(start, stop, strict=True)])[:, None]
-    values = objective.coefficients[objective.kinds, parts[left], classes[left], classes[right]]
+    values = objective.coefficients[parts[left], classes[left], objective.kinds, classes[right]]
     kept = np.abs(values) > 1e-12 * np.abs(values).max()
     places = ((ends * children + np.arange(children))[kept] for ends in (left, right))
     mixing = sparse.csr_array((values[kept], tuple(places)), (len(classes) * children,) * 2)
