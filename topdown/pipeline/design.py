@@ -141,9 +141,11 @@ class Design:
         sharing = 1 if self.pipeline.privacy.local else _AREAS_PER_OPERATOR
         fitted = max(self.core.schema.size, int(np.prod(self.symmetry.shape)) // sharing)
         self._check_families(geography, fitted, answers)
-        least = max(fitted, _DEALT_NUMBERS if self.dealt else 0)
-        lowest = sum(query.margin.size for query in self.budget.levels[-1])  # A grid's are fewer than cubes'.
-        starts = plan_starts(geography, max(answers, least), max(lowest, least) if self.dealt else None)
+        numbers = [max(answers, fitted)]
+        if self.dealt:  # It keeps its answers in floats, and a grid has fewer of them than the cubes above.
+            lowest = sum(query.margin.size for query in self.budget.levels[-1])
+            numbers = [2 * max(own, fitted, _DEALT_NUMBERS) for own in (answers, lowest)]
+        starts = plan_starts(geography, *numbers)
         return BatchedGeography(geography, starts, self.columns)
 
     def _check_cuts(self) -> None:
