@@ -19,7 +19,7 @@ from topdown.common.arrays import Floats, Ints, run_starts
 from topdown.geography.tree import Geography
 
 _NUMBERS = 16_000_000
-"""In one array of a batch of smallest areas, which is then 64 MB of answers. An upper batch gets half as many."""
+"""In one array of a batch of smallest areas, whose answers then take 64 MB. An upper batch gets half."""
 _SMALLEST_AREAS = 8192
 _UPPER_AREAS = 1024
 """The most areas in a batch however small the schema, so that a country has batches for many workers."""
