@@ -26,7 +26,7 @@ from topdown.privacy.curator import Curator, Measurer
 
 pytestmark = pytest.mark.slow
 
-BLOCKS = 9000
+BLOCKS = 18_000
 """Enough for several batches."""
 SEED = 987654321987
 HELD = "link .*/receipts/[^/]*$"
